@@ -1,0 +1,1 @@
+"""Satura: a tensor compiler that finds its kernels by search."""

@@ -1,0 +1,25 @@
+"""The errors that Satura raises on purpose."""
+
+
+class SaturaError(Exception):
+    """The base of every error below."""
+
+
+class OptionError(SaturaError, ValueError):
+    """An option has an unknown name or a value that makes no sense."""
+
+
+class ShapeError(SaturaError, ValueError):
+    """Shapes do not fit an op, or an input is not of the shape that was compiled."""
+
+
+class DTypeError(SaturaError, TypeError):
+    """A dtype does not fit an op, or an input is not of the dtype that was compiled."""
+
+
+class UnsupportedError(SaturaError, NotImplementedError):
+    """The program uses something that cannot be lowered to the primitives."""
+
+
+class ToolchainError(SaturaError, RuntimeError):
+    """The C compiler is missing, or it failed."""

@@ -1,0 +1,1 @@
+"""From a model to primitives, through one library of composite ops."""

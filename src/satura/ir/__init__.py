@@ -1,0 +1,1 @@
+"""The twelve primitives, their index arithmetic and their meaning."""

@@ -1,0 +1,59 @@
+"""The closed table of scalar functions, each with the element types that it takes.
+
+Integers wrap around. `max` and `min` give NaN if either side is NaN. `round` takes a tie to the
+even side. `floordiv` and `mod` round the quotient down, as Python does; `truncdiv` and `fmod`
+round it towards zero, as C does. Dividing an integer by zero raises ZeroDivisionError. `not`,
+`and`, `or` and `xor` are bitwise. A shift by a negative count, or by the width or more, shifts
+everything out.
+"""
+
+import math
+
+import numpy as np
+
+from satura.ir.dtypes import DType
+
+FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
+INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
+NUMBERS = FLOATS | INTEGERS
+BITS = INTEGERS | {DType.bool}
+ALL = frozenset(DType)
+
+
+def _taking(dtypes: frozenset[DType], names: str) -> dict[str, frozenset[DType]]:
+    return dict.fromkeys(names.split(), dtypes)
+
+
+UNARY = (
+    _taking(NUMBERS, "neg abs")
+    | _taking(BITS, "not")
+    | _taking(FLOATS, "recip sqrt floor ceil trunc round exp expm1 log log1p erf erfc")
+    | _taking(FLOATS, "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh")
+)
+COMPARISONS = _taking(NUMBERS, "lt le") | _taking(ALL, "eq ne")
+BINARY = (
+    _taking(NUMBERS, "add sub mul max min floordiv mod fmod")
+    | _taking(FLOATS, "div pow atan2 copysign")
+    | _taking(INTEGERS, "truncdiv shl shr")
+    | _taking(BITS, "and or xor")
+    | COMPARISONS
+)
+# The associative and commutative functions, which Reduce, Scan and Scatter may carry.
+FOLDS = {name: BINARY[name] for name in ("add", "mul", "max", "min", "and", "or")}
+DIVISIONS = frozenset({"floordiv", "mod", "truncdiv", "fmod"})
+
+
+def identity(fn: str, dtype: DType) -> float:
+    """What a fold over nothing gives."""
+    match fn:
+        case "add" | "or":
+            return 0
+        case "mul":
+            return 1
+        case "and":
+            return 1 if dtype is DType.bool else 255 if dtype is DType.uint8 else -1
+        case "max":
+            return -math.inf if dtype.is_float else np.iinfo(dtype.numpy).min
+        case "min":
+            return math.inf if dtype.is_float else np.iinfo(dtype.numpy).max
+    raise ValueError(f"{fn} is not a fold")

@@ -1,0 +1,225 @@
+"""The twelve primitives. A node is a whole tensor; nothing broadcasts or promotes by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from satura.ir.dtypes import DType
+from satura.ir.functions import COMPARISONS
+from satura.ir.index import Index, Var
+from satura.ir.interned import Interned, postorder
+
+Shape = tuple[int, ...]
+
+
+class Node(Interned):
+    """A tensor, as a function of the tensors in `operands`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> Shape: ...
+        @property
+        def dtype(self) -> DType: ...
+        @property
+        def operands(self) -> tuple[Node, ...]: ...
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.dtype.value}{list(self.shape)}>"
+
+
+class Input(Node):
+    """The graph's argument at `position`, dense and row-major. A frozen one is the same in every call."""
+
+    position: int
+    shape: Shape
+    dtype: DType
+    frozen: bool
+
+    operands = ()
+
+
+class Constant(Node):
+    """One number everywhere. It is kept as bytes, so that -0.0 is not 0.0 and NaN is itself."""
+
+    data: bytes
+    shape: Shape
+    dtype: DType
+
+    operands = ()
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.data, self.dtype.numpy)[0].item()
+
+
+class Iota(Node):
+    """Each element's position along `dim`."""
+
+    shape: Shape
+    dim: int
+
+    dtype = DType.int64
+    operands = ()
+
+
+class View(Node):
+    """`x[index]`, where `index` is written in the variables `dims(shape)`.
+
+    Where an entry of `valid` is negative the element is the scalar `fill`, and `x` is not read.
+    `fill` is None exactly if `valid` is empty.
+    """
+
+    x: Node
+    shape: Shape
+    index: tuple[Index, ...]
+    valid: tuple[Index, ...]
+    fill: Constant | None
+
+    def __post_init__(self) -> None:
+        self.derive(dtype=self.x.dtype, operands=(self.x,))
+
+
+class Cast(Node):
+    """`x` in another type. A float truncates to an integer, and anything but zero is true."""
+
+    x: Node
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, operands=(self.x,))
+
+
+class Unary(Node):
+    fn: str
+    x: Node
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x,))
+
+
+class Binary(Node):
+    fn: str
+    x: Node
+    y: Node
+
+    def __post_init__(self) -> None:
+        dtype = DType.bool if self.fn in COMPARISONS else self.x.dtype
+        self.derive(shape=self.x.shape, dtype=dtype, operands=(self.x, self.y))
+
+
+class Select(Node):
+    """`x` where `condition` holds, and `y` elsewhere."""
+
+    condition: Node
+    x: Node
+    y: Node
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.condition, self.x, self.y))
+
+
+class Reduce(Node):
+    """`x` folded over `dims`, which are in rising order and leave the shape."""
+
+    fn: str
+    x: Node
+    dims: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        shape = tuple(size for dim, size in enumerate(self.x.shape) if dim not in self.dims)
+        self.derive(shape=shape, dtype=self.x.dtype, operands=(self.x,))
+
+
+class Scan(Node):
+    """The fold of each prefix of `x` along `dim`, the element itself included."""
+
+    fn: str
+    x: Node
+    dim: int
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x,))
+
+
+class Gather(Node):
+    """`x[indices]`, with one int64 tensor of the result's shape for each dimension of `x`.
+
+    An index that is negative or too large raises IndexError.
+    """
+
+    x: Node
+    indices: tuple[Node, ...]
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.indices[0].shape, dtype=self.x.dtype, operands=(self.x, *self.indices))
+
+
+class Scatter(Node):
+    """A copy of `x` with `updates` folded in at `indices`, one by one in row-major order.
+
+    `fn` is a fold or "set". The indices are as for `Gather`, and have the shape of `updates`.
+    """
+
+    fn: str
+    x: Node
+    indices: tuple[Node, ...]
+    updates: Node
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x, *self.indices, self.updates))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A program. `inputs[n].position` is `n`."""
+
+    inputs: tuple[Input, ...]
+    outputs: tuple[Node, ...]
+
+
+def constant(value: float, dtype: DType, shape: Shape = ()) -> Constant:
+    """`value` rounded to `dtype`. An integer that does not fit wraps around."""
+    with np.errstate(over="ignore"):
+        return Constant(np.array(value).astype(dtype.numpy).tobytes(), shape, dtype)
+
+
+def dims(shape: Shape) -> tuple[Var, ...]:
+    """The variables in which a view of this shape writes its index."""
+    return tuple(Var(f"d{dim}", 0, max(size - 1, 0)) for dim, size in enumerate(shape))
+
+
+def walk(roots: Iterable[Node]) -> list[Node]:
+    """Every node that `roots` need, operands first."""
+    return postorder(roots, lambda node: node.operands)
+
+
+def with_operands(node: Node, operands: tuple[Node, ...]) -> Node:
+    """The same op on other operands."""
+    match node:
+        case View(_, shape, index, valid, fill):
+            return View(operands[0], shape, index, valid, fill)
+        case Cast(_, dtype):
+            return Cast(operands[0], dtype)
+        case Unary(fn) | Binary(fn):
+            return type(node)(fn, *operands)
+        case Select():
+            return Select(*operands)
+        case Reduce(fn, _, over):
+            return Reduce(fn, operands[0], over)
+        case Scan(fn, _, dim):
+            return Scan(fn, operands[0], dim)
+        case Gather():
+            return Gather(operands[0], operands[1:])
+        case Scatter(fn):
+            return Scatter(fn, operands[0], operands[1:-1], operands[-1])
+    return node

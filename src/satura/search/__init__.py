@@ -1,0 +1,1 @@
+"""Choosing among equal programs: by the model first, then by the clock."""
