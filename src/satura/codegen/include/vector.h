@@ -1,0 +1,97 @@
+// The scalar functions of ir/functions.py on GNU vectors of LANES lanes, for gcc and clang.
+//
+// Define LANES as 4, 8 or 16 first. Any of them is right on any target, and the native one is fast.
+// A name ends in the type it works on: add_f32, load_part_bf16, cast_i64_f32.
+// T_t is an element in memory and vT a register. No register has lanes under 32 bits: vbool is a mask of 0 and -1,
+// narrow integers are held extended to int32, and f16 and bf16 are held in vf32.
+
+#pragma once
+
+#include <stdint.h>
+
+#pragma GCC diagnostic ignored "-Wpsabi"  // Everything is inlined, so no vector crosses a call.
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#ifdef __has_builtin
+#define HAS_BUILTIN(name) __has_builtin(name)
+#else
+#define HAS_BUILTIN(name) 0
+#endif
+
+// The instructions whose registers have exactly LANES lanes, if any. On x86 they are reached through builtins,
+// because immintrin.h takes longer to parse than a kernel takes to compile.
+#if LANES == 16 && defined(__AVX512F__) && defined(__AVX512DQ__)
+#define ON_AVX512 1
+#elif LANES == 8 && defined(__AVX2__)
+#define ON_AVX2 1
+#define X86(name) __builtin_ia32_##name##256
+#elif LANES == 4 && defined(__SSE4_1__)
+#define ON_SSE4 1
+#define X86(name) __builtin_ia32_##name
+#elif LANES == 4 && defined(__aarch64__)
+#define ON_NEON 1
+#include <arm_neon.h>
+#endif
+
+#if defined(__FMA__) || defined(__AVX512F__) || defined(__aarch64__) || defined(__FP_FAST_FMAF)
+#define HAS_FMA 1
+#endif
+
+// EACH_LANE(f, x) is the list f(0, x), f(1, x) and so on.
+#define FOUR_LANES(f, x, i) f((i), x), f((i + 1), x), f((i + 2), x), f((i + 3), x)
+#if LANES == 4
+#define EACH_LANE(f, x) FOUR_LANES(f, x, 0)
+#elif LANES == 8
+#define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4)
+#elif LANES == 16
+#define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4), FOUR_LANES(f, x, 8), FOUR_LANES(f, x, 12)
+#else
+#error "define LANES as 4, 8 or 16 before including vector.h"
+#endif
+#define SAME(i, x) x
+#define COUNT_FROM(i, x) (i + x)
+
+// Lane i of the result is lane index(i, x) of a and b laid end to end. For 32-bit lanes.
+#ifdef __clang__
+#define SHUFFLE(a, b, index, x) __builtin_shufflevector(a, b, EACH_LANE(index, x))
+#else
+#define SHUFFLE(a, b, index, x) __builtin_shuffle(a, b, (vi32){EACH_LANE(index, x)})
+#endif
+
+typedef uint8_t bool_t, u8_t;
+typedef int8_t i8_t;
+typedef int16_t i16_t;
+typedef int32_t i32_t;
+typedef int64_t i64_t;
+typedef uint16_t f16_t, bf16_t;
+typedef float f32_t;
+typedef double f64_t;
+
+#define VECTOR(type, lanes) type __attribute__((vector_size(sizeof(type) * (lanes))))
+typedef VECTOR(int32_t, LANES) vi32;
+typedef VECTOR(uint32_t, LANES) vu32;
+typedef VECTOR(int64_t, LANES) vi64;
+typedef VECTOR(uint64_t, LANES) vu64;
+typedef VECTOR(float, LANES) vf32;
+typedef VECTOR(double, LANES) vf64;
+typedef vi32 vbool, vu8, vi8, vi16;
+
+// 64-bit lanes fill two registers. gcc splits arithmetic on them well, but compares and shuffles them one lane at
+// a time, so those are done on the halves.
+typedef VECTOR(int64_t, LANES / 2) half_i64;
+typedef VECTOR(double, LANES / 2) half_f64;
+typedef union {
+    vi64 i64;
+    vf64 f64;
+    half_i64 halves_i64[2];
+    half_f64 halves_f64[2];
+    vi32 words[2];
+} Wide;
+
+#include "vector_lanes.h"
+#include "vector_arithmetic.h"
+#include "vector_casts.h"
+#include "vector_memory.h"
+#include "vector_math.h"

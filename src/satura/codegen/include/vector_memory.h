@@ -1,0 +1,67 @@
+// Part of vector.h: loads and stores. None needs alignment, and none touches an element beyond its first n lanes.
+// n is a constant, so that the tests on it fold away. Lanes that are not loaded are zero.
+
+#define STRIDED(i, p) (i < n ? p[i * stride] : 0)
+
+#define ACCESS(T, V)                                                                   \
+    INLINE V load_##T(const T##_t *p) {                                                \
+        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias));           \
+        return unpack_##T(*(const Unaligned *)p);                                      \
+    }                                                                                  \
+    INLINE void store_##T(T##_t *p, V v) {                                             \
+        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias));           \
+        *(Unaligned *)p = pack_##T(v);                                                 \
+    }                                                                                  \
+    INLINE V load_splat_##T(const T##_t *p) {                                          \
+        const T##_t x = *p;                                                            \
+        return unpack_##T((packed_##T){EACH_LANE(SAME, x)});                           \
+    }                                                                                  \
+    INLINE V load_strided_##T(const T##_t *p, int64_t stride, int n) {                 \
+        return unpack_##T((packed_##T){EACH_LANE(STRIDED, p)});                        \
+    }                                                                                  \
+    INLINE void store_strided_##T(T##_t *p, int64_t stride, V v, int n) {              \
+        const packed_##T packed = pack_##T(v);                                         \
+        UNROLL for (int i = 0; i < n; i++) p[i * stride] = packed[i];                  \
+    }
+#define PARTS_BY_LANE(T, V)                                                                      \
+    INLINE V load_part_##T(const T##_t *p, int n) { return load_strided_##T(p, 1, n); }          \
+    INLINE void store_part_##T(T##_t *p, V v, int n) { store_strided_##T(p, 1, v, n); }
+#define ACCESS_AND_PARTS(T, V) ACCESS(T, V) PARTS_BY_LANE(T, V)
+ACCESS_AND_PARTS(bool, vbool)
+ACCESS_AND_PARTS(u8, vu8)
+ACCESS_AND_PARTS(i8, vi8)
+ACCESS_AND_PARTS(i16, vi16)
+ACCESS_AND_PARTS(i32, vi32)
+ACCESS_AND_PARTS(i64, vi64)
+ACCESS_AND_PARTS(f16, vf32)
+ACCESS_AND_PARTS(bf16, vf32)
+ACCESS_AND_PARTS(f64, vf64)
+ACCESS(f32, vf32)
+
+INLINE vf32 load_part_f32(const float *p, int n) {
+#if ON_AVX512
+    if (n > 1) return __builtin_ia32_loadups512_mask(p, (vf32){0}, (1 << n) - 1);
+#elif defined(X86) && defined(__AVX__)
+    if (n > 1) return X86(maskloadps)((const vf32 *)p, lt_i32(lane_i32(), splat_i32(n)));
+#endif
+    return load_strided_f32(p, 1, n);
+}
+
+INLINE void store_part_f32(float *p, vf32 v, int n) {
+#if ON_AVX512
+    if (n > 1) {
+        __builtin_ia32_storeups512_mask(p, v, (1 << n) - 1);
+        return;
+    }
+#endif
+    // In pieces of 4, 2 and 1, because the masked store of AVX2 is very slow on AMD.
+    typedef VECTOR(float, 4) Four __attribute__((aligned(1), may_alias));
+    typedef double Two __attribute__((aligned(1), may_alias));
+    const union {
+        vf32 whole;
+        VECTOR(float, 4) fours[LANES / 4];
+    } lanes = {v};
+    UNROLL for (int i = 0; i < n / 4; i++) *(Four *)(p + 4 * i) = lanes.fours[i];
+    if (n & 2) *(Two *)(p + (n & -4)) = ((VECTOR(double, 2))lanes.fours[n / 4])[0];
+    if (n & 1) p[n - 1] = lanes.fours[n / 4][n & 2];
+}

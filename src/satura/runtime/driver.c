@@ -1,0 +1,149 @@
+// Runs the steps of a plan in order, inside one OpenMP parallel region. launch.py fills in the structures.
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+typedef int (*Kernel)(void *const *args, char *scratch, int64_t task);
+
+typedef struct {
+    Kernel kernel;
+    int64_t first_arg, tasks;
+} Step;
+
+typedef struct {
+    int64_t base, offset;
+} Arg;
+
+typedef struct {
+    const Step *steps;
+    const Arg *args;
+    void **addresses;  // Room for the address of every arg.
+    char *scratch;
+    int64_t step_count, arg_count, scratch_stride;
+} Plan;
+
+static int run_tasks(const Plan *plan, const Step *step, int thread, int64_t begin, int64_t end) {
+    const Kernel kernel = step->kernel;
+    void *const *args = plan->addresses + step->first_arg;
+    char *scratch = plan->scratch + thread * plan->scratch_stride;
+    int faults = 0;
+    for (int64_t task = begin; task < end; task++) faults |= kernel(args, scratch, task);
+    return faults;
+}
+
+#ifdef _OPENMP
+
+// Processors fetch cache lines in pairs, so words that different threads write stay this far apart.
+#define APART _Alignas(128)
+
+enum { STOP = 1, NEXT_ROUND = 2, SPINS_BEFORE_YIELD = 2000 };
+
+// How many tasks of one thread's range are taken: from the front in the low half, from the back in the high half.
+typedef struct {
+    APART _Atomic uint64_t taken;
+} Range;
+
+typedef struct {
+    APART atomic_int arrived;
+    atomic_int faults;
+    APART atomic_uint round;  // Grows by NEXT_ROUND at each barrier, and carries STOP.
+} Barrier;
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+// Waits for the whole team, and says whether to go on. The last to arrive decides for all: a thread that read
+// the faults itself might see one of the next step, and leave the others waiting for it there.
+static int meet(Barrier *barrier, int team) {
+    const unsigned round = atomic_load_explicit(&barrier->round, memory_order_relaxed);
+    unsigned next;
+    if (atomic_fetch_add_explicit(&barrier->arrived, 1, memory_order_acq_rel) == team - 1) {
+        atomic_store_explicit(&barrier->arrived, 0, memory_order_relaxed);
+        next = round + NEXT_ROUND + (atomic_load_explicit(&barrier->faults, memory_order_relaxed) ? STOP : 0);
+        atomic_store_explicit(&barrier->round, next, memory_order_release);
+    } else {
+        for (int spins = 0; (next = atomic_load_explicit(&barrier->round, memory_order_acquire)) == round;) {
+            if (spins < SPINS_BEFORE_YIELD) {
+                spins++;
+                relax();
+            } else {
+                sched_yield();  // The thread that is late may be waiting for this core.
+            }
+        }
+    }
+    return !(next & STOP);
+}
+
+// Runs what is left of the range of `owner`. The owner takes from the front and thieves from the back, which keeps
+// the owner's streams through memory whole. Taking an eighth at a time needs few atomics, and ends in single tasks.
+static int drain(const Plan *plan, const Step *step, Range *range, int owner, int thread, int team) {
+    const int64_t begin = (step->tasks * owner + team - 1) / team, end = (step->tasks * (owner + 1) + team - 1) / team;
+    int faults = 0;
+    for (;;) {
+        uint64_t taken = atomic_load_explicit(&range->taken, memory_order_relaxed);
+        const int64_t front = begin + (uint32_t)taken, back = end - (int64_t)(taken >> 32);
+        if (front >= back) return faults;
+        const int64_t count = (back - front + 7) / 8, first = owner == thread ? front : back - count;
+        const uint64_t claim = taken + ((uint64_t)count << (owner == thread ? 0 : 32));
+        if (atomic_compare_exchange_weak_explicit(&range->taken, &taken, claim, memory_order_relaxed,
+                                                  memory_order_relaxed))
+            faults |= run_tasks(plan, step, thread, first, first + count);
+    }
+}
+
+static void work(const Plan *plan, Barrier *barrier, Range (*ranges)[2], int thread, int team) {
+    int turn = 0;  // Steps use the two ranges of a thread in turns, so that the idle one can be reset safely.
+    for (const Step *step = plan->steps, *last = step + plan->step_count - 1;; step++) {
+        int faults = 0;
+        if (step->tasks <= 1) {
+            // Nothing to share, so the first thread does a whole run of such steps with no barrier inside it.
+            for (;; step++) {
+                if (thread == 0 && !faults) faults = run_tasks(plan, step, thread, 0, step->tasks);
+                if (step == last || step[1].tasks > 1) break;
+            }
+        } else {
+            atomic_store_explicit(&ranges[thread][!turn].taken, 0, memory_order_relaxed);
+            for (int visited = 0; visited < team; visited++) {
+                const int owner = (thread + visited) % team;
+                faults |= drain(plan, step, &ranges[owner][turn], owner, thread, team);
+            }
+            turn = !turn;
+        }
+        if (faults) atomic_fetch_or_explicit(&barrier->faults, faults, memory_order_relaxed);
+        if (step == last || !meet(barrier, team)) return;
+    }
+}
+
+static int run_in_parallel(const Plan *plan, int threads) {
+    Barrier barrier = {0};
+    Range ranges[threads][2];
+    for (int thread = 0; thread < threads; thread++) atomic_init(&ranges[thread][0].taken, 0);
+#pragma omp parallel num_threads(threads)
+    work(plan, &barrier, ranges, omp_get_thread_num(), omp_get_num_threads());
+    return atomic_load(&barrier.faults);
+}
+
+#endif
+
+// Gives the faults of the first step that had any.
+int satura_launch(const Plan *plan, char *const *bases, int threads) {
+    for (int64_t i = 0; i < plan->arg_count; i++) plan->addresses[i] = bases[plan->args[i].base] + plan->args[i].offset;
+#ifdef _OPENMP
+    if (threads > omp_get_max_threads()) threads = omp_get_max_threads();
+    if (threads > 1) return run_in_parallel(plan, threads);
+#endif
+    int faults = 0;
+    for (int64_t i = 0; i < plan->step_count && !faults; i++)
+        faults = run_tasks(plan, &plan->steps[i], 0, 0, plan->steps[i].tasks);
+    return faults;
+}

@@ -1,0 +1,104 @@
+"""Runs a sequence of compiled kernels on all cores, in one call to driver.c."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from satura.errors import ToolchainError
+from satura.runtime.memory import aligned
+from satura.runtime.toolchain import build
+
+INDEX_FAULT = 1
+DIVISION_FAULT = 2
+_MAX_TASKS = 2**32 - 1  # The driver counts the tasks of a range in half a word.
+_SCRATCH_SPACING = 128  # Threads share no cache line, nor a pair of lines that is fetched together.
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel, `int kernel(void *const *args, char *scratch, int64_t task)`, run for each task in any order."""
+
+    function: int
+    """The kernel's address. It returns a mask of INDEX_FAULT and DIVISION_FAULT."""
+    args: tuple[tuple[int, int], ...]
+    """For each argument, an index into the table of base addresses, and an offset in bytes."""
+    tasks: int
+
+
+class Launcher:
+    """Steps made ready to run, on at most `threads` threads. Calls to one launcher must not overlap."""
+
+    def __init__(self, steps: Sequence[Step], scratch_bytes: int, threads: int) -> None:
+        rows: list[tuple[int, int, int]] = []
+        args: list[tuple[int, int]] = []
+        for step in steps:
+            if not 0 <= step.tasks <= _MAX_TASKS:
+                raise ValueError(f"a step has from 0 to {_MAX_TASKS} tasks, not {step.tasks}")
+            rows.append((step.function, len(args), step.tasks))
+            args += step.args
+        self._threads = max(threads, 1) if any(step.tasks > 1 for step in steps) else 1
+        self._base_count = max((base + 1 for base, _ in args), default=0)
+        self._pack = struct.Struct(f"{self._base_count}P").pack
+        stride = -(-scratch_bytes // _SCRATCH_SPACING) * _SCRATCH_SPACING
+        # The fields of Plan in driver.c, in order. The plan only points to the tables, so they are kept here.
+        self._tables = (
+            np.array(rows, np.int64),
+            np.array(args, np.int64),
+            np.zeros(len(args), np.int64),
+            aligned(stride * self._threads),
+        )
+        self._plan = struct.pack("4P3q", *(table.ctypes.data for table in self._tables), len(rows), len(args), stride)
+        self._launch = _driver()
+
+    def __call__(self, bases: Sequence[int]) -> None:
+        """Run the steps in order. After a step with a fault, raise and run no more."""
+        faults = self._launch(self._plan, self._pack(*bases[: self._base_count]), 1 if _forked else self._threads)
+        if faults & INDEX_FAULT:
+            raise IndexError("index out of range in a gather or scatter")
+        if faults & DIVISION_FAULT:
+            raise ZeroDivisionError("integer division by zero")
+
+
+@functools.cache
+def _driver() -> Callable[[bytes, bytes, int], int]:
+    source = Path(__file__).with_name("driver.c").read_text(encoding="utf-8")
+    try:
+        library = ctypes.CDLL(str(build(source, flags=["-fopenmp"])))
+    except (ToolchainError, OSError):
+        library = ctypes.CDLL(str(build(source)))
+        warnings.warn(
+            "the C compiler has no OpenMP, so Satura runs on one core; install gcc, or libomp for clang",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    # With no argtypes, ctypes passes bytes as pointers and ints as ints, and does so fastest.
+    return library.satura_launch
+
+
+def _began_as_fork() -> bool:
+    """Whether Linux says that this process was forked, and has run no new program since."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except (OSError, IndexError, ValueError):
+        return False
+    return bool(flags & 0x40)  # PF_FORKNOEXEC
+
+
+def _note_fork() -> None:
+    global _forked  # noqa: PLW0603
+    _forked = True
+
+
+# A forked child has its parent's OpenMP team on record but none of its threads, and would wait for them forever.
+# The team may be PyTorch's, from before this module was imported.
+_forked = _began_as_fork()
+os.register_at_fork(after_in_child=_note_fork)

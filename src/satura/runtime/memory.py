@@ -1,0 +1,67 @@
+"""Aligned memory, and outputs that reuse the memory of those that were dropped."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import mmap
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+_POOL_BLOCKS = 4
+
+
+def aligned(nbytes: int) -> NDArray[np.uint8]:
+    """Uninitialised bytes that start on a cache line; a large block asks for huge pages, and starts on one."""
+    if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        try:
+            pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError(f"cannot allocate {nbytes} bytes") from error
+        with contextlib.suppress(OSError):  # The kernel may have been built without huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        block, alignment = np.frombuffer(pages, np.uint8), HUGE_PAGE
+    else:
+        block, alignment = np.empty(nbytes + ALIGNMENT, np.uint8), ALIGNMENT
+    # In two slices, because NumPy does not move the pointer for an empty one.
+    return block[-block.ctypes.data % alignment :][:nbytes]
+
+
+class OutputPool:
+    """Arrays of one shape and dtype. Fresh pages can cost more than the kernel that fills them, so it recycles.
+
+    Each array is built on a lease: a new object that is not an array, and so stays the base of every view and is
+    kept alive by every tensor made from one. A block is free once its lease has died.
+    """
+
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
+        self._shape = tuple(shape)
+        self._dtype = np.dtype(dtype)
+        self._nbytes = math.prod(self._shape) * self._dtype.itemsize
+        self._lease_on = (ctypes.c_char * self._nbytes).from_buffer
+        self._blocks: list[tuple[memoryview, weakref.ref[Any]]] = []  # The one used last comes last.
+        self._lock = threading.Lock()
+
+    def take(self) -> tuple[NDArray[Any], int]:
+        """An uninitialised, writable, C-contiguous array that nothing else refers to, and its address."""
+        with self._lock:
+            block = self._free_block()
+            lease = self._lease_on(block)
+            self._blocks.append((block, weakref.ref(lease)))
+        return np.ndarray(self._shape, self._dtype, lease), ctypes.addressof(lease)
+
+    def _free_block(self) -> memoryview:
+        for position in reversed(range(len(self._blocks))):  # The latest is the likeliest to be in cache.
+            if self._blocks[position][1]() is None:
+                return self._blocks.pop(position)[0]
+        if len(self._blocks) == _POOL_BLOCKS:
+            del self._blocks[0]  # Its lease keeps it for as long as the caller needs it.
+        return aligned(self._nbytes).data

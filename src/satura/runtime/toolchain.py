@@ -1,0 +1,119 @@
+"""C source to shared libraries, through the system compiler."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from satura.cost.device import host
+from satura.errors import ToolchainError
+
+INCLUDE = Path(__file__).parent.parent / "codegen" / "include"
+# Never fast-math, and no multiply-add that the source does not spell out: the numerics rest on both.
+FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-Wno-psabi", "-Werror=implicit-function-declaration")
+_ADVICE = (
+    "Install gcc or clang (Debian, Ubuntu: `apt install build-essential`; Fedora: `dnf install gcc`; "
+    "macOS: `xcode-select --install`), or set CC to one."
+)
+
+_folders: dict[int, Path] = {}
+
+
+def require_compiler() -> list[str]:
+    """The command that runs the C compiler: `CC`, or else the first of cc, gcc and clang on the path."""
+    setting = os.environ.get("CC", "")
+    try:
+        chosen = shlex.split(setting)
+    except ValueError as error:
+        raise ToolchainError(f"CC={setting!r} is not a command: {error}") from None
+    for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if found := shutil.which(name):
+            return [found, *arguments]
+    cause = f"CC={setting!r} was not found" if chosen else "none of cc, gcc and clang is on the PATH"
+    raise ToolchainError(f"Satura needs a C compiler, and {cause}. {_ADVICE}")
+
+
+def target_flags() -> list[str]:
+    """The flags that let the compiler use every instruction of this machine."""
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        # Native tuning is a guess on a processor newer than the compiler, and the guess is often slower.
+        return ["-march=native", "-mtune=generic", *(["-mprefer-vector-width=512"] if host().lanes == 16 else [])]
+    return ["-mcpu=native"] if machine == "aarch64" and sys.platform == "linux" else []
+
+
+def build(source: str, *, timeout: float | None = None, flags: Sequence[str] = ()) -> Path:
+    """Compile `source` to a shared library that lasts as long as this process. The same source is compiled once."""
+    command = [*require_compiler(), *FLAGS, *target_flags(), *_LIBRARY_FLAGS, f"-I{INCLUDE}", *flags]
+    library = _folder() / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
+    if not library.exists():
+        # Built aside and then renamed, so that no other thread sees half a library.
+        with tempfile.TemporaryDirectory(dir=library.parent, ignore_cleanup_errors=True) as work:
+            source_file, output = Path(work, "source.c"), Path(work, library.name)
+            source_file.write_text(source, encoding="utf-8")
+            _run([*command, str(source_file), "-o", str(output), "-lm"], work, timeout)
+            if not output.exists():
+                raise ToolchainError(f"{command[0]} wrote no library, so it is not a C compiler. {_ADVICE}")
+            output.replace(library)
+    return library
+
+
+def _run(command: list[str], work: str, timeout: float | None) -> None:
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            env=os.environ | {"TMPDIR": work},  # A compiler that is killed leaves its temporary files behind.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise ToolchainError(f"the C compiler {command[0]} could not be started: {error}. {_ADVICE}") from error
+    with process:
+        try:
+            messages, _ = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise ToolchainError(f"the C compiler {command[0]} timed out after {timeout:g} s") from None
+        finally:
+            if process.returncode is None:
+                # The whole group, because the driver's children do the work.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        raise ToolchainError(
+            f"the C compiler {command[0]} failed with status {process.returncode}:\n{messages[:4000].strip()}\n"
+            f"If the compiler or its headers are at fault: {_ADVICE}"
+        )
+
+
+def _folder() -> Path:
+    """The folder of this process. A forked child has its own, inside its parent's while that exists."""
+    pid = os.getpid()
+    if pid not in _folders:
+        # Many children leave by os._exit and cannot tidy up, so the parent does it for them.
+        parent = next((folder for folder in list(_folders.values()) if folder.is_dir()), None)
+        made = Path(tempfile.mkdtemp(prefix="satura-", dir=parent))
+        if _folders.setdefault(pid, made) is not made:  # Another thread came first.
+            made.rmdir()
+    _folders[pid].mkdir(mode=0o700, parents=True, exist_ok=True)  # The parent may have ended since.
+    return _folders[pid]
+
+
+@atexit.register
+def _remove_folder() -> None:
+    if folder := _folders.get(os.getpid()):
+        shutil.rmtree(folder, ignore_errors=True)
