@@ -4,7 +4,6 @@ python tools/fit_vector_math.py > src/satura/codegen/include/vector_coefficients
 """
 
 import math
-from collections.abc import Callable
 from fractions import Fraction
 
 import mpmath
@@ -25,8 +24,8 @@ def powers(x: Array, exponents: range) -> Array:
     return np.stack([x**exponent for exponent in exponents], axis=1)
 
 
-def minimax(basis: Array, target: Array, scale: Callable[[Array], Array]) -> Array:
-    """The float32 coefficients c that make the largest |basis @ c - target| / scale(c) small.
+def minimax(basis: Array, target: Array, scale: Array) -> Array:
+    """The float32 coefficients c that make the largest |basis @ c - target| / scale small.
 
     Lawson's reweighted least squares. Coefficients are rounded one at a time, and the rest fitted again to make
     up for it.
@@ -36,9 +35,9 @@ def minimax(basis: Array, target: Array, scale: Callable[[Array], Array]) -> Arr
     for fixed in range(len(found)):
         rest = target - basis[:, :fixed] @ found[:fixed]
         for _ in range(200):
-            rows = np.sqrt(weights) / scale(found)
+            rows = np.sqrt(weights) / scale
             found[fixed:] = np.linalg.lstsq(basis[:, fixed:] * rows[:, None], rest * rows, rcond=1e-15)[0]
-            weights *= np.abs((basis @ found - target) / scale(found))
+            weights *= np.abs((basis @ found - target) / scale)
             weights = weights / weights.max() + 1e-9
         found[fixed] = np.float32(found[fixed])
     return found
@@ -46,19 +45,17 @@ def minimax(basis: Array, target: Array, scale: Callable[[Array], Array]) -> Arr
 
 def polynomial(x: Array, exact: Array, leading: Array | float, exponents: range) -> Array:
     """The coefficients of the powers that follow `leading`, for the least relative error."""
-    return minimax(powers(x, exponents), exact - leading, lambda _: np.abs(exact))
+    return minimax(powers(x, exponents), exact - leading, np.abs(exact))
 
 
-def erf_ratio(above: int, below: int) -> tuple[Array, Array]:
-    """N and D in erf(x) = u / (u + 1 + x D(x)), where u = x + x N(x). Multiplied out, that is linear in both."""
-    x = nodes(0, 4)
-    erf, erfc = special.erf(x), special.erfc(x)
-    upper, lower = powers(x, range(1, above + 1)), powers(x, range(1, below + 1))
-    basis = np.hstack([upper * erfc[:, None], -lower * erf[:, None]])
-    # The tail counts for more, so that it rounds to exactly 1 and never above.
-    scale = erf * np.where(x > 3.5, 0.25, 1)
-    found = minimax(basis, erf - x * erfc, lambda c: scale * np.abs(1 + x + np.hstack([upper, lower]) @ c))
-    return found[:above], found[above:]
+def erf_odds(count: int) -> Array:
+    """P in erf(x) = y / (y + sqrt(pi) / 2), where y = x + w^2 and w = x (P(x)^4 + 3/4)."""
+    x = nodes(0, 3.92)  # From there on, erf rounds to 1.
+    y = math.sqrt(math.pi) / 2 * special.erf(x) / special.erfc(x)
+    w = np.sqrt(y - x)
+    p = (w / x - 0.75) ** 0.25
+    # How far P has to move to cause a relative error of 1 in erf.
+    return minimax(powers(x, range(count)), p, y / special.erfc(x) / (8 * w * x * p**3))
 
 
 def split(value: str, *bits: int) -> list[float]:
@@ -77,7 +74,6 @@ def tables() -> dict[str, tuple[str, Array | list[float]]]:
     r = nodes(-0.5, 0.5) * math.log(2)
     f = nodes(math.sqrt(0.5) - 1, math.sqrt(2) - 1)
     angle = nodes(0, 1.005 * math.pi / 2)  # A little over, as the nearest multiple of pi is found inexactly.
-    above, below = erf_ratio(6, 5)
     return {
         "LN2": ("log(2) as a sum. An exponent times the first part is exact.", split(str(+mpmath.ln2), 15, 24)),
         "PI": ("pi as a sum.", split(str(+mpmath.pi), 24, 24, 24)),
@@ -95,8 +91,7 @@ def tables() -> dict[str, tuple[str, Array | list[float]]]:
             "sin(r) = r + r^3 P(r^2) for |r| <= pi / 2.",
             polynomial(angle, np.sin(angle), angle, range(3, 10, 2)),
         ),
-        "ERF_ABOVE": ("N in erf(x) = u / (u + 1 + x D(x)), where u = x + x N(x), for x from 0 to 4.", above),
-        "ERF_BELOW": ("D in the same.", below),
+        "ERF": ("erf(x) = y / (y + sqrt(pi) / 2), where y = x + (x (P(x)^4 + 3/4))^2, for x from 0 to 4.", erf_odds(9)),
     }
 
 

@@ -84,7 +84,7 @@ NARROW_INTEGER(i16)
 
 // Floats: first what has an instruction of its own on some target.
 
-#define CURRENT_ROUNDING 4  // The last operand of AVX-512 builtins.
+enum { CURRENT_ROUNDING = 4, NOT_LESS = 5, ORDERED = 7 };  // Operands of AVX-512 builtins.
 
 #if HAS_FMA && HAS_BUILTIN(__builtin_elementwise_fma)
 #define FMA_32 __builtin_elementwise_fma
@@ -134,16 +134,21 @@ BINARY(at_most, f32, select_f32(lt_f32(b, a), b, a))
 #endif
 
 #if ON_NEON
-#define KEEP_NAN(b, result) result
+#define KEEP_NAN(bound, x86, a, b) bound(a, b)
+#elif ON_AVX512 && !defined(__clang__)
+#define KEEP_NAN(bound, x86, a, b)                                                                                \
+    (__builtin_constant_p(b)                                                                                      \
+         ? select_f32(eq_f32(b, b), bound(a, b), b)                                                               \
+         : x86(b, a, b, __builtin_ia32_cmpps512_mask(b, b, ORDERED, -1, CURRENT_ROUNDING), CURRENT_ROUNDING))
 #elif ON_AVX512
-#define KEEP_NAN(b, result) select_f32(eq_f32(b, b), result, b)  // Becomes the mask of the instruction.
+#define KEEP_NAN(bound, x86, a, b) select_f32(eq_f32(b, b), bound(a, b), b)  // Becomes the instruction's mask.
 #else
-#define KEEP_NAN(b, result) (vf32)((vi32)result | ne_f32(b, b))  // All ones is a NaN.
+#define KEEP_NAN(bound, x86, a, b) (vf32)((vi32)bound(a, b) | ne_f32(b, b))  // All ones is a NaN.
 #endif
 // A constant goes second, where the test for NaN folds away: a ReLU is one instruction.
-#define EXTREME(bound) (__builtin_constant_p(a[0]) ? KEEP_NAN(a, bound(b, a)) : KEEP_NAN(b, bound(a, b)))
-BINARY(max, f32, EXTREME(at_least_f32))
-BINARY(min, f32, EXTREME(at_most_f32))
+#define EXTREME(bound, x86) (__builtin_constant_p(a[0]) ? KEEP_NAN(bound, x86, b, a) : KEEP_NAN(bound, x86, a, b))
+BINARY(max, f32, EXTREME(at_least_f32, __builtin_ia32_maxps512_mask))
+BINARY(min, f32, EXTREME(at_most_f32, __builtin_ia32_minps512_mask))
 BINARY(max, f64, select_f64(lt_f64(a, b) | ne_f64(b, b), b, a))
 BINARY(min, f64, select_f64(lt_f64(b, a) | ne_f64(b, b), b, a))
 

@@ -28,10 +28,6 @@ static const float TABLE_LOG[] = {
 static const float TABLE_SIN[] = {
     -0.1666666f, 0.0083330665f, -0.00019809442f, 2.6051475e-06f};
 
-// N in erf(x) = u / (u + 1 + x D(x)), where u = x + x N(x), for x from 0 to 4.
-static const float TABLE_ERF_ABOVE[] = {
-    0.12837702f, -0.34528318f, 0.16611713f, 0.040096108f, -0.0008921584f, 0.008428584f};
-
-// D in the same.
-static const float TABLE_ERF_BELOW[] = {
-    -1.4345099f, 0.82739323f, -0.2395718f, 0.034785964f, -0.0020243053f};
+// erf(x) = y / (y + sqrt(pi) / 2), where y = x + (x (P(x)^4 + 3/4))^2, for x from 0 to 4.
+static const float TABLE_ERF[] = {
+    0.7475269f, 0.26475596f, -0.0027587912f, 0.037653152f, -0.008964443f, 0.006493839f, -0.0013231554f, 0.00015436378f, 1.3942128e-05f};

@@ -6,9 +6,15 @@ DEFINE_SPLAT(u8)
 DEFINE_SPLAT(i8)
 DEFINE_SPLAT(i16)
 DEFINE_SPLAT(i32)
-DEFINE_SPLAT(i64)
 DEFINE_SPLAT(f32)
-DEFINE_SPLAT(f64)
+// By halves, or gcc goes through the stack. A constant stays whole, so that what is computed from it folds.
+#define DEFINE_WIDE_SPLAT(T) \
+    INLINE v##T splat_##T(T##_t x) { \
+        const half_##T half = x - (half_##T){0}; \
+        return __builtin_constant_p(x) ? (v##T){EACH_LANE(SAME, x)} : (Wide){.halves_##T = {half, half}}.T; \
+    }
+DEFINE_WIDE_SPLAT(i64)
+DEFINE_WIDE_SPLAT(f64)
 INLINE vbool splat_bool(int x) { return splat_i32(-(x != 0)); }
 
 INLINE vi32 lane_i32(void) { return (vi32){EACH_LANE(COUNT_FROM, 0)}; }
@@ -83,9 +89,9 @@ INLINE void transpose_f32(vf32 rows[LANES]) {
     UNROLL for (int distance = 4; distance < LANES; distance += distance) {
         UNROLL for (int row = 0; row < LANES; row++) {
             if (row & distance) continue;
-            const vf32 a = rows[row], b = rows[row + distance];
+            const vf32 a = rows[row], b = rows[row ^ distance];
             rows[row] = SHUFFLE(a, b, UNZIP_BLOCKS, 0);
-            rows[row + distance] = SHUFFLE(a, b, UNZIP_BLOCKS, 1);
+            rows[row ^ distance] = SHUFFLE(a, b, UNZIP_BLOCKS, 1);
         }
     }
 }

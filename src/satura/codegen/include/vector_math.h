@@ -16,6 +16,7 @@ LIBM_BINARY(pow) LIBM_BINARY(atan2)
 // Adding this to a small number rounds it to an integer, which then stands in the low bits of the sum.
 #define ROUNDER 0x1.8p23f
 #define LOG2_E 1.44269504f
+#define HALF_ROOT_PI 0.886226925f
 #define INFINITY_32 __builtin_inff()
 
 INLINE vf32 horner(vf32 x, const float *coefficients, int count) {
@@ -28,6 +29,7 @@ INLINE vf32 horner(vf32 x, const float *coefficients, int count) {
 // x + k * factor
 INLINE vf32 add_multiple(vf32 x, vf32 k, float factor) { return fma_f32(k, splat_f32(factor), x); }
 INLINE vf32 subtract_ln2s(vf32 x, vf32 k) { return add_multiple(add_multiple(x, k, -TABLE_LN2[0]), k, -TABLE_LN2[1]); }
+INLINE vf32 with_sign_of(vf32 x, vf32 size) { return (vf32)((vi32)size | ((vi32)x & INT32_MIN)); }
 // The float whose exponent field is the low bits of `rounded`.
 INLINE vf32 as_exponent(vf32 rounded) { return (vf32)((vu32)rounded << 23); }
 
@@ -42,7 +44,6 @@ INLINE vf32 exp_f32(vf32 x) {
     const vf32 r = subtract_ln2s(bounded, k), near_one = fma_f32(POLYNOMIAL(TABLE_EXP, r), r, splat_f32(1));
     // Far below the smallest float the result must be zero without an underflow, which is slow on many processors.
 #if ON_AVX512
-    enum { NOT_LESS = 5 };
     const uint16_t alive = __builtin_ia32_cmpps512_mask(x, splat_f32(-104), NOT_LESS, -1, CURRENT_ROUNDING);
     return __builtin_ia32_scalefps512_mask(near_one, k, (vf32){0}, alive, CURRENT_ROUNDING);
 #else
@@ -74,15 +75,15 @@ INLINE vf32 tanh_f32(vf32 x) {
     const vf32 r = add_multiple(size, rounded - (ROUNDER + 127), -0.5f / LOG2_E);
     const vf32 reduced = fma_f32(POLYNOMIAL(TABLE_TANH, r), r * r, r);
     const vf32 h = fma_f32(reduced, scale, add_multiple(splat_f32(-0.5f), scale, 0.5f));
-    return (vf32)((vi32)(h / (h + 1)) | ((vi32)x & INT32_MIN));
+    return with_sign_of(x, h / (h + 1));
 }
 
-// erf(x) = u / (u + v), where u / v is a rational fit of erf / erfc. As erf nears 1, errors in u and v stop mattering.
+// erf(x) = y / (y + c), where y / c is erf / erfc. That grows like exp(x^2), which a short polynomial can follow
+// when raised to a high power; and as erf nears 1, errors in y stop mattering.
 INLINE vf32 erf_f32(vf32 x) {
-    const vf32 size = at_most_f32(abs_f32(x), splat_f32(4));
-    const vf32 u = fma_f32(POLYNOMIAL(TABLE_ERF_ABOVE, size), size, size);
-    const vf32 v = fma_f32(POLYNOMIAL(TABLE_ERF_BELOW, size), size, splat_f32(1));
-    return (vf32)((vi32)(u / (u + v)) | ((vi32)x & INT32_MIN));
+    const vf32 size = at_most_f32(abs_f32(x), splat_f32(4)), p = POLYNOMIAL(TABLE_ERF, size), square = p * p;
+    const vf32 w = size * fma_f32(square, square, splat_f32(0.75f)), y = fma_f32(w, w, size);
+    return with_sign_of(x, y / (y + HALF_ROOT_PI));
 }
 
 // log(x) = k log(2) + log(1 + f), where 1 + f is within a factor of sqrt(2) of 1.

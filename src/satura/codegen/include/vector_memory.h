@@ -12,10 +12,6 @@
         typedef packed_##T Unaligned __attribute__((aligned(1), may_alias));           \
         *(Unaligned *)p = pack_##T(v);                                                 \
     }                                                                                  \
-    INLINE V load_splat_##T(const T##_t *p) {                                          \
-        const T##_t x = *p;                                                            \
-        return unpack_##T((packed_##T){EACH_LANE(SAME, x)});                           \
-    }                                                                                  \
     INLINE V load_strided_##T(const T##_t *p, int64_t stride, int n) {                 \
         return unpack_##T((packed_##T){EACH_LANE(STRIDED, p)});                        \
     }                                                                                  \
@@ -38,6 +34,19 @@ ACCESS_AND_PARTS(bf16, vf32)
 ACCESS_AND_PARTS(f64, vf64)
 ACCESS(f32, vf32)
 
+#define LOAD_SPLAT(T) \
+    INLINE v##T load_splat_##T(const T##_t *p) { return splat_##T(*p); }
+LOAD_SPLAT(bool)
+LOAD_SPLAT(u8)
+LOAD_SPLAT(i8)
+LOAD_SPLAT(i16)
+LOAD_SPLAT(i32)
+LOAD_SPLAT(i64)
+LOAD_SPLAT(f32)
+LOAD_SPLAT(f64)
+INLINE vf32 load_splat_f16(const f16_t *p) { return unpack_f16((packed_f16){0} + *p); }
+INLINE vf32 load_splat_bf16(const bf16_t *p) { return (vf32)((vu32)splat_i32(*p) << 16); }
+
 INLINE vf32 load_part_f32(const float *p, int n) {
 #if ON_AVX512
     if (n > 1) return __builtin_ia32_loadups512_mask(p, (vf32){0}, (1 << n) - 1);
@@ -55,11 +64,12 @@ INLINE void store_part_f32(float *p, vf32 v, int n) {
     }
 #endif
     // In pieces of 4, 2 and 1, because the masked store of AVX2 is very slow on AMD.
-    typedef VECTOR(float, 4) Four __attribute__((aligned(1), may_alias));
+    typedef VECTOR(float, 4) Aligned;
+    typedef Aligned Four __attribute__((aligned(1), may_alias));
     typedef double Two __attribute__((aligned(1), may_alias));
     const union {
         vf32 whole;
-        VECTOR(float, 4) fours[LANES / 4];
+        Aligned fours[LANES / 4];
     } lanes = {v};
     UNROLL for (int i = 0; i < n / 4; i++) *(Four *)(p + 4 * i) = lanes.fours[i];
     if (n & 2) *(Two *)(p + (n & -4)) = ((VECTOR(double, 2))lanes.fours[n / 4])[0];
