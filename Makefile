@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# The release that the dev extra pins.
+TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+
+.PHONY: test test-slow lint demo check-install
+
+test: $(READY)
+	$(BIN)/pytest
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(READY)
+	$(BIN)/satura demo
+
+# Installs as a user would, away from the checkout: the wheel alone, then the last commit with every extra.
+check-install: $(READY)
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(BIN)/python -m build --outdir "$$work/dist"; \
+	$(PYTHON) -m venv "$$work/wheel"; \
+	$(PYTHON) -m venv "$$work/git"; \
+	cd "$$work"; \
+	wheel/bin/pip install --quiet dist/*.whl; \
+	wheel/bin/satura demo; \
+	git/bin/pip install --quiet '$(TORCH)'; \
+	git/bin/pip install --quiet 'satura[all] @ git+file://$(CURDIR)'; \
+	git/bin/satura demo
+
+$(READY): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
