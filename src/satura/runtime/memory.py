@@ -54,7 +54,7 @@ class OutputPool:
         """An uninitialised, writable, C-contiguous array that nothing else refers to, and its address."""
         with self._lock:
             block = self._free_block()
-            lease = self._lease_on(block)
+            lease: Any = self._lease_on(block)  # NumPy's stubs do not know that this is a buffer.
             self._blocks.append((block, weakref.ref(lease)))
         return np.ndarray(self._shape, self._dtype, lease), ctypes.addressof(lease)
 

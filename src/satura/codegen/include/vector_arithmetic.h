@@ -5,20 +5,20 @@
 #define BINARY(fn, T, result) \
     INLINE v##T fn##_##T(v##T a, v##T b) { return result; }
 // `lane` is an expression for lane i.
-#define BY_LANE(T, lane)                             \
-    ({                                               \
-        v##T out;                                    \
+#define BY_LANE(T, lane)                               \
+    ({                                                 \
+        v##T out;                                      \
         for (int i = 0; i < LANES; i++) out[i] = lane; \
-        out;                                         \
+        out;                                           \
     })
 
 // Comparisons.
 
 #define COMPARE_32(fn, T, op) \
     INLINE vbool fn##_##T(v##T a, v##T b) { return (vbool)(a op b); }
-#define COMPARE_64(fn, T, op)                                                                                  \
-    INLINE vbool fn##_##T(v##T a, v##T b) {                                                                    \
-        const Wide x = {.T = a}, y = {.T = b};                                                                 \
+#define COMPARE_64(fn, T, op)                                                                                     \
+    INLINE vbool fn##_##T(v##T a, v##T b) {                                                                       \
+        const Wide x = {.T = a}, y = {.T = b};                                                                    \
         return low_words((vi32)(x.halves_##T[0] op y.halves_##T[0]), (vi32)(x.halves_##T[1] op y.halves_##T[1])); \
     }
 #define COMPARISONS(define, T) define(lt, T, <) define(le, T, <=) define(eq, T, ==) define(ne, T, !=)
@@ -40,28 +40,28 @@ BINARY(ne, bool, a ^ b)
 // Integers.
 
 #define RING(T) UNARY(neg, T, -a) BINARY(add, T, a + b) BINARY(sub, T, a - b) BINARY(mul, T, a * b)
-#define INTEGER(T, bits)                                                                                          \
-    BITWISE(T)                                                                                                    \
-    RING(T)                                                                                                       \
-    UNARY(abs, T, select_##T(lt_##T(a, (v##T){0}), -a, a))                                                        \
-    BINARY(max, T, select_##T(lt_##T(a, b), b, a))                                                                \
-    BINARY(min, T, select_##T(lt_##T(b, a), b, a))                                                                \
-    INLINE vbool is_shift_##T(v##T b) { return eq_##T(b & -bits, (v##T){0}); }                                    \
-    BINARY(shl, T, select_##T(is_shift_##T(b), (v##T)((vu##bits)a << (vu##bits)(b & (bits - 1))), (v##T){0}))     \
-    BINARY(shr, T, a >> select_##T(is_shift_##T(b), b, splat_##T(bits - 1)))                                      \
-    /* 0 and -1 are the divisors that can trap. For both, the quotient is a * b and the remainder 0. */           \
-    INLINE vbool can_trap_##T(v##T b) { return eq_##T((b + 1) & -2, (v##T){0}); }                                 \
-    INLINE v##T safe_divisor_##T(v##T b) { return select_##T(can_trap_##T(b), splat_##T(1), b); }                 \
-    BINARY(truncdiv, T, select_##T(can_trap_##T(b), -a & b, a / safe_divisor_##T(b)))                             \
-    BINARY(fmod, T, a % safe_divisor_##T(b))                                                                      \
+#define INTEGER(T, bits)                                                                                             \
+    BITWISE(T)                                                                                                       \
+    RING(T)                                                                                                          \
+    UNARY(abs, T, select_##T(lt_##T(a, (v##T){0}), -a, a))                                                           \
+    BINARY(max, T, select_##T(lt_##T(a, b), b, a))                                                                   \
+    BINARY(min, T, select_##T(lt_##T(b, a), b, a))                                                                   \
+    INLINE vbool is_shift_##T(v##T b) { return eq_##T(b & -bits, (v##T){0}); }                                       \
+    BINARY(shl, T, select_##T(is_shift_##T(b), (v##T)((vu##bits)a << (vu##bits)(b & (bits - 1))), (v##T){0}))        \
+    BINARY(shr, T, a >> select_##T(is_shift_##T(b), b, splat_##T(bits - 1)))                                         \
+    /* 0 and -1 are the divisors that can trap. For both, the quotient is a * b and the remainder 0. */              \
+    INLINE vbool can_trap_##T(v##T b) { return eq_##T((b + 1) & -2, (v##T){0}); }                                    \
+    INLINE v##T safe_divisor_##T(v##T b) { return select_##T(can_trap_##T(b), splat_##T(1), b); }                    \
+    BINARY(truncdiv, T, select_##T(can_trap_##T(b), -a & b, a / safe_divisor_##T(b)))                                \
+    BINARY(fmod, T, a % safe_divisor_##T(b))                                                                         \
     INLINE vbool rounded_up_##T(v##T rest, v##T b) { return ne_##T(rest, (v##T){0}) & lt_##T(rest ^ b, (v##T){0}); } \
-    INLINE v##T floordiv_##T(v##T a, v##T b) {                                                                    \
-        const v##T quotient = truncdiv_##T(a, b);                                                                 \
-        return select_##T(rounded_up_##T(fmod_##T(a, b), b), quotient - 1, quotient);                             \
-    }                                                                                                             \
-    INLINE v##T mod_##T(v##T a, v##T b) {                                                                         \
-        const v##T rest = fmod_##T(a, b);                                                                         \
-        return select_##T(rounded_up_##T(rest, b), rest + b, rest);                                               \
+    INLINE v##T floordiv_##T(v##T a, v##T b) {                                                                       \
+        const v##T quotient = truncdiv_##T(a, b);                                                                    \
+        return select_##T(rounded_up_##T(fmod_##T(a, b), b), quotient - 1, quotient);                                \
+    }                                                                                                                \
+    INLINE v##T mod_##T(v##T a, v##T b) {                                                                            \
+        const v##T rest = fmod_##T(a, b);                                                                            \
+        return select_##T(rounded_up_##T(rest, b), rest + b, rest);                                                  \
     }
 INTEGER(i32, 32)
 INTEGER(i64, 64)
@@ -73,10 +73,10 @@ UNARY(wrap, i16, (vi32)((vu32)a << 16) >> 16)
 #define WRAPPED_UNARY(fn, T) UNARY(fn, T, wrap_##T(fn##_i32(a)))
 #define WRAPPED(fn, T) BINARY(fn, T, wrap_##T(fn##_i32(a, b)))
 #define IN_RANGE(fn, T) BINARY(fn, T, fn##_i32(a, b))
-#define NARROW_INTEGER(T)                                                                   \
-    WRAPPED_UNARY(neg, T) WRAPPED_UNARY(abs, T) WRAPPED_UNARY(not, T)                       \
-    WRAPPED(add, T) WRAPPED(sub, T) WRAPPED(mul, T) WRAPPED(shl, T)                         \
-    WRAPPED(truncdiv, T) WRAPPED(floordiv, T) IN_RANGE(mod, T) IN_RANGE(fmod, T)            \
+#define NARROW_INTEGER(T)                                                        \
+    WRAPPED_UNARY(neg, T) WRAPPED_UNARY(abs, T) WRAPPED_UNARY(not, T)            \
+    WRAPPED(add, T) WRAPPED(sub, T) WRAPPED(mul, T) WRAPPED(shl, T)              \
+    WRAPPED(truncdiv, T) WRAPPED(floordiv, T) IN_RANGE(mod, T) IN_RANGE(fmod, T) \
     IN_RANGE(max, T) IN_RANGE(min, T) IN_RANGE(shr, T) IN_RANGE(and, T) IN_RANGE(or, T) IN_RANGE(xor, T)
 NARROW_INTEGER(u8)
 NARROW_INTEGER(i8)
@@ -136,9 +136,9 @@ BINARY(at_most, f32, select_f32(lt_f32(b, a), b, a))
 #if ON_NEON
 #define KEEP_NAN(bound, x86, a, b) bound(a, b)
 #elif ON_AVX512 && !defined(__clang__)
-#define KEEP_NAN(bound, x86, a, b)                                                                                \
-    (__builtin_constant_p(b)                                                                                      \
-         ? select_f32(eq_f32(b, b), bound(a, b), b)                                                               \
+#define KEEP_NAN(bound, x86, a, b)                  \
+    (__builtin_constant_p(b)                        \
+         ? select_f32(eq_f32(b, b), bound(a, b), b) \
          : x86(b, a, b, __builtin_ia32_cmpps512_mask(b, b, ORDERED, -1, CURRENT_ROUNDING), CURRENT_ROUNDING))
 #elif ON_AVX512
 #define KEEP_NAN(bound, x86, a, b) select_f32(eq_f32(b, b), bound(a, b), b)  // Becomes the instruction's mask.
@@ -183,26 +183,26 @@ ROUNDING(floor, floor, 9, vrndmq_f32)
 ROUNDING(ceil, ceil, 10, vrndpq_f32)
 ROUNDING(trunc, trunc, 11, vrndq_f32)
 
-#define FLOAT(T, bits, scalar_fmod)                                                                        \
-    RING(T)                                                                                                \
-    BINARY(div, T, a / b)                                                                                  \
-    UNARY(recip, T, 1 / a)                                                                                 \
-    UNARY(abs, T, (v##T)((vi##bits)a & INT##bits##_MAX))                                                   \
-    BINARY(copysign, T, (v##T)((vi##bits)abs_##T(a) | ((vi##bits)b & INT##bits##_MIN)))                    \
-    BINARY(fmod, T, BY_LANE(T, scalar_fmod(a[i], b[i])))                                                   \
-    INLINE vbool rounded_up_##T(v##T rest, v##T b) {                                                       \
-        return ne_##T(rest, (v##T){0}) & (lt_##T(rest, (v##T){0}) ^ lt_##T(b, (v##T){0}));                 \
-    }                                                                                                      \
-    INLINE v##T mod_##T(v##T a, v##T b) {                                                                  \
-        const v##T rest = fmod_##T(a, b);                                                                  \
-        return select_##T(rounded_up_##T(rest, b), rest + b, rest);                                        \
-    }                                                                                                      \
-    /* Through the exact remainder, since a / b can round up to a whole number: 1 // 0.1 is 9. */          \
-    INLINE v##T floordiv_##T(v##T a, v##T b) {                                                             \
-        const v##T zero = {0}, rest = fmod_##T(a, b), towards_zero = (a - rest) / b;                       \
-        const v##T near = select_##T(rounded_up_##T(rest, b), towards_zero - 1, towards_zero);             \
-        const v##T below = floor_##T(near);                                                                \
-        const v##T whole = select_##T(lt_##T(splat_##T(0.5), near - below), below + 1, below);             \
+#define FLOAT(T, bits, scalar_fmod)                                                                                  \
+    RING(T)                                                                                                          \
+    BINARY(div, T, a / b)                                                                                            \
+    UNARY(recip, T, 1 / a)                                                                                           \
+    UNARY(abs, T, (v##T)((vi##bits)a & INT##bits##_MAX))                                                             \
+    BINARY(copysign, T, (v##T)((vi##bits)abs_##T(a) | ((vi##bits)b & INT##bits##_MIN)))                              \
+    BINARY(fmod, T, BY_LANE(T, scalar_fmod(a[i], b[i])))                                                             \
+    INLINE vbool rounded_up_##T(v##T rest, v##T b) {                                                                 \
+        return ne_##T(rest, (v##T){0}) & (lt_##T(rest, (v##T){0}) ^ lt_##T(b, (v##T){0}));                           \
+    }                                                                                                                \
+    INLINE v##T mod_##T(v##T a, v##T b) {                                                                            \
+        const v##T rest = fmod_##T(a, b);                                                                            \
+        return select_##T(rounded_up_##T(rest, b), rest + b, rest);                                                  \
+    }                                                                                                                \
+    /* Through the exact remainder, since a / b can round up to a whole number: 1 // 0.1 is 9. */                    \
+    INLINE v##T floordiv_##T(v##T a, v##T b) {                                                                       \
+        const v##T zero = {0}, rest = fmod_##T(a, b), towards_zero = (a - rest) / b;                                 \
+        const v##T near = select_##T(rounded_up_##T(rest, b), towards_zero - 1, towards_zero);                       \
+        const v##T below = floor_##T(near);                                                                          \
+        const v##T whole = select_##T(lt_##T(splat_##T(0.5), near - below), below + 1, below);                       \
         return select_##T(eq_##T(b, zero), a / b, select_##T(eq_##T(near, zero), copysign_##T(zero, a / b), whole)); \
     }
 FLOAT(f32, 32, __builtin_fmodf)
@@ -211,19 +211,20 @@ FLOAT(f64, 64, __builtin_fmod)
 // Folds across the lanes, with the result in all of them.
 
 #define FOLD_STEP(fn, T, bits, distance) a = fn##_##T(a, (v##T)exchange_##bits((vi##bits)a, distance));
-#define FOLD(fn, T, bits)                         \
-    INLINE v##T fold_##fn##_##T(v##T a) {         \
-        if (LANES > 8) FOLD_STEP(fn, T, bits, 8)  \
-        if (LANES > 4) FOLD_STEP(fn, T, bits, 4)  \
-        FOLD_STEP(fn, T, bits, 2)                 \
-        FOLD_STEP(fn, T, bits, 1)                 \
-        return a;                                 \
+#define FOLD(fn, T, bits)                        \
+    INLINE v##T fold_##fn##_##T(v##T a) {        \
+        if (LANES > 8) FOLD_STEP(fn, T, bits, 8) \
+        if (LANES > 4) FOLD_STEP(fn, T, bits, 4) \
+        FOLD_STEP(fn, T, bits, 2)                \
+        FOLD_STEP(fn, T, bits, 1)                \
+        return a;                                \
     }
 #define BIT_FOLDS(T, bits) FOLD(and, T, bits) FOLD(or, T, bits)
 #define NUMBER_FOLDS(T, bits) FOLD(add, T, bits) FOLD(mul, T, bits) FOLD(max, T, bits) FOLD(min, T, bits)
 #define NARROW_FOLD(fn, T) UNARY(fold_##fn, T, wrap_##T(fold_##fn##_i32(a)))
-#define NARROW_FOLDS(T) \
-    NARROW_FOLD(add, T) NARROW_FOLD(mul, T) NARROW_FOLD(max, T) NARROW_FOLD(min, T) NARROW_FOLD(and, T) NARROW_FOLD(or, T)
+#define NARROW_FOLDS(T)                                         \
+    NARROW_FOLD(add, T) NARROW_FOLD(mul, T) NARROW_FOLD(max, T) \
+    NARROW_FOLD(min, T) NARROW_FOLD(and, T) NARROW_FOLD(or, T)
 BIT_FOLDS(bool, 32)
 BIT_FOLDS(i32, 32)
 BIT_FOLDS(i64, 64)

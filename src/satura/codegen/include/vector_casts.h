@@ -10,9 +10,9 @@ typedef VECTOR(uint16_t, LANES) packed_u16;
 typedef packed_u8 packed_bool;
 typedef packed_u16 packed_f16, packed_bf16;
 
-#define STORED_AS_IS(T)                                \
-    typedef v##T packed_##T;                           \
-    INLINE v##T unpack_##T(v##T v) { return v; }       \
+#define STORED_AS_IS(T)                          \
+    typedef v##T packed_##T;                     \
+    INLINE v##T unpack_##T(v##T v) { return v; } \
     INLINE v##T pack_##T(v##T v) { return v; }
 STORED_AS_IS(i32)
 STORED_AS_IS(i64)
@@ -92,10 +92,10 @@ INLINE vf32 cast_f32_f16(vf32 v) { return unpack_f16(pack_f16(v)); }
 // Through float32, as PyTorch does.
 #define TO_HALVES(S) \
     CAST(S, f16, vf32, cast_f32_f16(cast_##S##_f32(a))) CAST(S, bf16, vf32, cast_f32_bf16(cast_##S##_f32(a)))
-#define FROM_INTEGER(S)                                                  \
+#define FROM_INTEGER(S)                                                     \
     CONVERTED(S, i32) CONVERTED(S, i64) CONVERTED(S, f32) CONVERTED(S, f64) \
     TO_BOOL(S) TO_U8(S) TO_NARROW(S) TO_HALVES(S)
-#define FROM_FLOAT(S)                                                                    \
+#define FROM_FLOAT(S)                                                                       \
     TRUNCATED(S, i32, 0x1p31) TRUNCATED(S, i64, 0x1p63) CONVERTED(S, f32) CONVERTED(S, f64) \
     TO_BOOL(S) TO_NARROW(S)
 FROM_INTEGER(u8)

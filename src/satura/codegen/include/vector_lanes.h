@@ -8,9 +8,9 @@ DEFINE_SPLAT(i16)
 DEFINE_SPLAT(i32)
 DEFINE_SPLAT(f32)
 // By halves, or gcc goes through the stack. A constant stays whole, so that what is computed from it folds.
-#define DEFINE_WIDE_SPLAT(T) \
-    INLINE v##T splat_##T(T##_t x) { \
-        const half_##T half = x - (half_##T){0}; \
+#define DEFINE_WIDE_SPLAT(T)                                                                                \
+    INLINE v##T splat_##T(T##_t x) {                                                                        \
+        const half_##T half = x - (half_##T){0};                                                            \
         return __builtin_constant_p(x) ? (v##T){EACH_LANE(SAME, x)} : (Wide){.halves_##T = {half, half}}.T; \
     }
 DEFINE_WIDE_SPLAT(i64)

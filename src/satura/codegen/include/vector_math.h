@@ -6,7 +6,7 @@
 #define LIBM_32(fn) UNARY(fn, f32, BY_LANE(f32, __builtin_##fn##f(a[i])))
 #define LIBM_64(fn) UNARY(fn, f64, BY_LANE(f64, __builtin_##fn(a[i])))
 #define LIBM(fn) LIBM_32(fn) LIBM_64(fn)
-#define LIBM_BINARY(fn)                                            \
+#define LIBM_BINARY(fn)                                          \
     BINARY(fn, f32, BY_LANE(f32, __builtin_##fn##f(a[i], b[i]))) \
     BINARY(fn, f64, BY_LANE(f64, __builtin_##fn(a[i], b[i])))
 LIBM_64(exp) LIBM_64(expm1) LIBM_64(log) LIBM_64(log1p) LIBM_64(tanh) LIBM_64(erf) LIBM_64(sin) LIBM_64(cos)
@@ -117,8 +117,8 @@ INLINE vf32 reduced_sine(vf32 x, vf32 turns, vu32 flip) {
     return (vf32)((vu32)at_least_f32(at_most_f32(sine, splat_f32(1)), splat_f32(-1)) ^ flip << 31);
 }
 
-#define MEND_HUGE(libm)                                                                \
-    if (__builtin_expect(any_bool(lt_f32(splat_f32(SINE_LIMIT), size)), 0))            \
+#define MEND_HUGE(libm)                                                     \
+    if (__builtin_expect(any_bool(lt_f32(splat_f32(SINE_LIMIT), size)), 0)) \
         result = select_f32(lt_f32(splat_f32(SINE_LIMIT), size), BY_LANE(f32, libm(x[i])), result);
 
 INLINE vf32 sin_f32(vf32 x) {

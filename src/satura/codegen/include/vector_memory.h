@@ -3,24 +3,24 @@
 
 #define STRIDED(i, p) (i < n ? p[i * stride] : 0)
 
-#define ACCESS(T, V)                                                                   \
-    INLINE V load_##T(const T##_t *p) {                                                \
-        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias));           \
-        return unpack_##T(*(const Unaligned *)p);                                      \
-    }                                                                                  \
-    INLINE void store_##T(T##_t *p, V v) {                                             \
-        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias));           \
-        *(Unaligned *)p = pack_##T(v);                                                 \
-    }                                                                                  \
-    INLINE V load_strided_##T(const T##_t *p, int64_t stride, int n) {                 \
-        return unpack_##T((packed_##T){EACH_LANE(STRIDED, p)});                        \
-    }                                                                                  \
-    INLINE void store_strided_##T(T##_t *p, int64_t stride, V v, int n) {              \
-        const packed_##T packed = pack_##T(v);                                         \
-        UNROLL for (int i = 0; i < n; i++) p[i * stride] = packed[i];                  \
+#define ACCESS(T, V)                                                         \
+    INLINE V load_##T(const T##_t *p) {                                      \
+        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias)); \
+        return unpack_##T(*(const Unaligned *)p);                            \
+    }                                                                        \
+    INLINE void store_##T(T##_t *p, V v) {                                   \
+        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias)); \
+        *(Unaligned *)p = pack_##T(v);                                       \
+    }                                                                        \
+    INLINE V load_strided_##T(const T##_t *p, int64_t stride, int n) {       \
+        return unpack_##T((packed_##T){EACH_LANE(STRIDED, p)});              \
+    }                                                                        \
+    INLINE void store_strided_##T(T##_t *p, int64_t stride, V v, int n) {    \
+        const packed_##T packed = pack_##T(v);                               \
+        UNROLL for (int i = 0; i < n; i++) p[i * stride] = packed[i];        \
     }
-#define PARTS_BY_LANE(T, V)                                                                      \
-    INLINE V load_part_##T(const T##_t *p, int n) { return load_strided_##T(p, 1, n); }          \
+#define PARTS_BY_LANE(T, V)                                                             \
+    INLINE V load_part_##T(const T##_t *p, int n) { return load_strided_##T(p, 1, n); } \
     INLINE void store_part_##T(T##_t *p, V v, int n) { store_strided_##T(p, 1, v, n); }
 #define ACCESS_AND_PARTS(T, V) ACCESS(T, V) PARTS_BY_LANE(T, V)
 ACCESS_AND_PARTS(bool, vbool)

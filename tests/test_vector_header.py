@@ -1,0 +1,243 @@
+"""Every function of vector.h against NumPy and SciPy."""
+
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from scipy import special
+from vector_harness import REGISTER_TYPES, STRIDES, Harness, compile_harness, part_sizes
+
+from satura.ir.dtypes import DType
+from satura.ir.functions import BINARY, COMPARISONS, FOLDS, UNARY
+from satura.runtime.toolchain import require_compiler, target_flags
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the special values.
+
+CROSS = "aarch64-linux-gnu-gcc"
+SLOW_TARGETS = ["clang-4", "clang-8", "clang-16", "baseline-4", "emulated_neon-4"]
+ULPS = {"exp": 3, "expm1": 3, "log": 2, "log1p": 3, "tanh": 3, "erf": 3.5, "sin": 3, "cos": 3}
+LIBM_ULPS = 6
+NUMPY_NAMES = {"neg": "negative", "not": "invert", "recip": "reciprocal", "round": "rint", "sub": "subtract"}
+NUMPY_NAMES |= {"mul": "multiply", "div": "divide", "max": "maximum", "min": "minimum", "floordiv": "floor_divide"}
+NUMPY_NAMES |= {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal"}
+NUMPY_NAMES |= {"shl": "left_shift", "shr": "right_shift"} | {fn: f"bitwise_{fn}" for fn in ("and", "or", "xor")}
+INEXACT = {*ULPS, "erfc", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "pow", "atan2"}
+SIGN_OF_ZERO_IS_FREE = {"max", "min", "mod"}
+
+
+def require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
+
+
+@pytest.fixture(
+    scope="module",
+    params=["host-4", "host-8", "host-16", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_TARGETS)],
+)
+def harness(request, tmp_path_factory):
+    target, lanes = request.param.split("-")
+    compiler, runner = {
+        "host": ([*require_compiler(), *target_flags()], []),
+        "clang": (["clang", *target_flags()], []),
+        "baseline": (require_compiler(), []),
+        "emulated_neon": ([CROSS, "-static"], ["qemu-aarch64"]),
+    }[target]
+    require(compiler[0], *runner)
+    program = tmp_path_factory.mktemp("vector") / "harness"
+    built = compile_harness(compiler, int(lanes), program)
+    assert built.returncode == 0, built.stderr
+    with subprocess.Popen([*runner, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield Harness(process, int(lanes))
+
+
+def values(dtype, count=40):
+    """The values of a type at which things go wrong, and some random ones."""
+    rng = np.random.default_rng(0)
+    if dtype is DType.bool:
+        return rng.random(count) < 0.5
+    if dtype.is_integer:
+        info = np.iinfo(dtype.numpy)
+        edges = np.array([info.min, info.min + 1, info.max, info.bits - 1, info.bits, 33, 65, *range(-3, 8)])
+        return np.concatenate([edges.astype(dtype.numpy), rng.integers(info.min, info.max, count, dtype.numpy)])
+    info = np.finfo(dtype.widened.numpy)
+    sizes = [0, info.smallest_subnormal, info.tiny, 1e-20, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 88.7, 89, 100, 104, 300.7]
+    sizes += [65504, 65520, 70000, 2**31, 2**31 + 2**10, 2**40 + 3, 2**63, 1e30, info.max, np.inf, np.nan]
+    return np.array([*sizes, *np.negative(sizes), *rng.normal(0, 3, count)]).astype(dtype.numpy)
+
+
+def held(dtype):
+    """The type in which the harness reports a register."""
+    return np.int32 if dtype.is_integer and dtype.itemsize < 4 else dtype.widened.numpy
+
+
+def reference(fn):
+    if fn == "truncdiv":
+        return lambda a, b: (a - np.fmod(a, b)) // b
+    return getattr(special if fn.startswith("erf") else np, NUMPY_NAMES.get(fn, fn))
+
+
+def assert_same(found, expected, name, *, signs=True):
+    if found.dtype.kind not in "biu":
+        found, expected = found.astype(np.float64), expected.astype(np.float64)
+        assert not signs or (np.signbit(found) == np.signbit(expected))[expected == 0].all(), name
+    np.testing.assert_array_equal(found, expected, err_msg=name)
+
+
+def assert_close(found, exact, ulps, name):
+    rounded = exact.astype(found.dtype)
+    ordinary = np.isfinite(rounded) & (exact != 0)
+    assert_same(found[~ordinary], rounded[~ordinary], name)
+    errors = np.abs(found - exact)[ordinary] / np.spacing(np.nextafter(np.abs(rounded[ordinary]), 0))
+    assert errors.max() <= ulps, name
+
+
+@pytest.mark.parametrize("dtype", REGISTER_TYPES, ids=repr)
+def test_every_scalar_function(harness, dtype):
+    x = values(dtype)
+    for table, operands in ((UNARY, [x]), (BINARY, [np.repeat(x, len(x)), np.tile(x, len(x))])):
+        for fn in (fn for fn, types in table.items() if dtype in types):
+            name = f"{fn}_{dtype.value}"
+            found = harness.map(name, bool if fn in COMPARISONS else held(dtype), *operands)
+            if fn in INEXACT:
+                exact = reference(fn)(*(operand.astype(np.float64) for operand in operands))
+                assert_close(found, exact, LIBM_ULPS if fn != "erfc" else 64, name)  # SciPy's erfc is the looser one.
+            else:
+                assert_same(found, reference(fn)(*operands), name, signs=fn not in SIGN_OF_ZERO_IS_FREE)
+
+
+@pytest.mark.parametrize("fn", ULPS)
+def test_polynomials_over_the_whole_range(harness, fn):
+    every_size = np.arange(0, 2**32, 30011).astype(np.uint32).view(np.float32)
+    near_zeros_of_sine = np.arange(100_000) * (np.pi / 2)
+    x = np.concatenate([every_size, np.linspace(-4, 4, 50001), np.linspace(-110, 90, 50001), near_zeros_of_sine])
+    x = x.astype(np.float32)
+    found = harness.map(f"{fn}_f32", np.float32, x)
+    assert_close(found, reference(fn)(x.astype(np.float64)), ULPS[fn], fn)
+    if fn in ("tanh", "erf", "sin", "cos"):
+        assert np.nanmax(np.abs(found)) == 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "expected"),
+    [
+        ("exp", [0, -0.0, -np.inf, -1e30, -105, 88.73], [1, 1, 0, 0, 0, np.inf]),
+        ("tanh", [np.inf, -np.inf, 9.1, -9.1], [1, -1, 1, -1]),
+        ("erf", [np.inf, -np.inf, 3.93, -3.93], [1, -1, 1, -1]),
+        ("expm1", [-np.inf, -18], [-1, -1]),
+        ("log", [1], [0]),
+        ("cos", [0], [1]),
+    ],
+)
+def test_values_that_must_be_exact(harness, fn, x, expected):
+    assert harness.map(f"{fn}_f32", np.float32, np.float32(x)).tolist() == expected
+
+
+@pytest.mark.parametrize("fn", ["max", "min"])
+def test_extremes_with_a_constant_keep_nan(harness, fn):
+    x = values(DType.float32)
+    for name, constant in (("zero", 0), ("nan", np.nan)):
+        for side in ("first", "second"):
+            found = harness.map(f"{fn}_{name}_{side}", np.float32, x)
+            assert_same(found, reference(fn)(x, constant), f"{name} {side}", signs=False)
+
+
+def cast(x, target):
+    if x.dtype.kind == "f" and target.is_integer:
+        through = np.iinfo(np.int64 if target in (DType.int64, DType.uint8) else np.int32)
+        x = np.where(np.abs(x) < -float(through.min), x, float(through.min)).astype(through.dtype)
+    return x.astype(target.widened.numpy).astype(target.numpy)
+
+
+@pytest.mark.parametrize("dtype", REGISTER_TYPES, ids=repr)
+def test_casts(harness, dtype):
+    x = values(dtype)
+    for target in DType:
+        name = f"cast_{dtype.value}_{target.value}"
+        assert_same(harness.map(name, held(target), x), cast(x, target), name)
+
+
+@pytest.mark.parametrize("dtype", [DType.float16, DType.bfloat16], ids=repr)
+def test_every_16_bit_float_and_every_tie(harness, dtype):
+    every = np.arange(2**16).astype(np.uint16).view(dtype.numpy)
+    wide = every.astype(np.float32)
+    assert_same(harness.map(f"load_{dtype.value}", np.float32, every), wide, "load")
+    ties = ((wide[:-1].astype(np.float64) + wide[1:]) / 2).astype(np.float32)
+    odd_nans = np.uint32([0x7F800001, 0xFFFFFFFF, 0x7FFFFFFF]).view(np.float32)
+    x = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), odd_nans, values(DType.float32)])
+    assert_same(harness.map(f"store_{dtype.value}", dtype.numpy, x), x.astype(dtype.numpy), "store")
+
+
+@pytest.mark.parametrize("dtype", REGISTER_TYPES, ids=repr)
+def test_folds(harness, dtype):
+    rows = np.random.default_rng(1).choice(values(dtype), (64, harness.lanes))
+    if dtype.is_float:  # Powers of two, so that the order makes no difference.
+        rows = np.where(np.isfinite(rows), np.copysign(2.0 ** (np.round(rows) % 4), rows), rows)
+    rows[:4] = np.array([[0], [1], [0], [1]])
+    rows[2:4, -1] = [1, 0]
+    for fn in (fn for fn, types in FOLDS.items() if dtype in types):
+        found = harness.map(f"fold_{fn}_{dtype.value}", held(dtype), rows.ravel())
+        assert_same(found, reference(fn).reduce(rows, axis=1, dtype=dtype.numpy).repeat(harness.lanes), fn)
+
+
+@pytest.mark.parametrize("dtype", REGISTER_TYPES, ids=repr)
+def test_select_and_splat(harness, dtype):
+    a = values(dtype)
+    mask = values(DType.bool, len(a))[::-1]
+    assert_same(harness.map(f"select_{dtype.value}", held(dtype), mask, a, a[::-1]), np.where(mask, a, a[::-1]), "")
+    repeated = a.repeat(harness.lanes)
+    assert_same(harness.map(f"splat_{dtype.value}", dtype.numpy, repeated), repeated, "splat")
+
+
+@pytest.mark.parametrize("dtype", [DType.float32, DType.float64], ids=repr)
+def test_fma_rounds_once(harness, request, dtype):
+    eps = np.finfo(dtype.numpy).eps
+    a, b, c = np.array([[1 + eps, 2], [1 - eps, 3], [-1, 4]], dtype.numpy)
+    allowed = [[-(eps**2), 10]]
+    if "baseline" in request.node.name:  # It may have no such instruction.
+        allowed.append([0, 10])
+    assert harness.map(f"fma_{dtype.value}", dtype.numpy, a, b, c).tolist() in allowed
+
+
+@pytest.mark.parametrize("dtype", DType, ids=repr)
+def test_partial_access_touches_only_its_elements(harness, dtype):
+    t, lanes = dtype.value, harness.lanes
+    x = (np.arange(1, 3 * lanes + 1) % (3 if dtype is DType.bool else 100)).astype(dtype.numpy)
+    zeros, ones = np.zeros(lanes, dtype.numpy), np.ones(lanes, dtype.numpy)
+    found = harness.call(f"unaligned_{t}", np.zeros_like(x), x)
+    assert_same(found, np.concatenate([zeros[:1], x[1 : lanes + 1], zeros[1:], zeros]), "unaligned")
+    assert_same(harness.call(f"load_splat_{t}", zeros, x[-2:-1]), x[-2:-1].repeat(lanes), "splat")
+    for n in part_sizes(dtype, lanes):
+        assert_same(harness.call(f"load_part_{t}_{n}", ones, x[:n]), np.append(x[:n], zeros[n:]), f"load {n}")
+        assert_same(harness.call(f"store_part_{t}_{n}", zeros[: n + 1], x), np.append(zeros[0], x[:n]), f"store {n}")
+    for n in (1, lanes - 1, lanes):
+        for stride in STRIDES:
+            size = (n - 1) * abs(stride) + 1
+            walk = np.int64([0 if stride > 0 else size - 1, stride])
+            found = harness.call(f"load_strided_{t}_{n}", ones, x[:size], walk)
+            assert_same(found, np.append(x[:size][::stride], zeros[n:]), f"load {n} by {stride}")
+            expected = np.zeros(size, dtype.numpy)
+            expected[::stride] = x[:n]
+            found = harness.call(f"store_strided_{t}_{n}", np.zeros_like(expected), x, walk)
+            assert_same(found, expected, f"store {n} by {stride}")
+
+
+def test_moving_lanes(harness):
+    lanes = harness.lanes
+    for name, dtype in (("lane_i32", np.int32), ("lane_i64", np.int64)):
+        assert harness.call(name, np.zeros(lanes, dtype)).tolist() == list(range(lanes))
+    masks = np.eye(lanes + 1, lanes, dtype=bool)
+    assert harness.map("any_bool", bool, masks.ravel())[::lanes].tolist() == [True] * lanes + [False]
+    square = np.arange(lanes**2, dtype=np.float32).reshape(lanes, lanes)
+    np.testing.assert_array_equal(harness.call("transpose", square, square), square.T)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_compiles_for_avx512(compiler, tmp_path):
+    require(compiler)
+    built = compile_harness([compiler, "-c", "-march=skylake-avx512", "-mprefer-vector-width=512"], 16, tmp_path / "o")
+    assert built.returncode == 0, built.stderr
