@@ -4,6 +4,7 @@ python tools/fit_vector_math.py > src/satura/codegen/include/vector_coefficients
 """
 
 import math
+import textwrap
 from fractions import Fraction
 
 import mpmath
@@ -51,7 +52,10 @@ def polynomial(x: Array, exact: Array, leading: Array | float, exponents: range)
 def erf_odds(count: int) -> Array:
     """P in erf(x) = y / (y + sqrt(pi) / 2), where y = x + w^2 and w = x (P(x)^4 + 3/4)."""
     x = nodes(0, 3.92)  # From there on, erf rounds to 1.
-    y = math.sqrt(math.pi) / 2 * special.erf(x) / special.erfc(x)
+    exact = math.sqrt(math.pi) / 2
+    # The header's constant is rounded. P can make up for that, but only away from 0, where it has a say.
+    constant = exact + (float(np.float32(exact)) - exact) * np.tanh(30 * x) ** 2
+    y = constant * special.erf(x) / special.erfc(x)
     w = np.sqrt(y - x)
     p = (w / x - 0.75) ** 0.25
     # How far P has to move to cause a relative error of 1 in erf.
@@ -99,7 +103,7 @@ def main() -> None:
     """Print the header."""
     print("// Written by tools/fit_vector_math.py. Polynomials start with the constant term.")
     for name, (meaning, values) in tables().items():
-        literals = ", ".join(f"{np.float32(value)!s}f" for value in values)
+        literals = "\n    ".join(textwrap.wrap(", ".join(f"{np.float32(value)!s}f" for value in values), 112))
         print(f"\n// {meaning}\nstatic const float TABLE_{name}[] = {{\n    {literals}}};")
 
 
