@@ -1,1 +1,24 @@
 """Satura: a tensor compiler that finds its kernels by search."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from satura.api import compile
+    from satura.frontends.tensor import Tensor
+
+__version__ = "0.1.0"
+__all__ = ["Tensor", "__version__", "compile"]
+
+_HOMES = {"compile": "satura.api", "Tensor": "satura.frontends.tensor"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that a process which needs one part of the package starts quickly.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'satura' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,91 @@
+"""`satura.compile`."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from satura import arrays, pipeline
+from satura.errors import DTypeError, UnsupportedError
+from satura.frontends.tensor import Tensor, node_of
+from satura.frontends.tracing import tracing
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Graph, Node
+from satura.options import Options
+
+
+class Compiled(Protocol):
+    """A program for inputs of fixed shapes and dtypes."""
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The program's results, as the kind of array that the first input is."""
+
+    def explain(self) -> str:
+        """The loop nests that were chosen, the rules behind them, and their predicted and measured time."""
+
+
+def compile(program: Any, *example_inputs: Any, **options: Any) -> Compiled:
+    """Compile a function over `satura.Tensor`, an `nn.Module` or an `ExportedProgram`.
+
+    The examples are NumPy or DLPack arrays, and fix the shapes and dtypes. The options are
+    `budget`, `freeze` (on by default here), `strict` and `device`.
+    """
+    parsed = Options.parse({"freeze": True} | options)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(program, torch.nn.Module | torch.export.ExportedProgram):
+        from satura.torch_export import CompiledModule
+
+        return CompiledModule(program, example_inputs, parsed)
+    if not callable(program):
+        kinds = "a function over satura.Tensor, an nn.Module or an ExportedProgram"
+        raise UnsupportedError(f"the program must be {kinds}, not {type(program).__name__}")
+    return CompiledFunction(program, example_inputs, parsed)
+
+
+class CompiledFunction:
+    """A function over Tensor. The arrays that it closes over are its weights."""
+
+    def __init__(self, function: Callable[..., Any], examples: Sequence[Any], options: Options) -> None:
+        given = [arrays.to_numpy(example, position) for position, example in enumerate(examples)]
+        self._expected = [(array.shape, DType.of(array.dtype).numpy) for array in given]
+        outputs: list[Node] = []
+        with tracing(given, options.freeze) as trace:
+            self._rebuild = _flatten(function(*map(Tensor, tuple(trace.inputs))), outputs)
+        self._compiled = pipeline.compile_graph(Graph(tuple(trace.inputs), tuple(outputs)), options)
+        frozen = dict(enumerate(trace.captured, len(given))) if options.freeze else {}
+        self._live = [] if options.freeze else trace.captured
+        self._expected += [(array.shape, DType.of(array.dtype).numpy) for array in self._live]
+        self._count = len(given)
+        self._executable = self._compiled.bind(frozen)
+
+    def __call__(self, *inputs: Any) -> Any:
+        arrays.check_count(len(inputs), self._count)
+        held = []
+        for position, (value, (shape, dtype)) in enumerate(zip((*inputs, *self._live), self._expected, strict=True)):
+            array = arrays.to_numpy(value, position)
+            arrays.check(array, position, shape, dtype)
+            held.append(arrays.dense(array, dtype))
+        results = self._executable.run([array.ctypes.data for array in held])
+        return self._rebuild(list(map(arrays.converter_like(inputs[0] if inputs else None), results)))
+
+    def explain(self) -> str:
+        return self._compiled.explain()
+
+
+def _flatten(result: Any, outputs: list[Node]) -> Callable[[list[Any]], Any]:
+    """Add the tensors in `result` to `outputs`, and give a function that puts arrays in their places."""
+    if result is None:
+        return lambda _: None
+    if isinstance(result, dict):
+        values = _flatten(list(result.values()), outputs)
+        keys = list(result)
+        return lambda found: dict(zip(keys, values(found), strict=True))
+    if isinstance(result, list | tuple):
+        parts = [_flatten(part, outputs) for part in result]
+        build = getattr(type(result), "_make", list if isinstance(result, list) else tuple)
+        return lambda found: build([part(found) for part in parts])
+    try:
+        outputs.append(node_of(result))
+    except DTypeError as error:
+        raise DTypeError(f"the function must return Tensors, or tuples, lists or dicts of them: {error}") from None
+    position = len(outputs) - 1
+    return lambda found: found[position]

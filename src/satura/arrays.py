@@ -1,0 +1,78 @@
+"""The arrays that callers pass and get back: NumPy's, PyTorch's, or any other kind with DLPack."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Shape
+
+_DLPACK_CPU = 1
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__")
+
+
+def _is_torch(value: Any) -> bool:
+    """Without importing PyTorch: if it is not loaded, nothing is one of its tensors."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def to_numpy(value: Any, position: int) -> Array:
+    """The same memory, as a NumPy array."""
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not is_array(value):
+        raise DTypeError(f"input {position} must be a NumPy or DLPack array, not {type(value).__name__}")
+    if not (value.is_cpu if _is_torch(value) else value.__dlpack_device__()[0] == _DLPACK_CPU):
+        raise UnsupportedError(f"input {position} is not on the CPU, which is the only device")
+    try:
+        if not _is_torch(value):
+            return np.from_dlpack(value)
+        torch, value = sys.modules["torch"], value.detach().resolve_neg()
+        if value.dtype is torch.bfloat16:  # NumPy's DLPack does not know it.
+            return np.from_dlpack(value.view(torch.int16)).view(DType.bfloat16.numpy)
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise DTypeError(f"input {position} cannot be read as an array: {error}") from error
+
+
+def check(array: Array, position: int, shape: Shape, dtype: np.dtype[Any]) -> None:
+    if array.shape != shape:
+        raise ShapeError(f"input {position} has shape {array.shape}, but the program was compiled for {shape}")
+    if array.dtype != dtype and array.dtype.name != dtype.name:  # The byte order may differ.
+        raise DTypeError(f"input {position} has dtype {array.dtype}, but the program was compiled for {dtype}")
+
+
+def check_count(given: int, compiled: int) -> None:
+    if given != compiled:
+        raise ShapeError(f"the program was compiled for {compiled} inputs, but was given {given}")
+
+
+def dense(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Row-major, aligned and in this machine's byte order. Copied only if need be."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned and array.dtype == dtype else array.astype(dtype, order="C")
+
+
+def to_torch(array: Array) -> Any:
+    """Like `torch.from_numpy`, but it knows bfloat16."""
+    torch = sys.modules["torch"]
+    if array.dtype == DType.bfloat16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def converter_like(value: Any) -> Callable[[Array], Any]:
+    """From NumPy to the kind of array that `value` is. A kind that has no namespace to ask gets NumPy's."""
+    if _is_torch(value):
+        return to_torch
+    if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__array_namespace__"):
+        return np.asarray
+    convert: Callable[[Array], Any] = value.__array_namespace__().from_dlpack
+    return convert

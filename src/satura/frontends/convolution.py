@@ -1,0 +1,179 @@
+"""Convolutions and pools, in any number of dims: a padding, a window on it, and one fold."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from satura.errors import ShapeError
+from satura.frontends import pointwise as pw
+from satura.frontends import reductions, views
+from satura.frontends.linalg import contract
+from satura.frontends.pointwise import widening
+from satura.ir.functions import identity
+from satura.ir.nodes import Iota, Node, Shape
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel slides along one dim."""
+
+    size: int
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    def __post_init__(self) -> None:
+        if min(self.size, self.stride, self.dilation) < 1 or self.padding < 0:
+            raise ShapeError(f"{self} needs a positive size, stride and dilation, and a padding of 0 or more")
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, length: int, ceil: bool = False) -> int:
+        """The number of windows. With `ceil` the last may stick out, if it starts before the far padding."""
+        count = (length + 2 * self.padding - self.span + (self.stride - 1) * ceil) // self.stride + 1
+        if ceil and (count - 1) * self.stride >= length + self.padding:
+            count -= 1
+        if count < 1:
+            raise ShapeError(f"{self} does not fit a dim of size {length}")
+        return count
+
+
+def per_dim(value: int | Sequence[int], rank: int) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    if len(values) not in (1, rank):
+        raise ShapeError(f"{value} must be one number, or one for each of {rank} dims")
+    return values * (rank // len(values))
+
+
+def windows(rank: int, *fields: int | Sequence[int]) -> list[Window]:
+    """The fields of Window, each given once or for every dim."""
+    return [Window(*values) for values in zip(*(per_dim(field, rank) for field in fields), strict=True)]
+
+
+def _slide(x: Node, along: Sequence[Window], fill: float, ceil: bool = False) -> Node:
+    """Shape (leading dims, which window, where in the window)."""
+    lead = len(x.shape) - len(along)
+    if lead < 0:
+        raise ShapeError(f"shape {x.shape} has no {len(along)} dims to slide over")
+    counts = [window.count(length, ceil) for window, length in zip(along, x.shape[lead:], strict=True)]
+    widths = [
+        (window.padding, max((count - 1) * window.stride + window.span - window.padding - length, 0))
+        for window, count, length in zip(along, counts, x.shape[lead:], strict=True)
+    ]
+    shape = (*x.shape[:lead], *counts, *(window.size for window in along))
+    here = views.positions(shape)
+    index = [here[lead + n] * w.stride + here[len(x.shape) + n] * w.dilation for n, w in enumerate(along)]
+    return views.view(views.pad(x, widths, fill), shape, here[:lead] + index)
+
+
+def _biased(x: Node, bias: Node | None) -> Node:
+    if bias is not None and bias.shape != x.shape[1:2]:
+        raise ShapeError(f"a bias of shape {bias.shape} does not fit {x.shape[1]} channels")
+    return x if bias is None else pw.add(x, views.place(bias, x.shape, [1]))
+
+
+def _check(x: Node, weight: Node, groups: int, channels: int) -> None:
+    if len(x.shape) != len(weight.shape) or x.shape[1] != channels or groups < 1 or weight.shape[0] % groups:
+        raise ShapeError(f"weights of shape {weight.shape} in {groups} groups do not fit an input of shape {x.shape}")
+
+
+@widening
+def conv(x: Node, weight: Node, bias: Node | None, along: Sequence[Window], groups: int = 1) -> Node:
+    """`x` is (batch, channels, ...) and `weight` is (outputs, channels in a group, ...)."""
+    outputs, channels, *kernel = weight.shape
+    _check(x, weight, groups, channels * groups)
+    rank = len(along)
+    patches = _slide(x, along, 0)
+    shape = (x.shape[0], outputs, *patches.shape[2 : 2 + rank], channels, *kernel)
+    batch, output, *rest = views.positions(shape)
+    channel = output // max(outputs // groups, 1) * channels + rest[rank]
+    patches = views.view(patches, shape, [batch, channel, *rest[:rank], *rest[rank + 1 :]])
+    return _biased(contract(patches, views.view(weight, shape, [output, *rest[rank:]]), rank + 1), bias)
+
+
+@widening
+def conv_transpose(
+    x: Node, weight: Node, bias: Node | None, along: Sequence[Window], extra: Sequence[int], groups: int = 1
+) -> Node:
+    """`weight` is (channels, outputs in a group, ...), and `extra` lengthens the result at its far ends."""
+    _check(x, weight, groups, weight.shape[0])
+    lengths = tuple(
+        (length - 1) * w.stride - 2 * w.padding + w.span + more
+        for length, w, more in zip(x.shape[2:], along, extra, strict=True)
+    )
+    if min(lengths) < 1:
+        raise ShapeError(f"a transposed convolution of shape {x.shape} would have sizes {lengths}")
+    for dim, w in enumerate(along, 2):
+        weight = _dilate(weight, dim, w.dilation) if w.stride > 1 else weight
+    along = [Window(w.span, w.stride, w.padding) if w.stride > 1 else w for w in along]
+    result = _polyphase(x, weight, along, lengths, groups)
+    for dim, length in enumerate(lengths, 2):
+        result = views.take_range(result, dim, range(length))
+    return _biased(result, bias)
+
+
+def _dilate(x: Node, dim: int, step: int) -> Node:
+    """`step - 1` zeros between neighbours."""
+    shape = views.resized(x.shape, dim, (x.shape[dim] - 1) * step + 1)
+    index = views.positions(shape)
+    gap, index[dim] = index[dim] % step, index[dim] // step
+    return views.view(x, shape, index, [-gap])
+
+
+def _polyphase(x: Node, weight: Node, along: Sequence[Window], lengths: Shape, groups: int) -> Node:
+    """With `y + padding = stride * q + r`, output `y` is the sum over `t` of `x[q - t] * weight[r + stride * t]`."""
+    rank, channels, outputs = len(along), weight.shape[0] // groups, weight.shape[1]
+    whole = [-(-length // w.stride) * w.stride for length, w in zip(lengths, along, strict=True)]
+    taps = [-(-w.size // w.stride) for w in along]
+    shape = (x.shape[0], outputs * groups, *whole, channels, *taps)
+    batch, output, *rest = views.positions(shape)
+    channel = output // max(outputs, 1) * channels + rest[rank]
+    sliding = list(zip(rest[:rank], rest[rank + 1 :], along, strict=True))
+    read = [(y + w.padding) // w.stride - t * w.dilation for y, t, w in sliding]
+    tap = [(y + w.padding) % w.stride + t * w.stride for y, t, w in sliding]
+    widths = [(max(-at.lo, 0), max(at.hi + 1 - size, 0)) for at, size in zip(read, x.shape[2:], strict=True)]
+    read = [at + before for at, (before, _) in zip(read, widths, strict=True)]
+    x = views.view(views.pad(x, widths), shape, [batch, channel, *read])
+    weight = views.pad(weight, [(0, -w.size % w.stride) for w in along])
+    return contract(x, views.view(weight, shape, [channel, output % max(outputs, 1), *tap]), rank + 1)
+
+
+def _inside(x: Node, along: Sequence[Window]) -> tuple[int, ...]:
+    return tuple(range(len(x.shape), len(x.shape) + len(along)))
+
+
+@widening
+def max_pool(x: Node, along: Sequence[Window], ceil: bool = False) -> Node:
+    return reductions.fold(_slide(x, along, identity("max", x.dtype), ceil), "max", _inside(x, along))
+
+
+def max_pool_positions(x: Node, along: Sequence[Window], ceil: bool = False) -> Node:
+    """The row-major position in its plane of each window's first maximum, or of its last NaN."""
+    x, over, plane = pw.widen(x), _inside(x, along), x.shape[-len(along) :]
+    size = math.prod(plane)
+    values, peak = _slide(x, along, identity("max", x.dtype), ceil), max_pool(x, along, ceil)
+    position = _slide(views.reshape(Iota((size,), 0), plane), along, size, ceil)
+    first = reductions.fold(pw.where(pw.eq(values, reductions.spread(peak, values, over)), position, size), "min", over)
+    return pw.where(pw.isnan(peak), reductions.fold(pw.where(pw.isnan(values), position, 0), "max", over), first)
+
+
+@widening
+def avg_pool(
+    x: Node, along: Sequence[Window], ceil: bool = False, count_padding: bool = True, divisor: int | None = None
+) -> Node:
+    total = reductions.fold(_slide(x, along, 0, ceil), "add", _inside(x, along))
+    if divisor is not None:
+        return pw.div(total, divisor)
+    plane = total.shape[-len(along) :]
+    whole, partial = 1, []
+    for dim, (w, length) in enumerate(zip(along, x.shape[-len(along) :], strict=True)):
+        low, high = (-w.padding, length + w.padding) if count_padding else (0, length)
+        if low <= -w.padding and (plane[dim] - 1) * w.stride - w.padding + w.size <= high:
+            whole *= w.size
+        else:
+            start = pw.sub(pw.mul(Iota(plane, dim), w.stride), w.padding)
+            partial.append(pw.sub(pw.minimum(pw.add(start, w.size), high), pw.maximum(start, low)))
+    return pw.div(total, pw.cast(pw.mul(reduce(pw.mul, partial), whole), total.dtype) if partial else whole)

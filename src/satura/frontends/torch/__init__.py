@@ -1,0 +1,1 @@
+"""ATen graphs to primitives. Only this folder and the top-level adapters import PyTorch."""

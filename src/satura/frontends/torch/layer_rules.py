@@ -1,0 +1,115 @@
+"""ATen's matrix products, attention, convolutions and pools."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from satura.errors import UnsupportedError
+from satura.frontends import convolution, linalg, reductions, views
+from satura.frontends import pointwise as pw
+from satura.frontends.torch.specs import Spec
+from satura.frontends.torch.table import lowers
+from satura.ir.nodes import Node, Shape
+
+Sizes = Sequence[int]
+
+lowers("matmul mv dot vdot")(lambda out, x, y: linalg.matmul(x, y))
+lowers("linear")(lambda out, x, weight, bias=None: linalg.linear(x, weight, bias))
+lowers("einsum")(lambda out, equation, operands, path=None: linalg.einsum(equation, *operands))
+lowers("_cdist_forward")(lambda out, x, y, order, mode: linalg.distances(x, y, order))
+lowers("_euclidean_dist")(lambda out, x, y: linalg.distances(x, y))
+
+
+@lowers("mm.default bmm.default")
+def _product(out: Spec, x: Node, y: Node, viewed_as: Shape | None = None) -> Node:
+    """PyTorch merges leading dims for a product and splits them after it. `viewed_as` undoes both."""
+    return views.reshape(linalg.matmul(x, y, viewed_as), out.shape)
+
+
+@lowers("addmm.default baddbmm.default addmv")
+def _biased_product(
+    out: Spec, bias: Node, x: Node, y: Node, beta: float = 1, alpha: float = 1, viewed_as: Shape | None = None
+) -> Node:
+    result = pw.mul(linalg.matmul(pw.widen(x), pw.widen(y), viewed_as), alpha)
+    if beta != 0:  # A zero beta drops the bias, NaN and all.
+        result = pw.add(result, views.reshape(views.broadcast(pw.mul(pw.widen(bias), beta), out.shape), result.shape))
+    return views.reshape(pw.cast(result, out.dtype), out.shape)
+
+
+@lowers("scaled_dot_product_attention satura::attention")
+def _attention(
+    out: Spec,
+    q: Node,
+    k: Node,
+    v: Node,
+    attn_mask: Node | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Node:
+    if dropout_p:
+        raise UnsupportedError("attention with dropout")
+    return linalg.attention(q, k, v, attn_mask, is_causal, scale)
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def _flash_attention(
+    out: list[Spec], q: Node, k: Node, v: Node, dropout_p: float = 0, is_causal: bool = False, **kwargs: Any
+) -> list[Node | None]:
+    return [_attention(out[0], q, k, v, dropout_p=dropout_p, is_causal=is_causal, **kwargs), None]
+
+
+@lowers("convolution")
+def _convolution(out: Spec, x: Node, weight: Node, bias: Node | None, *rest: Any) -> Node:
+    stride, padding, dilation, transposed, extra, groups = rest
+    rank = len(weight.shape) - 2
+    along = convolution.windows(rank, weight.shape[2:], stride, padding, dilation)
+    if transposed:
+        return convolution.conv_transpose(x, weight, bias, along, convolution.per_dim(extra, rank), groups)
+    return convolution.conv(x, weight, bias, along, groups)
+
+
+def _max_pool(
+    rank: int,
+    out: list[Spec],
+    x: Node,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil: bool = False,
+) -> list[Node]:
+    along = convolution.windows(rank, kernel, stride or kernel, padding, dilation)
+    return [convolution.max_pool(x, along, ceil), convolution.max_pool_positions(x, along, ceil)]
+
+
+def _avg_pool(
+    rank: int, out: Spec, x: Node, kernel: Sizes, stride: Sizes = (), padding: Sizes = (0,), *rest: Any
+) -> Node:
+    return convolution.avg_pool(x, convolution.windows(rank, kernel, stride or kernel, padding), *rest)
+
+
+def _even_windows(x: Node, counts: Sizes) -> list[convolution.Window]:
+    lengths = list(zip(x.shape[-len(counts) :], counts, strict=True))
+    if any(not count or length % count for length, count in lengths):
+        raise UnsupportedError("windows of unequal sizes")
+    return [convolution.Window(length // count, length // count) for length, count in lengths]
+
+
+@lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_avg_pool(out: Spec, x: Node, counts: Sizes) -> Node:
+    if set(counts) == {1}:
+        return views.reshape(reductions.mean(x, views.axes(range(-len(counts), 0), len(x.shape))), out.shape)
+    return convolution.avg_pool(x, _even_windows(x, counts))
+
+
+@lowers("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max_pool(out: list[Spec], x: Node, counts: Sizes) -> list[Node]:
+    along = _even_windows(x, counts)
+    return [convolution.max_pool(x, along), convolution.max_pool_positions(x, along)]
+
+
+for _rank in (2, 3):
+    lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    lowers(f"avg_pool{_rank}d")(partial(_avg_pool, _rank))

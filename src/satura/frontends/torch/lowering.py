@@ -1,0 +1,107 @@
+"""One ATen op to primitives: by its rule, or else through PyTorch's own decomposition."""
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from satura.errors import SaturaError, UnsupportedError
+from satura.frontends import pointwise as pw
+from satura.frontends.torch import layer_rules, movement_rules, pointwise_rules, reduction_rules  # noqa: F401
+from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec, dtype_of
+from satura.frontends.torch.table import rule_for
+from satura.ir.nodes import Node, constant
+
+# Decompositions are written in terms of each other, now and then in a circle.
+_MAX_DEPTH = 8
+
+
+def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int = 0) -> Any:
+    """The node, or list of nodes, for `op`. `out` describes its result. Raises UnsupportedError."""
+    if op is operator.getitem:
+        if args[0][args[1]] is None:
+            raise UnsupportedError("one of its results")
+        return args[0][args[1]]
+    for value in tree_leaves([out, args, kwargs]):
+        if isinstance(value, Foreign):
+            raise UnsupportedError(value.reason)
+        if isinstance(value, complex):
+            raise UnsupportedError("a complex number")
+    if not isinstance(op, OpOverload) or op._schema.is_mutable:
+        raise UnsupportedError("")
+    refusal = ""
+    if rule := rule_for(op):
+        try:
+            return _conformed(rule(out, *args, **kwargs), out)
+        except SaturaError as error:
+            refusal = str(error)
+    if depth < _MAX_DEPTH and (decomposition := _decomposition(op)):
+        try:
+            return _conformed(_lower_decomposed(decomposition, args, kwargs, depth + 1), out)
+        except UnsupportedError:
+            pass  # The user is told of the op that they wrote, not of its parts.
+    raise UnsupportedError(refusal)
+
+
+def _conformed(result: Any, out: Any) -> Any:
+    if result is None:
+        return None
+    if not isinstance(out, Spec):
+        if not isinstance(out, list) or not isinstance(result, list | tuple) or len(result) != len(out):
+            raise UnsupportedError("a result that is not a tensor")
+        return [_conformed(part, spec) for part, spec in zip(result, out, strict=True)]
+    if result.shape != out.shape:
+        raise UnsupportedError(f"a result of shape {out.shape}")
+    return pw.cast(result, out.dtype) if result.size else constant(0, out.dtype, out.shape)
+
+
+@cache
+def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    if torch._C._dispatch_has_kernel(op.name()) and op._can_decompose():
+        return op.decompose
+    return decomposition_table.get(op)
+
+
+def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int) -> Any:
+    leaves, structure = tree_flatten((args, dict(kwargs)))
+    nodes = [leaf for leaf in leaves if isinstance(leaf, Node)]
+
+    def call(*tensors: torch.Tensor) -> Any:
+        given = iter(tensors)
+        args, kwargs = tree_unflatten([next(given) if isinstance(leaf, Node) else leaf for leaf in leaves], structure)
+        return fn(*args, **kwargs)
+
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with FakeTensorMode():
+                examples = [torch.empty(node.shape, dtype=TORCH_DTYPES[node.dtype], device="cpu") for node in nodes]
+            module = make_fx(torch.func.functionalize(call), tracing_mode="fake")(*examples)
+    except Exception as error:  # A decomposition may decline, or need data, in any way that it likes.
+        raise UnsupportedError("") from error
+    module.graph.eliminate_dead_code()
+    describe, given = Describer(), iter(nodes)
+    values: dict[fx.Node, Any] = {}
+    for node in module.graph.nodes:
+        inner_args, inner_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "placeholder":
+            values[node] = next(given)
+        elif node.op == "get_attr":
+            values[node] = as_constant(getattr(module, node.target)) or Foreign("a constant tensor")
+        elif node.op == "call_function":
+            values[node] = lower(node.target, describe(node.meta.get("val")), inner_args, inner_kwargs, depth)
+    return inner_args[0]
+
+
+def as_constant(value: Any) -> Node | None:
+    """A tensor of one element that is part of a graph, as a Constant."""
+    if type(value) is not torch.Tensor or value.numel() != 1 or not isinstance(Describer()(value), Spec):
+        return None
+    return constant(value.item(), dtype_of(value.dtype), tuple(value.shape))

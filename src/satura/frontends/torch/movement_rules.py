@@ -1,0 +1,230 @@
+"""ATen's ops that make, copy, view, join and index tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from satura.errors import UnsupportedError
+from satura.frontends import indexing, views
+from satura.frontends import pointwise as pw
+from satura.frontends.pointwise import Operand
+from satura.frontends.reductions import checked_fold
+from satura.frontends.torch.specs import Spec
+from satura.frontends.torch.table import lowers
+from satura.ir.dtypes import DType
+from satura.ir.functions import identity
+from satura.ir.nodes import Iota, Node, constant
+
+_FOLDS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+
+
+def _filled(out: Spec, value: Operand) -> Node:
+    return views.broadcast(pw.cast(value, out.dtype), out.shape)
+
+
+def _axis(x: Node, dim: int) -> int:
+    return views.axis(dim, len(x.shape))
+
+
+def _vector(x: Node) -> Node:
+    """A scalar as a tensor of one element, which is how ops with a dim argument see it."""
+    return x if x.shape else views.reshape(x, (1,))
+
+
+lowers("zeros zeros_like new_zeros zero empty empty_like new_empty")(lambda out, *_, **__: _filled(out, 0))
+lowers("empty_strided new_empty_strided empty_permuted")(lambda out, *_, **__: _filled(out, 0))
+lowers("ones ones_like new_ones")(lambda out, *_, **__: _filled(out, 1))
+lowers("full full_like fill")(lambda out, _, value, **__: _filled(out, value))
+lowers("new_full")(lambda out, _, size, value, **__: _filled(out, value))
+lowers("scalar_tensor")(lambda out, value, **_: _filled(out, value))
+lowers("copy")(lambda out, _, source, non_blocking=False: _filled(out, source))
+lowers("eye")(lambda out, *_, **__: pw.eq(Iota(out.shape, 0), Iota(out.shape, 1)))
+lowers("arange.default")(lambda out, end, **_: indexing.arange(out.shape[0], 0, 1, out.dtype))
+lowers("prims::iota")(lambda out, count, start, step, **_: indexing.arange(count, start, step, out.dtype))
+
+
+@lowers("arange.start arange.start_step")
+def _arange(out: Spec, start: float, end: float, step: float = 1, **_: Any) -> Node:
+    if not out.dtype.is_float:
+        start, step = int(start), int(step)
+    return indexing.arange(out.shape[0], start, step, out.dtype)
+
+
+@lowers("clone alias detach lift_fresh lift_fresh_copy _to_copy alias_copy detach_copy prims::convert_element_type")
+def _same(out: Spec, x: Node, *_: Any, **__: Any) -> Node:
+    return x
+
+
+@lowers("view.default _unsafe_view view_copy.default squeeze squeeze_copy unsqueeze unsqueeze_copy")
+def _reshape(out: Spec, x: Node, *_: Any) -> Node:
+    return views.reshape(x, out.shape)
+
+
+lowers("expand expand_copy")(lambda out, x, *_, **__: views.broadcast(x, out.shape))
+lowers("prims::broadcast_in_dim")(lambda out, x, shape, at: views.place(x, shape, at))
+lowers("permute permute_copy")(lambda out, x, order: views.permute(x, order))
+lowers("transpose.int transpose_copy.int")(lambda out, x, first, second: views.transpose(x, first, second))
+lowers("t t_copy")(lambda out, x: views.transpose(x, 0, -1))
+lowers("flip")(lambda out, x, over: views.flip(x, over))
+lowers("repeat")(lambda out, x, counts: views.tile(x, counts))
+lowers("select.int select_copy.int")(lambda out, x, dim, position: views.take_one(x, _axis(x, dim), position))
+lowers("tril")(lambda out, x, diagonal=0: indexing.triangle(x, diagonal, lower=True))
+lowers("triu")(lambda out, x, diagonal=0: indexing.triangle(x, diagonal, lower=False))
+
+
+@lowers("slice.Tensor slice_copy.Tensor")
+def _slice(out: Spec, x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
+    return views.take_range(x, _axis(x, dim), range(x.shape[dim])[start:end:step])
+
+
+@lowers("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes split_with_sizes_copy")
+def _split(out: list[Spec], x: Node, _: Any, dim: int = 0) -> list[Node]:
+    return views.split(x, _axis(x, dim), [part.shape[dim] for part in out])
+
+
+@lowers("unbind.int")
+def _unbind(out: list[Spec], x: Node, dim: int = 0) -> list[Node]:
+    return [views.take_one(x, _axis(x, dim), position) for position in range(len(out))]
+
+
+@lowers("unfold unfold_copy")
+def _unfold(out: Spec, x: Node, dim: int, size: int, step: int) -> Node:
+    return views.reshape(views.unfold(_vector(x), _axis(x, dim), size, step), out.shape)
+
+
+@lowers("diagonal.default diagonal_copy")
+def _diagonal(out: Spec, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    return views.diagonal(x, offset, _axis(x, dim1), _axis(x, dim2))
+
+
+@lowers("constant_pad_nd")
+def _pad(out: Spec, x: Node, widths: Sequence[int], value: float = 0) -> Node:
+    return views.pad(x, list(zip(widths[::2], widths[1::2], strict=True))[::-1], value)
+
+
+@lowers("roll")
+def _roll(out: Spec, x: Node, shifts: Sequence[int], over: Sequence[int] = ()) -> Node:
+    x = x if over else views.reshape(x, (x.size,))
+    index = views.positions(x.shape)
+    for shift, dim in zip(shifts, over or [0], strict=True):
+        index[dim] = (index[dim] - shift) % max(x.shape[dim], 1)
+    return views.reshape(views.view(x, x.shape, index), out.shape)
+
+
+@lowers("cat")
+def _cat(out: Spec, parts: Sequence[Node], dim: int = 0) -> Node:
+    # An empty vector may be joined to anything.
+    parts = [pw.cast(part, out.dtype) for part in parts if part.size]
+    return indexing.concatenate(parts, views.axis(dim, len(out.shape))) if parts else _filled(out, 0)
+
+
+@lowers("stack")
+def _stack(out: Spec, parts: Sequence[Node], dim: int = 0) -> Node:
+    return indexing.stack([pw.cast(part, out.dtype) for part in parts], views.axis(dim, len(out.shape)))
+
+
+@lowers("slice_scatter")
+def _slice_scatter(
+    out: Spec, x: Node, part: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Node:
+    return indexing.replace_range(x, _axis(x, dim), range(x.shape[dim])[start:end:step], pw.cast(part, out.dtype))
+
+
+@lowers("select_scatter")
+def _select_scatter(out: Spec, x: Node, part: Node, dim: int, position: int) -> Node:
+    chosen = pw.eq(Iota(x.shape, _axis(x, dim)), position % x.shape[dim])
+    return pw.where(chosen, views.unsqueeze(pw.cast(part, out.dtype), _axis(x, dim)), x)
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(out: Spec, x: Node, part: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    indices = tuple(_diagonal(out, Iota(x.shape, dim), offset, dim1, dim2) for dim in range(len(x.shape)))
+    return indexing.scatter(x, "set", indices, part)
+
+
+@lowers("embedding")
+def _embedding(out: Spec, table: Node, index: Node, *_: Any) -> Node:
+    return indexing.gather(table, indexing.advanced(table.shape, [index]))
+
+
+def _rows(x: Node, dim: int, index: Node) -> indexing.Indices:
+    return indexing.advanced(_vector(x).shape, [*[None] * _axis(x, dim), _vector(index)])
+
+
+@lowers("index_select")
+def _index_select(out: Spec, x: Node, dim: int, index: Node) -> Node:
+    return views.reshape(indexing.gather(_vector(x), _rows(x, dim, index)), out.shape)
+
+
+def _update_rows(fn: str, x: Node, dim: int, index: Node, source: Node) -> Node:
+    indices = _rows(x, dim, index)
+    source = views.reshape(source, indices[0].shape) if source.shape else source
+    return views.reshape(indexing.scatter(_vector(x), fn, indices, source), x.shape)
+
+
+lowers("index_add")(lambda out, x, dim, at, source, alpha=1: _update_rows("add", x, dim, at, pw.mul(source, alpha)))
+lowers("index_copy")(lambda out, x, dim, at, source: _update_rows("set", x, dim, at, source))
+
+
+@lowers("index_fill")
+def _index_fill(out: Spec, x: Node, dim: int, index: Node, value: Operand) -> Node:
+    return _update_rows("set", x, dim, indexing.wrap(index, _vector(x).shape[dim]), pw.cast(value, out.dtype))
+
+
+def _advanced(x: Node, chosen: Sequence[Node | None]) -> indexing.Indices:
+    if any(index is not None and index.dtype in (DType.bool, DType.uint8) for index in chosen):
+        raise UnsupportedError("indexing by a mask")
+    wrapped = [index and indexing.wrap(index, size) for index, size in zip(chosen, x.shape, strict=False)]
+    return indexing.advanced(x.shape, wrapped)
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def _index(out: Spec, x: Node, chosen: Sequence[Node | None]) -> Node:
+    return indexing.gather(x, _advanced(x, chosen))
+
+
+@lowers("index_put _unsafe_index_put")
+def _index_put(out: Spec, x: Node, chosen: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
+    given = [(dim, index) for dim, index in enumerate(chosen) if index is not None]
+    if len(given) == 1 and given[0][1].dtype is DType.bool and values.size == 1:
+        [(dim, mask)], value = given, pw.cast(views.reshape(values, ()), x.dtype)
+        mask = views.place(mask, x.shape, range(dim, dim + len(mask.shape)))
+        return pw.where(mask, pw.add(x, value) if accumulate else value, x)
+    return indexing.scatter(x, "add" if accumulate else "set", _advanced(x, chosen), values)
+
+
+@lowers("gather")
+def _gather(out: Spec, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+    if not index.size:
+        return _filled(out, 0)
+    x = _vector(x)
+    return views.reshape(indexing.gather(x, indexing.along(x.shape, _axis(x, dim), _vector(index))), out.shape)
+
+
+@lowers("scatter")
+def _scatter(out: Spec, x: Node, dim: int, index: Node, source: Operand, reduce: str | None = None) -> Node:
+    if not index.size:
+        return x
+    x, index = _vector(x), _vector(index)
+    source = pw.cast(source, out.dtype)
+    if source.shape:
+        source = views.view(source, index.shape, views.positions(index.shape))
+    indices = indexing.along(x.shape, _axis(x, dim), index)
+    return views.reshape(indexing.scatter(x, _FOLDS[reduce] if reduce else "set", indices, source), out.shape)
+
+
+lowers("scatter_add")(lambda out, x, dim, index, source: _scatter(out, x, dim, index, source, "sum"))
+
+
+@lowers("scatter_reduce.two")
+def _scatter_reduce(
+    out: Spec, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
+    if reduce not in _FOLDS and not out.dtype.is_float:
+        raise UnsupportedError("a mean of integers")
+    if not include_self:
+        fn = checked_fold(_FOLDS.get(reduce, "add"), out.dtype)
+        x = _scatter(out, x, dim, index, identity(fn, out.dtype))
+    if reduce in _FOLDS:
+        return _scatter(out, x, dim, index, source, reduce)
+    counts = _scatter(out, constant(include_self, out.dtype, out.shape), dim, index, 1, "sum")
+    return pw.div(_scatter(out, x, dim, index, source, "sum"), pw.maximum(counts, 1))

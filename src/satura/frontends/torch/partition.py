@@ -1,0 +1,239 @@
+"""A functional ATen graph, for one set of shapes, as pieces for the core and ops left to PyTorch.
+
+Nodes have no memory layout, so layout is settled at the edges of a piece: an input is read through
+its strides, a result is written in eager's memory order, and a result that in eager is a view of
+something else that the caller can see is made as such a view.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from satura.errors import ShapeError, UnsupportedError
+from satura.frontends import indexing, views
+from satura.frontends.torch.lowering import as_constant, lower
+from satura.frontends.torch.specs import Describer, Foreign, Spec
+from satura.ir.nodes import Graph, Input, Iota, Node, walk, with_operands
+
+aten = torch.ops.aten
+_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
+_RESHAPES = {aten.view.default, aten._unsafe_view.default}
+_BY_ADDRESS = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
+_SHAPE_CHECKS = {aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A graph for the core, with the tensors whose memory its inputs and outputs are."""
+
+    graph: Graph
+    inputs: tuple[tuple[fx.Node, Spec], ...]
+    outputs: tuple[tuple[fx.Node, Spec], ...]
+
+
+@dataclass(frozen=True)
+class Alias:
+    """`node` is a view of `base`."""
+
+    node: fx.Node
+    spec: Spec
+    base: fx.Node
+    base_spec: Spec
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """PyTorch runs `node`. `complaint` names the op, and is empty for mere bookkeeping."""
+
+    node: fx.Node
+    complaint: str
+
+
+Step = Piece | Alias | Fallback
+
+
+@dataclass(frozen=True)
+class Partition:
+    steps: tuple[Step, ...]
+    known: dict[fx.Node, Any]  # Sizes and attributes of the module: the same in every call.
+
+
+def reads_by_address(graph: fx.Graph) -> bool:
+    """Whether an op depends on where in its storage a tensor starts."""
+    return any(node.target in _BY_ADDRESS for node in graph.nodes)
+
+
+def partition(module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int]) -> Partition:
+    """`frozen` lists the positions of the arguments that are the same in every call."""
+    return _Partitioner(module, args, frozen).run()
+
+
+class _Partitioner:
+    def __init__(self, module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int]) -> None:
+        self.module = module
+        placeholders = module.graph.find_nodes(op="placeholder")
+        describe = Describer(placeholders, args)
+        self.specs = {node: describe(node.meta.get("val")) for node in module.graph.nodes}
+        self.known: dict[fx.Node, Any] = {}
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self.known[node] = operator.attrgetter(node.target)(module)
+                self.specs[node] = describe(self.known[node])
+            elif isinstance(self.specs[node], int | float):
+                self.known[node] = self.specs[node]
+        self.frozen = {placeholders[position] for position in frozen} | self.known.keys()
+        self.by_address = reads_by_address(module.graph)
+        # Tracing does not pin an argument's offset, so addresses in the graph may be of another call.
+        self.moved = any(
+            isinstance(self.specs[node], Spec) and self.specs[node].offset != arg.storage_offset()
+            for node, arg in zip(placeholders, args, strict=True)
+        )
+        self.steps: list[Step] = []
+        self.lowered: dict[fx.Node, Any] = {}  # The piece that is being built,
+        self.inputs: dict[fx.Node, Input] = {}  # and what it reads.
+
+    def run(self) -> Partition:
+        for node in self.module.graph.nodes:
+            if node.op != "call_function" or node in self.known or node in self.lowered or self._is_settled(node):
+                continue
+            try:
+                self.lowered |= self._lower(node)
+            except UnsupportedError as error:
+                # An op that needs nothing from the open piece runs ahead of it, and does not cut it.
+                if not self.lowered.keys().isdisjoint(node.all_input_nodes):
+                    self._close()
+                self.steps.append(Fallback(node, _complaint(node, str(error))))
+        self._close()
+        return Partition(tuple(self.steps), self.known)
+
+    def _is_settled(self, node: fx.Node) -> bool:
+        """Whether `node` only checks something that is known to hold."""
+        if node.target is aten._assert_scalar.default:
+            return self.known.get(node.args[0], node.args[0]) is True  # type: ignore[arg-type]
+        return node.target in _SHAPE_CHECKS
+
+    def _lower(self, node: fx.Node) -> dict[fx.Node, Any]:
+        if node.target is operator.getitem:
+            raise UnsupportedError("")  # Those of lowered ops were lowered with them.
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._read)
+        if node.target in _BY_ADDRESS:
+            return {node: self._lower_by_address(node, args)}
+        if node.target in _PRODUCTS:
+            kwargs = {**kwargs, **self._product_hint(node)}
+        result = lower(node.target, self.specs[node], args, kwargs)
+        parts = [user for user in node.users if user.target is operator.getitem]
+        return {node: result} | {part: lower(part.target, None, (result, part.args[1]), {}) for part in parts}
+
+    def _product_hint(self, node: fx.Node) -> dict[str, Any]:
+        match [(user.target, self.specs[user]) for user in node.users]:
+            case [(target, Spec(shape))] if target in _RESHAPES and shape[-1:] == self.specs[node].shape[-1:]:
+                if _refines(shape, self.specs[node].shape):
+                    return {"viewed_as": shape}
+        return {}
+
+    def _read(self, node: fx.Node) -> Any:
+        if node in self.lowered:
+            return self.lowered[node]
+        spec = self.specs[node]
+        if not isinstance(spec, Spec):
+            return spec
+        if folded := as_constant(self.known.get(node)):
+            return folded
+        if node not in self.inputs:
+            self.inputs[node] = Input(len(self.inputs), spec.memory_shape, spec.dtype, node in self.frozen)
+        return spec.read(self.inputs[node])
+
+    def _base(self, node: fx.Node) -> fx.Node:
+        """The tensor that `node` is a view of, as far back as this piece can see."""
+        while node in self.lowered:
+            op = node.args[0] if node.target is operator.getitem else node
+            assert isinstance(op, fx.Node)
+            if not isinstance(op.target, OpOverload) or not op.target.is_view:
+                break
+            assert isinstance(op.args[0], fx.Node)
+            node = op.args[0]
+        return node
+
+    def _lower_by_address(self, node: fx.Node, args: tuple[Any, ...]) -> Node:
+        """`as_strided` and its kin address the storage under their argument, in eager's layout."""
+        source = node.args[0]
+        assert isinstance(source, fx.Node)
+        scatters = node.target is aten.as_strided_scatter.default
+        shape, strides, offset = [*args[1 + scatters :], None][:3]
+        base = self._base(source)
+        spec = self.specs[base]
+        if any(isinstance(value, Foreign) for value in (*args, *shape, *strides, spec, self.specs[node])):
+            raise UnsupportedError("")
+        if not spec.is_dense or (self.moved and offset is not None) or (scatters and self.specs[source] != spec):
+            raise UnsupportedError("a tensor that is only a part of its storage")
+        start = (self.specs[source].offset if offset is None else offset) - spec.offset
+        flat = views.reshape(spec.write(self._read(base)), (prod(spec.shape),))
+        try:
+            if not scatters:
+                return views.strided(flat, shape, strides, start)
+            addresses = views.strided(Iota(flat.shape, 0), shape, strides, start)
+        except ShapeError as error:
+            raise UnsupportedError("memory outside its argument") from error
+        flat = indexing.scatter(flat, "set", (addresses,), args[1])
+        return views.place(views.reshape(flat, spec.memory_shape), spec.shape, spec.order)
+
+    def _close(self) -> None:
+        """End the open piece, and give it as results all that later steps need."""
+        needed = [node for node in self.lowered if any(self._needs_tensor(user) for user in node.users)]
+        bases = {node: self._base(node) for node in needed}
+        sharing = Counter(bases.values())
+        stored: dict[fx.Node, None] = {}
+        aliases = []
+        for node, base in bases.items():
+            spec = self.specs[node]
+            alone = base in self.lowered and sharing[base] == 1 and not self.by_address
+            if node is base or (alone and spec.is_dense):
+                stored[node] = None
+            else:
+                aliases.append(Alias(node, spec, base, self.specs[base]))
+                if base in self.lowered:
+                    stored[base] = None
+        if stored:
+            self.steps.append(self._piece(list(stored)))
+        self.steps += aliases
+        self.lowered, self.inputs = {}, {}
+
+    def _needs_tensor(self, user: fx.Node) -> bool:
+        return user not in self.lowered and user not in self.known and not self._is_settled(user)
+
+    def _piece(self, stored: list[fx.Node]) -> Piece:
+        roots = [self.specs[node].write(self.lowered[node]) for node in stored]
+        order = walk(roots)
+        reached = set(order)
+        used = [node for node, memory in self.inputs.items() if memory in reached]
+        renamed: dict[Node, Node] = {}
+        inputs = []
+        for position, node in enumerate(used):
+            old = self.inputs[node]
+            inputs.append(Input(position, old.shape, old.dtype, old.frozen))
+            renamed[old] = inputs[-1]
+        if len(used) < len(self.inputs):
+            for value in order:
+                renamed.setdefault(value, with_operands(value, tuple(renamed[operand] for operand in value.operands)))
+            roots = [renamed[root] for root in roots]
+        sides = (tuple((node, self.specs[node]) for node in side) for side in (used, stored))
+        return Piece(Graph(tuple(inputs), tuple(roots)), *sides)
+
+
+def _refines(fine: Sequence[int], coarse: Sequence[int]) -> bool:
+    """Whether a reshape from `coarse` to `fine` only splits dims."""
+    cuts = {prod(fine[:n]) for n in range(len(fine) + 1)}
+    return all(prod(coarse[:n]) in cuts for n in range(len(coarse)))
+
+
+def _complaint(node: fx.Node, reason: str) -> str:
+    if not isinstance(node.target, torch._ops.OperatorBase):
+        return ""
+    return f"{node.target} ({reason})" if reason else str(node.target)

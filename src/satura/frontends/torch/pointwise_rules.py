@@ -1,0 +1,167 @@
+"""ATen's ops on each element, with PyTorch's type promotion."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from satura.errors import UnsupportedError
+from satura.frontends import pointwise as pw
+from satura.frontends import views
+from satura.frontends.pointwise import Operand
+from satura.frontends.torch.specs import TORCH_DTYPES, Spec, dtype_of
+from satura.frontends.torch.table import lowers
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Node
+
+
+def operand(out: Spec, x: Operand) -> Node:
+    """`x` in the type that the op computes in. Scalars skip the rounding to 16 bits."""
+    if isinstance(x, Node) and x.shape:
+        x = pw.cast(x, out.dtype)
+    return pw.cast(x, out.dtype.widened)
+
+
+def _unary(fn: str, out: Spec, x: Node) -> Node:
+    return pw.unary(fn, operand(out, x))
+
+
+def _binary(fn: str, out: Spec, x: Operand, y: Operand) -> Node:
+    return pw.binary(fn, operand(out, x), operand(out, y))
+
+
+def _rounded_binary(fn: str, out: Spec, x: Operand, y: Operand) -> Node:
+    return pw.binary(fn, pw.cast(x, out.dtype), pw.cast(y, out.dtype))
+
+
+def _composite(op: Any, out: Spec, x: Node, *args: Any, **kwargs: Any) -> Any:
+    return op(operand(out, x), *args, **kwargs)
+
+
+def _compare(fn: str, out: Spec, x: Node, y: Operand) -> Node:
+    examples: list[Any] = [
+        torch.empty(side.shape and (1,), dtype=TORCH_DTYPES[side.dtype], device="meta")
+        if isinstance(side, Node)
+        else side
+        for side in (x, y)
+    ]
+    dtype = dtype_of(torch.result_type(*examples))
+    return pw.binary(fn, pw.cast(x, dtype), pw.cast(y, dtype))
+
+
+def _logical(fn: str, out: Spec, x: Node, y: Node) -> Node:
+    return pw.binary(fn, pw.cast(x, DType.bool), pw.cast(y, DType.bool))
+
+
+for _name in (
+    *("neg", "abs", "sqrt", "floor", "ceil", "trunc", "round", "exp", "expm1", "log", "log1p", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+):
+    lowers(f"{_name}.default")(partial(_unary, _name))
+lowers("reciprocal")(partial(_unary, "recip"))
+lowers("bitwise_not logical_not")(partial(_unary, "not"))
+
+for _fn, _names in {
+    "mul": "mul",
+    "div": "div.Tensor div.Scalar true_divide",
+    "max": "maximum max.other clamp_min",
+    "min": "minimum min.other clamp_max",
+    "and": "bitwise_and __and__",
+    "or": "bitwise_or __or__",
+    "xor": "bitwise_xor __xor__",
+    "shl": "bitwise_left_shift __lshift__",
+    "shr": "bitwise_right_shift __rshift__",
+    "atan2": "atan2",
+    "copysign": "copysign",
+}.items():
+    lowers(_names)(partial(_binary, _fn))
+lowers("remainder")(partial(_rounded_binary, "mod"))
+lowers("fmod")(partial(_rounded_binary, "fmod"))
+
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    lowers(_name)(partial(_compare, _name))
+for _name in ("and", "or", "xor"):
+    lowers(f"logical_{_name}")(partial(_logical, _name))
+for _name in ("rsqrt", "sign", "relu", "sigmoid", "silu", "gelu"):
+    lowers(_name)(partial(_composite, getattr(pw, _name)))
+
+lowers("sgn")(partial(_composite, pw.sign))
+lowers("isnan")(lambda out, x: pw.isnan(x))
+lowers("isinf")(lambda out, x: pw.isinf(x))
+lowers("exp2")(lambda out, x: pw.binary("pow", 2, operand(out, x)))
+lowers("logaddexp")(lambda out, x, y: pw.logaddexp(operand(out, x), operand(out, y)))
+lowers("leaky_relu")(lambda out, x, slope=0.01: pw.leaky_relu(x, slope))
+lowers("_prelu_kernel")(lambda out, x, slope: pw.leaky_relu(x, slope))
+lowers("hardtanh")(lambda out, x, low=-1, high=1: pw.clamp(x, low, high))
+lowers("where.self")(lambda out, condition, x, y: pw.where(condition, pw.cast(x, out.dtype), pw.cast(y, out.dtype)))
+lowers("masked_fill")(lambda out, x, mask, value: pw.where(mask, pw.cast(value, out.dtype), x))
+
+
+@lowers("log2")
+def _log2(out: Spec, x: Node) -> Node:
+    return _logarithm(operand(out, x), 2)
+
+
+@lowers("log10")
+def _log10(out: Spec, x: Node) -> Node:
+    return _logarithm(operand(out, x), 10)
+
+
+def _logarithm(x: Node, base: int) -> Node:
+    """Exact at the powers of the base, since users round the result to count bits or digits."""
+    result = pw.div(pw.log(pw.cast(x, DType.float64)), math.log(base))
+    if x.dtype is not DType.float64:
+        return result
+    whole = pw.unary("round", result)
+    return pw.where(pw.eq(pw.binary("pow", base, whole), x), whole, result)
+
+
+@lowers("add")
+def _add(out: Spec, x: Operand, y: Operand, alpha: float = 1) -> Node:
+    return pw.add(operand(out, x), pw.mul(operand(out, y), alpha))
+
+
+@lowers("sub")
+def _sub(out: Spec, x: Operand, y: Operand, alpha: float = 1) -> Node:
+    return pw.sub(operand(out, x), pw.mul(operand(out, y), alpha))
+
+
+@lowers("rsub")
+def _rsub(out: Spec, x: Operand, y: Operand, alpha: float = 1) -> Node:
+    return _sub(out, y, x, alpha)
+
+
+@lowers("div.Tensor_mode div.Scalar_mode floor_divide")
+def _divide(out: Spec, x: Operand, y: Operand, rounding_mode: str | None = "floor") -> Node:
+    if rounding_mode is None:
+        return _binary("div", out, x, y)
+    if out.dtype.widened is not out.dtype:
+        raise UnsupportedError("a rounded quotient of 16-bit floats")  # Eager rounds at steps that vary by kernel.
+    if rounding_mode == "floor":
+        return _binary("floordiv", out, x, y)
+    return pw.unary("trunc", _binary("div", out, x, y)) if out.dtype.is_float else _binary("truncdiv", out, x, y)
+
+
+@lowers("pow")
+def _pow(out: Spec, x: Operand, y: Operand) -> Node:
+    return views.broadcast(pw.power(operand(out, x), operand(out, y) if isinstance(y, Node) else y), out.shape)
+
+
+@lowers("clamp")
+def _clamp(out: Spec, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    return pw.clamp(operand(out, x), *(None if bound is None else operand(out, bound) for bound in (min, max)))
+
+
+@lowers("fmax")
+def _fmax(out: Spec, x: Node, y: Node, fn: str = "max") -> Node:
+    x, y = operand(out, x), operand(out, y)
+    return pw.where(pw.isnan(x), y, pw.where(pw.isnan(y), x, pw.binary(fn, x, y)))
+
+
+lowers("fmin")(partial(_fmax, fn="min"))
+
+
+@lowers("signbit")
+def _signbit(out: Spec, x: Node) -> Node:
+    return pw.lt(pw.binary("copysign", 1, x) if x.dtype.is_float else x, 0)

@@ -1,0 +1,132 @@
+"""What is known of a PyTorch tensor before it exists, and how its memory looks to the core."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import fx
+
+from satura.errors import UnsupportedError
+from satura.frontends import views
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Input, Node, Shape, constant
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise UnsupportedError(f"dtype {dtype}")
+    return _DTYPES[dtype]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A tensor in eager PyTorch's layout. Strides and the offset count elements."""
+
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def order(self) -> list[int]:
+        """The dims from the outermost in memory to the innermost. Those of size 1 stay in place."""
+        long = iter(sorted((d for d, size in enumerate(self.shape) if size != 1), key=lambda d: -self.strides[d]))
+        return [dim if size == 1 else next(long) for dim, size in enumerate(self.shape)]
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill a stretch of memory, each place once."""
+        step = 1
+        for dim in reversed(self.order):
+            if self.shape[dim] != 1 and self.strides[dim] != step:
+                return 0 in self.shape
+            step *= self.shape[dim]
+        return True
+
+    @property
+    def memory_shape(self) -> Shape:
+        """The shape of a row-major buffer that starts at the first element and holds them all."""
+        if self.is_dense:
+            return tuple(self.shape[dim] for dim in self.order)
+        return (1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)),)
+
+    def read(self, memory: Input) -> Node:
+        """The tensor, given its buffer."""
+        if not prod(self.shape):
+            return constant(0, self.dtype, self.shape)
+        if self.is_dense:
+            return views.place(memory, self.shape, self.order)
+        return views.strided(memory, self.shape, self.strides)
+
+    def write(self, value: Node) -> Node:
+        """The buffer of a dense tensor, given its value."""
+        return views.permute(value, self.order)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A value that only PyTorch can hold."""
+
+    reason: str
+
+
+class Describer:
+    """Turns the example values of a traced graph into Specs and numbers, for one set of arguments."""
+
+    def __init__(self, placeholders: Sequence[fx.Node] = (), args: Sequence[Any] = ()) -> None:
+        self._values: dict[Any, Any] = {}
+        for node, arg in zip(placeholders, args, strict=True):
+            example = node.meta.get("val")
+            pairs = [(example, arg)]
+            if isinstance(example, torch.Tensor) and example.layout is torch.strided:
+                pairs = list(zip(_numbers(example), _numbers(arg), strict=True))
+            for traced, number in pairs:
+                if isinstance(traced, SYMBOLIC) and traced.node.expr.is_Symbol:
+                    self._values.setdefault(traced.node.expr, number)
+        self._symbols: Mapping[Any, Any] = dict(self._values)
+
+    def __call__(self, example: Any) -> Any:
+        """A Spec, a number, a Foreign, or a list of those."""
+        try:
+            if isinstance(example, torch.Tensor):
+                return self._spec(example)
+            if isinstance(example, list | tuple):
+                return [self(part) for part in example]
+            return self._number(example)
+        except UnsupportedError as error:
+            return Foreign(str(error))
+
+    def _spec(self, tensor: torch.Tensor) -> Spec:
+        if tensor.device.type != "cpu":
+            raise UnsupportedError(f"device {tensor.device}")
+        if tensor.layout is not torch.strided or tensor.is_neg():
+            raise UnsupportedError("a tensor that is not plainly strided")
+        shape, strides = (tuple(map(self._number, numbers)) for numbers in (tensor.shape, tensor.stride()))
+        return Spec(shape, dtype_of(tensor.dtype), strides, self._number(tensor.storage_offset()))
+
+    def _number(self, number: Any) -> Any:
+        if not isinstance(number, SYMBOLIC):
+            return number
+        expr = number.node.expr
+        if expr not in self._values:
+            if not expr.free_symbols <= self._symbols.keys():
+                raise UnsupportedError("a size or number that depends on data")
+            self._values[expr] = expr.subs({symbol: self._symbols[symbol] for symbol in expr.free_symbols})
+        return number.node.pytype(self._values[expr])
+
+
+def _numbers(tensor: torch.Tensor) -> list[Any]:
+    return [*tensor.shape, *tensor.stride(), tensor.storage_offset()]
+
+
+def is_symbolic(example: Any) -> bool:
+    """Whether one traced graph may be given several shapes, strides or numbers here."""
+    if isinstance(example, torch.Tensor):
+        return example.layout is torch.strided and any(isinstance(n, SYMBOLIC) for n in _numbers(example))
+    return isinstance(example, SYMBOLIC)
