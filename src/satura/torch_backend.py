@@ -1,0 +1,181 @@
+"""The `torch.compile` back end: from Dynamo's graph, through AOTAutograd, to a Program."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._pytree import tree_leaves
+
+from satura.errors import OptionError
+from satura.options import Options
+from satura.torch_program import Program, refuse
+
+Compiled = Callable[..., Any]
+
+# Tracing would take attention apart, with guards between its steps. As an op of ours it stays whole.
+_library = torch.library.Library("satura", "FRAGMENT")
+_library.define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0,"
+    " bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"
+)
+_library.impl("attention", scaled_dot_product_attention, "CompositeExplicitAutograd")
+torch.library.register_fake("satura::attention", scaled_dot_product_attention, lib=_library)
+
+
+class _NeedsGradientsError(Exception):
+    pass
+
+
+def backend(
+    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Compiled:
+    """What `torch.compile(..., backend="satura")` calls.
+
+    Dynamo wraps whatever is raised here in an error of its own. So this only traces, and the
+    result compiles, or raises, when it is first called.
+    """
+    try:
+        if mode is not None:
+            raise OptionError(f"Satura has no mode {mode!r}; pass options instead")
+        parsed = Options.parse(options or {})
+    except OptionError as error:
+        return _raising(error)
+    try:
+        compiled, mutates = _trace(gm, example_inputs, parsed)
+    except _NeedsGradientsError:
+        return _eager(gm, "a graph that needs gradients (use torch.no_grad() for inference)", parsed)
+    return _by_sharing(gm, example_inputs, compiled, parsed) if mutates else compiled
+
+
+def _raising(error: Exception) -> Compiled:
+    def run(*_: Any) -> NoReturn:
+        raise error
+
+    return run
+
+
+def _eager(gm: fx.GraphModule, what: str, options: Options) -> Compiled:
+    told = False
+
+    def run(*args: Any) -> Any:
+        nonlocal told
+        if not told:
+            refuse(what, options)
+            told = True
+        return gm(*args)
+
+    return run
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+    dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
+    plain = all(t.device.type == "cpu" and not (t.requires_grad and torch.is_grad_enabled()) for t in tensors)
+    if plain and not dropout and not torch.is_autocast_enabled("cpu") and not any(t.is_nested for t in tensors):
+        return torch.ops.satura.attention(*args, **kwargs)
+    return scaled_dot_product_attention(*args, **kwargs)
+
+
+def _with_whole_attention(gm: fx.GraphModule) -> fx.GraphModule:
+    for node in gm.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        with gm.graph.inserting_after(node):
+            whole = gm.graph.call_function(_attention, node.args, node.kwargs)
+        node.replace_all_uses_with(whole, propagate_meta=True)
+        gm.graph.erase_node(node)
+    gm.recompile()
+    return gm
+
+
+def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Compiled, bool]:
+    """The compiled function, and whether it writes to its arguments."""
+    results = [node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes]
+    if any(isinstance(result, torch.Tensor) and result.grad_fn for result in tree_leaves(results)):
+        raise _NeedsGradientsError  # Known without the cost of tracing a backward pass.
+    direct: Program | None = None
+    mutates = False
+
+    def for_training(*_: Any) -> NoReturn:
+        raise _NeedsGradientsError
+
+    def for_inference(module: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
+        nonlocal direct, mutates
+        context = TracingContext.try_get()
+        meta = context.fw_metadata if context else None
+        if meta is None:
+            mutates = True
+            return _boxed(Program(module, options))
+        mutated = set(meta.mutated_inp_runtime_indices)
+        mutates = bool(mutated)
+        weights = [n for n in meta.static_input_indices if n not in mutated and n < len(examples)]
+        program = Program(module, options, weights if options.freeze else ())
+        if len(examples) == len(inputs) and _needs_no_wrappers(meta, inputs):
+            direct = program
+        return _boxed(program)
+
+    compilers: dict[str, Any] = {"fw_compiler": for_training, "inference_compiler": for_inference}
+    wrapped = aot_module_simplified(_with_whole_attention(gm), inputs, **compilers)
+    return direct.__call__ if direct else wrapped, mutates
+
+
+def _boxed(program: Program) -> Compiled:
+    """AOTAutograd passes the arguments as one list."""
+
+    def run(args: list[Any]) -> Any:
+        return list(program(*args))
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _needs_no_wrappers(meta: ViewAndMutationMeta, inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrappers would only pass arguments and results through."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return (
+        not meta.mutated_inp_runtime_indices
+        and not meta.tokens
+        and meta.grad_enabled_mutation is None
+        and all(info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for info in meta.output_info)
+        and all(type(arg) in plain for arg in inputs if isinstance(arg, torch.Tensor))
+        and not any(hasattr(info.raw_type, "__tensor_flatten__") for info in meta.output_info)
+    )
+
+
+def _sharing(args: Sequence[Any]) -> tuple[Any, ...]:
+    """Which arguments lie in one storage, and where."""
+    groups: dict[int, list[int]] = {}
+    for position, arg in enumerate(args):
+        if isinstance(arg, torch.Tensor) and arg.layout is torch.strided:
+            groups.setdefault(arg.untyped_storage()._cdata, []).append(position)
+    return tuple(tuple((n, *_place(args[n])) for n in group) for group in groups.values() if len(group) > 1)
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """All that AOTAutograd bakes into a graph when it rebuilds a tensor from its storage."""
+    base = tensor._base
+    whole = None if base is None else (base.shape, base.stride(), base.storage_offset())
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes(), whole
+
+
+def _by_sharing(gm: fx.GraphModule, inputs: Sequence[Any], compiled: Compiled, options: Options) -> Compiled:
+    """A graph that writes to an argument holds only for the overlaps it was traced with, and Dynamo checks too few."""
+    traced = _sharing(inputs)
+    others: dict[Any, Compiled] = {}
+
+    def run(*args: Any) -> Any:
+        sharing = _sharing(args)
+        if sharing == traced:
+            return compiled(*args)
+        key = (sharing, *((arg.shape, arg.stride()) if isinstance(arg, torch.Tensor) else arg for arg in args))
+        if key not in others:
+            try:
+                others[key] = _trace(gm, args, options)[0]
+            except Exception:  # Outside Dynamo, tracing fails on whatever depends on data.
+                others[key] = _eager(gm, "a graph that writes to arguments which overlap", options)
+        return others[key](*args)
+
+    return run

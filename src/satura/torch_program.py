@@ -1,0 +1,259 @@
+"""Runs a functional ATen graph on PyTorch tensors: compiled pieces, and between them what PyTorch must do."""
+
+import logging
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from satura import pipeline
+from satura.arrays import to_torch
+from satura.errors import ShapeError, UnsupportedError
+from satura.frontends.torch.partition import Alias, Fallback, Piece, partition, reads_by_address
+from satura.frontends.torch.specs import TORCH_DTYPES, Spec, is_symbolic
+from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
+from satura.ir.nodes import walk
+from satura.options import Options
+
+logger = logging.getLogger("satura")
+
+Run = Callable[[Sequence[Any]], Sequence[Any]]
+_address = torch.Tensor.data_ptr
+_version = attrgetter("_version")
+
+
+def refuse(what: str, options: Options) -> None:
+    """Say that PyTorch runs `what`, or raise if that is not allowed."""
+    if options.strict:
+        raise UnsupportedError(f"Satura cannot compile {what}; without strict=True, PyTorch would run it")
+    warnings.warn(f"Satura cannot compile {what}, so PyTorch runs it", stacklevel=2)
+
+
+class Program:
+    """An ATen graph, compiled on first use for each set of shapes and numbers that it is called with."""
+
+    def __init__(self, module: fx.GraphModule, options: Options, frozen: Collection[int] = ()) -> None:
+        self._module, self._options, self._frozen = module, options, frozen
+        examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        self._by_address = reads_by_address(module.graph)
+        self._varying = [n for n, example in enumerate(examples) if self._by_address or is_symbolic(example)]
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._warned: set[str] = set()
+        self._compiling = threading.Lock()
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self.plan(args).run(args)
+
+    def plan(self, args: Sequence[Any]) -> "Plan":
+        key = tuple([self._signature(args[n]) for n in self._varying]) if self._varying else ()
+        if key not in self._plans:
+            with self._compiling:
+                if key not in self._plans:
+                    self._plans[key] = self._compile(args)
+        return self._plans[key]
+
+    def _signature(self, arg: Any) -> Any:
+        if not isinstance(arg, torch.Tensor):
+            return repr(arg) if isinstance(arg, float) else arg
+        if arg.layout is not torch.strided:
+            return arg.shape
+        return arg.shape, arg.stride(), self._by_address and arg.storage_offset()
+
+    def _compile(self, args: Sequence[Any]) -> "Plan":
+        # A tensor made in inference mode keeps no count of writes, so a change to it would go unseen.
+        frozen = [n for n in self._frozen if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
+        parts = partition(self._module, args, frozen)
+        complaints = {
+            str(step.node.target): step.complaint
+            for step in parts.steps
+            if isinstance(step, Fallback) and step.complaint
+        }
+        for op, complaint in complaints.items():
+            if op not in self._warned:
+                refuse(complaint, self._options)
+                self._warned.add(op)
+        sizes = {id(step): len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
+        share = self._options.budget / max(sum(sizes.values()), 1)
+        steps = [
+            _Compiled(step, replace(self._options, budget=share * sizes[id(step)])) if isinstance(step, Piece) else step
+            for step in parts.steps
+        ]
+        plan = Plan(self._module.graph, steps, parts.known)
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("%s", plan.explain())
+        return plan
+
+
+class Plan:
+    """The steps for one set of shapes."""
+
+    def __init__(
+        self, graph: fx.Graph, steps: Sequence["_Compiled | Alias | Fallback"], known: dict[fx.Node, Any]
+    ) -> None:
+        self._steps, self._known = steps, known
+        self._placeholders = graph.find_nodes(op="placeholder")
+        self._results = graph.output_node().args[0]
+        last_use = {node: n for n, step in enumerate(steps) for node in _reads(step)}
+        kept = set(graph.output_node().all_input_nodes)
+        self._spent: list[list[fx.Node]] = [[] for _ in steps]
+        for node, n in last_use.items():
+            if node not in kept:
+                self._spent[n].append(node)
+        self.run: Run = self._shortcut() or self.interpret
+
+    def explain(self) -> str:
+        parts = [
+            step.compiled.explain() if isinstance(step, _Compiled) else f"PyTorch runs {step.complaint}"
+            for step in self._steps
+            if isinstance(step, _Compiled) or (isinstance(step, Fallback) and step.complaint)
+        ]
+        return "\n\n".join(parts) or "Nothing is computed: the results are views of the inputs."
+
+    def _shortcut(self) -> Run | None:
+        """The usual case needs no bookkeeping: one piece that goes from the arguments to the results."""
+        match self._steps:
+            case [_Compiled() as step] if set(step.writes) == set(self._results):  # type: ignore[arg-type]
+                pass
+            case _:
+                return None
+        constants = tuple(self._known[node] for node in step.reads if node in self._known)
+        nodes = [*self._placeholders, *(node for node in step.reads if node in self._known)]
+        position = {node: n for n, node in enumerate(nodes)}
+        variable, frozen = (_picker([position[node] for node in side]) for side in (step.variable, step.frozen))
+        results = _picker([step.writes.index(node) for node in self._results])  # type: ignore[arg-type,union-attr]
+
+        def run(args: Sequence[Any]) -> Sequence[Any]:
+            if constants:
+                args = (*args, *constants)
+            return results(step.run(variable(args), frozen(args)))
+
+        return run
+
+    def interpret(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Like `run`, but it does not trust the arguments to have the layout that was traced."""
+        values = self._known | dict(zip(self._placeholders, args, strict=True))
+        # The graph already holds the casts of autocast, and needs no gradients.
+        with torch.no_grad(), torch._C._DisableAutocast():
+            for step, spent in zip(self._steps, self._spent, strict=True):
+                match step:
+                    case _Compiled():
+                        variable = [_laid_out(values[node], step.specs[node]) for node in step.variable]
+                        results = step.run(variable, [values[node] for node in step.frozen])
+                        values.update(zip(step.writes, results, strict=True))
+                    case Alias(node, spec, base, base_spec):
+                        tensor = values[base] = _laid_out(values[base], base_spec)
+                        start = tensor.storage_offset() + spec.offset - base_spec.offset
+                        values[node] = tensor.as_strided(spec.shape, spec.strides, start)
+                    case Fallback(node):
+                        op_args, op_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                        values[node] = node.target(*op_args, **op_kwargs)  # type: ignore[operator]
+                for node in spent:
+                    del values[node]
+        return list(fx.node.map_arg(self._results, values.__getitem__))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """An executable, and the state of the frozen tensors that were folded into it."""
+
+    run: Callable[[Sequence[int]], list[Array]]
+    stamp: list[int] | None
+    watchers: list[weakref.ref[torch.Tensor]]
+
+
+class _Compiled:
+    """A piece, with one executable for each live set of frozen tensors.
+
+    Dynamo shares a graph between instances of a module, and weights can be loaded anew, so the
+    frozen tensors are looked at in every call.
+    """
+
+    def __init__(self, piece: Piece, options: Options) -> None:
+        self.compiled = pipeline.compile_graph(piece.graph, options)
+        self.specs = dict(piece.inputs)
+        self.reads = list(self.specs)
+        self.writes = [node for node, _ in piece.outputs]
+        self._frozen_positions = [memory.position for memory in piece.graph.inputs if memory.frozen]
+        self.frozen = [self.reads[position] for position in self._frozen_positions]
+        self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
+        self._wrappers = [_wrapper(spec) for _, spec in piece.outputs]
+        self._bindings: dict[tuple[int, ...], _Binding] = {}
+
+    def run(self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        key = tuple(map(id, frozen))
+        try:
+            stamp = [*map(_address, frozen), *map(_version, frozen)]
+        except RuntimeError:  # An inference tensor has no version, so it is bound anew each time.
+            stamp = None
+        binding = self._bindings.get(key)
+        if binding is None or stamp is None or binding.stamp != stamp:
+            binding = self._bind(key, stamp, frozen)
+        arrays = binding.run(list(map(_address, variable)))
+        return [wrap(array) for wrap, array in zip(self._wrappers, arrays, strict=False)]
+
+    def _bind(self, key: tuple[int, ...], stamp: list[int] | None, frozen: Sequence[torch.Tensor]) -> _Binding:
+        bindings = self._bindings
+        bindings.pop(key, None)
+        # Through `data`, the arrays keep the storage alive but not the tensors, whose end drops the binding.
+        arrays = {
+            position: _memory(_laid_out(tensor.data, self.specs[node]), self.specs[node])
+            for position, node, tensor in zip(self._frozen_positions, self.frozen, frozen, strict=True)
+        }
+        watchers = [weakref.ref(tensor, lambda _: bindings.pop(key, None)) for tensor in frozen]
+        bindings[key] = binding = _Binding(self.compiled.bind(arrays).run, stamp, watchers)
+        return binding
+
+
+def _reads(step: _Compiled | Alias | Fallback) -> Sequence[fx.Node]:
+    if isinstance(step, _Compiled):
+        return step.reads
+    return [step.base] if isinstance(step, Alias) else step.node.all_input_nodes
+
+
+def _picker(positions: list[int]) -> Run:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def _laid_out(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
+    """PyTorch's kernels do not always give the strides or the dtype that tracing foretold."""
+    if tensor.shape != spec.shape:
+        raise ShapeError(f"a tensor has shape {tuple(tensor.shape)}, but was traced with shape {spec.shape}")
+    dtype = TORCH_DTYPES[spec.dtype]
+    steps = zip(tensor.stride(), spec.strides, spec.shape, strict=True)
+    if tensor.is_cpu and tensor.dtype is dtype and all(found == wanted or size == 1 for found, wanted, size in steps):
+        return tensor
+    copy = torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device="cpu")
+    once = tuple(slice(None) if step else slice(1) for step in spec.strides)
+    copy[once] = tensor[once]
+    return copy
+
+
+def _memory(tensor: torch.Tensor, spec: Spec) -> Array:
+    """The tensor's buffer, shared."""
+    flat = tensor.as_strided((prod(spec.memory_shape),), (1,))
+    return np.from_dlpack(flat.view(torch.uint8)).view(spec.dtype.numpy).reshape(spec.memory_shape)
+
+
+def _wrapper(spec: Spec) -> Callable[[Array], torch.Tensor]:
+    """How a result's buffer becomes a tensor with eager's strides."""
+    row_major = tuple(prod(spec.shape[dim + 1 :]) for dim in range(len(spec.shape)))
+    if spec.strides == row_major and 0 not in spec.shape and spec.dtype is not DType.bfloat16:
+        return torch.from_numpy
+    return partial(_restrided, spec)
+
+
+def _restrided(spec: Spec, array: Array) -> torch.Tensor:
+    tensor: torch.Tensor = to_torch(array)
+    return tensor.as_strided_(spec.shape, spec.strides)
