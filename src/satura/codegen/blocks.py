@@ -1,0 +1,183 @@
+"""The C for one block: loops over register tiles, the folds inside them, and the stores."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+
+from satura.codegen.expressions import Point, Scope
+from satura.codegen.writer import c_number
+from satura.ir.functions import identity
+from satura.ir.index import Var
+from satura.ir.nodes import constant
+from satura.rewrite.values import Apply, Band, Part, Prefix, walk
+from satura.schedule.program import Block
+from satura.schedule.terms import Buffer
+
+_INNERMOST = 99  # A depth past every nest.
+_LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is made of shorter ones.
+_CHAIN = 512
+_LINE = 64
+_STRIP_BYTES = 256 << 10  # A longer strip, fetched a whole strip early, would be gone from L2 when its turn came.
+_STREAM_AHEAD = 2048  # bytes
+
+Body = Callable[[Scope], None]
+Fold = Part | Prefix
+
+
+def emit_block(scope: Scope, block: Block) -> None:
+    _Block(block).loops(scope, scope.tiling.order)
+
+
+def _step(scope: Scope, axis: Var) -> int:
+    tiling = scope.tiling
+    return tiling.vectors * scope.program.lanes if axis is tiling.lanes else tiling.height if axis is tiling.rows else 1
+
+
+def _trips(scope: Scope, axis: Var) -> int:
+    return -(-max(scope.spans[axis].lengths) // _step(scope, axis))
+
+
+def _loop(scope: Scope, axis: Var, body: Body, unroll: int = 1) -> None:
+    """Whole steps along an axis, and then a shorter one for each remainder that its tiles can have."""
+    out, span, step = scope.out, scope.spans[axis], _step(scope, axis)
+    if len(span.lengths) == 1 and max(span.lengths) <= step:
+        body(scope.inside(axis, span, max(span.lengths)))
+        return
+    counter = Var(out.name(f"{axis.name}_"), 0, _trips(scope, axis) - 1)
+    stepped = span.shifted(_INNERMOST, counter.index * step)
+    whole = span.length if step == 1 else f"{span.length} / {step}"
+    if max(span.lengths) >= step:
+        if unroll > 1:
+            out.line(f"#pragma GCC unroll {unroll}")
+        with out.braces(f"for (int64_t {counter} = 0; {counter} < {whole}; {counter}++)"):
+            body(scope.inside(axis, stepped, step))
+    for rest in sorted({length % step for length in span.lengths} - {0}):
+        with out.braces(f"if ({span.length} % {step} == {rest})" if len(span.lengths) > 1 else ""):
+            if counter.size > 1:
+                out.line(f"const int64_t {counter} = {whole};")
+            body(scope.inside(axis, stepped, rest))
+
+
+class _Block:
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.prefetches: dict[Band, list[str]] = {}
+
+    def loops(self, scope: Scope, axes: Sequence[Var]) -> None:
+        if not axes:
+            self.tile(scope)
+            return
+
+        def body(inner: Scope) -> None:
+            if axes[0] is scope.tiling.lanes:
+                self.plan_prefetches(inner, axes[1:])
+            self.loops(inner, axes[1:])
+
+        _loop(scope, axes[0], body)
+
+    def tile(self, scope: Scope) -> None:
+        block = self.block
+        for band in dict.fromkeys(fold.band for fold in block.folds):
+            self.fold(scope, band, [fold for fold in block.folds if fold.band == band])
+        if not isinstance(block.expression, Prefix):
+            for point in scope.points():
+                scope.store(block.target, point, scope.value(block.expression, point))
+
+    def fold(self, scope: Scope, band: Band, folds: list[Fold]) -> None:
+        """Run the folds over one band together, and make their results known to `scope`."""
+        out, lanes = scope.out, scope.tiling.lanes
+        across = lanes is not None and lanes in band
+        wide = (
+            replace(scope, width=min(_step(scope, lanes), max(scope.spans[lanes].lengths)))
+            if across and lanes
+            else scope
+        )
+        slots = [(fold, row, first) for row, first, _ in wide.points() for fold in folds]
+        sums = {slot: out.let(slot[0].dtype, _identity(slot[0]), "sum") for slot in slots}
+        axes = sorted(band, key=lambda axis: axis is lanes)
+        flushed, period = self.blocking(scope, axes, folds)
+        totals = {slot: out.let(slot[0].dtype, _identity(slot[0]), "total") for slot in slots if flushed}
+        steps = out.name("steps")
+        if flushed:
+            out.line(f"int64_t {steps} = 0;")
+
+        def descend(inner: Scope, rest: Sequence[Var]) -> None:
+            if not rest:
+                for line in self.prefetches.get(band, ()):
+                    out.line(line)
+                for point in inner.points():
+                    for fold in folds:
+                        self.accumulate(inner, fold, point, sums[fold, point[0], point[1]], across)
+                return
+
+            def body(deeper: Scope) -> None:
+                descend(deeper, rest[1:])
+                if rest[0] is flushed:
+                    with out.braces(f"if (++{steps} % {period} == 0)"):
+                        for slot, total in totals.items():
+                            out.line(f"{total} = {_combine(slot[0], total, sums[slot])};")
+                            out.line(f"{sums[slot]} = {_identity(slot[0])};")
+
+            small = len(rest) == 1 and not across and not flushed and len(walk(folds)) <= 6 * len(folds)
+            _loop(inner, rest[0], body, 4 if small else 1)
+
+        descend(scope, axes)
+        for point in scope.points():
+            for fold in folds:
+                own = [s for s in slots if s[0] is fold and s[1] == point[0] and (across or s[2] == point[1])]
+                names = [table[slot] for table in (totals, sums) for slot in own if slot in table]
+                while len(names) > 1:
+                    names = [*names[2:], out.let(fold.dtype, _combine(fold, *names[:2]))]
+                result = f"fold_{fold.fn}_{fold.dtype.value}({names[0]})"
+                scope.define(fold, point, out.let(fold.dtype, result) if across else names[0])
+
+    def blocking(self, scope: Scope, axes: Sequence[Var], folds: list[Fold]) -> tuple[Var | None, int]:
+        """For a long sum of floats: the loop at which partial sums are set aside, and after how many turns."""
+        trips = [_trips(scope, axis) for axis in axes]
+        rounds = any(isinstance(fold, Part) and fold.fn == "add" and fold.dtype.is_float for fold in folds)
+        if not rounds or prod(trips) <= _LONGEST_CHAIN:
+            return None, 0
+        at = next(n for n in range(len(axes)) if prod(trips[n + 1 :]) <= _CHAIN)
+        return axes[at], _CHAIN // prod(trips[at + 1 :])
+
+    def accumulate(self, scope: Scope, fold: Fold, point: Point, total: str, across: bool) -> None:
+        suffix = fold.dtype.value
+        match fold:
+            case Part("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
+                new = f"fma_{suffix}({scope.value(x, point)}, {scope.value(y, point)}, {total})"
+            case _:
+                new = _combine(fold, total, scope.value(fold.x, point))
+        if across and (mask := scope.active(point)):
+            new = f"select_{suffix}({mask}, {new}, {total})"
+        scope.out.line(f"{total} = {new};")
+        if isinstance(fold, Prefix):
+            scope.store(self.block.target, point, total)
+
+    def plan_prefetches(self, scope: Scope, later: Sequence[Var]) -> None:
+        """Fetch the next strip of each packed operand from far memory, spread over the work on this one."""
+        self.prefetches = {}
+        tiles = prod(_trips(scope, axis) for axis in later)
+        for band, memory in dict.fromkeys((fold.band, x) for fold in self.block.folds for x in walk([fold.x])):
+            if not isinstance(memory, Buffer) or memory.nest or not (panel := scope.program.layouts[memory].panel):
+                continue
+            if not memory.axes.issuperset(band) or not memory.axes.isdisjoint(later):
+                continue
+            row = panel * memory.dtype.itemsize
+            strip = row * prod(max(scope.spans[axis].lengths) for axis in band)
+            ahead = scope.out.name("ahead")
+            if tiles > 1 and strip <= _STRIP_BYTES:
+                start, stride = scope.access(memory, (0, panel, 1)), -(-row // tiles)
+                scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}];")
+            else:
+                start, stride = scope.access(memory, (0, 0, 1)), row
+                scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {_STREAM_AHEAD};")
+            lines = [f"__builtin_prefetch((void *)({ahead} + {at}), 0, 2);" for at in range(0, stride, _LINE)]
+            self.prefetches.setdefault(band, []).extend([*lines, f"{ahead} += {stride};"])
+
+
+def _identity(fold: Fold) -> str:
+    return f"splat_{fold.dtype.value}({c_number(constant(identity(fold.fn, fold.dtype), fold.dtype))})"
+
+
+def _combine(fold: Fold, x: str, y: str) -> str:
+    return f"{fold.fn}_{fold.dtype.value}({x}, {y})"

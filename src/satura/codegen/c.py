@@ -1,0 +1,149 @@
+"""A tile program as a C file, with one function for each kernel."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from math import prod
+
+from satura.codegen.blocks import emit_block
+from satura.codegen.expressions import Scope
+from satura.codegen.writer import Span, Writer, c_index
+from satura.ir.dtypes import DType
+from satura.ir.index import Index, Var
+from satura.rewrite.values import Load, Lookup
+from satura.schedule.printing import Names, describe_block
+from satura.schedule.program import Block, For, Kernel, Program, Statement, blocks, nbytes
+from satura.schedule.terms import Buffer, Nest, extent
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Function:
+    """`int name(void *const *args, char *scratch, int64_t task)`, which returns a mask of faults."""
+
+    name: str
+    args: tuple[int, ...]  # Slots: the region's inputs, its outputs, and then the buffers at the top.
+    tasks: int
+    once: bool
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    functions: tuple[Function, ...]
+    buffers: tuple[tuple[int, bool], ...]  # for each buffer at the top: its bytes, and whether it is filled once
+    scratch: int  # bytes for each thread
+
+
+def generate(program: Program, arguments: int) -> Source:
+    """The C for a program whose region has this many inputs and outputs."""
+    out, names = Writer(), Names(program)
+    out.line(f"#define LANES {program.lanes}")
+    out.line('#include "vector.h"')
+    top = [buffer for buffer in names.buffers if not buffer.nest]
+    slots = {buffer: arguments + number for number, buffer in enumerate(top)}
+    functions, scratch = [], 0
+    for number, kernel in enumerate(program.kernels):
+        writer = _Kernel(out, program, names)
+        functions.append(writer.function(f"kernel{number}", kernel, slots))
+        scratch = max(scratch, writer.scratch)
+    buffers = tuple((nbytes(program, buffer), buffer.fixed) for buffer in top)
+    return Source("\n".join(out.lines) + "\n", tuple(functions), buffers, scratch)
+
+
+def _counters(nest: Nest) -> list[tuple[Var, int, Var]]:
+    """For each axis that the innermost loop of a nest cuts: the tile size, and the loop's counter."""
+    level, depth = nest[-1], len(nest) - 1
+    counts = [
+        (axis, size, -(-extent(nest[:-1], axis) // size)) for axis, size in zip(level.band, level.sizes, strict=True)
+    ]
+    return [(axis, size, Var(f"{axis}_tile{depth}", 0, count - 1)) for axis, size, count in counts if count > 1]
+
+
+class _Kernel:
+    def __init__(self, out: Writer, program: Program, names: Names) -> None:
+        self.out, self.program, self.names = out, program, names
+        self.scratch = 0
+
+    def pointer(self, memory: Buffer | int) -> str:
+        return f"arg{memory}" if isinstance(memory, int) else self.names.buffers[memory]
+
+    def function(self, name: str, kernel: Kernel, slots: dict[Buffer, int]) -> Function:
+        out = self.out
+        out.line("")
+        with out.braces(f"int {name}(void *const *args, char *scratch, int64_t task)"):
+            args = self.declare(kernel, slots)
+            out.line("int faults = 0;")
+            spans: dict[Var, Span] = {}
+            counters = [(loop, *each) for loop in kernel.parallel for each in _counters(loop.nest)]
+            tasks = later = prod(counter.size for *_, counter in counters)
+            for loop, axis, size, counter in counters:
+                later //= counter.size
+                span = spans.get(axis) or Span.whole(axis)
+                out.line(f"const int64_t {counter} = task / {later} % {counter.size};")
+                if len(span.lengths) > 1:
+                    out.line(f"if ({size} * {counter} >= {span.length}) return 0;")
+                spans[axis] = self.narrow(span, len(loop.nest) - 1, size, counter)
+            self.body(kernel.parallel[-1].body if kernel.parallel else kernel.body, spans)
+            out.line("return faults;")
+        return Function(name, args, tasks, kernel.once)
+
+    def declare(self, kernel: Kernel, slots: dict[Buffer, int]) -> tuple[int, ...]:
+        """A pointer for each memory that the kernel touches. Buffers inside loops live in the thread's scratch."""
+        types: dict[Buffer | int, DType] = {}
+        for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
+            base = memory.base if isinstance(memory, Lookup) else memory
+            types |= {base.slot: base.stored} if isinstance(base, Load) else {base: base.dtype}
+        args: list[int] = []
+        for key, dtype in types.items():
+            if isinstance(key, Buffer) and key.nest:
+                where = f"(void *)(scratch + {self.scratch})"
+                self.scratch += -(-nbytes(self.program, key) // _ALIGNMENT) * _ALIGNMENT
+            else:
+                where = f"args[{len(args)}]"
+                args.append(slots[key] if isinstance(key, Buffer) else key)
+            self.out.line(f"{dtype.value}_t *const {self.pointer(key)} = {where};")
+        return tuple(args)
+
+    def narrow(self, span: Span, depth: int, size: int, counter: Var) -> Span:
+        """The tile of `span` that `counter` stands at."""
+        lengths = frozenset(piece for whole in span.lengths for piece in (min(size, whole), whole % size) if piece)
+        length = str(max(lengths))
+        if len(lengths) > 1:
+            length, left = f"{counter}_length", f"{span.length} - {size} * {counter}"
+            self.out.line(f"const int64_t {length} = {left} < {size} ? {left} : {size};")
+        return Span(span.shifted(depth, counter.index * size).offsets, length, lengths)
+
+    def body(self, body: Sequence[Statement], spans: dict[Var, Span]) -> None:
+        for statement in body:
+            if isinstance(statement, For):
+                self.loop(statement, dict(spans))
+            else:
+                self.block(statement, spans)
+
+    def loop(self, loop: For, spans: dict[Var, Span]) -> None:
+        with ExitStack() as braces:
+            for axis, size, counter in _counters(loop.nest):
+                span = spans.get(axis) or Span.whole(axis)
+                head = f"for (int64_t {counter} = 0; {size} * {counter} < {span.length}; {counter}++)"
+                braces.enter_context(self.out.braces(head))
+                spans[axis] = self.narrow(span, len(loop.nest) - 1, size, counter)
+            if loop.needed:
+                tests = " && ".join(f"{_largest(index, spans)} >= 0" for index in loop.needed)
+                braces.enter_context(self.out.braces(f"if ({tests})"))
+            self.body(loop.body, spans)
+
+    def block(self, block: Block, spans: dict[Var, Span]) -> None:
+        whole = {axis: Span.whole(axis) for axis in (*block.axes, *block.fold_axes)}
+        self.out.line(f"// {describe_block(block, self.names)}")
+        with self.out.braces():
+            emit_block(Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block)
+
+
+def _largest(index: Index, spans: dict[Var, Span]) -> str:
+    """The largest value of an affine index within the current tile."""
+    tiles = {axis: spans.get(axis) or Span.whole(axis) for axis in sorted(index.vars, key=repr)}
+    corner = c_index(index.substitute({axis: span.start() for axis, span in tiles.items()}))
+    rising = [f"{step} * ({span.length} - 1)" for axis, span in tiles.items() if (step := index.stride(axis) or 0) > 0]
+    return " + ".join([corner, *rising])

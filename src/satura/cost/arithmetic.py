@@ -1,0 +1,37 @@
+"""What the scalar functions cost, in vector instructions, and how much of them a form needs."""
+
+from collections.abc import Sequence
+
+from satura.rewrite.values import Apply, Horner, Part, Position, Prefix, Reduction, Running, Test, Value, volume, walk
+
+_INSTRUCTIONS = {"max": 3, "min": 3, "select": 1, "div": 7, "recip": 7, "sqrt": 9, "below": 6, "nonzero": 6}
+_INSTRUCTIONS |= {"exp": 14, "tanh": 20, "erf": 22, "log": 22, "expm1": 22, "log1p": 26, "sin": 26, "cos": 26}
+_BY_LANE = "pow atan2 erfc tan asin acos atan sinh cosh asinh acosh atanh floordiv mod fmod truncdiv"
+_INSTRUCTIONS |= dict.fromkeys(_BY_LANE.split(), 300)
+
+
+def instructions(value: Value) -> float:
+    """For one vector of a value, or for one step of a fold, apart from its operands."""
+    match value:
+        case Reduction("add", _, Apply("mul")) | Part("add", _, Apply("mul")) | Horner(_, _, Apply("mul")):
+            count = 0  # The multiply's instruction adds too.
+        case Apply(fn) | Reduction(fn) | Part(fn) | Prefix(fn):
+            count = _INSTRUCTIONS.get(fn, 1)
+        case Running():
+            count = _INSTRUCTIONS["max"]
+        case Horner():
+            count = 1
+        case Test() | Position():
+            count = 2
+        case _:
+            count = 0
+    return count * (3 if value.dtype.itemsize == 8 else 1)
+
+
+def least_work(roots: Sequence[Value]) -> float:
+    """The instructions of a form on scalars, if nothing is computed twice and frozen values cost nothing."""
+    return sum(
+        instructions(value) * volume(value.axes.union(*(x.axes for x in value.operands)))
+        for value in walk(roots)
+        if not value.fixed
+    )

@@ -1,0 +1,68 @@
+"""Register tiles and buffer layouts for the kernels of a term. The busiest block chooses first."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from satura.cost.arithmetic import instructions
+from satura.cost.device import Device
+from satura.cost.registers import tilings
+from satura.ir.index import Var
+from satura.rewrite.values import Band, Value, is_contraction, volume
+from satura.schedule.program import Block, Kernel, Layout, Program, Tiling, blocks
+from satura.schedule.terms import Buffer, cuts, extent
+
+# For the block that makes a value: the axis of its lanes, and how many better tilings to pass over.
+Pins = Mapping[Value, tuple[Var | None, int]]
+
+
+def pin_key(block: Block) -> Value:
+    return block.target.value if isinstance(block.target, Buffer) else block.target
+
+
+def arrange(
+    kernels: tuple[Kernel, ...], device: Device, lanes: Mapping[Band, Var], pins: Pins
+) -> tuple[Program, dict[Block, float]]:
+    """A program, and the arithmetic cycles of each block. Contractions over a band put their lanes along `lanes`."""
+    chosen: dict[Block, Tiling] = {}
+    cycles: dict[Block, float] = {}
+    layouts: dict[Buffer, Layout] = {}
+    every = blocks(statement for kernel in kernels for statement in kernel.body)
+    for block in sorted(dict.fromkeys(every), key=_precedence):
+        pinned, skip = pins.get(pin_key(block), (None, 0))
+        band = _contracted(block)
+        inner = tuple(layouts[x].order[-1] if x in layouts else None for x in block.memories)  # type: ignore[index]
+        options = tilings(block, inner, lanes.get(band) if band else pinned, device)
+        cycles[block], tiling = options[min(skip, len(options) - 1)]
+        chosen[block] = tiling
+        for memory in block.memories:
+            if isinstance(memory, Buffer) and memory not in layouts and tiling.lanes in memory.axes:
+                layouts[memory] = _layout(memory, block, tiling, device)
+    for block in every:
+        if isinstance(block.target, Buffer) and block.target not in layouts:
+            layouts[block.target] = Layout(block.axes)
+    return Program(kernels, chosen, layouts, device.lanes), cycles
+
+
+@lru_cache(maxsize=1 << 12)
+def _contracted(block: Block) -> Band | None:
+    return next((fold.band for fold in block.folds if is_contraction(fold)), None)
+
+
+@lru_cache(maxsize=1 << 12)
+def _precedence(block: Block) -> tuple[bool, float]:
+    work = volume({*block.axes, *block.fold_axes}) * (len(block.memories) + sum(map(instructions, block.values)))
+    return _contracted(block) is None, -work
+
+
+def _layout(buffer: Buffer, block: Block, tiling: Tiling, device: Device) -> Layout:
+    """The order in which `block` walks a buffer."""
+    lanes = tiling.lanes
+    assert lanes is not None
+    folded = [axis for axis in block.fold_axes if axis in buffer.axes and axis is not lanes]
+    outer = [axis for axis in tiling.order if axis in buffer.axes and axis is not lanes and axis not in folded]
+    order = (*outer, *folded, lanes)
+    width = tiling.vectors * device.lanes
+    is_strip = folded and lanes in block.axes and buffer is not block.target and extent(buffer.nest, lanes) > width
+    if is_strip and all(cut % width == 0 or cut >= lanes.size for cut in cuts(block.nest[len(buffer.nest) :], lanes)):
+        return Layout(order, width, len(folded))
+    return Layout(order)

@@ -1,0 +1,77 @@
+"""The predicted time of a tile program: data movement, overlapped with arithmetic, shared among cores."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from math import inf, prod
+
+import numpy as np
+
+from satura.cost.device import Device
+from satura.cost.traffic import missed, traffic
+from satura.ir.index import Index
+from satura.rewrite.values import Load
+from satura.schedule.program import Block, For, Kernel, Program, Statement, nbytes
+from satura.schedule.terms import Nest, extent, turns
+
+# What one more level of distance adds to the cycles that a byte takes, for one core: into L1, L2 and L3.
+_CYCLES_PER_BYTE = (1 / 32, 1 / 20, 1 / 7)
+_UNHIDDEN = 0.3  # the share of the shorter of arithmetic and movement that the longer does not hide
+_TASK_CYCLES = 60
+_BARRIER_CYCLES = 2500
+_ROOMY_BYTES = 32 << 20
+
+
+def predict(program: Program, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
+    """The seconds that each kernel takes in a call, in a graph whose frozen tensors have `weights` bytes."""
+    memories = {memory for block in program.tilings for memory in block.memories}
+    arguments = {x.slot: x.size * x.stored.itemsize for x in memories if isinstance(x, Load)}
+    buffers = {buffer: nbytes(program, buffer) for buffer in program.layouts}
+    # Time is not all: a program may not take much more memory than its own arguments do.
+    if max(buffers.values(), default=0) > max(_ROOMY_BYTES, 4 * max(arguments.values(), default=0)):
+        return [inf]
+    ordinary = sum(arguments.values()) + sum(size for x, size in buffers.items() if not x.nest and not x.fixed)
+    cold = (missed(ordinary, device.caches[2]), missed(max(ordinary, weights), device.caches[2]))
+    seconds = []
+    for kernel in program.kernels:
+        shares = dict(_active(kernel.body, 1.0))
+        total = 0.0
+        for block, moved in traffic(kernel, program, device, cold):
+            movement = sum(amount * rate for amount, rate in zip(moved, _CYCLES_PER_BYTE, strict=True))
+            total += shares[block] * (max(cycles[block], movement) + _UNHIDDEN * min(cycles[block], movement))
+        # What runs once costs nothing in a call. A little is charged, so that it is not slow for no reason.
+        seconds.append(_elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (1e-4 if kernel.once else 1))
+    return seconds
+
+
+def _elapsed(kernel: Kernel, cycles: float, device: Device) -> float:
+    if not kernel.parallel:
+        return cycles + _BARRIER_CYCLES / 2
+    nest = kernel.parallel[-1].nest
+    tasks = turns(nest)
+    largest = prod(extent(nest, axis) / axis.size for axis in {axis for level in nest for axis in level.band})
+    busiest = min(-(-tasks // device.cores) * largest, (1 - largest) / device.cores + largest)
+    # Smaller tasks also even out cores that run at different speeds.
+    return (cycles + tasks * _TASK_CYCLES) * (busiest + 0.04 * largest) + _BARRIER_CYCLES
+
+
+def _active(body: Iterable[Statement], share: float) -> Iterable[tuple[Block, float]]:
+    """Each block, with the share of its turns that no mask skips."""
+    for statement in body:
+        if isinstance(statement, For):
+            kept = _kept(statement.nest, statement.needed) if statement.needed else 1.0
+            yield from _active(statement.body, min(share, kept))
+        else:
+            yield statement, share
+
+
+@lru_cache(maxsize=1 << 10)
+def _kept(nest: Nest, needed: tuple[Index, ...]) -> float:
+    """Estimated from a fixed sample of positions."""
+    generator = np.random.default_rng(0)
+    axes = sorted({axis for index in needed for axis in index.vars}, key=lambda axis: axis.name)
+    corners = {x: generator.integers(x.size, size=1024) // extent(nest, x) * extent(nest, x) for x in axes}
+    kept = np.ones(1024, bool)
+    for index in needed:
+        far = {x: corners[x] + (extent(nest, x) - 1) * ((index.stride(x) or 0) > 0) for x in index.vars}
+        kept &= index.evaluate(far) >= 0
+    return max(float(kept.mean()), 0.01)

@@ -1,0 +1,112 @@
+"""Where a graph must be cut, and where it may be: the nodes whose tensors can end up in memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from satura.ir import nodes
+from satura.ir.functions import DIVISIONS
+from satura.ir.nodes import Node
+from satura.rewrite.naming import in_memory
+from satura.rewrite.values import volume
+
+MAX_OPS = 64  # in one expression
+MAX_REDUCTIONS = 3
+MAX_FOLDED_BYTES = 4 << 20  # A constant may grow to this size by being computed ahead of time.
+
+
+@dataclass(frozen=True)
+class Cuts:
+    required: set[Node]  # Stored, and read by later regions only.
+    optional: set[Node]  # Shared or broadcast. Stored unless it joins its users in one region.
+    fixed: set[Node]  # Not cuts: every node that is the same in each call.
+
+
+def is_plain_view(node: Node) -> bool:
+    return isinstance(node, nodes.View) and not node.valid
+
+
+def behind_views(node: Node) -> Node:
+    while is_plain_view(node):
+        node = node.operands[0]
+    return node
+
+
+def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
+    """The cuts among `order`, which lists operands first."""
+    fixed, free, weight = _constants(order)
+    cuts = Cuts(set(), set(outputs), fixed)
+
+    def cut(node: Node, kind: set[Node]) -> None:
+        node = behind_views(node)
+        if node not in free and node.size:
+            kind.add(node)
+
+    users = Counter(x for node in order for x in set(node.operands))
+    users.update(outputs)
+    for node in order:
+        if users[node] > 1:
+            cut(node, cuts.optional)
+        match node:
+            case nodes.Scan() | nodes.Scatter():
+                cut(node, cuts.required)
+            case nodes.Gather(x):
+                cuts.required.add(in_memory(x)[0])
+            case nodes.View(x, _, index, ()):
+                # A window or a repeat reads elements again in a way that no loop order can reuse.
+                if volume(frozenset().union(*(position.vars for position in index))) > x.size:
+                    cut(x, cuts.required)
+                elif node.size > x.size:
+                    cut(x, cuts.optional)
+        for x in map(behind_views, node.operands) if node not in fixed else ():
+            if x in fixed and x.size * x.dtype.itemsize <= max(weight[x], MAX_FOLDED_BYTES):
+                cut(x, cuts.required)
+    _bound_expressions(order, cuts)
+    for kind in (cuts.required, cuts.optional):
+        kind -= {node for node in kind if isinstance(node, nodes.Input)}
+    return cuts
+
+
+def _constants(order: Sequence[Node]) -> tuple[set[Node], set[Node], dict[Node, int]]:
+    """The nodes that never change, those that cost less to compute than to load, and the largest input under each."""
+    fixed: set[Node] = set()
+    steps: dict[Node, int] = {}
+    weight: dict[Node, int] = {}
+    for node in order:
+        if isinstance(node, nodes.Input):
+            weight[node] = node.size * node.dtype.itemsize
+            fixed.update([node] * node.frozen)
+            continue
+        weight[node] = max((weight[x] for x in node.operands), default=0)
+        if all(x in fixed for x in node.operands):
+            fixed.add(node)
+        costly = isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter)
+        costly |= isinstance(node, nodes.Unary) and node.dtype.is_float
+        if not costly and all(x in steps for x in node.operands):
+            depth = 1 + max((steps[x] for x in node.operands), default=0)
+            if depth <= MAX_OPS // 4:
+                steps[node] = depth
+    return fixed, set(steps), weight
+
+
+def _bound_expressions(order: Sequence[Node], cuts: Cuts) -> None:
+    """Cut expressions that grow too long, and keep from padding what is costly or may raise."""
+    ops: dict[Node, int] = {}
+    reductions: dict[Node, int] = {}
+    delicate: set[Node] = set()  # These must not be evaluated at the positions that padding replaces.
+    for node in order:
+        if isinstance(node, nodes.View) and node.valid and node.x in delicate:
+            cuts.required.add(behind_views(node.x))
+        while True:
+            inline = [x for x in dict.fromkeys(node.operands) if x not in cuts.required and x not in cuts.optional]
+            ops[node] = (not is_plain_view(node)) + sum(ops[x] for x in inline)
+            reductions[node] = isinstance(node, nodes.Reduce) + sum(reductions[x] for x in inline)
+            if ops[node] <= MAX_OPS and reductions[node] <= MAX_REDUCTIONS:
+                break
+            largest = max(inline, key=lambda x: ops[x] + MAX_OPS * reductions[x])
+            cuts.required.add(behind_views(largest))
+            ops[largest] = reductions[largest] = 0
+        raises = isinstance(node, nodes.Binary) and node.fn in DIVISIONS and node.dtype.is_integer
+        below = any(x in delicate and x not in cuts.required for x in node.operands)
+        if raises or below or isinstance(node, nodes.Reduce | nodes.Gather):
+            delicate.add(node)

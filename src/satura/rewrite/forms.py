@@ -1,0 +1,128 @@
+"""The algebraic forms in an e-graph: each picks one node for every class that it uses."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from satura.ir.interned import postorder
+from satura.rewrite.saturate import ClassId, Grown
+from satura.rewrite.values import (
+    Apply,
+    Final,
+    Horner,
+    Part,
+    Prefix,
+    Reduction,
+    Running,
+    Value,
+    band_name,
+    walk,
+    with_operands,
+)
+
+_CONSTRUCTORS = ("Map0", "Map1", "Map2", "Map3", "Update", "Reduction", "Prefix", "Running", "Final", "Horner")
+
+
+@dataclass(frozen=True)
+class _Node:
+    constructor: str
+    strings: tuple[str, ...]
+    children: tuple[ClassId, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """One way to write a region."""
+
+    roots: tuple[Value, ...]
+    classes: dict[Value, ClassId]
+    rules: tuple[str, ...]  # what leads here from the region as it was written
+
+
+def forms(grown: Grown, roots: Sequence[Value]) -> Iterator[Form]:
+    """The region as it was written, and then every other form."""
+    parts = dict(grown.tables["Part"])
+
+    def finish(classes: dict[Value, ClassId], new_roots: Sequence[Value]) -> Form:
+        for value in list(classes):
+            if isinstance(value, Reduction | Horner):
+                part = part_of(value)
+                key = (part.fn, band_name(part.band), classes[part.x])
+                if key in parts:
+                    classes[part] = parts[key]
+        return Form(tuple(new_roots), classes, _derivation(grown, new_roots, classes))
+
+    yield finish(dict(grown.written), roots)
+    options: dict[ClassId, list[_Node]] = defaultdict(list)
+    for constructor in _CONSTRUCTORS:
+        for fields, owner in grown.tables[constructor]:
+            strings = tuple(field for field in fields if isinstance(field, str))
+            options[owner].append(_Node(constructor, strings, fields[len(strings) :]))
+    starts = [grown.written[root] for root in roots]
+    for picks in _assignments(options, {}, starts):
+        built: dict[ClassId, Value] = {}
+        for owner in postorder(starts, lambda owner: picks[owner].children):  # noqa: B023
+            if not all(child in built for child in picks[owner].children):
+                break  # The picks form a cycle.
+            built[owner] = _build(grown, picks[owner], tuple(built[child] for child in picks[owner].children))
+        else:
+            new_roots = [built[start] for start in starts]
+            if new_roots != list(roots):
+                yield finish({value: owner for owner, value in built.items()}, new_roots)
+
+
+def part_of(value: Reduction | Horner | Part) -> Part:
+    """What one turn of a loop over the reduced axis contributes."""
+    return Part("add" if isinstance(value, Horner) else value.fn, value.band, value.x)
+
+
+def _assignments(
+    options: dict[ClassId, list[_Node]], picks: dict[ClassId, _Node], pending: list[ClassId]
+) -> Iterator[dict[ClassId, _Node]]:
+    picks, pending = dict(picks), list(pending)
+    while pending:
+        owner = pending.pop()
+        if owner in picks:
+            continue
+        # Hoisted products are listed first, so that a cap on the count keeps the most rewritten forms.
+        *others, picks[owner] = options[owner]
+        for node in others:
+            yield from _assignments(options, picks | {owner: node}, [*pending, *node.children])
+        pending += picks[owner].children
+    yield picks
+
+
+def _build(grown: Grown, node: _Node, operands: tuple[Value, ...]) -> Value:
+    kinds: dict[str, Any] = {kind.__name__: kind for kind in (Reduction, Prefix, Running, Final, Horner)}
+    if node.constructor in kinds:
+        *fn, band = node.strings
+        value: Value = kinds[node.constructor](*fn, grown.bands[band], *operands)
+        return value
+    label = node.strings[0]
+    return with_operands(grown.labels[label], operands) if label.startswith("#") else Apply(label, operands)
+
+
+def _derivation(grown: Grown, roots: Sequence[Value], classes: dict[Value, ClassId]) -> tuple[str, ...]:
+    """The rules on a shortest way from the written terms to those of a form."""
+    terms = [grown.written[value.x] for value in grown.written if isinstance(value, Reduction)]
+    known = set(grown.written.values())
+    steps: dict[ClassId, list[tuple[str, ClassId]]] = defaultdict(list)
+    for (rule, before, after), _ in grown.tables["Led"]:
+        steps[before].append((rule, after))
+    ways: dict[ClassId, tuple[str, ...]] = dict.fromkeys(terms, ())
+    for term in (queue := list(terms)):
+        for rule, after in steps[term]:
+            if after not in ways and rule not in ("recentre", "reciprocal"):
+                ways[after] = (*ways[term], rule)
+                queue.append(after)
+    made = {after: rule for (rule, _, after), _ in grown.tables["Led"] if after not in known}
+    rules: list[str] = []
+    for value in walk(roots):
+        if made.get(classes[value]) in ("recentre", "reciprocal"):
+            rules.append(made[classes[value]])
+        if isinstance(value, Reduction | Horner):
+            rules += ways.get(classes[value.x], ())
+        if isinstance(value, Final):
+            rules.append("finish")
+    return tuple(dict.fromkeys(rules))

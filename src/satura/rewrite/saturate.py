@@ -1,0 +1,190 @@
+"""Growing the e-graph of one region on egglog, within bounds."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from egglog import bindings
+
+from satura.ir.index import Var
+from satura.rewrite.bands import bands
+from satura.rewrite.values import (
+    Apply,
+    Band,
+    Literal,
+    Lookup,
+    Prefix,
+    Reduction,
+    Update,
+    Value,
+    Write,
+    band_name,
+    volume,
+    walk,
+)
+
+ClassId = bindings.Value
+
+
+@dataclass(frozen=True)
+class Limits:
+    rounds: int = 16  # of algebra
+    value_nodes: int = 1_500
+    depth: int = 4  # of nests
+    tile_nodes: int = 60_000
+    shortest_fold: int = 128  # An axis that is only ever reduced is tiled if it has this many positions.
+    without: frozenset[str] = frozenset()  # rules to leave out, by name
+
+
+class Stop(Enum):
+    """Why a phase stopped growing."""
+
+    SATURATED = "saturated"
+    ROUNDS = "round limit"
+    NODES = "node limit"
+    DEPTH = "depth limit"
+
+
+@dataclass(frozen=True)
+class Growth:
+    nodes: int
+    algebra: Stop
+    loops: Stop
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{self.nodes:,} nodes; algebra: {self.algebra.value}; loops: {self.loops.value}, {self.depth} deep"
+
+
+@dataclass(frozen=True)
+class Grown:
+    """The tables of a finished e-graph, and what its strings stand for."""
+
+    tables: dict[str, list[tuple[tuple[Any, ...], ClassId]]]  # Strings are decoded; other fields are classes.
+    written: dict[Value, ClassId]  # the class of each value of the region as it was written
+    labels: dict[str, Value]  # a value that has this label
+    bands: dict[str, Band]
+    growth: Growth
+
+
+@cache
+def _rules() -> list[Any]:
+    folder = resources.files("satura.rewrite") / "rules"
+    text = "\n".join((folder / f"{name}.egg").read_text(encoding="utf-8") for name in ("values", "algebra", "loops"))
+    return bindings.EGraph().parse_program(text)
+
+
+def _rule_name(command: Any) -> str:
+    match command:
+        case bindings.RuleCommand():
+            return command.rule.name if command.rule.ruleset != "facts" else ""
+        case bindings.RewriteCommand():
+            return command.rewrite.name
+    return ""
+
+
+def rule_names() -> list[str]:
+    """Every rule that can be left out. Those that only derive facts have no name."""
+    return [name for name in map(_rule_name, _rules()) if name]
+
+
+def saturate(roots: Sequence[Value], limits: Limits) -> Grown:
+    """The e-graph of a region: its algebra first, then the loops of every form that the algebra found."""
+    egraph = bindings.EGraph()
+    egraph.run_program(*(command for command in _rules() if _rule_name(command) not in limits.without))
+
+    def run(text: str) -> list[Any]:
+        return egraph.run_program(*egraph.parse_program(text))
+
+    def size() -> int:
+        return sum(count for name, count in run("(print-size)")[0].sizes if name[0].isupper())
+
+    values, groups = walk(roots), bands(roots)
+    source, labels = _encode(values, groups)
+    run(source)
+    algebra = Stop.ROUNDS
+    for _ in range(limits.rounds):
+        if not run("(run-schedule (saturate facts)) (run algebra 1)")[-1].report.updated:
+            algebra = Stop.SATURATED
+            break
+        if size() > limits.value_nodes:
+            algebra = Stop.NODES
+            break
+
+    tileable = [band for band in groups if _is_tileable(band, values, limits)]
+    run("".join(f'(Tileable "{band_name(band)}")' for band in tileable))
+    run("".join(f"(Make (Top) $v{values.index(root)})" for root in roots))
+    grow = "(run-schedule (saturate (saturate facts) loops))"
+    run(grow)
+    loops, depth, nodes, last = Stop.DEPTH, 0, size(), 0
+    while depth < limits.depth:
+        # One more depth multiplies the nests by the number of axes that can open.
+        if depth > 1 and nodes + (nodes - last) * (len(tileable) - 1) > limits.tile_nodes:
+            loops = Stop.NODES
+            break
+        run(f"(Grows {depth}) {grow}")
+        depth, nodes, last = depth + 1, size(), nodes
+
+    tables = _tables(egraph)
+    written = {value: tables[f"$v{number}"][0][1] for number, value in enumerate(values)}
+    named = {band_name(band): band for band in groups}
+    return Grown(tables, written, labels, named, Growth(nodes, algebra, loops, depth))
+
+
+def _is_tileable(band: Band, values: Iterable[Value], limits: Limits) -> bool:
+    """A short sum gains nothing from a loop. A maximum needs one to stream."""
+    if volume(band) >= limits.shortest_fold:
+        return True
+    return any(band[0] in x.axes if isinstance(x, Write) else _is_maximum(x, band) for x in values)
+
+
+def _is_maximum(value: Value, band: Band) -> bool:
+    return isinstance(value, Reduction) and value.fn == "max" and value.band == band
+
+
+def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[str, Value]]:
+    """The commands that add `values`. Anything with an address of its own gets a numbered label."""
+    numbers = {value: number for number, value in enumerate(values)}
+    labels: dict[str, Value] = {}
+    lines = []
+    for value, number in numbers.items():
+        operands = " ".join(f"$v{numbers[x]}" for x in value.operands)
+        if isinstance(value, Reduction | Prefix):
+            head = f'{type(value).__name__} "{value.fn}" "{band_name(value.band)}"'
+        else:
+            label = value.fn if isinstance(value, Apply) else f"#{number}"
+            labels[label] = value
+            spanned = "".join(f' "{band_name(band)}"' for band in groups if band[0] in _spans(value))
+            lines.append(f'(set (spans "{label}") ({f"set-of{spanned}" if spanned else "set-empty"}))')
+            constructor = "Update" if isinstance(value, Update) else f"Map{len(value.operands)}"
+            head = f'{constructor} "{label}"'
+        lines.append(f"(let $v{number} ({head} {operands}))")
+        if isinstance(value, Literal) and value.number.value == 0:
+            lines.append(f"(Zero $v{number})")
+    return "\n".join(lines), labels
+
+
+def _spans(value: Value) -> frozenset[Var]:
+    if isinstance(value, Lookup):
+        return value.base.axes
+    return frozenset() if isinstance(value, Apply) else value.axes
+
+
+def _tables(egraph: bindings.EGraph) -> dict[str, list[tuple[tuple[Any, ...], ClassId]]]:
+    text = cache(egraph.value_to_string)
+    tables = {}
+    for name, function in egraph.freeze().functions.items():
+        if name[0].islower():
+            continue
+        strings = [place for place, sort in enumerate(function.input_sorts) if sort == "String"]
+        rows = []
+        for row in function.rows:
+            fields: list[Any] = row.inputs
+            for place in strings:
+                fields[place] = text(fields[place])
+            rows.append((tuple(fields), row.output))
+        tables[name] = rows
+    return tables

@@ -1,0 +1,283 @@
+"""Values: functions of named axes, as in index notation.
+
+Broadcasting is by name, so no view stands between two ops: views live in the addresses of loads.
+Arithmetic is in widened types. Only loads and writes know 16-bit floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from satura.ir.dtypes import DType
+from satura.ir.functions import COMPARISONS
+from satura.ir.index import Index, Var
+from satura.ir.interned import Interned, postorder
+from satura.ir.nodes import Constant, constant
+
+# Axes that no value tells apart. They share one loop, and one name in the e-graph.
+Band = tuple[Var, ...]
+
+
+class Value(Interned):
+    """One number for each position on `axes`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def axes(self) -> frozenset[Var]: ...
+        @property
+        def dtype(self) -> DType: ...
+        @property
+        def operands(self) -> tuple[Value, ...]: ...
+        @property
+        def fixed(self) -> bool:
+            """Whether it is the same in every call."""
+
+    def follow(self, dtype: DType, *operands: Value, own: Iterable[Var] = (), bound: Band = ()) -> None:
+        axes = frozenset(own).union(*(x.axes for x in operands)).difference(bound)
+        self.derive(dtype=dtype, operands=operands, axes=axes, fixed=all(x.fixed for x in operands))
+
+    def __repr__(self) -> str:
+        return show(self)
+
+
+class Load(Value):
+    """An element of the region's argument `slot`, which has `size` of them.
+
+    An address outside the argument gives zero. Only positions that padding replaces have one.
+    """
+
+    slot: int
+    address: Index
+    size: int
+    stored: DType
+    frozen: bool
+
+    def __post_init__(self) -> None:
+        self.follow(self.stored.widened, own=self.address.vars)
+        self.derive(fixed=self.frozen)
+
+
+class Literal(Value):
+    number: Constant
+
+    def __post_init__(self) -> None:
+        self.follow(self.number.dtype)
+
+
+class Position(Value):
+    """An index as a number, of an integer type that holds it."""
+
+    index: Index
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.follow(self.dtype, own=self.index.vars)
+
+
+class Test(Value):
+    """`index >= 0`. Bounds on it tell which tiles a mask empties."""
+
+    index: Index
+
+    def __post_init__(self) -> None:
+        self.follow(DType.bool, own=self.index.vars)
+
+
+class Apply(Value):
+    """A scalar function: one of the IR's table, "select", a cast named by its type, or a check.
+
+    `below(x, n)` is `x` if it is in `0..n-1`, and `nonzero(x)` is `x` if it is not zero. Otherwise
+    they raise, and give a harmless number until the kernel ends.
+    """
+
+    fn: str
+    operands: tuple[Value, ...]
+
+    def __post_init__(self) -> None:
+        if self.fn in CASTS:
+            dtype = CASTS[self.fn].widened
+        else:
+            dtype = DType.bool if self.fn in COMPARISONS else self.operands[-1].dtype
+        self.follow(dtype, *self.operands)
+
+
+class Lookup(Value):
+    """The element `offset` places after `base`."""
+
+    base: Load
+    offset: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.base.dtype, self.offset, own=self.base.axes)
+        self.derive(fixed=self.base.fixed and self.offset.fixed)
+
+
+class Reduction(Value):
+    fn: str
+    band: Band
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, bound=self.band)
+
+
+class Part(Value):
+    """A reduction over the current tile of `band` only."""
+
+    fn: str
+    band: Band
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, bound=self.band)
+
+
+class Prefix(Value):
+    """A scan along `band`, which is a single axis."""
+
+    fn: str
+    band: Band
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, own=self.band)
+
+
+class Running(Value):
+    """The maximum of `x` over the tiles of `band` so far, and at least the lowest finite number."""
+
+    band: Band
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, bound=self.band)
+
+
+class Final(Value):
+    """The true maximum, which the loop behind a running one knows when it ends."""
+
+    band: Band
+    running: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.running.dtype, self.running)
+
+
+class Horner(Value):
+    """The sum over `band` of `x * exp(running - true maximum)`, in one pass."""
+
+    band: Band
+    running: Value
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.running, self.x, bound=self.band)
+
+
+class Write(Value):
+    """A root of a region: `x` goes where `target` would be loaded from."""
+
+    target: Load
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, own=self.target.axes)
+
+
+class Update(Value):
+    """A root that folds `x` into `Lookup(target, offset)`, position by position along `order`."""
+
+    fn: str
+    target: Load
+    order: tuple[Var, ...]
+    offset: Value
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.offset, self.x, own=self.order)
+
+
+CASTS = {dtype.value: dtype for dtype in DType}
+
+
+def literal(number: float, dtype: DType) -> Literal:
+    return Literal(constant(number, dtype))
+
+
+def apply(fn: str, *operands: Value) -> Apply:
+    return Apply(fn, operands)
+
+
+def volume(axes: Iterable[Var]) -> int:
+    return prod(axis.size for axis in axes)
+
+
+def walk(roots: Iterable[Value]) -> list[Value]:
+    """Every value that `roots` need, operands first."""
+    return postorder(roots, lambda value: value.operands)
+
+
+def with_operands(value: Value, operands: tuple[Value, ...]) -> Value:
+    """The same op on other operands, which are always a value's last fields."""
+    if isinstance(value, Apply):
+        return Apply(value.fn, operands)
+    kind, fields = value.__reduce__()
+    rebuilt: Value = kind(*fields[: len(fields) - len(operands)], *operands)
+    return rebuilt
+
+
+def is_contraction(value: Value) -> bool:
+    """Whether a fold uses some operand's elements many times over, as a matmul does."""
+    if not isinstance(value, Reduction | Part | Horner):
+        return False
+    body = postorder([value.x], lambda x: x.operands if isinstance(x, Apply) else ())
+    along = {x.axes for x in body if not isinstance(x, Apply | Test | Position) and not x.axes.isdisjoint(value.band)}
+    is_product = isinstance(value.x, Apply) and value.x.fn == "mul"
+    return len(along) > 1 and (is_product or frozenset[Var]().union(*along) not in along)
+
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INFIX |= {"and": "&", "or": "|"}
+_FOLDS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
+
+
+def band_name(band: Band) -> str:
+    return ",".join(axis.name for axis in band)
+
+
+def show(value: Value, name: Callable[[Any], str | None] = lambda _: None) -> str:
+    """A value in index notation. Where `name` gives a text for a part of it, that text stands."""
+
+    def inner(x: Value) -> str:
+        text = show(x, name)
+        return f"({text})" if isinstance(x, Test) or (isinstance(x, Apply) and x.fn in _INFIX) else text
+
+    if (text := name(value)) is not None:
+        return text
+    match value:
+        case Load(slot, address):
+            return f"arg{slot}[{address}]"
+        case Literal(number):
+            return f"{number.value:.6g}" if number.dtype.is_float else str(number.value)
+        case Position(index):
+            return f"({index})"
+        case Test(index):
+            return f"{index} >= 0"
+        case Apply(fn, (x, y)) if fn in _INFIX:
+            return f"{inner(x)} {_INFIX[fn]} {inner(y)}"
+        case Lookup(base, offset):
+            return f"arg{base.slot}[{base.address} + {inner(offset)}]"
+        case Reduction(fn, band) | Part(fn, band):
+            head = f"{_FOLDS.get(fn, fn)}<{band_name(band)}>"
+        case Prefix(fn, band):
+            head = f"cumulative_{_FOLDS.get(fn, fn)}<{band_name(band)}>"
+        case Running(band) | Final(band) | Horner(band):
+            head = f"{type(value).__name__.lower()}<{band_name(band)}>"
+        case Apply(fn) | Update(fn):
+            head = fn
+        case _:
+            head = type(value).__name__.lower()
+    return f"{head}({', '.join(show(x, name) for x in value.operands)})"

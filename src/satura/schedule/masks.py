@@ -1,0 +1,80 @@
+"""Which turns of a folding loop a mask makes idle."""
+
+from functools import lru_cache
+from math import inf
+from typing import Any
+
+from satura.ir.dtypes import DType
+from satura.ir.functions import identity
+from satura.ir.index import Index
+from satura.rewrite.values import Apply, Band, Final, Horner, Literal, Reduction, Running, Test, Value, walk
+
+
+@lru_cache(maxsize=1 << 10)
+def needed(folds: tuple[Value, ...], band: Band) -> tuple[Index, ...]:
+    """Indices such that no fold gets anything from a position where one of them is negative."""
+    tests = [x for x in walk(folds) if isinstance(x, Test) and x.index.is_affine and not x.axes.isdisjoint(band)]
+    return tuple(
+        -1 - test.index if holds else test.index
+        for test in tests
+        for holds in (False, True)
+        if all(_is_idle(fold, _Assuming(test, holds)) for fold in folds)
+    )
+
+
+class _Assuming:
+    """The values that are constants wherever a test has a given outcome."""
+
+    def __init__(self, test: Test, holds: bool) -> None:
+        self.known: dict[Value, Any] = {test: holds}
+
+    def __call__(self, value: Value) -> Any:
+        if value not in self.known:
+            self.known[value] = self._evaluate(value)
+        return self.known[value]
+
+    def _evaluate(self, value: Value) -> Any:
+        if isinstance(value, Literal):
+            return value.number.value
+        if not isinstance(value, Apply):
+            return None
+        known = [self(x) for x in value.operands]
+        # What the mask made a constant, as opposed to what the user wrote as one.
+        masked = [None if isinstance(x, Literal) else self(x) for x in value.operands]
+        is_bool = value.dtype is DType.bool
+        match value.fn, *known:
+            case "select", bool(condition), x, y:
+                return x if condition else y
+            case "not", bool(x):
+                return not x
+            case "and" | "or", x, y if is_bool:
+                decisive = value.fn == "or"
+                return decisive if decisive in (x, y) else None if None in (x, y) else not decisive
+            case "eq" | "ne", x, y if None not in known:
+                return (x == y) == (value.fn == "eq")
+            case "bool", x if x is not None:
+                return bool(x)
+            case "f32" | "f64", x if x in (0, 1, -inf):
+                return float(x)
+            case "add", _, _ if -inf in masked:
+                return -inf
+            case "sub", x, _ if x == -inf and isinstance(value.operands[1], Running):
+                return -inf
+            case "mul" | "div", x, y if x == -inf and y is not None and 0 < y < inf:
+                return -inf
+            case "mul", _, _ if 0 in masked:
+                return 0
+            case "exp", x if x == -inf:
+                return 0
+        return None
+
+
+def _is_idle(fold: Value, constant: _Assuming) -> bool:
+    match fold:
+        case Reduction(fn, _, x):
+            return not isinstance(x, Literal) and bool(constant(x) == identity(fn, x.dtype))
+        case Horner(_, Running(_, x), term):
+            return bool(constant(x) == -inf and constant(term) == 0)
+        case Final(_, Running(_, x)):
+            return bool(constant(x) == -inf)
+    return False

@@ -1,0 +1,70 @@
+"""The memory plan of a whole graph: intermediates share one arena, by their live ranges."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from satura.rewrite.values import Load, Lookup
+from satura.schedule.program import Program, blocks
+
+_ALIGNMENT = 64
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Life:
+    """A tensor's bytes, and the first and last steps that touch it."""
+
+    nbytes: int
+    first: int
+    last: int
+
+
+def pack(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
+    """An offset for each tensor, and the arena's size. Each takes the lowest gap that is free when it is born."""
+    offsets: dict[Key, int] = {}
+    held: list[tuple[int, int, int]] = []  # start, end, last step
+    size = 0
+    for key, life in sorted(lives.items(), key=lambda item: (item[1].first, -item[1].nbytes)):
+        held = sorted(span for span in held if span[2] >= life.first)
+        length, start = -(-life.nbytes // _ALIGNMENT) * _ALIGNMENT, 0
+        for taken, end, _ in held:
+            if start + length <= taken:
+                break
+            start = end
+        offsets[key] = start
+        held.append((start, start + length, life.last))
+        size = max(size, start + length)
+    return offsets, size
+
+
+def overwritable(program: Program) -> list[tuple[int, int]]:
+    """Pairs of slots, an output and an input, that may be the same memory.
+
+    They may if, once the kernel that writes the output starts, the input is read only by the block
+    that writes, and only at the element that it is about to replace.
+    """
+    pairs = []
+    per_kernel = [blocks(kernel.body) for kernel in program.kernels]
+    for number, own in enumerate(per_kernel):
+        for block in own:
+            if not isinstance(target := block.target, Load):
+                continue
+            touches = [(other, x) for later in per_kernel[number:] for other in later for x in other.memories]
+            for read in block.memories[:-1]:
+                if not isinstance(read, Load) or read.frozen:
+                    continue
+                same = (read.address, read.size, read.stored.itemsize) == (
+                    target.address,
+                    target.size,
+                    target.stored.itemsize,
+                )
+                if same and all((other, x) == (block, read) for other, x in touches if _slot(x) == read.slot):
+                    pairs.append((target.slot, read.slot))
+    return pairs
+
+
+def _slot(memory: object) -> int | None:
+    base = memory.base if isinstance(memory, Lookup) else memory
+    return base.slot if isinstance(base, Load) else None

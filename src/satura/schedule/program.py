@@ -1,0 +1,143 @@
+"""Tile programs: loops over tiles, around blocks that each run as one register-tiled loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import prod
+
+from satura.ir.index import Index, Var, const, flatten
+from satura.ir.interned import Interned
+from satura.rewrite.values import Load, Lookup, Part, Prefix, Value, walk
+from satura.schedule.terms import Buffer, Level, Nest, extent
+
+Memory = Buffer | Load | Lookup
+
+
+class Block(Interned):
+    """`target = expression`, at every position of `axes` within the current tile."""
+
+    nest: Nest
+    target: Memory
+    axes: tuple[Var, ...]
+    expression: Value
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return walk([self.expression, *self.target.operands])
+
+    @cached_property
+    def folds(self) -> list[Part | Prefix]:
+        return [value for value in self.values if isinstance(value, Part | Prefix)]
+
+    @cached_property
+    def fold_axes(self) -> tuple[Var, ...]:
+        return tuple(dict.fromkeys(axis for fold in self.folds for axis in fold.band))
+
+    @cached_property
+    def memories(self) -> list[Memory]:
+        """What it reads, and last what it writes."""
+        reads = [value for value in self.values if isinstance(value, Memory) and value is not self.target]
+        return [*reads, self.target]
+
+
+@dataclass(frozen=True)
+class For:
+    """A loop over the tiles of `nest[-1]`."""
+
+    nest: Nest
+    body: tuple[Statement, ...]
+    independent: bool  # Its turns may run in any order, or at once.
+    needed: tuple[Index, ...] = ()  # A turn is skipped if one of these is negative all over its tile.
+
+    @property
+    def level(self) -> Level:
+        return self.nest[-1]
+
+
+Statement = Block | For
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Statements at the top. The turns of its outer independent loops are tasks for the cores."""
+
+    body: tuple[Statement, ...]
+    once: bool  # It reads frozen weights only, and runs when they are bound.
+
+    @cached_property
+    def parallel(self) -> list[For]:
+        loops: list[For] = []
+        body = self.body
+        while len(body) == 1 and isinstance(body[0], For) and body[0].independent:
+            loops.append(body[0])
+            body = body[0].body
+        return loops
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a block uses registers: `vectors` vectors along `lanes`, for each of `height` positions of `rows`."""
+
+    lanes: Var | None
+    vectors: int
+    rows: Var | None
+    height: int
+    order: tuple[Var, ...]  # The block's axes, outermost first. Folds run inside them.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The order of a buffer's axes in memory, outermost first.
+
+    With a `panel`, the last axis is cut into strips of that width, and the strips lie before the
+    last `strip_depth` other axes. A register tile then reads one strip from end to end.
+    """
+
+    order: tuple[Var, ...]
+    panel: int = 0
+    strip_depth: int = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    kernels: tuple[Kernel, ...]
+    tilings: dict[Block, Tiling]
+    layouts: dict[Buffer, Layout]
+    lanes: int  # numbers in a vector
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, at any depth, in the order of the text."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, For):
+            yield from statements(statement.body)
+
+
+def blocks(body: Iterable[Statement]) -> list[Block]:
+    return [statement for statement in statements(body) if isinstance(statement, Block)]
+
+
+@lru_cache(maxsize=1 << 14)
+def place(buffer: Buffer, layout: Layout, lanes: int) -> tuple[Index, int]:
+    """The address of an element, in positions counted from the corner of the tile, and the buffer's length."""
+    if not layout.order:
+        return const(0), 1
+    index = [axis.index for axis in layout.order]
+    shape = [extent(buffer.nest, axis) for axis in layout.order]
+    if layout.panel:
+        where = len(index) - 1 - layout.strip_depth
+        index.insert(where, index[-1] // layout.panel)
+        shape.insert(where, -(-shape[-1] // layout.panel))
+        index[-1], shape[-1] = index[-1] % layout.panel, layout.panel
+    elif len(shape) > 1 and shape[-1] > lanes:
+        # Rows start on a vector, and not a large power of two apart, where they would share cache sets.
+        shape[-1] += -shape[-1] % lanes
+        shape[-1] += 0 if shape[-1] % 256 else 16
+    return flatten(index, shape), prod(shape)
+
+
+def nbytes(program: Program, buffer: Buffer) -> int:
+    return place(buffer, program.layouts[buffer], program.lanes)[1] * buffer.dtype.itemsize

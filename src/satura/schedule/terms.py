@@ -1,0 +1,109 @@
+"""A term extracted from the e-graph, with a size for each of its loops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+from satura.ir.index import Var
+from satura.ir.interned import Interned
+from satura.rewrite.values import Band, Value
+
+
+class Level(Interned):
+    """One loop of a nest. It cuts each axis of `band` into tiles of the matching size."""
+
+    band: Band
+    sizes: tuple[int, ...]
+    carried: bool  # Its turns hand on a running maximum.
+
+
+Nest = tuple[Level, ...]
+
+
+class Buffer(Value):
+    """The tile of `value` in `nest`, in memory. At the top that is the whole value."""
+
+    nest: Nest
+    value: Value
+    role: str  # Empty, but for the extra state of a running maximum.
+
+    def __post_init__(self) -> None:
+        self.follow(self.value.dtype, own=self.value.axes)
+        self.derive(fixed=self.value.fixed and not self.nest)
+
+
+class Tile(Interned):
+    """A way to make one tile of a value."""
+
+
+class Compute(Tile):
+    """In one register-tiled loop. Operands are inlined or read from buffers; folds cover the current tile."""
+
+    expression: Value
+
+
+class Loop(Tile):
+    level: Level
+    body: Tile
+
+
+class FoldLoop(Tile):
+    level: Level
+    fn: str
+    body: Tile
+
+
+class HornerLoop(Tile):
+    level: Level
+    running: Buffer
+    body: Tile
+
+
+class FinalLoop(Tile):
+    level: Level
+    running: Buffer
+
+
+@dataclass(frozen=True)
+class Term:
+    roots: tuple[tuple[Value, Tile], ...]
+    stores: dict[Buffer, Tile]
+    rules: tuple[str, ...]  # the rules that put its nodes in the e-graph
+
+
+@cache
+def pieces(size: int, cuts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    """Each length that results from cutting `size` by each of `cuts` in turn, with its count. Longest first."""
+    counts = {size: 1}
+    for cut in cuts:
+        finer: dict[int, int] = {}
+        for length, count in counts.items():
+            for piece, number in ((cut, length // cut), (length % cut, 1)):
+                if piece and number:
+                    finer[piece] = finer.get(piece, 0) + number * count
+        counts = finer
+    return tuple(sorted(counts.items(), reverse=True))
+
+
+def cuts(nest: Nest, axis: Var) -> tuple[int, ...]:
+    """The tile sizes of the loops over `axis`, outermost first."""
+    return tuple(level.sizes[level.band.index(axis)] for level in nest if axis in level.band)
+
+
+def extent(nest: Nest, axis: Var) -> int:
+    """The length of the longest tile of `axis`."""
+    return min((axis.size, *cuts(nest, axis)))
+
+
+def turns(nest: Nest) -> int:
+    """How often the body of a nest runs."""
+    axes = {axis for level in nest for axis in level.band}
+    return prod(sum(count for _, count in pieces(axis.size, cuts(nest, axis))) for axis in axes)
+
+
+def shared_depth(first: Nest, second: Nest) -> int:
+    """How many outer loops two nests have in common."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((depth for depth, (a, b) in pairs if a is not b), min(len(first), len(second)))

@@ -1,0 +1,91 @@
+"""What a search varies: the preferences by which a term is extracted, and the parameters outside the e-graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from satura.cost.arrange import Pins
+from satura.ir.index import Var
+from satura.rewrite.forms import Form
+from satura.rewrite.values import (
+    Apply,
+    Band,
+    Load,
+    Lookup,
+    Reduction,
+    Update,
+    Value,
+    Write,
+    is_contraction,
+    volume,
+    walk,
+)
+
+Tiles = tuple[Band, tuple[int, ...]]  # a loop to open, with a tile size for each axis of its band
+INLINE = -1  # A place: in the registers of each user. The others are depths, and 0 is the top.
+NEAR = 99  # A place: in a buffer, just outside the innermost loops that the value does not depend on.
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """Anything left out gets a default. A preference for a node that the e-graph lacks is passed over."""
+
+    form: Form
+    # The loops that make a value, outermost first. The roots share those under None, so that theirs merge.
+    loops: Mapping[Value | None, tuple[Tiles, ...]] = field(default_factory=dict)
+    places: Mapping[Value, int] = field(default_factory=dict)
+    lanes: Mapping[Band, Var] = field(default_factory=dict)  # the vector axis of contractions over a band
+    pins: Pins = field(default_factory=dict)
+
+
+def tile(band: Band, positions: int) -> Tiles:
+    """Tiles of about `positions` elements, whole along the innermost axes."""
+    sizes = []
+    for axis in reversed(band):
+        sizes.append(max(1, min(axis.size, positions)))
+        positions //= axis.size
+    return band, tuple(reversed(sizes))
+
+
+@lru_cache(maxsize=256)
+def default_places(form: Form, lanes: frozenset[tuple[Band, Var]]) -> dict[Value, int]:
+    """Inline a value unless that repeats work, and pack what a contraction reads as vectors many times."""
+    values = walk(form.roots)
+    computed = set[Value]()  # from memory, and not from positions alone
+    for value in values:
+        if isinstance(value, Load | Lookup) or not computed.isdisjoint(value.operands):
+            computed.add(value)
+    places: dict[Value, int] = {}
+    # For each value, the stored values and folds whose loops it would be inlined in.
+    homes: dict[Value, set[Value]] = {value: set() for value in values}
+    for value in reversed(values):
+        near = 0 if value.fixed else NEAR
+        if isinstance(value, Write | Update):
+            own = {value}
+        elif isinstance(value, Load):
+            places[value] = near if any(_is_packed(value, home, dict(lanes)) for home in homes[value]) else INLINE
+            continue
+        elif isinstance(value, Apply | Lookup) or not value.operands:
+            shared = len(homes[value]) > 1 or any(_span(home) != value.axes for home in homes[value])
+            places[value] = near if shared and value in computed else INLINE
+            own = homes[value] if places[value] == INLINE else {value}
+        else:
+            places[value] = INLINE if isinstance(value, Reduction) and len(homes[value]) == 1 else near
+            own = {value}
+        for x in value.operands:
+            homes[x] |= own
+    return places
+
+
+def _span(home: Value) -> frozenset[Var]:
+    return home.axes.union(getattr(home, "band", ()))
+
+
+def _is_packed(load: Load, home: Value, lanes: dict[Band, Var]) -> bool:
+    axis = lanes.get(getattr(home, "band", ()))
+    if axis is None or not is_contraction(home) or axis not in load.axes:
+        return False
+    reuse = volume(_span(home) - load.axes)
+    if load.address.stride(axis) != 1:
+        return load.frozen or reuse > 1
+    return axis in home.axes and (load.frozen or reuse >= 32)

@@ -1,0 +1,191 @@
+"""Extraction: a walk down the tile classes that takes, at each, the node which the choices prefer."""
+
+from dataclasses import dataclass, field
+from math import prod
+
+from satura.rewrite.forms import part_of
+from satura.rewrite.saturate import ClassId
+from satura.rewrite.space import RULES, Space, Ways
+from satura.rewrite.values import (
+    Band,
+    Final,
+    Horner,
+    Part,
+    Prefix,
+    Reduction,
+    Running,
+    Update,
+    Value,
+    with_operands,
+)
+from satura.schedule.terms import (
+    Buffer,
+    Compute,
+    FinalLoop,
+    FoldLoop,
+    HornerLoop,
+    Level,
+    Loop,
+    Nest,
+    Term,
+    Tile,
+    extent,
+    shared_depth,
+)
+from satura.search.choices import INLINE, NEAR, Choices, Tiles, default_places, tile
+
+_MAX_FOLD_TURNS = 4096  # A longer chain of partial sums would lose accuracy.
+_STREAM_TILE = 64
+
+
+class DeadEndError(Exception):
+    """The choices lead to a class with no node to go on by."""
+
+
+class _SecondSiteError(Exception):
+    """A sum would be computed in two places. The two might round differently, and a maximum of one is not safe to
+    subtract from the other."""
+
+    def __init__(self, value: Value, depth: int) -> None:
+        self.value, self.depth = value, depth
+
+
+@dataclass(frozen=True)
+class _At:
+    """A nest, in the e-graph and with its sizes."""
+
+    id: ClassId
+    nest: Nest
+
+
+@dataclass
+class _Registers:
+    """The expression of one block, as it is put together."""
+
+    owner: Value
+    folds: bool  # whether a fold may still be inlined
+    made: dict[Value, Value] = field(default_factory=dict)
+
+
+def extract(space: Space, choices: Choices) -> Term:
+    limits: dict[Value, int] = {}
+    while True:
+        try:
+            return _Extraction(space, choices, limits).term()
+        except _SecondSiteError as error:
+            if limits.get(error.value, NEAR) <= error.depth:
+                raise DeadEndError from None
+            limits[error.value] = error.depth
+
+
+class _Extraction:
+    def __init__(self, space: Space, choices: Choices, limits: dict[Value, int]) -> None:
+        self.space, self.choices, self.limits = space, choices, limits
+        self.places = default_places(choices.form, frozenset(choices.lanes.items())) | dict(choices.places)
+        self.stores: dict[Buffer, Tile] = {}
+        self.sites: dict[Value, tuple[Nest, Value]] = {}
+        self.kinds: dict[str, None] = {}
+
+    def term(self) -> Term:
+        top, loops = _At(self.space.top, ()), self.choices.loops.get(None, ())
+        roots = tuple((root, self.make(top, root, loops)) for root in self.choices.form.roots)
+        return Term(roots, self.stores, tuple(rule for kind, rule in RULES.items() if kind in self.kinds))
+
+    def ways(self, name: str, at: _At, value: Value) -> Ways:
+        return self.space.ways(name, at.id, value, self.choices.form)
+
+    def take(self, ways: Ways, kind: str, band: Band | None = None) -> ClassId:
+        if (kind, band) not in ways:
+            raise DeadEndError
+        self.kinds[kind] = None
+        return ways[kind, band]
+
+    def make(self, at: _At, value: Value, loops: tuple[Tiles, ...]) -> Tile:
+        """A node of `(Make nest value)`: the next of `loops` that the class offers, or else the computation."""
+        ways = self.ways("Make", at, value)
+        for number, (band, sizes) in enumerate(loops):
+            rest = loops[number + 1 :]
+            if all(size >= extent(at.nest, axis) for axis, size in zip(band, sizes, strict=True)):
+                continue
+            if ("Loop", band) in ways:
+                inner = self.enter(at, ways, "Loop", band, sizes)
+                return Loop(inner.nest[-1], self.make(inner, value, rest))
+            if ("FoldLoop", band) in ways and isinstance(value, Reduction | Part):
+                inner = self.enter(at, ways, "FoldLoop", band, sizes)
+                return FoldLoop(inner.nest[-1], value.fn, self.make(inner, part_of(value), rest))
+        if isinstance(value, Horner | Final):
+            ((_, sizes),) = self.choices.loops.get(value.running) or (tile(value.band, _STREAM_TILE),)
+            inner = self.enter(at, ways, f"{type(value).__name__}Loop", value.band, sizes)
+            running = self.hold(inner, value.running, NEAR)
+            if isinstance(value, Final):
+                return FinalLoop(inner.nest[-1], running)
+            part = part_of(value)
+            return HornerLoop(inner.nest[-1], running, self.make(inner, part, self.choices.loops.get(part, ())))
+        return Compute(self.compute(at, value, _Registers(value, not isinstance(value, Update))))
+
+    def enter(self, at: _At, ways: Ways, kind: str, band: Band, sizes: tuple[int, ...]) -> _At:
+        lengths = [extent(at.nest, axis) for axis in band]
+        tiles = [min(size, length) for size, length in zip(sizes, lengths, strict=True)]
+        for axis in reversed(range(len(band))) if kind != "Loop" else ():
+            while _turns(lengths, tiles) > _MAX_FOLD_TURNS and tiles[axis] < lengths[axis]:
+                tiles[axis] = min(2 * tiles[axis], lengths[axis])
+        level = Level(band, tuple(tiles), kind in ("HornerLoop", "FinalLoop"))
+        return _At(self.take(ways, kind, band), (*at.nest, level))
+
+    def compute(self, at: _At, value: Value, registers: _Registers) -> Value:
+        """The node of `(Make nest value)` that opens no loop."""
+        ways = self.ways("Make", at, value)
+        self.take(ways, next((kind for kind, band in ways if band is None), ""))
+        if isinstance(value, Reduction | Part | Prefix | Running):
+            registers = _Registers(registers.owner, folds=False)
+        operands = tuple(self.use(at, x, registers) for x in value.operands)
+        return with_operands(part_of(value) if isinstance(value, Reduction) else value, operands)
+
+    def use(self, at: _At, value: Value, registers: _Registers) -> Value:
+        """A node of `(Use nest value)`."""
+        if value not in registers.made:
+            ways, place = self.ways("Use", at, value), self.places[value]
+            if place == INLINE and ("Inline", None) in ways and self.fits(at, value, registers):
+                self.take(ways, "Inline")
+                self.claim(value, at.nest, registers.owner)
+                registers.made[value] = self.compute(at, value, registers)
+            else:
+                self.take(ways, "Read")
+                registers.made[value] = self.hold(at, value, NEAR if place == INLINE else place)
+        return registers.made[value]
+
+    def fits(self, at: _At, value: Value, registers: _Registers) -> bool:
+        """Whether a value can stay in registers. A fold can if the block does no more than finish its results."""
+        if isinstance(value, Reduction):
+            plain = registers.folds and value not in self.limits and not self.choices.loops.get(value)
+            return plain and value.axes == registers.owner.axes and ("Fold", None) in self.ways("Make", at, value)
+        return not isinstance(value, Prefix | Running | Horner | Final)
+
+    def hold(self, at: _At, value: Value, place: int) -> Buffer:
+        """The nodes of `(Held nest value)`: slices, as far out as the place asks or the value must go, and a store."""
+        depth = min(place, self.limits.get(value, NEAR))
+        while ("Slice", None) in (ways := self.ways("Held", at, value)):
+            idle = place == NEAR and value.axes.isdisjoint(at.nest[-1].band)
+            if not idle and len(at.nest) <= depth and self.can_make(at, value):
+                break
+            at = _At(self.take(ways, "Slice"), at.nest[:-1])
+        self.take(ways, "Store")
+        buffer = Buffer(at.nest, value, "")
+        if buffer not in self.stores:
+            self.claim(value, at.nest, value)
+            own = () if isinstance(value, Running) else self.choices.loops.get(value, ())
+            self.stores[buffer] = self.make(at, value, own)
+        return buffer
+
+    def can_make(self, at: _At, value: Value) -> bool:
+        return any(kind != "Loop" for kind, _ in self.ways("Make", at, value))
+
+    def claim(self, value: Value, nest: Nest, owner: Value) -> None:
+        if isinstance(value, Reduction | Horner):
+            first = self.sites.setdefault(value, (nest, owner))
+            if first != (nest, owner):
+                raise _SecondSiteError(value, shared_depth(first[0], nest))
+
+
+def _turns(lengths: list[int], tiles: list[int]) -> int:
+    return prod(-(-length // size) for length, size in zip(lengths, tiles, strict=True))

@@ -1,0 +1,119 @@
+"""The search that needs no device: an evolution of choices, ranked by the cost model."""
+
+from dataclasses import dataclass
+from itertools import islice
+from math import inf
+from random import Random
+
+from satura.cost.arithmetic import least_work
+from satura.cost.arrange import arrange
+from satura.cost.device import Device
+from satura.cost.model import predict
+from satura.ir.nodes import Graph
+from satura.rewrite.forms import Form
+from satura.rewrite.naming import name_axes
+from satura.rewrite.saturate import Limits
+from satura.rewrite.space import Space
+from satura.rewrite.values import Reduction, is_contraction, walk
+from satura.schedule.lower import lower
+from satura.schedule.program import Program
+from satura.search.choices import Choices
+from satura.search.extract import DeadEndError, extract
+from satura.search.moves import Moves
+
+_FORMS_RANKED = 200
+_FORMS_SEARCHED = 4
+_WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is not searched.
+_FAMILIES = 6  # that are climbed from. Each later stage keeps the better half.
+_NEGLIGIBLE = 3e-6  # seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    choices: Choices
+    program: Program
+    rules: tuple[str, ...]  # of loops. Those of algebra are the form's.
+    kernel_seconds: list[float]  # predicted
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.kernel_seconds)
+
+    @property
+    def family(self) -> object:
+        """Programs that differ in this are far apart: moves seldom lead from a good one to the other."""
+        kernels = sum(not kernel.once for kernel in self.program.kernels)
+        return self.choices.form, frozenset(self.choices.lanes.items()), kernels
+
+
+class Search:
+    """The candidates of one region. It is seeded, so the same region on the same device gives the same ones."""
+
+    def __init__(self, region: Graph, device: Device, weights: int = 0, limits: Limits = Limits()) -> None:  # noqa: B008
+        self.region, self.device, self.weights = region, device, weights
+        self.space = Space(name_axes(region), limits)
+        self.random = Random(0)
+        self.moves = {form: Moves(form, device, self.random) for form in self._promising_forms()}
+        self.seen: dict[object, Candidate] = {}
+
+    def _promising_forms(self) -> list[Form]:
+        written, *others = islice(self.space.forms(), _FORMS_RANKED)
+        work = {form: least_work(form.roots) for form in (written, *others)}
+        lean = sorted(others, key=work.__getitem__)[: _FORMS_SEARCHED - 1]
+        return [form for form in (written, *lean) if work[form] <= _WORK_SLACK * min(work.values()) or form is written]
+
+    def evaluate(self, choices: Choices) -> Candidate | None:
+        """The program that some choices lead to, with its predicted time."""
+        try:
+            term = extract(self.space, choices)
+        except DeadEndError:
+            return None
+        key = (
+            term.roots,
+            frozenset(term.stores.items()),
+            frozenset(choices.lanes.items()),
+            frozenset(choices.pins.items()),
+        )
+        if key not in self.seen:
+            program, cycles = arrange(lower(term), self.device, choices.lanes, choices.pins)
+            self.seen[key] = Candidate(
+                choices, program, term.rules, predict(program, cycles, self.device, self.weights)
+            )
+        return self.seen[key]
+
+    def neighbour(self, candidate: Candidate, pins: bool = False) -> Candidate | None:
+        return self.evaluate(self.moves[candidate.choices.form].neighbour(candidate.choices, candidate.program, pins))
+
+    def leaders(self) -> list[Candidate]:
+        """The best candidate of each family, best first."""
+        best: dict[object, Candidate] = {}
+        for candidate in sorted(self.seen.values(), key=lambda candidate: candidate.seconds):
+            best.setdefault(candidate.family, candidate)
+        return list(best.values())
+
+    def run(self) -> Candidate:
+        """Draw starting points, then climb from the best of several families, and from fewer as it goes on."""
+        values = walk(self.space.roots)
+        folds = sum(isinstance(x, Reduction) for x in values)
+        effort = 12 + 8 * min(folds, 3) + 50 * min(sum(map(is_contraction, values)), 2)
+        self.evaluate(Choices(next(iter(self.moves))))
+        if self.leaders() and self.leaders()[0].seconds < _NEGLIGIBLE:
+            return self.leaders()[0]
+        for _ in range(2 * effort // len(self.moves) + 1):
+            for moves in self.moves.values():
+                self.evaluate(moves.seed())
+        width = _FAMILIES
+        while width:
+            leaders = self.leaders()[:width]
+            for leader in leaders:
+                if leader.seconds <= (1 + width / 4) * leaders[0].seconds:
+                    self._climb(leader, 2 * effort // width)
+            width //= 2
+        return self.leaders()[0]
+
+    def _climb(self, current: Candidate, steps: int) -> None:
+        for _ in range(steps):
+            found = self.neighbour(current)
+            # Sideways steps cross the plateaus between one gain and the next.
+            if found and found.seconds <= current.seconds * 1.002 and found.seconds < inf:
+                current = found

@@ -1,0 +1,121 @@
+"""Checking and timing the candidates of one region, on inputs made for the purpose. This runs in the worker."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from satura.cost.device import Device
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Graph, Input
+from satura.ir.sampling import sample
+from satura.runtime.executable import Executable
+from satura.runtime.memory import aligned
+from satura.runtime.plan import Plan
+
+Array = NDArray[Any]
+
+_SAMPLED = 512  # elements of each output, about
+_POISON = 0x7F  # In every byte, this is a huge number in each type.
+_TOLERANCE = {DType.float16: 1e-2, DType.bfloat16: 4e-2, DType.float32: 1e-3, DType.float64: 1e-9}
+_TURN_SECONDS = 0.008
+_MOST_COPIES = 32
+
+
+class Trial:
+    def __init__(self, region: Graph, device: Device, weights: int) -> None:
+        self.region, self.device = region, device
+        generator = np.random.default_rng(0)
+        self.positions = [_positions(output.shape, generator) for output in region.outputs]
+        # Signed inputs test more, but a logarithm or a root of them would test nothing, and an index would raise.
+        for positive in (False, True):
+            self.inputs = [_random(x, generator, positive) for x in region.inputs]
+            try:
+                self.expected = [
+                    sample(x, self.inputs, at) for x, at in zip(region.outputs, self.positions, strict=True)
+                ]
+            except (IndexError, ZeroDivisionError):
+                if positive:
+                    raise
+                continue
+            if not any(np.isnan(x.astype(np.float64)).any() for x in self.expected):
+                break
+        self.addresses = [
+            array.ctypes.data for x, array in zip(region.inputs, self.inputs, strict=True) if not x.frozen
+        ]
+        # In the model other weights push these out of the cache between calls. Here copies of them do.
+        frozen = {x.position: self.inputs[x.position] for x in region.inputs if x.frozen}
+        own = sum(array.nbytes for array in frozen.values())
+        copies = min(_MOST_COPIES, min(weights, 2 * device.caches[2]) // own) if own else 1
+        self.frozen = [frozen] + [{at: _copy(array) for at, array in frozen.items()} for _ in range(copies - 1)]
+        self.first: list[Array] | None = None
+        self.passed: dict[int, list[Executable]] = {}
+
+    def check(self, number: int, plan: Plan) -> bool:
+        """Whether a candidate matches the reference on the samples, and the first that did so everywhere else."""
+        executable = Executable(plan, self.frozen[0], self.device.cores)
+        _poison(executable.run(self.addresses))  # The next call gets this memory back.
+        outputs = executable.run(self.addresses)
+        sampled = [output[np.ix_(*at)] for output, at in zip(outputs, self.positions, strict=True)]
+        if not all(map(_close, sampled, self.expected)) or not all(map(_close, outputs, self.first or outputs)):
+            return False
+        self.first = self.first or outputs
+        self.passed[number] = [executable, *(Executable(plan, frozen, self.device.cores) for frozen in self.frozen[1:])]
+        return True
+
+    def time(self, numbers: Sequence[int], turns: int) -> list[float]:
+        """The seconds of each candidate, in alternating turns, since the machine's speed drifts. Others are let go."""
+        self.passed = {number: self.passed[number] for number in numbers}
+        seconds = [[self._turn(self.passed[number]) for number in numbers] for _ in range(turns)]
+        # Each turn is compared with itself, and then scaled to a typical one.
+        typical = statistics.median(min(turn) for turn in seconds)
+        return [typical * statistics.median(turn[at] / min(turn) for turn in seconds) for at in range(len(numbers))]
+
+    def _turn(self, copies: list[Executable]) -> float:
+        times: list[float] = []
+        while sum(times) < _TURN_SECONDS or (len(times) < 2 and times[0] < 10 * _TURN_SECONDS):
+            copies.append(copies.pop(0))
+            start = time.perf_counter()
+            copies[0].run(self.addresses)
+            times.append(time.perf_counter() - start)
+        return statistics.median_low(times)
+
+
+def _positions(shape: Sequence[int], generator: np.random.Generator) -> list[Array]:
+    """A few positions along each dimension: both edges, where tiles are ragged, and some between."""
+    count = min(12, round(_SAMPLED ** (1 / max(1, sum(size > 1 for size in shape)))))
+    return [np.unique([0, size - 1, *generator.integers(size, size=max(1, count - 2))]) for size in shape]
+
+
+def _random(node: Input, generator: np.random.Generator, positive: bool) -> Array:
+    if not node.dtype.is_float:
+        whole = (
+            generator.integers(0, 2, node.shape) if node.dtype is DType.bool or not positive else np.ones(node.shape)
+        )
+        return _copy(np.asarray(whole).astype(node.dtype.numpy))
+    numbers = np.asarray(generator.random(node.shape, np.float32))
+    return _copy(np.asarray(numbers + 0.25 if positive else numbers - 0.5).astype(node.dtype.numpy, copy=False))
+
+
+def _copy(array: Array) -> Array:
+    copy = aligned(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def _poison(outputs: Sequence[Array]) -> None:
+    for output in outputs:
+        output.reshape(-1).view(np.uint8)[...] = _POISON
+
+
+def _close(found: Array, expected: Array) -> bool:
+    dtype = DType.of(found.dtype)
+    if not dtype.is_float:
+        return bool(np.array_equal(found, expected))
+    found, expected = (np.asarray(x, dtype.widened.numpy) for x in (found, expected))
+    scale = float(np.abs(expected).max(where=np.isfinite(expected), initial=0))
+    with np.errstate(all="ignore"):
+        return bool(np.allclose(found, expected, rtol=0, atol=_TOLERANCE[dtype] * scale, equal_nan=True))
