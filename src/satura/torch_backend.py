@@ -18,13 +18,13 @@ from satura.torch_program import Program, refuse
 Compiled = Callable[..., Any]
 
 # Tracing would take attention apart, with guards between its steps. As an op of ours it stays whole.
-_library = torch.library.Library("satura", "FRAGMENT")
-_library.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0,"
-    " bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"
+torch.library.define(
+    "satura::attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False,"
+    " *, float? scale=None, bool enable_gqa=False) -> Tensor",
 )
-_library.impl("attention", scaled_dot_product_attention, "CompositeExplicitAutograd")
-torch.library.register_fake("satura::attention", scaled_dot_product_attention, lib=_library)
+torch.library.impl("satura::attention", "default", scaled_dot_product_attention)
+torch.library.register_fake("satura::attention", scaled_dot_product_attention)
 
 
 class _NeedsGradientsError(Exception):

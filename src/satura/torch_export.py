@@ -104,7 +104,8 @@ def _functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, .
         if not isinstance(program, ExportedProgram):
             # Copies, or export would take two examples that are one tensor for one input.
             program = torch.export.export(program, tree_map(lambda x: x.clone() if arrays.is_array(x) else x, inputs))
-        return program.run_decompositions({})
+        functional: ExportedProgram = program.run_decompositions({})
+    return functional
 
 
 def _weight(exported: ExportedProgram, spec: Any) -> Any:

@@ -8,7 +8,8 @@ from satura.frontends import pointwise as pw
 from satura.frontends import views
 from satura.frontends.reductions import checked_fold
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Gather, Iota, Node, Scatter, Shape, constant
+from satura.ir.index import Index, const
+from satura.ir.nodes import Constant, Gather, Iota, Node, Scatter, Shape, constant
 
 Indices = tuple[Node, ...]
 
@@ -102,7 +103,21 @@ def along(shape: Shape, dim: int, index: Node) -> Indices:
 
 
 def gather(x: Node, indices: Indices) -> Node:
-    return Gather(x, indices) if _reaches(x, indices) else constant(0, x.dtype, indices[0].shape)
+    shape = indices[0].shape
+    if not _reaches(x, indices):
+        return constant(0, x.dtype, shape)
+    known = [_static(index, size) for index, size in zip(indices, x.shape, strict=True)]
+    return views.view(x, shape, [index for index in known if index]) if all(known) else Gather(x, indices)
+
+
+def _static(index: Node, size: int) -> Index | None:
+    """An index tensor as index arithmetic, if it is that simple and stays in range."""
+    match index:
+        case Iota(shape, dim) if shape[dim] <= size:
+            return views.positions(shape)[dim]
+        case Constant() if 0 <= index.value < size:
+            return const(index.value)
+    return None
 
 
 def scatter(x: Node, fn: str, indices: Indices, updates: Node) -> Node:

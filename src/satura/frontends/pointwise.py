@@ -9,8 +9,9 @@ import numpy as np
 
 from satura.errors import DTypeError, UnsupportedError
 from satura.frontends.views import broadcast, broadcast_shapes
+from satura.ir import arithmetic
 from satura.ir.dtypes import DType
-from satura.ir.functions import BINARY, UNARY
+from satura.ir.functions import BINARY, DIVISIONS, UNARY
 from satura.ir.nodes import Binary, Cast, Constant, Node, Select, Unary, constant
 
 Operand = Node | float
@@ -97,6 +98,10 @@ def _simplified(fn: str, x: Node, y: Node) -> Node:
     """Only what is exact for every value: `x * 0` and `x + 0.0` stay."""
     if isinstance(y, Constant):
         value = y.value
+        if isinstance(x, Constant) and (value != 0 or fn not in DIVISIONS):
+            with np.errstate(all="ignore"):
+                folded = arithmetic.binary(fn, *(np.frombuffer(side.data, side.dtype.numpy) for side in (x, y)))
+            return Constant(folded.tobytes(), x.shape, DType.of(folded.dtype))
         if fn == "div" and abs(math.frexp(value)[0]) == 0.5 and 2.0**-100 < abs(value) < 2.0**100:
             return _simplified("mul", x, constant(1 / value, y.dtype, y.shape))
         if (fn == "mul" and value == 1) or (fn in ("add", "sub") and value == 0 and not y.dtype.is_float):

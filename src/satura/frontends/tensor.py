@@ -164,7 +164,7 @@ class Tensor:
     exp, expm1, log, log1p, sqrt, erf, erfc = map(_unary, ("exp", "expm1", "log", "log1p", "sqrt", "erf", "erfc"))
     sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
     sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
-    reciprocal, rsqrt, sigmoid, silu = map(_unary, (pw.recip, pw.rsqrt, pw.sigmoid, pw.silu))
+    reciprocal, rsqrt, sigmoid, silu = _unary(pw.recip), _unary(pw.rsqrt), _unary(pw.sigmoid), _unary(pw.silu)
 
     def gelu(self, approximate: str = "none") -> Tensor:
         return Tensor(pw.gelu(self._float, approximate))
@@ -291,11 +291,11 @@ class Tensor:
     def logsumexp(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return self._reduced(partial(reductions.logsumexp, self._float), dim, keepdim)
 
-    def argmax(self, dim: int = -1, keepdim: bool = False) -> Tensor:
-        return self._reduced(lambda _: reductions.arg_extreme(node_of(self), "max", self._axis(dim)), dim, keepdim)
+    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._arg("max", dim, keepdim)
 
-    def argmin(self, dim: int = -1, keepdim: bool = False) -> Tensor:
-        return self._reduced(lambda _: reductions.arg_extreme(node_of(self), "min", self._axis(dim)), dim, keepdim)
+    def argmin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._arg("min", dim, keepdim)
 
     def cumsum(self, dim: int) -> Tensor:
         x = pw.cast(node_of(self), promotion.summing(self._node.dtype))
@@ -354,6 +354,10 @@ class Tensor:
     def _reduced(self, op: Callable[[reductions.Dims], Node], dim: Dims, keepdim: bool) -> Tensor:
         over = views.axes(dim, self.ndim)
         return Tensor(reductions.keep_dims(op(over), self._node, over) if keepdim else op(over))
+
+    def _arg(self, fn: str, dim: int | None, keepdim: bool) -> Tensor:
+        x, along = (self.reshape(-1), 0) if dim is None else (self, self._axis(dim))
+        return self._reduced(lambda _: reductions.arg_extreme(node_of(x), fn, along), dim, keepdim)
 
     def _fold(self, fn: str, dtype: DType, dim: Dims, keepdim: bool) -> Tensor:
         if fn in ("max", "min") and not reductions.count(self._node, views.axes(dim, self.ndim)):

@@ -44,7 +44,8 @@ def view(x: Node, shape: Sequence[int], index: Sequence[Index], valid: Sequence[
     # A padded tensor stays a node of its own, so that it can be stored once and then read without tests.
     if isinstance(x, View) and not x.valid:
         outer = dict(zip(dims(x.shape), index, strict=True))
-        x, index = x.x, tuple(inner.substitute(outer) for inner in x.index)
+        index = tuple(inner.substitute(outer) for inner in x.index)
+        x = x.x
     if valid:
         return View(x, shape, index, valid, constant(fill, x.dtype))
     here = positions(shape)

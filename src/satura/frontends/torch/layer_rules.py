@@ -1,5 +1,6 @@
 """ATen's matrix products, attention, convolutions and pools."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -58,6 +59,50 @@ def _flash_attention(
     out: list[Spec], q: Node, k: Node, v: Node, dropout_p: float = 0, is_causal: bool = False, **kwargs: Any
 ) -> list[Node | None]:
     return [_attention(out[0], q, k, v, dropout_p=dropout_p, is_causal=is_causal, **kwargs), None]
+
+
+def _multi_head(
+    sides: Sequence[Node], heads: int, weights: Sequence[Node], mask: Node | None, mask_type: int | None
+) -> tuple[Node, Node]:
+    """The result and the attention weights. A mask is nonzero where a key is hidden; type 1 is (batch, key)."""
+    matrices, biases = (views.split(packed, 0, [packed.shape[0] // 3] * 3) for packed in weights[:2])
+    q, k, v = (
+        views.transpose(views.reshape(linalg.linear(x, matrix, bias), (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
+        for x, matrix, bias in zip(sides, matrices, biases, strict=True)
+    )
+    scores = pw.mul(linalg.matmul(q, views.transpose(k, 2, 3)), q.shape[3] ** -0.5)
+    if mask is not None:
+        scores = pw.where(views.place(mask, scores.shape, [0, 3]) if mask_type == 1 else mask, -math.inf, scores)
+    shares = reductions.softmax(scores, (3,))
+    joined = views.reshape(views.transpose(linalg.matmul(shares, v), 1, 2), sides[0].shape)
+    return linalg.linear(joined, *weights[2:]), shares
+
+
+@lowers("_native_multi_head_attention")
+def _multi_head_attention(out: list[Spec], q: Node, k: Node, v: Node, _: int, heads: int, *rest: Any) -> list[Any]:
+    defaults: tuple[Any, ...] = (None, True, True, None)
+    mask, need_weights, average, mask_type = rest[4:] + defaults[len(rest) - 4 :]
+    result, shares = _multi_head((q, k, v), heads, rest[:4], mask, mask_type)
+    return [result, (reductions.mean(shares, (1,)) if average else shares) if need_weights else None]
+
+
+@lowers("_transformer_encoder_layer_fwd")
+def _encoder_layer(out: Spec, x: Node, _: int, heads: int, *rest: Any) -> Node:
+    """What `nn.TransformerEncoderLayer` calls in inference."""
+    use_gelu, norm_first, eps = rest[4:7]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(x: Node) -> Node:
+        return _multi_head((x, x, x), heads, rest[:4], mask, mask_type)[0]
+
+    def feed(x: Node) -> Node:
+        hidden = linalg.linear(x, *rest[11:13])
+        return linalg.linear(pw.gelu(hidden) if use_gelu else pw.relu(hidden), *rest[13:15])
+
+    for block, (weight, bias) in ((attend, rest[7:9]), (feed, rest[9:11])):
+        norm = partial(reductions.layer_norm, over=(2,), weight=weight, bias=bias, eps=eps)
+        x = pw.add(x, block(norm(x))) if norm_first else norm(pw.add(x, block(x)))
+    return x
 
 
 @lowers("convolution")

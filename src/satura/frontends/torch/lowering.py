@@ -10,6 +10,7 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -35,8 +36,8 @@ def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], d
             raise UnsupportedError(value.reason)
         if isinstance(value, complex):
             raise UnsupportedError("a complex number")
-    if not isinstance(op, OpOverload) or op._schema.is_mutable:
-        raise UnsupportedError("")
+    if not isinstance(op, OpOverload) or op._schema.is_mutable or out is None:
+        raise UnsupportedError("")  # It is there for an effect, such as an assertion.
     refusal = ""
     if rule := rule_for(op):
         try:
@@ -65,7 +66,7 @@ def _conformed(result: Any, out: Any) -> Any:
 
 @cache
 def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    if torch._C._dispatch_has_kernel(op.name()) and op._can_decompose():
+    if torch._C._dispatch_has_kernel(op._name) and op._can_decompose():
         return op.decompose
     return decomposition_table.get(op)
 
@@ -83,7 +84,7 @@ def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Map
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             with FakeTensorMode():
                 examples = [torch.empty(node.shape, dtype=TORCH_DTYPES[node.dtype], device="cpu") for node in nodes]
-            module = make_fx(torch.func.functionalize(call), tracing_mode="fake")(*examples)
+            module = make_fx(dispatch_functionalize(call, FunctionalTensorMode()), tracing_mode="fake")(*examples)
     except Exception as error:  # A decomposition may decline, or need data, in any way that it likes.
         raise UnsupportedError("") from error
     module.graph.eliminate_dead_code()
@@ -95,7 +96,7 @@ def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Map
             values[node] = next(given)
         elif node.op == "get_attr":
             values[node] = as_constant(getattr(module, node.target)) or Foreign("a constant tensor")
-        elif node.op == "call_function":
+        elif node.op == "call_function" and node.target is not torch.ops.aten._assert_tensor_metadata.default:
             values[node] = lower(node.target, describe(node.meta.get("val")), inner_args, inner_kwargs, depth)
     return inner_args[0]
 

@@ -49,6 +49,16 @@ def _arange(out: Spec, start: float, end: float, step: float = 1, **_: Any) -> N
     return indexing.arange(out.shape[0], start, step, out.dtype)
 
 
+@lowers("linspace.default")
+def _linspace(out: Spec, start: float, end: float, count: int, **_: Any) -> Node:
+    """Each half is counted from its own end, so that both ends are exact."""
+    first, last = (pw.cast(pw.cast(side, out.dtype), DType.float64) for side in (start, end))
+    step, position = pw.div(pw.sub(last, first), max(count - 1, 1)), Iota(out.shape, 0)
+    rising = pw.add(first, pw.mul(step, pw.cast(position, DType.float64)))
+    falling = pw.sub(last, pw.mul(step, pw.cast(pw.sub(count - 1, position), DType.float64)))
+    return pw.where(pw.lt(position, max(count // 2, 1)), rising, falling)
+
+
 @lowers("clone alias detach lift_fresh lift_fresh_copy _to_copy alias_copy detach_copy prims::convert_element_type")
 def _same(out: Spec, x: Node, *_: Any, **__: Any) -> Node:
     return x
@@ -180,6 +190,9 @@ def _advanced(x: Node, chosen: Sequence[Node | None]) -> indexing.Indices:
 @lowers("index.Tensor _unsafe_index.Tensor")
 def _index(out: Spec, x: Node, chosen: Sequence[Node | None]) -> Node:
     return indexing.gather(x, _advanced(x, chosen))
+
+
+lowers("take")(lambda out, x, index: _index(out, views.reshape(x, (x.size,)), [index]))
 
 
 @lowers("index_put _unsafe_index_put")

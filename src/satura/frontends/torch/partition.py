@@ -97,11 +97,15 @@ class _Partitioner:
         )
         self.steps: list[Step] = []
         self.lowered: dict[fx.Node, Any] = {}  # The piece that is being built,
-        self.inputs: dict[fx.Node, Input] = {}  # and what it reads.
+        self.inputs: dict[fx.Node, Input] = {}  # what it reads,
+        self.assertions: list[Step] = []  # and the checks of its results.
 
     def run(self) -> Partition:
         for node in self.module.graph.nodes:
             if node.op != "call_function" or node in self.known or node in self.lowered or self._is_settled(node):
+                continue
+            if node.target is aten._assert_async.msg:
+                self.assertions.append(Fallback(node, ""))
                 continue
             try:
                 self.lowered |= self._lower(node)
@@ -166,7 +170,8 @@ class _Partitioner:
         source = node.args[0]
         assert isinstance(source, fx.Node)
         scatters = node.target is aten.as_strided_scatter.default
-        shape, strides, offset = [*args[1 + scatters :], None][:3]
+        shape, strides, *rest = args[1 + scatters :]
+        offset = rest[0] if rest else None
         base = self._base(source)
         spec = self.specs[base]
         if any(isinstance(value, Foreign) for value in (*args, *shape, *strides, spec, self.specs[node])):
@@ -190,7 +195,7 @@ class _Partitioner:
         bases = {node: self._base(node) for node in needed}
         sharing = Counter(bases.values())
         stored: dict[fx.Node, None] = {}
-        aliases = []
+        aliases: list[Step] = []
         for node, base in bases.items():
             spec = self.specs[node]
             alone = base in self.lowered and sharing[base] == 1 and not self.by_address
@@ -202,8 +207,8 @@ class _Partitioner:
                     stored[base] = None
         if stored:
             self.steps.append(self._piece(list(stored)))
-        self.steps += aliases
-        self.lowered, self.inputs = {}, {}
+        self.steps += aliases + self.assertions
+        self.lowered, self.inputs, self.assertions = {}, {}, []
 
     def _needs_tensor(self, user: fx.Node) -> bool:
         return user not in self.lowered and user not in self.known and not self._is_settled(user)
@@ -223,8 +228,9 @@ class _Partitioner:
             for value in order:
                 renamed.setdefault(value, with_operands(value, tuple(renamed[operand] for operand in value.operands)))
             roots = [renamed[root] for root in roots]
-        sides = (tuple((node, self.specs[node]) for node in side) for side in (used, stored))
-        return Piece(Graph(tuple(inputs), tuple(roots)), *sides)
+        read = tuple((node, self.specs[node]) for node in used)
+        written = tuple((node, self.specs[node].packed()) for node in stored)
+        return Piece(Graph(tuple(inputs), tuple(roots)), read, written)
 
 
 def _refines(fine: Sequence[int], coarse: Sequence[int]) -> bool:

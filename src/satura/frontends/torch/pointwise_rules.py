@@ -162,6 +162,12 @@ def _fmax(out: Spec, x: Node, y: Node, fn: str = "max") -> Node:
 lowers("fmin")(partial(_fmax, fn="min"))
 
 
+@lowers("log_sigmoid_forward")
+def _log_sigmoid(out: list[Spec], x: Node) -> list[Node | None]:
+    x = pw.widen(x)
+    return [pw.sub(pw.minimum(x, 0), pw.log1p(pw.exp(pw.neg(pw.absolute(x))))), None]
+
+
 @lowers("signbit")
 def _signbit(out: Spec, x: Node) -> Node:
     return pw.lt(pw.binary("copysign", 1, x) if x.dtype.is_float else x, 0)

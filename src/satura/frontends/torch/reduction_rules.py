@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from satura.frontends import indexing, reductions, views
 from satura.frontends import pointwise as pw
-from satura.frontends import reductions, views
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
@@ -73,6 +73,11 @@ def _safe_softmax(out: Spec, x: Node, dim: int, *_: Any) -> Node:
     return pw.where(hidden, 0, reductions.softmax(x, over))
 
 
+@lowers("aminmax")
+def _aminmax(out: list[Spec], x: Node, dim: int | None = None, keepdim: bool = False) -> list[Node]:
+    return [_fold("min", out[0], x, dim), _fold("max", out[1], x, dim)]
+
+
 @lowers("mean")
 def _mean(out: Spec, x: Node, dim: Dim = None, *_: Any, **__: Any) -> Node:
     return views.reshape(reductions.mean(pw.cast(x, out.dtype.widened), _over(x, dim)), out.shape)
@@ -113,6 +118,26 @@ def _layer_norm(
 ) -> list[Node]:
     over = _over(x, range(-len(shape), 0))
     return [reductions.layer_norm(x, over, weight, bias, eps), *_statistics(out, x, over, eps)]
+
+
+@lowers("nll_loss_forward nll_loss2d_forward")
+def _nll_loss(
+    out: list[Spec], x: Node, target: Node, weight: Node | None, reduction: int, ignored: int
+) -> list[Node | None]:
+    """`reduction` is 0 for none, 1 for the weighted mean and 2 for the sum."""
+    classes = min(len(x.shape) - 1, 1)
+    target = views.reshape(pw.cast(target, DType.int64), views.resized(x.shape, classes, 1))
+    counted = pw.ne(target, ignored)
+    target = pw.where(counted, target, 0)
+    loss, share = pw.neg(pw.widen(indexing.gather(x, indexing.along(x.shape, classes, target)))), counted
+    if weight is not None:
+        share = pw.where(counted, pw.widen(indexing.gather(weight, (target,))), 0)
+        loss = pw.mul(loss, share)
+    loss, over = pw.where(counted, loss, 0), _over(x, None)
+    if reduction == 0:
+        return [views.reshape(loss, out[0].shape), None]
+    total, shares = (reductions.fold(pw.cast(side, loss.dtype), "add", over) for side in (loss, share))
+    return [pw.div(total, shares) if reduction == 1 else total, shares]
 
 
 @lowers("native_group_norm")

@@ -56,6 +56,13 @@ class Spec:
             return tuple(self.shape[dim] for dim in self.order)
         return (1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)),)
 
+    def packed(self) -> "Spec":
+        """The same order in memory, without gaps or overlaps."""
+        if self.is_dense:
+            return self
+        steps = {dim: prod(self.shape[inner] for inner in self.order[n + 1 :]) for n, dim in enumerate(self.order)}
+        return Spec(self.shape, self.dtype, tuple(steps[dim] for dim in range(len(self.shape))), 0)
+
     def read(self, memory: Input) -> Node:
         """The tensor, given its buffer."""
         if not prod(self.shape):
@@ -65,7 +72,7 @@ class Spec:
         return views.strided(memory, self.shape, self.strides)
 
     def write(self, value: Node) -> Node:
-        """The buffer of a dense tensor, given its value."""
+        """The buffer of the packed tensor, given its value."""
         return views.permute(value, self.order)
 
 
