@@ -1,0 +1,103 @@
+"""Running a graph with programs that are drawn at random from its e-graphs, in place of the searched ones."""
+
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from satura.cost.arrange import arrange, pin_key
+from satura.cost.device import host
+from satura.frontends.tensor import Tensor, node_of
+from satura.frontends.tracing import tracing
+from satura.ir.nodes import Graph
+from satura.ir.reference import evaluate
+from satura.rewrite.bands import bands
+from satura.rewrite.naming import name_axes
+from satura.rewrite.regions import partition
+from satura.rewrite.saturate import Limits
+from satura.rewrite.space import Space
+from satura.rewrite.values import Part, Running, walk
+from satura.runtime.executable import Executable
+from satura.runtime.plan import compile_program, link
+from satura.schedule.lower import lower
+from satura.schedule.program import blocks
+from satura.search.choices import INLINE, NEAR, Choices
+from satura.search.extract import DeadEndError, extract
+
+# Every axis can be tiled, however short.
+LIMITS = Limits(shortest_fold=2, tile_nodes=20_000)
+
+
+def trace(function, *arrays):
+    """The graph of a function over Tensor, and all of its inputs: the arrays, and the frozen ones that it uses."""
+    with tracing(arrays, freeze=True) as traced:
+        results = function(*map(Tensor, tuple(traced.inputs)))
+        outputs = tuple(map(node_of, results if isinstance(results, tuple | list) else [results]))
+    return Graph(tuple(traced.inputs), outputs), [*arrays, *traced.captured]
+
+
+def random_choices(form, random):
+    groups = bands(form.roots)
+
+    def tiles(band):
+        return band, tuple(random.choice([1, 2, 3, 5, 8, 16, 24, random.randint(1, axis.size)]) for axis in band)
+
+    def loops(most):
+        return tuple(tiles(random.choice(groups)) for _ in range(random.randint(0, most) if groups else 0))
+
+    values = walk(form.roots)
+    chosen = {x: (tiles(x.band),) if isinstance(x, Running) else loops(random.choice([0, 2])) for x in values}
+    chosen |= {x: loops(1) for x in form.classes if isinstance(x, Part)}
+    places = {x: random.choice([INLINE, NEAR, 0, 1, 2, 3]) for x in values if random.random() < 0.35}
+    axes = [axis for band in groups for axis in band]
+    return Choices(form, chosen | {None: loops(3)}, places, {band: random.choice(axes) for band in groups})
+
+
+def random_term(space, random, forms=None):
+    """Choices that lead to a term, and the term."""
+    forms = forms or list(islice(space.forms(), 50))
+    while True:
+        choices = random_choices(random.choice(forms), random)
+        try:
+            return choices, extract(space, choices)
+        except DeadEndError:
+            continue
+
+
+def random_program(choices, term, random):
+    """The term with random register tiles, at a random vector width."""
+    device = replace(host(), lanes=random.choice([host().lanes] * 4 + [4, 16]))
+    kernels = lower(term)
+    pins = {
+        pin_key(block): (random.choice([None, *block.axes, *block.fold_axes]), random.randint(0, 5))
+        for kernel in kernels
+        for block in blocks(kernel.body)
+        if random.random() < 0.4
+    }
+    return arrange(kernels, device, choices.lanes, pins)[0]
+
+
+def run(graph, inputs, pick):
+    """The outputs of a graph, where `pick(space)` gives the program of each region."""
+    regions, outputs = partition(graph)
+    binaries = {
+        body: compile_program(pick(Space(name_axes(body), LIMITS)), len(body.inputs + body.outputs))
+        for body in dict.fromkeys(region.body for region in regions)
+    }
+    plan = link(graph.inputs, outputs, [(region, binaries[region.body]) for region in regions])
+    frozen = {x.position: inputs[x.position] for x in graph.inputs if x.frozen}
+    executable = Executable(plan, frozen, threads=2)
+    addresses = [inputs[x.position].ctypes.data for x in graph.inputs if not x.frozen]
+    # The second call finds the arena, the scratch and the outputs as the first one left them.
+    for output in executable.run(addresses):
+        output.fill(77)
+    return executable.run(addresses)
+
+
+def assert_matches_reference(graph, inputs, found):
+    for got, wanted in zip(found, evaluate(graph, inputs), strict=True):
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        exact = wanted.astype(np.float64)
+        scale = np.abs(exact).max(where=np.isfinite(exact), initial=1)
+        tolerance = 0 if wanted.dtype.kind in "biu" else 2e-4 if wanted.dtype.itemsize >= 4 else 2e-2
+        np.testing.assert_allclose(got.astype(np.float64), exact, rtol=0, atol=tolerance * scale)

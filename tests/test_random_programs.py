@@ -1,0 +1,31 @@
+"""The whole pipeline against the reference, on random programs."""
+
+from random import Random
+
+import pytest
+from extraction import assert_matches_reference, random_program, random_term, run, trace
+from programs import random_function
+
+from satura.options import Options
+from satura.pipeline import compile_graph
+
+
+def seeds(quick, every):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, every))]
+
+
+@pytest.mark.parametrize("seed", seeds(80, 1000))
+def test_a_randomly_extracted_program_matches_the_reference(seed):
+    random = Random(seed)
+    function, arrays = random_function(random)
+    graph, inputs = trace(function, *arrays)
+    found = run(graph, inputs, lambda space: random_program(*random_term(space, random), random))
+    assert_matches_reference(graph, inputs, found)
+
+
+@pytest.mark.parametrize("seed", seeds(12, 150))
+def test_a_searched_program_matches_the_reference(seed):
+    function, arrays = random_function(Random(-1 - seed))
+    graph, inputs = trace(function, *arrays)
+    executable = compile_graph(graph, Options(budget=0)).bind(dict(enumerate(inputs[2:], 2)))
+    assert_matches_reference(graph, inputs, executable.run([array.ctypes.data for array in arrays]))

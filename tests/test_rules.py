@@ -1,0 +1,135 @@
+"""A property test for each rule: on random sizes, the programs that need it match the reference."""
+
+import math
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from extraction import LIMITS, assert_matches_reference, random_program, random_term, run, trace
+
+from satura import Tensor
+from satura.rewrite.naming import name_axes
+from satura.rewrite.regions import partition
+from satura.rewrite.saturate import Limits, Stop, rule_names
+from satura.rewrite.space import Space
+from satura.search.extract import DeadEndError, extract
+
+
+def masked_softmax(x, y, z):
+    """Row 0 is all masked, and so is the start of every other row. The logits are far too large for a plain exp."""
+    rows, columns = Tensor.arange(x.shape[0])[:, None], Tensor.arange(x.shape[1])[None, :]
+    return (x * 300).masked_fill((rows == 0) | (columns < 7), -math.inf)
+
+
+def weighted(x, y, z):
+    return masked_softmax(x, y, z).softmax(-1) @ y
+
+
+# Each takes x[i, j], y[j, k] and z[k, l].
+PROGRAMS = {
+    "scaled": lambda x, y, z: (x * x.max(-1, keepdim=True)).sum(-1),
+    "divided": lambda x, y, z: (x / (x.max(-1, keepdim=True).abs() + 1)).sum(-1),
+    "normed": lambda x, y, z: x.rms_norm(y[:, 0]) @ y,
+    "blanked": lambda x, y, z: (x[:, :1] > 0).where(0, x) @ y,
+    "chain": lambda x, y, z: (x[:, :3] @ y[:3]) @ z[:, :2],
+    "weighted": weighted,
+    "logsumexp": lambda x, y, z: masked_softmax(x, y, z).logsumexp(-1),
+    "layer": lambda x, y, z: (x[:, :1] > 0).where((x @ y).tanh(), 1),
+    "scanned": lambda x, y, z: x.tanh().cumsum(-1),
+    "scattered": lambda x, y, z: x.scatter_add(1, np.zeros(x.shape, np.int64), x.tanh()),
+}
+ALGEBRA = {
+    "commute": "scaled",
+    "reciprocal": "divided",
+    "associate": "normed",
+    "hoist": "normed",
+    "hoist-mask": "blanked",
+    "exchange": "chain",
+    "recentre": "weighted",
+    "rescale": "weighted",
+    "telescope": "weighted",
+    "finish": "logsumexp",
+}
+LOOPS = dict.fromkeys(["inline", "stage", "fuse", "lift", "whole", "fold", "tile", "tile-fold"], "layer")
+LOOPS |= dict.fromkeys(["apply0", "apply1", "apply2", "apply3"], "layer")
+LOOPS |= {"scan": "scanned", "update": "scattered", "carry": "weighted", "stream": "weighted"}
+LOOPS |= {"stream-maximum": "logsumexp"}
+
+
+def example(name, random):
+    i, j, k, n = (random.randint(9, 37) for _ in range(4))
+    numbers = np.random.default_rng(random.getrandbits(32))
+    return trace(PROGRAMS[name], *(numbers.standard_normal(shape, np.float32) for shape in ((i, j), (j, k), (k, n))))
+
+
+def without(space, rule):
+    return Space(space.roots, replace(LIMITS, without=frozenset([rule])))
+
+
+def test_every_rule_has_a_property_test():
+    assert sorted(rule_names()) == sorted(ALGEBRA | LOOPS)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("rule", ALGEBRA)
+def test_forms_that_need_a_rule_match_the_reference(rule, seed):
+    random = Random(f"{rule} {seed}")
+    graph, inputs = example(ALGEBRA[rule], random)
+    needing = []
+
+    def pick(space):
+        others = {form.roots for form in without(space, rule).forms()}
+        forms = [form for form in space.forms() if form.roots not in others]
+        needing.extend(forms)
+        return random_program(*random_term(space, random, forms), random)
+
+    assert_matches_reference(graph, inputs, run(graph, inputs, pick))
+    assert needing
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("rule", LOOPS)
+def test_terms_that_need_a_rule_match_the_reference(rule, seed):
+    random = Random(f"{rule} {seed}")
+    graph, inputs = example(LOOPS[rule], random)
+    needing = []
+
+    def needs(rest, choices, term):
+        """Whether the same choices give another term, or none, in the e-graph that lacks the rule."""
+        form = next(form for form in rest.forms() if form.roots == choices.form.roots)
+        try:
+            return extract(rest, replace(choices, form=form)) != term
+        except DeadEndError:
+            return True
+
+    def pick(space):
+        rest = without(space, rule)
+        for _ in range(200):
+            choices, term = random_term(space, random)
+            if needs(rest, choices, term):
+                needing.append(term)
+                break
+        return random_program(choices, term, random)
+
+    assert_matches_reference(graph, inputs, run(graph, inputs, pick))
+    assert needing
+
+
+def space_of(function, *shapes, limits=LIMITS):
+    graph, _ = trace(function, *(np.ones(shape, np.float32) for shape in shapes))
+    (region,) = partition(graph)[0]
+    return Space(name_axes(region.body), limits)
+
+
+def test_pointwise_arithmetic_is_never_regrouped():
+    space = space_of(lambda a, b, c: (a * b) * c / b + (a - b).exp() + a * 0, (5, 7), (5, 1), (7,))
+    assert len(list(space.forms())) == 1
+
+
+def test_a_long_product_stops_at_the_node_limit_and_says_so():
+    def product(x, scales):
+        return math.prod((scales[n, :, None] for n in range(14)), start=x).sum(-1)
+
+    growth = space_of(product, (5, 7), (14, 5), limits=Limits(value_nodes=500, depth=1)).growth
+    assert growth.algebra is Stop.NODES
