@@ -10,12 +10,13 @@ from satura.ir.functions import identity
 from satura.ir.index import Var
 from satura.ir.nodes import constant
 from satura.rewrite.values import Apply, Band, Part, Prefix, walk
-from satura.schedule.program import Block
+from satura.schedule.program import Block, is_prefetched
 from satura.schedule.terms import Buffer
 
 _INNERMOST = 99  # A depth past every nest.
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is made of shorter ones.
 _CHAIN = 512
+_INTERLEAVED = 4
 _LINE = 64
 _STRIP_BYTES = 256 << 10  # A longer strip, fetched a whole strip early, would be gone from L2 when its turn came.
 _STREAM_AHEAD = 2048  # bytes
@@ -80,8 +81,10 @@ class _Block:
         for band in dict.fromkeys(fold.band for fold in block.folds):
             self.fold(scope, band, [fold for fold in block.folds if fold.band == band])
         if not isinstance(block.expression, Prefix):
-            for point in scope.points():
-                scope.store(block.target, point, scope.value(block.expression, point))
+            for points in _in_groups(scope.points()):
+                scope.together([block.expression], points)
+                for point in points:
+                    scope.store(block.target, point, scope.value(block.expression, point))
 
     def fold(self, scope: Scope, band: Band, folds: list[Fold]) -> None:
         """Run the folds over one band together, and make their results known to `scope`."""
@@ -158,10 +161,11 @@ class _Block:
         self.prefetches = {}
         tiles = prod(_trips(scope, axis) for axis in later)
         for band, memory in dict.fromkeys((fold.band, x) for fold in self.block.folds for x in walk([fold.x])):
-            if not isinstance(memory, Buffer) or memory.nest or not (panel := scope.program.layouts[memory].panel):
+            if not isinstance(memory, Buffer) or not is_prefetched(memory, scope.program):
                 continue
             if not memory.axes.issuperset(band) or not memory.axes.isdisjoint(later):
                 continue
+            panel = scope.program.layouts[memory].panel
             row = panel * memory.dtype.itemsize
             strip = row * prod(max(scope.spans[axis].lengths) for axis in band)
             ahead = scope.out.name("ahead")
@@ -173,6 +177,10 @@ class _Block:
                 scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {_STREAM_AHEAD};")
             lines = [f"__builtin_prefetch((void *)({ahead} + {at}), 0, 2);" for at in range(0, stride, _LINE)]
             self.prefetches.setdefault(band, []).extend([*lines, f"{ahead} += {stride};"])
+
+
+def _in_groups(points: list[Point]) -> list[list[Point]]:
+    return [points[first : first + _INTERLEAVED] for first in range(0, len(points), _INTERLEAVED)]
 
 
 def _identity(fold: Fold) -> str:

@@ -41,7 +41,7 @@ def generate(program: Program, arguments: int) -> Source:
     out, names = Writer(), Names(program)
     out.line(f"#define LANES {program.lanes}")
     out.line('#include "vector.h"')
-    top = [buffer for buffer in names.buffers if not buffer.nest]
+    top = [buffer for buffer in names.buffers if not buffer.is_local]
     slots = {buffer: arguments + number for number, buffer in enumerate(top)}
     functions, scratch = [], 0
     for number, kernel in enumerate(program.kernels):
@@ -97,7 +97,7 @@ class _Kernel:
             types |= {base.slot: base.stored} if isinstance(base, Load) else {base: base.dtype}
         args: list[int] = []
         for key, dtype in types.items():
-            if isinstance(key, Buffer) and key.nest:
+            if isinstance(key, Buffer) and key.is_local:
                 where = f"(void *)(scratch + {self.scratch})"
                 self.scratch += -(-nbytes(self.program, key) // _ALIGNMENT) * _ALIGNMENT
             else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from satura.codegen import access
@@ -11,9 +11,10 @@ from satura.codegen.access import Access
 from satura.codegen.writer import Span, Writer, c_index, c_number
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
+from satura.ir.interned import postorder
 from satura.rewrite.values import CASTS, Apply, Literal, Load, Lookup, Position, Test, Value
 from satura.schedule.program import Memory, Program, Tiling, place
-from satura.schedule.terms import Buffer
+from satura.schedule.terms import SHARE, Buffer, Level
 
 # Where in its register tile a vector lies: the row, the first lane, and how many lanes are in use.
 Point = tuple[int, int, int]
@@ -64,6 +65,12 @@ class Scope:
             self.known[value, point] = self._emit(value, point)
         return self.known[value, point]
 
+    def together(self, values: Sequence[Value], points: Sequence[Point]) -> None:
+        """Compute each op at a few points before the next op, so that the processor can overlap their chains."""
+        for value in postorder(values, lambda x: x.operands if isinstance(x, Apply) else ()):
+            for point in points:
+                self.value(value, point)
+
     def active(self, point: Point) -> str | None:
         """The mask of the lanes in use, unless all are."""
         return None if point[2] == self.program.lanes else f"lt_i32(lane_i32(), splat_i32({point[2]}))"
@@ -81,14 +88,25 @@ class Scope:
     def access(self, memory: Memory, point: Point) -> Access:
         match memory:
             case Buffer(nest):
-                address = place(memory, self.program.layouts[memory], self.program.lanes)[0]
-                return Access(self.pointer(memory), memory.dtype, *self.locate(address, point, len(nest)))
+                address, length = place(memory, self.program.layouts[memory], self.program.lanes)
+                address, lane = self.locate(address, point, len(nest))
+                if memory.role == SHARE:
+                    address += self._turn(nest[0]) * length
+                return Access(self.pointer(memory), memory.dtype, address, lane)
             case Load(slot, address, size, stored):
                 bound = None if address.lo >= 0 and address.hi < size else size
                 return Access(self.pointer(slot), stored, *self.locate(address, point), bound=bound)
             case Lookup(base, offset):
                 varies = self.tiling.lanes in offset.axes
                 return replace(self.access(base, point), offset=self.value(offset, point), offset_varies=varies)
+
+    def _turn(self, level: Level) -> Index:
+        """The number of the current turn of the outermost loop."""
+        turn = const(0)
+        for axis, size in zip(level.band, level.sizes, strict=True):
+            if size < axis.size:
+                turn = turn * -(-axis.size // size) + self.spans[axis].offsets[0][1] // size
+        return turn
 
     def _emit(self, value: Value, point: Point) -> str:
         out, suffix = self.out, value.dtype.value

@@ -1,6 +1,7 @@
 """What the scalar functions cost, in vector instructions, and how much of them a form needs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from satura.rewrite.values import Apply, Horner, Part, Position, Prefix, Reduction, Running, Test, Value, volume, walk
 
@@ -10,6 +11,7 @@ _BY_LANE = "pow atan2 erfc tan asin acos atan sinh cosh asinh acosh atanh floord
 _INSTRUCTIONS |= dict.fromkeys(_BY_LANE.split(), 300)
 
 
+@lru_cache(maxsize=1 << 14)
 def instructions(value: Value) -> float:
     """For one vector of a value, or for one step of a fold, apart from its operands."""
     match value:

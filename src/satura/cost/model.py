@@ -7,15 +7,19 @@ from math import inf, prod
 import numpy as np
 
 from satura.cost.device import Device
-from satura.cost.traffic import missed, traffic
+from satura.cost.traffic import Flow, missed, traffic
 from satura.ir.index import Index
 from satura.rewrite.values import Load
-from satura.schedule.program import Block, For, Kernel, Program, Statement, nbytes
-from satura.schedule.terms import Nest, extent, turns
+from satura.schedule.program import Block, For, Kernel, Program, Statement, is_prefetched, nbytes
+from satura.schedule.terms import Buffer, Nest, extent, turns
 
 # What one more level of distance adds to the cycles that a byte takes, for one core: into L1, L2 and L3.
 _CYCLES_PER_BYTE = (1 / 32, 1 / 20, 1 / 7)
-_UNHIDDEN = 0.3  # the share of the shorter of arithmetic and movement that the longer does not hide
+# The share of that which arithmetic does not hide: if the hardware prefetches, and if the kernel does.
+_EXPOSED = (0.15, 0.4, 0.5)
+_EXPOSED_IF_PREFETCHED = (0.1, 0.1, 0.15)
+_RUN_CYCLES = (3, 14, 30)  # A new run of lines waits this long at each level before the prefetcher follows it.
+_WRITE_BACK = 1.5
 _TASK_CYCLES = 60
 _BARRIER_CYCLES = 2500
 _ROOMY_BYTES = 32 << 20
@@ -34,13 +38,23 @@ def predict(program: Program, cycles: dict[Block, float], device: Device, weight
     seconds = []
     for kernel in program.kernels:
         shares = dict(_active(kernel.body, 1.0))
-        total = 0.0
-        for block, moved in traffic(kernel, program, device, cold):
-            movement = sum(amount * rate for amount, rate in zip(moved, _CYCLES_PER_BYTE, strict=True))
-            total += shares[block] * (max(cycles[block], movement) + _UNHIDDEN * min(cycles[block], movement))
+        flows = traffic(kernel, program, device, cold)
+        total = sum(shares[block] * _overlapped(block, cycles[block], own, program) for block, own in flows)
         # What runs once costs nothing in a call. A little is charged, so that it is not slow for no reason.
         seconds.append(_elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (1e-4 if kernel.once else 1))
     return seconds
+
+
+def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program) -> float:
+    movement = exposed = 0.0
+    for memory, moved, run in flows:
+        prefetched = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
+        shares = _EXPOSED_IF_PREFETCHED if prefetched else _EXPOSED
+        for amount, rate, share, wait in zip(moved, _CYCLES_PER_BYTE, shares, _RUN_CYCLES, strict=True):
+            cycles = amount * rate * (_WRITE_BACK if memory is block.target else 1)
+            movement += cycles + amount / run * wait
+            exposed += cycles * share + amount / run * wait
+    return max(arithmetic + exposed, movement + 0.2 * arithmetic)
 
 
 def _elapsed(kernel: Kernel, cycles: float, device: Device) -> float:

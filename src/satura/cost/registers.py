@@ -13,7 +13,7 @@ from satura.rewrite.values import Apply, Load, Lookup, Part, Prefix, Value, volu
 from satura.schedule.program import Block, Memory, Tiling
 from satura.schedule.terms import cuts, extent, pieces, turns
 
-_LATENCY = 4  # cycles from one step of an accumulator to the next
+_LATENCY = 4.4  # cycles from one step of an accumulator to the next
 _TILE_CYCLES = 14  # to enter and leave the loops of a fold
 _HORIZONTAL_CYCLES = 5
 
@@ -30,7 +30,7 @@ class _Work(NamedTuple):
         ops = a[0] + a[1] * vectors + (a[2] + a[3] * vectors) * height
         loads = b[0] + b[1] * vectors + (b[2] + b[3] * vectors) * height
         # Two arithmetic and two load ports, four instructions a cycle, and never quite all at once.
-        return max(ops / 2, loads / 2, (ops + loads + 2) / 4) + loads / 25
+        return max(ops / 2, loads / 1.55, (ops + loads + 2) / 4) + loads / 40
 
 
 class _Shape(NamedTuple):
@@ -184,8 +184,8 @@ def _spans(lengths: Pieces, step: int, unit: int) -> list[tuple[int, int]]:
 def _candidates(shape: _Shape, device: Device) -> Iterator[tuple[int, int]]:
     longest, widest = shape.rows[0][0], -(-shape.lanes[0][0] // device.lanes)
     if not shape.steps:
-        short = sum(shape.edge.instructions) < 12
-        yield (device.lanes, 1) if shape.transposes else (1, min(widest, 2 if short else 1))
+        # Short expressions are unrolled to hide the loop, and long ones to overlap their chains.
+        yield from [(device.lanes, 1)] if shape.transposes else {(1, min(widest, vectors)) for vectors in (4, 2, 1)}
         return
     held = max(step.loads[1] for _, step in shape.steps)
     for vectors in (1, 2, 3, 4, 6, 8):
@@ -209,7 +209,7 @@ def _tiles(shape: _Shape, device: Device) -> list[tuple[float, int, int]]:
             for width, lane_tiles in _spans(shape.lanes, vectors * device.lanes, device.lanes):
                 cycles = sum(length * max(step.cycles(rows, width), _LATENCY) for length, step in shape.steps)
                 if not shape.horizontal:
-                    edge = shape.edge.cycles(rows, width) + (_TILE_CYCLES if shape.steps else 0.25)
+                    edge = shape.edge.cycles(rows, width) + (_TILE_CYCLES if shape.steps else 1)
                     cycles += shape.fold_tiles * edge
                 total += row_tiles * lane_tiles * cycles
             if shape.horizontal:

@@ -13,14 +13,23 @@ from satura.schedule.program import Block, Kernel, Layout, Memory, Program, Tili
 from satura.schedule.terms import Buffer, Nest, extent, shared_depth
 
 _LINE = 64
-_PAGE = 4096
-_RESTART = 96  # A new run of lines costs this many bytes' time before the prefetcher follows it.
+_PAGE = 4096  # Addresses this far apart share a set of the cache.
+_WAYS = 8
+_STREAM = 1024  # bytes that a block must cover before its order shows in how it meets the prefetcher
+
+
+class Flow(NamedTuple):
+    """What one block moves of one memory."""
+
+    memory: Memory
+    moved: list[float]  # bytes into L1, L2 and L3
+    run: float  # bytes that it touches in a row, which is as far as the hardware can prefetch
 
 
 class _Footprint(NamedTuple):
     size: float  # bytes, in whole lines
-    pressure: float  # the cache that it takes, given that strides of a power of two share sets
-    runs: float
+    pressure: float  # the cache that it takes, given that its stride may crowd it into a few sets
+    run: float
 
 
 class _Walk(NamedTuple):
@@ -38,8 +47,8 @@ def missed(size: float, capacity: float) -> float:
 
 def traffic(
     kernel: Kernel, program: Program, device: Device, cold: tuple[float, float]
-) -> Iterator[tuple[Block, list[float]]]:
-    """For each block, the bytes that come into L1, L2 and L3.
+) -> Iterator[tuple[Block, list[Flow]]]:
+    """Each block of a kernel, with its flows.
 
     `cold` is the share of ordinary tensors, and of frozen ones, that is not in L3 at the start.
     """
@@ -61,30 +70,28 @@ def traffic(
             totals[block.nest[:depth]] if depth >= 0 else sum(each[step].size for each in walk.footprints)
             for step, depth in enumerate(walk.depths)
         ]
-        moved = [0.0, 0.0, 0.0]
+        misses = [[missed(size, capacity) for size in sets] for capacity in device.caches]
+        flows = []
         for memory, footprints in zip(block.memories, walk.footprints, strict=True):
             earlier = touched.get(_key(memory))
             touched[_key(memory)] = block.nest
-            weight = 1.5 if memory is block.target else 1.0  # A line that is written also goes back.
-            for level, capacity in enumerate(device.caches):
-                amount = _reloaded(walk, footprints, sets, capacity, level > 0)
-                if earlier is not None:
-                    amount *= missed(totals[earlier[: shared_depth(earlier, block.nest)]], capacity)
-                elif level == 2:
-                    amount -= (1 - cold[memory.fixed]) * _charged(footprints[-1], True)
-                moved[level] += weight * amount
-        yield block, moved
+            moved = [_reloaded(walk, footprints, *each) for each in zip(misses, device.caches, strict=True)]
+            if earlier is None:
+                moved[-1] -= (1 - cold[memory.fixed]) * footprints[-1].size
+            else:
+                between = totals[earlier[: shared_depth(earlier, block.nest)]]
+                moved = [amount * missed(between, size) for amount, size in zip(moved, device.caches, strict=True)]
+            flows.append(Flow(memory, moved, next((x for x in footprints if x.size >= _STREAM), footprints[-1]).run))
+        yield block, flows
 
 
-def _charged(footprint: _Footprint, far: bool) -> float:
-    return footprint.size + (_RESTART * footprint.runs if far else 0)
-
-
-def _reloaded(walk: _Walk, footprints: list[_Footprint], sets: list[float], capacity: int, far: bool) -> float:
-    amount = _charged(footprints[0], far)
-    for trips, working, before, after in zip(walk.trips, sets, footprints, footprints[1:], strict=False):
-        miss = missed(max(working, before.pressure), capacity)
-        amount *= miss * trips + (1 - miss) * _charged(after, far) / _charged(before, far)
+def _reloaded(walk: _Walk, footprints: list[_Footprint], misses: list[float], capacity: int) -> float:
+    """A loop moves what its first turn moves, and in later turns whatever is new or was not kept."""
+    amount = footprints[0].size
+    for trips, miss, before, after in zip(walk.trips, misses, footprints, footprints[1:], strict=False):
+        if before.pressure > before.size:
+            miss = max(miss, missed(before.pressure, capacity))
+        amount *= miss * trips + (1 - miss) * after.size / before.size
     return amount
 
 
@@ -166,4 +173,8 @@ def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
             gap = gap or step * itemsize
             runs, reach = runs * length, step * length
     size = -(-run * itemsize // _LINE) * _LINE
-    return _Footprint(runs * size, runs * max(size, min(gap & -gap, _PAGE)), runs)
+    if runs <= _WAYS:
+        return _Footprint(runs * size, runs * size, size)
+    starts = {number * gap % _PAGE // _LINE for number in range(min(int(runs), 128))}
+    sets = {(start + line) % (_PAGE // _LINE) for start in starts for line in range(int(min(size, _PAGE)) // _LINE)}
+    return _Footprint(runs * size, runs * size * _PAGE / _LINE / len(sets), size)

@@ -59,6 +59,7 @@ class _Grouping:
         self.stored = self.cuts.required | self.cuts.optional
         self.users: dict[Node, set[Node]] = defaultdict(set)
         self.once: set[Node] = set()
+        self.contracting: set[Node] = set()
         for node in order:
             if node in self.stored:
                 self._settle(node)
@@ -68,8 +69,11 @@ class _Grouping:
 
     def regions(self) -> list[Region]:
         mergeable = self.cuts.optional - self.cuts.required
-        for node in sorted(mergeable, key=lambda node: (-node.size, self.position[node])):
-            self._merge_users(node)
+        largest_first = sorted(mergeable, key=lambda node: (-node.size, self.position[node]))
+        # A norm is made whole before a contraction on either side can claim a half of it.
+        for with_contractions in (False, True):
+            for node in largest_first:
+                self._merge_users(node, with_contractions)
         groups = sorted(self.rank, key=lambda group: (self.rank[group], max(map(self.position.__getitem__, group))))
         return [region for group in groups if (region := self._region(group)).outputs]
 
@@ -79,7 +83,7 @@ class _Grouping:
         while True:
             region, origins = self._cut_out(group, [node])
             try:
-                name_axes(region.body)
+                roots = name_axes(region.body)
                 break
             except RepeatedWorkError as error:
                 repeated = origins[error.args[0]]
@@ -90,6 +94,8 @@ class _Grouping:
             self.users[source].add(node)
         if region.fixed:
             self.once.add(node)
+        if _contractions(roots):
+            self.contracting.add(node)
 
     def _region(self, group: Group) -> Region:
         members = sorted(group, key=self.position.__getitem__)
@@ -128,13 +134,15 @@ class _Grouping:
                 closed.add(group)
         return closed
 
-    def _merge_users(self, node: Node) -> None:
+    def _merge_users(self, node: Node, with_contractions: bool) -> None:
         groups = {self.group[x] for x in (node, *self.users[node])}
         if not 1 < len(groups) <= MAX_CUTS:
             return
         groups = self._with_paths_between(groups)
         merged = frozenset[Node]().union(*groups)
-        if len(merged) > MAX_CUTS or not self._is_worth_it(node, groups, merged):
+        if len(merged) > MAX_CUTS or not (with_contractions or self.contracting.isdisjoint(merged)):
+            return
+        if not self._is_worth_it(node, groups, merged):
             return
         self.group.update(dict.fromkeys(merged, merged))
         self._raise_rank(merged, max(self.rank.pop(group) for group in groups))
@@ -158,16 +166,19 @@ class _Grouping:
         except RepeatedWorkError:
             return False
         named = values.walk(roots)
-        contractions = _contractions(named)
         reductions = sum(isinstance(value, values.Reduction) for value in named)
         if len(named) > MAX_VALUES or reductions > MAX_REDUCTIONS or len(bands(roots)) > MAX_BANDS:
             return False
-        if contractions <= max(_contractions(values.walk(name_axes(self._region(x).body))) for x in groups):
+        parts = [name_axes(self._region(group).body) for group in groups]
+        if _contractions(roots) <= max(map(_contractions, parts)):
             return True
-        # Joining contractions doubles the search. It pays only across a tensor that rivals what is left to move.
+        # Joining contractions doubles the search. It pays if they run over the same axes, or across a
+        # tensor that rivals what is left to move.
         smallest_output, largest_input = min(x.size for x in region.outputs), max(x.size for x in region.inputs)
-        return contractions <= MAX_CONTRACTIONS and across.size > max(smallest_output, largest_input // 8)
+        alike = len(bands(roots)) <= max(len(bands(part)) for part in parts)
+        pays = alike or across.size > max(smallest_output, largest_input // 8)
+        return pays and _contractions(roots) <= MAX_CONTRACTIONS
 
 
-def _contractions(named: Iterable[values.Value]) -> int:
-    return sum(map(values.is_contraction, named))
+def _contractions(roots: Iterable[values.Value]) -> int:
+    return sum(map(values.is_contraction, values.walk(roots)))

@@ -22,7 +22,9 @@ from satura.rewrite.values import (
 
 from satura.schedule.masks import needed
 from satura.schedule.program import Block, For, Kernel, Memory, Statement
-from satura.schedule.terms import Buffer, Compute, FinalLoop, FoldLoop, HornerLoop, Level, Loop, Nest, Term, Tile
+from satura.schedule.terms import SHARE, turns, Buffer, Compute, FinalLoop, FoldLoop, HornerLoop, Level, Loop, Nest, Term, Tile
+
+_MOST_SHARES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +84,11 @@ class _Lowering:
         while waits:
             ready = [job for job, needs in waits.items() if done.issuperset(needs)]
             group = _next_group(ready, [job for job in waits if job not in ready])
-            made = self.compute(nest, group[0]) if isinstance(group[0].tile, Compute) else self.loop(nest, group)
-            result.append(Kernel(tuple(made), _is_once(group[0])))
+            if isinstance(group[0].tile, Compute):
+                made = [self.compute(nest, group[0])]
+            else:
+                made = self.split(group) if not nest and _can_split(group) else [self.loop(nest, group)]
+            result += [Kernel(tuple(body), _is_once(group[0])) for body in made]
             for job in group:
                 del waits[job]
                 if isinstance(job.target, Buffer):
@@ -111,6 +116,17 @@ class _Lowering:
         if job.fn:
             expression = apply(job.fn, apply("mul", target, job.decay) if job.decay else target, expression)
         return [_block(nest, target, expression)]
+
+    def split(self, group: Sequence[_Job]) -> list[list[Statement]]:
+        """Fold loops at the top as two kernels: the turns run at once, and then their shares are folded in order."""
+        level = _level(group[0].tile)
+        apart, together = [], []
+        for job in group:
+            assert isinstance(job.tile, FoldLoop)
+            share = Buffer((level,), job.value, SHARE)
+            apart.append(_Job(Loop(level, job.tile.body), share, job.value))
+            together.append(_Job(FoldLoop(level, job.tile.fn, Compute(share)), job.target, share))
+        return [self.loop((), apart), self.loop((), together)]
 
     def loop(self, nest: Nest, group: Sequence[_Job]) -> list[Statement]:
         before: list[Statement] = []
@@ -160,6 +176,11 @@ def _next_group(ready: Sequence[_Job], waiting: Sequence[_Job]) -> list[_Job]:
     return [job for job in ready if _level(job.tile) is _level(first.tile) and _is_once(job) == _is_once(first)]
 
 
+def _can_split(group: Sequence[_Job]) -> bool:
+    folds = all(isinstance(job.tile, FoldLoop) for job in group)
+    return folds and not _is_once(group[0]) and turns((_level(group[0].tile),)) <= _MOST_SHARES
+
+
 def _is_once(job: _Job) -> bool:
     return isinstance(job.target, Buffer) and job.target.fixed
 
@@ -173,7 +194,7 @@ def _level(tile: Tile) -> Level:
 def _reads(tile: Tile) -> list[Buffer]:
     match tile:
         case Compute(expression):
-            return [value for value in walk([expression]) if isinstance(value, Buffer)]
+            return [value for value in walk([expression]) if isinstance(value, Buffer) and value.role != SHARE]
         case Loop(_, body) | FoldLoop(_, _, body):
             return _reads(body)
         case HornerLoop(_, running, body):

@@ -10,7 +10,7 @@ from math import prod
 from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
 from satura.rewrite.values import Load, Lookup, Part, Prefix, Value, walk
-from satura.schedule.terms import Buffer, Level, Nest, extent
+from satura.schedule.terms import SHARE, Buffer, Level, Nest, extent, turns
 
 Memory = Buffer | Load | Lookup
 
@@ -140,4 +140,10 @@ def place(buffer: Buffer, layout: Layout, lanes: int) -> tuple[Index, int]:
 
 
 def nbytes(program: Program, buffer: Buffer) -> int:
-    return place(buffer, program.layouts[buffer], program.lanes)[1] * buffer.dtype.itemsize
+    copies = turns(buffer.nest) if buffer.role == SHARE else 1
+    return copies * place(buffer, program.layouts[buffer], program.lanes)[1] * buffer.dtype.itemsize
+
+
+def is_prefetched(buffer: Buffer, program: Program) -> bool:
+    """Panels in far memory are read in a known order, so a fold fetches the next while it works on one."""
+    return not buffer.nest and program.layouts[buffer].panel > 0

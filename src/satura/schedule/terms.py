@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from math import prod
 
 from satura.ir.index import Var
@@ -21,17 +21,25 @@ class Level(Interned):
 
 Nest = tuple[Level, ...]
 
+# The role of a buffer that holds what one turn gives to a fold that is split among cores. Each turn has its own.
+SHARE = "share"
+
 
 class Buffer(Value):
     """The tile of `value` in `nest`, in memory. At the top that is the whole value."""
 
     nest: Nest
     value: Value
-    role: str  # Empty, but for the extra state of a running maximum.
+    role: str  # Empty, but for the extra state of a running maximum, and for a SHARE.
 
     def __post_init__(self) -> None:
         self.follow(self.value.dtype, own=self.value.axes)
         self.derive(fixed=self.value.fixed and not self.nest)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it belongs to one task, and ends with it."""
+        return bool(self.nest) and self.role != SHARE
 
 
 class Tile(Interned):
@@ -73,7 +81,7 @@ class Term:
     rules: tuple[str, ...]  # the rules that put its nodes in the e-graph
 
 
-@cache
+@lru_cache(maxsize=1 << 12)
 def pieces(size: int, cuts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
     """Each length that results from cutting `size` by each of `cuts` in turn, with its count. Longest first."""
     counts = {size: 1}
@@ -87,16 +95,19 @@ def pieces(size: int, cuts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
     return tuple(sorted(counts.items(), reverse=True))
 
 
+@lru_cache(maxsize=1 << 14)
 def cuts(nest: Nest, axis: Var) -> tuple[int, ...]:
     """The tile sizes of the loops over `axis`, outermost first."""
     return tuple(level.sizes[level.band.index(axis)] for level in nest if axis in level.band)
 
 
+@lru_cache(maxsize=1 << 14)
 def extent(nest: Nest, axis: Var) -> int:
     """The length of the longest tile of `axis`."""
     return min((axis.size, *cuts(nest, axis)))
 
 
+@lru_cache(maxsize=1 << 12)
 def turns(nest: Nest) -> int:
     """How often the body of a nest runs."""
     axes = {axis for level in nest for axis in level.band}

@@ -1,8 +1,9 @@
 """What a search varies: the preferences by which a term is extracted, and the parameters outside the e-graph."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 from satura.cost.arrange import Pins
 from satura.ir.index import Var
@@ -47,14 +48,19 @@ def tile(band: Band, positions: int) -> Tiles:
     return band, tuple(reversed(sizes))
 
 
+def from_memory(form: Form) -> list[Value]:
+    """The values that cost more to make again than to keep: those that are not of positions and numbers alone."""
+    found: dict[Value, None] = {}
+    for value in walk(form.roots):
+        if isinstance(value, Load | Lookup | Reduction) or any(x in found for x in value.operands):
+            found[value] = None
+    return list(found)
+
+
 @lru_cache(maxsize=256)
 def default_places(form: Form, lanes: frozenset[tuple[Band, Var]]) -> dict[Value, int]:
     """Inline a value unless that repeats work, and pack what a contraction reads as vectors many times."""
-    values = walk(form.roots)
-    computed = set[Value]()  # from memory, and not from positions alone
-    for value in values:
-        if isinstance(value, Load | Lookup) or not computed.isdisjoint(value.operands):
-            computed.add(value)
+    values, computed = walk(form.roots), set(from_memory(form))
     places: dict[Value, int] = {}
     # For each value, the stored values and folds whose loops it would be inlined in.
     homes: dict[Value, set[Value]] = {value: set() for value in values}
@@ -89,3 +95,20 @@ def _is_packed(load: Load, home: Value, lanes: dict[Band, Var]) -> bool:
     if load.address.stride(axis) != 1:
         return load.frozen or reuse > 1
     return axis in home.axes and (load.frozen or reuse >= 32)
+
+
+def simpler(choices: Choices) -> list[Callable[[Choices], Choices]]:
+    """Edits that each take back one preference."""
+
+    def without(field: str, key: Value | None) -> Callable[[Choices], Choices]:
+        def edit(old: Choices) -> Choices:
+            changes: Any = {field: {other: x for other, x in getattr(old, field).items() if other is not key}}
+            return replace(old, **changes)
+
+        return edit
+
+    def fewer_loops(owner: Value | None, dropped: Tiles) -> Callable[[Choices], Choices]:
+        return lambda old: replace(old, loops={**old.loops, owner: tuple(x for x in old.loops[owner] if x != dropped)})
+
+    edits = [without(field, key) for field in ("pins", "places") for key in getattr(choices, field)]
+    return edits + [fewer_loops(owner, loop) for owner, loops in choices.loops.items() for loop in loops]

@@ -1,8 +1,7 @@
 """The search that needs no device: an evolution of choices, ranked by the cost model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from math import inf
 from random import Random
 
 from satura.cost.arithmetic import least_work
@@ -17,7 +16,7 @@ from satura.rewrite.space import Space
 from satura.rewrite.values import Reduction, is_contraction, walk
 from satura.schedule.lower import lower
 from satura.schedule.program import Program
-from satura.search.choices import Choices
+from satura.search.choices import Choices, simpler
 from satura.search.extract import DeadEndError, extract
 from satura.search.moves import Moves
 
@@ -25,6 +24,7 @@ _FORMS_RANKED = 200
 _FORMS_SEARCHED = 4
 _WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is not searched.
 _FAMILIES = 6  # that are climbed from. Each later stage keeps the better half.
+_TIE = 1.0005
 _NEGLIGIBLE = 3e-6  # seconds
 
 
@@ -79,7 +79,7 @@ class Search:
             self.seen[key] = Candidate(
                 choices, program, term.rules, predict(program, cycles, self.device, self.weights)
             )
-        return self.seen[key]
+        return replace(self.seen[key], choices=choices)
 
     def neighbour(self, candidate: Candidate, pins: bool = False) -> Candidate | None:
         return self.evaluate(self.moves[candidate.choices.form].neighbour(candidate.choices, candidate.program, pins))
@@ -109,11 +109,20 @@ class Search:
                 if leader.seconds <= (1 + width / 4) * leaders[0].seconds:
                     self._climb(leader, 2 * effort // width)
             width //= 2
-        return self.leaders()[0]
+        return self._simplify(self.leaders()[0])
 
     def _climb(self, current: Candidate, steps: int) -> None:
         for _ in range(steps):
             found = self.neighbour(current)
             # Sideways steps cross the plateaus between one gain and the next.
-            if found and found.seconds <= current.seconds * 1.002 and found.seconds < inf:
+            if found and found.seconds <= current.seconds:
                 current = found
+        self._simplify(current)
+
+    def _simplify(self, current: Candidate) -> Candidate:
+        """Take back whatever came along with a gain and gained nothing itself."""
+        for edit in simpler(current.choices):
+            found = self.evaluate(edit(current.choices))
+            if found and found.seconds <= current.seconds * _TIE:
+                current = found
+        return current

@@ -7,12 +7,13 @@ from random import Random
 from satura.cost.arrange import pin_key
 from satura.cost.device import Device
 from satura.ir.index import Var
+from satura.ir.interned import postorder
 from satura.rewrite.bands import bands
 from satura.rewrite.forms import Form
 from satura.rewrite.values import (
     Band,
+    Final,
     Horner,
-    Literal,
     Load,
     Reduction,
     Running,
@@ -24,7 +25,7 @@ from satura.rewrite.values import (
     walk,
 )
 from satura.schedule.program import Program
-from satura.search.choices import INLINE, NEAR, Choices, Tiles, default_places, tile
+from satura.search.choices import INLINE, NEAR, Choices, Tiles, default_places, from_memory, tile
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 16384, 65536)
 _FOLD_SIZES = (64, 128, 256, 384)
@@ -38,32 +39,31 @@ class Moves:
         self.values = walk(form.roots)
         self.bands = bands(form.roots)
         self.contractions = [x for x in self.values if isinstance(x, Reduction | Horner) and is_contraction(x)]
-        self.movable = [x for x in self.values if not isinstance(x, Literal | Running | Write | Update)]
+        self.movable = [x for x in from_memory(form) if not isinstance(x, Running | Write | Update)]
         self.root_axes = frozenset[Var]().union(*(root.axes for root in form.roots if isinstance(root, Write)))
 
     def seed(self) -> Choices:
-        """A plausible program: one vector axis where it fits, and all fused or each contraction on its own."""
+        """A plausible program: one vector axis wherever it fits, all in one kernel or cut around contractions."""
         random = self.random
-        axes = [axis for fold in self.contractions for axis in self._lane_axes(fold)]
-        favourite = random.choice(axes) if axes else None
-        lanes = {
-            fold.band: favourite
-            if favourite in self._lane_axes(fold) and favourite
-            else random.choice(self._lane_axes(fold))
-            for fold in self.contractions
-        }
-        places: dict[Value, int] = {}
-        if random.random() < 0.5:
-            apart = [x for x in self.values if isinstance(x, Reduction) or self._feeds_contraction(x)]
-            places = {x: 0 for x in apart if random.random() < 0.7}
-        loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._outer_loops(self.root_axes)}
-        for value, place in (default_places(self.form, frozenset(lanes.items())) | places).items():
+        favourite = random.choice([axis for fold in self.contractions for axis in self._lane_axes(fold)] or [None])
+        lanes = {}
+        for fold in self.contractions:
+            axes = self._lane_axes(fold)
+            lanes[fold.band] = favourite if favourite and favourite in axes else random.choice(axes)
+        defaults = default_places(self.form, frozenset(lanes.items()))
+        eagerness = random.choice((0, 0, 0.5, 1))
+        places = {x: 0 for x in self._seams(defaults) if random.random() < eagerness}
+        loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._outer_loops(None)}
+        folding = random.choice((0, 0, 0.5, 1))
+        for value in self.values:
             if isinstance(value, Running):
                 loops[value] = (tile(value.band, random.choice(_FOLD_SIZES)),)
-                continue
-            loops[value] = self._outer_loops(value.axes) if place == 0 and not isinstance(value, Horner) else ()
-            if isinstance(value, Reduction) and value in self.contractions and random.random() < 0.4:
-                loops[value] += (tile(value.band, random.choice(_FOLD_SIZES)),)
+            elif not value.fixed:
+                loops[value] = self._outer_loops(value) if value in places else ()
+                if isinstance(value, Reduction) and value in self.contractions and random.random() < folding:
+                    loops[value] += (tile(value.band, random.choice(_FOLD_SIZES)),)
+            if isinstance(value, Reduction) and volume(value.band) > volume(value.axes) and random.random() < 0.15:
+                places[value], loops[value] = 0, (tile(value.band, self._size(volume(value.band))),)
         return Choices(self.form, loops, places, lanes)
 
     def neighbour(self, choices: Choices, program: Program, pins: bool = False) -> Choices:
@@ -74,9 +74,17 @@ class Moves:
         choices = self.random.choice(moves)(choices)
         return self.neighbour(choices, program, pins) if self.random.random() < 0.3 else choices
 
-    def _feeds_contraction(self, value: Value) -> bool:
-        factors = (x for fold in self.contractions for x in fold.x.operands)
-        return bool(value.operands) and value in factors
+    def _seams(self, defaults: dict[Value, int]) -> list[Value]:
+        """The stored values on either side of a contraction, where one kernel could end and the next begin."""
+
+        def sources(value: Value) -> list[Value]:
+            inlined = postorder([value], lambda x: x.operands if x is value or defaults[x] == INLINE else ())
+            return inlined[:-1]
+
+        stored = [x for x in self.movable if defaults[x] == NEAR and not isinstance(x, Horner | Final)]
+        before = {x for fold in self.contractions for x in sources(fold)}
+        after = {x for x in stored if any(y in self.contractions and defaults[y] == INLINE for y in sources(x))}
+        return [x for x in stored if x in before or x in after or x in self.contractions]
 
     def _lane_axes(self, fold: Reduction | Horner) -> list[Var]:
         """The innermost axes of each band: those of its results, and once its own."""
@@ -93,16 +101,16 @@ class Moves:
         tiles = self.device.cores * self.random.choice((1, 1, 2, 4, 8))
         return -(-length // (tiles * unit)) * unit
 
-    def _outer_loops(self, axes: frozenset[Var]) -> tuple[Tiles, ...]:
+    def _outer_loops(self, owner: Value | None) -> tuple[Tiles, ...]:
         """Batch axes one position at a time, and then tiles of one or two of the others."""
         random = self.random
-        own = [band for band in self.bands if band[0] in axes]
-        factors = [x for fold in self.contractions for x in fold.x.operands]
+        own = [band for band in self.bands if band[0] in (owner.axes if owner else self.root_axes)]
+        folds = [x for x in (walk([owner]) if owner else self.values) if isinstance(x, Reduction | Horner)]
+        factors = [x for fold in folds if fold in self.contractions for x in fold.x.operands]
         batch = [band for band in own if factors and all(band[0] in x.axes for x in factors)]
         others = [band for band in own if band not in batch]
         # Where a fold is shared along a band, opening that band first would repeat the fold.
-        folds = [x for x in self.values if isinstance(x, Reduction | Horner)]
-        others.sort(key=lambda band: random.random() - 0.7 * all(band[0] in x.axes for x in folds))
+        others.sort(key=lambda band: random.random() - 0.5 * all(band[0] in x.axes for x in folds))
         chosen = others[: random.choice((0, 1, 1, 1, 1, 2, 2) if batch else (1, 1, 2))]
         return (*(tile(band, 1) for band in batch), *(tile(band, self._size(volume(band))) for band in chosen))
 
@@ -110,7 +118,7 @@ class Moves:
         return replace(choices, loops={**choices.loops, owner: tuple(loops)})
 
     def _looped(self, choices: Choices) -> tuple[Value | None, list[Tiles]]:
-        owners = [owner for owner, loops in choices.loops.items() if loops and not (owner and owner.fixed)]
+        owners = [owner for owner, loops in choices.loops.items() if loops]
         owner = self.random.choice([*owners, None])
         return owner, list(choices.loops.get(owner, ()))
 
@@ -135,7 +143,7 @@ class Moves:
 
     def _open(self, choices: Choices) -> Choices:
         folds = [x for x in self.values if isinstance(x, Reduction)]
-        owner = self.random.choice([None, *folds, *(x for x, place in choices.places.items() if place == 0)])
+        owner = self.random.choice([None, *folds, *(x for x, place in choices.places.items() if place == 0 and not x.fixed)])
         if not (own := self._bands_of(owner)):
             return choices
         band, loops = self.random.choice(own), list(choices.loops.get(owner, ()))
@@ -154,7 +162,7 @@ class Moves:
         return self._with_loops(choices, owner, loops)
 
     def _reloop(self, choices: Choices) -> Choices:
-        return self._with_loops(choices, None, self._outer_loops(self.root_axes))
+        return self._with_loops(choices, None, self._outer_loops(None))
 
     def _place(self, choices: Choices) -> Choices:
         if not self.movable:
@@ -163,7 +171,7 @@ class Moves:
         place = self.random.choice((INLINE, INLINE, NEAR, NEAR, 0, 0, 1, 2, 3))
         moved = replace(choices, places={**choices.places, value: place})
         # A kernel of its own needs loops of its own to share among the cores.
-        return self._with_loops(moved, value, self._outer_loops(value.axes) if place == 0 else ())
+        return self._with_loops(moved, value, self._outer_loops(value) if place == 0 and not value.fixed else ())
 
     def _turn(self, choices: Choices) -> Choices:
         """Another vector axis for a contraction, with the packing that suits it."""
