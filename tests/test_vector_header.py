@@ -135,6 +135,11 @@ def test_values_that_must_be_exact(harness, fn, x, expected):
     assert harness.map(f"{fn}_f32", np.float32, np.float32(x)).tolist() == expected
 
 
+def test_the_short_exp_is_the_full_one_at_and_below_zero(harness):
+    x = np.float32([0, -0.0, -np.inf, np.nan, -1e30, -1e-40, *np.linspace(-110, 0, 20_000)])
+    assert_same(harness.map("exp_nonpositive_f32", np.float32, x), harness.map("exp_f32", np.float32, x), "exp")
+
+
 @pytest.mark.parametrize("fn", ["max", "min"])
 def test_extremes_with_a_constant_keep_nan(harness, fn):
     x = values(DType.float32)

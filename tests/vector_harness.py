@@ -61,6 +61,8 @@ def _register_functions(dtype):
     calls[f"select_{t}"] = (dtype, DType.bool, dtype, dtype)
     if dtype.is_float:
         calls[f"fma_{t}"] = (dtype,) * 4
+    if dtype is DType.float32:
+        calls["exp_nonpositive_f32"] = (dtype, dtype)
     for name, (result, *operands) in calls.items():
         call = f"{name}({', '.join(['{}'] * len(operands))})"
         if result.is_integer and result.itemsize < 4:  # Nor the wrapping.

@@ -9,7 +9,7 @@ from satura.codegen.writer import c_number
 from satura.ir.functions import identity
 from satura.ir.index import Var
 from satura.ir.nodes import constant
-from satura.rewrite.values import Apply, Band, Part, Prefix, walk
+from satura.rewrite.values import Apply, Band, Load, Part, Prefix, walk
 from satura.schedule.program import Block, is_prefetched
 from satura.schedule.terms import Buffer
 
@@ -25,8 +25,9 @@ Body = Callable[[Scope], None]
 Fold = Part | Prefix
 
 
-def emit_block(scope: Scope, block: Block) -> None:
-    _Block(block).loops(scope, scope.tiling.order)
+def emit_block(scope: Scope, block: Block, streams: Sequence[tuple[Load, int]]) -> None:
+    """`streams` are loads to prefetch along the way, each with a distance in elements."""
+    _Block(block, streams).loops(scope, scope.tiling.order)
 
 
 def _step(scope: Scope, axis: Var) -> int:
@@ -60,8 +61,8 @@ def _loop(scope: Scope, axis: Var, body: Body, unroll: int = 1) -> None:
 
 
 class _Block:
-    def __init__(self, block: Block) -> None:
-        self.block = block
+    def __init__(self, block: Block, streams: Sequence[tuple[Load, int]]) -> None:
+        self.block, self.streams = block, streams
         self.prefetches: dict[Band, list[str]] = {}
 
     def loops(self, scope: Scope, axes: Sequence[Var]) -> None:
@@ -78,6 +79,10 @@ class _Block:
 
     def tile(self, scope: Scope) -> None:
         block = self.block
+        for load, distance in self.streams:
+            for first in range(0, scope.width, _LINE // load.stored.itemsize):
+                start = scope.access(load, (0, first, 1))
+                scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {distance});")
         for band in dict.fromkeys(fold.band for fold in block.folds):
             self.fold(scope, band, [fold for fold in block.folds if fold.band == band])
         if not isinstance(block.expression, Prefix):
@@ -111,6 +116,8 @@ class _Block:
                 for point in inner.points():
                     for fold in folds:
                         self.accumulate(inner, fold, point, sums[fold, point[0], point[1]], across)
+                if scope.height > 1:
+                    out.line("END_OF_STEP;")
                 return
 
             def body(deeper: Scope) -> None:
@@ -175,7 +182,7 @@ class _Block:
             else:
                 start, stride = scope.access(memory, (0, 0, 1)), row
                 scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {_STREAM_AHEAD};")
-            lines = [f"__builtin_prefetch((void *)({ahead} + {at}), 0, 2);" for at in range(0, stride, _LINE)]
+            lines = [f"PREFETCH((char *){ahead}, {at});" for at in range(0, stride, _LINE)]
             self.prefetches.setdefault(band, []).extend([*lines, f"{ahead} += {stride};"])
 
 

@@ -8,6 +8,7 @@ from math import prod
 from satura.codegen.blocks import emit_block
 from satura.codegen.expressions import Scope
 from satura.codegen.writer import Span, Writer, c_index
+from satura.cost.prefetch import streams
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var
 from satura.rewrite.values import Load, Lookup
@@ -120,7 +121,7 @@ class _Kernel:
             if isinstance(statement, For):
                 self.loop(statement, dict(spans))
             else:
-                self.block(statement, spans)
+                self.block(statement, spans, streams(body, self.program).get(statement, ()))
 
     def loop(self, loop: For, spans: dict[Var, Span]) -> None:
         with ExitStack() as braces:
@@ -134,11 +135,11 @@ class _Kernel:
                 braces.enter_context(self.out.braces(f"if ({tests})"))
             self.body(loop.body, spans)
 
-    def block(self, block: Block, spans: dict[Var, Span]) -> None:
+    def block(self, block: Block, spans: dict[Var, Span], ahead: Sequence[tuple[Load, int]]) -> None:
         whole = {axis: Span.whole(axis) for axis in (*block.axes, *block.fold_axes)}
         self.out.line(f"// {describe_block(block, self.names)}")
         with self.out.braces():
-            emit_block(Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block)
+            emit_block(Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block, ahead)
 
 
 def _largest(index: Index, spans: dict[Var, Span]) -> str:

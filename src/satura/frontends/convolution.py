@@ -7,11 +7,11 @@ from functools import reduce
 
 from satura.errors import ShapeError
 from satura.frontends import pointwise as pw
-from satura.frontends import reductions, views
+from satura.frontends import indexing, reductions, views
 from satura.frontends.linalg import contract
 from satura.frontends.pointwise import widening
 from satura.ir.functions import identity
-from satura.ir.nodes import Iota, Node, Shape
+from satura.ir.nodes import Iota, Node, Shape, constant
 
 
 @dataclass(frozen=True)
@@ -106,38 +106,60 @@ def conv_transpose(
     )
     if min(lengths) < 1:
         raise ShapeError(f"a transposed convolution of shape {x.shape} would have sizes {lengths}")
-    for dim, w in enumerate(along, 2):
-        weight = _dilate(weight, dim, w.dilation) if w.stride > 1 else weight
-    along = [Window(w.span, w.stride, w.padding) if w.stride > 1 else w for w in along]
-    result = _polyphase(x, weight, along, lengths, groups)
+    even = all(w.stride == 1 or (w.dilation == 1 and w.size % w.stride == 0) for w in along)
+    result = (_polyphase if even else _phase_by_phase)(x, weight, along, lengths, groups)
     for dim, length in enumerate(lengths, 2):
         result = views.take_range(result, dim, range(length))
     return _biased(result, bias)
 
 
-def _dilate(x: Node, dim: int, step: int) -> Node:
-    """`step - 1` zeros between neighbours."""
-    shape = views.resized(x.shape, dim, (x.shape[dim] - 1) * step + 1)
-    index = views.positions(shape)
-    gap, index[dim] = index[dim] % step, index[dim] // step
-    return views.view(x, shape, index, [-gap])
+def _phase_by_phase(x: Node, weight: Node, along: Sequence[Window], lengths: Shape, groups: int) -> Node:
+    """Where outputs differ in their number of taps: one contraction for each `y % stride`, interleaved."""
+    counts = [-(-length // w.stride) for length, w in zip(lengths, along, strict=True)]
+
+    def phase(remainders: list[int]) -> Node:
+        dim = len(remainders)
+        if dim < len(along):
+            parts = [phase([*remainders, r]) for r in range(along[dim].stride)]
+            whole = views.resized(parts[0].shape, dim + 2, counts[dim] * len(parts))
+            return views.reshape(indexing.stack(parts, dim + 3), whole)
+        taps, plain = weight, []
+        for dim, (r, w) in enumerate(zip(remainders, along, strict=True), 2):
+            common = math.gcd(w.stride, w.dilation)
+            first = next((t for t in range(w.size) if (r + w.padding - t * w.dilation) % w.stride == 0), None)
+            if first is None:
+                return constant(0, x.dtype, (x.shape[0], weight.shape[1] * groups, *counts))
+            taps = views.take_range(taps, dim, range(first, w.size, w.stride // common))
+            shift = (r + w.padding - first * w.dilation) // w.stride
+            plain.append((taps.shape[dim], 1, shift, w.dilation // common))
+        return _gathered(x, taps, counts, plain, groups)
+
+    return phase([])
 
 
 def _polyphase(x: Node, weight: Node, along: Sequence[Window], lengths: Shape, groups: int) -> Node:
-    """With `y + padding = stride * q + r`, output `y` is the sum over `t` of `x[q - t] * weight[r + stride * t]`."""
-    rank, channels, outputs = len(along), weight.shape[0] // groups, weight.shape[1]
+    """Where all outputs have as many taps: one contraction, over lengths that are whole strides."""
     whole = [-(-length // w.stride) * w.stride for length, w in zip(lengths, along, strict=True)]
-    taps = [-(-w.size // w.stride) for w in along]
-    shape = (x.shape[0], outputs * groups, *whole, channels, *taps)
+    return _gathered(x, weight, whole, [(w.size // w.stride, w.stride, w.padding, w.dilation) for w in along], groups)
+
+
+def _gathered(
+    x: Node, weight: Node, lengths: Sequence[int], along: Sequence[tuple[int, int, int, int]], groups: int
+) -> Node:
+    """With `y + shift = stride * q + r`, output `y` is the sum over `t` of `x[q - step * t] * weight[r + stride * t]`.
+
+    `along` gives, for each dim, the number of taps, the stride, the shift and the step.
+    """
+    rank, channels, outputs = len(along), weight.shape[0] // groups, weight.shape[1]
+    shape = (x.shape[0], outputs * groups, *lengths, channels, *(taps for taps, *_ in along))
     batch, output, *rest = views.positions(shape)
     channel = output // max(outputs, 1) * channels + rest[rank]
     sliding = list(zip(rest[:rank], rest[rank + 1 :], along, strict=True))
-    read = [(y + w.padding) // w.stride - t * w.dilation for y, t, w in sliding]
-    tap = [(y + w.padding) % w.stride + t * w.stride for y, t, w in sliding]
+    read = [(y + shift) // stride - t * step for y, t, (_, stride, shift, step) in sliding]
+    tap = [(y + shift) % stride + t * stride for y, t, (_, stride, shift, _) in sliding]
     widths = [(max(-at.lo, 0), max(at.hi + 1 - size, 0)) for at, size in zip(read, x.shape[2:], strict=True)]
     read = [at + before for at, (before, _) in zip(read, widths, strict=True)]
     x = views.view(views.pad(x, widths), shape, [batch, channel, *read])
-    weight = views.pad(weight, [(0, -w.size % w.stride) for w in along])
     return contract(x, views.view(weight, shape, [channel, output % max(outputs, 1), *tap]), rank + 1)
 
 

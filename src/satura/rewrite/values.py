@@ -90,7 +90,7 @@ class Apply(Value):
     """A scalar function: one of the IR's table, "select", a cast named by its type, or a check.
 
     `below(x, n)` is `x` if it is in `0..n-1`, and `nonzero(x)` is `x` if it is not zero. Otherwise
-    they raise, and give a harmless number until the kernel ends.
+    they raise, and give a harmless number until the kernel ends. `exp_nonpositive` is `exp`.
     """
 
     fn: str
@@ -227,6 +227,15 @@ def with_operands(value: Value, operands: tuple[Value, ...]) -> Value:
     kind, fields = value.__reduce__()
     rebuilt: Value = kind(*fields[: len(fields) - len(operands)], *operands)
     return rebuilt
+
+
+def with_known_range(value: Value) -> Value:
+    """A cheaper function with the same results, if its operand is a value less its own maximum."""
+    match value:
+        case Apply("exp", (Apply("sub", (x, Reduction("max", _, y) | Running(_, y) | Final(_, Running(_, y)))),)):
+            if x is y and value.dtype is DType.float32:
+                return Apply("exp_nonpositive", value.operands)
+    return value
 
 
 def is_contraction(value: Value) -> bool:

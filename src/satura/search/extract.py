@@ -16,6 +16,7 @@ from satura.rewrite.values import (
     Running,
     Update,
     Value,
+    with_known_range,
     with_operands,
 )
 from satura.schedule.terms import (
@@ -139,7 +140,7 @@ class _Extraction:
         if isinstance(value, Reduction | Part | Prefix | Running):
             registers = _Registers(registers.owner, folds=False)
         operands = tuple(self.use(at, x, registers) for x in value.operands)
-        return with_operands(part_of(value) if isinstance(value, Reduction) else value, operands)
+        return with_operands(part_of(value) if isinstance(value, Reduction) else with_known_range(value), operands)
 
     def use(self, at: _At, value: Value, registers: _Registers) -> Value:
         """A node of `(Use nest value)`."""

@@ -1,5 +1,8 @@
 """The search that needs no device: an evolution of choices, ranked by the cost model."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from random import Random
@@ -26,6 +29,18 @@ _WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is n
 _FAMILIES = 6  # that are climbed from. Each later stage keeps the better half.
 _TIE = 1.0005
 _NEGLIGIBLE = 3e-6  # seconds
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A search makes many small objects and no cycles. Collecting meanwhile would rescan the user's whole model."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +106,7 @@ class Search:
             best.setdefault(candidate.family, candidate)
         return list(best.values())
 
+    @_without_collection()
     def run(self) -> Candidate:
         """Draw starting points, then climb from the best of several families, and from fewer as it goes on."""
         values = walk(self.space.roots)

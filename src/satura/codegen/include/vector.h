@@ -14,6 +14,11 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 16")
 
+// The address may be past the end of its array, so it is never formed as a pointer into it.
+#define PREFETCH(pointer, at) __builtin_prefetch((void *)((uintptr_t)(pointer) + (at) * sizeof(*(pointer))), 0, 2)
+// Keeps the compiler from carrying loads over to the next step of a fold, in registers that the sums need.
+#define END_OF_STEP __asm__ volatile("" ::: "memory")
+
 #ifdef __has_builtin
 #define HAS_BUILTIN(name) __has_builtin(name)
 #else

@@ -19,12 +19,13 @@ LIBM_BINARY(pow) LIBM_BINARY(atan2)
 #define HALF_ROOT_PI 0.886226925f
 #define INFINITY_32 __builtin_inff()
 
-INLINE vf32 horner(vf32 x, const float *coefficients, int count) {
-    vf32 sum = splat_f32(coefficients[count - 1]);
-    UNROLL for (int i = count - 2; i >= 0; i--) sum = fma_f32(sum, x, splat_f32(coefficients[i]));
+INLINE vf32 horner(vf32 x, const float *coefficients, int count, float scale) {
+    vf32 sum = splat_f32(scale * coefficients[count - 1]);
+    UNROLL for (int i = count - 2; i >= 0; i--) sum = fma_f32(sum, x, splat_f32(scale * coefficients[i]));
     return sum;
 }
-#define POLYNOMIAL(table, x) horner(x, table, sizeof table / sizeof(float))
+#define SCALED_POLYNOMIAL(scale, table, x) horner(x, table, sizeof table / sizeof(float), scale)
+#define POLYNOMIAL(table, x) SCALED_POLYNOMIAL(1, table, x)
 
 // x + k * factor
 INLINE vf32 add_multiple(vf32 x, vf32 k, float factor) { return fma_f32(k, splat_f32(factor), x); }
@@ -55,6 +56,18 @@ INLINE vf32 exp_f32(vf32 x) {
 #endif
     const vf32 first = (vf32)((vu32)as_exponent(rounded) - (vu32)second);
     return near_one * first * second;
+#endif
+}
+
+// The same result in fewer steps, for x at most 0 or NaN. The second factor is a constant, and goes into the polynomial.
+INLINE vf32 exp_nonpositive_f32(vf32 x) {
+#if ON_AVX512
+    return exp_f32(x);
+#else
+    const vf32 bounded = at_least_f32(x, splat_f32(-104.5f));
+    const vf32 rounded = add_multiple(splat_f32(ROUNDER + 151), bounded, LOG2_E);
+    const vf32 r = subtract_ln2s(bounded, rounded - (ROUNDER + 151));
+    return fma_f32(SCALED_POLYNOMIAL(0x1p-24f, TABLE_EXP, r), r, splat_f32(0x1p-24f)) * as_exponent(rounded);
 #endif
 }
 
