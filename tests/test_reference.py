@@ -44,7 +44,8 @@ def run(build, *arrays):
     verify(graph)
     [result] = evaluate(graph, arrays)
     assert (result.shape, result.dtype) == (node.shape, node.dtype.numpy)
-    assert result.flags.c_contiguous and result.flags.writeable
+    assert result.flags.c_contiguous
+    assert result.flags.writeable
     rng = np.random.default_rng(0)
     positions = [rng.integers(0, max(size, 1), min(size, 3)) for size in node.shape]
     got, want = sample(node, arrays, positions), result[np.ix_(*positions)]

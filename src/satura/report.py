@@ -18,7 +18,7 @@ def report(plan: Plan, device: Device, regions: Sequence[Region], outcomes: Mapp
     predicted = sum(x.uses * x.best.seconds for x in outcomes.values())
     lines = [
         f"{device.name}: {device.cores} cores, {device.lanes} lanes, {device.registers} registers, caches {caches}",
-        f"{_count(len(regions), 'region')}, {len(outcomes)} distinct; {_count(calls, 'kernel')} in a call; "
+        f"{_count(len(regions), 'region')}, {len(outcomes)} distinct; {_count(calls, 'kernel')} in a call",
         f"arena {_bytes(plan.arena)}; predicted {_seconds(predicted)}",
     ]
     for number, outcome in enumerate(outcomes.values(), 1):

@@ -139,7 +139,9 @@ class _Kernel:
         whole = {axis: Span.whole(axis) for axis in (*block.axes, *block.fold_axes)}
         self.out.line(f"// {describe_block(block, self.names)}")
         with self.out.braces():
-            emit_block(Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block, ahead)
+            emit_block(
+                Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block, ahead
+            )
 
 
 def _largest(index: Index, spans: dict[Var, Span]) -> str:

@@ -6,7 +6,17 @@ from functools import lru_cache
 from satura.rewrite.values import Apply, Horner, Part, Position, Prefix, Reduction, Running, Test, Value, volume, walk
 
 _INSTRUCTIONS = {"max": 3, "min": 3, "select": 1, "div": 7, "recip": 7, "sqrt": 9, "below": 6, "nonzero": 6}
-_INSTRUCTIONS |= {"exp": 17, "exp_nonpositive": 13, "tanh": 20, "erf": 22, "log": 22, "expm1": 22, "log1p": 26, "sin": 26, "cos": 26}
+_INSTRUCTIONS |= {
+    "exp": 17,
+    "exp_nonpositive": 13,
+    "tanh": 20,
+    "erf": 22,
+    "log": 22,
+    "expm1": 22,
+    "log1p": 26,
+    "sin": 26,
+    "cos": 26,
+}
 _BY_LANE = "pow atan2 erfc tan asin acos atan sinh cosh asinh acosh atanh floordiv mod fmod truncdiv"
 _INSTRUCTIONS |= dict.fromkeys(_BY_LANE.split(), 300)
 

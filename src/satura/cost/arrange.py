@@ -30,7 +30,7 @@ def arrange(
     for block in sorted(dict.fromkeys(every), key=_precedence):
         pinned, skip = pins.get(pin_key(block), (None, 0))
         band = _contracted(block)
-        inner = tuple(layouts[x].order[-1] if x in layouts else None for x in block.memories)  # type: ignore[index]
+        inner = tuple(layouts[x].order[-1] if x in layouts else None for x in block.memories)
         options = tilings(block, inner, lanes.get(band) if band else pinned, device)
         cycles[block], tiling = options[min(skip, len(options) - 1)]
         chosen[block] = tiling

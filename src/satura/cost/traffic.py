@@ -88,9 +88,8 @@ def traffic(
 def _reloaded(walk: _Walk, footprints: list[_Footprint], misses: list[float], capacity: int) -> float:
     """A loop moves what its first turn moves, and in later turns whatever is new or was not kept."""
     amount = footprints[0].size
-    for trips, miss, before, after in zip(walk.trips, misses, footprints, footprints[1:], strict=False):
-        if before.pressure > before.size:
-            miss = max(miss, missed(before.pressure, capacity))
+    for trips, usual, before, after in zip(walk.trips, misses, footprints, footprints[1:], strict=False):
+        miss = max(usual, missed(before.pressure, capacity)) if before.pressure > before.size else usual
         amount *= miss * trips + (1 - miss) * after.size / before.size
     return amount
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from satura.errors import ShapeError
-from satura.frontends import pointwise as pw
 from satura.frontends import indexing, reductions, views
+from satura.frontends import pointwise as pw
 from satura.frontends.linalg import contract
 from satura.frontends.pointwise import widening
 from satura.ir.functions import identity

@@ -27,7 +27,7 @@ class DType(Enum):
 
     def __init__(self, _: str) -> None:
         self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes if self.name == "bfloat16" else np, self.name))
-        self.itemsize = self.numpy.itemsize
+        self.itemsize: int = self.numpy.itemsize
         self.is_float = "float" in self.name
         self.is_integer = "int" in self.name
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -14,7 +14,7 @@ _instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 class _Interning(type):
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
-        dataclass(frozen=True, eq=False, repr=False)(cls)
+        dataclass(frozen=True, eq=False, repr=False)(cast(type, cls))
 
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
@@ -28,7 +28,8 @@ class Interned(metaclass=_Interning):
     """A frozen dataclass with one instance for each tuple of fields. Pass every field, by position."""
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
+        names: tuple[str, ...] = self.__match_args__
+        return type(self), tuple(getattr(self, name) for name in names)
 
     def derive(self, **attributes: Any) -> None:
         """Record what follows from the fields. Done on construction, it needs no recursion."""

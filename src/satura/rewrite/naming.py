@@ -70,7 +70,7 @@ class _Naming:
             asked[output].append(tuple(axis.index for axis in start))
             if isinstance(output, nodes.Scan):
                 self.axes.pinned.add(start[output.dim])
-        for node in sorted(reversed(order), key=lambda node: -rank[node]):
+        for node in reversed(sorted(order, key=rank.__getitem__)):
             kept: list[At] = []
             for at in asked[node] if rank[node] else ():
                 if not any(self.axes.unify(other, at) for other in kept):

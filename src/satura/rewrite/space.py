@@ -80,6 +80,7 @@ class Space:
                 scanned = isinstance(value, Prefix) and value.band == self._bands[inner]
                 return not scanned and not isinstance(value, Running)
             case ("FoldLoop", Reduction() | Part()) | ("HornerLoop", Horner()):
+                assert isinstance(value, Reduction | Part | Horner)
                 return _same([fields[2]], [self._class("Make", inner, part_of(value), form)])
             case "FinalLoop", Final(_, running):
                 return _same([fields[1]], [self._class("Held", inner, running, form)])

@@ -19,10 +19,22 @@ from satura.rewrite.values import (
     literal,
     walk,
 )
-
 from satura.schedule.masks import needed
 from satura.schedule.program import Block, For, Kernel, Memory, Statement
-from satura.schedule.terms import SHARE, turns, Buffer, Compute, FinalLoop, FoldLoop, HornerLoop, Level, Loop, Nest, Term, Tile
+from satura.schedule.terms import (
+    SHARE,
+    Buffer,
+    Compute,
+    FinalLoop,
+    FoldLoop,
+    HornerLoop,
+    Level,
+    Loop,
+    Nest,
+    Term,
+    Tile,
+    turns,
+)
 
 _MOST_SHARES = 256
 

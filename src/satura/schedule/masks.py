@@ -60,7 +60,7 @@ class _Assuming:
                 return -inf
             case "sub", x, _ if x == -inf and isinstance(value.operands[1], Running):
                 return -inf
-            case "mul" | "div", x, y if x == -inf and y is not None and 0 < y < inf:
+            case "mul" | "div", x, y if x == -inf and isinstance(y, float) and 0 < y < inf:
                 return -inf
             case "mul", _, _ if 0 in masked:
                 return 0

@@ -67,7 +67,7 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]]) -> dict[Value
     for value in reversed(values):
         near = 0 if value.fixed else NEAR
         if isinstance(value, Write | Update):
-            own = {value}
+            own: set[Value] = {value}
         elif isinstance(value, Load):
             places[value] = near if any(_is_packed(value, home, dict(lanes)) for home in homes[value]) else INLINE
             continue

@@ -67,8 +67,8 @@ class Moves:
         return Choices(self.form, loops, places, lanes)
 
     def neighbour(self, choices: Choices, program: Program, pins: bool = False) -> Choices:
-        moves: list[Callable[[Choices], Choices]] = [self._resize] * 4 + [self._open, self._place] * 2
-        moves += [self._close, self._swap, self._reloop]
+        moves: list[Callable[[Choices], Choices]] = [self._close, self._swap, self._reloop]
+        moves += [self._resize] * 4 + [self._open, self._place] * 2
         moves += [self._turn] * bool(self.contractions)
         moves += [lambda choices: self._pin(choices, program)] * (4 if pins else 1)
         choices = self.random.choice(moves)(choices)
@@ -143,7 +143,9 @@ class Moves:
 
     def _open(self, choices: Choices) -> Choices:
         folds = [x for x in self.values if isinstance(x, Reduction)]
-        owner = self.random.choice([None, *folds, *(x for x, place in choices.places.items() if place == 0 and not x.fixed)])
+        owner = self.random.choice(
+            [None, *folds, *(x for x, place in choices.places.items() if place == 0 and not x.fixed)]
+        )
         if not (own := self._bands_of(owner)):
             return choices
         band, loops = self.random.choice(own), list(choices.loops.get(owner, ()))
