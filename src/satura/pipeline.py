@@ -17,8 +17,9 @@ from satura.rewrite.regions import Region, partition
 from satura.runtime.executable import Executable
 from satura.runtime.plan import Plan, compile_program, link
 from satura.runtime.toolchain import require_compiler
-from satura.search.measured import Outcome, improve
+from satura.search.measured import improve
 from satura.search.modelled import Search
+from satura.search.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,12 @@ def compile_graph(graph: Graph, options: Options) -> CompiledGraph:
             search = Search(body, device, weights)
             best = search.run()
             pending.append((search, best, pool.submit(compile_program, best.program, len(body.inputs + body.outputs))))
-        outcomes = {x.region: Outcome(x, best, binary.result(), uses[x.region]) for x, best, binary in pending}
+        searches = {
+            search: Outcome(best, binary.result(), uses[search.region], search.space.growth, len(search.seen))
+            for search, best, binary in pending
+        }
     if options.budget:
-        improve(list(outcomes.values()), options.budget)
+        improve(searches, options.budget)
+    outcomes = {search.region: outcome for search, outcome in searches.items()}
     plan = link(graph.inputs, outputs, [(region, outcomes[region.body].binary) for region in regions])
     return CompiledGraph(plan, device, regions, outcomes)

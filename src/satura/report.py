@@ -9,7 +9,7 @@ from satura.rewrite.bands import bands
 from satura.rewrite.regions import Region
 from satura.runtime.plan import Plan
 from satura.schedule.printing import Names, describe_kernel
-from satura.search.measured import Outcome
+from satura.search.outcome import Outcome
 
 
 def report(plan: Plan, device: Device, regions: Sequence[Region], outcomes: Mapping[Graph, Outcome]) -> str:
@@ -21,25 +21,24 @@ def report(plan: Plan, device: Device, regions: Sequence[Region], outcomes: Mapp
         f"{_count(len(regions), 'region')}, {len(outcomes)} distinct; {_count(calls, 'kernel')} in a call",
         f"arena {_bytes(plan.arena)}; predicted {_seconds(predicted)}",
     ]
-    for number, outcome in enumerate(outcomes.values(), 1):
-        lines += ["", *describe_region(number, outcome)]
+    for number, (body, outcome) in enumerate(outcomes.items(), 1):
+        lines += ["", *_describe_region(number, body, outcome)]
     return "\n".join(lines)
 
 
-def describe_region(number: int, outcome: Outcome) -> Iterator[str]:
-    search, best = outcome.search, outcome.best
-    body, names = search.region, Names(best.program)
+def _describe_region(number: int, body: Graph, outcome: Outcome) -> Iterator[str]:
+    best, names = outcome.best, Names(outcome.best.program)
     runs = f"runs {_count(outcome.uses, 'time')} in a call" if outcome.uses else "runs once, on constants"
     yield f"region {number} ({runs})"
     yield f"  reads:    {_tensors(body.inputs, 0) or 'nothing'}"
     yield f"  writes:   {_tensors(body.outputs, len(body.inputs))}"
-    axes = sorted((axis for band in bands(search.space.roots) for axis in band), key=repr)
+    axes = sorted((axis for band in bands(best.choices.form.roots) for axis in band), key=repr)
     yield f"  axes:     {', '.join(f'{axis} < {axis.size}' for axis in axes) or 'none'}"
-    yield f"  e-graph:  {search.space.growth}"
+    yield f"  e-graph:  {outcome.growth}"
     yield f"  algebra:  {', '.join(best.choices.form.rules) or 'as written'}"
     yield f"  loops:    {', '.join(rule for rule in best.rules if not rule.startswith('apply'))}"
     dropped = "".join(f", {count} {why}" for why, count in Counter(outcome.dropped).items())
-    yield f"  search:   {_count(len(search.seen), 'program')} ranked, {outcome.timed} timed{dropped}"
+    yield f"  search:   {_count(outcome.ranked, 'program')} ranked, {outcome.timed} timed{dropped}"
     measured = "not measured" if outcome.seconds is None else f"measured {_seconds(outcome.seconds)}"
     yield f"  time:     predicted {_seconds(best.seconds)}, {measured}"
     for at, (kernel, seconds) in enumerate(zip(best.program.kernels, best.kernel_seconds, strict=True)):

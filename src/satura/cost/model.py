@@ -22,6 +22,7 @@ _RUN_CYCLES = (3, 14, 30)  # A new run of lines waits this long at each level be
 _WRITE_BACK = 1.5
 _TASK_CYCLES = 60
 _BARRIER_CYCLES = 2500
+_HAND_OVER = 0.01  # for each further kernel, whose results cross from core to core and wait for the slowest
 _ROOMY_BYTES = 32 << 20
 
 
@@ -42,7 +43,8 @@ def predict(program: Program, cycles: dict[Block, float], device: Device, weight
         total = sum(shares[block] * _overlapped(block, cycles[block], own, program) for block, own in flows)
         # What runs once costs nothing in a call. A little is charged, so that it is not slow for no reason.
         seconds.append(_elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (1e-4 if kernel.once else 1))
-    return seconds
+    kernels = sum(not kernel.once for kernel in program.kernels)
+    return [each * (1 + _HAND_OVER * (kernels - 1)) for each in seconds]
 
 
 def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program) -> float:

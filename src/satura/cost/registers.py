@@ -16,6 +16,7 @@ from satura.schedule.terms import cuts, extent, pieces, turns
 _LATENCY = 4.4  # cycles from one step of an accumulator to the next
 _TILE_CYCLES = 14  # to enter and leave the loops of a fold
 _HORIZONTAL_CYCLES = 5
+_LONGEST_UNROLLED = 200  # instructions. More would only keep the C compiler busy.
 
 Counts = tuple[float, float, float, float]  # for values along neither axis, the lanes, the rows, and both
 Pieces = tuple[tuple[int, int], ...]
@@ -185,7 +186,8 @@ def _candidates(shape: _Shape, device: Device) -> Iterator[tuple[int, int]]:
     longest, widest = shape.rows[0][0], -(-shape.lanes[0][0] // device.lanes)
     if not shape.steps:
         # Short expressions are unrolled to hide the loop, and long ones to overlap their chains.
-        yield from [(device.lanes, 1)] if shape.transposes else {(1, min(widest, vectors)) for vectors in (4, 2, 1)}
+        most = min(widest, 4 if sum(shape.edge.instructions) < _LONGEST_UNROLLED else 1)
+        yield from [(device.lanes, 1)] if shape.transposes else {(1, min(most, vectors)) for vectors in (4, 2, 1)}
         return
     held = max(step.loads[1] for _, step in shape.steps)
     for vectors in (1, 2, 3, 4, 6, 8):

@@ -172,8 +172,9 @@ def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
             gap = gap or step * itemsize
             runs, reach = runs * length, step * length
     size = -(-run * itemsize // _LINE) * _LINE
+    followed = size * min(runs, max(1, _PAGE // gap) if gap else 1)  # Within a page, strides are prefetched too.
     if runs <= _WAYS:
-        return _Footprint(runs * size, runs * size, size)
+        return _Footprint(runs * size, runs * size, followed)
     starts = {number * gap % _PAGE // _LINE for number in range(min(int(runs), 128))}
     sets = {(start + line) % (_PAGE // _LINE) for start in starts for line in range(int(min(size, _PAGE)) // _LINE)}
-    return _Footprint(runs * size, runs * size * _PAGE / _LINE / len(sets), size)
+    return _Footprint(runs * size, runs * size * _PAGE / _LINE / len(sets), followed)

@@ -22,6 +22,7 @@ from satura.rewrite.values import (
 )
 
 _CONSTRUCTORS = ("Map0", "Map1", "Map2", "Map3", "Update", "Reduction", "Prefix", "Running", "Final", "Horner")
+_OF_FACTORS = ("recentre", "reciprocal")  # These rules rewrite a factor, and the others a whole term.
 
 
 @dataclass(frozen=True)
@@ -113,13 +114,13 @@ def _derivation(grown: Grown, roots: Sequence[Value], classes: dict[Value, Class
     ways: dict[ClassId, tuple[str, ...]] = dict.fromkeys(terms, ())
     for term in (queue := list(terms)):
         for rule, after in steps[term]:
-            if after not in ways and rule not in ("recentre", "reciprocal"):
+            if after not in ways and rule not in _OF_FACTORS:
                 ways[after] = (*ways[term], rule)
                 queue.append(after)
-    made = {after: rule for (rule, _, after), _ in grown.tables["Led"] if after not in known}
+    made = {after: rule for (rule, _, after), _ in grown.tables["Led"] if rule in _OF_FACTORS and after not in known}
     rules: list[str] = []
     for value in walk(roots):
-        if made.get(classes[value]) in ("recentre", "reciprocal"):
+        if classes[value] in made:
             rules.append(made[classes[value]])
         if isinstance(value, Reduction | Horner):
             rules += ways.get(classes[value.x], ())

@@ -21,7 +21,7 @@ At = tuple[Index, ...]
 
 
 class RepeatedWorkError(Exception):
-    """In one region, a reduction would be computed more than once. Its result has to be stored."""
+    """In one region, a reduction or a long index would be computed many times. The node has to be stored."""
 
 
 @lru_cache(maxsize=1024)
@@ -70,7 +70,7 @@ class _Naming:
             asked[output].append(tuple(axis.index for axis in start))
             if isinstance(output, nodes.Scan):
                 self.axes.pinned.add(start[output.dim])
-        for node in reversed(sorted(order, key=rank.__getitem__)):
+        for node in sorted(order, key=rank.__getitem__)[::-1]:
             kept: list[At] = []
             for at in asked[node] if rank[node] else ():
                 if not any(self.axes.unify(other, at) for other in kept):
@@ -97,6 +97,8 @@ class _Naming:
         """The elements of its operands that the element `at` of a node is made of."""
         match node:
             case nodes.View(x, shape, index):
+                if any(position.is_long for position in at) and not all(position.is_affine for position in index):
+                    raise RepeatedWorkError(node)
                 values = dict(zip(nodes.dims(shape), at, strict=True))
                 return [(x, tuple(position.substitute(values) for position in index))] if x.size else []
             case nodes.Reduce(_, x, over):

@@ -60,9 +60,14 @@ class _Grouping:
         self.users: dict[Node, set[Node]] = defaultdict(set)
         self.once: set[Node] = set()
         self.contracting: set[Node] = set()
-        for node in order:
-            if node in self.stored:
-                self._settle(node)
+        settled: set[Node] = set()
+        while settled != self.stored:  # A new cut may lie inside a region that was settled before it.
+            settled = set(self.stored)
+            self.users.clear()
+            self.contracting.clear()
+            for node in order:
+                if node in settled:
+                    self._settle(node)
         self.group = {node: frozenset([node]) for node in self.stored}
         # A group's rank is above that of every group that it reads.
         self.rank = {self.group[node]: self.position[node] for node in self.stored}
@@ -78,7 +83,7 @@ class _Grouping:
         return [region for group in groups if (region := self._region(group)).outputs]
 
     def _settle(self, node: Node) -> None:
-        """Make a cut a region that can be named, by storing the reductions that it would repeat."""
+        """Make a cut a region that can be named, by storing the work that it would repeat."""
         group = frozenset([node])
         while True:
             region, origins = self._cut_out(group, [node])
@@ -173,10 +178,11 @@ class _Grouping:
         if _contractions(roots) <= max(map(_contractions, parts)):
             return True
         # Joining contractions doubles the search. It pays if they run over the same axes, or across a
-        # tensor that rivals what is left to move.
+        # tensor that rivals what is left to move, or that dwarfs what it was made from.
         smallest_output, largest_input = min(x.size for x in region.outputs), max(x.size for x in region.inputs)
         alike = len(bands(roots)) <= max(len(bands(part)) for part in parts)
-        pays = alike or across.size > max(smallest_output, largest_input // 8)
+        sources = max((x.size for x in self._region(self.group[across]).inputs), default=0)
+        pays = alike or across.size > min(4 * sources, max(smallest_output, largest_input // 8))
         return pays and _contractions(roots) <= MAX_CONTRACTIONS
 
 

@@ -1,0 +1,5 @@
+"""`python -m satura`."""
+
+from satura.cli import main
+
+raise SystemExit(main())
