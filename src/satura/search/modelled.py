@@ -16,7 +16,7 @@ from satura.rewrite.forms import Form
 from satura.rewrite.naming import name_axes
 from satura.rewrite.saturate import Limits
 from satura.rewrite.space import Space
-from satura.rewrite.values import Reduction, is_contraction, walk
+from satura.rewrite.values import Final, Horner, Reduction, is_contraction, walk
 from satura.schedule.lower import lower
 from satura.schedule.program import Program
 from satura.search.choices import Choices, simpler
@@ -72,10 +72,16 @@ class Search:
         self.seen: dict[object, Candidate] = {}
 
     def _promising_forms(self) -> list[Form]:
+        """The region as written, and the leanest form for each of a few sets of rules."""
         written, *others = islice(self.space.forms(), _FORMS_RANKED)
         work = {form: least_work(form.roots) for form in (written, *others)}
-        lean = sorted(others, key=work.__getitem__)[: _FORMS_SEARCHED - 1]
-        return [form for form in (written, *lean) if work[form] <= _WORK_SLACK * min(work.values()) or form is written]
+        lean: dict[frozenset[str], Form] = {}
+        for form in sorted(others, key=work.__getitem__):
+            kinds = set(map(type, walk(form.roots)))
+            # A maximum that streams with no sum beside it is only a slower maximum.
+            if work[form] <= _WORK_SLACK * min(work.values()) and (Final not in kinds or Horner in kinds):
+                lean.setdefault(frozenset(form.rules), form)
+        return [written, *lean.values()][:_FORMS_SEARCHED]
 
     def evaluate(self, choices: Choices) -> Candidate | None:
         """The program that some choices lead to, with its predicted time."""
