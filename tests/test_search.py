@@ -1,6 +1,7 @@
 """The search as a whole: what it shares, what it reports, and what it does with candidates that fail."""
 
 import itertools
+import logging
 import re
 from dataclasses import replace
 
@@ -83,6 +84,12 @@ def test_explain_gives_the_loops_the_rules_and_both_times(monkeypatch):
     assert re.search(r"algebra: +exchange, hoist", text)
     assert re.search(r"predicted [\d.]+ .s, measured [\d.]+ .s", text)
     assert re.search(r"= sum<\w>\(.* \* .*\) +# ", text)
+
+
+def test_compiling_does_not_flood_the_log(caplog):
+    caplog.set_level(logging.INFO)
+    satura.compile(lambda x: x.sum(0), X, budget=0)
+    assert not [record for record in caplog.records if record.name.startswith("egglog")]
 
 
 def test_a_missing_compiler_is_named(monkeypatch):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from satura.cost.device import Device
 from satura.ir.nodes import Graph, Node
 from satura.rewrite.bands import bands
+from satura.rewrite.naming import name_axes
 from satura.rewrite.regions import Region
 from satura.runtime.plan import Plan
 from satura.schedule.printing import Names, describe_kernel
@@ -32,7 +33,7 @@ def _describe_region(number: int, body: Graph, outcome: Outcome) -> Iterator[str
     yield f"region {number} ({runs})"
     yield f"  reads:    {_tensors(body.inputs, 0) or 'nothing'}"
     yield f"  writes:   {_tensors(body.outputs, len(body.inputs))}"
-    axes = sorted((axis for band in bands(best.choices.form.roots) for axis in band), key=repr)
+    axes = sorted((axis for band in bands(name_axes(body)) for axis in band), key=repr)
     yield f"  axes:     {', '.join(f'{axis} < {axis.size}' for axis in axes) or 'none'}"
     yield f"  e-graph:  {outcome.growth}"
     yield f"  algebra:  {', '.join(best.choices.form.rules) or 'as written'}"

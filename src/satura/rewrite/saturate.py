@@ -1,5 +1,6 @@
 """Growing the e-graph of one region on egglog, within bounds."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -27,6 +28,10 @@ from satura.rewrite.values import (
 )
 
 ClassId = bindings.Value
+
+# egglog reports every step at INFO, which would flood a program that logs at that level.
+if logging.getLogger("egglog").level == logging.NOTSET:
+    logging.getLogger("egglog").setLevel(logging.WARNING)
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ def saturate(roots: Sequence[Value], limits: Limits) -> Grown:
 
     tileable = [band for band in groups if _is_tileable(band, values, limits)]
     run("".join(f'(Tileable "{band_name(band)}")' for band in tileable))
-    run("".join(f"(Make (Top) $v{values.index(root)})" for root in roots))
+    run("".join(f"(Make (Top) {_global(values.index(root))})" for root in roots))
     grow = "(run-schedule (saturate (saturate facts) loops))"
     run(grow)
     loops, depth, nodes, last = Stop.DEPTH, 0, size(), 0
@@ -129,7 +134,7 @@ def saturate(roots: Sequence[Value], limits: Limits) -> Grown:
         depth, nodes, last = depth + 1, size(), nodes
 
     tables = _tables(egraph)
-    written = {value: tables[f"$v{number}"][0][1] for number, value in enumerate(values)}
+    written = {value: tables[_global(number)][0][1] for number, value in enumerate(values)}
     named = {band_name(band): band for band in groups}
     return Grown(tables, written, labels, named, Growth(nodes, algebra, loops, depth))
 
@@ -145,13 +150,18 @@ def _is_maximum(value: Value, band: Band) -> bool:
     return isinstance(value, Reduction) and value.fn == "max" and value.band == band
 
 
+def _global(number: int) -> str:
+    """egglog names its temporaries by appending a count, and would take the second use of `$v1` for `$v11`."""
+    return f"$v{number}_"
+
+
 def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[str, Value]]:
     """The commands that add `values`. Anything with an address of its own gets a numbered label."""
     numbers = {value: number for number, value in enumerate(values)}
     labels: dict[str, Value] = {}
     lines = []
     for value, number in numbers.items():
-        operands = " ".join(f"$v{numbers[x]}" for x in value.operands)
+        operands = " ".join(_global(numbers[x]) for x in value.operands)
         if isinstance(value, Reduction | Prefix):
             head = f'{type(value).__name__} "{value.fn}" "{band_name(value.band)}"'
         else:
@@ -161,9 +171,9 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
             lines.append(f'(set (spans "{label}") ({f"set-of{spanned}" if spanned else "set-empty"}))')
             constructor = "Update" if isinstance(value, Update) else f"Map{len(value.operands)}"
             head = f'{constructor} "{label}"'
-        lines.append(f"(let $v{number} ({head} {operands}))")
+        lines.append(f"(let {_global(number)} ({head} {operands}))")
         if isinstance(value, Literal) and value.number.value == 0:
-            lines.append(f"(Zero $v{number})")
+            lines.append(f"(Zero {_global(number)})")
     return "\n".join(lines), labels
 
 

@@ -151,11 +151,11 @@ class _Contest:
         field = self.admitted(built)
         if not field or not (self.rejected or outcome.best in field):
             return
-        seconds = self.time(field, 5)
+        seconds = self.time(field, 3)
         outcome.timed += len(field) - (outcome.seconds is not None and outcome.best in field)
         winner = min(field, key=seconds.__getitem__)
         if not self.rejected and seconds[winner] < _MARGIN * seconds[outcome.best]:
-            seconds = self.time([outcome.best, winner], 7)
+            seconds = self.time([outcome.best, winner], 6)
         if self.rejected or seconds[winner] < _MARGIN * seconds[outcome.best]:
             outcome.best, outcome.binary, self.rejected = winner, built[winner], False
         outcome.seconds = seconds[outcome.best]
