@@ -44,8 +44,9 @@ def view(x: Node, shape: Sequence[int], index: Sequence[Index], valid: Sequence[
     # A padded tensor stays a node of its own, so that it can be stored once and then read without tests.
     if isinstance(x, View) and not x.valid:
         outer = dict(zip(dims(x.shape), index, strict=True))
-        index = tuple(inner.substitute(outer) for inner in x.index)
-        x = x.x
+        composed = tuple(inner.substitute(outer) for inner in x.index)
+        if not any(position.is_long for position in composed):
+            x, index = x.x, composed
     if valid:
         return View(x, shape, index, valid, constant(fill, x.dtype))
     here = positions(shape)

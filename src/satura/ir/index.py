@@ -14,6 +14,8 @@ from typing import Any
 
 from satura.ir.interned import Interned
 
+_LONGEST = 48  # atoms, in an index that may still be divided again
+
 
 class Var(Interned):
     """An integer in `lo..hi`, both included: a position on an axis, a loop counter or a symbolic size."""
@@ -85,6 +87,16 @@ class Index(Interned):
     @cached_property
     def vars(self) -> frozenset[Var]:
         return frozenset().union(*({atom} if isinstance(atom, Var) else atom.x.vars for atom, _ in self.terms))
+
+    @cached_property
+    def length(self) -> int:
+        """How many atoms it has when written out."""
+        return sum(1 if isinstance(atom, Var) else 1 + atom.x.length for atom, _ in self.terms)
+
+    @property
+    def is_long(self) -> bool:
+        """A quotient and a remainder each repeat their dividend, so a chain of them must end before it explodes."""
+        return self.length > _LONGEST
 
     @property
     def is_affine(self) -> bool:

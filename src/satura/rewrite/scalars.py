@@ -82,7 +82,7 @@ def _on_indices(fn: str, x: Value, y: Value) -> Value | None:
             return position(a - b, x.dtype)
         case "mul" if not (a.terms and b.terms):
             return position(a * b.offset if a.terms else b * a.offset, x.dtype)
-        case "floordiv" | "mod" if not b.terms and b.offset > 0:
+        case "floordiv" | "mod" if not b.terms and b.offset > 0 and not a.is_long:
             return position(a // b.offset if fn == "floordiv" else a % b.offset, x.dtype)
         case "lt":
             return at_least_zero(b - a - 1)
