@@ -251,6 +251,7 @@ def is_contraction(value: Value) -> bool:
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _INFIX |= {"and": "&", "or": "|"}
 _FOLDS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
+_WIDEST = 400  # An expression with much sharing is far longer as text than as a graph.
 
 
 def band_name(band: Band) -> str:
@@ -258,14 +259,18 @@ def band_name(band: Band) -> str:
 
 
 def show(value: Value, name: Callable[[Any], str | None] = lambda _: None) -> str:
-    """A value in index notation. Where `name` gives a text for a part of it, that text stands."""
+    """A value in index notation, cut short if it is long. Where `name` gives a text for a part, that text stands."""
+    texts: dict[Value, str] = {}
+    for x in walk([value]):
+        text = name(x) or _spell(x, texts)
+        texts[x] = text if len(text) <= _WIDEST else text[:_WIDEST] + " ..."
+    return texts[value]
 
+
+def _spell(value: Value, texts: dict[Value, str]) -> str:
     def inner(x: Value) -> str:
-        text = show(x, name)
-        return f"({text})" if isinstance(x, Test) or (isinstance(x, Apply) and x.fn in _INFIX) else text
+        return f"({texts[x]})" if isinstance(x, Test) or (isinstance(x, Apply) and x.fn in _INFIX) else texts[x]
 
-    if (text := name(value)) is not None:
-        return text
     match value:
         case Load(slot, address):
             return f"arg{slot}[{address}]"
@@ -289,4 +294,4 @@ def show(value: Value, name: Callable[[Any], str | None] = lambda _: None) -> st
             head = fn
         case _:
             head = type(value).__name__.lower()
-    return f"{head}({', '.join(show(x, name) for x in value.operands)})"
+    return f"{head}({', '.join(texts[x] for x in value.operands)})"

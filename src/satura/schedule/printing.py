@@ -7,8 +7,6 @@ from satura.rewrite.values import Load, Running, Value, show
 from satura.schedule.program import Block, For, Kernel, Program, Statement, blocks
 from satura.schedule.terms import Buffer, extent
 
-_WIDEST = 400  # An expression with much sharing is far longer as text than as a graph.
-
 
 class Names:
     """A name for each buffer of a program, in the order in which they are filled."""
@@ -40,8 +38,7 @@ def _axes(axes: Iterable[Var]) -> str:
 
 
 def describe_block(block: Block, names: Names) -> str:
-    text = f"{show(block.target, names)} = {show(block.expression, names)}"
-    return text if len(text) <= _WIDEST else text[:_WIDEST] + " ..."
+    return f"{show(block.target, names)} = {show(block.expression, names)}"
 
 
 def describe_kernel(kernel: Kernel, program: Program, names: Names) -> Iterator[str]:
