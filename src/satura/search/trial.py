@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from satura.cost.device import Device
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Graph, Input
+from satura.ir.nodes import Graph, Input, Node, View, walk
 from satura.ir.sampling import sample
 from satura.runtime.executable import Executable
 from satura.runtime.memory import aligned
@@ -30,6 +30,7 @@ class Trial:
         self.region, self.device = region, device
         generator = np.random.default_rng(0)
         self.positions = [_positions(output.shape, generator) for output in region.outputs]
+        self.tolerances = [_tolerance(output) for output in region.outputs]
         # Signed inputs test more, but a logarithm or a root of them would test nothing, and an index would raise.
         for positive in (False, True):
             self.inputs = [_random(x, generator, positive) for x in region.inputs]
@@ -60,8 +61,9 @@ class Trial:
         _poison(executable.run(self.addresses))  # The next call gets this memory back.
         outputs = executable.run(self.addresses)
         sampled = [output[np.ix_(*at)] for output, at in zip(outputs, self.positions, strict=True)]
-        if not all(map(_close, sampled, self.expected)) or not all(map(_close, outputs, self.first or outputs)):
-            return False
+        for found, expected in ((sampled, self.expected), (outputs, self.first or outputs)):
+            if not all(map(_close, found, expected, self.tolerances)):
+                return False
         self.first = self.first or outputs
         self.passed[number] = [executable, *(Executable(plan, frozen, self.device.cores) for frozen in self.frozen[1:])]
         return True
@@ -111,11 +113,17 @@ def _poison(outputs: Sequence[Array]) -> None:
         output.reshape(-1).view(np.uint8)[...] = _POISON
 
 
-def _close(found: Array, expected: Array) -> bool:
+def _tolerance(output: Node) -> float:
+    """A result is no more exact than the narrowest type that it was rounded to on the way."""
+    computed = [x for x in walk([output]) if not isinstance(x, Input | View)]
+    return max(_TOLERANCE.get(x.dtype, 0) for x in (output, *computed))
+
+
+def _close(found: Array, expected: Array, tolerance: float) -> bool:
     dtype = DType.of(found.dtype)
     if not dtype.is_float:
         return bool(np.array_equal(found, expected))
     found, expected = (np.asarray(x, dtype.widened.numpy) for x in (found, expected))
     scale = float(np.abs(expected).max(where=np.isfinite(expected), initial=0))
     with np.errstate(all="ignore"):
-        return bool(np.allclose(found, expected, rtol=0, atol=_TOLERANCE[dtype] * scale, equal_nan=True))
+        return bool(np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True))
