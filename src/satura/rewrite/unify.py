@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import count
-from math import gcd
+from math import gcd, prod
 
 from satura.ir.index import Index, Var
 
@@ -45,8 +45,8 @@ class Axes:
         return False
 
     def _is_apart(self, scope: Sequence[Var]) -> bool:
-        parts = self.parts(scope)
-        return len(set(parts)) == len(parts)
+        """Whether the scope still has all of its positions: no two axes, nor two parts of one, have become one."""
+        return prod(part.size for part in set(self.parts(scope))) == prod(axis.size for axis in scope)
 
     def _unify(self, first: Index, second: Index) -> bool:
         while True:
