@@ -5,12 +5,13 @@ indices their axes are unified, so that the node becomes one shared value.
 """
 
 from collections import defaultdict
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 
 from satura.ir import nodes
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.index import Index, Var, const, flatten
+from satura.ir.interned import postorder
 from satura.ir.nodes import Graph, Node
 from satura.rewrite import scalars
 from satura.rewrite.bands import tidy
@@ -112,11 +113,15 @@ class _Naming:
         return [(x, at) for x in node.operands]
 
     def _value(self, node: Node, at: At) -> Value:
-        at = self.axes.resolve(at)
-        if (node, at) not in self.values:
-            operands = [self._value(x, index) for x, index in self._reads(node, at)]
-            self.values[node, at] = self._build(node, at, operands)
-        return self.values[node, at]
+        @cache
+        def reads(element: tuple[Node, At]) -> list[tuple[Node, At]]:
+            return [(x, self.axes.resolve(index)) for x, index in self._reads(*element)]
+
+        root = (node, self.axes.resolve(at))
+        for element in postorder([root], lambda element: () if element in self.values else reads(element)):
+            if element not in self.values:
+                self.values[element] = self._build(*element, [self.values[x] for x in reads(element)])
+        return self.values[root]
 
     def _build(self, node: Node, at: At, operands: list[Value]) -> Value:
         match node:
