@@ -26,7 +26,6 @@ class _Assuming:
     """The values that are constants wherever a test has a given outcome."""
 
     def __init__(self, test: Test, holds: bool) -> None:
-        self.axes = test.axes
         self.known: dict[Value, Any] = {test: holds}
 
     def __call__(self, value: Value) -> Any:
@@ -41,7 +40,7 @@ class _Assuming:
             return None
         known = [self(x) for x in value.operands]
         # What the mask made a constant, as opposed to what the user wrote as one.
-        masked = [self(x) if x.axes >= self.axes else None for x in value.operands]
+        masked = [None if isinstance(x, Literal) else self(x) for x in value.operands]
         is_bool = value.dtype is DType.bool
         match value.fn, *known:
             case "select", bool(condition), x, y:
