@@ -22,7 +22,10 @@ def streams(body: Sequence[Statement], program: Program) -> dict[Block, list[tup
     if busiest is None or busiest.folds or _work(busiest) < _BUSY or not (lanes := program.tilings[busiest].lanes):
         return {}
     level = busiest.nest[-1]
-    axis, size = [(axis, size) for axis, size in zip(level.band, level.sizes, strict=True) if size < axis.size][-1]
+    cut = [(axis, size) for axis, size in zip(level.band, level.sizes, strict=True) if size < axis.size]
+    if not cut:
+        return {}
+    axis, size = cut[-1]
     found: dict[Load, int] = {}
     for number, block in enumerate(own):
         for x in block.memories:
