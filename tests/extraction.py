@@ -17,7 +17,7 @@ from satura.rewrite.regions import partition
 from satura.rewrite.saturate import Limits
 from satura.rewrite.space import Space
 from satura.rewrite.values import Part, Running, walk
-from satura.runtime.executable import Executable
+from satura.runtime.executable import bind
 from satura.runtime.plan import compile_program, link
 from satura.schedule.lower import lower
 from satura.schedule.program import blocks
@@ -86,7 +86,7 @@ def run(graph, inputs, pick):
     }
     plan = link(graph.inputs, outputs, [(region, binaries[region.body]) for region in regions])
     frozen = {x.position: inputs[x.position] for x in graph.inputs if x.frozen}
-    executable = Executable(plan, frozen, threads=2)
+    executable = bind(plan, frozen, threads=2)
     addresses = [inputs[x.position].ctypes.data for x in graph.inputs if not x.frozen]
     # The second call finds the arena, the scratch and the outputs as the first one left them.
     for output in executable.run(addresses):

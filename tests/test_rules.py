@@ -26,6 +26,7 @@ def weighted(x, y, z):
     return masked_softmax(x, y, z).softmax(-1) @ y
 
 
+LOSSY = replace(LIMITS, lossy=True)
 # Each takes x[i, j], y[j, k] and z[k, l].
 PROGRAMS = {
     "scaled": lambda x, y, z: (x * x.max(-1, keepdim=True)).sum(-1),
@@ -34,6 +35,7 @@ PROGRAMS = {
     "blanked": lambda x, y, z: (x[:, :1] > 0).where(0, x) @ y,
     "chain": lambda x, y, z: (x[:, :3] @ y[:3]) @ z[:, :2],
     "weighted": weighted,
+    "distances": lambda x, y, z: ((x[:, :, None] - y[None]) ** 2).sum(1),
     "logsumexp": lambda x, y, z: masked_softmax(x, y, z).logsumexp(-1),
     "layer": lambda x, y, z: (x[:, :1] > 0).where((x @ y).tanh(), 1),
     "scanned": lambda x, y, z: x.tanh().cumsum(-1),
@@ -50,6 +52,7 @@ ALGEBRA = {
     "rescale": "weighted",
     "telescope": "weighted",
     "finish": "logsumexp",
+    "expand-square": "distances",
 }
 LOOPS = dict.fromkeys(["inline", "stage", "fuse", "lift", "whole", "fold", "tile", "tile-fold"], "layer")
 LOOPS |= dict.fromkeys(["apply0", "apply1", "apply2", "apply3"], "layer")
@@ -64,7 +67,7 @@ def example(name, random):
 
 
 def without(space, rule):
-    return Space(space.roots, replace(LIMITS, without=frozenset([rule])))
+    return Space(space.roots, replace(LOSSY, without=frozenset([rule])))
 
 
 def test_every_rule_has_a_property_test():
@@ -79,6 +82,7 @@ def test_forms_that_need_a_rule_match_the_reference(rule, seed):
     needing = []
 
     def pick(space):
+        space = Space(space.roots, LOSSY)
         others = {form.roots for form in without(space, rule).forms()}
         forms = [form for form in space.forms() if form.roots not in others]
         needing.extend(forms)

@@ -16,7 +16,7 @@ from satura.errors import ToolchainError
 from satura.options import Options
 from satura.runtime import plan
 from satura.runtime.toolchain import build
-from satura.search import measured
+from satura.search import finder, judge, measured
 
 NUMBERS = np.random.default_rng(0)
 X, Y = NUMBERS.standard_normal((2, 200, 200), np.float32)
@@ -32,22 +32,23 @@ def compiled(function, *arrays):
     return pipeline.compile_graph(graph, Options(budget=0))
 
 
-def sabotaged(faults):
-    """A stand-in for `compile_program` whose kernels begin with each of `faults` in turn."""
+def sabotaged(builder, faults):
+    """A stand-in for a function that builds a binary, whose kernels begin with each of `faults` in turn."""
     faults = iter(faults)
 
-    def compile_program(*args):
-        binary, fault = plan.compile_program(*args), next(faults)
-        return replace(binary, library=build(binary.source.text.replace("int faults = 0;", f"int faults = 0; {fault}")))
+    def building(*args):
+        binary = builder(*args)
+        source = binary.source.text.replace("int faults = 0;", f"int faults = 0; {next(faults)}")
+        return replace(binary, code=build(source).read_bytes())
 
-    return compile_program
+    return building
 
 
 @pytest.mark.parametrize("why", FAULTS)
 def test_a_candidate_that_fails_is_dropped_and_the_search_goes_on(monkeypatch, why):
-    monkeypatch.setattr(measured, "compile_program", sabotaged(itertools.chain([FAULTS[why]], itertools.repeat(""))))
-    monkeypatch.setattr(measured, "_HANG_SECONDS", 2.0)
-    monkeypatch.setattr(measured, "_IDLE_BATCHES", 1)
+    monkeypatch.setattr(judge, "built", sabotaged(plan.built, itertools.chain([FAULTS[why]], itertools.repeat(""))))
+    monkeypatch.setattr(judge, "_HANG_SECONDS", 2.0)
+    monkeypatch.setattr(measured, "_IDLE_CANDIDATES", 4)
     fast = satura.compile(lambda x, y: x @ y, X, Y, budget=60)
     np.testing.assert_allclose(fast(X, Y), X @ Y, atol=1e-3)
     assert int(re.search(rf"(\d+) timed, 1 {why}", fast.explain())[1]) >= 2
@@ -55,30 +56,30 @@ def test_a_candidate_that_fails_is_dropped_and_the_search_goes_on(monkeypatch, w
 
 @pytest.mark.parametrize("why", ["crashed", "gave a wrong answer"])
 def test_the_models_own_pick_is_replaced_if_it_fails(monkeypatch, why):
-    monkeypatch.setattr(pipeline, "compile_program", sabotaged([FAULTS[why]]))
-    monkeypatch.setattr(measured, "_IDLE_BATCHES", 1)
+    monkeypatch.setattr(finder, "compile_program", sabotaged(plan.compile_program, [FAULTS[why]]))
+    monkeypatch.setattr(measured, "_IDLE_CANDIDATES", 4)
     fast = satura.compile(lambda x, y: x @ y, X, Y, budget=60)
     np.testing.assert_allclose(fast(X, Y), X @ Y, atol=1e-3)
     assert f"1 {why}" in fast.explain()
 
 
 def test_a_warning_tells_if_no_candidate_passes(monkeypatch):
-    for module in (pipeline, measured):
-        monkeypatch.setattr(module, "compile_program", sabotaged(itertools.repeat("return 0;")))
-    monkeypatch.setattr(measured, "_IDLE_BATCHES", 1)
+    for module, name in ((finder, "compile_program"), (judge, "built")):
+        monkeypatch.setattr(module, name, sabotaged(getattr(plan, name), itertools.repeat("return 0;")))
+    monkeypatch.setattr(measured, "_IDLE_CANDIDATES", 4)
     with pytest.warns(RuntimeWarning, match="passed its check"):
         satura.compile(lambda x, y: x @ y, X, Y, budget=60)
 
 
 def test_no_budget_starts_no_worker(monkeypatch):
-    monkeypatch.delattr(measured, "Worker")
+    monkeypatch.delattr(judge, "Worker")
     explanation = satura.compile(lambda x, y: x @ y, X, Y, budget=0).explain()
     assert "0 timed" in explanation
     assert "not measured" in explanation
 
 
 def test_explain_gives_the_loops_the_rules_and_both_times(monkeypatch):
-    monkeypatch.setattr(measured, "_IDLE_BATCHES", 1)
+    monkeypatch.setattr(measured, "_IDLE_CANDIDATES", 4)
     thin = X[:, :4].copy()
     text = satura.compile(lambda a, b, c: (a @ b.T) @ c, thin, thin, Y, budget=60).explain()
     assert re.search(r"algebra: +exchange, hoist", text)
@@ -116,8 +117,8 @@ def layers(count):
 
 def test_a_repeated_layer_is_searched_once_and_reuses_its_memory():
     shallow, deep = compiled(layers(3), X), compiled(layers(12), X)
-    assert len(deep.regions) == 4 * len(shallow.regions)
-    assert deep.outcomes.keys() == shallow.outcomes.keys()
+    assert len(deep.summary.uses) == 4 * len(shallow.summary.uses)
+    assert deep.summary.sources == shallow.summary.sources
     assert deep.plan.arena == shallow.plan.arena
 
 
@@ -140,7 +141,7 @@ def test_a_tensor_that_dies_is_overwritten_in_place():
 def test_a_long_sum_is_split_among_cores_and_stays_accurate():
     x = np.full(10_000_019, 0.1, np.float32)
     result = compiled(lambda x: x.sum(), x)
-    assert result.plan.calls[0].tasks > 1 or result.device.cores == 1
+    assert result.plan.calls[0].tasks > 1 or result.summary.device.cores == 1
     np.testing.assert_allclose(result.bind({}).run([x.ctypes.data])[0], x.sum(dtype=np.float64), rtol=1e-5)
 
 

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from satura.api import compile
     from satura.frontends.tensor import Tensor
+    from satura.saved import load
 
 __version__ = "0.1.0"
-__all__ = ["Tensor", "__version__", "compile"]
+__all__ = ["Tensor", "__version__", "compile", "load"]
 
-_HOMES = {"compile": "satura.api", "Tensor": "satura.frontends.tensor"}
+_HOMES = {"compile": "satura.api", "Tensor": "satura.frontends.tensor", "load": "satura.saved"}
 
 
 def __getattr__(name: str) -> Any:

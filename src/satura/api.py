@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, Protocol
 
-from satura import arrays, pipeline
+from satura import arrays, pipeline, saved
 from satura.errors import DTypeError, UnsupportedError
 from satura.frontends.tensor import Tensor, node_of
 from satura.frontends.tracing import tracing
+from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Graph, Node
 from satura.options import Options
@@ -22,12 +24,15 @@ class Compiled(Protocol):
     def explain(self) -> str:
         """The loop nests that were chosen, the rules behind them, and their predicted and measured time."""
 
+    def save(self, path: saved.Path) -> None:
+        """Write the native code and the weights to a file that `satura.load` opens."""
+
 
 def compile(program: Any, *example_inputs: Any, **options: Any) -> Compiled:
     """Compile a function over `satura.Tensor`, an `nn.Module` or an `ExportedProgram`.
 
     The examples are NumPy or DLPack arrays, and fix the shapes and dtypes. The options are
-    `budget`, `freeze` (on by default here), `strict` and `device`.
+    `budget`, `freeze` (on by default here), `strict`, `tolerance`, `cluster` and `device`.
     """
     parsed = Options.parse({"freeze": True} | options)
     torch = sys.modules.get("torch")
@@ -50,7 +55,8 @@ class CompiledFunction:
         outputs: list[Node] = []
         with tracing(given, options.freeze) as trace:
             self._rebuild = _flatten(function(*map(Tensor, tuple(trace.inputs))), outputs)
-        self._compiled = pipeline.compile_graph(Graph(tuple(trace.inputs), tuple(outputs)), options)
+        graph, every = Graph(tuple(trace.inputs), tuple(outputs)), [*given, *trace.captured]
+        self._compiled = pipeline.compile_graph(graph, options, lambda: list(map(_dense, every)))
         frozen = dict(enumerate(trace.captured, len(given))) if options.freeze else {}
         self._live = [] if options.freeze else trace.captured
         self._expected += [(array.shape, DType.of(array.dtype).numpy) for array in self._live]
@@ -69,6 +75,22 @@ class CompiledFunction:
 
     def explain(self) -> str:
         return self._compiled.explain()
+
+    def save(self, path: saved.Path) -> None:
+        expected = enumerate(self._expected[: self._count])
+        arguments = [
+            saved.Argument(shape, DType.of(dtype), at, tuple(range(len(shape)))) for at, (shape, dtype) in expected
+        ]
+        results = [
+            saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0)
+            for at, (shape, _) in enumerate(self._executable.plan.outputs)
+        ]
+        weights = dict(enumerate(map(_dense, self._live), self._count))
+        saved.save(path, self._executable, weights, arguments, self._rebuild(results), self._compiled.summary)
+
+
+def _dense(array: Array) -> Array:
+    return arrays.dense(array, DType.of(array.dtype).numpy)
 
 
 def _flatten(result: Any, outputs: list[Node]) -> Callable[[list[Any]], Any]:

@@ -20,7 +20,8 @@ def is_array(value: Any) -> bool:
 
 def _is_torch(value: Any) -> bool:
     """Without importing PyTorch: if it is not loaded, nothing is one of its tensors."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def to_numpy(value: Any, position: int) -> Array:

@@ -1,26 +1,73 @@
 """The command line."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from satura import __version__
 from satura.errors import SaturaError
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="satura", description="A tensor compiler that finds its kernels by search.")
     parser.add_argument("--version", action="version", version=f"satura {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="derive an attention kernel, and race a published model against PyTorch")
-    demo.add_argument("--budget", type=float, default=5, help="seconds of measured search for each (default: 5)")
-    given = parser.parse_args(arguments)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    from satura.demo import run_demo  # Late, so that --help does not wait for the compiler to load.
+    def command(name: str, summary: str, under: str = "") -> argparse.ArgumentParser:
+        added = (actions if under else commands).add_parser(name, help=summary, description=summary)
+        added.set_defaults(command=f"{under}_{name}".lstrip("_"), json=False)
+        if name not in ("demo", "cache"):
+            added.add_argument("--json", action="store_true", help="print the result as JSON")
+        return added
+
+    demo = command("demo", "derive an attention kernel, and race a published model against PyTorch")
+    demo.add_argument("--budget", type=float, default=5, help="seconds of measured search for each (default: 5)")
+
+    compiler = command("compile", "compile a program that torch.export.save wrote to a plan file")
+    compiler.add_argument("model", type=Path, help="a .pt2 file that you trust")
+    compiler.add_argument("inputs", type=Path, nargs="*", help=".npy examples (default: those in the file)")
+    compiler.add_argument("-o", "--output", type=Path, help="the plan file (default: the model's name, as .satura)")
+    compiler.add_argument("--budget", type=float, default=10, help="seconds of measured search (default: 10)")
+    compiler.add_argument("--tolerance", type=float, default=0, help="relative error to trade for speed (default: 0)")
+    compiler.add_argument("--cluster", help="the address of a Dask scheduler whose workers time candidates")
+
+    run, bench = command("run", "run a plan on .npy inputs"), command("bench", "time a plan")
+    explain = command("explain", "show a plan's loop nests, the rules behind them, and their times")
+    for each in (run, bench, explain):
+        each.add_argument("plan", type=Path, help="a plan file that you trust: it holds native code")
+    run.add_argument("inputs", type=Path, nargs="*", help="one .npy file for each input")
+    run.add_argument("-o", "--output", type=Path, help="write the results to this .npz file")
+    bench.add_argument("inputs", type=Path, nargs="*", help=".npy inputs (default: random floats, and zeros)")
+    bench.add_argument("--seconds", type=float, default=2, help="how long to run (default: 2)")
+    explain.add_argument(
+        "--html", type=Path, nargs="?", const=Path(), metavar="PAGE", help="write one self-contained page"
+    )
+
+    command("devices", "describe this machine as the cost model sees it")
+
+    cache = command("cache", "list, clear, export or import what searches have found (default: list)")
+    cache.add_argument("--json", action="store_true", help="print the list as JSON")
+    cache.set_defaults(command="cache_list")
+    actions = cache.add_subparsers(metavar="ACTION")
+    command("list", "list the remembered regions", "cache")
+    command("clear", "forget everything", "cache")
+    command("export", "write the cache to a file", "cache").add_argument("file", type=Path)
+    command("import", "add an exported cache that you trust to this one", "cache").add_argument("file", type=Path)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = _parser().parse_args(arguments)
+
+    from satura.commands import COMMANDS  # Late, so that --help does not wait for the compiler to load.
 
     try:
-        run_demo(given.budget)
-    except SaturaError as error:
+        data, text = COMMANDS[given.command](given)
+    except (SaturaError, OSError, IndexError, ZeroDivisionError) as error:
         print(f"satura: {error}", file=sys.stderr)
         return 1
+    if given.json or text:
+        print(json.dumps(data, indent=1) if given.json else text)
     return 0

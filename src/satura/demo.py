@@ -54,7 +54,8 @@ def _published_model(budget: float) -> None:
     tokens = tokenizer(_TEXT, max_length=128, truncation=True, return_tensors="pt").input_ids
     with torch.no_grad():
         start = time.perf_counter()
-        fast = torch.compile(model, backend="satura", options={"freeze": True, "strict": True, "budget": budget})
+        options: dict[str, Any] = {"freeze": True, "strict": True, "budget": budget}
+        fast = torch.compile(model, backend="satura", options=options)
         fast(tokens)
         print(f"Compiled whole in {time.perf_counter() - start:.1f} s.")
         _race("eager PyTorch", lambda: model(tokens).last_hidden_state, lambda: fast(tokens).last_hidden_state)

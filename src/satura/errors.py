@@ -23,3 +23,7 @@ class UnsupportedError(SaturaError, NotImplementedError):
 
 class ToolchainError(SaturaError, RuntimeError):
     """The C compiler is missing, or it failed."""
+
+
+class FileFormatError(SaturaError, ValueError):
+    """A plan file or an exported cache is damaged, is of a newer format, or is for other hardware."""

@@ -1,25 +1,21 @@
 """The way of a graph: into regions, through the search, and out as a plan."""
 
 from collections import Counter
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from numpy.typing import NDArray
-
-from satura.cost.device import Device, host
+from satura.cost.device import host
 from satura.ir.nodes import Graph
 from satura.ir.verify import verify
 from satura.options import Options
-from satura.report import report
-from satura.rewrite.regions import Region, partition
-from satura.runtime.executable import Executable
-from satura.runtime.plan import Plan, compile_program, link
-from satura.runtime.toolchain import require_compiler
-from satura.search.measured import improve
-from satura.search.modelled import Search
+from satura.report import Summary, summarise
+from satura.rewrite.regions import partition
+from satura.runtime.executable import Array, Executable, bind
+from satura.runtime.plan import Plan, link
+from satura.search.finder import Finder
 from satura.search.outcome import Outcome
+from satura.search.problem import Problem
+from satura.search.tolerance import admit
 
 
 @dataclass(frozen=True)
@@ -27,38 +23,44 @@ class CompiledGraph:
     """Native code for a graph, for any values of its frozen inputs."""
 
     plan: Plan
-    device: Device
-    regions: list[Region]
-    outcomes: dict[Graph, Outcome]  # for each distinct body
+    summary: Summary
 
-    def bind(self, frozen: Mapping[int, NDArray[Any]]) -> Executable:
+    def bind(self, frozen: Mapping[int, Array]) -> Executable:
         """Fold and pack the frozen inputs, given by position as dense arrays. Some may be read again in each call."""
-        return Executable(self.plan, frozen, self.device.cores)
+        return bind(self.plan, frozen, self.summary.device.cores)
 
     def explain(self) -> str:
-        return report(self.plan, self.device, self.regions, self.outcomes)
+        return str(self.summary)
 
 
-def compile_graph(graph: Graph, options: Options) -> CompiledGraph:
+def compile_graph(
+    graph: Graph, options: Options, examples: Callable[[], Sequence[Array]] | None = None
+) -> CompiledGraph:
+    """`examples` gives a dense array for every input. A tolerance is held on those, and admits nothing without them."""
     verify(graph)
-    require_compiler()
     device = host()
     regions, outputs = partition(graph)
     weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
     uses = Counter(region.body for region in regions if not region.fixed)
-    # The C compiler works on one region while the next is searched.
-    with ThreadPoolExecutor(max(1, device.cores - 1)) as pool:
-        pending = []
-        for body in dict.fromkeys(region.body for region in regions):
-            search = Search(body, device, weights)
-            best = search.run()
-            pending.append((search, best, pool.submit(compile_program, best.program, len(body.inputs + body.outputs))))
-        searches = {
-            search: Outcome(best, binary.result(), uses[search.region], search.space.growth, len(search.seen))
-            for search, best, binary in pending
-        }
+    problems = [Problem(body, device, weights) for body in dict.fromkeys(region.body for region in regions)]
+    if options.tolerance and examples:
+        problems += [Problem(body, device, weights, lossy=True) for body in uses]
+    finder = Finder(device)
+    finder.predict(problems)
     if options.budget:
-        improve(searches, options.budget)
-    outcomes = {search.region: outcome for search, outcome in searches.items()}
-    plan = link(graph.inputs, outputs, [(region, outcomes[region.body].binary) for region in regions])
-    return CompiledGraph(plan, device, regions, outcomes)
+        finder.measure({problem: uses[problem.body] for problem in problems}, options.budget, options.cluster)
+
+    def linked(outcomes: Mapping[Graph, Outcome]) -> Plan:
+        return link(graph.inputs, outputs, [(region, outcomes[region.body].binary) for region in regions])
+
+    def on_examples(outcomes: Mapping[Graph, Outcome]) -> list[Array]:
+        arrays, plan = examples() if examples else (), linked(outcomes)
+        frozen = {x.position: arrays[x.position] for x in graph.inputs if x.frozen}
+        return bind(plan, frozen, device.cores).run([arrays[position].ctypes.data for position in plan.inputs])
+
+    stable, lossy = (
+        {x.body: found for x, found in finder.outcomes.items() if x.lossy == kind} for kind in (False, True)
+    )
+    chosen, error = admit(stable, lossy, uses, on_examples, options.tolerance)
+    plan = linked(chosen)
+    return CompiledGraph(plan, summarise(device, plan, regions, chosen, error))

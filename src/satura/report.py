@@ -1,66 +1,115 @@
-"""The text of `explain()`."""
+"""What `explain()` knows of a compiled graph, and its text."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from satura.cost.device import Device
-from satura.ir.nodes import Graph, Node
-from satura.rewrite.bands import bands
-from satura.rewrite.naming import name_axes
+from satura.ir.nodes import Graph
 from satura.rewrite.regions import Region
+from satura.rewrite.saturate import lossy_rules
 from satura.runtime.plan import Plan
-from satura.schedule.printing import Names, describe_kernel
-from satura.search.outcome import Outcome
+from satura.search.outcome import Account, Outcome
 
 
-def report(plan: Plan, device: Device, regions: Sequence[Region], outcomes: Mapping[Graph, Outcome]) -> str:
-    caches = " / ".join(_bytes(size) for size in device.caches)
-    calls = sum(not call.once for call in plan.calls)
-    predicted = sum(x.uses * x.best.seconds for x in outcomes.values())
-    lines = [
-        f"{device.name}: {device.cores} cores, {device.lanes} lanes, {device.registers} registers, caches {caches}",
-        f"{_count(len(regions), 'region')}, {len(outcomes)} distinct; {_count(calls, 'kernel')} in a call",
-        f"arena {_bytes(plan.arena)}; predicted {_seconds(predicted)}",
-    ]
-    for number, (body, outcome) in enumerate(outcomes.items(), 1):
-        lines += ["", *_describe_region(number, body, outcome)]
-    return "\n".join(lines)
+@dataclass(frozen=True)
+class Use:
+    """One region of the graph."""
+
+    account: int
+    after: tuple[int, ...]  # the uses whose results it reads
+    once: bool
 
 
-def _describe_region(number: int, body: Graph, outcome: Outcome) -> Iterator[str]:
-    best, names = outcome.best, Names(outcome.best.program)
-    runs = f"runs {_count(outcome.uses, 'time')} in a call" if outcome.uses else "runs once, on constants"
-    yield f"region {number} ({runs})"
-    yield f"  reads:    {_tensors(body.inputs, 0) or 'nothing'}"
-    yield f"  writes:   {_tensors(body.outputs, len(body.inputs))}"
-    axes = sorted((axis for band in bands(name_axes(body)) for axis in band), key=repr)
-    yield f"  axes:     {', '.join(f'{axis} < {axis.size}' for axis in axes) or 'none'}"
-    yield f"  e-graph:  {outcome.growth}"
-    yield f"  algebra:  {', '.join(best.choices.form.rules) or 'as written'}"
-    yield f"  loops:    {', '.join(rule for rule in best.rules if not rule.startswith('apply'))}"
-    dropped = "".join(f", {count} {why}" for why, count in Counter(outcome.dropped).items())
-    yield f"  search:   {_count(outcome.ranked, 'program')} ranked, {outcome.timed} timed{dropped}"
-    measured = "not measured" if outcome.seconds is None else f"measured {_seconds(outcome.seconds)}"
-    yield f"  time:     predicted {_seconds(best.seconds)}, {measured}"
-    for at, (kernel, seconds) in enumerate(zip(best.program.kernels, best.kernel_seconds, strict=True)):
-        yield f"  kernel {at} ({'once, when weights are bound' if kernel.once else f'predicted {_seconds(seconds)}'})"
-        yield from (f"    {line}" for line in describe_kernel(kernel, best.program, names))
+@dataclass(frozen=True)
+class Summary:
+    """Plain data, which a plan file keeps."""
+
+    device: Device
+    uses: tuple[Use, ...]
+    accounts: tuple[Account, ...]  # for each distinct region
+    sources: tuple[str, ...]  # likewise
+    kernels: int  # in a call
+    arena: int
+    lossy: tuple[str, ...]  # the rules that a tolerance admitted
+    error: float | None  # that they make on the example inputs
+
+    def runs(self, account: int) -> int:
+        return sum(use.account == account and not use.once for use in self.uses)
+
+    @property
+    def predicted(self) -> float:
+        return sum(self.accounts[use.account].predicted for use in self.uses if not use.once)
+
+    def headlines(self) -> list[str]:
+        device, caches = self.device, " / ".join(map(in_bytes, self.device.caches))
+        regions = f"{_count(len(self.uses), 'region')}, {len(self.accounts)} distinct"
+        lines = [
+            f"{device.name}: {device.cores} cores, {device.lanes} lanes, {device.registers} registers, caches {caches}",
+            f"{regions}; {_count(self.kernels, 'kernel')} in a call",
+            f"arena {in_bytes(self.arena)}; predicted {in_seconds(self.predicted)}",
+        ]
+        if self.error is not None:
+            lines.append(f"lossy forms: {', '.join(self.lossy)}; relative error {self.error:.1e} on the example inputs")
+        return lines
+
+    def title(self, number: int) -> str:
+        runs = f"{_count(self.runs(number), 'time')} in a call" if self.runs(number) else "once, on constants"
+        return f"region {number + 1} (runs {runs})"
+
+    def __str__(self) -> str:
+        lines = self.headlines()
+        for number, account in enumerate(self.accounts):
+            lines += ["", self.title(number), *(f"  {name + ':':9} {fact}" for name, fact in facts(account))]
+            for title, kernel in zip(kernel_titles(account), account.kernels, strict=True):
+                lines += [f"  {title}", *(f"    {line}" for line in kernel.lines)]
+        return "\n".join(lines)
 
 
-def _tensors(tensors: Sequence[Node], first: int) -> str:
-    return ", ".join(
-        f"arg{slot} {x.dtype.value}{list(x.shape)}{' frozen' * getattr(x, 'frozen', False)}"
-        for slot, x in enumerate(tensors, first)
+def summarise(
+    device: Device, plan: Plan, regions: Sequence[Region], outcomes: Mapping[Graph, Outcome], error: float | None
+) -> Summary:
+    numbers = {body: number for number, body in enumerate(dict.fromkeys(region.body for region in regions))}
+    makers = {x: at for at, region in enumerate(regions) for x in region.outputs}
+    uses = tuple(
+        Use(numbers[region.body], tuple(sorted({makers[x] for x in region.inputs if x in makers})), region.fixed)
+        for region in regions
     )
+    accounts = tuple(outcomes[body].account for body in numbers)
+    sources = tuple(outcomes[body].binary.source.text for body in numbers)
+    lossy = sorted({rule for x in accounts for rule in x.algebra} & lossy_rules()) if error is not None else []
+    kernels = sum(not call.once for call in plan.calls)
+    return Summary(device, uses, accounts, sources, kernels, plan.arena, tuple(lossy), error)
+
+
+def facts(account: Account) -> list[tuple[str, str]]:
+    history = account.history
+    dropped = "".join(f", {count} {why}" for why, count in history.dropped.items())
+    measured = "not measured" if history.seconds is None else f"measured {in_seconds(history.seconds)}"
+    return [
+        ("reads", ", ".join(account.reads) or "nothing"),
+        ("writes", ", ".join(account.writes)),
+        ("axes", ", ".join(f"{name} < {size}" for name, size in account.axes) or "none"),
+        ("e-graph", account.growth),
+        ("algebra", ", ".join(account.algebra) or "as written"),
+        ("loops", ", ".join(account.loops)),
+        ("search", f"{_count(account.ranked, 'program')} ranked, {history.timed} timed{dropped}"),
+        ("time", f"predicted {in_seconds(account.predicted)}, {measured}"),
+    ]
+
+
+def kernel_titles(account: Account) -> Iterator[str]:
+    for at, kernel in enumerate(account.kernels):
+        when = "once, when weights are bound" if kernel.once else f"predicted {in_seconds(kernel.predicted)}"
+        yield f"kernel {at} ({when})"
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _seconds(seconds: float) -> str:
+def in_seconds(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
 
 
-def _bytes(size: int) -> str:
+def in_bytes(size: int) -> str:
     return f"{size / 2**20:.3g} MiB" if size >= 1000 << 10 else f"{size / 2**10:.3g} KiB"

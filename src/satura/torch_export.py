@@ -11,10 +11,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from satura import arrays
+from satura import arrays, saved, torch_saving
 from satura.errors import DTypeError, ShapeError, UnsupportedError
 from satura.frontends.torch.partition import reads_by_address
 from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
 from satura.options import Options
 from satura.torch_program import Program
 
@@ -73,6 +74,12 @@ class CompiledModule:
 
     def explain(self) -> str:
         return self._plan.explain()
+
+    def save(self, path: saved.Path) -> None:
+        if self._writes:
+            raise UnsupportedError("the program cannot be saved, because it writes to its inputs or buffers")
+        inputs = [(x[0], DType.of(x[1])) if isinstance(x, tuple) else None for x in self._expected]
+        torch_saving.save(path, self._plan, self._weights, inputs, lambda found: tree_unflatten(found, self._results))
 
     def _checked(self, leaf: Any, position: int) -> Any:
         expected = self._expected[position]

@@ -84,8 +84,13 @@ class Program:
                 self._warned.add(op)
         sizes = {id(step): len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
         share = self._options.budget / max(sum(sizes.values()), 1)
+        values = parts.known | dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
+        # A tolerance is for the whole graph, and can only be held where that is one piece with nothing after it.
+        whole = len(sizes) == 1 and not any(isinstance(step, Fallback) and step.complaint for step in parts.steps)
         steps = [
-            _Compiled(step, replace(self._options, budget=share * sizes[id(step)])) if isinstance(step, Piece) else step
+            CompiledPiece(step, replace(self._options, budget=share * sizes[id(step)]), values if whole else {})
+            if isinstance(step, Piece)
+            else step
             for step in parts.steps
         ]
         plan = Plan(self._module.graph, steps, parts.known)
@@ -98,11 +103,11 @@ class Plan:
     """The steps for one set of shapes."""
 
     def __init__(
-        self, graph: fx.Graph, steps: Sequence["_Compiled | Alias | Fallback"], known: dict[fx.Node, Any]
+        self, graph: fx.Graph, steps: Sequence["CompiledPiece | Alias | Fallback"], known: dict[fx.Node, Any]
     ) -> None:
-        self._steps, self._known = steps, known
-        self._placeholders = graph.find_nodes(op="placeholder")
-        self._results = graph.output_node().args[0]
+        self.steps, self.known = steps, known
+        self.placeholders = graph.find_nodes(op="placeholder")
+        self.results: Any = graph.output_node().args[0]
         last_use = {node: n for n, step in enumerate(steps) for node in _reads(step)}
         kept = set(graph.output_node().all_input_nodes)
         self._spent: list[list[fx.Node]] = [[] for _ in steps]
@@ -113,24 +118,24 @@ class Plan:
 
     def explain(self) -> str:
         parts = [
-            step.compiled.explain() if isinstance(step, _Compiled) else f"PyTorch runs {step.complaint}"
-            for step in self._steps
-            if isinstance(step, _Compiled) or (isinstance(step, Fallback) and step.complaint)
+            step.compiled.explain() if isinstance(step, CompiledPiece) else f"PyTorch runs {step.complaint}"
+            for step in self.steps
+            if isinstance(step, CompiledPiece) or (isinstance(step, Fallback) and step.complaint)
         ]
         return "\n\n".join(parts) or "Nothing is computed: the results are views of the inputs."
 
     def _shortcut(self) -> Run | None:
         """The usual case needs no bookkeeping: one piece that goes from the arguments to the results."""
-        match self._steps:
-            case [_Compiled() as step] if set(step.writes) == set(self._results):  # type: ignore[arg-type]
+        match self.steps:
+            case [CompiledPiece() as step] if set(step.writes) == set(self.results):
                 pass
             case _:
                 return None
-        constants = tuple(self._known[node] for node in step.reads if node in self._known)
-        nodes = [*self._placeholders, *(node for node in step.reads if node in self._known)]
+        constants = tuple(self.known[node] for node in step.reads if node in self.known)
+        nodes = [*self.placeholders, *(node for node in step.reads if node in self.known)]
         position = {node: n for n, node in enumerate(nodes)}
         variable, frozen = (_picker([position[node] for node in side]) for side in (step.variable, step.frozen))
-        results = _picker([step.writes.index(node) for node in self._results])  # type: ignore[arg-type,union-attr]
+        results = _picker([step.writes.index(node) for node in self.results])
 
         def run(args: Sequence[Any]) -> Sequence[Any]:
             if constants:
@@ -141,12 +146,12 @@ class Plan:
 
     def interpret(self, args: Sequence[Any]) -> Sequence[Any]:
         """Like `run`, but it does not trust the arguments to have the layout that was traced."""
-        values = self._known | dict(zip(self._placeholders, args, strict=True))
+        values = self.known | dict(zip(self.placeholders, args, strict=True))
         # The graph already holds the casts of autocast, and needs no gradients.
         with torch.no_grad(), torch._C._DisableAutocast():
-            for step, spent in zip(self._steps, self._spent, strict=True):
+            for step, spent in zip(self.steps, self._spent, strict=True):
                 match step:
-                    case _Compiled():
+                    case CompiledPiece():
                         variable = [_laid_out(values[node], step.specs[node]) for node in step.variable]
                         results = step.run(variable, [values[node] for node in step.frozen])
                         values.update(zip(step.writes, results, strict=True))
@@ -159,7 +164,7 @@ class Plan:
                         values[node] = node.target(*op_args, **op_kwargs)  # type: ignore[operator]
                 for node in spent:
                     del values[node]
-        return list(fx.node.map_arg(self._results, values.__getitem__))  # type: ignore[arg-type]
+        return list(fx.node.map_arg(self.results, values.__getitem__))
 
 
 @dataclass(frozen=True)
@@ -171,17 +176,19 @@ class _Binding:
     watchers: list[weakref.ref[torch.Tensor]]
 
 
-class _Compiled:
+class CompiledPiece:
     """A piece, with one executable for each live set of frozen tensors.
 
     Dynamo shares a graph between instances of a module, and weights can be loaded anew, so the
     frozen tensors are looked at in every call.
     """
 
-    def __init__(self, piece: Piece, options: Options) -> None:
-        self.compiled = pipeline.compile_graph(piece.graph, options)
-        self.specs = dict(piece.inputs)
+    def __init__(self, piece: Piece, options: Options, examples: dict[fx.Node, Any]) -> None:
+        self.specs, self.outputs = dict(piece.inputs), piece.outputs
         self.reads = list(self.specs)
+        known = all(node in examples for node in self.reads)
+        arrays = (lambda: [self.memory(node, examples[node]) for node in self.reads]) if known else None
+        self.compiled = pipeline.compile_graph(piece.graph, options, arrays)
         self.writes = [node for node, _ in piece.outputs]
         self._frozen_positions = [memory.position for memory in piece.graph.inputs if memory.frozen]
         self.frozen = [self.reads[position] for position in self._frozen_positions]
@@ -201,12 +208,15 @@ class _Compiled:
         arrays = binding.run(list(map(_address, variable)))
         return [wrap(array) for wrap, array in zip(self._wrappers, arrays, strict=False)]
 
+    def memory(self, node: fx.Node, tensor: torch.Tensor) -> Array:
+        # Through `data`, the array keeps the storage alive but not the tensor, whose end drops a binding.
+        return _memory(_laid_out(tensor.data, self.specs[node]), self.specs[node])
+
     def _bind(self, key: tuple[int, ...], stamp: list[int] | None, frozen: Sequence[torch.Tensor]) -> _Binding:
         bindings = self._bindings
         bindings.pop(key, None)
-        # Through `data`, the arrays keep the storage alive but not the tensors, whose end drops the binding.
         arrays = {
-            position: _memory(_laid_out(tensor.data, self.specs[node]), self.specs[node])
+            position: self.memory(node, tensor)
             for position, node, tensor in zip(self._frozen_positions, self.frozen, frozen, strict=True)
         }
         watchers = [weakref.ref(tensor, lambda _: bindings.pop(key, None)) for tensor in frozen]
@@ -214,8 +224,8 @@ class _Compiled:
         return binding
 
 
-def _reads(step: _Compiled | Alias | Fallback) -> Sequence[fx.Node]:
-    if isinstance(step, _Compiled):
+def _reads(step: CompiledPiece | Alias | Fallback) -> Sequence[fx.Node]:
+    if isinstance(step, CompiledPiece):
         return step.reads
     return [step.base] if isinstance(step, Alias) else step.node.all_input_nodes
 

@@ -8,12 +8,26 @@ import platform
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-# For whatever cannot be read: what a modest processor of the last ten years has.
-_DEFAULT_CACHES = (32 << 10, 512 << 10, 8 << 20)
-_DEFAULT_GIGAHERTZ = 3.0
+import msgspec
+
+# Linux also lists flags for timers, mitigations and virtualisation, which differ between machines that are alike.
+_X86_EXTENSIONS = re.compile(r"\b(?:s?sse\d|avx|fma|f16c|bmi|popcnt|movbe|abm|adx|gfni|amx|apx|xop)\w*")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The cost model's constants. `devices/cpu.toml` explains each."""
+
+    per_byte: tuple[float, float, float]
+    per_run: tuple[float, float, float]
+    exposed: tuple[float, float, float]
+    exposed_if_prefetched: tuple[float, float, float]
+    per_task: float
+    per_barrier: float
+    hand_over: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,29 @@ class Device:
     caches: tuple[int, int, int]
     """Bytes of L1 data cache and of L2 for each core, and of the shared L3."""
     gigahertz: float
+    rates: Rates = field(default_factory=lambda: _usual_rates())  # noqa: PLW0108 (it is defined below)
+
+
+@functools.cache
+def described(name: str) -> Device:
+    """The device in the data file of this name."""
+    return msgspec.toml.decode((Path(__file__).parent / "devices" / f"{name}.toml").read_bytes(), type=Device)
+
+
+def _usual_rates() -> Rates:
+    return described("cpu").rates
+
+
+@functools.cache
+def instruction_set() -> tuple[str, ...]:
+    """What native code built here may rely on: the system, the architecture, and its extensions."""
+    if sys.platform == "darwin":
+        fields = _fields(_sysctl()).items()
+        features = [key.rpartition(".")[2] for key, value in fields if key.startswith("hw.optional") and value == "1"]
+    else:
+        info = _fields(_read(Path("/proc/cpuinfo")).partition("\n\n")[0])
+        features = info.get("Features", "").split() + _X86_EXTENSIONS.findall(info.get("flags", ""))
+    return sys.platform, platform.machine(), *sorted(features)
 
 
 @functools.cache
@@ -53,7 +90,7 @@ def describe_linux(root: Path, machine: str, cpus: list[int]) -> Device:
     lanes, registers = _vector_unit(machine, info.get("flags", ""))
     caches = _caches(sizes.get("1", 0), sizes.get("2", 0), sizes.get("3", 0))
     name = info.get("model name", machine)
-    return Device(name, len(cpus), lanes, registers, caches, hertz / 1e9 or _DEFAULT_GIGAHERTZ)
+    return Device(name, len(cpus), lanes, registers, caches, hertz / 1e9 or described("cpu").gigahertz)
 
 
 def describe_macos(sysctl: str, machine: str) -> Device:
@@ -69,7 +106,7 @@ def describe_macos(sysctl: str, machine: str) -> Device:
     caches = _caches(hardware("l1dcachesize"), l2 / (hardware("cpusperl2") or 1), hardware("l3cachesize") or l2)
     cores = int(hardware("physicalcpu")) or os.cpu_count() or 1
     name = info.get("machdep.cpu.brand_string", machine)
-    return Device(name, cores, lanes, registers, caches, hardware("cpufrequency") / 1e9 or _DEFAULT_GIGAHERTZ)
+    return Device(name, cores, lanes, registers, caches, hardware("cpufrequency") / 1e9 or described("cpu").gigahertz)
 
 
 def _vector_unit(machine: str, features: str) -> tuple[int, int]:
@@ -83,7 +120,8 @@ def _vector_unit(machine: str, features: str) -> tuple[int, int]:
 
 
 def _caches(l1: float, l2: float, l3: float) -> tuple[int, int, int]:
-    return int(l1) or _DEFAULT_CACHES[0], int(l2) or _DEFAULT_CACHES[1], int(l3) or _DEFAULT_CACHES[2]
+    usual = described("cpu").caches
+    return int(l1) or usual[0], int(l2) or usual[1], int(l3) or usual[2]
 
 
 def _fields(text: str) -> dict[str, str]:

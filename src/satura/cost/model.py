@@ -6,23 +6,14 @@ from math import inf, prod
 
 import numpy as np
 
-from satura.cost.device import Device
+from satura.cost.device import Device, Rates
 from satura.cost.traffic import Flow, missed, traffic
 from satura.ir.index import Index
-from satura.rewrite.values import Load
-from satura.schedule.program import Block, For, Kernel, Program, Statement, is_prefetched, nbytes
+from satura.rewrite.values import Apply, Load, Lookup, Part, Prefix, volume
+from satura.schedule.program import Block, For, Kernel, Program, Statement, blocks, is_prefetched, nbytes
 from satura.schedule.terms import Buffer, Nest, extent, turns
 
-# What one more level of distance adds to the cycles that a byte takes, for one core: into L1, L2 and L3.
-_CYCLES_PER_BYTE = (1 / 32, 1 / 20, 1 / 7)
-# The share of that which arithmetic does not hide: if the hardware prefetches, and if the kernel does.
-_EXPOSED = (0.15, 0.4, 0.5)
-_EXPOSED_IF_PREFETCHED = (0.1, 0.1, 0.15)
-_RUN_CYCLES = (3, 14, 30)  # A new run of lines waits this long at each level before the prefetcher follows it.
-_WRITE_BACK = 1.5
-_TASK_CYCLES = 60
-_BARRIER_CYCLES = 2500
-_HAND_OVER = 0.01  # for each further kernel, whose results cross from core to core and wait for the slowest
+_WRITE_BACK = 1.5  # A line that is written comes in and goes back.
 _ROOMY_BYTES = 32 << 20
 
 
@@ -40,19 +31,44 @@ def predict(program: Program, cycles: dict[Block, float], device: Device, weight
     for kernel in program.kernels:
         shares = dict(_active(kernel.body, 1.0))
         flows = traffic(kernel, program, device, cold)
-        total = sum(shares[block] * _overlapped(block, cycles[block], own, program) for block, own in flows)
+        total = sum(
+            shares[block] * _overlapped(block, cycles[block], own, program, device.rates) for block, own in flows
+        )
         # What runs once costs nothing in a call. A little is charged, so that it is not slow for no reason.
         seconds.append(_elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (1e-4 if kernel.once else 1))
     kernels = sum(not kernel.once for kernel in program.kernels)
-    return [each * (1 + _HAND_OVER * (kernels - 1)) for each in seconds]
+    return [each * (1 + device.rates.hand_over * (kernels - 1)) for each in seconds]
 
 
-def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program) -> float:
+def operations(kernel: Kernel) -> float:
+    """The scalar functions that a kernel evaluates. A multiply and an add count as two."""
+    total = 0.0
+    for block, share in _active(kernel.body, 1.0):
+        for value in block.values:
+            if isinstance(value, Apply | Part | Prefix):
+                total += share * volume(value.axes.union(getattr(value, "band", ())))
+    return total
+
+
+def far_bytes(kernel: Kernel, program: Program) -> float:
+    """The least that a kernel can move: each element that it touches outside its own tiles, once."""
+    sizes: dict[object, int] = {}
+    for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
+        if not isinstance(memory, Buffer):
+            load = memory.base if isinstance(memory, Lookup) else memory
+            touched = min(load.size, volume(memory.axes)) * load.stored.itemsize
+            sizes[load.slot] = min(sizes.get(load.slot, 0) + touched, load.size * load.stored.itemsize)
+        elif not memory.is_local:
+            sizes[memory] = nbytes(program, memory)
+    return sum(sizes.values())
+
+
+def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program, rates: Rates) -> float:
     movement = exposed = 0.0
     for memory, moved, run in flows:
         prefetched = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
-        shares = _EXPOSED_IF_PREFETCHED if prefetched else _EXPOSED
-        for amount, rate, share, wait in zip(moved, _CYCLES_PER_BYTE, shares, _RUN_CYCLES, strict=True):
+        shares = rates.exposed_if_prefetched if prefetched else rates.exposed
+        for amount, rate, share, wait in zip(moved, rates.per_byte, shares, rates.per_run, strict=True):
             cycles = amount * rate * (_WRITE_BACK if memory is block.target else 1)
             movement += cycles + amount / run * wait
             exposed += cycles * share + amount / run * wait
@@ -61,13 +77,13 @@ def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Pro
 
 def _elapsed(kernel: Kernel, cycles: float, device: Device) -> float:
     if not kernel.parallel:
-        return cycles + _BARRIER_CYCLES / 2
+        return cycles + device.rates.per_barrier / 2
     nest = kernel.parallel[-1].nest
     tasks = turns(nest)
     largest = prod(extent(nest, axis) / axis.size for axis in {axis for level in nest for axis in level.band})
     busiest = min(-(-tasks // device.cores) * largest, (1 - largest) / device.cores + largest)
     # Smaller tasks also even out cores that run at different speeds.
-    return (cycles + tasks * _TASK_CYCLES) * (busiest + 0.04 * largest) + _BARRIER_CYCLES
+    return (cycles + tasks * device.rates.per_task) * (busiest + 0.04 * largest) + device.rates.per_barrier
 
 
 def _active(body: Iterable[Statement], share: float) -> Iterable[tuple[Block, float]]:

@@ -28,6 +28,7 @@ from satura.rewrite.values import (
 )
 
 ClassId = bindings.Value
+_FILES = ("values", "algebra", "lossy", "loops")
 
 # egglog reports every step at INFO, which would flood a program that logs at that level.
 if logging.getLogger("egglog").level == logging.NOTSET:
@@ -42,6 +43,7 @@ class Limits:
     tile_nodes: int = 60_000
     shortest_fold: int = 128  # An axis that is only ever reduced is tiled if it has this many positions.
     without: frozenset[str] = frozenset()  # rules to leave out, by name
+    lossy: bool = False
 
 
 class Stop(Enum):
@@ -78,7 +80,7 @@ class Grown:
 @cache
 def _rules() -> list[Any]:
     folder = resources.files("satura.rewrite") / "rules"
-    text = "\n".join((folder / f"{name}.egg").read_text(encoding="utf-8") for name in ("values", "algebra", "loops"))
+    text = "\n".join((folder / f"{name}.egg").read_text(encoding="utf-8") for name in _FILES)
     return bindings.EGraph().parse_program(text)
 
 
@@ -96,6 +98,11 @@ def rule_names() -> list[str]:
     return [name for name in map(_rule_name, _rules()) if name]
 
 
+@cache
+def lossy_rules() -> frozenset[str]:
+    return frozenset(x.rule.name for x in _rules() if isinstance(x, bindings.RuleCommand) and x.rule.ruleset == "lossy")
+
+
 def saturate(roots: Sequence[Value], limits: Limits) -> Grown:
     """The e-graph of a region: its algebra first, then the loops of every form that the algebra found."""
     egraph = bindings.EGraph()
@@ -110,6 +117,8 @@ def saturate(roots: Sequence[Value], limits: Limits) -> Grown:
     values, groups = walk(roots), bands(roots)
     source, labels = _encode(values, groups)
     run(source)
+    if limits.lossy:
+        run("(run-schedule (saturate facts) lossy)")
     algebra = Stop.ROUNDS
     for _ in range(limits.rounds):
         if not run("(run-schedule (saturate facts)) (run algebra 1)")[-1].report.updated:
@@ -172,6 +181,8 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
             constructor = "Update" if isinstance(value, Update) else f"Map{len(value.operands)}"
             head = f'{constructor} "{label}"'
         lines.append(f"(let {_global(number)} ({head} {operands}))")
+        if value.dtype.is_float:
+            lines.append(f"(Real {_global(number)})")
         if isinstance(value, Literal) and value.number.value == 0:
             lines.append(f"(Zero {_global(number)})")
     return "\n".join(lines), labels

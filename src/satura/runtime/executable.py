@@ -3,8 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cache
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,17 +11,31 @@ from numpy.typing import NDArray
 from satura.runtime.launch import Launcher, Step
 from satura.runtime.memory import OutputPool, aligned
 from satura.runtime.plan import Call, Place, Plan
+from satura.runtime.toolchain import load
+
+Array = NDArray[Any]
+
+
+def bind(plan: Plan, frozen: Mapping[int, Array], threads: int) -> "Executable":
+    """Fold and pack the frozen inputs, which are given by position."""
+    memory = {Place("constant", number): aligned(nbytes) for number, nbytes in enumerate(plan.constants)}
+    memory |= {Place("input", position): array for position, array in frozen.items()}
+    once = tuple(call for call in plan.calls if call.once)
+    Executable(replace(plan, inputs=(), outputs=(), calls=once), memory, threads).run([])
+    return Executable(replace(plan, calls=tuple(call for call in plan.calls if not call.once)), memory, threads)
 
 
 class Executable:
-    """Binding folds and packs the frozen inputs. Calls from several threads take turns, since they share the arena."""
+    """A plan with the memory that it reads. Calls from several threads take turns, since they share the arena."""
 
-    def __init__(self, plan: Plan, frozen: Mapping[int, NDArray[Any]], threads: int) -> None:
-        memory = {Place("constant", number): aligned(nbytes) for number, nbytes in enumerate(plan.constants)}
-        memory |= {Place("input", position): array for position, array in frozen.items()}
+    def __init__(
+        self, plan: Plan, memory: Mapping[Place, Array], threads: int, drivers: tuple[bytes, ...] = ()
+    ) -> None:
+        self.plan = plan
+        self.memory = {place: memory[place] for call in plan.calls for place in call.args if place in memory}
         self._arena = aligned(plan.arena)
         # Base 0 is the null pointer, for addresses that never change. Then come those of each call.
-        varying = [Place("input", x.position) for x in plan.inputs if not x.frozen]
+        varying = [Place("input", position) for position in plan.inputs]
         varying += [Place("output", position) for position in range(len(plan.outputs))]
         bases = {place: number for number, place in enumerate(varying, 1)}
 
@@ -31,18 +44,12 @@ class Executable:
                 return bases[place], 0
             return 0, self._arena.ctypes.data + place.at if place.kind == "arena" else memory[place].ctypes.data
 
-        def launcher(calls: Sequence[Call]) -> Launcher:
-            steps = [Step(_address(x.library, x.name), tuple(map(locate, x.args)), x.tasks) for x in calls]
-            return Launcher(steps, plan.scratch, threads)
-
-        launcher([call for call in plan.calls if call.once])([0])
-        calls = [call for call in plan.calls if not call.once]
-        self._launcher = launcher(calls)
-        self._kept = {place: memory[place] for call in calls for place in call.args if place in memory}
+        steps = [Step(_address(plan, call), tuple(map(locate, call.args)), call.tasks) for call in plan.calls]
+        self._launcher = Launcher(steps, plan.scratch, threads, drivers)
         self._pools = [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._lock = threading.Lock()
 
-    def run(self, addresses: Sequence[int]) -> list[NDArray[Any]]:
+    def run(self, addresses: Sequence[int]) -> list[Array]:
         """New outputs, given the address of each input that is not frozen. The caller has checked those."""
         bases, outputs = [0, *addresses], []
         for pool in self._pools:
@@ -54,10 +61,5 @@ class Executable:
         return outputs
 
 
-@cache
-def _library(path: Path) -> ctypes.CDLL:
-    return ctypes.CDLL(str(path))
-
-
-def _address(path: Path, name: str) -> int:
-    return ctypes.cast(_library(path)[name], ctypes.c_void_p).value or 0
+def _address(plan: Plan, call: Call) -> int:
+    return ctypes.cast(load(plan.libraries[call.library].code)[call.name], ctypes.c_void_p).value or 0

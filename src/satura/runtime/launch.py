@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
 import functools
 import os
 import struct
@@ -15,7 +15,7 @@ import numpy as np
 
 from satura.errors import ToolchainError
 from satura.runtime.memory import aligned
-from satura.runtime.toolchain import build
+from satura.runtime.toolchain import build, load
 
 INDEX_FAULT = 1
 DIVISION_FAULT = 2
@@ -37,7 +37,10 @@ class Step:
 class Launcher:
     """Steps made ready to run, on at most `threads` threads. Calls to one launcher must not overlap."""
 
-    def __init__(self, steps: Sequence[Step], scratch_bytes: int, threads: int) -> None:
+    def __init__(
+        self, steps: Sequence[Step], scratch_bytes: int, threads: int, drivers: tuple[bytes, ...] = ()
+    ) -> None:
+        """`drivers` are builds of driver.c with OpenMP and without, for a machine that may have no compiler."""
         rows: list[tuple[int, int, int]] = []
         args: list[tuple[int, int]] = []
         for step in steps:
@@ -57,7 +60,7 @@ class Launcher:
             aligned(stride * self._threads),
         )
         self._plan = struct.pack("4P3q", *(table.ctypes.data for table in self._tables), len(rows), len(args), stride)
-        self._launch = _driver()
+        self._launch = _driver(drivers)
 
     def __call__(self, bases: Sequence[int]) -> None:
         """Run the steps in order. After a step with a fault, raise and run no more."""
@@ -69,19 +72,30 @@ class Launcher:
 
 
 @functools.cache
-def _driver() -> Callable[[bytes, bytes, int], int]:
+def build_driver(openmp: bool) -> bytes | None:
+    """The native code of driver.c, or None if the compiler has no OpenMP."""
     source = Path(__file__).with_name("driver.c").read_text(encoding="utf-8")
     try:
-        library = ctypes.CDLL(str(build(source, flags=["-fopenmp"])))
-    except (ToolchainError, OSError):
-        library = ctypes.CDLL(str(build(source)))
-        warnings.warn(
-            "the C compiler has no OpenMP, so Satura runs on one core; install gcc, or libomp for clang",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+        return build(source, flags=["-fopenmp"] * openmp).read_bytes()
+    except ToolchainError:
+        if openmp:
+            return None
+        raise
+
+
+@functools.cache
+def _driver(prebuilt: tuple[bytes, ...]) -> Callable[[bytes, bytes, int], int]:
     # With no argtypes, ctypes passes bytes as pointers and ints as ints, and does so fastest.
-    return library.satura_launch
+    with contextlib.suppress(OSError):
+        if parallel := prebuilt[0] if prebuilt else build_driver(openmp=True):
+            return load(parallel).satura_launch
+    serial = load(prebuilt[1] if prebuilt else build_driver(openmp=False))
+    warnings.warn(
+        "there is no OpenMP, so Satura runs on one core; install gcc or libgomp, or libomp for clang",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return serial.satura_launch
 
 
 def _began_as_fork() -> bool:

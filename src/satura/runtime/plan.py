@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from satura.codegen.c import Source, generate
@@ -23,7 +22,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    library: Path
+    library: int
     name: str
     args: tuple[Place, ...]
     tasks: int
@@ -31,9 +30,18 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Library:
+    source: str
+    code: bytes
+
+
+@dataclass(frozen=True)
 class Plan:
-    inputs: tuple[Input, ...]
+    """Plain data, so that it can go to a worker or a file."""
+
+    inputs: tuple[int, ...]  # the positions of those that each call is given
     outputs: tuple[tuple[Shape, DType], ...]
+    libraries: tuple[Library, ...]
     calls: tuple[Call, ...]
     constants: tuple[int, ...]  # the bytes of each
     arena: int
@@ -45,13 +53,21 @@ class Binary:
     """The native code of one region."""
 
     source: Source
-    library: Path
-    overwritable: list[tuple[int, int]]
+    code: bytes
+    overwritable: tuple[tuple[int, int], ...]
 
 
-def compile_program(program: Program, arguments: int, timeout: float | None = None) -> Binary:
-    source = generate(program, arguments)
-    return Binary(source, build(source.text, timeout=timeout), overwritable(program))
+def write_program(program: Program, arguments: int) -> Binary:
+    """A binary that has its source, and no code yet."""
+    return Binary(generate(program, arguments), b"", tuple(overwritable(program)))
+
+
+def built(binary: Binary, timeout: float | None = None) -> Binary:
+    return replace(binary, code=build(binary.source.text, timeout=timeout).read_bytes())
+
+
+def compile_program(program: Program, arguments: int) -> Binary:
+    return built(write_program(program, arguments))
 
 
 def link(inputs: Sequence[Input], outputs: Sequence[Node], steps: Sequence[tuple[Region, Binary]]) -> Plan:
@@ -63,8 +79,10 @@ def link(inputs: Sequence[Input], outputs: Sequence[Node], steps: Sequence[tuple
     owners: dict[object, object] = {}  # A tensor that was written over another lives on in its memory.
     last_reader = {x: number for number, (region, _) in enumerate(steps) for x in region.inputs}
     calls: list[tuple[Call, list[object]]] = []
+    libraries: dict[Library, int] = {}
 
     for number, (region, binary) in enumerate(steps):
+        library = libraries.setdefault(Library(binary.source.text, binary.code), len(libraries))
         tensors = [*region.inputs, *region.outputs]
         sizes: dict[object, tuple[int, bool]] = {x: (x.size * x.dtype.itemsize, False) for x in tensors}
         sizes |= {(number, at): buffer for at, buffer in enumerate(binary.source.buffers)}
@@ -84,13 +102,14 @@ def link(inputs: Sequence[Input], outputs: Sequence[Node], steps: Sequence[tuple
                 if key not in places:
                     born = lives.get(key) or Life(sizes[keys[slot]][0], len(calls), 0)
                     lives[key] = replace(born, last=len(calls))
-            calls.append((Call(binary.library, function.name, (), function.tasks, function.once or region.fixed), args))
+            calls.append((Call(library, function.name, (), function.tasks, function.once or region.fixed), args))
 
     offsets, arena = pack(lives)
     places |= {key: Place("arena", offset) for key, offset in offsets.items()}
     return Plan(
-        tuple(inputs),
+        tuple(x.position for x in inputs if not x.frozen),
         tuple((x.shape, x.dtype) for x in outputs),
+        tuple(libraries),
         tuple(replace(call, args=tuple(places[key] for key in args)) for call, args in calls),
         tuple(constants),
         arena,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
+import functools
 import hashlib
 import os
 import platform
@@ -68,6 +70,29 @@ def build(source: str, *, timeout: float | None = None, flags: Sequence[str] = (
                 raise ToolchainError(f"{command[0]} wrote no library, so it is not a C compiler. {_ADVICE}")
             output.replace(library)
     return library
+
+
+def compiler_version() -> str:
+    return _version(tuple(require_compiler()))
+
+
+@functools.cache
+def _version(command: tuple[str, ...]) -> str:
+    try:
+        answer = subprocess.run([*command, "--version"], capture_output=True, errors="replace", check=False).stdout
+    except OSError as error:
+        raise ToolchainError(f"the C compiler {command[0]} could not be started: {error}. {_ADVICE}") from error
+    return " ".join([answer.partition("\n")[0], *command[1:]])
+
+
+@functools.cache
+def load(code: bytes) -> ctypes.CDLL:
+    """A shared library from its bytes. It stays loaded as long as the process lasts."""
+    # The loader takes two files of one name for one library, so the name comes from the content.
+    with tempfile.TemporaryDirectory(dir=_folder()) as work:
+        path = Path(work, f"{hashlib.sha256(code).hexdigest()[:32]}.so")
+        path.write_bytes(code)
+        return ctypes.CDLL(str(path))
 
 
 def _run(command: list[str], work: str, timeout: float | None) -> None:

@@ -14,7 +14,7 @@ from satura.cost.model import predict
 from satura.ir.nodes import Graph
 from satura.rewrite.forms import Form
 from satura.rewrite.naming import name_axes
-from satura.rewrite.saturate import Limits
+from satura.rewrite.saturate import Limits, lossy_rules
 from satura.rewrite.space import Space
 from satura.rewrite.values import Final, Horner, Reduction, is_contraction, walk
 from satura.schedule.lower import lower
@@ -66,14 +66,16 @@ class Search:
 
     def __init__(self, region: Graph, device: Device, weights: int = 0, limits: Limits = Limits()) -> None:  # noqa: B008
         self.region, self.device, self.weights = region, device, weights
+        self.lossy = limits.lossy
         self.space = Space(name_axes(region), limits)
         self.random = Random(0)
         self.moves = {form: Moves(form, device, self.random) for form in self._promising_forms()}
         self.seen: dict[object, Candidate] = {}
 
     def _promising_forms(self) -> list[Form]:
-        """The region as written, and the leanest form for each of a few sets of rules."""
+        """The region as written, and the leanest form for each of a few sets of rules. Or only lossy ones, if any."""
         written, *others = islice(self.space.forms(), _FORMS_RANKED)
+        others = [form for form in others if not self.lossy or not lossy_rules().isdisjoint(form.rules)]
         work = {form: least_work(form.roots) for form in (written, *others)}
         lean: dict[frozenset[str], Form] = {}
         for form in sorted(others, key=work.__getitem__):
@@ -81,7 +83,7 @@ class Search:
             # A maximum that streams with no sum beside it is only a slower maximum.
             if work[form] <= _WORK_SLACK * min(work.values()) and (Final not in kinds or Horner in kinds):
                 lean.setdefault(frozenset(form.rules), form)
-        return [written, *lean.values()][:_FORMS_SEARCHED]
+        return [*([] if self.lossy else [written]), *lean.values()][:_FORMS_SEARCHED]
 
     def evaluate(self, choices: Choices) -> Candidate | None:
         """The program that some choices lead to, with its predicted time."""

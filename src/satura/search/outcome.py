@@ -1,21 +1,94 @@
-"""What is kept of a region's search once it is over."""
+"""What is kept of a region's search. It is plain data, which the memo and plan files store as it is."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from satura.rewrite.saturate import Growth
+from satura.cost.model import far_bytes, operations
+from satura.ir.nodes import Node
+from satura.rewrite.bands import bands
 from satura.runtime.plan import Binary
-from satura.search.modelled import Candidate
+from satura.schedule.printing import Names, describe_kernel
+from satura.search.modelled import Candidate, Search
+from satura.search.recipes import Recipe, recipe_of
 
 
-@dataclass
-class Outcome:
-    """A region's best known program, and how it was found."""
+@dataclass(frozen=True)
+class KernelAccount:
+    lines: tuple[str, ...]  # its loop nest
+    once: bool
+    predicted: float  # seconds
+    operations: float  # on single numbers
+    far_bytes: float  # of the arguments and the buffers at the top that it touches
 
-    best: Candidate
-    binary: Binary
-    uses: int  # how often a call of the graph runs it
-    growth: Growth
-    ranked: int  # programs that the cost model priced
+
+@dataclass(frozen=True)
+class History:
+    """What the clock has seen of a region."""
+
     timed: int = 0
-    seconds: float | None = None  # of the best, measured
-    dropped: list[str] = field(default_factory=list)  # for each candidate that failed, how
+    dropped: dict[str, int] = field(default_factory=dict)  # candidates, by how they failed
+    # After each batch: the seconds searched so far, and the best program's time.
+    progress: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def seconds(self) -> float | None:
+        return self.progress[-1][1] if self.progress else None
+
+    def dropping(self, why: str) -> "History":
+        return replace(self, dropped=dict(Counter(self.dropped) + Counter([why])))
+
+
+@dataclass(frozen=True)
+class Account:
+    """A region's best program, and how it was found."""
+
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    axes: tuple[tuple[str, int], ...]
+    growth: str
+    algebra: tuple[str, ...]
+    loops: tuple[str, ...]
+    ranked: int  # programs that the cost model priced
+    kernels: tuple[KernelAccount, ...]
+    history: History
+
+    @property
+    def predicted(self) -> float:
+        return sum(kernel.predicted for kernel in self.kernels)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    account: Account
+    binary: Binary
+    recipe: Recipe  # for a later search to go on from
+    granted: float = 0.0  # seconds of budget that the measured search has had to its end
+    settled: bool = False  # It ran out of ideas before it ran out of time.
+
+
+def outcome_of(search: Search, best: Candidate, binary: Binary, history: History) -> Outcome:
+    body, program, names = search.region, best.program, Names(best.program)
+    kernels = tuple(
+        KernelAccount(tuple(describe_kernel(x, program, names)), x.once, seconds, operations(x), far_bytes(x, program))
+        for x, seconds in zip(program.kernels, best.kernel_seconds, strict=True)
+    )
+    account = Account(
+        _tensors(body.inputs, 0),
+        _tensors(body.outputs, len(body.inputs)),
+        tuple(sorted((axis.name, axis.size) for band in bands(search.space.roots) for axis in band)),
+        str(search.space.growth),
+        best.choices.form.rules,
+        tuple(rule for rule in best.rules if not rule.startswith("apply")),
+        len(search.seen),
+        kernels,
+        history,
+    )
+    return Outcome(account, binary, recipe_of(best.choices))
+
+
+def _tensors(tensors: Sequence[Node], first: int) -> tuple[str, ...]:
+    return tuple(
+        f"arg{slot} {x.dtype.value}{list(x.shape)}{' frozen' * getattr(x, 'frozen', False)}"
+        for slot, x in enumerate(tensors, first)
+    )

@@ -12,7 +12,7 @@ from satura.cost.device import Device
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Graph, Input, Node, View, walk
 from satura.ir.sampling import sample
-from satura.runtime.executable import Executable
+from satura.runtime.executable import Executable, bind
 from satura.runtime.memory import aligned
 from satura.runtime.plan import Plan
 
@@ -53,11 +53,11 @@ class Trial:
         copies = min(_MOST_COPIES, min(weights, 2 * device.caches[2]) // own) if own else 1
         self.frozen = [frozen] + [{at: _copy(array) for at, array in frozen.items()} for _ in range(copies - 1)]
         self.first: list[Array] | None = None
-        self.passed: dict[int, list[Executable]] = {}
+        self.passed: dict[str, list[Executable]] = {}
 
-    def check(self, number: int, plan: Plan) -> bool:
+    def check(self, name: str, plan: Plan) -> bool:
         """Whether a candidate matches the reference on the samples, and the first that did so everywhere else."""
-        executable = Executable(plan, self.frozen[0], self.device.cores)
+        executable = bind(plan, self.frozen[0], self.device.cores)
         _poison(executable.run(self.addresses))  # The next call gets this memory back.
         outputs = executable.run(self.addresses)
         sampled = [output[np.ix_(*at)] for output, at in zip(outputs, self.positions, strict=True)]
@@ -65,16 +65,16 @@ class Trial:
             if not all(map(_close, found, expected, self.tolerances)):
                 return False
         self.first = self.first or outputs
-        self.passed[number] = [executable, *(Executable(plan, frozen, self.device.cores) for frozen in self.frozen[1:])]
+        self.passed[name] = [executable, *(bind(plan, frozen, self.device.cores) for frozen in self.frozen[1:])]
         return True
 
-    def time(self, numbers: Sequence[int], turns: int) -> list[float]:
+    def time(self, names: Sequence[str], turns: int) -> list[float]:
         """The seconds of each candidate, in alternating turns, since the machine's speed drifts. Others are let go."""
-        self.passed = {number: self.passed[number] for number in numbers}
-        seconds = [[self._turn(self.passed[number]) for number in numbers] for _ in range(turns)]
+        self.passed = {name: self.passed[name] for name in names}
+        seconds = [[self._turn(self.passed[name]) for name in names] for _ in range(turns)]
         # Each turn is compared with itself, and then scaled to a typical one.
         typical = statistics.median(min(turn) for turn in seconds)
-        return [typical * statistics.median(turn[at] / min(turn) for turn in seconds) for at in range(len(numbers))]
+        return [typical * statistics.median(turn[at] / min(turn) for turn in seconds) for at in range(len(names))]
 
     def _turn(self, copies: list[Executable]) -> float:
         times: list[float] = []

@@ -1,0 +1,165 @@
+"""What each command does. It gives its result twice: as data for --json, and as text."""
+
+import statistics
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from satura.api import compile
+from satura.cost.device import host
+from satura.demo import run_demo
+from satura.errors import FileFormatError, OptionError, UnsupportedError
+from satura.ir.arithmetic import Array
+from satura.page import render
+from satura.report import in_seconds
+from satura.saved import load
+from satura.search import store
+
+Answer = tuple[Any, str]
+
+
+def _demo(given: Namespace) -> Answer:
+    run_demo(given.budget)
+    return None, ""
+
+
+def _compile(given: Namespace) -> Answer:
+    given.model.open("rb").close()  # The system's own error names a missing file best.
+    output = _apart(given.output or given.model.with_suffix(".satura"), given.model, *given.inputs)
+    if not find_spec("torch"):
+        raise UnsupportedError("compiling an exported program needs PyTorch: install Satura with its extra `torch`")
+    import torch
+
+    try:
+        with given.model.open("rb") as file:
+            exported = torch.export.load(file)
+    except Exception as error:  # PyTorch raises many kinds for a file that is not its own.
+        raise FileFormatError(f"{given.model} is not a program that torch.export.save wrote: {error}") from error
+    start = time.perf_counter()
+    options = {name: getattr(given, name) for name in ("budget", "tolerance", "cluster")}
+    compile(exported, *map(_array, given.inputs), strict=True, **options).save(output)
+    seconds = time.perf_counter() - start
+    return {"plan": str(output), "seconds": seconds}, f"wrote {output} in {seconds:.1f} s"
+
+
+def _run(given: Namespace) -> Answer:
+    output = given.output and _apart(given.output, given.plan, *given.inputs)
+    results = dict(_named(load(given.plan)(*map(_array, given.inputs)), "output"))
+    if output:
+        with output.open("wb") as file:
+            # NumPy's format has no bfloat16, and float32 holds it exactly.
+            widened: dict[str, Any] = {
+                k: x.astype(np.float32) if x.dtype.kind == "V" else x for k, x in results.items()
+            }
+            np.savez(file, **widened)
+    data = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in results.items()}
+    lines = [f"{name}: {x.dtype.name}{list(x.shape)}" + ("" if output else f"\n{x}") for name, x in results.items()]
+    return data, "\n".join(lines)
+
+
+def _bench(given: Namespace) -> Answer:
+    if not 0 <= given.seconds < float("inf"):
+        raise OptionError(f"--seconds must be a finite number, 0 or more, not {given.seconds}")
+    program, numbers = load(given.plan), np.random.default_rng(0)
+    inputs = list(map(_array, given.inputs)) or [
+        np.asarray(numbers.standard_normal(x.shape) * x.dtype.is_float).astype(x.dtype.numpy)
+        for x in program.interface.arguments
+    ]
+    program(*inputs)
+    times: list[float] = []
+    end = time.perf_counter() + given.seconds
+    while (start := time.perf_counter()) < end or len(times) < 3:
+        program(*inputs)
+        times.append(time.perf_counter() - start)
+    seconds = {
+        "median": statistics.median(times),
+        "least": min(times),
+        "predicted": program.interface.summary.predicted,
+    }
+    text = ", ".join(f"{name} {in_seconds(value)}" for name, value in seconds.items())
+    return {"calls": len(times)} | {
+        f"{name}_seconds": x for name, x in seconds.items()
+    }, f"{len(times):,} calls: {text}"
+
+
+def _explain(given: Namespace) -> Answer:
+    summary = load(given.plan).interface.summary
+    if given.html is None:
+        return msgspec.to_builtins(summary), str(summary)
+    page = _apart(given.html if given.html.name else given.plan.with_suffix(".html"), given.plan)
+    page.write_text(render(summary, given.plan.name), encoding="utf-8", errors="replace")
+    return {"page": str(page)}, f"wrote {page}"
+
+
+def _devices(_: Namespace) -> Answer:
+    device = msgspec.to_builtins(host())
+    facts = {name: value for name, value in device.items() if name != "rates"} | device["rates"]
+    return {"cpu": device}, "\n".join(["cpu", *(f"  {name}: {value}" for name, value in facts.items())])
+
+
+def _cache_list(_: Namespace) -> Answer:
+    entries = store.listing()
+    lines, scope = [f"{store.location()}: {len(entries)} regions"], None
+    for entry in entries:
+        if scope != (scope := f"{entry['hardware']}; {entry['compiler']}"):
+            lines += ["", scope]
+        lines.append(f"  {in_seconds(entry['seconds']) if entry['seconds'] else 'not timed':>10}  {entry['label']}")
+    return {"path": str(store.location()), "regions": entries}, "\n".join(lines)
+
+
+def _cache_clear(_: Namespace) -> Answer:
+    store.clear()
+    return {"path": str(store.location())}, f"cleared {store.location()}"
+
+
+def _cache_export(given: Namespace) -> Answer:
+    count = store.export(given.file)
+    return {"regions": count}, f"wrote {count} regions to {given.file}"
+
+
+def _cache_import(given: Namespace) -> Answer:
+    count = store.absorb(given.file)
+    return {"regions": count}, f"read {count} regions from {given.file}"
+
+
+def _array(path: Path) -> Array:
+    with path.open("rb") as file:
+        try:
+            array: Array = np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            raise FileFormatError(f"{path} is not a .npy array of numbers: {error}") from error
+    return array
+
+
+def _apart(output: Path, *inputs: Path) -> Path:
+    if output.exists() and any(map(output.samefile, inputs)):
+        raise OptionError(f"the output {output} is also an input, and would overwrite it")
+    return output
+
+
+def _named(result: Any, name: str) -> Iterator[tuple[str, Array]]:
+    if isinstance(result, np.ndarray):
+        yield name, result
+    elif isinstance(result, Mapping | list | tuple):
+        for key, part in result.items() if isinstance(result, Mapping) else enumerate(result):
+            yield from _named(part, f"{name}.{key}")
+
+
+COMMANDS: dict[str, Callable[[Namespace], Answer]] = {
+    "demo": _demo,
+    "compile": _compile,
+    "run": _run,
+    "bench": _bench,
+    "explain": _explain,
+    "devices": _devices,
+    "cache_list": _cache_list,
+    "cache_clear": _cache_clear,
+    "cache_export": _cache_export,
+    "cache_import": _cache_import,
+}

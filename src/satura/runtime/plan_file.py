@@ -1,0 +1,106 @@
+"""Plan files: a safetensors file whose tensors are the weights and the native code, and whose header is JSON."""
+
+import os
+import tempfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from satura.cost.device import host, instruction_set
+from satura.errors import FileFormatError, ToolchainError
+from satura.runtime.executable import Array, Executable
+from satura.runtime.launch import build_driver
+from satura.runtime.memory import aligned
+from satura.runtime.plan import Library, Place, Plan
+from satura.runtime.toolchain import build
+
+FORMAT = "satura-plan"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Header:
+    processor: str
+    instruction_set: tuple[str, ...]
+    plan: Plan  # with no native code, which is in the tensors
+    places: tuple[Place, ...]
+    interface: Any
+
+
+def write(path: str | os.PathLike[str], plan: Plan, memory: Mapping[Place, Array], interface: Any) -> None:
+    """Replace the file at `path` whole, or leave it as it was. `interface` is any JSON that a reader needs."""
+    blobs = {f"library.{number}": library.code for number, library in enumerate(plan.libraries)}
+    blobs |= {"driver.parallel": build_driver(openmp=True) or b"", "driver.serial": build_driver(openmp=False) or b""}
+    tensors = {name: np.frombuffer(code, np.uint8) for name, code in blobs.items()}
+    tensors |= {_name(place): array.reshape(-1).view(np.uint8) for place, array in memory.items()}
+    bare = replace(plan, libraries=tuple(Library(library.source, b"") for library in plan.libraries))
+    header = msgspec.json.encode(_Header(host().name, instruction_set(), bare, tuple(memory), interface)).decode()
+    metadata = {"format": FORMAT, "version": str(VERSION), "header": header, "checksum": _checksum(header, tensors)}
+    target = Path(path)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".satura-") as work:
+        try:
+            safetensors.numpy.save_file(tensors, Path(work, "plan"), metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write {target}: {error}") from error
+        Path(work, "plan").replace(target)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Executable, Any]:
+    """The executable in a plan file, and the interface that was written with it."""
+    header, tensors = _parse(Path(path))
+    plan = header.plan
+    drivers: tuple[bytes, ...] = ()
+    if missing := [feature for feature in header.instruction_set if feature not in instruction_set()]:
+        try:
+            codes = [build(library.source).read_bytes() for library in plan.libraries]
+        except ToolchainError as error:
+            cause = f"{path} was built for {header.processor}, and this machine lacks {', '.join(missing)}"
+            raise FileFormatError(f"{cause}. It cannot be built again here: {error}") from error
+    else:
+        codes = [tensors[f"library.{number}"].tobytes() for number in range(len(plan.libraries))]
+        drivers = (tensors["driver.parallel"].tobytes(), tensors["driver.serial"].tobytes())
+    libraries = tuple(Library(library.source, code) for library, code in zip(plan.libraries, codes, strict=True))
+    memory = {place: tensors[_name(place)] for place in header.places}
+    return Executable(replace(plan, libraries=libraries), memory, host().cores, drivers), header.interface
+
+
+def _parse(path: Path) -> tuple[_Header, dict[str, Array]]:
+    path.open("rb").close()  # The system's own error names a missing file or a folder best.
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise FileFormatError(f"{path} is a safetensors file, but not a Satura plan")
+            if metadata.get("version") != str(VERSION):
+                found = metadata.get("version")
+                raise FileFormatError(f"{path} has format version {found}, and this Satura reads {VERSION}; upgrade it")
+            tensors = {name: _aligned(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+        if metadata.get("checksum") != _checksum(metadata.get("header", ""), tensors):
+            raise FileFormatError(f"{path} is damaged: its checksum does not match")
+        return msgspec.json.decode(metadata["header"], type=_Header), tensors
+    except (safetensors.SafetensorError, msgspec.DecodeError, TypeError) as error:
+        raise FileFormatError(f"{path} is damaged, or is not a Satura plan: {error}") from error
+
+
+def _name(place: Place) -> str:
+    return f"{place.kind}.{place.at}"
+
+
+def _aligned(array: Array) -> Array:
+    copy = aligned(array.nbytes)
+    copy[:] = array.reshape(-1).view(np.uint8)
+    return copy
+
+
+def _checksum(header: str, tensors: Mapping[str, Array]) -> str:
+    value = zlib.crc32(header.encode())
+    for name in sorted(tensors):
+        value = zlib.crc32(tensors[name].data, zlib.crc32(f"{name} {tensors[name].size}".encode(), value))
+    return f"{value:08x}"

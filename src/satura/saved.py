@@ -1,0 +1,135 @@
+"""A compiled program in a file: how its plan is called, `save`, and `satura.load`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from satura import arrays
+from satura.errors import FileFormatError, UnsupportedError
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Shape
+from satura.report import Summary
+from satura.runtime import plan_file
+from satura.runtime.executable import Array, Executable
+from satura.runtime.plan import Place
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Argument:
+    shape: Shape
+    dtype: DType
+    position: int | None  # among the plan's inputs. None if the plan does not read it.
+    order: tuple[int, ...]  # its dims, outermost in memory first
+
+
+@dataclass(frozen=True)
+class Result:
+    """A view of one of the plan's outputs. Strides and the offset count elements."""
+
+    output: int
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Interface:
+    arguments: tuple[Argument, ...]
+    results: tuple[Result, ...]
+    structure: Any  # [kind, content], where the kind is result, value, float, tuple, list or dict
+    summary: Summary
+
+
+def save(
+    path: Path,
+    executable: Executable,
+    weights: Mapping[int, Array],
+    arguments: Sequence[Argument],
+    results: Any,
+    summary: Summary,
+) -> None:
+    """`weights` are inputs of the plan that the file keeps. `results` has a `Result` in place of each array."""
+    plan, found = executable.plan, list[Result]()
+    structure = _skeleton(results, found)
+    plan = replace(plan, inputs=tuple(position for position in plan.inputs if position not in weights))
+    memory = executable.memory | {Place("input", position): array for position, array in weights.items()}
+    plan_file.write(path, plan, memory, Interface(tuple(arguments), tuple(found), structure, summary))
+
+
+def _skeleton(value: Any, found: list[Result]) -> Any:
+    match value:
+        case Result():
+            found.append(value)
+            return ["result", len(found) - 1]
+        case None | bool() | int() | str():
+            return ["value", value]
+        case float():
+            return ["float", repr(value)]
+        case Mapping():
+            return ["dict", [[_skeleton(key, found), _skeleton(part, found)] for key, part in value.items()]]
+        case list() | tuple():
+            return ["list" if isinstance(value, list) else "tuple", [_skeleton(part, found) for part in value]]
+    raise UnsupportedError(f"a program whose result holds a {type(value).__name__} cannot be saved")
+
+
+def _filled(skeleton: Any, results: Sequence[Any]) -> Any:
+    match skeleton:
+        case ["result", number]:
+            return results[number]
+        case ["float", text]:
+            return float(text)
+        case ["dict", items]:
+            return {_filled(key, results): _filled(part, results) for key, part in items}
+        case ["list" | "tuple" as kind, parts]:
+            return (list if kind == "list" else tuple)(_filled(part, results) for part in parts)
+    return skeleton[1]
+
+
+def load(path: Path) -> "LoadedProgram":
+    """Open a plan that `save` wrote. It holds native code, which will run: open only files that you trust."""
+    executable, described = plan_file.read(path)
+    try:
+        return LoadedProgram(executable, msgspec.convert(described, Interface))
+    except msgspec.ValidationError as error:
+        raise FileFormatError(f"{path} is damaged: {error}") from error
+
+
+class LoadedProgram:
+    """It takes the arrays of the example inputs in order, without their nesting."""
+
+    def __init__(self, executable: Executable, interface: Interface) -> None:
+        self._executable, self.interface = executable, interface
+
+    def __call__(self, *inputs: Any) -> Any:
+        arguments = self.interface.arguments
+        arrays.check_count(len(inputs), len(arguments))
+        held = {}
+        for number, (value, argument) in enumerate(zip(inputs, arguments, strict=True)):
+            array = arrays.to_numpy(value, number)
+            arrays.check(array, number, argument.shape, argument.dtype.numpy)
+            held[argument.position] = arrays.dense(array.transpose(argument.order), argument.dtype.numpy)
+        outputs = self._executable.run([held[position].ctypes.data for position in self._executable.plan.inputs])
+        convert = arrays.converter_like(inputs[0] if inputs else None)
+        return _filled(self.interface.structure, [convert(_view(outputs, x)) for x in self.interface.results])
+
+    def explain(self) -> str:
+        return str(self.interface.summary)
+
+    def save(self, path: Path) -> None:
+        plan_file.write(path, self._executable.plan, self._executable.memory, self.interface)
+
+
+def _view(outputs: Sequence[Array], result: Result) -> Array:
+    output = outputs[result.output]
+    if 0 in result.shape:
+        return np.empty(result.shape, output.dtype)
+    strides = [stride * output.itemsize for stride in result.strides]
+    return np.ndarray(
+        result.shape, output.dtype, output.reshape(-1).view(np.uint8), result.offset * output.itemsize, strides
+    )

@@ -1,0 +1,113 @@
+"""The best program for each region of a graph: from the memo, else from the model, and then from the clock."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+from tqdm import tqdm
+
+from satura.cost.device import Device
+from satura.rewrite.saturate import Limits
+from satura.runtime.plan import compile_program
+from satura.search.cluster import Cluster
+from satura.search.judge import Judge
+from satura.search.measured import Contest
+from satura.search.memo import Memo
+from satura.search.modelled import Candidate, Search
+from satura.search.outcome import History, Outcome, outcome_of
+from satura.search.problem import Problem
+
+_LEAST_SECONDS = 0.5  # A region's share of the budget has to pay for its inputs and a heat.
+_WORTH_TIMING = 1e-5  # seconds in a call
+_WORTH_RESUMING = 1.5  # A region is searched further if its share is this many times what it has had.
+_GRACE_SECONDS = 1.0
+
+
+class Finder:
+    def __init__(self, device: Device) -> None:
+        self.device, self.memo = device, Memo(device)
+        self.outcomes: dict[Problem, Outcome] = {}
+        self._searches: dict[Problem, Search] = {}
+
+    def predict(self, problems: Iterable[Problem]) -> None:
+        """Give each problem an outcome without timing anything. A lossy one that has no lossy form gets none."""
+
+        def finish(problem: Problem, best: Candidate) -> None:
+            binary = compile_program(best.program, problem.arguments)
+            self.outcomes[problem] = outcome_of(self._searches[problem], best, binary, History())
+            self.memo.put(problem, self.outcomes[problem])
+
+        # The C compiler works on one region while the next is searched.
+        with ThreadPoolExecutor(max(1, self.device.cores - 1)) as pool:
+            pending = []
+            for problem in problems:
+                if known := self.memo.get(problem):
+                    self.outcomes[problem] = known
+                elif best := self._model(problem):
+                    pending.append(pool.submit(finish, problem, best))
+            for future in pending:
+                future.result()
+
+    def _model(self, problem: Problem) -> Candidate | None:
+        search = Search(problem.body, problem.device, problem.weights, Limits(lossy=problem.lossy))
+        self._searches[problem] = search
+        return search.run() if search.moves else None
+
+    def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None) -> None:
+        """Spend `budget` seconds on the regions, in proportion to the time that each is predicted to take."""
+        weights = {x: uses[x] * outcome.account.predicted for x, outcome in self.outcomes.items()}
+        shares = {
+            x: budget * weight / sum(weights.values()) for x, weight in weights.items() if weight >= _WORTH_TIMING
+        }
+        queue = [
+            x for x in shares if not self.outcomes[x].settled and shares[x] > _WORTH_RESUMING * self.outcomes[x].granted
+        ]
+        if not queue:
+            return
+        queue.sort(key=lambda x: -shares[x])
+        end = time.monotonic() + budget
+        layout = "{desc} |{bar}| {n:.0f} of {total:.0f} s{postfix}"
+        with (
+            closing(Cluster(cluster) if cluster else Judge()) as judge,
+            tqdm(total=budget, desc="satura: timing", bar_format=layout, leave=False, disable=None) as bar,
+        ):
+
+            def spend(seconds: float) -> None:
+                bar.update(min(seconds, budget - bar.n))
+
+            try:
+                for at, problem in enumerate(queue):
+                    left = end - time.monotonic()
+                    bar.set_postfix_str(f"region {at + 1} of {len(queue)}")
+                    share = max(_LEAST_SECONDS, left * shares[problem] / sum(shares[x] for x in queue[at:]))
+                    if left < min(_LEAST_SECONDS, budget / 2) or self._contest(problem, judge, share, end, spend):
+                        self._keep(problem, replace(self.outcomes[problem], granted=shares[problem]))
+            except KeyboardInterrupt:
+                warnings.warn("the search was interrupted, and keeps the best that it has found", stacklevel=1)
+
+    def _contest(
+        self, problem: Problem, judge: Judge | Cluster, share: float, end: float, spend: Callable[[float], object]
+    ) -> bool:
+        """Search one region for `share` seconds. Says whether its program is one to remember."""
+        deadline, longest = min(end, time.monotonic() + share), 0.0
+        if problem not in self._searches:
+            self._model(problem)
+        contest = Contest(problem, self._searches.pop(problem), self.outcomes[problem], self.memo.timed(problem))
+        while not contest.is_over and (start := time.monotonic()) + longest / 2 < deadline:
+            timings = contest.round(judge.run, judge.width, end + _GRACE_SECONDS - start)
+            if contest.rejected:
+                self.outcomes[problem] = contest.outcome
+                self.memo.forget(problem)
+            else:
+                self._keep(problem, contest.outcome, timings)
+            longest = time.monotonic() - start
+            spend(longest)
+        contest.finish()
+        return not contest.rejected
+
+    def _keep(self, problem: Problem, outcome: Outcome, timings: Mapping[str, float] | None = None) -> None:
+        self.outcomes[problem] = outcome
+        self.memo.put(problem, outcome, timings)

@@ -1,0 +1,51 @@
+"""The names under which the memo files things. None depends on the values of weights."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from satura.cost.device import Device, instruction_set
+from satura.ir.nodes import Node, walk
+from satura.runtime.toolchain import compiler_version
+from satura.search.problem import Problem
+
+_STAGES = ("ir", "rewrite", "schedule", "cost", "codegen", "runtime", "search")
+
+
+def digest(text: str | bytes) -> str:
+    return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()[:32]
+
+
+def region_key(problem: Problem) -> str:
+    body = problem.body
+    # Weights that come from main memory in each call favour other programs than those that stay in the cache.
+    cold = problem.weights > problem.device.caches[-1] and any(x.frozen for x in body.inputs)
+    order = walk([*body.inputs, *body.outputs])
+    numbers = {node: at for at, node in enumerate(order)}
+
+    def spell(field: Any) -> Any:
+        if isinstance(field, Node):
+            return [numbers[field]] if field in numbers else field.__reduce__()[1]  # A view's fill is no operand.
+        return tuple(map(spell, field)) if isinstance(field, tuple) else field
+
+    nodes = [(type(node).__name__, spell(node.__reduce__()[1])) for node in order]
+    return digest(repr((nodes, spell(body.outputs), cold, problem.lossy)))
+
+
+def hardware_key(device: Device) -> str:
+    """Readable, since `satura cache list` shows it. The clock is left out: it varies from one reading to the next."""
+    return f"{device.name}, {device.cores} cores, {digest(repr((device.caches, instruction_set())))[:8]}"
+
+
+def compiler_key() -> str:
+    return f"satura {_source_digest()}, {compiler_version()}"
+
+
+@cache
+def _source_digest() -> str:
+    """Any change to the stages may change their code, in a checkout as much as between releases."""
+    package = Path(__file__).parent.parent
+    files = (path for stage in _STAGES for path in (package / stage).rglob("*"))
+    sources = sorted(path for path in files if path.suffix in (".py", ".egg", ".h", ".c", ".toml"))
+    return digest(b"".join(path.read_bytes() for path in sources))[:8]

@@ -1,0 +1,79 @@
+"""What earlier searches found on this hardware, so that users pay for a search once."""
+
+import sqlite3
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import msgspec
+
+from satura.cost.device import Device
+from satura.search import store
+from satura.search.keys import compiler_key, digest, hardware_key, region_key
+from satura.search.outcome import Outcome
+from satura.search.problem import Problem
+
+_WHERE = "WHERE region = ? AND hardware = ? AND compiler = ?"
+
+
+class Memo:
+    """It only ever saves time: whatever goes wrong with it is one warning, and compiling goes on."""
+
+    def __init__(self, device: Device) -> None:
+        self._path = store.location()
+        self._scope = (hardware_key(device), compiler_key())
+        self._warned = False
+
+    def get(self, problem: Problem) -> Outcome | None:
+        key = self._key(problem)
+        with self._guarded():
+            for stored, check in store.rows(self._path, f"SELECT outcome, digest FROM winners {_WHERE}", *key):
+                if isinstance(stored, bytes) and check == _seal(key, stored):
+                    return msgspec.msgpack.decode(stored, type=Outcome)
+                self.forget(problem)
+                self._warn("an entry was damaged, and its region is searched again")
+        return None
+
+    def put(self, problem: Problem, outcome: Outcome, timings: Mapping[str, float] | None = None) -> None:
+        """`timings` has the seconds of further programs, by the digest of their source."""
+        key, stored, account = self._key(problem), msgspec.msgpack.encode(outcome), outcome.account
+        label = " -> ".join(", ".join(x.partition(" ")[2] for x in side) for side in (account.reads, account.writes))
+        effort = account.history.progress[-1][0] if account.history.progress else 0.0
+        with self._guarded(), store.writing(self._path) as database:
+            database.execute(
+                store.PUT_WINNER, (*key, label, effort, account.history.seconds, stored, _seal(key, stored))
+            )
+            database.executemany(store.PUT_TIMING, [(*key, *timing) for timing in (timings or {}).items()])
+
+    def forget(self, problem: Problem) -> None:
+        with self._guarded(), store.writing(self._path) as database:
+            for table in ("winners", "timings"):
+                database.execute(f"DELETE FROM {table} {_WHERE}", self._key(problem))
+
+    def timed(self, problem: Problem) -> set[str]:
+        """The digests of the programs that have been timed."""
+        with self._guarded():
+            return {
+                row[0] for row in store.rows(self._path, f"SELECT program FROM timings {_WHERE}", *self._key(problem))
+            }
+        return set()
+
+    def _key(self, problem: Problem) -> tuple[str, str, str]:
+        return region_key(problem), *self._scope
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            self._warn(f"{error}, so searches may be repeated; set SATURA_CACHE, or run `satura cache clear`")
+
+    def _warn(self, trouble: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"Satura's cache at {self._path}: {trouble}", RuntimeWarning, stacklevel=2)
+
+
+def _seal(key: tuple[str, ...], stored: bytes) -> str:
+    """It covers the key too: a damaged index must not hand one region the code of another."""
+    return digest(repr(key).encode() + stored)

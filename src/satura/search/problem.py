@@ -1,0 +1,18 @@
+"""What one search is about."""
+
+from dataclasses import dataclass
+
+from satura.cost.device import Device
+from satura.ir.nodes import Graph
+
+
+@dataclass(frozen=True)
+class Problem:
+    body: Graph  # of a region
+    device: Device
+    weights: int  # The bytes of the whole graph's frozen inputs, which say how cold the region's own will be.
+    lossy: bool = False  # Only the forms that a tolerance admits are wanted.
+
+    @property
+    def arguments(self) -> int:
+        return len(self.body.inputs) + len(self.body.outputs)

@@ -1,0 +1,108 @@
+"""The memo's SQLite file: where it is, its tables, and moving it between machines."""
+
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from satura.errors import FileFormatError
+
+VERSION = 1
+_APPLICATION = 0x53415455  # "SATU"
+_WAIT_SECONDS = 30
+
+# An outcome is opaque here, and only the compiler named in its row reads it. The tables outlive releases.
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS winners (
+        region TEXT, hardware TEXT, compiler TEXT, label TEXT, effort REAL, seconds REAL, outcome BLOB, digest TEXT,
+        PRIMARY KEY (region, hardware, compiler))""",
+    """CREATE TABLE IF NOT EXISTS timings (
+        region TEXT, hardware TEXT, compiler TEXT, program TEXT, seconds REAL,
+        PRIMARY KEY (region, hardware, compiler, program))""",
+)
+# Of two winners, the one from the longer search stays.
+PUT_WINNER = """INSERT INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    effort = excluded.effort, seconds = excluded.seconds, outcome = excluded.outcome, digest = excluded.digest
+    WHERE excluded.effort >= winners.effort"""
+PUT_TIMING = "INSERT OR REPLACE INTO timings VALUES (?, ?, ?, ?, ?)"
+
+
+def location() -> Path:
+    folder = os.environ.get("SATURA_CACHE") or platformdirs.user_cache_dir("satura")
+    return Path(folder).expanduser() / f"memo-{VERSION}.sqlite"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[sqlite3.Connection]:
+    """One transaction, on a file that is made if need be."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        if not database.execute("PRAGMA user_version").fetchone()[0]:
+            for statement in (*_TABLES, f"PRAGMA application_id = {_APPLICATION}", f"PRAGMA user_version = {VERSION}"):
+                database.execute(statement)
+        yield database
+        database.execute("COMMIT")
+
+
+def rows(path: Path, query: str, *values: Any) -> list[Any]:
+    """The answer to a query. A file that is missing, or that nothing was committed to, has no rows."""
+    if not path.exists():
+        return []
+    with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as database:
+        started = database.execute("PRAGMA user_version").fetchone()[0]
+        return database.execute(query, values).fetchall() if started else []
+
+
+def listing() -> list[dict[str, Any]]:
+    names = ("label", "seconds", "effort", "hardware", "compiler")
+    with _explained(location(), "; `satura cache clear` starts a new one"):
+        found = rows(location(), f"SELECT {', '.join(names)} FROM winners ORDER BY hardware, compiler, label")
+    return [dict(zip(names, row, strict=True)) for row in found]
+
+
+def clear() -> None:
+    for suffix in ("-journal", ""):
+        Path(f"{location()}{suffix}").unlink(missing_ok=True)
+
+
+def export(target: Path) -> int:
+    """Replace `target` by a copy of the memo. Gives the number of regions."""
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".satura-") as work:
+        count = _merge(location(), Path(work, "memo"))
+        Path(work, "memo").replace(target)
+    return count
+
+
+def absorb(source: Path) -> int:
+    """Add an exported memo to this one. Gives the number of regions in it."""
+    source.open("rb").close()  # The system's own error names a missing file or a folder best.
+    with _explained(source):
+        marks = [rows(source, f"PRAGMA {name}") for name in ("application_id", "user_version")]
+    if marks[0] != [(_APPLICATION,)]:
+        raise FileFormatError(f"{source} is not an exported Satura cache")
+    if marks[1] != [(VERSION,)]:
+        raise FileFormatError(f"{source} has format version {marks[1][0][0]}, and this Satura reads {VERSION}")
+    return _merge(source, location())
+
+
+def _merge(source: Path, target: Path) -> int:
+    with _explained(source):
+        winners, timings = (rows(source, f"SELECT * FROM {table}") for table in ("winners", "timings"))
+    with _explained(target), writing(target) as database:
+        database.executemany(PUT_WINNER, winners)
+        database.executemany(PUT_TIMING, timings)
+    return len(winners)
+
+
+@contextmanager
+def _explained(path: Path, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise FileFormatError(f"cannot use {path} as a Satura cache: {error}{advice}") from error
