@@ -1,0 +1,67 @@
+"""Tree, beam and random search at equal budgets. Their winners and the model's pick then race in alternating turns.
+
+python bench/strategies.py [--budget 6] [NAME ...]
+"""
+
+import argparse
+import statistics
+import time
+from contextlib import closing
+
+from programs import problem
+
+from satura.rewrite.regions import Region
+from satura.runtime.plan import compile_program, link
+from satura.search.judge import Judge
+from satura.search.measured import Contest
+from satura.search.modelled import Search
+from satura.search.outcome import History, outcome_of
+from satura.search.strategies import BeamSearch, RandomSearch, TreeSearch
+from satura.search.trial import Trial
+
+STRATEGIES = {"tree": TreeSearch, "beam": BeamSearch, "random": RandomSearch}
+NAMES = ["ragged matmul", "convolution", "batched matmul", "matvec", "strided convolution", "depthwise convolution"]
+NAMES += ["column variance", "transpose and add"]
+
+
+def speed_ups(name, budget):
+    task = problem(name)
+    search, body = Search(task.body, task.device, task.weights), task.body
+    pick = search.run()
+    first, modelled = outcome_of(search, pick, compile_program(pick.program, task.arguments), History()), search.seen
+    winners = {"model": first.binary}
+    for label, strategy in STRATEGIES.items():
+        search.seen = dict(modelled)  # None learns from those before it.
+        end = time.monotonic() + budget
+        with closing(Judge()) as judge:
+            contest = Contest(task, search, first, set(), strategy)
+            while not contest.is_over and (left := end - time.monotonic()) > 0:
+                contest.round(judge.run, 1, left + 1)
+        winners[label] = contest.outcome.binary
+    trial, region = Trial(body, task.device, task.weights), Region(body, body.inputs, body.outputs, fixed=False)
+    for label, binary in winners.items():
+        if not trial.check(label, link(body.inputs, body.outputs, [(region, binary)])):
+            raise SystemExit(f"the winner of {label} search on {name} gives a wrong answer")
+    model, *others = trial.time(list(winners), 25)
+    return [model / seconds for seconds in others]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES)
+    parser.add_argument("--budget", type=float, default=6)
+    given = parser.parse_args()
+
+    def show(label, row):
+        print(f"| {label} | " + " | ".join(f"{x:.2f}" for x in row) + " |", flush=True)
+
+    print("| speed-up over the model's pick | " + " | ".join(STRATEGIES) + " |\n" + "| --- " * 4 + "|")
+    rows = []
+    for name in given.names:
+        rows.append(speed_ups(name, given.budget))
+        show(name, rows[-1])
+    show("geometric mean", map(statistics.geometric_mean, zip(*rows, strict=True)))
+
+
+if __name__ == "__main__":
+    main()
