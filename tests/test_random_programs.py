@@ -14,7 +14,7 @@ def seeds(quick, every):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, every))]
 
 
-@pytest.mark.parametrize("seed", seeds(80, 1000))
+@pytest.mark.parametrize("seed", seeds(60, 1000))
 def test_a_randomly_extracted_program_matches_the_reference(seed):
     random = Random(seed)
     function, arrays = random_function(random)
@@ -23,7 +23,7 @@ def test_a_randomly_extracted_program_matches_the_reference(seed):
     assert_matches_reference(graph, inputs, found)
 
 
-@pytest.mark.parametrize("seed", seeds(12, 150))
+@pytest.mark.parametrize("seed", seeds(8, 150))
 def test_a_searched_program_matches_the_reference(seed):
     function, arrays = random_function(Random(-1 - seed))
     graph, inputs = trace(function, *arrays)

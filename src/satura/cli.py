@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
@@ -69,5 +70,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"satura: {error}", file=sys.stderr)
         return 1
     if given.json or text:
-        print(json.dumps(data, indent=1) if given.json else text)
+        with contextlib.suppress(BrokenPipeError):  # The reader, such as `head`, has had enough.
+            print(json.dumps(data, indent=1) if given.json else text, flush=True)
     return 0

@@ -28,7 +28,9 @@ _FORMS_SEARCHED = 4
 _WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is not searched.
 _FAMILIES = 6  # that are climbed from. Each later stage keeps the better half.
 _TIE = 1.0005
+_GAIN = 1.003  # A climb ends once half of its steps in a row have gained less.
 _NEGLIGIBLE = 3e-6  # seconds
+_BRIEF = 3e-4  # seconds of one core. A shorter region has less to gain, and is climbed half as far.
 
 
 @contextmanager
@@ -119,13 +121,15 @@ class Search:
         """Draw starting points, then climb from the best of several families, and from fewer as it goes on."""
         values = walk(self.space.roots)
         folds = sum(isinstance(x, Reduction) for x in values)
-        effort = 12 + 8 * min(folds, 3) + 50 * min(sum(map(is_contraction, values)), 2)
+        effort = 12 + 6 * min(folds, 3) + 36 * min(sum(map(is_contraction, values)), 2)
         self.evaluate(Choices(next(iter(self.moves))))
         if self.leaders() and self.leaders()[0].seconds < _NEGLIGIBLE:
             return self.leaders()[0]
         for _ in range(2 * effort // len(self.moves) + 1):
             for moves in self.moves.values():
                 self.evaluate(moves.seed())
+        if self.leaders()[0].seconds * self.device.cores < _BRIEF:
+            effort //= 2
         width = _FAMILIES
         while width:
             leaders = self.leaders()[:width]
@@ -136,12 +140,17 @@ class Search:
         return self._simplify(self.leaders()[0])
 
     def _climb(self, current: Candidate, steps: int) -> None:
+        start, stale = current, 0
         for _ in range(steps):
             found = self.neighbour(current)
+            stale = 0 if found and found.seconds * _GAIN < current.seconds else stale + 1
             # Sideways steps cross the plateaus between one gain and the next.
             if found and found.seconds <= current.seconds:
                 current = found
-        self._simplify(current)
+            if stale > steps // 2:
+                break
+        if current is not start:
+            self._simplify(current)
 
     def _simplify(self, current: Candidate) -> Candidate:
         """Take back whatever came along with a gain and gained nothing itself."""
