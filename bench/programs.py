@@ -37,7 +37,7 @@ SEEN = {
     "softmax": (lambda x: x.softmax(-1), (1024, 1024)),
     "norm and linear": (lambda x: x.rms_norm(weight(1024)) @ weight(2048, 1024).T, (16, 1024)),
 }
-# No candidates of these were timed until the constants were fixed.
+# No candidates of these were compared until the constants were fixed.
 HELD_OUT = {
     "batched matmul": (lambda a, b: a @ b.mT, (24, 96, 160), (24, 112, 160)),
     "matvec": (lambda x: weight(3000, 1500) @ x, (1500,)),

@@ -111,4 +111,4 @@ class TreeSearch(Strategy):
         return log(node.best) - self.exploration * sqrt(log(visits + 1) / (node.visits + 1))
 
 
-DEFAULT: type[Strategy] = TreeSearch
+DEFAULT: type[Strategy] = BeamSearch
