@@ -22,6 +22,7 @@ demo: $(READY)
 	$(BIN)/satura demo
 
 # Installs as a user would, away from the checkout: the wheel alone, then the last commit with every extra.
+# Older releases of pip refuse a file URL that names no host.
 check-install: $(READY)
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(BIN)/python -m build --outdir "$$work/dist"; \
@@ -31,7 +32,7 @@ check-install: $(READY)
 	wheel/bin/pip install --quiet dist/*.whl; \
 	wheel/bin/satura demo; \
 	git/bin/pip install --quiet '$(TORCH)'; \
-	git/bin/pip install --quiet 'satura[all] @ git+file://$(CURDIR)'; \
+	git/bin/pip install --quiet 'satura[all] @ git+file://localhost$(CURDIR)'; \
 	git/bin/satura demo
 
 $(READY): pyproject.toml

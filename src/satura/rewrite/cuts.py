@@ -19,7 +19,6 @@ MAX_FOLDED_BYTES = 4 << 20  # A constant may grow to this size by being computed
 class Cuts:
     required: set[Node]  # Stored, and read by later regions only.
     optional: set[Node]  # Shared or broadcast. Stored unless it joins its users in one region.
-    fixed: set[Node]  # Not cuts: every node that is the same in each call.
 
 
 def is_plain_view(node: Node) -> bool:
@@ -35,7 +34,7 @@ def behind_views(node: Node) -> Node:
 def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
     """The cuts among `order`, which lists operands first."""
     fixed, free, weight = _constants(order)
-    cuts = Cuts(set(), set(outputs), fixed)
+    cuts = Cuts(set(), set(outputs))
 
     def cut(node: Node, kind: set[Node]) -> None:
         node = behind_views(node)
