@@ -27,7 +27,7 @@ def fresh():
 def compilations(monkeypatch):
     """The graph and options of each call of the core."""
     calls, compile_graph = [], pipeline.compile_graph
-    monkeypatch.setattr(pipeline, "compile_graph", lambda *args: calls.append(args) or compile_graph(*args))
+    monkeypatch.setattr(pipeline, "compile_graph", lambda *args: calls.append(args[:2]) or compile_graph(*args))
     return calls
 
 

@@ -184,7 +184,7 @@ def test_only_indexing_wraps_negative_positions():
 
 
 @pytest.mark.parametrize(
-    ("stride", "padding", "dilation", "groups"), itertools.product((1, 2, 3), (0, 2), (1, 2), (1, 4))
+    ("stride", "padding", "dilation", "groups"), [*itertools.product((1, 2, 3), (0, 2), (1, 2), (1, 4))]
 )
 def test_convolutions(stride, padding, dilation, groups):
     def fn(x, w, t, b):
@@ -197,7 +197,7 @@ def test_convolutions(stride, padding, dilation, groups):
     check(fn, IMAGE, randn(8, 4 // groups, 3, 2), randn(4, 8 // groups, 3, 4), randn(8), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("stride", "padding", "ceil"), itertools.product((1, 2, 3), (0, 1), (False, True)))
+@pytest.mark.parametrize(("stride", "padding", "ceil"), [*itertools.product((1, 2, 3), (0, 1), (False, True))])
 def test_pools(stride, padding, ceil):
     def fn(x):
         return (
