@@ -80,8 +80,8 @@ def test_no_budget_starts_no_worker(monkeypatch):
 
 def test_explain_gives_the_loops_the_rules_and_both_times(monkeypatch):
     monkeypatch.setattr(measured, "_IDLE_CANDIDATES", 4)
-    thin = X[:, :4].copy()
-    text = satura.compile(lambda a, b, c: (a @ b.T) @ c, thin, thin, Y, budget=60).explain()
+    thin, wide = np.tile(X[:, :4], (8, 1)), np.tile(Y, (8, 1))
+    text = satura.compile(lambda a, b, c: (a @ b.T) @ c, thin, thin, wide, budget=60).explain()
     assert re.search(r"algebra: +exchange, hoist", text)
     assert re.search(r"predicted [\d.]+ .s, measured [\d.]+ .s", text)
     assert re.search(r"= sum<\w>\(.* \* .*\) +# ", text)

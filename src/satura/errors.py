@@ -25,5 +25,9 @@ class ToolchainError(SaturaError, RuntimeError):
     """The C compiler is missing, or it failed."""
 
 
+class DeviceError(SaturaError, RuntimeError):
+    """The device that was asked for is absent, or it failed."""
+
+
 class FileFormatError(SaturaError, ValueError):
     """A plan file or an exported cache is damaged, is of a newer format, or is for other hardware."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from math import prod
 
 from satura.codegen.blocks import emit_block
 from satura.codegen.expressions import Scope
+from satura.codegen.source import Function, Source
 from satura.codegen.writer import Span, Writer, c_index
 from satura.cost.prefetch import streams
 from satura.ir.dtypes import DType
@@ -17,24 +17,6 @@ from satura.schedule.program import Block, For, Kernel, Program, Statement, bloc
 from satura.schedule.terms import Buffer, Nest, extent
 
 _ALIGNMENT = 64
-
-
-@dataclass(frozen=True)
-class Function:
-    """`int name(void *const *args, char *scratch, int64_t task)`, which returns a mask of faults."""
-
-    name: str
-    args: tuple[int, ...]  # Slots: the region's inputs, its outputs, and then the buffers at the top.
-    tasks: int
-    once: bool
-
-
-@dataclass(frozen=True)
-class Source:
-    text: str
-    functions: tuple[Function, ...]
-    buffers: tuple[tuple[int, bool], ...]  # for each buffer at the top: its bytes, and whether it is filled once
-    scratch: int  # bytes for each thread
 
 
 def generate(program: Program, arguments: int) -> Source:

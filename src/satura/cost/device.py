@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -31,8 +32,39 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    """What a GPU has beside a processor's traits. `devices/h100.toml` explains each."""
+
+    dialect: Literal["cuda", "metal", "wgsl"]
+    architecture: str
+    shuffles: bool
+    matrix: tuple[str, ...]
+    copies_async: bool
+    vector_bytes: int
+    group_threads: int
+    group_shared: int
+    bindings: int
+    tensor_bytes: int
+    loop_turns: int
+    core_threads: int
+    core_groups: int
+    core_registers: int
+    core_shared: int
+    shared_reserve: int
+    issue_rate: float
+    matrix_rate: float
+    l2_rate: float
+    bandwidth: float
+    latency: float
+    launch: float
+
+
+@dataclass(frozen=True)
 class Device:
-    """What the cost model and the code generator need to know about a processor."""
+    """What the cost model and the code generator need to know about a processor.
+
+    On a GPU a core is a multiprocessor, the lanes are the threads of a warp, and the registers are a thread's.
+    """
 
     name: str
     cores: int
@@ -44,6 +76,9 @@ class Device:
     """Bytes of L1 data cache and of L2 for each core, and of the shared L3."""
     gigahertz: float
     rates: Rates = field(default_factory=lambda: _usual_rates())  # noqa: PLW0108 (it is defined below)
+    gpu: Gpu | None = None
+    target: str = "cpu"
+    """The value of the option `device` that stands for it."""
 
 
 @functools.cache

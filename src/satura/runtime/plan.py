@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from satura.codegen.c import Source, generate
+from satura.codegen.c import generate
+from satura.codegen.source import Launch, Source
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Input, Node, Shape
 from satura.rewrite.regions import Region
@@ -27,6 +28,7 @@ class Call:
     args: tuple[Place, ...]
     tasks: int
     once: bool  # when the frozen inputs are bound
+    launch: Launch | None = None  # on a GPU
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Plan:
     constants: tuple[int, ...]  # the bytes of each
     arena: int
     scratch: int
+    target: str = "cpu"  # the option `device` that it was made for
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,8 @@ def link(inputs: Sequence[Input], outputs: Sequence[Node], steps: Sequence[tuple
                 if key not in places:
                     born = lives.get(key) or Life(sizes[keys[slot]][0], len(calls), 0)
                     lives[key] = replace(born, last=len(calls))
-            calls.append((Call(library, function.name, (), function.tasks, function.once or region.fixed), args))
+            once = function.once or region.fixed
+            calls.append((Call(library, function.name, (), function.tasks, once, function.launch), args))
 
     offsets, arena = pack(lives)
     places |= {key: Place("arena", offset) for key, offset in offsets.items()}

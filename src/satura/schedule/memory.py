@@ -7,7 +7,7 @@ from typing import TypeVar
 from satura.rewrite.values import Load, Lookup
 from satura.schedule.program import Program, blocks
 
-_ALIGNMENT = 64
+_ALIGNMENT = 256  # What WebGPU asks of a binding. A CPU needs a cache line.
 
 Key = TypeVar("Key", bound=Hashable)
 

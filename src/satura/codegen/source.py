@@ -1,0 +1,39 @@
+"""What a code generator hands to the runtime."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a GPU runs a kernel: one group of `threads` threads for each task.
+
+    The kernel's parameters are its arguments in order, and then a word that collects faults. If a
+    device has too few bindings for that, the last `len(bundle)` arguments share one: the runtime
+    copies them into it before the launch, and copies back those that are written.
+    """
+
+    threads: int
+    shared: int  # bytes of a group's shared memory
+    sizes: tuple[int, ...]  # the bytes of each argument
+    written: tuple[bool, ...]  # for each argument
+    faults: bool  # whether it can raise any
+    bundle: tuple[int, ...] = ()  # offsets in bytes
+
+
+@dataclass(frozen=True)
+class Function:
+    """On a CPU, `int name(void *const *args, char *scratch, int64_t task)`, which returns a mask of faults."""
+
+    name: str
+    args: tuple[int, ...]  # Slots: the region's inputs, its outputs, and then the buffers at the top.
+    tasks: int
+    once: bool
+    launch: Launch | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    functions: tuple[Function, ...]
+    buffers: tuple[tuple[int, bool], ...]  # for each buffer at the top: its bytes, and whether it is filled once
+    scratch: int  # bytes for each thread of a CPU

@@ -1,0 +1,1 @@
+"""Building, loading and launching on GPUs, and on their emulators."""

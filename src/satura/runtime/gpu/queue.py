@@ -1,0 +1,51 @@
+"""What each GPU runtime offers. All that is the same for every one is in executable.py."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from satura.runtime.plan import Library
+
+Bytes = NDArray[np.uint8]
+
+
+class Range(NamedTuple):
+    """Bytes of the device's memory. The offset of one that is bound to a kernel is a multiple of 256."""
+
+    buffer: Any  # from `Queue.allocate`
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    library: Library
+    name: str
+    bindings: tuple[Range, ...]  # the kernel's parameters, the word for faults last
+    groups: int
+    threads: int
+    shared: int
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Range
+    target: Range
+
+
+class Queue(Protocol):
+    """One device. Whatever is asked of it happens in order."""
+
+    def allocate(self, nbytes: int) -> Any:
+        """A buffer, which is freed with its last reference. Its size is rounded up to whole words."""
+
+    def upload(self, target: Range, data: Bytes) -> None: ...
+
+    def download(self, source: Range, data: Bytes) -> None:
+        """Fill `data`, once all earlier work is done."""
+
+    def record(self, commands: Sequence[Dispatch | Copy]) -> Callable[[], None]:
+        """A function that submits the commands, all at once, each time that it is called."""
