@@ -12,10 +12,18 @@ __version__ = "0.1.0"
 __all__ = ["Tensor", "__version__", "compile", "load"]
 
 _HOMES = {"compile": "satura.api", "Tensor": "satura.frontends.tensor", "load": "satura.saved"}
+_EXTRAS = ("jax", "onnx")  # Each is a module here, an extra, and the package that the extra installs.
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that a process which needs one part of the package starts quickly.
+    if name in _EXTRAS:
+        try:
+            import_module(name)
+        except ModuleNotFoundError as error:
+            message = f"satura.{name} needs the package {name}: pip install 'satura[{name}]'"
+            raise ModuleNotFoundError(message, name=name) from error
+        return import_module(f"satura.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'satura' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -1,7 +1,9 @@
 """`satura.compile`."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from math import prod
 from typing import Any, Protocol
 
@@ -29,7 +31,7 @@ class Compiled(Protocol):
 
 
 def compile(program: Any, *example_inputs: Any, **options: Any) -> Compiled:
-    """Compile a function over `satura.Tensor`, an `nn.Module` or an `ExportedProgram`.
+    """Compile a function over `satura.Tensor`, an `nn.Module`, an `ExportedProgram`, or an ONNX model or its path.
 
     The examples are NumPy or DLPack arrays, and fix the shapes and dtypes. The options are
     `budget`, `freeze` (on by default here), `strict`, `tolerance`, `cluster` and `device`.
@@ -40,8 +42,12 @@ def compile(program: Any, *example_inputs: Any, **options: Any) -> Compiled:
         from satura.torch_export import CompiledModule
 
         return CompiledModule(program, example_inputs, parsed)
+    onnx = sys.modules.get("onnx")
+    if isinstance(program, str | os.PathLike) or (onnx is not None and isinstance(program, onnx.ModelProto)):
+        model: Compiled = import_module("satura").onnx.CompiledModel(program, example_inputs, parsed)
+        return model
     if not callable(program):
-        kinds = "a function over satura.Tensor, an nn.Module or an ExportedProgram"
+        kinds = "a function over satura.Tensor, an nn.Module, an ExportedProgram, or an ONNX model or its path"
         raise UnsupportedError(f"the program must be {kinds}, not {type(program).__name__}")
     return CompiledFunction(program, example_inputs, parsed)
 
