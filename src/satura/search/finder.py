@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tqdm import tqdm
 
-from satura.cost.device import Device
+from satura.cost.device import Device, host
 from satura.rewrite.saturate import Limits
 from satura.runtime.plan import compile_program
 from satura.search.cluster import Cluster
@@ -31,6 +31,7 @@ class Finder:
         self.device, self.memo = device, Memo(device)
         self.outcomes: dict[Problem, Outcome] = {}
         self._searches: dict[Problem, Search] = {}
+        self._start = time.monotonic()
 
     def predict(self, problems: Iterable[Problem]) -> None:
         """Give each problem an outcome without timing anything. A lossy one that has no lossy form gets none."""
@@ -41,7 +42,7 @@ class Finder:
             self.memo.put(problem, self.outcomes[problem])
 
         # The C compiler works on one region while the next is searched.
-        with ThreadPoolExecutor(max(1, self.device.cores - 1)) as pool:
+        with ThreadPoolExecutor(max(1, host().cores - 1)) as pool:
             pending = []
             for problem in problems:
                 if known := self.memo.get(problem):
@@ -57,7 +58,10 @@ class Finder:
         return search.run() if search.moves else None
 
     def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None) -> None:
-        """Spend `budget` seconds on the regions, in proportion to the time that each is predicted to take."""
+        """Spend `budget` seconds on the regions, in proportion to the time that each is predicted to take.
+
+        The modelled search is paid from the budget too, but leaves at least half of it.
+        """
         weights = {x: uses[x] * outcome.account.predicted for x, outcome in self.outcomes.items()}
         shares = {
             x: budget * weight / sum(weights.values()) for x, weight in weights.items() if weight >= _WORTH_TIMING
@@ -68,11 +72,12 @@ class Finder:
         if not queue:
             return
         queue.sort(key=lambda x: -shares[x])
-        end = time.monotonic() + budget
+        spent = min(time.monotonic() - self._start, budget / 2)
+        end = time.monotonic() + budget - spent
         layout = "{desc} |{bar}| {n:.0f} of {total:.0f} s{postfix}"
         with (
             closing(Cluster(cluster) if cluster else Judge()) as judge,
-            tqdm(total=budget, desc="satura: timing", bar_format=layout, leave=False, disable=None) as bar,
+            tqdm(total=budget, initial=spent, desc="satura", bar_format=layout, leave=False, disable=None) as bar,
         ):
 
             def spend(seconds: float) -> None:
@@ -83,7 +88,7 @@ class Finder:
                     left = end - time.monotonic()
                     bar.set_postfix_str(f"region {at + 1} of {len(queue)}")
                     share = max(_LEAST_SECONDS, left * shares[problem] / sum(shares[x] for x in queue[at:]))
-                    if left < min(_LEAST_SECONDS, budget / 2) or self._contest(problem, judge, share, end, spend):
+                    if left < min(_LEAST_SECONDS, budget / 4) or self._contest(problem, judge, share, end, spend):
                         self._keep(problem, replace(self.outcomes[problem], granted=shares[problem]))
             except KeyboardInterrupt:
                 warnings.warn("the search was interrupted, and keeps the best that it has found", stacklevel=1)

@@ -35,6 +35,8 @@ class Contest:
         self.tried = timed | {digest(outcome.binary.source.text)}
         self.gain = 1.0  # the best's time over that of the first
         self.idle = 0
+        # The program that last lost its place runs in the next heat too: on a busy machine a heat can mislead.
+        self.rematch: list[tuple[Candidate, Binary]] = []
         self.rejected = False  # whether the best, which is then still the first, failed its check
         self.broken = False
 
@@ -45,7 +47,8 @@ class Contest:
     def round(self, run: Callable[[list[Heat]], list[Result]], width: int, patience: float) -> Mapping[str, float]:
         """Time a heat on each of `width` machines. Gives the new timings, by the digest of the source."""
         start, history = time.monotonic(), self.outcome.account.history
-        entrants = self._entrants(width * _HEAT_SIZE)
+        returning, self.rematch = self.rematch, []
+        entrants = returning + self._entrants(width * _HEAT_SIZE)
         groups = [entrants[first::width] for first in range(max(1, min(width, len(entrants))))]
         holder, expected = None if self.rejected else self.outcome.binary, history.seconds or self.best.seconds
         patience -= time.monotonic() - start
@@ -62,7 +65,7 @@ class Contest:
             # Times from different heats compare only through the holder, which is in each.
             unit = result.seconds.get(HOLDER) or min(result.seconds.values(), default=1)
             for number, (candidate, binary) in enumerate(group):
-                if number in result.seconds:
+                if number in result.seconds and (candidate, binary) not in returning:
                     self.strategy.observe(candidate, self.gain * result.seconds[number] / unit)
                     timings[digest(binary.source.text)] = result.seconds[number]
             if seconds is None and HOLDER in result.seconds:
@@ -74,7 +77,10 @@ class Contest:
         binary = self.outcome.binary
         self.idle = 0 if winners else self.idle + len(entrants)
         if winners:
+            loser = self.best, binary
             ratio, measured, self.best, binary = min(winners, key=lambda winner: winner[0])
+            if not self.rejected and all(self.best is not candidate for candidate, _ in returning):
+                self.rematch = [loser]
             seconds = seconds * ratio if seconds and not self.rejected else measured
             self.gain, self.rejected = self.gain * ratio, False
         spent = time.monotonic() - start + (history.progress[-1][0] if history.progress else 0)

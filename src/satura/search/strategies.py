@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice, zip_longest
 from math import exp, inf, log, sqrt
 
 from satura.search.modelled import Candidate, Search
 
 _HOPE = 1.3  # A candidate predicted this much slower than the model's best is not worth timing.
+_OUTSIDE = 1.5  # An outsider may be this much slower again.
 _DOUBT = 0.04  # noise on the model's ranking, in the logarithm of time
 _LEADERS = 6
 
@@ -31,10 +33,18 @@ class Strategy:
     def leaders(self) -> list[Candidate]:
         return [x for x in self.search.leaders() if x.seconds <= self.bar][:_LEADERS]
 
+    def fresh(self, draws: int) -> Iterator[Candidate]:
+        """New starting points."""
+        for _ in range(draws):
+            found = self.search.evaluate(self.search.random.choice(list(self.search.moves.values())).seed())
+            if found and found.seconds < inf:
+                yield found
+
     def promising(self, parent: Candidate, draws: int) -> list[Candidate]:
         """Neighbours that the model has hopes of, in about its order."""
         near = (self.search.neighbour(parent, pins=True) for _ in range(draws))
-        hopeful = {id(x.program): x for x in near if x and x.seconds <= self.bar and x.program is not parent.program}
+        bar = max(self.bar, _HOPE * parent.seconds)  # The clock may have raised a parent that the model doubted.
+        hopeful = {id(x.program): x for x in near if x and x.seconds <= bar and x.program is not parent.program}
         return sorted(hopeful.values(), key=lambda x: x.seconds * exp(self.search.random.gauss(0, _DOUBT)))
 
 
@@ -42,22 +52,23 @@ class RandomSearch(Strategy):
     """Fresh starting points, with no advice from the model or the clock."""
 
     def proposals(self) -> Iterator[Candidate]:
-        for _ in range(100):
-            found = self.search.evaluate(self.search.random.choice(list(self.search.moves.values())).seed())
-            if found and found.seconds < inf:
-                yield found
+        return self.fresh(100)
 
 
 class BeamSearch(Strategy):
-    """The leaders of the model's families, and then the neighbours of the fastest few."""
+    """The leaders of the model's families, and then the neighbours of the fastest few.
+
+    Each round has one outsider too, since the largest gains lie where the model is wrong.
+    """
 
     width = 2
 
     def proposals(self) -> Iterator[Candidate]:
         yield from self.leaders()
         beam = sorted(self.times, key=self.times.__getitem__)[: self.width]
-        for rank in zip(*(self.promising(parent, 40) for parent in beam), strict=False):
-            yield from rank
+        yield from islice((x for x in self.fresh(12) if x.seconds <= _OUTSIDE * self.bar), 1)
+        for rank in zip_longest(*(self.promising(parent, 40) for parent in beam)):
+            yield from filter(None, rank)
 
 
 @dataclass(eq=False)
