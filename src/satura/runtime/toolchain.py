@@ -1,4 +1,4 @@
-"""C source to shared libraries, through the system compiler."""
+"""C and C++ source to shared libraries, through the system compiler."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from satura.cost.device import host
 from satura.errors import ToolchainError
@@ -24,27 +26,50 @@ from satura.errors import ToolchainError
 INCLUDE = Path(__file__).parent.parent / "codegen" / "include"
 # Never fast-math, and no multiply-add that the source does not spell out: the numerics rest on both.
 FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
-_LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-Wno-psabi", "-Werror=implicit-function-declaration")
-_ADVICE = (
-    "Install gcc or clang (Debian, Ubuntu: `apt install build-essential`; Fedora: `dnf install gcc`; "
-    "macOS: `xcode-select --install`), or set CC to one."
-)
+_LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-Wno-psabi")
+
+Language = Literal["C", "C++"]
+
+
+@dataclass(frozen=True)
+class _Compilers:
+    variable: str  # of the environment, which names one
+    names: tuple[str, str, str]  # the system's, GNU's and LLVM's
+    fedora_package: str
+    suffix: str
+    flags: tuple[str, ...] = ()
+
+    @property
+    def advice(self) -> str:
+        return (
+            f"Install {self.names[1]} or {self.names[2]} (Debian, Ubuntu: `apt install build-essential`; "
+            f"Fedora: `dnf install {self.fedora_package}`; macOS: `xcode-select --install`), "
+            f"or set {self.variable} to one."
+        )
+
+
+_COMPILERS: dict[Language, _Compilers] = {
+    "C": _Compilers("CC", ("cc", "gcc", "clang"), "gcc", "c", ("-Werror=implicit-function-declaration",)),
+    "C++": _Compilers("CXX", ("c++", "g++", "clang++"), "gcc-c++", "cpp"),
+}
 
 _folders: dict[int, Path] = {}
 
 
-def require_compiler() -> list[str]:
-    """The command that runs the C compiler: `CC`, or else the first of cc, gcc and clang on the path."""
-    setting = os.environ.get("CC", "")
+def require_compiler(language: Language = "C") -> list[str]:
+    """The command that runs the compiler: `CC`, or else the first of cc, gcc and clang on the path. Likewise `CXX`."""
+    known = _COMPILERS[language]
+    setting = os.environ.get(known.variable, "")
     try:
         chosen = shlex.split(setting)
     except ValueError as error:
-        raise ToolchainError(f"CC={setting!r} is not a command: {error}") from None
-    for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        raise ToolchainError(f"{known.variable}={setting!r} is not a command: {error}") from None
+    for name, *arguments in [chosen] if chosen else [[name] for name in known.names]:
         if found := shutil.which(name):
             return [found, *arguments]
-    cause = f"CC={setting!r} was not found" if chosen else "none of cc, gcc and clang is on the PATH"
-    raise ToolchainError(f"Satura needs a C compiler, and {cause}. {_ADVICE}")
+    absent = "none of {}, {} and {} is on the PATH".format(*known.names)
+    cause = f"{known.variable}={setting!r} was not found" if chosen else absent
+    raise ToolchainError(f"Satura needs a {language} compiler, and {cause}. {known.advice}")
 
 
 def target_flags() -> list[str]:
@@ -56,18 +81,22 @@ def target_flags() -> list[str]:
     return ["-mcpu=native"] if machine == "aarch64" and sys.platform == "linux" else []
 
 
-def build(source: str, *, timeout: float | None = None, flags: Sequence[str] = ()) -> Path:
+def build(source: str, *, timeout: float | None = None, flags: Sequence[str] = (), language: Language = "C") -> Path:
     """Compile `source` to a shared library that lasts as long as this process. The same source is compiled once."""
-    command = [*require_compiler(), *FLAGS, *target_flags(), *_LIBRARY_FLAGS, f"-I{INCLUDE}", *flags]
+    known = _COMPILERS[language]
+    command = [*require_compiler(language), *FLAGS, *target_flags(), *_LIBRARY_FLAGS, *known.flags]
+    command += [f"-I{INCLUDE}", *flags]
     library = _folder() / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
     if not library.exists():
         # Built aside and then renamed, so that no other thread sees half a library.
         with tempfile.TemporaryDirectory(dir=library.parent, ignore_cleanup_errors=True) as work:
-            source_file, output = Path(work, "source.c"), Path(work, library.name)
+            source_file, output = Path(work, f"source.{known.suffix}"), Path(work, library.name)
             source_file.write_text(source, encoding="utf-8")
-            _run([*command, str(source_file), "-o", str(output), "-lm"], work, timeout)
+            _run([*command, str(source_file), "-o", str(output), "-lm"], work, timeout, language)
             if not output.exists():
-                raise ToolchainError(f"{command[0]} wrote no library, so it is not a C compiler. {_ADVICE}")
+                raise ToolchainError(
+                    f"{command[0]} wrote no library, so it is not a {language} compiler. {known.advice}"
+                )
             output.replace(library)
     return library
 
@@ -81,7 +110,7 @@ def _version(command: tuple[str, ...]) -> str:
     try:
         answer = subprocess.run([*command, "--version"], capture_output=True, errors="replace", check=False).stdout
     except OSError as error:
-        raise ToolchainError(f"the C compiler {command[0]} could not be started: {error}. {_ADVICE}") from error
+        raise _not_started(command[0], "C", error) from error
     return " ".join([answer.partition("\n")[0], *command[1:]])
 
 
@@ -95,7 +124,12 @@ def load(code: bytes) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
 
 
-def _run(command: list[str], work: str, timeout: float | None) -> None:
+def _not_started(compiler: str, language: Language, error: OSError) -> ToolchainError:
+    advice = _COMPILERS[language].advice
+    return ToolchainError(f"the {language} compiler {compiler} could not be started: {error}. {advice}")
+
+
+def _run(command: list[str], work: str, timeout: float | None, language: Language) -> None:
     try:
         process = subprocess.Popen(
             command,
@@ -107,12 +141,12 @@ def _run(command: list[str], work: str, timeout: float | None) -> None:
             start_new_session=True,
         )
     except OSError as error:
-        raise ToolchainError(f"the C compiler {command[0]} could not be started: {error}. {_ADVICE}") from error
+        raise _not_started(command[0], language, error) from error
     with process:
         try:
             messages, _ = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            raise ToolchainError(f"the C compiler {command[0]} timed out after {timeout:g} s") from None
+            raise ToolchainError(f"the {language} compiler {command[0]} timed out after {timeout:g} s") from None
         finally:
             if process.returncode is None:
                 # The whole group, because the driver's children do the work.
@@ -120,8 +154,9 @@ def _run(command: list[str], work: str, timeout: float | None) -> None:
                     os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:
         raise ToolchainError(
-            f"the C compiler {command[0]} failed with status {process.returncode}:\n{messages[:4000].strip()}\n"
-            f"If the compiler or its headers are at fault: {_ADVICE}"
+            f"the {language} compiler {command[0]} failed with status {process.returncode}:\n"
+            f"{messages[:4000].strip()}\n"
+            f"If the compiler or its headers are at fault: {_COMPILERS[language].advice}"
         )
 
 

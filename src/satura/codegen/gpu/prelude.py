@@ -1,0 +1,29 @@
+"""The text that goes before every GPU kernel: its scalar functions, memory accessors and warp operations."""
+
+import functools
+from pathlib import Path
+from typing import Literal
+
+Dialect = Literal["cuda", "metal", "wgsl"]
+
+_INCLUDE = Path(__file__).with_name("include")
+_COMMON = ("arithmetic.h", "casts.h", "memory.h", "shuffles.h")
+
+
+@functools.cache
+def prelude(dialect: Dialect) -> str:
+    """It includes no file of this package, so that a compiler which is given only text can build it."""
+    match dialect:
+        case "cuda":
+            parts = _read("cuda.h", *_COMMON, "cuda_tiles.h")
+        case "metal":
+            # The CPU's polynomials serve Metal too, where data of the whole program needs an address space.
+            tables = _read("../../include/vector_coefficients.h")[0].replace("static const ", "static constant ")
+            parts = [*_read("metal.h"), tables, *_read("metal_math.h", *_COMMON, "metal_tiles.h")]
+        case "wgsl":
+            parts = _read(*sorted(path.name for path in _INCLUDE.glob("*.wgsl")))
+    return "\n".join([*parts, ""])
+
+
+def _read(*names: str) -> list[str]:
+    return [(_INCLUDE / name).read_text(encoding="utf-8") for name in names]
