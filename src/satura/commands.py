@@ -32,20 +32,26 @@ def _demo(given: Namespace) -> Answer:
 def _compile(given: Namespace) -> Answer:
     given.model.open("rb").close()  # The system's own error names a missing file best.
     output = _apart(given.output or given.model.with_suffix(".satura"), given.model, *given.inputs)
-    if not find_spec("torch"):
-        raise UnsupportedError("compiling an exported program needs PyTorch: install Satura with its extra `torch`")
+    extra = "onnx" if given.model.suffix.lower() == ".onnx" else "torch"
+    if not find_spec(extra):
+        needed = "an ONNX model needs onnx" if extra == "onnx" else "an exported program needs PyTorch"
+        raise UnsupportedError(f"compiling {needed}: install Satura with its extra `{extra}`")
+    program = given.model if extra == "onnx" else _exported(given.model)
+    start = time.perf_counter()
+    options = {name: getattr(given, name) for name in ("device", "budget", "tolerance", "cluster")}
+    compile(program, *map(_array, given.inputs), strict=True, **options).save(output)
+    seconds = time.perf_counter() - start
+    return {"plan": str(output), "seconds": seconds}, f"wrote {output} in {seconds:.1f} s"
+
+
+def _exported(path: Path) -> Any:
     import torch
 
     try:
-        with given.model.open("rb") as file:
-            exported = torch.export.load(file)
+        with path.open("rb") as file:
+            return torch.export.load(file)
     except Exception as error:  # PyTorch raises many kinds for a file that is not its own.
-        raise FileFormatError(f"{given.model} is not a program that torch.export.save wrote: {error}") from error
-    start = time.perf_counter()
-    options = {name: getattr(given, name) for name in ("budget", "tolerance", "cluster")}
-    compile(exported, *map(_array, given.inputs), strict=True, **options).save(output)
-    seconds = time.perf_counter() - start
-    return {"plan": str(output), "seconds": seconds}, f"wrote {output} in {seconds:.1f} s"
+        raise FileFormatError(f"{path} is not a program that torch.export.save wrote: {error}") from error
 
 
 def _run(given: Namespace) -> Answer:

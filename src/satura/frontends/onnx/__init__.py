@@ -1,0 +1,1 @@
+"""ONNX graphs, lowered through the composite ops."""

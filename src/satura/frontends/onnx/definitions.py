@@ -1,0 +1,142 @@
+"""What a node means: a rule of ours, a function of the model, or the function body in ONNX's schema."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx.defs import OpSchema
+
+from satura.errors import FileFormatError, UnsupportedError
+from satura.frontends.onnx import (  # noqa: F401
+    control_rules,
+    indexing_rules,
+    layer_rules,
+    movement_rules,
+    pointwise_rules,
+    quantised_rules,
+    recurrent_rules,
+    reduction_rules,
+    sampling_rules,
+    window_rules,
+)
+from satura.frontends.onnx.model import nested
+from satura.frontends.onnx.table import NEWEST_OPSET, RULES, Rule, Value
+from satura.ir.nodes import Node
+
+Opsets = Mapping[str, int]
+Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def functions_of(proto: onnx.ModelProto) -> Functions:
+    return {(function.domain, function.name, function.overload): function for function in proto.functions}
+
+
+def called(node: onnx.NodeProto, functions: Functions) -> onnx.FunctionProto | None:
+    return functions.get((node.domain, node.op_type, node.overload))
+
+
+def schema_of(node: onnx.NodeProto, opsets: Opsets) -> OpSchema | None:
+    domain = _domain(node.domain)
+    return _schema(node.op_type, opsets[domain], domain) if domain in opsets else None
+
+
+def rule_for(schema: OpSchema) -> Rule | None:
+    return RULES.get(schema.name) if not schema.domain and schema.since_version <= NEWEST_OPSET else None
+
+
+def check_ops(proto: onnx.ModelProto) -> None:
+    """Name every op that has no lowering at once, whatever the shapes will be."""
+    functions, lacking = functions_of(proto), set()
+    for owner, nodes in [(proto, proto.graph.node), *((function, function.node) for function in proto.functions)]:
+        opsets, newest = opsets_of(owner), onnx.defs.onnx_opset_version()
+        if opsets.get("", 0) > newest:
+            raise UnsupportedError(f"the model has opset {opsets['']}, and the installed onnx knows up to {newest}")
+        for node in nested(nodes):
+            schema = schema_of(node, opsets)
+            if not called(node, functions) and not (schema and (rule_for(schema) or _has_body(schema))):
+                name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+                lacking.add(f"{name!r}" + ("" if schema else " (unknown in the model's opsets)"))
+    if lacking:
+        raise UnsupportedError(f"the model has ops that are not supported: {', '.join(sorted(lacking))}")
+
+
+def check_node(node: onnx.NodeProto, schema: OpSchema) -> None:
+    """Its numbers of inputs and outputs, and the names and types of its attributes."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {node.domain: schema.since_version}
+    # The checker would look into a subgraph without its scope, and for external data without its folder.
+    if not any(attribute.type in (attribute.GRAPH, attribute.TENSOR) for attribute in node.attribute):
+        try:
+            onnx.checker.check_node(node, context)
+        except onnx.checker.ValidationError as error:
+            raise FileFormatError(str(error).splitlines()[0]) from error
+
+
+def defaults(schema: OpSchema) -> list[onnx.AttributeProto]:
+    return [attribute.default_value for attribute in schema.attributes.values() if attribute.default_value.type]
+
+
+def body_of(schema: Any, node: onnx.NodeProto, inputs: Sequence[Value]) -> onnx.FunctionProto:
+    """An op in terms of others, as ONNX defines it."""
+    if not _has_body(schema):
+        raise UnsupportedError("it is not supported")
+    if schema.has_function:
+        text = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+    else:
+        version = max(schema.context_dependent_function_opset_versions)
+        types = [_type_of(value).SerializeToString() for value in inputs]
+        text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
+    if not body.node:
+        raise UnsupportedError("ONNX gives no definition for these inputs and attributes")
+    return body
+
+
+def with_attributes(function: onnx.FunctionProto, given: Iterable[onnx.AttributeProto]) -> onnx.FunctionProto:
+    """A copy in which references to the caller's attributes are filled in. Later ones in `given` win."""
+    values = {attribute.name: attribute for attribute in (*function.attribute_proto, *given)}
+    bound = onnx.FunctionProto()
+    bound.CopyFrom(function)
+    for node in list(nested(bound.node)):
+        for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
+            if (value := values.get(attribute.ref_attr_name)) is None:
+                node.attribute.remove(attribute)
+            else:
+                name = attribute.name
+                attribute.CopyFrom(value)
+                attribute.name = name
+    return bound
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+@cache
+def _schema(name: str, version: int, domain: str) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(name, version, domain)
+    except (onnx.defs.SchemaError, TypeError):  # The latter for a name that is not text, or a huge version.
+        return None
+
+
+def _has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def _type_of(value: Value) -> onnx.TypeProto:
+    match value:
+        case Node():
+            return onnx.helper.make_tensor_type_proto(
+                onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), value.shape
+            )
+        case (first, *_):
+            element = _type_of(first)
+            element.tensor_type.ClearField("shape")
+            return onnx.helper.make_sequence_type_proto(element)
+    return onnx.TypeProto()

@@ -1,0 +1,140 @@
+"""An ONNX model, read and checked."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx.external_data_helper import uses_external_data
+
+from satura.errors import FileFormatError, UnsupportedError
+from satura.frontends.onnx import limits
+from satura.frontends.onnx.table import element_type
+from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
+
+Source = str | os.PathLike[str] | onnx.ModelProto
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The type of one of the graph's inputs."""
+
+    dtype: DType
+    shape: tuple[int | str, ...] | None  # A size that may vary has a name. None leaves the rank open too.
+    sequence: bool = False
+    optional: bool = False
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(size for size in self.shape or () if isinstance(size, int))
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.sizes == self.shape and not self.sequence and not self.optional
+
+    def allows(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(not isinstance(own, int) or own == size for own, size in pairs)
+
+    def __str__(self) -> str:
+        return self.dtype.name + ("" if self.shape is None else str(list(self.shape)))
+
+
+@dataclass(frozen=True)
+class Model:
+    proto: onnx.ModelProto  # without the main graph's initializers
+    weights: Mapping[str, Array]
+    inputs: Mapping[str, Declared]  # in order. One that is also a weight has that as its default.
+    folder: Path | None  # that holds its external data
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name in self.inputs if name not in self.weights]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [output.name for output in self.proto.graph.output]
+
+
+def read(source: Source) -> Model:
+    if isinstance(source, onnx.ModelProto):
+        title, folder, proto = "the model", None, source
+    else:
+        title, folder = os.fspath(source), Path(source).absolute().parent
+        try:
+            proto = onnx.load(source, format="protobuf", load_external_data=False)
+        except DecodeError as error:
+            raise FileFormatError(f"{title} is truncated or damaged, or is not an ONNX model: {error}") from error
+    # A file that is cut between two fields still parses. The opsets come after the graph.
+    if not proto.graph.output or not proto.opset_import:
+        lacking = "opset" if proto.graph.output else "graph with outputs"
+        raise FileFormatError(f"{title} is truncated or damaged, or is not an ONNX model: it has no {lacking}")
+    limits.check(sum(1 for _ in every_node(proto)), limits.OPS, "ops")
+    graph = proto.graph
+    weights = initializers(graph, folder)
+    inputs = {x.name: _declared(x.name, x.type) for x in graph.input}
+    bare = onnx.GraphProto(node=graph.node, output=graph.output)
+    kept = onnx.ModelProto(graph=bare, opset_import=proto.opset_import, functions=proto.functions)
+    return Model(kept, weights, inputs, folder)
+
+
+def every_node(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    for body in (proto.graph, *proto.functions):
+        yield from nested(body.node)
+
+
+def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from nested(attribute.g.node)
+
+
+def initializers(graph: onnx.GraphProto, folder: Path | None) -> dict[str, Array]:
+    if graph.sparse_initializer:
+        raise UnsupportedError(
+            f"sparse tensors, such as {graph.sparse_initializer[0].values.name!r}, are not supported"
+        )
+    return {tensor.name: array_of(tensor, folder) for tensor in graph.initializer}
+
+
+def array_of(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+    """ONNX's own reader keeps external data inside `folder`, and follows no link."""
+    subject = f"tensor {tensor.name!r}"
+    if uses_external_data(tensor):
+        location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+        subject = f"the external data {location!r} of {subject}"
+        if folder is None:
+            raise FileFormatError(f"{subject} is not loaded: give the model's path, or load its data first")
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError(f"its shape is {list(tensor.dims)}")
+        return onnx.numpy_helper.to_array(tensor, str(folder))
+    except (onnx.checker.ValidationError, ValueError, TypeError, KeyError, OSError) as error:
+        raise FileFormatError(f"cannot read {subject}: {error}") from error
+
+
+def _declared(name: str, kind: onnx.TypeProto) -> Declared:
+    if optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if sequence := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    try:
+        if not kind.HasField("tensor_type"):
+            raise UnsupportedError(f"{kind.WhichOneof('value') or 'an undeclared type'} is not supported")
+        dtype = element_type(kind.tensor_type.elem_type)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"input {name!r}: {error}") from None
+    # Some exporters write -1 for a size that may vary.
+    dims = kind.tensor_type.shape.dim
+    limits.check(len(dims), limits.RANK, "dims in a tensor")
+    shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in dims)
+    limits.check(prod(size for size in shape if isinstance(size, int)), limits.ELEMENTS, "elements in a tensor")
+    return Declared(dtype, shape if kind.tensor_type.HasField("shape") else None, sequence, optional)

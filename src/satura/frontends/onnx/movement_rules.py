@@ -1,0 +1,185 @@
+"""Ops that make tensors from nothing, or that move elements to places known while compiling."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from satura.errors import ShapeError
+from satura.frontends import indexing, resampling, views
+from satura.frontends import pointwise as pw
+from satura.frontends.onnx import limits
+from satura.frontends.onnx.table import Ints, Op, Value, choose, element_type, lowers
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Constant, Iota, Node, constant
+
+
+@lowers("Constant")
+def _constant(
+    op: Op,
+    value: Node | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+) -> Node:
+    given = [(value_int, np.int64), (value_ints, np.int64), (value_float, np.float32), (value_floats, np.float32)]
+    [found] = [value] if value else [op.known.table(np.array(x, dtype)) for x, dtype in given if x is not None]
+    return found
+
+
+@lowers("ConstantOfShape")
+def _filled(op: Op, shape: Node, *, value: Node | None = None) -> Node:
+    return views.broadcast(views.reshape(value or constant(0, DType.float32), ()), op.numbers(shape))
+
+
+@lowers("EyeLike")
+def _eye(op: Op, x: Node, *, k: int, dtype: int | None = None) -> Node:
+    return pw.cast(pw.eq(pw.add(Iota(x.shape, 0), k), Iota(x.shape, 1)), element_type(dtype) if dtype else x.dtype)
+
+
+@lowers("Range")
+def _range(op: Op, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
+    first, end, step = map(op.number, (start, limit, delta))
+    count = math.ceil((end - first) / step if start.dtype.is_float else Fraction(end - first, step))
+    return indexing.arange(max(count, 0), first, step, start.dtype)
+
+
+@lowers("Shape")
+def _shape(op: Op, x: Node, *, start: int = 0, end: int | None = None) -> Node:
+    return op.known.table(np.array(x.shape[start:end], np.int64))
+
+
+@lowers("Size")
+def _size(op: Op, x: Node) -> Node:
+    return constant(x.size, DType.int64)
+
+
+@lowers("Identity")
+def _identity(op: Op, x: Value) -> Value:
+    return x
+
+
+@lowers("Reshape")
+def _reshape(op: Op, x: Node, shape: Ints, *, allowzero: int = 0) -> Node:
+    sizes = op.numbers(shape)
+    limits.check(len(sizes), limits.RANK, "dims in a tensor")
+    return views.reshape(x, [size if size or allowzero else x.shape[dim] for dim, size in enumerate(sizes)])
+
+
+@lowers("Flatten")
+def _flatten(op: Op, x: Node, *, axis: int) -> Node:
+    dim = axis if axis == len(x.shape) else views.axis(axis, len(x.shape))
+    return views.reshape(x, (math.prod(x.shape[:dim]), math.prod(x.shape[dim:])))
+
+
+@lowers("Squeeze")
+def _squeeze(op: Op, x: Node, axes: Ints | None = None) -> Node:
+    ones = [dim for dim, size in enumerate(x.shape) if size == 1]
+    over = ones if axes is None else views.axes(op.numbers(axes), len(x.shape))
+    if not set(over) <= set(ones):
+        raise ShapeError(f"dims {over} of shape {x.shape} do not all have size 1")
+    return views.reshape(x, [size for dim, size in enumerate(x.shape) if dim not in over])
+
+
+@lowers("Unsqueeze")
+def _unsqueeze(op: Op, x: Node, axes: Ints) -> Node:
+    added, sizes = op.numbers(axes), iter(x.shape)
+    limits.check(rank := len(x.shape) + len(added), limits.RANK, "dims in a tensor")
+    new = views.axes(added, rank)
+    return views.reshape(x, [1 if dim in new else next(sizes) for dim in range(rank)])
+
+
+@lowers("Transpose")
+def _transpose(op: Op, x: Node, *, perm: Sequence[int] | None = None) -> Node:
+    return views.permute(x, perm or range(len(x.shape))[::-1])
+
+
+@lowers("Expand")
+def _expand(op: Op, x: Node, shape: Node) -> Node:
+    return views.broadcast(x, views.broadcast_shapes(x.shape, tuple(op.numbers(shape))))
+
+
+@lowers("Tile")
+def _tile(op: Op, x: Node, repeats: Node) -> Node:
+    if repeats.size != len(x.shape):
+        raise ShapeError(f"shape {x.shape} cannot take {repeats.size} repeats")
+    return views.tile(x, op.numbers(repeats))
+
+
+@lowers("Concat")
+def _concat(op: Op, *parts: Node, axis: int = 1) -> Node:
+    # Exporters start a cache from an empty tensor of any rank.
+    filled = [part for part in parts if part.shape != (0,)] or parts
+    return indexing.concatenate(filled, views.axis(axis, len(filled[0].shape)))
+
+
+@lowers("Split")
+def _split(op: Op, x: Node, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0) -> list[Node]:
+    dim = views.axis(axis, len(x.shape))
+    op.afford(op.outputs)
+    length, each = x.shape[dim], -(-x.shape[dim] // op.outputs)
+    sizes = op.numbers(split or ()) or [max(min(each, length - n * each), 0) for n in range(op.outputs)]
+    if {len(sizes), num_outputs or op.outputs} != {op.outputs}:
+        raise ShapeError(f"it has {op.outputs} outputs for {num_outputs or len(sizes)} parts")
+    return views.split(x, dim, sizes)
+
+
+@lowers("Slice")
+def _slice(op: Op, x: Node, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Node:
+    first, last = op.numbers(starts), op.numbers(ends)
+    dims, strides = op.numbers(axes or range(len(first))), op.numbers(steps or [1] * len(first))
+    for start, end, axis, step in zip(first, last, dims, strides, strict=True):
+        size = x.shape[dim := views.axis(axis, len(x.shape))]
+        # Unlike Python's, a backward slice that starts before the first element takes it.
+        x = views.take_range(x, dim, range(size)[max(start, -size) : end : step])
+    return x
+
+
+@lowers("Pad")
+def _pad(
+    op: Op, x: Node, pads: Ints, value: Node | float | None = None, axes: Node | None = None, *, mode: str
+) -> Node:
+    given, rank = op.numbers(pads), len(x.shape)
+    dims = [views.axis(axis, rank) for axis in op.numbers(axes or range(rank))]
+    pairs = dict(zip(dims, zip(given[: len(dims)], given[len(dims) :], strict=True), strict=True))
+    widths = [pairs.get(dim, (0, 0)) for dim in range(rank)]
+    if mode == "constant":
+        if isinstance(value, Node) and not isinstance(value, Constant):
+            inside = views.pad(constant(True, DType.bool, x.shape), widths, False)
+            return pw.where(inside, views.pad(x, widths), views.reshape(value, ()))
+        return views.pad(x, widths, value.value if isinstance(value, Constant) else value or 0)
+    border = choose(
+        "mode", mode, {"edge": resampling.clamped, "reflect": resampling.reflected, "wrap": resampling.wrapped}
+    )
+    x = views.pad(x, [(min(before, 0), min(after, 0)) for before, after in widths])
+    for dim, (before, after) in enumerate(widths):
+        if max(before, after) > 0:
+            wanted = indexing.arange(max(before, 0) + x.shape[dim] + max(after, 0), -max(before, 0), 1, DType.int64)
+            x = resampling.take(x, dim, border(wanted, x.shape[dim]))
+    return x
+
+
+@lowers("Trilu")
+def _triangle(op: Op, x: Node, k: Node | None = None, *, upper: int) -> Node:
+    return indexing.triangle(x, op.number(k or 0), lower=not upper)
+
+
+@lowers("DepthToSpace")
+def _depth_to_space(op: Op, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    (batch, depth, height, width), b = x.shape, blocksize
+    channels = depth // b**2
+    split, order = choose(
+        "mode", mode, {"DCR": ((b, b, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, b, b), (0, 1, 4, 2, 5, 3))}
+    )
+    blocks = views.permute(views.reshape(x, (batch, *split, height, width)), order)
+    return views.reshape(blocks, (batch, channels, height * b, width * b))
+
+
+@lowers("SpaceToDepth")
+def _space_to_depth(op: Op, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    (batch, channels, height, width), b = x.shape, blocksize
+    order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = views.permute(views.reshape(x, (batch, channels, height // b, b, width // b, b)), order)
+    return views.reshape(blocks, (batch, channels * b * b, height // b, width // b))

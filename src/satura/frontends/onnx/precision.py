@@ -1,0 +1,52 @@
+"""Two steps on the lowered graph that keep digits which op-by-op evaluation would lose."""
+
+from collections.abc import Collection, Sequence
+
+from satura.frontends import pointwise as pw
+from satura.frontends import views
+from satura.frontends.pointwise import widening
+from satura.frontends.reductions import Dims, fold, keep_dims, spread
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Binary, Cast, Node, Reduce, Select, Unary, View, walk, with_operands
+
+
+def refined(outputs: Sequence[Node], written: Collection[Node]) -> list[Node]:
+    """`written` holds the casts that the model asks for, which always round."""
+    new: dict[Node, Node] = {}
+    exact: dict[Node, Node] = {}  # for a 16-bit float, the float32 that it was rounded from
+    for node in walk(outputs):
+        new[node] = _whole_log_softmax(with_operands(node, tuple(new[x] for x in node.operands)))
+        match node:
+            case Cast(x, DType.float32) if x in exact:
+                new[node] = exact[x]
+            case Cast(x, dtype) if dtype.widened is x.dtype and node not in written:
+                exact[node] = new[x]
+            case View(x, shape, index, valid, fill) if x in exact:
+                exact[node] = views.view(exact[x], shape, index, valid, fill.value if fill else 0)
+            case Select(condition, x, y) if x in exact or y in exact:
+                exact[node] = pw.where(new[condition], *(exact.get(side) or pw.widen(new[side]) for side in (x, y)))
+    return [new[output] for output in outputs]
+
+
+def _centred(x: Node, over: Dims) -> Node:
+    return pw.sub(x, spread(fold(x, "max", over), x, over))
+
+
+@widening
+def log_softmax(x: Node, over: Dims) -> Node:
+    """ONNX keeps a log-probability that is near 0 from rounding to it, so the largest term stays out of the sum."""
+    centred = _centred(x, over)
+    largest = pw.eq(centred, 0)
+    ties = pw.sub(fold(pw.cast(largest, x.dtype), "add", over), 1)
+    rest = pw.add(fold(pw.where(largest, 0, pw.exp(centred)), "add", over), ties)
+    return pw.sub(centred, spread(pw.log1p(rest), x, over))
+
+
+def _whole_log_softmax(node: Node) -> Node:
+    """A LogSoftmax that is spelled out in other ops, as its function body is, gets the op's own lowering."""
+    match node:
+        case Binary("sub", Binary("sub", x, View(Reduce("max", source, over))), View(Unary("log"))) if source is x:
+            centred = _centred(x, over)
+            if node is pw.sub(centred, pw.log(keep_dims(fold(pw.exp(centred), "add", over), x, over))):
+                return log_softmax(x, over)
+    return node

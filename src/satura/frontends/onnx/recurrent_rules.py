@@ -1,0 +1,141 @@
+"""RNN, GRU and LSTM, unrolled. The inputs of all steps are projected by one product."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from satura.errors import UnsupportedError
+from satura.frontends import indexing, linalg, views
+from satura.frontends import pointwise as pw
+from satura.frontends.onnx.pointwise_rules import elu, hard_sigmoid, softplus, softsign, thresholded_relu
+from satura.frontends.onnx.table import Op, choose, lowers
+from satura.ir.nodes import Node, constant
+
+Activation = Callable[[Node], Node]
+_OPS_IN_A_STEP = 16
+
+# Each with the defaults of the parameters that it takes, alpha and then beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[float, ...]]] = {
+    "relu": (pw.relu, ()),
+    "tanh": (pw.tanh, ()),
+    "sigmoid": (pw.sigmoid, ()),
+    "softsign": (softsign, ()),
+    "softplus": (softplus, ()),
+    "leakyrelu": (pw.leaky_relu, (0.01,)),
+    "thresholdedrelu": (thresholded_relu, (1,)),
+    "elu": (elu, (1,)),
+    "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
+    "affine": (lambda x, alpha, beta: pw.add(pw.mul(x, alpha), beta), (1, 0)),
+    "scaledtanh": (lambda x, alpha, beta: pw.mul(pw.tanh(pw.mul(x, beta)), alpha), (1, 1)),
+}
+_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction. A step takes the projected input and the state, and gives the next state."""
+
+    weight: Node
+    bias: Node | None
+    peepholes: Node | None
+    activations: Sequence[Activation]
+    clip: float | None
+    reset_last: bool
+
+    def activate(self, which: int, x: Node) -> Node:
+        return self.activations[which](x if self.clip is None else pw.clamp(x, -self.clip, self.clip))
+
+    def rnn(self, x: Node, h: Node) -> list[Node]:
+        return [self.activate(0, pw.add(x, linalg.linear(h, self.weight, self.bias)))]
+
+    def gru(self, x: Node, h: Node) -> list[Node]:
+        (x_update, x_reset, x_new), past = _gates(x, 3), _gates(linalg.linear(h, self.weight, self.bias), 3)
+        update, reset = self.activate(0, pw.add(x_update, past[0])), self.activate(0, pw.add(x_reset, past[1]))
+        if self.reset_last:
+            kept = pw.mul(reset, past[2])
+        else:
+            kept = linalg.linear(pw.mul(reset, h), _gates(self.weight, 3, 0)[2], self.bias and _gates(self.bias, 3)[2])
+        return [pw.add(pw.mul(pw.sub(1, update), self.activate(1, pw.add(x_new, kept))), pw.mul(update, h))]
+
+    def lstm(self, x: Node, h: Node, c: Node) -> list[Node]:
+        sums = _gates(pw.add(x, linalg.linear(h, self.weight, self.bias)), 4)  # input, output, forget, cell
+
+        def gate(n: int, c: Node) -> Node:
+            return self.activate(
+                0, pw.add(sums[n], pw.mul(_gates(self.peepholes, 3)[n], c)) if self.peepholes else sums[n]
+            )
+
+        c = pw.add(pw.mul(gate(2, c), c), pw.mul(gate(0, c), self.activate(1, sums[3])))
+        return [pw.mul(gate(1, c), self.activations[2](c)), c]
+
+
+def _gates(x: Node, count: int, axis: int = -1) -> list[Node]:
+    dim = views.axis(axis, len(x.shape))
+    return views.split(x, dim, [x.shape[dim] // count] * count)
+
+
+def _activations(names: Sequence[str], *parameters: Sequence[float]) -> Iterator[Activation]:
+    """The alphas and the betas go, in order, to the functions that take them."""
+    pools = list(map(iter, parameters))
+    for name in names:
+        fn, defaults = choose("an activation", name.lower(), _ACTIVATIONS)
+        taken = [next(pool, default) for pool, default in zip(pools, defaults, strict=False)]
+        yield lambda x, fn=fn, taken=taken: fn(x, *taken)  # type: ignore[misc]
+
+
+def _unrolled(
+    step: Callable[..., list[Node]], x: Node, state: list[Node], lengths: Node | None, order: int
+) -> list[Node]:
+    """Every step's output, and then the last state. A row past its length keeps its state and gives zeros."""
+    outputs = []
+    for time in range(x.shape[0])[::order]:
+        new = step(views.take_one(x, 0, time), *state)
+        running = views.unsqueeze(pw.lt(time, lengths), 1) if lengths else constant(1, x.dtype)
+        state = [pw.where(running, after, before) for after, before in zip(new, state, strict=True)]
+        outputs.append(pw.where(running, new[0], 0))
+    return [indexing.stack(outputs[::order], 0) if outputs else constant(0, x.dtype, (0, *state[0].shape)), *state]
+
+
+@lowers("RNN GRU LSTM")
+def _recurrent(
+    op: Op,
+    x: Node,
+    weight: Node,
+    recurrent: Node,
+    bias: Node | None = None,
+    lengths: Node | None = None,
+    h: Node | None = None,
+    c: Node | None = None,
+    peepholes: Node | None = None,
+    *,
+    direction: str,
+    hidden_size: int = 0,
+    layout: int = 0,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    linear_before_reset: int = 0,
+    input_forget: int = 0,
+    output_sequence: int = 0,
+) -> list[Node]:
+    if input_forget:
+        raise UnsupportedError("input_forget is not supported")
+    orders = choose("direction", direction, {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]})
+    if layout:
+        x, h, c = views.transpose(x, 0, 1), h and views.transpose(h, 0, 1), c and views.transpose(c, 0, 1)
+    op.afford(x.shape[0] * len(orders) * _OPS_IN_A_STEP)
+    usual, zeros = _USUAL[op.name], constant(0, x.dtype, (len(orders), x.shape[1], recurrent.shape[2]))
+    functions = list(_activations(activations or usual * len(orders), activation_alpha, activation_beta))
+    passes = []
+    for n, order in enumerate(orders):
+        own: list[Any] = [y and pw.widen(views.take_one(y, 0, n)) for y in (weight, recurrent, bias, peepholes)]
+        state = [pw.widen(views.take_one(y or zeros, 0, n)) for y in ((h, c) if op.name == "LSTM" else (h,))]
+        first, second = _gates(own[2], 2) if bias else (None, None)
+        cell = _Cell(own[1], second, own[3], functions[n * len(usual) :], clip, bool(linear_before_reset))
+        step = getattr(cell, op.name.lower())
+        passes.append(_unrolled(step, linalg.linear(pw.widen(x), own[0], first), state, lengths, order))
+    every, *last = (pw.cast(indexing.stack(parts, 0), x.dtype) for parts in zip(*passes, strict=True))
+    if layout:
+        return [views.permute(every, (2, 1, 0, 3)), *(views.transpose(y, 0, 1) for y in last)]
+    return [views.transpose(every, 0, 1), *last]

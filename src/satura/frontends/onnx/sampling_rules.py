@@ -1,0 +1,206 @@
+"""Resizing, sampling on a grid, and Fourier transforms. Positions and weights are computed in float64."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from satura.errors import ShapeError, UnsupportedError
+from satura.frontends import linalg, reductions, resampling, views
+from satura.frontends import pointwise as pw
+from satura.frontends.onnx import limits
+from satura.frontends.onnx.pointwise_rules import as_float
+from satura.frontends.onnx.table import Op, choose, lowers
+from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Iota, Node, constant
+
+Kernel = Callable[[Node], Node]
+
+
+@dataclass(frozen=True)
+class _Resized:
+    """One dim of a Resize."""
+
+    old: int
+    new: int
+    scale: float
+    start: float  # of the region of interest, as a fraction
+    end: float
+
+    def centres(self, y: Array) -> Array:
+        return (y + 0.5) / self.scale - 0.5
+
+    def cropped(self, y: Array) -> Array:
+        last, extent = self.old - 1, self.end - self.start
+        return self.start * last + (y * extent * last / (self.new - 1) if self.new > 1 else y + extent * last / 2)
+
+
+# Where in the input each output position lies.
+_SOURCES: dict[str, Callable[[_Resized, Array], Array]] = {
+    "half_pixel": _Resized.centres,
+    "half_pixel_symmetric": lambda d, y: d.old / 2 * (1 - d.new / (d.old * d.scale)) + d.centres(y),
+    "pytorch_half_pixel": lambda d, y: d.centres(y) if d.new > 1 else y,
+    "align_corners": lambda d, y: y * (d.old - 1) / max(d.new - 1, 1),
+    "asymmetric": lambda d, y: y / d.scale,
+    "tf_half_pixel_for_nn": lambda d, y: (y + 0.5) / d.scale,
+    "tf_crop_and_resize": _Resized.cropped,
+}
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@lowers("Resize")
+def _resize(
+    op: Op,
+    x: Node,
+    roi: Node | None = None,
+    scales: Node | Sequence[float] | None = None,
+    sizes: Node | None = None,
+    *,
+    mode: str,
+    coordinate_transformation_mode: str = "asymmetric",
+    nearest_mode: str = "",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Node:
+    if op.version < 11 and roi:  # It had no region of interest, so its scales came first.
+        roi, scales = None, roi
+    dims = [views.axis(axis, len(x.shape)) for axis in axes or range(len(x.shape))]
+    cropping = coordinate_transformation_mode == "tf_crop_and_resize"
+    region = (op.numbers(roi) if roi and cropping else []) or [0] * len(dims) + [1] * len(dims)
+    lengths = [x.shape[dim] for dim in dims]
+    new, factors = _targets(lengths, op.numbers(scales or ()), op.numbers(sizes or ()), keep_aspect_ratio_policy)
+    resized = map(_Resized, lengths, new, factors, region[: len(dims)], region[len(dims) :])
+    source = choose("coordinate_transformation_mode", coordinate_transformation_mode, _SOURCES)
+    cubic = partial(resampling.cubic_kernel, a=cubic_coeff_a)
+    filters: dict[str, tuple[Kernel, int]] = {"linear": (resampling.linear_kernel, 1), "cubic": (cubic, 2)}
+    result = x if mode == "nearest" else pw.widen(as_float(x))
+    outside: Node = constant(False, DType.bool)
+    for dim, d in zip(dims, resized, strict=True):
+        if (d.new, d.scale, d.start, d.end) == (d.old, 1, 0, 1):
+            continue
+        limits.check(d.new, limits.KNOWN_ELEMENTS, "elements computed while compiling")
+        points = source(d, np.arange(d.new, dtype=np.float64))
+        if mode == "nearest":
+            rounding = choose("nearest_mode", nearest_mode or ("ceil" if d.scale < 1 else "floor"), _ROUNDINGS)
+            result = _nearest(op, result, dim, np.clip(rounding(points), 0, d.old - 1).astype(np.int64))
+        else:
+            narrowing = min(d.scale, 1) if antialias else 1
+            result = _filter(op, result, dim, points, *choose("mode", mode, filters), narrowing, exclude_outside)
+        if cropping:
+            beyond = ((points < 0) | (points > d.old - 1)).reshape(-1, *[1] * (len(x.shape) - dim - 1))
+            outside = pw.either(outside, op.known.table(beyond))
+    result = pw.where(outside, extrapolation_value, result)
+    if result.dtype.is_float and not x.dtype.is_float:
+        result = pw.clamp(pw.unary("round", result), np.iinfo(x.dtype.numpy).min, np.iinfo(x.dtype.numpy).max)
+    return pw.cast(result, x.dtype)
+
+
+@lowers("Upsample")
+def _upsample(op: Op, x: Node, scales: Node | Sequence[float], *, mode: str) -> Node:
+    return _resize(op, x, None, scales, mode=mode)
+
+
+def _targets(lengths: list[int], scales: list[float], sizes: list[int], policy: str) -> tuple[list[int], list[float]]:
+    if bool(scales) == bool(sizes) or len(scales or sizes) != len(lengths) or min([*scales, *sizes]) < 0:
+        raise ShapeError(f"it needs scales or sizes, 0 or more, for {len(lengths)} dims, not {scales} and {sizes}")
+    if scales:
+        return [int(length * scale) for length, scale in zip(lengths, scales, strict=True)], scales
+    scales = [size / length if length else 1 for size, length in zip(sizes, lengths, strict=True)]
+    if policy == "stretch":
+        return sizes, scales
+    scale = choose("keep_aspect_ratio_policy", policy, {"not_larger": min(scales), "not_smaller": max(scales)})
+    return [int(length * scale + 0.5) for length in lengths], [scale] * len(lengths)
+
+
+def _nearest(op: Op, x: Node, dim: int, positions: Array) -> Node:
+    times = len(positions) // x.shape[dim]
+    if np.array_equal(positions, np.arange(x.shape[dim] * times) // max(times, 1)):
+        return views.repeat_each(x, dim, times)
+    return resampling.take(x, dim, op.known.table(positions))
+
+
+def _filter(
+    op: Op,
+    x: Node,
+    dim: int,
+    points: Array,
+    kernel: Kernel,
+    radius: int,
+    narrowing: float,
+    exclude: int,
+) -> Node:
+    reach = math.ceil(radius / narrowing)
+    shape, centre = (len(points), 2 * reach), op.known.table(points[:, None])
+    index = pw.add(pw.cast(pw.unary("floor", centre), DType.int64), pw.sub(Iota(shape, 1), reach - 1))
+    inside = resampling.clamped(index, x.shape[dim])
+    weights = kernel(pw.mul(pw.sub(pw.cast(index, DType.float64), centre), narrowing))
+    if exclude:
+        weights = pw.where(pw.eq(index, inside), weights, 0)
+    if exclude or narrowing < 1:
+        weights = pw.div(weights, reductions.spread(reductions.fold(weights, "add", (1,)), weights, (1,)))
+    return resampling.filtered(x, dim, inside, weights)
+
+
+@lowers("GridSample")
+def _grid_sample(op: Op, x: Node, grid: Node, *, align_corners: int, mode: str, padding_mode: str) -> Node:
+    count = choose("mode", mode, {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4})
+    reflection = resampling.reflected if align_corners else resampling.mirrored
+    border = choose(
+        "padding_mode", padding_mode, {"zeros": None, "border": resampling.clamped, "reflection": reflection}
+    )
+    op.afford(count ** grid.shape[-1])
+    taps = []
+    for n, size in zip(range(grid.shape[-1])[::-1], x.shape[2:], strict=True):  # The grid lists the last dim first.
+        unit = pw.add(pw.widen(views.take_one(grid, len(grid.shape) - 1, n)), 1)
+        point = pw.mul(pw.div(unit, 2), size - 1) if align_corners else pw.div(pw.sub(pw.mul(unit, size), 1), 2)
+        taps.append(resampling.taps_at(point, count))
+    return pw.cast(resampling.sampled(x if count == 1 else pw.widen(as_float(x)), taps, border), x.dtype)
+
+
+def _fourier(x: Node, length: int, onesided: int) -> Node:
+    """Over the last two dims, which are time and the parts of a number. It is a product with a table."""
+    (time, parts), frequencies = x.shape[-2:], length // 2 + 1 if onesided else length
+    if parts not in (1, 2):
+        raise ShapeError(f"the last dim holds a real or a complex number, so it cannot have size {parts}")
+    limits.check(frequencies * time, limits.KNOWN_ELEMENTS, "elements computed while compiling")
+    shape = (frequencies, 2, time, parts)
+    # In quarters of a step: from a real part to an imaginary one is a quarter turn.
+    quarters = pw.add(
+        pw.mul(pw.mul(Iota(shape, 0), Iota(shape, 2)), -4), pw.mul(pw.sub(Iota(shape, 3), Iota(shape, 1)), length)
+    )
+    table = pw.unary(
+        "cos", pw.mul(pw.cast(resampling.wrapped(quarters, 4 * length), DType.float64), math.pi / 2 / length)
+    )
+    return linalg.einsum("...tp,fqtp->...fq", pw.cast(x, DType.float64), table)
+
+
+@lowers("DFT")
+def _dft(
+    op: Op, x: Node, size: Node | None = None, axis: Node | int | None = None, *, inverse: int, onesided: int
+) -> Node:
+    if inverse:
+        raise UnsupportedError("the inverse transform is not supported")
+    dim = views.axis(op.number(-2 if axis is None else axis), len(x.shape))
+    length = op.number(size or x.shape[dim])
+    signal = views.transpose(views.take_range(x, dim, range(min(length, x.shape[dim]))), dim, -2)
+    return pw.cast(views.transpose(_fourier(signal, length, onesided), dim, -2), x.dtype)
+
+
+@lowers("STFT")
+def _stft(op: Op, x: Node, step: Node, window: Node | None = None, size: Node | None = None, *, onesided: int) -> Node:
+    length = op.number(size or (window.size if window else x.shape[1]))
+    frames = views.unfold(pw.widen(x), 1, length, op.number(step))
+    frames = views.transpose(pw.mul(frames, pw.widen(window)) if window else frames, -1, -2)
+    return pw.cast(_fourier(frames, length, onesided), x.dtype)

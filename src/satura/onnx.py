@@ -1,0 +1,243 @@
+"""ONNX models: what `satura.compile` gives for one, and `satura.onnx.Backend`."""
+
+import os
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend import base
+
+from satura import arrays, pipeline, saved
+from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.frontends.onnx.definitions import check_ops
+from satura.frontends.onnx.known import NeedsValuesError
+from satura.frontends.onnx.lowering import Feeds, Layout, arranged, flattened, lower
+from satura.frontends.onnx.model import Declared, Source, read
+from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
+from satura.options import Options
+from satura.runtime.executable import Executable
+
+__all__ = ["Backend", "CompiledModel"]
+
+MAX_PLANS = 32  # for one model. Each has its own packed weights.
+
+_compiling = threading.Lock()  # Threads that meet a new shape together compile it once.
+
+
+def _forget_other_threads() -> None:
+    global _compiling  # noqa: PLW0603
+    _compiling = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
+
+Signature = tuple[tuple[str, ...], Layout, tuple[tuple[int, ...], ...]]  # the inputs' names, nesting and shapes
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """The model for one signature, and for one set of values of the inputs that decide shapes or branches."""
+
+    signature: Signature
+    decided: Mapping[int, tuple[str, bytes]]
+    arguments: tuple[saved.Argument, ...]
+    results: Layout
+    compiled: pipeline.CompiledGraph
+    executable: Executable
+
+    def serves(self, signature: Signature, given: Sequence[Array]) -> bool:
+        return signature == self.signature and all(given[at].tobytes() == x for at, (_, x) in self.decided.items())
+
+
+class CompiledModel:
+    """An ONNX model. It takes any sizes that the model allows, and compiles for each set of them when it first sees it.
+
+    Inputs go by position, by keyword, or in one dict by name.
+    """
+
+    def __init__(self, source: Source, examples: Sequence[Any], options: Options) -> None:
+        self._model, self._options = read(source), options
+        check_ops(self._model.proto)
+        self._plans: tuple[_Plan, ...] = ()  # Newest first. Replaced whole, so reading needs no lock.
+        self._last: _Plan | None = None
+        self.input_names, self.output_names = self._model.required, self._model.outputs
+        declared = {name: self._model.inputs[name] for name in self.input_names}
+        if examples:
+            self._plan_for(self._feeds(self._by_name(examples, {})))
+        elif all(x.is_fixed for x in declared.values()):
+            with suppress(NeedsValuesError):
+                blanks = {name: np.broadcast_to(np.zeros((), x.dtype.numpy), x.sizes) for name, x in declared.items()}
+                self._last = self._compile(blanks, blank=True)
+                self._plans = (self._last,)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        results = self.run(inputs, named)
+        return results[0] if len(results) == 1 else results
+
+    def run(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Every output, even if there is only one."""
+        given = self._by_name(inputs, named)
+        feeds = self._feeds(given)
+        plan = self._plan_for(feeds)
+        results = plan.executable.run([array.ctypes.data for array in flattened(feeds.values())[0]])
+        convert = arrays.converter_like(next(iter(given.values()), None))
+        return arranged(list(map(convert, results)), plan.results)
+
+    def explain(self) -> str:
+        """For the inputs of the last call."""
+        return self._latest().compiled.explain()
+
+    def save(self, path: saved.Path) -> None:
+        """The plan for the shapes of the last call. It takes no others."""
+        plan = self._latest()
+        for name, _ in plan.decided.values():
+            raise UnsupportedError(f"the model cannot be saved, because input {name!r} decides a shape or a branch")
+        views = [
+            saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0)
+            for at, (shape, _) in enumerate(plan.executable.plan.outputs)
+        ]
+        results = arranged(views, plan.results)
+        bare = results[0] if len(results) == 1 else results
+        saved.save(path, plan.executable, {}, plan.arguments, bare, plan.compiled.summary)
+
+    def _latest(self) -> _Plan:
+        if self._last is None:
+            inputs = ", ".join(f"{name!r}: {self._model.inputs[name]}" for name in self.input_names)
+            raise ShapeError(f"the model's shapes are open until it is given examples of its inputs ({inputs})")
+        return self._last
+
+    def _by_name(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            inputs, named = (), {**inputs[0], **named}
+        declared, required = self._model.inputs, self.input_names
+        if len(inputs) > len(required):
+            raise ShapeError(f"the model takes {len(required)} inputs, {required}, but was given {len(inputs)}")
+        given = dict(zip(required, inputs, strict=False))
+        for name in named:
+            if name in given or name not in declared:
+                fault = "was given twice" if name in given else f"is not one of the model's, which are {required}"
+                raise ShapeError(f"input {name!r} {fault}")
+        given |= named
+        if missing := [name for name in required if name not in given and not declared[name].optional]:
+            raise ShapeError(f"the model was not given its inputs {missing}")
+        return given
+
+    def _feeds(self, given: Mapping[str, Any]) -> Feeds:
+        """Checked, dense, and in the model's order."""
+        declared = self._model.inputs
+        names = [name for name in declared if name in given or name not in self._model.weights]
+        return {name: _feed(given.get(name), at, name, declared[name]) for at, name in enumerate(names)}
+
+    def _plan_for(self, feeds: Feeds) -> _Plan:
+        """The one place that turns symbolic sizes into concrete ones."""
+        signature, given = _signature(feeds), flattened(feeds.values())[0]
+
+        def found() -> _Plan | None:
+            return next((plan for plan in self._plans if plan.serves(signature, given)), None)
+
+        if (plan := found()) is None:
+            with _compiling:
+                if (plan := found()) is None:
+                    if len(self._plans) == MAX_PLANS:
+                        warnings.warn(_TOO_MANY, stacklevel=4)
+                    plan = self._compile(feeds)
+                    self._plans = (plan, *self._plans[: MAX_PLANS - 1])
+        self._last = plan
+        return plan
+
+    def _compile(self, feeds: Feeds, blank: bool = False) -> _Plan:
+        lowered = lower(self._model, feeds, blank)
+        graph, values = lowered.graph, lowered.arrays
+        compiled = pipeline.compile_graph(graph, self._options, None if blank else lambda: values)
+        executable = compiled.bind({x.position: values[x.position] for x in graph.inputs if x.frozen})
+        arguments = tuple(
+            saved.Argument(x.shape, x.dtype, x.position, tuple(range(len(x.shape))))
+            for x in graph.inputs
+            if not x.frozen
+        )
+        decided = {at: (name, values[at].tobytes()) for at, name in lowered.deciding.items()}
+        return _Plan(_signature(feeds), decided, arguments, lowered.results, compiled, executable)
+
+
+_TOO_MANY = (
+    f"an ONNX model has been compiled for more than {MAX_PLANS} sets of shapes, or of values that decide shapes, "
+    "and now drops the oldest plan for each new one; pad its inputs to fewer sizes"
+)
+
+
+def _signature(feeds: Feeds) -> Signature:
+    given, layout = flattened(feeds.values())
+    return tuple(feeds), layout, tuple(array.shape for array in given)
+
+
+def _feed(value: Any, position: int, name: str, declared: Declared) -> Array | tuple[Array, ...] | None:
+    def checked(value: Any) -> Array:
+        array = arrays.to_numpy(value, position)
+        if array.dtype != declared.dtype.numpy and array.dtype.name != declared.dtype.name:
+            raise DTypeError(f"input {name!r} has dtype {array.dtype}, but the model takes {declared}")
+        if not declared.allows(array.shape):
+            raise ShapeError(f"input {name!r} has shape {array.shape}, but the model takes {declared}")
+        return arrays.dense(array, declared.dtype.numpy)
+
+    if value is None and declared.optional:
+        return None
+    if declared.sequence and not isinstance(value, list | tuple):
+        raise DTypeError(f"input {name!r} must be a list of arrays, not {type(value).__name__}")
+    return tuple(map(checked, value)) if declared.sequence else checked(value)
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: CompiledModel) -> None:
+        self.model = model
+        self._outputs: Any = base.namedtupledict("Outputs", model.output_names)
+
+    def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+        """`inputs` is a list, a dict by name, or one array. The results can be indexed by position or by name."""
+        results: tuple[Any, ...] = self._outputs(
+            *self.model.run(inputs if isinstance(inputs, list | tuple) else [inputs], {})
+        )
+        return results
+
+
+class Backend(base.Backend):
+    """ONNX's interface for runtimes. Keyword arguments are the options of `satura.compile`."""
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> _Prepared:
+        # ONNX's test runner passes its tolerances along with the options.
+        options = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
+        return _Prepared(CompiledModel(model, (), Options.parse({"device": _device(device)} | options)))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
+    ) -> tuple[Any, ...]:
+        helper, names = onnx.helper, [name for name in node.input if name]
+        given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
+        dtypes = {name: DType.of(arrays.to_numpy(x, at).dtype).numpy for at, (name, x) in enumerate(given.items())}
+        graph = helper.make_graph(
+            [node],
+            "node",
+            [
+                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x), None)
+                for name, x in dtypes.items()
+            ],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        opset = helper.make_opsetid(node.domain, options.pop("opset_version", onnx.defs.onnx_opset_version()))
+        return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **options).run(given)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return _device(device) == "cpu"
+
+
+def _device(name: str) -> str:
+    return name.lower().removesuffix(":0")

@@ -1,0 +1,123 @@
+"""Runs the node tests of the installed onnx package through `satura.onnx.Backend`.
+
+    python suites/onnx_nodes.py --json onnx.json [--shard 0/4] [--only REGEX] [--reference]
+
+Tests that the JSON file already has are skipped, so a run can be resumed, and shards can share a file in turn.
+"""
+
+import argparse
+import json
+import re
+import sys
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+from satura.errors import UnsupportedError
+from satura.frontends.onnx.definitions import check_ops
+from satura.frontends.onnx.lowering import arranged, lower
+from satura.frontends.onnx.model import read
+from satura.ir.reference import evaluate
+from satura.ir.verify import verify
+from satura.onnx import Backend
+
+METHOD = (
+    "Each test is compiled for the CPU with `budget=0` through `satura.onnx.Backend`, and compared by ONNX's own "
+    "runner at the test's own tolerances. A refusal is an `UnsupportedError`."
+)
+
+
+def compiled(model, inputs):
+    return Backend.prepare(model, budget=0).run(inputs)
+
+
+def interpreted(model, inputs):
+    """The lowering alone, on the NumPy reference."""
+    parsed = read(model)
+    check_ops(parsed.proto)
+    feeds = [tuple(x) if isinstance(x, list) else x for x in inputs]
+    lowered = lower(parsed, dict(zip(parsed.required, feeds, strict=True)))
+    verify(lowered.graph)
+    return arranged(evaluate(lowered.graph, lowered.arrays), lowered.results)
+
+
+def cases():
+    with warnings.catch_warnings(action="ignore"):  # Making the expected values overflows on purpose.
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def _plain(value):
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
+
+
+def _compare(expected, found, case):
+    """ONNX's comparison of tensors, which by itself would let a short sequence pass."""
+    if isinstance(expected, list):
+        assert len(found) == len(expected), f"{len(found)} results, not {len(expected)}"
+        for pair in zip(expected, found, strict=True):
+            _compare(*pair, case)
+    elif expected is None or found is None:
+        assert found is expected, "only one of the optionals is empty"
+    else:
+        Runner.assert_similar_outputs([expected], [found], case.rtol, case.atol)
+
+
+def judge(case, run):
+    for inputs, expected in case.data_sets:
+        try:
+            found = run(case.model, _plain(list(inputs)))
+        except UnsupportedError as error:
+            return {"outcome": "refused", "reason": str(error)}
+        except Exception as error:
+            return {"outcome": "crash", "reason": f"{type(error).__name__}: {error}"}
+        try:
+            _compare(_plain(list(expected)), found, case)
+        except AssertionError as error:
+            return {"outcome": "wrong", "reason": " ".join(str(error).split())[:400]}
+    return {"outcome": "pass", "reason": ""}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--json", type=Path, help="the file of results, which is read first if it exists")
+    parser.add_argument("--shard", default="0/1", metavar="N/COUNT", help="run every COUNTth test, from the Nth")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the tests whose names match")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no test after this long")
+    parser.add_argument("--reference", action="store_true", help="interpret the lowered graphs, and compile nothing")
+    given = parser.parse_args()
+    first, step = map(int, given.shard.split("/"))
+
+    method = "Each test is lowered, and run by the NumPy reference." if given.reference else METHOD
+    report = {"suite": "ONNX node tests", "version": onnx.__version__, "method": method, "results": {}}
+    if given.json and given.json.exists():
+        earlier = json.loads(given.json.read_text(encoding="utf-8"))
+        if earlier | {"results": {}} != report:
+            sys.exit(f"{given.json} is from another suite, version or method")
+        report = earlier
+    results, every, end = report["results"], cases(), time.monotonic() + given.seconds
+    try:
+        for case in every[first::step]:
+            if case.name not in results and re.search(given.only, case.name) and time.monotonic() < end:
+                results[case.name] = result = judge(case, interpreted if given.reference else compiled)
+                if result["outcome"] in ("wrong", "crash"):
+                    print(f"{case.name}: {result['outcome']}: {result['reason']}", flush=True)
+    finally:
+        if given.json:
+            given.json.write_text(json.dumps(report, indent=1, sort_keys=True), encoding="utf-8")
+    counts = Counter(result["outcome"] for result in results.values())
+    print(f"{len(results)} of {len(every)} tests run:", ", ".join(f"{n} {name}" for name, n in counts.most_common()))
+    return bool(counts["wrong"] or counts["crash"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
