@@ -1,7 +1,6 @@
 """A plan with its frozen inputs bound, ready to be called."""
 
 import ctypes
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from satura.runtime.launch import Launcher, Step
+from satura.runtime.locks import Lock
 from satura.runtime.memory import OutputPool, aligned
 from satura.runtime.plan import Call, Place, Plan
 from satura.runtime.toolchain import load
@@ -45,9 +45,9 @@ class Executable:
             return 0, self._arena.ctypes.data + place.at if place.kind == "arena" else memory[place].ctypes.data
 
         steps = [Step(_address(plan, call), tuple(map(locate, call.args)), call.tasks) for call in plan.calls]
-        self._launcher = Launcher(steps, plan.scratch, threads, drivers)
+        self.launcher = Launcher(steps, plan.scratch, threads, drivers)
         self._pools = [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def run(self, addresses: Sequence[int]) -> list[Array]:
         """New outputs, given the address of each input that is not frozen. The caller has checked those."""
@@ -56,8 +56,8 @@ class Executable:
             output, address = pool.take()
             outputs.append(output)
             bases.append(address)
-        with self._lock:
-            self._launcher(bases)
+        with self._lock.current:
+            self.launcher(bases)
         return outputs
 
 

@@ -62,6 +62,11 @@ class Launcher:
         self._plan = struct.pack("4P3q", *(table.ctypes.data for table in self._tables), len(rows), len(args), stride)
         self._launch = _driver(drivers)
 
+    @property
+    def native(self) -> tuple[Callable[..., int], bytes, int]:
+        """For a caller in C: `satura_launch`, its plan and its number of threads. They last as long as this does."""
+        return self._launch, self._plan, 1 if _forked else self._threads
+
     def __call__(self, bases: Sequence[int]) -> None:
         """Run the steps in order. After a step with a fault, raise and run no more."""
         faults = self._launch(self._plan, self._pack(*bases[: self._base_count]), 1 if _forked else self._threads)

@@ -6,13 +6,14 @@ import contextlib
 import ctypes
 import math
 import mmap
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from satura.runtime.locks import Lock
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
@@ -48,11 +49,11 @@ class OutputPool:
         self._nbytes = math.prod(self._shape) * self._dtype.itemsize
         self._lease_on = (ctypes.c_char * self._nbytes).from_buffer
         self._blocks: list[tuple[memoryview, weakref.ref[Any]]] = []  # The one used last comes last.
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def take(self) -> tuple[NDArray[Any], int]:
         """An uninitialised, writable, C-contiguous array that nothing else refers to, and its address."""
-        with self._lock:
+        with self._lock.current:
             block = self._free_block()
             lease: Any = self._lease_on(block)  # NumPy's stubs do not know that this is a buffer.
             self._blocks.append((block, weakref.ref(lease)))

@@ -1,0 +1,1 @@
+"""JAX's primitives, in the composite ops."""

@@ -1,0 +1,143 @@
+"""A jaxpr as a sequence of steps: pieces that are lowered, and between them the equations that JAX must run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from satura.frontends import pointwise as pw
+from satura.frontends.jax.lowering import complaint, lower
+from satura.frontends.jax.table import Spec
+from satura.ir.arithmetic import Array
+from satura.ir.nodes import Graph, Input, Node, constant
+
+# Primitives that only call a jaxpr, and the parameter that holds it. Derivatives were taken before lowering.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "composite": "jaxpr",
+    "satura": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "remat_opt": "fwd_jaxpr",
+    "custom_vmap_call": "call",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An array in the jaxpr, once its calls are inlined."""
+
+    aval: Any
+    known: Any = None  # The data of a literal or a constant.
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    eqn: JaxprEqn
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    complaint: str | None  # Why it is not lowered.
+
+
+@dataclass(frozen=True)
+class Piece:
+    graph: Graph
+    frozen: dict[int, Array]
+    inputs: tuple[Value, ...]  # for those of the graph that are not frozen
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Partition:
+    inputs: tuple[Value, ...]
+    steps: tuple[Piece | Equation, ...]
+    outputs: tuple[Value, ...]
+
+
+def partition(jaxpr: ClosedJaxpr, freeze: bool) -> Partition:
+    """With `freeze`, the jaxpr's constants are frozen inputs of the pieces."""
+    inputs, equations = tuple(map(Value, jaxpr.in_avals)), list[Equation]()
+    outputs = _inline(jaxpr, inputs, equations)
+    turns = _turns(equations, outputs)
+    by_turn: dict[int, list[Equation]] = defaultdict(list)
+    last_read = dict.fromkeys(outputs, 2 * len(equations) + 2)
+    for equation in filter(turns.__contains__, equations):
+        by_turn[turns[equation]].append(equation)
+        last_read |= {value: max(last_read.get(value, 0), turns[equation]) for value in equation.inputs}
+    steps: list[Piece | Equation] = []
+    for turn, members in sorted(by_turn.items()):
+        kept = [value for member in members for value in member.outputs if last_read.get(value, 0) > turn]
+        steps += [_piece(members, kept, freeze)] if turn % 2 else members
+    return Partition(inputs, tuple(steps), outputs)
+
+
+def _inline(called: ClosedJaxpr | Jaxpr, args: Sequence[Value], equations: list[Equation]) -> tuple[Value, ...]:
+    jaxpr, consts = (called.jaxpr, called.consts) if isinstance(called, ClosedJaxpr) else (called, [])
+    values = {var: Value(var.aval, data) for var, data in zip(jaxpr.constvars, consts, strict=True)}
+    values.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atoms: Sequence[Any]) -> tuple[Value, ...]:
+        return tuple(Value(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms)
+
+    for eqn in jaxpr.eqns:
+        if platforms := eqn.params.get("branches_platforms"):
+            ours = next(number for number, names in enumerate(platforms) if names is None or "cpu" in names)
+            outputs = _inline(eqn.params["branches"][ours], read(eqn.invars[1:]), equations)
+        elif eqn.primitive.name in _CALLS:
+            outputs = _inline(eqn.params[_CALLS[eqn.primitive.name]], read(eqn.invars), equations)
+        else:
+            outputs = tuple(Value(var.aval) for var in eqn.outvars)
+            equations.append(Equation(eqn, read(eqn.invars), outputs, complaint(eqn)))
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _turns(equations: Sequence[Equation], outputs: Sequence[Value]) -> dict[Equation, int]:
+    """When each live equation runs. JAX has the even turns, and each odd one is a piece.
+
+    JAX's equations run as early as they can, which makes the fewest pieces. The others run as late
+    as they can, so that they fuse with their users.
+    """
+    ready: dict[Value, int] = {}
+    earliest: dict[Equation, int] = {}
+    last_effect = 0
+    for equation in equations:
+        turn = max([last_effect * bool(equation.eqn.effects), *(ready.get(value, 0) for value in equation.inputs)])
+        earliest[equation] = turn = turn | 1 if equation.complaint is None else turn + turn % 2
+        last_effect = turn if equation.eqn.effects else last_effect
+        ready.update(dict.fromkeys(equation.outputs, turn))
+    due = dict.fromkeys(outputs, max(earliest.values(), default=0) | 1)
+    turns: dict[Equation, int] = {}
+    for equation in reversed(equations):
+        wanted = [due[value] for value in equation.outputs if value in due]
+        if wanted or equation.eqn.effects:
+            turn = turns[equation] = (min(wanted) - 1) | 1 if equation.complaint is None else earliest[equation]
+            due |= {value: min(due.get(value, turn), turn) for value in equation.inputs}
+    return turns
+
+
+def _piece(members: Sequence[Equation], outputs: Sequence[Value], freeze: bool) -> Piece:
+    nodes: dict[Value, Node] = {}
+    inputs: dict[Value, Input] = {}
+    frozen: dict[int, Array] = {}
+
+    def load(value: Value) -> Node:
+        spec = Spec.of(value.aval)
+        if value.known is not None and np.size(value.known) == 1:
+            return constant(np.asarray(value.known, spec.declared).item(), spec.dtype, spec.shape)
+        if is_frozen := freeze and value.known is not None:
+            # A copy, since the caller may go on to change or to donate the array.
+            frozen[len(inputs)] = np.array(value.known, spec.declared, order="C").view(spec.stored.numpy)
+        inputs[value] = Input(len(inputs), spec.shape, spec.stored, is_frozen)
+        return spec.fit(inputs[value])
+
+    for member in members:
+        nodes |= {value: load(value) for value in dict.fromkeys(member.inputs) if value not in nodes}
+        nodes.update(zip(member.outputs, lower(member.eqn, [nodes[value] for value in member.inputs]), strict=True))
+    graph = Graph(tuple(inputs.values()), tuple(pw.cast(nodes[x], Spec.of(x.aval).stored) for x in outputs))
+    return Piece(graph, frozen, tuple(value for value in inputs if not inputs[value].frozen), tuple(outputs))

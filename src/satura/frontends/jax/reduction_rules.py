@@ -1,0 +1,196 @@
+"""Folds, scans, contractions and windows."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from jax import lax
+
+from satura.errors import UnsupportedError
+from satura.frontends import convolution, indexing, linalg, reductions, views
+from satura.frontends import pointwise as pw
+from satura.frontends.jax.movement_rules import Dims, padded
+from satura.frontends.jax.pointwise_rules import convert, is_finite
+from satura.frontends.jax.table import RULES, Spec, lowers
+from satura.ir.functions import identity
+from satura.ir.nodes import Binary, Iota, Node, Shape, Unary
+
+_FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def _fold(fn: str, _: Spec, x: Node, *, axes: Dims) -> Node:
+    over = tuple(sorted(axes))
+    return (fn == "add" and _sum_of_weights(x, over)) or reductions.fold(x, fn, over)
+
+
+def _sum_of_weights(terms: Node, over: reductions.Dims) -> Node | None:
+    """JAX's `logsumexp` subtracts 0 in place of an infinite maximum. Outside the sum, that guard lets it stream."""
+    match terms:
+        case Unary("exp", Binary("sub", x, shift)):
+            peak = reductions.fold(x, "max", over)
+        case _:
+            return None
+    bare, kept = (pw.where(is_finite(m), m, 0) for m in (peak, reductions.keep_dims(peak, x, over)))
+    if shift not in (reductions.spread(bare, x, over), views.broadcast(kept, x.shape)):
+        return None
+    total = reductions.fold(pw.exp(pw.sub(x, reductions.spread(peak, x, over))), "add", over)
+    return pw.where(pw.isinf(peak), pw.maximum(peak, 0), total)
+
+
+def _collective(fn: str, _: Spec, x: Node, *, axes: Sequence[Any], axis_index_groups: Any) -> Node:
+    """Under `vmap`, the name of an axis has become a dim."""
+    if axis_index_groups is not None or not all(isinstance(axis, int) for axis in axes):
+        raise UnsupportedError("across devices")
+    return reductions.fold(x, fn, tuple(sorted(axes)))
+
+
+def _arg_extreme(fn: str, _: Spec, x: Node, *, axes: Dims) -> Node:
+    return reductions.arg_extreme(x, fn, axes[0])
+
+
+def _scan(fn: str, _: Spec, x: Node, *, axis: int, reverse: bool) -> Node:
+    x = views.flip(x, [axis] * reverse)
+    result = reductions.logcumsumexp(x, axis) if fn == "logsumexp" else reductions.scan(x, fn, axis)
+    return views.flip(result, [axis] * reverse)
+
+
+RULES.update({f"reduce_{name}": partial(_fold, fn) for name, fn in (_FOLDS | {"and": "and", "or": "or"}).items()})
+RULES.update({f"p{name}": partial(_collective, _FOLDS[name]) for name in ("sum", "max", "min")})
+RULES.update({f"arg{fn}": partial(_arg_extreme, fn) for fn in ("max", "min")})
+RULES.update({f"cum{name}": partial(_scan, fn) for name, fn in (_FOLDS | {"logsumexp": "logsumexp"}).items()})
+
+
+def _factors(out: Spec, x: Node, y: Node, precision: Any) -> list[Node]:
+    """The operands of a product, in the type that it is summed in."""
+    if isinstance(precision, lax.DotAlgorithm):
+        raise UnsupportedError("with an algorithm of its own")
+    if isinstance(precision, lax.DotAlgorithmPreset):
+        for side, allowed in ((x, precision.supported_lhs_types), (y, precision.supported_rhs_types)):
+            if allowed is not None and side.dtype.numpy not in allowed:
+                raise UnsupportedError(f"with {precision.name} on {side.dtype.name}")
+    if x.dtype is y.dtype and x.dtype.is_float and x.dtype.widened.itemsize >= out.dtype.itemsize:
+        return [pw.widen(x), pw.widen(y)]
+    return [pw.widen(convert(out, side)) for side in (x, y)]
+
+
+@lowers("dot_general")
+def _dot(out: Spec, x: Node, y: Node, *, dimension_numbers: Any, precision: Any) -> Node:
+    summed, batch = dimension_numbers
+    shape = (*out.shape, *(x.shape[dim] for dim in summed[0]))
+    free = iter(range(len(batch[0]), len(out.shape)))
+    sides = []
+    for side, own_summed, own_batch in zip(_factors(out, x, y, precision), summed, batch, strict=True):
+        at = {dim: n for n, dim in enumerate(own_batch)} | {dim: len(out.shape) + n for n, dim in enumerate(own_summed)}
+        sides.append(views.place(side, shape, [at[dim] if dim in at else next(free) for dim in range(len(side.shape))]))
+    return convert(out, linalg.contract(sides[0], sides[1], len(summed[0])))
+
+
+@lowers("conv_general_dilated")
+def _conv(
+    out: Spec,
+    x: Node,
+    weight: Node,
+    *,
+    window_strides: Dims,
+    padding: Sequence[Dims],
+    lhs_dilation: Dims,
+    rhs_dilation: Dims,
+    dimension_numbers: lax.ConvDimensionNumbers,
+    feature_group_count: int,
+    batch_group_count: int,
+    precision: Any,
+) -> Node:
+    x, weight = _factors(out, x, weight, precision)
+    x, weight = views.permute(x, dimension_numbers.lhs_spec), views.permute(weight, dimension_numbers.rhs_spec)
+    x, groups = _regrouped(x, batch_group_count), feature_group_count * batch_group_count
+    kernel = weight.shape[2:]
+    crops = [(size - 1) * step - before for size, step, (before, _) in zip(kernel, rhs_dilation, padding, strict=True)]
+    if max(lhs_dilation, default=1) > 1 == max(window_strides) and min(crops) >= 0:
+        # The gradient of a strided convolution. As a transposed one, it multiplies none of the zeros in between.
+        along = convolution.windows(len(kernel), kernel, lhs_dilation, crops, rhs_dilation)
+        weight = views.flip(_regrouped(weight, groups), range(2, len(weight.shape)))
+        extra = [after - before for before, after in padding]
+        result = convolution.conv_transpose(x, views.transpose(weight, 0, 1), None, along, extra, groups)
+    else:
+        config = [(*widths, step - 1) for widths, step in zip(padding, lhs_dilation, strict=True)]
+        fields = zip(kernel, window_strides, rhs_dilation, strict=True)
+        along = [convolution.Window(size, stride, 0, step) for size, stride, step in fields]
+        result = convolution.conv(padded(x, [(0, 0, 0)] * 2 + config, 0), weight, None, along, groups)
+    return convert(out, views.place(result, out.shape, dimension_numbers.out_spec))
+
+
+def _regrouped(x: Node, groups: int) -> Node:
+    """From shape (groups * a, b, ...) to (a, groups * b, ...)."""
+    first, second, *rest = x.shape
+    split = views.reshape(x, (groups, first // groups, second, *rest))
+    return views.reshape(views.transpose(split, 0, 1), (first // groups, groups * second, *rest))
+
+
+def _windows(
+    x: Node,
+    counts: Shape,
+    fill: float,
+    *,
+    window_dimensions: Dims,
+    window_strides: Dims,
+    padding: Sequence[Dims],
+    base_dilation: Dims | None = None,
+    window_dilation: Dims | None = None,
+) -> Node:
+    """Shape (which window, where in the window), with every dim of `x` in both halves."""
+    rank = len(counts)
+    gaps, steps = base_dilation or [1] * rank, window_dilation or [1] * rank
+    x = padded(x, [(*widths, gap - 1) for widths, gap in zip(padding, gaps, strict=True)], fill)
+    shape = (*counts, *window_dimensions)
+    here = views.positions(shape)
+    return views.view(x, shape, [here[n] * window_strides[n] + here[rank + n] * steps[n] for n in range(rank)])
+
+
+def _inside(counts: Shape) -> reductions.Dims:
+    return tuple(range(len(counts), 2 * len(counts)))
+
+
+def _pool(fn: str, out: Spec, x: Node, **window: Any) -> Node:
+    return reductions.fold(_windows(pw.widen(x), out.shape, identity(fn, x.dtype), **window), fn, _inside(out.shape))
+
+
+RULES.update({f"reduce_window_{name}": partial(_pool, _FOLDS[name]) for name in ("sum", "max", "min")})
+
+
+def _selected(x: Node, counts: Shape, select: Any, window: dict[str, Any]) -> Node:
+    """The row-major position in `x` of the element that each window selects, or `x.size` for padding.
+
+    XLA walks a window, and keeps what it holds only while that is at least as extreme as the next
+    element. So it takes the first extreme after the last NaN, or that NaN if it comes last.
+    """
+    fn, over = {"ge": "max", "le": "min"}[select.name], _inside(counts)
+    nothing, sizes = identity(fn, x.dtype), window["window_dimensions"]
+    values = _windows(pw.widen(x), counts, nothing, **window)
+    last = math.prod(sizes) - 1
+    step = views.place(views.reshape(Iota((last + 1,), 0), sizes), values.shape, over)
+
+    def over_window(terms: Node, fn: str) -> Node:
+        return reductions.spread(reductions.fold(terms, fn, over), values, over)
+
+    after = pw.lt(over_window(pw.where(pw.isnan(values), step, -1), "max"), step)
+    extreme = pw.both(after, pw.eq(values, over_window(pw.where(after, values, nothing), fn)))
+    chosen = pw.eq(step, over_window(pw.where(extreme, step, last), "min"))
+    position = _windows(views.reshape(Iota((x.size,), 0), x.shape), counts, x.size, **window)
+    return reductions.fold(pw.where(chosen, position, 0), "max", over)
+
+
+def _with_spare_slot(x: Node) -> Node:
+    return views.pad(views.reshape(x, (x.size,)), [(0, 1)])
+
+
+@lowers("select_and_scatter_add")
+def _pool_transpose(out: Spec, source: Node, x: Node, *, select_prim: Any, **window: Any) -> Node:
+    zeros = views.broadcast(pw.cast(0, out.dtype), (x.size + 1,))
+    flat = indexing.scatter(zeros, "add", (_selected(x, source.shape, select_prim, window),), source)
+    return views.reshape(views.take_range(flat, 0, range(x.size)), x.shape)
+
+
+@lowers("select_and_gather_add")
+def _pool_tangent(out: Spec, tangent: Node, x: Node, *, select_prim: Any, **window: Any) -> Node:
+    return indexing.gather(_with_spare_slot(tangent), (_selected(x, out.shape, select_prim, window),))

@@ -1,0 +1,107 @@
+"""From a jaxpr to XLA's operations: a custom call for each piece, and JAX's own lowering for the rest."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import mlir
+
+from satura import pipeline
+from satura.errors import OptionError, UnsupportedError
+from satura.frontends.jax.partition import Equation, Piece, Value, partition
+from satura.ir.nodes import Graph, walk
+from satura.jax import ffi
+from satura.options import Options
+from satura.runtime.executable import Executable
+
+logger = logging.getLogger("satura")
+
+# XLA runs loops and branches. These parameters hold their bodies, which are compiled in turn.
+_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+# These compute nothing, or are already compiled.
+_BOOKKEEPING = {"satura_component", "device_put", "sharding_constraint", "reshard", "pvary", "empty"}
+
+
+def require_cpu(options: Options) -> None:
+    if options.device != "cpu":
+        raise OptionError(f"inside JAX the device must be 'cpu', not {options.device!r}")
+
+
+class Compiler:
+    """The options of one function, and the code for it and for what JAX's transformations have made of it."""
+
+    def __init__(self, options: Options) -> None:
+        require_cpu(options)
+        self._options = options
+        self._compiled: dict[Graph, pipeline.CompiledGraph] = {}
+        self._refused: dict[str, None] = {}
+
+    def __repr__(self) -> str:
+        return repr(self._options)
+
+    def explain(self) -> str:
+        """For each graph so far, the loop nests, the rules behind them, and their predicted and measured time."""
+        parts = [compiled.explain() for compiled in list(self._compiled.values())]
+        parts += [f"JAX runs {', '.join(self._refused)}."] if self._refused else []
+        return "\n\n".join(parts) or "Nothing has been compiled yet."
+
+    def refuse(self, complaints: Iterable[str]) -> None:
+        """Say once that JAX runs these, or raise if that is not allowed."""
+        new = dict.fromkeys(complaint for complaint in complaints if complaint not in self._refused)
+        if new and self._options.strict:
+            raise UnsupportedError(f"Satura cannot compile {', '.join(new)}; without strict=True, JAX would run it")
+        if new:
+            warnings.warn(f"Satura cannot compile {', '.join(new)}, so JAX runs it", stacklevel=2)
+            self._refused |= new
+
+    def run(
+        self, context: mlir.ModuleContext, call: Callable[..., Any], jaxpr: ClosedJaxpr, *args: Any
+    ) -> Sequence[Any]:
+        """Trace the steps of `jaxpr`. `call(function, *args)` traces a function that is to be compiled later."""
+        parts = partition(jaxpr, self._options.freeze)
+        left = [step for step in parts.steps if isinstance(step, Equation)]
+        self.refuse(str(x.complaint) for x in left if x.eqn.primitive.name not in {*_BODIES, *_BOOKKEEPING})
+        sizes = {step.graph: len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
+        values = dict(zip(parts.inputs, args, strict=True))
+
+        def read(wanted: Sequence[Value]) -> list[Any]:
+            return [values.get(value, value.known) for value in wanted]
+
+        for step in parts.steps:
+            if isinstance(step, Piece):
+                executable = self._bind(step, sizes[step.graph] / sum(sizes.values()))
+                results = ffi.call(context, executable, read(step.inputs), [value.aval for value in step.outputs])
+            else:
+                results = _in_jax(step, call, read(step.inputs))
+            values.update(zip(step.outputs, results, strict=True))
+        return read(parts.outputs)
+
+    def _bind(self, piece: Piece, share: float) -> Executable:
+        if piece.graph not in self._compiled:
+            options = replace(self._options, budget=self._options.budget * share)
+            compiled = self._compiled[piece.graph] = pipeline.compile_graph(piece.graph, options)
+            if logger.isEnabledFor(logging.INFO):
+                logger.info("%s", compiled.explain())
+        executable = self._compiled[piece.graph].bind(piece.frozen)
+        assert isinstance(executable, Executable)
+        return executable
+
+
+def _in_jax(step: Equation, call: Callable[..., Any], args: Sequence[Any]) -> Sequence[Any]:
+    def compiled(body: Any) -> Any:
+        if isinstance(body, tuple):
+            return tuple(map(compiled, body))
+        return jax.make_jaxpr(partial(call, jaxpr_as_fun(body)))(*body.in_avals)
+
+    primitive: Any = step.eqn.primitive
+    params = step.eqn.params
+    if name := _BODIES.get(primitive.name):
+        params = params | {name: compiled(params[name])}
+    with step.eqn.ctx.manager:
+        results = primitive.bind(*args, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
