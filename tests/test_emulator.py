@@ -319,7 +319,7 @@ def test_python_threads_may_launch_at_once():
 def test_what_cannot_be_built(monkeypatch):
     with pytest.raises(DeviceError, match="not 'wgsl'"):
         build("", "wgsl")
-    with pytest.raises(ToolchainError, match=r"kernels:2:.*double"):
+    with pytest.raises(ToolchainError, match=r"kernels:2:.*poisoned"):
         build("\ndouble x;", "metal")
     with pytest.raises(ToolchainError, match="cast-qual"):
         library("metal", {"loses_its_address_space": ("f32_t *y", "f32_t *const tile = (f32_t *)shared;")})

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from satura.codegen.gpu.prelude import prelude
 from satura.errors import DeviceError
@@ -135,7 +136,7 @@ class EmulatedQueue:
         ranges = np.array([(_bytes(span).ctypes.data, span.nbytes) for span in command.bindings], np.int64)
         return functools.partial(self._launch, command, ctypes.addressof(kernel), ranges)
 
-    def _launch(self, command: Dispatch, kernel: int, ranges: np.typing.NDArray[np.int64]) -> None:
+    def _launch(self, command: Dispatch, kernel: int, ranges: NDArray[np.int64]) -> None:
         counts, count = self.transactions, ctypes.c_int64()
         sizes = len(ranges), command.groups, command.threads, command.shared
         with _lock:

@@ -20,7 +20,7 @@ static void fiber_base() {
 
 // From now on, each jump to `start` runs `body` afresh. It must not return.
 static bool create_fiber(Fiber &fiber, int number, void (*body)()) {
-    const size_t guard = 1 << 20, size = 2 << 20;
+    const size_t guard = 1 << 20, size = 1 << 20;  // Twice what CUDA allows, and too small for a huge page.
     char *const low = (char *)mmap(nullptr, guard + size, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (low == MAP_FAILED || mprotect(low + guard, size, PROT_READ | PROT_WRITE)) return false;
     static ucontext_t context;
