@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,18 @@ class Copy:
     target: Range
 
 
+Command = Dispatch | Copy
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceMemory:
+    """Dense bytes on a CUDA device, aligned to 16."""
+
+    address: int
+    nbytes: int
+    owner: object = None  # whatever keeps them allocated, such as a tensor
+
+
 class Queue(Protocol):
     """One device. Whatever is asked of it happens in order."""
 
@@ -47,5 +59,17 @@ class Queue(Protocol):
     def download(self, source: Range, data: Bytes) -> None:
         """Fill `data`, once all earlier work is done."""
 
-    def record(self, commands: Sequence[Dispatch | Copy]) -> Callable[[], None]:
+    def record(self, commands: Sequence[Command]) -> Callable[[], None]:
         """A function that submits the commands, all at once, each time that it is called."""
+
+
+@runtime_checkable
+class Timed(Protocol):
+    """A queue that can tell the device's time from the host's."""
+
+    def timer(self, commands: Sequence[Command]) -> Callable[[], float]:
+        """A function that runs the commands to their end, and gives the seconds that they took."""
+
+
+def whole_words(nbytes: int) -> int:
+    return -(-nbytes // 4) * 4

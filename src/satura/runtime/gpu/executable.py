@@ -1,0 +1,202 @@
+"""A plan for a GPU with its frozen inputs bound, ready to be called."""
+
+import ctypes
+import functools
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from satura.errors import DeviceError
+from satura.runtime.gpu.devices import describe, open_queue
+from satura.runtime.gpu.faults import FaultWord
+from satura.runtime.gpu.layout import Workspace, check_sizes, sizes_of
+from satura.runtime.gpu.queue import Bytes, Command, DeviceMemory, Queue, Range, Timed
+from satura.runtime.memory import OutputPool
+from satura.runtime.plan import Call, Place, Plan
+
+if TYPE_CHECKING:
+    from satura.runtime.gpu.streams import StreamRunner
+
+Array = NDArray[Any]
+
+_TIMED_SECONDS = 0.002  # Far more than it takes to start a submission and to see its end.
+_TIMED_COMMANDS = 512
+
+
+class GpuExecutable:
+    """A plan with the frozen inputs that it reads. It touches no device until it first runs.
+
+    Calls from several threads take turns. Frozen inputs that are on the device already must hold their values by the
+    first call, in the order of that call's stream if it has one.
+    """
+
+    def __init__(self, plan: Plan, memory: Mapping[Place, Array | DeviceMemory], queue: Queue | None = None) -> None:
+        self.plan, self.memory = plan, memory
+        self._given_queue = queue
+        self._calls = [call for call in plan.calls if not call.once]
+        self._pools = [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
+        self._inputs = [Place("input", position) for position in plan.inputs]
+        self._outputs = [Place("output", position) for position in range(len(plan.outputs))]
+        self._runner: StreamRunner | None = None
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def queue(self) -> Queue:
+        return self._given_queue or open_queue(self.plan.target)
+
+    def run(self, addresses: Sequence[int]) -> list[Array]:
+        """New outputs, given the host address of each input that is not frozen. The caller has checked those."""
+        with self._lock:
+            submit, varying = self._submit, self._varying
+            for place, address in zip(self._inputs, addresses, strict=True):
+                if target := varying.get(place):
+                    self.queue.upload(target, _bytes_at(address, target.nbytes))
+            submit()
+            if self._faults.possible:
+                self._faults.check()
+            outputs = [pool.take()[0] for pool in self._pools]
+            for place, output in zip(self._outputs, outputs, strict=True):
+                if source := varying.get(place):
+                    self.queue.download(source, _bytes_of(output))
+        return outputs
+
+    def run_on_device(self, inputs: Sequence[int], outputs: Sequence[int], stream: int) -> None:
+        """Queue a call on a CUDA stream, given the device address, aligned to 16, of each tensor that is not frozen.
+
+        It waits for the device only if the plan can fault. A stream that is being captured cannot be waited for, so
+        the fault of a replay is raised by the next call that is not captured.
+        """
+        if (len(inputs), len(outputs)) != (len(self._inputs), len(self._outputs)):
+            raise ValueError(f"the plan has {len(self._inputs)} inputs and {len(self._outputs)} outputs")
+        with self._lock:
+            self._runner = self._runner or self._open_runner(stream)
+            self._runner([*inputs, *outputs], stream)
+
+    def seconds(self) -> float:
+        """The device's time for one call, on the inputs of the last `run` and without the copies to and from it."""
+        with self._lock:
+            timer, repeats = self._timer
+            seconds = timer() / repeats
+            if self._faults.possible:
+                self._faults.clear()
+        return seconds
+
+    def host_memory(self) -> dict[Place, Array]:
+        """`memory`, with a copy on the host of whatever is on the device."""
+        return {place: self._on_host(value) for place, value in self.memory.items()}
+
+    def _on_host(self, value: Array | DeviceMemory) -> Array:
+        if not isinstance(value, DeviceMemory):
+            return value
+        data = np.empty(value.nbytes, np.uint8)
+        self.queue.download(self._borrowed(value), data)
+        return data
+
+    @functools.cached_property
+    def _weights(self) -> dict[Place, Range]:
+        """The frozen inputs and the constants that each call reads. What only the `once` calls read is let go."""
+        check_sizes(self.plan.calls, describe(self.plan.target))
+        sizes = sizes_of(self.plan.calls)
+        ranges = {place: self._frozen(place, n) for place, n in sizes.items() if place in self.memory}
+        ranges |= {
+            place: self._new(n) for place, n in sizes.items() if place.kind == "constant" and place not in ranges
+        }
+        if once := [call for call in self.plan.calls if call.once]:
+            faults = FaultWord(self.queue, once)
+            submit = self.queue.record(self._workspace(once).commands(ranges, faults.range))
+            submit()
+            faults.check()  # Also waits, so that the constants are ready for any stream.
+        return {place: ranges[place] for place in sizes_of(self._calls) if place in ranges}
+
+    def _frozen(self, place: Place, nbytes: int) -> Range:
+        value = self.memory[place]
+        if value.nbytes < nbytes:
+            raise ValueError(f"{place.kind} {place.at} has {value.nbytes} bytes, and the plan reads {nbytes}")
+        if isinstance(value, DeviceMemory):
+            return self._borrowed(value)
+        target = self._new(nbytes)
+        self.queue.upload(target, _bytes_of(value)[:nbytes])
+        return target
+
+    def _borrowed(self, value: DeviceMemory) -> Range:
+        self._require_cuda()
+        return Range(value, 0, value.nbytes)
+
+    def _require_cuda(self) -> None:
+        if not self.plan.target.startswith("cuda") or self.plan.target == "cuda:emulated":
+            raise DeviceError(f"a plan for {self.plan.target} takes arrays on the host, and none on a CUDA device")
+
+    def _new(self, nbytes: int) -> Range:
+        return Range(self.queue.allocate(nbytes), 0, nbytes)
+
+    def _workspace(self, calls: Sequence[Call]) -> Workspace:
+        return Workspace(self.plan, calls, self.queue, describe(self.plan.target))
+
+    @functools.cached_property
+    def _varying(self) -> dict[Place, Range]:
+        """The device's copies of the inputs and outputs of `run`."""
+        sizes = sizes_of(self._calls)
+        return {place: self._new(sizes[place]) for place in self._inputs + self._outputs if place in sizes}
+
+    @functools.cached_property
+    def _faults(self) -> FaultWord:
+        return FaultWord(self.queue, self._calls)
+
+    @functools.cached_property
+    def _commands(self) -> list[Command]:
+        ranges = self._weights | self._varying
+        return self._workspace(self._calls).commands(ranges, self._faults.range)
+
+    @functools.cached_property
+    def _submit(self) -> Callable[[], None]:
+        return self.queue.record(self._commands)
+
+    @functools.cached_property
+    def _timer(self) -> tuple[Callable[[], float], int]:
+        """A timer of several calls in a row, and their number."""
+        single = self._timer_of(self._commands)
+        single()  # The first run may compile, and finds nothing in the caches.
+        most = _TIMED_COMMANDS // max(1, len(self._commands))
+        repeats = min(most, int(_TIMED_SECONDS / max(single(), 1e-9)))
+        if repeats < 2:
+            return single, 1
+        several = self._timer_of(self._commands * repeats)
+        several()
+        return several, repeats
+
+    def _timer_of(self, commands: Sequence[Command]) -> Callable[[], float]:
+        if isinstance(self.queue, Timed):
+            return self.queue.timer(commands)
+        submit, faults = self.queue.record(commands), self._faults
+
+        def timer() -> float:
+            start = time.perf_counter()
+            submit()
+            faults.read()
+            return time.perf_counter() - start
+
+        return timer
+
+    def _open_runner(self, stream: int) -> "StreamRunner":
+        self._require_cuda()
+        queue = self.queue  # Its errors say what to install, so it comes before the imports.
+        from satura.runtime.gpu.cuda import CudaQueue
+        from satura.runtime.gpu.streams import StreamRunner
+
+        assert isinstance(queue, CudaQueue)
+        queue.wait_for(stream)  # It may still be writing the frozen inputs.
+        workspace = functools.partial(Workspace, self.plan, self._calls, queue, describe(self.plan.target))
+        faults = FaultWord(queue, self._calls)
+        return StreamRunner(queue, workspace, self._weights, self._inputs + self._outputs, faults)
+
+
+def _bytes_of(array: Array) -> Bytes:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _bytes_at(address: int, nbytes: int) -> Bytes:
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (nbytes,))

@@ -1,0 +1,180 @@
+"""WebGPU, through wgpu."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import wgpu  # type: ignore[import-untyped]
+
+from satura.codegen.gpu.prelude import prelude
+from satura.cost.device import Device, described, host
+from satura.errors import DeviceError
+from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
+
+GRID_WIDTH = 65535  # Every adapter takes this many groups along a dimension.
+_LLVMPIPE_TURNS = 65535  # It counts the turns of all loops of an invocation together, and ends any loop past this.
+_LARGEST_TENSOR = 2**31 - 4  # Kernels index with i32.
+_ADVICE = (
+    "Install a Vulkan, Metal or Direct3D 12 driver for the GPU. On Debian and Ubuntu, "
+    "`apt install mesa-vulkan-drivers` has some, and one that runs on the CPU."
+)
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """A dispatch, with the objects that WebGPU wants for it."""
+
+    pipeline: Any
+    group: Any
+    grid: tuple[int, int]
+
+
+@functools.cache
+def open_queue() -> "WebGpuQueue":
+    try:
+        adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
+    except (RuntimeError, ValueError) as error:
+        raise DeviceError(f"there is no WebGPU adapter ({error}). {_ADVICE}") from error
+    return WebGpuQueue(adapter)
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
+        raise DeviceError(f"WebGPU failed: {str(error)[:4000]}") from error
+
+
+class WebGpuQueue:
+    def __init__(self, adapter: Any, limits: dict[str, int] | None = None) -> None:
+        """The device has the adapter's own limits, but for those that `limits` lowers."""
+        self._info = adapter.info
+        with _reported():
+            self._device = adapter.request_device_sync(required_limits=adapter.limits | (limits or {}))
+        # Group 1 is the prelude's: zeros that the shader's compiler cannot see. A new buffer is filled with them.
+        zeros = self._device.create_buffer(size=16, usage=wgpu.BufferUsage.UNIFORM)
+        self._zeros_layout = self._layout(1, "uniform")
+        self._zeros = self._group(self._zeros_layout, [Range(zeros, 0, 16)])
+        self._storage_layout = functools.cache(lambda count: self._layout(count, "storage"))
+        self._module = functools.lru_cache(16)(self._new_module)
+        self._pipeline = functools.lru_cache(256)(self._new_pipeline)
+
+    def describe(self) -> Device:
+        model, limits = described("webgpu"), self._device.limits
+        assert model.gpu
+        threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
+        shared = limits["max-compute-workgroup-storage-size"]
+        largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_TENSOR)
+        gpu = replace(
+            model.gpu,
+            group_threads=min(threads, model.gpu.core_threads),
+            group_shared=shared,
+            core_shared=max(shared, model.gpu.core_shared),
+            bindings=min(limits["max-storage-buffers-per-shader-stage"], limits["max-bindings-per-bind-group"]),
+            tensor_bytes=largest // 4 * 4,
+            loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in self._info["device"] else 0,
+        )
+        name = f"{self._info['device']} through {self._info['backend_type']}"
+        if self._info["adapter_type"] == "CPU":
+            return replace(model, name=f"{name}, in software on the CPU", cores=host().cores, gpu=gpu)
+        return replace(model, name=name, gpu=gpu)
+
+    def allocate(self, nbytes: int) -> Any:
+        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        with _reported():
+            return self._device.create_buffer(size=whole_words(max(nbytes, 1)), usage=usage)
+
+    def upload(self, target: Range, data: Bytes) -> None:
+        whole = data.size // 4 * 4
+        with _reported():
+            if whole:
+                self._device.queue.write_buffer(target.buffer, target.offset, data[:whole])
+            if whole < data.size:
+                last = np.pad(data[whole:], (0, whole + 4 - data.size))
+                self._device.queue.write_buffer(target.buffer, target.offset + whole, last)
+
+    def download(self, source: Range, data: Bytes) -> None:
+        if data.size:
+            with _reported():
+                words = self._device.queue.read_buffer(source.buffer, source.offset, whole_words(data.size))
+            data[:] = np.frombuffer(words, np.uint8, data.size)
+
+    def record(self, commands: Sequence[Command]) -> Callable[[], None]:
+        steps = self._steps(commands)
+
+        def submit() -> None:
+            with _reported():
+                self._device.queue.submit([self._encode(steps)])
+
+        return submit
+
+    def timer(self, commands: Sequence[Command]) -> Callable[[], float]:
+        steps, word = self._steps(commands), self.allocate(4)
+
+        def timer() -> float:
+            with _reported():
+                encoded = self._encode(steps)
+                self._device.queue.read_buffer(word)  # Earlier work ends first.
+                start = time.perf_counter()
+                self._device.queue.submit([encoded])
+                self._device.queue.read_buffer(word)
+                return time.perf_counter() - start
+
+        return timer
+
+    def _steps(self, commands: Sequence[Command]) -> list[_Bound | Copy]:
+        with _reported():
+            return [command if isinstance(command, Copy) else self._bind(command) for command in commands]
+
+    def _bind(self, dispatch: Dispatch) -> _Bound:
+        count = len(dispatch.bindings)
+        pipeline = self._pipeline(dispatch.library.source, dispatch.name, count)
+        grid = min(dispatch.groups, GRID_WIDTH), -(-dispatch.groups // GRID_WIDTH)
+        return _Bound(pipeline, self._group(self._storage_layout(count), dispatch.bindings), grid)
+
+    def _encode(self, steps: Sequence[Any]) -> Any:
+        """A command buffer, which WebGPU lets run only once."""
+        encoder = self._device.create_command_encoder()
+        for kind, run in itertools.groupby(steps, type):
+            if kind is Copy:
+                for source, target in ((copy.source, copy.target) for copy in run):
+                    nbytes = whole_words(source.nbytes)
+                    encoder.copy_buffer_to_buffer(source.buffer, source.offset, target.buffer, target.offset, nbytes)
+                continue
+            compute = encoder.begin_compute_pass()
+            compute.set_bind_group(1, self._zeros)
+            for bound in run:  # Each dispatch sees what those before it wrote.
+                compute.set_pipeline(bound.pipeline)
+                compute.set_bind_group(0, bound.group)
+                compute.dispatch_workgroups(*bound.grid)
+            compute.end()
+        return encoder.finish()
+
+    def _new_module(self, source: str) -> Any:
+        return self._device.create_shader_module(code=prelude("wgsl") + source)
+
+    def _new_pipeline(self, source: str, name: str, count: int) -> Any:
+        layouts = [self._storage_layout(count), self._zeros_layout]
+        return self._device.create_compute_pipeline(
+            layout=self._device.create_pipeline_layout(bind_group_layouts=layouts),
+            compute={"module": self._module(source), "entry_point": name},
+        )
+
+    def _layout(self, count: int, kind: str) -> Any:
+        entry = {"visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+        return self._device.create_bind_group_layout(entries=[{"binding": n, **entry} for n in range(count)])
+
+    def _group(self, layout: Any, ranges: Sequence[Range]) -> Any:
+        # A binding cannot be empty, so that of an empty tensor takes the rest of its buffer.
+        resources = [
+            {"buffer": buffer, "offset": offset, "size": whole_words(nbytes) or buffer.size - offset}
+            for buffer, offset, nbytes in ranges
+        ]
+        entries = [{"binding": number, "resource": resource} for number, resource in enumerate(resources)]
+        return self._device.create_bind_group(layout=layout, entries=entries)
