@@ -1,7 +1,7 @@
 """Convolutions and pools, in any number of dims: a padding, a window on it, and one fold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -95,6 +95,19 @@ def conv(x: Node, weight: Node, bias: Node | None, along: Sequence[Window], grou
 
 
 @widening
+def weight_gradient(x: Node, grad: Node, along: Sequence[Window], groups: int = 1) -> Node:
+    """Of `conv(x, weight)`, given the gradient of its result or of that result's first windows."""
+    batch, outputs, *counts = grad.shape
+    rank, channels = len(along), x.shape[1] // groups
+    shape = (outputs, channels, *(window.size for window in along), batch, *counts)
+    output, channel, *rest = views.positions(shape)
+    inside, sample, which = rest[:rank], rest[rank], rest[rank + 1 :]
+    channel += output // max(outputs // groups, 1) * channels
+    patches = views.view(_slide(x, along, 0), shape, [sample, channel, *which, *inside])
+    return contract(patches, views.view(grad, shape, [sample, output, *which]), rank + 1)
+
+
+@widening
 def conv_transpose(
     x: Node, weight: Node, bias: Node | None, along: Sequence[Window], extra: Sequence[int], groups: int = 1
 ) -> Node:
@@ -173,11 +186,18 @@ def max_pool(x: Node, along: Sequence[Window], ceil: bool = False) -> Node:
 
 
 def max_pool_positions(x: Node, along: Sequence[Window], ceil: bool = False) -> Node:
-    """The row-major position in its plane of each window's first maximum, or of its last NaN."""
-    x, over, plane = pw.widen(x), _inside(x, along), x.shape[-len(along) :]
+    return peak_positions(x, len(along), lambda x, fill: _slide(x, along, fill, ceil))
+
+
+def peak_positions(x: Node, rank: int, slide: Callable[[Node, float], Node]) -> Node:
+    """The row-major position in its plane of each window's first maximum, or of its last NaN.
+
+    `slide` gives the windows of a tensor over its last `rank` dims, padded with a number.
+    """
+    x, over, plane = pw.widen(x), tuple(range(len(x.shape), len(x.shape) + rank)), x.shape[-rank:]
     size = math.prod(plane)
-    values, peak = _slide(x, along, identity("max", x.dtype), ceil), max_pool(x, along, ceil)
-    position = _slide(views.reshape(Iota((size,), 0), plane), along, size, ceil)
+    values = slide(x, identity("max", x.dtype))
+    peak, position = reductions.fold(values, "max", over), slide(views.reshape(Iota((size,), 0), plane), size)
     first = reductions.fold(pw.where(pw.eq(values, reductions.spread(peak, values, over)), position, size), "min", over)
     return pw.where(pw.isnan(peak), reductions.fold(pw.where(pw.isnan(values), position, 0), "max", over), first)
 
@@ -187,11 +207,16 @@ def avg_pool(
     x: Node, along: Sequence[Window], ceil: bool = False, count_padding: bool = True, divisor: int | None = None
 ) -> Node:
     total = reductions.fold(_slide(x, along, 0, ceil), "add", _inside(x, along))
+    return per_element(total, x.shape[-len(along) :], along, count_padding, divisor)
+
+
+def per_element(total: Node, lengths: Shape, along: Sequence[Window], count_padding: bool, divisor: int | None) -> Node:
+    """`total` over the number of elements in each of its windows on a plane of `lengths`."""
     if divisor is not None:
         return pw.div(total, divisor)
     plane = total.shape[-len(along) :]
     whole, partial = 1, []
-    for dim, (w, length) in enumerate(zip(along, x.shape[-len(along) :], strict=True)):
+    for dim, (w, length) in enumerate(zip(along, lengths, strict=True)):
         low, high = (-w.padding, length + w.padding) if count_padding else (0, length)
         if low <= -w.padding and (plane[dim] - 1) * w.stride - w.padding + w.size <= high:
             whole *= w.size

@@ -83,7 +83,6 @@ def _parse(equation: str, operands: tuple[Node, ...]) -> tuple[list[list[str]], 
     return labels, wanted
 
 
-@widening
 def attention(
     q: Node, k: Node, v: Node, mask: Node | None = None, causal: bool = False, scale: float | None = None
 ) -> Node:
@@ -91,20 +90,55 @@ def attention(
 
     Keys and values may have fewer heads than the queries. A row that sees no key gives zeros.
     """
-    k, v = (_for_each_head(side, q) for side in (k, v))
-    scores = matmul(q, views.transpose(k, -1, -2))
-    scores = pw.mul(scores, 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale)
+    scores = attention_scores(q, k, mask, causal, scale)
+    over = (len(scores.shape) - 1,)
+    # 16-bit values meet shares of their own dtype, as in PyTorch's kernels and as matrix instructions need.
+    result = matmul(pw.cast(reductions.softmax(scores, over), v.dtype), _for_each_head(v, q))
+    if mask is None:
+        return result
+    return pw.where(views.unsqueeze(pw.eq(reductions.fold(scores, "max", over), -math.inf), -1), 0, result)
+
+
+def _scale(q: Node, scale: float | None) -> float:
+    return 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+
+
+def attention_scores(q: Node, k: Node, mask: Node | None, causal: bool, scale: float | None) -> Node:
+    """What the softmax of `attention` takes, in at least 32 bits."""
+    scores = pw.mul(matmul(pw.widen(q), views.transpose(_for_each_head(pw.widen(k), q), -1, -2)), _scale(q, scale))
     last = len(scores.shape) - 1
     if causal:
         scores = pw.where(pw.le(Iota(scores.shape, last), Iota(scores.shape, last - 1)), scores, -math.inf)
     if mask is not None:
         seen = _seen(mask)
         scores = pw.add(scores, pw.cast(mask, scores.dtype)) if seen is None else pw.where(seen, scores, -math.inf)
-    over = (len(scores.shape) - 1,)
-    result = matmul(reductions.softmax(scores, over), v)
-    if mask is None:
-        return result
-    return pw.where(views.unsqueeze(pw.eq(reductions.fold(scores, "max", over), -math.inf), -1), 0, result)
+    return scores
+
+
+def attention_gradients(
+    grad: Node,
+    q: Node,
+    k: Node,
+    v: Node,
+    result: Node,
+    logsumexp: Node,
+    mask: Node | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> list[Node]:
+    """Of `q`, `k` and `v`, in at least 32 bits. `logsumexp` is of each row of scores, and finite if all are hidden."""
+    grad, q, k, v, result = map(pw.widen, (grad, q, k, v, result))
+    shares = pw.exp(pw.sub(attention_scores(q, k, mask, causal, scale), views.unsqueeze(logsumexp, -1)))
+    of_shares = matmul(grad, views.transpose(_for_each_head(v, q), -1, -2))
+    of_scores = pw.mul(shares, pw.sub(of_shares, views.unsqueeze(contract(grad, result, 1), -1)))
+    of_scores = pw.mul(of_scores, _scale(q, scale))
+
+    def over_queries(x: Node, y: Node, like: Node) -> Node:
+        """The queries of all heads that share a key count as one long row."""
+        x, y = (views.reshape(side, (*like.shape[:-2], -1, side.shape[-1])) for side in (x, y))
+        return matmul(views.transpose(x, -1, -2), y)
+
+    return [matmul(of_scores, _for_each_head(k, q)), over_queries(of_scores, q, k), over_queries(shares, grad, v)]
 
 
 def _for_each_head(x: Node, q: Node) -> Node:

@@ -159,9 +159,21 @@ def power(x: Node, exponent: Operand) -> Node:
             return sqrt(x)
         if x.dtype.is_float and exponent in (-0.5, -1, -2):
             return recip(power(x, -exponent))
-    if not x.dtype.is_float:
-        raise UnsupportedError("an integer can only be raised to a constant power, 0 or more")
-    return binary("pow", x, exponent)
+    if x.dtype.is_float:
+        return binary("pow", x, exponent)
+    if not isinstance(exponent, Node) or not x.dtype.is_integer:
+        raise UnsupportedError(f"{x.dtype.name} cannot be raised to the power {exponent}")
+    return _whole_power(x, cast(exponent, x.dtype))
+
+
+def _whole_power(x: Node, exponent: Node) -> Node:
+    """By squaring, with wrap-around. A negative power truncates towards zero."""
+    result: Node = constant(1, x.dtype)
+    square = x
+    for bit in range(8 * x.dtype.itemsize - (x.dtype is not DType.uint8)):
+        result = mul(result, where(ne(both(exponent, 1 << bit), 0), square, 1))
+        square = mul(square, square)
+    return where(both(lt(exponent, 0), ne(absolute(x), 1)), 0, result)
 
 
 @widening
