@@ -120,22 +120,22 @@ def test_a_held_result_is_not_overwritten():
     assert [result[0].item() for result in results] == [1, 2, 3]
 
 
-def sorting(x):
+def modes(x):
     y = x.exp().T
-    return y.sort().values.sum(0) + y.sort(0).values[0], y
+    return y.mode().values.sum(0) + y.mode(0).values[0], y
 
 
 def test_an_unsupported_op_runs_in_pytorch_with_one_warning(compilations):
-    fast = compiled(sorting, strict=False, dynamic=True, budget=0.01)
-    [warning] = recorded(lambda: [agree(sorting, lambda n=n: [torch.randn(n, 5)], fast) for n in (3, 3, 4)])
-    assert "aten.sort" in warning
+    fast = compiled(modes, strict=False, dynamic=True, budget=0.01)
+    [warning] = recorded(lambda: [agree(modes, lambda n=n: [torch.randn(n, 5)], fast) for n in (3, 3, 4)])
+    assert "aten.mode" in warning
     assert sum(options.budget for _, options in compilations) == pytest.approx(0.02)
 
 
 @pytest.mark.parametrize(
     ("fn", "x", "cause"),
     [
-        (sorting, torch.ones(2, 2), "aten.sort"),
+        (modes, torch.ones(2, 2), "aten.mode"),
         (lambda x: x * 2, torch.ones(2, dtype=torch.complex64), "complex64"),
         (lambda x: x * 2, torch.ones(2, device="meta"), "device meta"),
         (lambda x: x + torch.rand(2), torch.ones(2), "aten.rand"),
@@ -160,18 +160,23 @@ def test_what_only_pytorch_can_run(fn):
     assert recorded(lambda: agree(fn, lambda: [torch.randn(6)], compiled(fn, strict=False)))
 
 
-def test_gradients_come_from_pytorch():
+def test_dropout_has_the_masks_of_eager():
     def fn(x):
-        return F.scaled_dot_product_attention(x, x, x).sum()
+        y = F.dropout(x.exp().mT, 0.3)
+        return F.dropout(y, 0.5) - F.dropout(y, 0.5), F.dropout1d(x), F.dropout(x, 1.0), F.dropout(x, training=False)
 
-    x = torch.randn(1, 2, 3, 4, requires_grad=True)
-    with torch.enable_grad():
-        fast = compiled(fn, strict=False)
-        [warning] = recorded(lambda: [fast(x).backward() for _ in range(2)])
-        assert "gradients" in warning
-        torch.testing.assert_close(x.grad, 2 * torch.autograd.grad(fn(x), x)[0])
-        with pytest.raises(UnsupportedError, match="gradients"):
-            compiled(fn)(x)
+    agree(fn, lambda: [torch.randn(3, 4, 5)])
+
+
+def test_decompositions_serve_a_graph_that_writes_to_its_argument():
+    agree(lambda x: x.mul_(F.mish(x)).unsafe_split(2), lambda: [torch.randn(5)])
+
+
+def test_an_op_with_an_effect():
+    fast = compiled(lambda x: torch.linalg.inv(x + 1) * 2, strict=False)
+    assert recorded(lambda: agree(lambda x: torch.linalg.inv(x + 1) * 2, lambda: [torch.eye(3)], fast))
+    with pytest.raises(torch.linalg.LinAlgError):
+        fast(-torch.ones(3, 3))
 
 
 @pytest.mark.parametrize(("options", "cause"), [({"buget": 1}, "buget"), ({"budget": -1}, "budget")])

@@ -252,6 +252,65 @@ def test_fused_transformer_layers(mask_type, shape, variant):
     check(lambda x, hidden, *w: fn(x, hidden, w[:4], w[4:]), X, hidden, *weights, rtol=1e-4, atol=1e-5)
 
 
+def test_order():
+    def fn(x):
+        line = x[0].sort(descending=True, stable=True)
+        both = [torch.searchsorted(x[1].sort().values, x[1], right=right) for right in (False, True)]
+        return line, x.sort(0), x.median(1), x.nanmedian(1), x.median(), x.kthvalue(2).values, x.topk(3).values, both
+
+    check(fn, ODD)
+    check(lambda x, y: (x.masked_scatter(y > 0, y), torch.isin(x.round(), y[0].round()), F.pdist(x[0], 3)), X, Y)
+
+
+@pytest.mark.parametrize("name", ["gammaln", "digamma", "erfinv", "ndtri", "erfcx", "i0", "i0e", "i1", "i1e"])
+def test_special_functions(name):
+    sizes = torch.cat([torch.logspace(-30, 2.5, 200, dtype=torch.float64), torch.linspace(0, 30, 241).double()])
+    x = torch.cat([sizes, -sizes, 1 - sizes[:200], torch.tensor([math.nan, 1e300, math.inf]).double()])
+    check(getattr(torch.special, name), x, rtol=1e-11, atol=1e-13)
+
+
+def test_powers_of_integers():
+    check(lambda n: (n ** n.flip(0), n.char() ** (n.char() * 9), 3 ** n.abs()), N)
+
+
+def gradients(fn):
+    def run(*args):
+        args = [x.detach().requires_grad_() for x in args]
+        results = tree_leaves(fn(*args))
+        return torch.autograd.grad(results, args, [x.detach().cos() for x in results])
+
+    return run
+
+
+@pytest.mark.parametrize(("stride", "padding", "dilation", "groups"), [(1, 1, 1, 1), (2, 0, 2, 2), (3, 2, 1, 4)])
+def test_gradients_of_convolutions(stride, padding, dilation, groups):
+    def fn(x, w, t, b):
+        return (
+            F.conv2d(x, w, b, (stride, 1), (padding, 1), dilation, groups),
+            F.conv_transpose2d(x, t, b, stride, (padding, 0), (max(stride, dilation) - 1, 0), groups, dilation),
+        )
+
+    args = IMAGE, randn(8, 4 // groups, 3, 2), randn(4, 8 // groups, 3, 4), randn(8)
+    check(gradients(fn), *args, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool3d(x, 2, divisor_override=3)),
+        lambda x: (F.max_pool2d(x, 3, 2, 1), F.adaptive_max_pool2d(x, 3), F.adaptive_avg_pool2d(x, (3, 11))),
+        lambda x: F.scaled_dot_product_attention(x, x[:, :2, 1:], x[:, 2:, 1:], is_causal=True, enable_gqa=True),
+        lambda x: F.scaled_dot_product_attention(x, x, x, (torch.arange(7)[:, None] > torch.arange(7))),
+        lambda x: F.embedding(torch.arange(6).reshape(2, 3) % 4, x[0, 0], padding_idx=1, scale_grad_by_freq=True),
+        lambda x: F.cross_entropy(
+            x[0], torch.arange(32).reshape(4, 8) % 7, x[1, 0, :, 0].detach().exp(), ignore_index=2
+        ),
+    ],
+)
+def test_gradients(fn):
+    check(gradients(fn), IMAGE, rtol=1e-4, atol=1e-5)
+
+
 def test_a_batched_product_keeps_its_batch_dims_apart():
     graph = check(lambda x: (x @ x.mT).softmax(-1) @ x, IMAGE)
     assert all(index.is_affine for node in walk(graph.outputs) if isinstance(node, View) for index in node.index)
@@ -264,6 +323,6 @@ def test_cheap_forms():
 
 
 def test_an_op_that_needs_nothing_computed_does_not_cut_a_piece():
-    _, parts = steps_of(lambda x, y: x.exp() + y.sort().values, X, Y)
+    _, parts = steps_of(lambda x, y: x.exp() + y.mode(keepdim=True).values, X, Y)
     assert [type(step) for step in parts.steps].count(Piece) == 1
-    assert [step.complaint for step in parts.steps if isinstance(step, Fallback)] == ["aten.sort.default", ""]
+    assert [step.complaint for step in parts.steps if isinstance(step, Fallback)] == ["aten.mode.default", ""]

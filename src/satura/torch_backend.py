@@ -8,9 +8,9 @@ from torch import fx
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._pytree import tree_leaves
+from torch.nn.functional import dropout, scaled_dot_product_attention
 
+from satura import torch_training
 from satura.errors import OptionError
 from satura.options import Options
 from satura.torch_program import Program, refuse
@@ -27,10 +27,6 @@ torch.library.impl("satura::attention", "default", scaled_dot_product_attention)
 torch.library.register_fake("satura::attention", scaled_dot_product_attention)
 
 
-class _NeedsGradientsError(Exception):
-    pass
-
-
 def backend(
     gm: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Compiled:
@@ -45,10 +41,7 @@ def backend(
         parsed = Options.parse(options or {})
     except OptionError as error:
         return _raising(error)
-    try:
-        compiled, mutates = _trace(gm, example_inputs, parsed)
-    except _NeedsGradientsError:
-        return _eager(gm, "a graph that needs gradients (use torch.no_grad() for inference)", parsed)
+    compiled, mutates = _trace(gm, example_inputs, parsed)
     return _by_sharing(gm, example_inputs, compiled, parsed) if mutates else compiled
 
 
@@ -74,62 +67,75 @@ def _eager(gm: fx.GraphModule, what: str, options: Options) -> Compiled:
 
 def _attention(*args: Any, **kwargs: Any) -> Any:
     tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
-    dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
+    drops = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
     plain = all(t.device.type == "cpu" and not (t.requires_grad and torch.is_grad_enabled()) for t in tensors)
-    if plain and not dropout and not torch.is_autocast_enabled("cpu") and not any(t.is_nested for t in tensors):
+    if plain and not drops and not torch.is_autocast_enabled("cpu") and not any(t.is_nested for t in tensors):
         return torch.ops.satura.attention(*args, **kwargs)
     return scaled_dot_product_attention(*args, **kwargs)
 
 
-def _with_whole_attention(gm: fx.GraphModule) -> fx.GraphModule:
-    for node in gm.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        with gm.graph.inserting_after(node):
-            whole = gm.graph.call_function(_attention, node.args, node.kwargs)
-        node.replace_all_uses_with(whole, propagate_meta=True)
-        gm.graph.erase_node(node)
+def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    """Where nothing is dropped, eager gives back its argument, but tracing would give a copy."""
+    return dropout(input, p, training, inplace) if training and p else input
+
+
+# By function, or by the name of a method. Tracing does not know that the unsafe splits give views.
+_STAND_INS: dict[Any, Compiled] = {
+    scaled_dot_product_attention: _attention,
+    dropout: _dropout,
+    torch.unsafe_split: torch.ops.aten.split,
+    torch.unsafe_chunk: torch.chunk,
+    "unsafe_split": torch.ops.aten.split,
+    "unsafe_chunk": torch.chunk,
+}
+
+
+def _with_stand_ins(gm: fx.GraphModule) -> fx.GraphModule:
+    for node in list(gm.graph.nodes):
+        if node.op in ("call_function", "call_method") and (stand_in := _STAND_INS.get(node.target)):
+            with gm.graph.inserting_after(node):
+                call = gm.graph.call_function(stand_in, node.args, node.kwargs)
+            node.replace_all_uses_with(call, propagate_meta=True)
+            gm.graph.erase_node(node)
     gm.recompile()
     return gm
 
 
 def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Compiled, bool]:
     """The compiled function, and whether it writes to its arguments."""
-    results = [node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes]
-    if any(isinstance(result, torch.Tensor) and result.grad_fn for result in tree_leaves(results)):
-        raise _NeedsGradientsError  # Known without the cost of tracing a backward pass.
     direct: Program | None = None
     mutates = False
 
-    def for_training(*_: Any) -> NoReturn:
-        raise _NeedsGradientsError
-
-    def for_inference(module: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
-        nonlocal direct, mutates
+    def metadata() -> ViewAndMutationMeta | None:
+        nonlocal mutates
         context = TracingContext.try_get()
         meta = context.fw_metadata if context else None
-        if meta is None:
-            mutates = True
-            return _boxed(Program(module, options))
-        mutated = set(meta.mutated_inp_runtime_indices)
-        mutates = bool(mutated)
-        weights = [n for n in meta.static_input_indices if n not in mutated and n < len(examples)]
-        program = Program(module, options, weights if options.freeze else ())
-        if len(examples) == len(inputs) and _needs_no_wrappers(meta, inputs):
+        mutates = meta is None or bool(meta.mutated_inp_runtime_indices)
+        return meta
+
+    def for_forward(module: fx.GraphModule, _: Sequence[Any]) -> Compiled:
+        if meta := metadata():
+            meta.bw_donated_idxs = []  # No saved tensor is written over, so `retain_graph` need not be refused.
+        return torch_training.forward(module, options)
+
+    def for_inference(module: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
+        nonlocal direct
+        meta, weights = metadata(), []
+        if meta and options.freeze:
+            mutated = set(meta.mutated_inp_runtime_indices)
+            weights = [n for n in meta.static_input_indices if n not in mutated and n < len(examples)]
+        program = Program(module, options, weights)
+        if meta and len(examples) == len(inputs) and _needs_no_wrappers(meta, inputs):
             direct = program
-        return _boxed(program)
+        return torch_training.boxed(lambda args: program(*args))
 
-    compilers: dict[str, Any] = {"fw_compiler": for_training, "inference_compiler": for_inference}
-    wrapped = aot_module_simplified(_with_whole_attention(gm), inputs, **compilers)
+    compilers: dict[str, Any] = {
+        "fw_compiler": for_forward,
+        "bw_compiler": lambda module, _: torch_training.backward(module, options),
+        "inference_compiler": for_inference,
+    }
+    wrapped = aot_module_simplified(_with_stand_ins(gm), inputs, partition_fn=torch_training.split, **compilers)
     return direct.__call__ if direct else wrapped, mutates
-
-
-def _boxed(program: Program) -> Compiled:
-    """AOTAutograd passes the arguments as one list."""
-
-    def run(args: list[Any]) -> Any:
-        return list(program(*args))
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
 
 
 def _needs_no_wrappers(meta: ViewAndMutationMeta, inputs: Sequence[Any]) -> bool:

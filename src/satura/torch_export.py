@@ -48,7 +48,8 @@ class CompiledModule:
                 raise UnsupportedError(f"an exported program with a result of kind {result.kind.name}")
         self._results = exported.call_spec.out_spec
         frozen = [n for n in range(len(self._weights)) if options.freeze and n not in self._writes]
-        self._plan = Program(exported.graph_module, options, frozen).plan([*self._weights, *inputs])
+        self._program = Program(exported.graph_module, options, frozen)
+        self._plan = self._program.plan([*self._weights, *inputs])
         self._by_address = reads_by_address(exported.graph)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -58,7 +59,8 @@ class CompiledModule:
         given = [self._checked(leaf, position) for position, leaf in enumerate(leaves)]
         args = [*self._weights, *(_tensor(x) if isinstance(x, np.ndarray) else x for x in given)]
         self._check_memory(given)
-        results = self._plan.interpret(args)
+        self._plan = plan = self._program.plan(args)  # It changes once the weights are trained.
+        results = plan.interpret(args)
         with torch.no_grad():
             for position, value in zip(self._writes, results, strict=False):
                 if position < len(self._weights):

@@ -14,15 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from satura import pipeline
 from satura.arrays import to_torch
 from satura.errors import ShapeError, UnsupportedError
+from satura.frontends.torch import trained
 from satura.frontends.torch.partition import Alias, Fallback, Piece, partition, reads_by_address
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec, is_symbolic
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
-from satura.ir.nodes import walk
+from satura.ir.nodes import Shape, walk
 from satura.options import Options
 
 logger = logging.getLogger("satura")
@@ -47,6 +49,8 @@ class Program:
         examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self._by_address = reads_by_address(module.graph)
         self._varying = [n for n, example in enumerate(examples) if self._by_address or is_symbolic(example)]
+        if frozen:
+            trained.watch_optimisers()
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._warned: set[str] = set()
         self._compiling = threading.Lock()
@@ -56,10 +60,14 @@ class Program:
 
     def plan(self, args: Sequence[Any]) -> "Plan":
         key = tuple([self._signature(args[n]) for n in self._varying]) if self._varying else ()
+        # If one weight is trained, its neighbours may change unseen, as BatchNorm's statistics do.
+        thawed = bool(self._frozen) and trained.any_of(args[n] for n in self._frozen)
+        key = (thawed, key)
         if key not in self._plans:
-            with self._compiling:
+            # Lowering traces decompositions, which a mode of the caller's or of AOTAutograd's would break.
+            with self._compiling, _disable_current_modes(), torch._C.DisableTorchFunction():
                 if key not in self._plans:
-                    self._plans[key] = self._compile(args)
+                    self._plans[key] = self._compile(args, () if thawed else self._frozen)
         return self._plans[key]
 
     def _signature(self, arg: Any) -> Any:
@@ -69,9 +77,9 @@ class Program:
             return arg.shape
         return arg.shape, arg.stride(), self._by_address and arg.storage_offset()
 
-    def _compile(self, args: Sequence[Any]) -> "Plan":
+    def _compile(self, args: Sequence[Any], weights: Collection[int]) -> "Plan":
         # A tensor made in inference mode keeps no count of writes, so a change to it would go unseen.
-        frozen = [n for n in self._frozen if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
+        frozen = [n for n in weights if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
         parts = partition(self._module, args, frozen)
         complaints = {
             str(step.node.target): step.complaint
@@ -193,7 +201,9 @@ class CompiledPiece:
         self._frozen_positions = [memory.position for memory in piece.graph.inputs if memory.frozen]
         self.frozen = [self.reads[position] for position in self._frozen_positions]
         self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
-        self._wrappers = [_wrapper(spec) for _, spec in piece.outputs]
+        self._wrappers = [
+            _wrapper(spec, x.shape) for (_, spec), x in zip(piece.outputs, piece.graph.outputs, strict=True)
+        ]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
 
     def run(self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -238,9 +248,11 @@ def _picker(positions: list[int]) -> Run:
 
 def _laid_out(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
     """PyTorch's kernels do not always give the strides or the dtype that tracing foretold."""
+    dtype = TORCH_DTYPES[spec.dtype]
+    if tensor.stride() == spec.strides and tensor.shape == spec.shape and tensor.dtype is dtype and tensor.is_cpu:
+        return tensor
     if tensor.shape != spec.shape:
         raise ShapeError(f"a tensor has shape {tuple(tensor.shape)}, but was traced with shape {spec.shape}")
-    dtype = TORCH_DTYPES[spec.dtype]
     steps = zip(tensor.stride(), spec.strides, spec.shape, strict=True)
     if tensor.is_cpu and tensor.dtype is dtype and all(found == wanted or size == 1 for found, wanted, size in steps):
         return tensor
@@ -256,10 +268,10 @@ def _memory(tensor: torch.Tensor, spec: Spec) -> Array:
     return np.from_dlpack(flat.view(torch.uint8)).view(spec.dtype.numpy).reshape(spec.memory_shape)
 
 
-def _wrapper(spec: Spec) -> Callable[[Array], torch.Tensor]:
-    """How a result's buffer becomes a tensor with eager's strides."""
+def _wrapper(spec: Spec, shape: Shape) -> Callable[[Array], torch.Tensor]:
+    """How a result's buffer, of `shape`, becomes a tensor with eager's strides."""
     row_major = tuple(prod(spec.shape[dim + 1 :]) for dim in range(len(spec.shape)))
-    if spec.strides == row_major and 0 not in spec.shape and spec.dtype is not DType.bfloat16:
+    if (spec.shape, spec.strides) == (shape, row_major) and 0 not in spec.shape and spec.dtype is not DType.bfloat16:
         return torch.from_numpy
     return partial(_restrided, spec)
 

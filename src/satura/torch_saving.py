@@ -21,7 +21,9 @@ def save(
     rebuild: Callable[[list[Any]], Any],
 ) -> None:
     """The graph's arguments are `weights` and then `inputs`, where None stands for one that is not an array."""
-    if complaint := next((step.complaint or "a check" for step in plan.steps if isinstance(step, Fallback)), None):
+    if complaint := next(
+        (step.complaint or "a check or a random draw" for step in plan.steps if isinstance(step, Fallback)), None
+    ):
         raise UnsupportedError(f"the program cannot be saved, because PyTorch runs {complaint}")
     pieces = [step for step in plan.steps if isinstance(step, CompiledPiece)]
     if len(pieces) != 1:

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from string import ascii_lowercase
 from typing import Any
 
 from satura.errors import UnsupportedError
-from satura.frontends import convolution, linalg, reductions, views
+from satura.frontends import adaptive, convolution, indexing, linalg, reductions, sorting, views
 from satura.frontends import pointwise as pw
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
-from satura.ir.nodes import Node, Shape
+from satura.ir.nodes import Iota, Node, Shape, constant
 
 Sizes = Sequence[int]
 
@@ -37,6 +38,45 @@ def _biased_product(
     return views.reshape(pw.cast(result, out.dtype), out.shape)
 
 
+@lowers("addbmm")
+def _summed_products(out: Spec, bias: Node, x: Node, y: Node, beta: float = 1, alpha: float = 1) -> Node:
+    inner = x.shape[0] * x.shape[2]
+    x, y = views.reshape(views.transpose(x, 0, 1), (x.shape[1], inner)), views.reshape(y, (inner, y.shape[2]))
+    return _biased_product(out, bias, x, y, beta, alpha)
+
+
+@lowers("_trilinear")
+def _trilinear(out: Spec, *args: Any) -> Node:
+    """Three tensors, the dims that each lacks, and the dims to sum over."""
+    rank = len(args[0].shape) + len(args[3])
+    terms = ["".join(ascii_lowercase[n] for n in range(rank) if n not in views.axes(over, rank)) for over in args[3:7]]
+    return linalg.einsum(f"{','.join(terms[:3])}->{terms[3]}", *args[:3])
+
+
+@lowers("_pdist_forward")
+def _pairwise_distances(out: Spec, x: Node, order: float = 2) -> Node:
+    """The upper triangle of all distances, row by row."""
+    count, place = x.shape[0], Iota(out.shape, 0)
+
+    def start(row: Node) -> Node:
+        return pw.binary("shr", pw.mul(row, pw.sub(2 * count - 1, row)), 1)
+
+    row = pw.sub(sorting.search_sorted(start(Iota((count,), 0)), place, right=True), 1)
+    return indexing.gather(linalg.distances(x, x, order), (row, pw.add(pw.sub(place, start(row)), pw.add(row, 1))))
+
+
+@lowers("native_dropout")
+def _dropout(out: list[Spec], x: Node, p: float, train: bool | None, kept: Node | None = None) -> list[Node]:
+    """`kept` is the mask, which PyTorch's generator has drawn."""
+    if train is False:
+        return [x, constant(True, out[1].dtype, x.shape)]
+    if p == 1:
+        return [pw.mul(x, 0), constant(False, out[1].dtype, x.shape)]
+    if kept is None:
+        raise UnsupportedError("random numbers")
+    return [pw.mul(x, pw.mul(pw.cast(kept, x.dtype), 1 / (1 - p))), kept]
+
+
 @lowers("scaled_dot_product_attention satura::attention")
 def _attention(
     out: Spec,
@@ -56,9 +96,18 @@ def _attention(
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def _flash_attention(
-    out: list[Spec], q: Node, k: Node, v: Node, dropout_p: float = 0, is_causal: bool = False, **kwargs: Any
-) -> list[Node | None]:
-    return [_attention(out[0], q, k, v, dropout_p=dropout_p, is_causal=is_causal, **kwargs), None]
+    out: list[Spec],
+    q: Node,
+    k: Node,
+    v: Node,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    attn_mask: Node | None = None,
+    scale: float | None = None,
+) -> list[Node]:
+    total = reductions.logsumexp(linalg.attention_scores(q, k, attn_mask, is_causal, scale), (len(q.shape) - 1,))
+    result = _attention(out[0], q, k, v, attn_mask, dropout_p, is_causal, scale)
+    return [result, pw.where(pw.eq(total, -math.inf), 0, total)]
 
 
 def _multi_head(
@@ -135,25 +184,8 @@ def _avg_pool(
     return convolution.avg_pool(x, convolution.windows(rank, kernel, stride or kernel, padding), *rest)
 
 
-def _even_windows(x: Node, counts: Sizes) -> list[convolution.Window]:
-    lengths = list(zip(x.shape[-len(counts) :], counts, strict=True))
-    if any(not count or length % count for length, count in lengths):
-        raise UnsupportedError("windows of unequal sizes")
-    return [convolution.Window(length // count, length // count) for length, count in lengths]
-
-
-@lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-def _adaptive_avg_pool(out: Spec, x: Node, counts: Sizes) -> Node:
-    if set(counts) == {1}:
-        return views.reshape(reductions.mean(x, views.axes(range(-len(counts), 0), len(x.shape))), out.shape)
-    return convolution.avg_pool(x, _even_windows(x, counts))
-
-
-@lowers("adaptive_max_pool2d adaptive_max_pool3d")
-def _adaptive_max_pool(out: list[Spec], x: Node, counts: Sizes) -> list[Node]:
-    along = _even_windows(x, counts)
-    return [convolution.max_pool(x, along), convolution.max_pool_positions(x, along)]
-
+lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")(lambda out, x, counts: adaptive.avg_pool(x, counts))
+lowers("adaptive_max_pool2d adaptive_max_pool3d")(lambda out, x, counts: adaptive.max_pool(x, counts))
 
 for _rank in (2, 3):
     lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))

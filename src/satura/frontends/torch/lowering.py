@@ -16,7 +16,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from satura.errors import SaturaError, UnsupportedError
 from satura.frontends import pointwise as pw
-from satura.frontends.torch import layer_rules, movement_rules, pointwise_rules, reduction_rules  # noqa: F401
+from satura.frontends.torch import (  # noqa: F401
+    gradient_rules,
+    layer_rules,
+    movement_rules,
+    order_rules,
+    pointwise_rules,
+    reduction_rules,
+)
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec, dtype_of
 from satura.frontends.torch.table import rule_for
 from satura.ir.nodes import Node, constant
@@ -53,7 +60,7 @@ def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], d
 
 
 def _conformed(result: Any, out: Any) -> Any:
-    if result is None:
+    if result is None or out is None:
         return None
     if not isinstance(out, Spec):
         if not isinstance(out, list) or not isinstance(result, list | tuple) or len(result) != len(out):
@@ -96,6 +103,8 @@ def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Map
             values[node] = next(given)
         elif node.op == "get_attr":
             values[node] = as_constant(getattr(module, node.target)) or Foreign("a constant tensor")
+        elif node.target is operator.getitem and node.meta.get("val") is None:
+            values[node] = None  # A gradient that was not asked for.
         elif node.op == "call_function" and node.target is not torch.ops.aten._assert_tensor_metadata.default:
             values[node] = lower(node.target, describe(node.meta.get("val")), inner_args, inner_kwargs, depth)
     return inner_args[0]

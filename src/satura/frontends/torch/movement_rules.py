@@ -1,6 +1,7 @@
 """ATen's ops that make, copy, view, join and index tensors."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from satura.errors import UnsupportedError
@@ -175,6 +176,14 @@ lowers("index_add")(lambda out, x, dim, at, source, alpha=1: _update_rows("add",
 lowers("index_copy")(lambda out, x, dim, at, source: _update_rows("set", x, dim, at, source))
 
 
+@lowers("index_reduce")
+def _index_reduce(
+    out: Spec, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
+    index = views.place(_vector(index), _vector(source).shape, [_axis(x, dim)])
+    return _scatter_reduce(out, x, dim, index, source, reduce, include_self)
+
+
 @lowers("index_fill")
 def _index_fill(out: Spec, x: Node, dim: int, index: Node, value: Operand) -> Node:
     return _update_rows("set", x, dim, indexing.wrap(index, _vector(x).shape[dim]), pw.cast(value, out.dtype))
@@ -195,13 +204,39 @@ def _index(out: Spec, x: Node, chosen: Sequence[Node | None]) -> Node:
 lowers("take")(lambda out, x, index: _index(out, views.reshape(x, (x.size,)), [index]))
 
 
+@lowers("put")
+def _put(out: Spec, x: Node, index: Node, source: Node, accumulate: bool = False) -> Node:
+    flat, index, source = (views.reshape(side, (side.size,)) for side in (x, index, source))
+    return views.reshape(_index_put(out, flat, [index], source, accumulate), x.shape)
+
+
+def _clamped(x: Node, chosen: Sequence[Node | None]) -> list[Node | None]:
+    pairs = zip(chosen, x.shape, strict=False)
+    return [index and pw.clamp(pw.cast(index, DType.int64), -size, size - 1) for index, size in pairs]
+
+
+@lowers("_unsafe_masked_index")
+def _masked_index(out: Spec, x: Node, mask: Node, chosen: Sequence[Node | None], fill: float) -> Node:
+    return pw.where(mask, _index(out, x, _clamped(x, chosen)), fill) if x.size else _filled(out, fill)
+
+
+@lowers("_unsafe_masked_index_put_accumulate")
+def _masked_index_add(out: Spec, x: Node, mask: Node, chosen: Sequence[Node | None], values: Node) -> Node:
+    return _index_put(out, x, _clamped(x, chosen), pw.where(mask, values, 0), True) if x.size else x
+
+
 @lowers("index_put _unsafe_index_put")
 def _index_put(out: Spec, x: Node, chosen: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
     given = [(dim, index) for dim, index in enumerate(chosen) if index is not None]
-    if len(given) == 1 and given[0][1].dtype is DType.bool and values.size == 1:
-        [(dim, mask)], value = given, pw.cast(views.reshape(values, ()), x.dtype)
-        mask = views.place(mask, x.shape, range(dim, dim + len(mask.shape)))
-        return pw.where(mask, pw.add(x, value) if accumulate else value, x)
+    if len(given) == 1 and given[0][1].dtype is DType.bool:
+        [(dim, mask)] = given
+        after = len(x.shape) - dim - len(mask.shape)
+        # Values that do not vary with the mask need no count of its elements.
+        row = values.shape[max(len(values.shape) - after, 0) :]
+        if prod(row) == values.size:
+            value = pw.cast(views.reshape(values, row), x.dtype)
+            mask = views.place(mask, x.shape, range(dim, dim + len(mask.shape)))
+            return pw.where(mask, pw.add(x, value) if accumulate else value, x)
     return indexing.scatter(x, "add" if accumulate else "set", _advanced(x, chosen), values)
 
 

@@ -19,8 +19,9 @@ from torch._ops import OpOverload
 from satura.errors import ShapeError, UnsupportedError
 from satura.frontends import indexing, views
 from satura.frontends.torch.lowering import as_constant, lower
-from satura.frontends.torch.specs import Describer, Foreign, Spec
-from satura.ir.nodes import Graph, Input, Iota, Node, walk, with_operands
+from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec
+from satura.ir.index import flatten
+from satura.ir.nodes import Graph, Input, Iota, Node, View, walk, with_operands
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
@@ -86,19 +87,26 @@ class _Partitioner:
             if node.op == "get_attr":
                 self.known[node] = operator.attrgetter(node.target)(module)
                 self.specs[node] = describe(self.known[node])
-            elif isinstance(self.specs[node], int | float):
+            elif isinstance(self.specs[node], int | float) or self._is_absent(node):
                 self.known[node] = self.specs[node]
         self.frozen = {placeholders[position] for position in frozen} | self.known.keys()
         self.by_address = reads_by_address(module.graph)
         # Tracing does not pin an argument's offset, so addresses in the graph may be of another call.
         self.moved = any(
-            isinstance(self.specs[node], Spec) and self.specs[node].offset != arg.storage_offset()
+            self.specs[node].offset != arg.storage_offset()
             for node, arg in zip(placeholders, args, strict=True)
+            if isinstance(self.specs[node], Spec) and arg is not None  # AOTAutograd passes None for an effect's token.
         )
+        self.draws = fx.Graph()
         self.steps: list[Step] = []
         self.lowered: dict[fx.Node, Any] = {}  # The piece that is being built,
         self.inputs: dict[fx.Node, Input] = {}  # what it reads,
         self.assertions: list[Step] = []  # and the checks of its results.
+
+    def _is_absent(self, node: fx.Node) -> bool:
+        """Whether `node` is a gradient that a backward op was not asked for."""
+        whole = self.specs[node.all_input_nodes[0]] if node.target is operator.getitem else None
+        return isinstance(whole, list) and self.specs[node] is None and whole[node.args[1]] is None  # type: ignore[index]
 
     def run(self) -> Partition:
         for node in self.module.graph.nodes:
@@ -126,14 +134,28 @@ class _Partitioner:
     def _lower(self, node: fx.Node) -> dict[fx.Node, Any]:
         if node.target is operator.getitem:
             raise UnsupportedError("")  # Those of lowered ops were lowered with them.
+        args: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._read)
         if node.target in _BY_ADDRESS:
             return {node: self._lower_by_address(node, args)}
         if node.target in _PRODUCTS:
             kwargs = {**kwargs, **self._product_hint(node)}
+        if node.target is aten.bernoulli.p and isinstance(self.specs[node], Spec) and not kwargs:
+            return {node: self._drawn(self.specs[node], args[1])}
+        if node.target is aten.native_dropout.default and _drops_some(*args):
+            kwargs = {"kept": self._drawn(self.specs[node][1], 1 - args[1])}
         result = lower(node.target, self.specs[node], args, kwargs)
-        parts = [user for user in node.users if user.target is operator.getitem]
+        parts = [user for user in node.users if user.target is operator.getitem and user not in self.known]
         return {node: result} | {part: lower(part.target, None, (result, part.args[1]), {}) for part in parts}
+
+    def _drawn(self, spec: Spec, chance: Any) -> Any:
+        """A dropout mask. PyTorch's generator draws it ahead of the piece, so that a seed gives eager's numbers."""
+        if isinstance(chance, Foreign):
+            raise UnsupportedError(chance.reason)
+        node = self.draws.call_function(_draw, (spec.shape, spec.strides, TORCH_DTYPES[spec.dtype], chance))
+        self.specs[node] = spec
+        self.steps.append(Fallback(node, ""))
+        return self._read(node)
 
     def _product_hint(self, node: fx.Node) -> dict[str, Any]:
         match [(user.target, self.specs[user]) for user in node.users]:
@@ -215,6 +237,9 @@ class _Partitioner:
 
     def _piece(self, stored: list[fx.Node]) -> Piece:
         roots = [self.specs[node].write(self.lowered[node]) for node in stored]
+        # A reshape has the memory of what it reshapes. If that is stored anyway, it need not be copied.
+        readers = Counter(operand for value in walk(roots) for operand in value.operands)
+        roots = [root.operands[0] if _is_reshape(root) and readers[root.operands[0]] > 1 else root for root in roots]
         order = walk(roots)
         reached = set(order)
         used = [node for node, memory in self.inputs.items() if memory in reached]
@@ -231,6 +256,20 @@ class _Partitioner:
         read = tuple((node, self.specs[node]) for node in used)
         written = tuple((node, self.specs[node].packed()) for node in stored)
         return Piece(Graph(tuple(inputs), tuple(roots)), read, written)
+
+
+def _drops_some(x: Any, p: Any, train: bool | None) -> bool:
+    return isinstance(x, Node) and not isinstance(p, Foreign) and p < 1 and train is not False
+
+
+def _draw(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, chance: float) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu").bernoulli_(chance)
+
+
+def _is_reshape(node: Node) -> bool:
+    if not isinstance(node, View) or node.valid or node.size != node.x.size:
+        return False
+    return flatten(node.index, node.x.shape) is flatten(views.positions(node.shape), node.shape)
 
 
 def _refines(fine: Sequence[int], coarse: Sequence[int]) -> bool:

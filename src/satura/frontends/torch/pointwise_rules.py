@@ -8,12 +8,12 @@ import torch
 
 from satura.errors import UnsupportedError
 from satura.frontends import pointwise as pw
-from satura.frontends import views
+from satura.frontends import special, views
 from satura.frontends.pointwise import Operand
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec, dtype_of
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Node
+from satura.ir.nodes import Node, constant
 
 
 def operand(out: Spec, x: Operand) -> Node:
@@ -39,7 +39,8 @@ def _composite(op: Any, out: Spec, x: Node, *args: Any, **kwargs: Any) -> Any:
     return op(operand(out, x), *args, **kwargs)
 
 
-def _compare(fn: str, out: Spec, x: Node, y: Operand) -> Node:
+def promoted(x: Operand, y: Operand) -> tuple[Node, Node]:
+    """Both in their common type, for an op whose result is of another."""
     examples: list[Any] = [
         torch.empty(side.shape and (1,), dtype=TORCH_DTYPES[side.dtype], device="meta")
         if isinstance(side, Node)
@@ -47,7 +48,11 @@ def _compare(fn: str, out: Spec, x: Node, y: Operand) -> Node:
         for side in (x, y)
     ]
     dtype = dtype_of(torch.result_type(*examples))
-    return pw.binary(fn, pw.cast(x, dtype), pw.cast(y, dtype))
+    return pw.cast(x, dtype), pw.cast(y, dtype)
+
+
+def _compare(fn: str, out: Spec, x: Node, y: Operand) -> Node:
+    return pw.binary(fn, *promoted(x, y))
 
 
 def _logical(fn: str, out: Spec, x: Node, y: Node) -> Node:
@@ -85,7 +90,10 @@ for _name in ("and", "or", "xor"):
     lowers(f"logical_{_name}")(partial(_logical, _name))
 for _name in ("rsqrt", "sign", "relu", "sigmoid", "silu", "gelu"):
     lowers(_name)(partial(_composite, getattr(pw, _name)))
+for _name in ("lgamma", "digamma", "erfinv", "special_ndtri", "special_erfcx"):
+    lowers(_name)(partial(_composite, getattr(special, _name.removeprefix("special_"))))
 
+lowers("hypot")(lambda out, x, y: special.hypot(operand(out, x), operand(out, y)))
 lowers("sgn")(partial(_composite, pw.sign))
 lowers("isnan")(lambda out, x: pw.isnan(x))
 lowers("isinf")(lambda out, x: pw.isinf(x))
@@ -96,6 +104,36 @@ lowers("_prelu_kernel")(lambda out, x, slope: pw.leaky_relu(x, slope))
 lowers("hardtanh")(lambda out, x, low=-1, high=1: pw.clamp(x, low, high))
 lowers("where.self")(lambda out, condition, x, y: pw.where(condition, pw.cast(x, out.dtype), pw.cast(y, out.dtype)))
 lowers("masked_fill")(lambda out, x, mask, value: pw.where(mask, pw.cast(value, out.dtype), x))
+
+
+@lowers("polygamma")
+def _polygamma(out: Spec, order: int, x: Node) -> Node:
+    if order > 1:
+        raise UnsupportedError("an order above 1")
+    return (special.trigamma if order else special.digamma)(operand(out, x))
+
+
+def _bessel(order: int, scaled: bool, out: Spec, x: Node) -> Node:
+    x = operand(out, x)
+    result = special.scaled_bessel(x, order)
+    return result if scaled else pw.mul(result, pw.exp(pw.absolute(x)))
+
+
+for _order, _name in enumerate(("i0", "special_i1")):
+    lowers(f"{_name} special_modified_bessel_i{_order}")(partial(_bessel, _order, False))
+    lowers(f"special_i{_order}e")(partial(_bessel, _order, True))
+
+
+@lowers("round.decimals")
+def _round(out: Spec, x: Node, decimals: int) -> Node:
+    there, back = (pw.mul, pw.div) if decimals >= 0 else (pw.div, pw.mul)
+    return back(pw.unary("round", there(operand(out, x), 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
+
+
+@lowers("angle")
+def _angle(out: Spec, x: Node) -> Node:
+    x = operand(out, x)
+    return pw.where(pw.isnan(x), x, pw.mul(pw.cast(pw.lt(x, 0), x.dtype), math.pi))
 
 
 @lowers("log2")
@@ -163,9 +201,10 @@ lowers("fmin")(partial(_fmax, fn="min"))
 
 
 @lowers("log_sigmoid_forward")
-def _log_sigmoid(out: list[Spec], x: Node) -> list[Node | None]:
+def _log_sigmoid(out: list[Spec], x: Node) -> list[Node]:
     x = pw.widen(x)
-    return [pw.sub(pw.minimum(x, 0), pw.log1p(pw.exp(pw.neg(pw.absolute(x))))), None]
+    small = pw.exp(pw.neg(pw.absolute(x)))
+    return [pw.sub(pw.minimum(x, 0), pw.log1p(small)), small if out[1].shape == x.shape else constant(0, x.dtype, (0,))]
 
 
 @lowers("signbit")

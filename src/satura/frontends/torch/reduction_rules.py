@@ -121,9 +121,7 @@ def _layer_norm(
 
 
 @lowers("nll_loss_forward nll_loss2d_forward")
-def _nll_loss(
-    out: list[Spec], x: Node, target: Node, weight: Node | None, reduction: int, ignored: int
-) -> list[Node | None]:
+def _nll_loss(out: list[Spec], x: Node, target: Node, weight: Node | None, reduction: int, ignored: int) -> list[Node]:
     """`reduction` is 0 for none, 1 for the weighted mean and 2 for the sum."""
     classes = min(len(x.shape) - 1, 1)
     target = views.reshape(pw.cast(target, DType.int64), views.resized(x.shape, classes, 1))
@@ -134,8 +132,8 @@ def _nll_loss(
         share = pw.where(counted, pw.widen(indexing.gather(weight, (target,))), 0)
         loss = pw.mul(loss, share)
     loss, over = pw.where(counted, loss, 0), _over(x, None)
-    if reduction == 0:
-        return [views.reshape(loss, out[0].shape), None]
+    if reduction == 0 and classes:
+        return [views.reshape(loss, out[0].shape), constant(0, loss.dtype)]
     total, shares = (reductions.fold(pw.cast(side, loss.dtype), "add", over) for side in (loss, share))
     return [pw.div(total, shares) if reduction == 1 else total, shares]
 
@@ -148,6 +146,8 @@ def _group_norm(out: list[Spec], x: Node, weight: Node | None, bias: Node | None
 
 
 @lowers("_native_batch_norm_legit_no_training")
-def _batch_norm(out: list[Spec], x: Node, weight: Node | None, bias: Node | None, *rest: Any) -> list[Node | None]:
+def _batch_norm(out: list[Spec], x: Node, weight: Node | None, bias: Node | None, *rest: Any) -> list[Node]:
     centre, var, _, eps = rest
-    return [reductions.batch_norm(x, centre, var, weight, bias, eps), None, None]
+    # On a CPU, the statistics that are kept for the backward op are empty.
+    kept = [centre, pw.rsqrt(pw.add(pw.widen(var), eps))] if any(out[1].shape) else [constant(0, x.dtype, (0,))] * 2
+    return [reductions.batch_norm(x, centre, var, weight, bias, eps), *kept]

@@ -91,7 +91,7 @@ class Describer:
         for node, arg in zip(placeholders, args, strict=True):
             example = node.meta.get("val")
             pairs = [(example, arg)]
-            if isinstance(example, torch.Tensor) and example.layout is torch.strided:
+            if isinstance(example, torch.Tensor) and is_symbolic(example):
                 pairs = list(zip(_numbers(example), _numbers(arg), strict=True))
             for traced, number in pairs:
                 if isinstance(traced, SYMBOLIC) and traced.node.expr.is_Symbol:

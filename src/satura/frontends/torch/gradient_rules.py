@@ -1,0 +1,106 @@
+"""ATen's backward ops, where PyTorch has no decomposition or one that searches badly."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+from satura.frontends import adaptive, convolution, indexing, linalg, reductions, views
+from satura.frontends import pointwise as pw
+from satura.frontends.torch.specs import Spec
+from satura.frontends.torch.table import lowers
+from satura.ir.dtypes import DType
+from satura.ir.nodes import Iota, Node, constant
+
+Sizes = Sequence[int]
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention(
+    out: list[Spec],
+    grad: Node,
+    q: Node,
+    k: Node,
+    v: Node,
+    result: Node,
+    logsumexp: Node,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: Node | None = None,
+    scale: float | None = None,
+) -> list[Node]:
+    return linalg.attention_gradients(grad, q, k, v, result, logsumexp, attn_mask, is_causal, scale)
+
+
+@lowers("convolution_backward")
+def _convolution(out: list[Spec | None], grad: Node, x: Node, weight: Node, _: Any, *rest: Any) -> list[Node | None]:
+    stride, padding, dilation, transposed, _, groups, wanted = rest
+    along = convolution.windows(len(weight.shape) - 2, weight.shape[2:], stride, padding, dilation)
+    if transposed:
+        of_input = convolution.conv(grad, weight, None, along, groups)
+        of_input = views.view(of_input, x.shape, views.positions(x.shape))
+    else:
+        of_input = convolution.conv_transpose(grad, weight, None, along, _left_over(x, grad, along), groups)
+    of_weight = convolution.weight_gradient(*((grad, x) if transposed else (x, grad)), along, groups)
+    of_bias = reductions.fold(grad, "add", (0, *range(2, len(grad.shape))))
+    return [node if needed else None for node, needed in zip((of_input, of_weight, of_bias), wanted, strict=True)]
+
+
+def _left_over(x: Node, grad: Node, along: Sequence[convolution.Window]) -> list[int]:
+    """How far `x` reaches beyond its last window."""
+    sizes = zip(x.shape[-len(along) :], grad.shape[-len(along) :], along, strict=True)
+    return [length + 2 * w.padding - (count - 1) * w.stride - w.span for length, count, w in sizes]
+
+
+def _avg_pool(
+    rank: int, out: Spec, grad: Node, x: Node, kernel: Sizes, stride: Sizes, padding: Sizes, ceil: bool, *rest: Any
+) -> Node:
+    along = convolution.windows(rank, kernel, stride or kernel, padding)
+    shares = convolution.per_element(pw.widen(grad), x.shape[-rank:], along, *rest)
+    shares = views.reshape(shares, (prod(grad.shape[:-rank]), 1, *grad.shape[-rank:]))
+    ones = constant(1, shares.dtype, (1, 1, *(window.size for window in along)))
+    return views.reshape(convolution.conv_transpose(shares, ones, None, along, _left_over(x, grad, along)), x.shape)
+
+
+def _max_pool(rank: int, out: Spec, grad: Node, x: Node, *rest: Any) -> Node:
+    planes, count = prod(x.shape[:-rank]), prod(grad.shape[-rank:])
+    grad, positions = (views.reshape(side, (planes, count)) for side in (grad, rest[-1]))
+    zeros = constant(0, grad.dtype, (planes, prod(x.shape[-rank:])))
+    return views.reshape(indexing.scatter(zeros, "add", indexing.along(zeros.shape, 1, positions), grad), x.shape)
+
+
+def _adaptive_avg_pool(rank: int, out: Spec, grad: Node, x: Node) -> Node:
+    return adaptive.avg_pool_gradient(grad, x.shape[-rank:])
+
+
+for _rank in (2, 3):
+    lowers(f"avg_pool{_rank}d_backward")(partial(_avg_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices_backward adaptive_max_pool{_rank}d_backward")(partial(_max_pool, _rank))
+    lowers(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_avg_pool, _rank))
+
+
+@lowers("embedding_dense_backward")
+def _embedding(out: Spec, grad: Node, index: Node, rows: int, padding: int, by_frequency: bool) -> Node:
+    index = pw.cast(index, DType.int64)
+
+    def summed(updates: Node, width: int) -> Node:
+        zeros = constant(0, updates.dtype, (rows, width))
+        return indexing.scatter(zeros, "add", indexing.advanced(zeros.shape, [index]), updates)
+
+    grad = pw.widen(grad)
+    total = summed(grad if padding < 0 else pw.where(views.unsqueeze(pw.eq(index, padding), -1), 0, grad), out.shape[1])
+    return pw.div(total, pw.maximum(summed(constant(1, grad.dtype), 1), 1)) if by_frequency else total
+
+
+@lowers("nll_loss_backward nll_loss2d_backward")
+def _nll_loss(
+    out: Spec, grad: Node, x: Node, target: Node, weight: Node | None, reduction: int, ignored: int, total: Node
+) -> Node:
+    """A comparison in place of PyTorch's scatter, so that it joins the softmax's gradient."""
+    classes = min(len(x.shape) - 1, 1)
+    shape = views.resized(x.shape, classes, 1)
+    target = views.reshape(pw.cast(target, DType.int64), shape)
+    grad = pw.neg(pw.widen(views.reshape(grad, shape if reduction == 0 else ())))
+    grad = pw.div(grad, pw.widen(total)) if reduction == 1 else grad
+    grad = grad if weight is None else pw.mul(grad, views.place(pw.widen(weight), x.shape, [classes]))
+    return pw.where(pw.both(pw.eq(Iota(x.shape, classes), target), pw.ne(target, ignored)), grad, 0)
