@@ -107,6 +107,13 @@ def test_unread_inputs_and_empty_tensors(target):
     assert (full.tolist(), empty.shape) == (X.tolist(), (0, 3))
 
 
+def test_poison_shows_what_a_plan_fails_to_write(target):
+    lazy = replace(call("triple x0 t0"), tasks=1), replace(call("first t0 x0 y0"), tasks=2)
+    program = GpuExecutable(plan(target, *lazy), {})
+    program.poison(0x7F)
+    assert run(program, X) == [(3 * X[:32]).tolist() + [0x7F7F7F7F] * (SIZE - 32)]
+
+
 def test_bundled_arguments(target):
     made = plan(target, "triple x0 t0", "bundled x0 x1 t0 x2 t1", "bundled t1 x0 x1 x2 y0", inputs=(0, 1, 2))
     assert run(GpuExecutable(made, {}), X, W, V) == lists(12 * X + 5 * W + 8 * V)

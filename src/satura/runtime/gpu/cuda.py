@@ -72,7 +72,7 @@ class CudaQueue:
     """A stream of its own on one device. A buffer is anything with an `address`."""
 
     def __init__(self, number: int) -> None:
-        self._number = number
+        self.number = number
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(number))))
         self._module = functools.cache(lambda code: checked(driver.cuModuleLoadData(code)))
         self.describe = functools.cache(self._describe)
@@ -99,7 +99,7 @@ class CudaQueue:
         weakref.finalize(owner, finish).atexit = False
 
     def _describe(self) -> Device:
-        ask, capability = functools.partial(_attribute, self._number), _capability(self._number)
+        ask, capability = functools.partial(_attribute, self.number), _capability(self.number)
         model = described("a100" if capability == 80 else "h100" if 90 <= capability < 120 else "rtx4090")
         assert model.gpu
         bus = 2 * 1e3 * ask("MEMORY_CLOCK_RATE") * ask("GLOBAL_MEMORY_BUS_WIDTH") / 8  # at double data rate
@@ -117,7 +117,7 @@ class CudaQueue:
             shared_reserve=ask("RESERVED_SHARED_MEMORY_PER_BLOCK"),
             bandwidth=_REACHED_BANDWIDTH * bus or model.gpu.bandwidth,
         )
-        name = checked(driver.cuDeviceGetName(256, checked(driver.cuDeviceGet(self._number))))
+        name = checked(driver.cuDeviceGetName(256, checked(driver.cuDeviceGet(self.number))))
         return replace(
             model,
             name=name.partition(b"\0")[0].decode(errors="replace"),

@@ -85,6 +85,13 @@ class GpuExecutable:
                 self._faults.clear()
         return seconds
 
+    def poison(self, byte: int) -> None:
+        """Fill what `run` writes on the device. New memory there may hold the right answer of another plan."""
+        with self._lock:
+            outputs = [self._varying[place] for place in self._outputs if place in self._varying]
+            for target in (*outputs, *self._space.ranges.values()):
+                self.queue.upload(target, np.full(target.nbytes, byte, np.uint8))
+
     def host_memory(self) -> dict[Place, Array]:
         """`memory`, with a copy on the host of whatever is on the device."""
         return {place: self._on_host(value) for place, value in self.memory.items()}
@@ -147,9 +154,13 @@ class GpuExecutable:
         return FaultWord(self.queue, self._calls)
 
     @functools.cached_property
+    def _space(self) -> Workspace:
+        return self._workspace(self._calls)
+
+    @functools.cached_property
     def _commands(self) -> list[Command]:
         ranges = self._weights | self._varying
-        return self._workspace(self._calls).commands(ranges, self._faults.range)
+        return self._space.commands(ranges, self._faults.range)
 
     @functools.cached_property
     def _submit(self) -> Callable[[], None]:

@@ -54,20 +54,20 @@ class Workspace:
         self._plan, self._calls, self._queue = plan, calls, queue
         sizes = {place: nbytes for place, nbytes in sizes_of(calls).items() if place.kind == "arena"}
         extent = max((place.at + nbytes for place, nbytes in sizes.items()), default=0)
-        self._ranges: dict[Place, Range] = {}
+        self.ranges: dict[Place, Range] = {}
         if device.gpu and 0 < device.gpu.tensor_bytes < extent:
             # Too large for one buffer. Tensors at different offsets overlap only to save memory, so they can part.
-            self._ranges = {place: Range(queue.allocate(nbytes), 0, nbytes) for place, nbytes in sizes.items()}
+            self.ranges = {place: Range(queue.allocate(nbytes), 0, nbytes) for place, nbytes in sizes.items()}
         elif extent:
             arena = queue.allocate(extent)
-            self._ranges = {place: Range(arena, place.at, nbytes) for place, nbytes in sizes.items()}
+            self.ranges = {place: Range(arena, place.at, nbytes) for place, nbytes in sizes.items()}
         bundle = max((_bundle_bytes(launch_of(call)) for call in calls), default=0)
         self._bundle: Any = queue.allocate(bundle) if bundle else None
         self.is_empty = not (extent or bundle)
 
     def commands(self, others: Mapping[Place, Range], faults: Range) -> list[Command]:
         """The calls as commands, given the memory of every place outside the arena."""
-        ranges = {**others, **self._ranges}
+        ranges = {**others, **self.ranges}
         return [command for call in self._calls if call.tasks for command in self._commands(call, ranges, faults)]
 
     def _commands(self, call: Call, ranges: Mapping[Place, Range], faults: Range) -> list[Command]:
