@@ -16,9 +16,9 @@ from scipy.stats import spearmanr
 from satura.cost.arrange import arrange
 from satura.cost.model import predict
 from satura.cost.traffic import traffic
-from satura.rewrite.regions import Region
-from satura.runtime.plan import built, link, write_program
+from satura.runtime.plan import link_alone
 from satura.search.modelled import Search
+from satura.search.targets import built, written
 from satura.search.trial import Trial
 
 SLOWEST = 5  # Candidates predicted this many times slower than the pick are left out, to bound the run.
@@ -60,13 +60,13 @@ def measure(name, count):
     chosen = {}
     for candidate in (pick, *pool):
         if len(chosen) < count:
-            chosen.setdefault(write_program(candidate.program, task.arguments), candidate)
+            chosen.setdefault(written(candidate.program, task.arguments, task.device), candidate)
     with ThreadPoolExecutor(task.device.cores) as threads:
-        binaries = list(threads.map(built, chosen))
-    trial, region = Trial(body, task.device, task.weights), Region(body, body.inputs, body.outputs, fixed=False)
+        binaries = list(threads.map(lambda binary: built(binary, task.device), chosen))
+    trial = Trial(body, task.device, task.weights)
     names = [str(number) for number in range(len(binaries))]
     for key, binary in zip(names, binaries, strict=True):
-        if not trial.check(key, link(body.inputs, body.outputs, [(region, binary)])):
+        if not trial.check(key, link_alone(body, binary, task.device.target)):
             raise SystemExit(f"a candidate of {name} gives a wrong answer")
     return trial.time(names, 7), [variants(candidate, task) for candidate in chosen.values()]
 

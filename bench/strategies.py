@@ -10,13 +10,13 @@ from contextlib import closing
 
 from programs import problem
 
-from satura.rewrite.regions import Region
-from satura.runtime.plan import compile_program, link
+from satura.runtime.plan import link_alone
 from satura.search.judge import Judge
 from satura.search.measured import Contest
 from satura.search.modelled import Search
 from satura.search.outcome import History, outcome_of
 from satura.search.strategies import BeamSearch, RandomSearch, TreeSearch
+from satura.search.targets import built, written
 from satura.search.trial import Trial
 
 STRATEGIES = {"tree": TreeSearch, "beam": BeamSearch, "random": RandomSearch}
@@ -28,7 +28,8 @@ def speed_ups(name, budget):
     task = problem(name)
     search, body = Search(task.body, task.device, task.weights), task.body
     pick = search.run()
-    first, modelled = outcome_of(search, pick, compile_program(pick.program, task.arguments), History()), search.seen
+    binary = built(written(pick.program, task.arguments, task.device), task.device)
+    first, modelled = outcome_of(search, pick, binary, History()), search.seen
     winners = {"model": first.binary}
     for label, strategy in STRATEGIES.items():
         search.seen = dict(modelled)  # None learns from those before it.
@@ -38,9 +39,9 @@ def speed_ups(name, budget):
             while not contest.is_over and (left := end - time.monotonic()) > 0:
                 contest.round(judge.run, 1, left + 1)
         winners[label] = contest.outcome.binary
-    trial, region = Trial(body, task.device, task.weights), Region(body, body.inputs, body.outputs, fixed=False)
+    trial = Trial(body, task.device, task.weights)
     for label, binary in winners.items():
-        if not trial.check(label, link(body.inputs, body.outputs, [(region, binary)])):
+        if not trial.check(label, link_alone(body, binary, task.device.target)):
             raise SystemExit(f"the winner of {label} search on {name} gives a wrong answer")
     model, *others = trial.time(list(winners), 25)
     return [model / seconds for seconds in others]

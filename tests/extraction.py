@@ -1,5 +1,6 @@
 """Running a graph with programs that are drawn at random from its e-graphs, in place of the searched ones."""
 
+import math
 from dataclasses import replace
 from itertools import islice
 
@@ -17,12 +18,16 @@ from satura.rewrite.regions import partition
 from satura.rewrite.saturate import Limits
 from satura.rewrite.space import Space
 from satura.rewrite.values import Part, Running, walk
-from satura.runtime.executable import bind
-from satura.runtime.plan import compile_program, link
+from satura.runtime.binding import bind
+from satura.runtime.plan import link
+from satura.schedule.gpu.program import Crew
+from satura.schedule.gpu.stages import lower_for_groups
 from satura.schedule.lower import lower
 from satura.schedule.program import blocks
 from satura.search.choices import INLINE, NEAR, Choices
 from satura.search.extract import DeadEndError, extract
+from satura.search.gpu_moves import GpuMoves
+from satura.search.targets import built, scheduled, written
 
 # Every axis can be tiled, however short.
 LIMITS = Limits(shortest_fold=2, tile_nodes=20_000)
@@ -64,27 +69,47 @@ def random_term(space, random, forms=None):
             continue
 
 
-def random_program(choices, term, random):
-    """The term with random register tiles, at a random vector width."""
-    device = replace(host(), lanes=random.choice([host().lanes] * 4 + [4, 16]))
-    kernels = lower(term)
-    pins = {
+def random_pins(kernels, random):
+    return {
         pin_key(block): (random.choice([None, *block.axes, *block.fold_axes]), random.randint(0, 5))
         for kernel in kernels
         for block in blocks(kernel.body)
         if random.random() < 0.4
     }
-    return arrange(kernels, device, choices.lanes, pins)[0]
 
 
-def run(graph, inputs, pick):
+def random_program(choices, term, random):
+    """The term with random register tiles, at a random vector width."""
+    device = replace(host(), lanes=random.choice([host().lanes] * 4 + [4, 16]))
+    kernels = lower(term)
+    return arrange(kernels, device, choices.lanes, random_pins(kernels, random))[0]
+
+
+def random_gpu_program(space, random, device, forms=None):
+    """Any program that is within the device's limits: one of random choices, or one that a search might start from."""
+    forms = forms or list(islice(space.forms(), 50))
+    while True:
+        form = random.choice(forms)
+        choices = random_choices(form, random) if random.random() < 0.5 else GpuMoves(form, device, random).seed()
+        crew = Crew(random.choice([32, 64, 128]), random.randint(0, 5), random.randint(1, 3), random.random() < 0.8)
+        try:
+            term = extract(space, replace(choices, crew=crew))
+        except DeadEndError:
+            continue
+        pins = random_pins(lower_for_groups(term), random)
+        program, seconds = scheduled(term, replace(choices, crew=crew, pins=pins), device, 0)
+        if sum(seconds) < math.inf:
+            return program
+
+
+def run(graph, inputs, pick, device=None):
     """The outputs of a graph, where `pick(space)` gives the program of each region."""
-    regions, outputs = partition(graph)
+    device, (regions, outputs) = device or host(), partition(graph)
     binaries = {
-        body: compile_program(pick(Space(name_axes(body), LIMITS)), len(body.inputs + body.outputs))
+        body: built(written(pick(Space(name_axes(body), LIMITS)), len(body.inputs + body.outputs), device), device)
         for body in dict.fromkeys(region.body for region in regions)
     }
-    plan = link(graph.inputs, outputs, [(region, binaries[region.body]) for region in regions])
+    plan = link(graph.inputs, outputs, [(region, binaries[region.body]) for region in regions], device.target)
     frozen = {x.position: inputs[x.position] for x in graph.inputs if x.frozen}
     executable = bind(plan, frozen, threads=2)
     addresses = [inputs[x.position].ctypes.data for x in graph.inputs if not x.frozen]

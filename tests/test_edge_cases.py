@@ -11,10 +11,11 @@ from satura import Tensor
 from satura.cost.device import host
 from satura.ir.nodes import Graph
 from satura.rewrite.naming import name_axes
-from satura.rewrite.regions import Region, partition
+from satura.rewrite.regions import partition
 from satura.rewrite.space import Space
-from satura.runtime.plan import compile_program, link
+from satura.runtime.plan import link_alone
 from satura.search.modelled import Search
+from satura.search.targets import built, written
 from satura.search.trial import Trial
 
 
@@ -102,8 +103,7 @@ def test_a_chain_of_divisions_of_a_position():
 def test_a_trial_allows_for_the_narrowest_type_on_the_way_and_no_more():
     def plan(function):
         body = only_region(function, normal(32, 64), normal(64, 32))
-        binary = compile_program(Search(body, host()).run().program, 3)
-        return body, link(body.inputs, body.outputs, [(Region(body, body.inputs, body.outputs, fixed=False), binary)])
+        return body, link_alone(body, built(written(Search(body, host()).run().program, 3, host()), host()))
 
     body, right = plan(lambda x, y: (x @ y).astype(np.float64))
     trial = Trial(body, host(), 0)

@@ -14,9 +14,8 @@ from satura import pipeline
 from satura.cli import main
 from satura.errors import ToolchainError
 from satura.options import Options
-from satura.runtime import plan
 from satura.runtime.toolchain import build
-from satura.search import finder, judge, measured
+from satura.search import finder, judge, measured, targets
 
 NUMBERS = np.random.default_rng(0)
 X, Y = NUMBERS.standard_normal((2, 200, 200), np.float32)
@@ -46,7 +45,7 @@ def sabotaged(builder, faults):
 
 @pytest.mark.parametrize("why", FAULTS)
 def test_a_candidate_that_fails_is_dropped_and_the_search_goes_on(monkeypatch, why):
-    monkeypatch.setattr(judge, "built", sabotaged(plan.built, itertools.chain([FAULTS[why]], itertools.repeat(""))))
+    monkeypatch.setattr(judge, "built", sabotaged(targets.built, itertools.chain([FAULTS[why]], itertools.repeat(""))))
     monkeypatch.setattr(judge, "_HANG_SECONDS", 2.0)
     monkeypatch.setattr(measured, "_IDLE_CANDIDATES", 4)
     fast = satura.compile(lambda x, y: x @ y, X, Y, budget=60)
@@ -56,7 +55,7 @@ def test_a_candidate_that_fails_is_dropped_and_the_search_goes_on(monkeypatch, w
 
 @pytest.mark.parametrize("why", ["crashed", "gave a wrong answer"])
 def test_the_models_own_pick_is_replaced_if_it_fails(monkeypatch, why):
-    monkeypatch.setattr(finder, "compile_program", sabotaged(plan.compile_program, [FAULTS[why]]))
+    monkeypatch.setattr(finder, "built", sabotaged(targets.built, [FAULTS[why]]))
     monkeypatch.setattr(measured, "_IDLE_CANDIDATES", 4)
     fast = satura.compile(lambda x, y: x @ y, X, Y, budget=60)
     np.testing.assert_allclose(fast(X, Y), X @ Y, atol=1e-3)
@@ -64,8 +63,8 @@ def test_the_models_own_pick_is_replaced_if_it_fails(monkeypatch, why):
 
 
 def test_a_warning_tells_if_no_candidate_passes(monkeypatch):
-    for module, name in ((finder, "compile_program"), (judge, "built")):
-        monkeypatch.setattr(module, name, sabotaged(getattr(plan, name), itertools.repeat("return 0;")))
+    for module in (finder, judge):
+        monkeypatch.setattr(module, "built", sabotaged(targets.built, itertools.repeat("return 0;")))
     monkeypatch.setattr(measured, "_IDLE_CANDIDATES", 4)
     with pytest.warns(RuntimeWarning, match="passed its check"):
         satura.compile(lambda x, y: x @ y, X, Y, budget=60)

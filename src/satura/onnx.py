@@ -22,7 +22,7 @@ from satura.frontends.onnx.model import Declared, Source, read
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.options import Options
-from satura.runtime.executable import Executable
+from satura.runtime.binding import Runnable
 
 __all__ = ["Backend", "CompiledModel"]
 
@@ -50,7 +50,7 @@ class _Plan:
     arguments: tuple[saved.Argument, ...]
     results: Layout
     compiled: pipeline.CompiledGraph
-    executable: Executable
+    executable: Runnable
 
     def serves(self, signature: Signature, given: Sequence[Array]) -> bool:
         return signature == self.signature and all(given[at].tobytes() == x for at, (_, x) in self.decided.items())

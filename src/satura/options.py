@@ -1,6 +1,7 @@
 """The options of a compilation."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
@@ -8,12 +9,27 @@ from typing import Any
 
 from satura.errors import OptionError
 
+EMULATED = {"cuda:emulated": "h100", "metal:emulated": "m2"}  # each with the data file that describes it
+DESCRIBED = {
+    "cuda:h100": "h100",
+    "cuda:a100": "a100",
+    "cuda:rtx4090": "rtx4090",
+    "metal:m2": "m2",
+    "webgpu:baseline": "webgpu",
+}
+TARGETS = ("cpu", "cuda", "webgpu", "metal", *EMULATED, *DESCRIBED)
+
+
+def check_target(target: object) -> None:
+    if not isinstance(target, str) or not (target in TARGETS or re.fullmatch(r"cuda:(0|[1-9][0-9]{0,3})", target)):
+        raise OptionError(f"unknown device {target!r}; the devices are {', '.join(TARGETS)}, and cuda:N")
+
 
 @dataclass(frozen=True)
 class Options:
     """See docs/usage.md for what each one means."""
 
-    device: str = "cpu"
+    device: str | None = None  # where the inputs are
     budget: float = 10.0
     freeze: bool = False
     strict: bool = False
@@ -21,8 +37,8 @@ class Options:
     cluster: str | None = None
 
     def __post_init__(self) -> None:
-        if self.device != "cpu":
-            raise OptionError(f"device {self.device!r} is not available; the only device is 'cpu'")
+        if self.device is not None:
+            check_target(self.device)
         if isinstance(self.budget, bool) or not isinstance(self.budget, Real) or not 0 <= self.budget < math.inf:
             raise OptionError(f"budget must be a finite number of seconds, 0 or more, not {self.budget!r}")
         if isinstance(self.tolerance, bool) or not isinstance(self.tolerance, Real) or not 0 <= self.tolerance < 1:

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from satura.cost.device import host
 from satura.ir.nodes import Graph
 from satura.ir.verify import verify
 from satura.options import Options
 from satura.report import Summary, summarise
+from satura.rewrite.precision import without_float64
 from satura.rewrite.regions import partition
-from satura.runtime.executable import Array, Executable, bind
+from satura.runtime.binding import Runnable, bind
+from satura.runtime.executable import Array
+from satura.runtime.gpu.devices import describe
 from satura.runtime.plan import Plan, link
 from satura.search.finder import Finder
 from satura.search.outcome import Outcome
@@ -25,7 +27,7 @@ class CompiledGraph:
     plan: Plan
     summary: Summary
 
-    def bind(self, frozen: Mapping[int, Array]) -> Executable:
+    def bind(self, frozen: Mapping[int, Array]) -> Runnable:
         """Fold and pack the frozen inputs, given by position as dense arrays. Some may be read again in each call."""
         return bind(self.plan, frozen, self.summary.device.cores)
 
@@ -38,7 +40,9 @@ def compile_graph(
 ) -> CompiledGraph:
     """`examples` gives a dense array for every input. A tolerance is held on those, and admits nothing without them."""
     verify(graph)
-    device = host()
+    device = describe(options.device or "cpu")
+    if device.gpu and device.gpu.dialect != "cuda":
+        graph = without_float64(graph, device.target)
     regions, outputs = partition(graph)
     weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
     uses = Counter(region.body for region in regions if not region.fixed)
@@ -51,7 +55,9 @@ def compile_graph(
         finder.measure({problem: uses[problem.body] for problem in problems}, options.budget, options.cluster)
 
     def linked(outcomes: Mapping[Graph, Outcome]) -> Plan:
-        return link(graph.inputs, outputs, [(region, outcomes[region.body].binary) for region in regions])
+        return link(
+            graph.inputs, outputs, [(region, outcomes[region.body].binary) for region in regions], device.target
+        )
 
     def on_examples(outcomes: Mapping[Graph, Outcome]) -> list[Array]:
         arrays, plan = examples() if examples else (), linked(outcomes)

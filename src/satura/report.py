@@ -43,8 +43,11 @@ class Summary:
     def headlines(self) -> list[str]:
         device, caches = self.device, " / ".join(map(in_bytes, self.device.caches))
         regions = f"{_count(len(self.uses), 'region')}, {len(self.accounts)} distinct"
+        traits = f"{device.cores} cores, {device.lanes} lanes, {device.registers} registers, caches {caches}"
+        if gpu := device.gpu:
+            traits = f"{device.cores} multiprocessors, {in_bytes(gpu.group_shared)} shared by a group, in {gpu.dialect}"
         lines = [
-            f"{device.name}: {device.cores} cores, {device.lanes} lanes, {device.registers} registers, caches {caches}",
+            f"{device.name}: {traits}",
             f"{regions}; {_count(self.kernels, 'kernel')} in a call",
             f"arena {in_bytes(self.arena)}; predicted {in_seconds(self.predicted)}",
         ]
@@ -100,7 +103,7 @@ def facts(account: Account) -> list[tuple[str, str]]:
 def kernel_titles(account: Account) -> Iterator[str]:
     for at, kernel in enumerate(account.kernels):
         when = "once, when weights are bound" if kernel.once else f"predicted {in_seconds(kernel.predicted)}"
-        yield f"kernel {at} ({when})"
+        yield f"kernel {at} ({'; '.join(filter(None, (when, kernel.launch)))})"
 
 
 def _count(number: int, noun: str) -> str:

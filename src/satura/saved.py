@@ -14,7 +14,8 @@ from satura.ir.dtypes import DType
 from satura.ir.nodes import Shape
 from satura.report import Summary
 from satura.runtime import plan_file
-from satura.runtime.executable import Array, Executable
+from satura.runtime.binding import Runnable, host_memory
+from satura.runtime.executable import Array
 from satura.runtime.plan import Place
 
 Path = str | os.PathLike[str]
@@ -48,7 +49,7 @@ class Interface:
 
 def save(
     path: Path,
-    executable: Executable,
+    executable: Runnable,
     weights: Mapping[int, Array],
     arguments: Sequence[Argument],
     results: Any,
@@ -58,7 +59,7 @@ def save(
     plan, found = executable.plan, list[Result]()
     structure = _skeleton(results, found)
     plan = replace(plan, inputs=tuple(position for position in plan.inputs if position not in weights))
-    memory = executable.memory | {Place("input", position): array for position, array in weights.items()}
+    memory = host_memory(executable) | {Place("input", position): array for position, array in weights.items()}
     plan_file.write(path, plan, memory, Interface(tuple(arguments), tuple(found), structure, summary))
 
 
@@ -103,7 +104,7 @@ def load(path: Path) -> "LoadedProgram":
 class LoadedProgram:
     """It takes the arrays of the example inputs in order, without their nesting."""
 
-    def __init__(self, executable: Executable, interface: Interface) -> None:
+    def __init__(self, executable: Runnable, interface: Interface) -> None:
         self._executable, self.interface = executable, interface
 
     def __call__(self, *inputs: Any) -> Any:
@@ -122,7 +123,7 @@ class LoadedProgram:
         return str(self.interface.summary)
 
     def save(self, path: Path) -> None:
-        plan_file.write(path, self._executable.plan, self._executable.memory, self.interface)
+        plan_file.write(path, self._executable.plan, host_memory(self._executable), self.interface)
 
 
 def _view(outputs: Sequence[Array], result: Result) -> Array:

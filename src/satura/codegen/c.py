@@ -7,21 +7,22 @@ from math import prod
 from satura.codegen.blocks import emit_block
 from satura.codegen.expressions import Scope
 from satura.codegen.source import Function, Source
-from satura.codegen.writer import Span, Writer, c_index
+from satura.codegen.tiles import Span, counters, largest
+from satura.codegen.writer import Writer, c_index
 from satura.cost.prefetch import streams
 from satura.ir.dtypes import DType
-from satura.ir.index import Index, Var
-from satura.rewrite.values import Load, Lookup
+from satura.ir.index import Var
+from satura.rewrite.values import Load
 from satura.schedule.printing import Names, describe_block
-from satura.schedule.program import Block, For, Kernel, Program, Statement, blocks, nbytes
-from satura.schedule.terms import Buffer, Nest, extent
+from satura.schedule.program import Block, For, Kernel, Program, Statement, behind, blocks, nbytes
+from satura.schedule.terms import Buffer
 
 _ALIGNMENT = 64
 
 
 def generate(program: Program, arguments: int) -> Source:
     """The C for a program whose region has this many inputs and outputs."""
-    out, names = Writer(), Names(program)
+    out, names = Writer(), Names(program.kernels)
     out.line(f"#define LANES {program.lanes}")
     out.line('#include "vector.h"')
     top = [buffer for buffer in names.buffers if not buffer.is_local]
@@ -33,15 +34,6 @@ def generate(program: Program, arguments: int) -> Source:
         scratch = max(scratch, writer.scratch)
     buffers = tuple((nbytes(program, buffer), buffer.fixed) for buffer in top)
     return Source("\n".join(out.lines) + "\n", tuple(functions), buffers, scratch)
-
-
-def _counters(nest: Nest) -> list[tuple[Var, int, Var]]:
-    """For each axis that the innermost loop of a nest cuts: the tile size, and the loop's counter."""
-    level, depth = nest[-1], len(nest) - 1
-    counts = [
-        (axis, size, -(-extent(nest[:-1], axis) // size)) for axis, size in zip(level.band, level.sizes, strict=True)
-    ]
-    return [(axis, size, Var(f"{axis}_tile{depth}", 0, count - 1)) for axis, size, count in counts if count > 1]
 
 
 class _Kernel:
@@ -59,16 +51,16 @@ class _Kernel:
             args = self.declare(kernel, slots)
             out.line("int faults = 0;")
             spans: dict[Var, Span] = {}
-            counters = [(loop, *each) for loop in kernel.parallel for each in _counters(loop.nest)]
-            tasks = later = prod(counter.size for *_, counter in counters)
-            for loop, axis, size, counter in counters:
+            digits = [(loop, *each) for loop in kernel.parallel for each in counters(loop.nest)]
+            tasks = later = prod(counter.size for *_, counter in digits)
+            for loop, axis, size, counter in digits:
                 later //= counter.size
                 span = spans.get(axis) or Span.whole(axis)
                 out.line(f"const int64_t {counter} = task / {later} % {counter.size};")
                 if len(span.lengths) > 1:
                     out.line(f"if ({size} * {counter} >= {span.length}) return 0;")
-                spans[axis] = self.narrow(span, len(loop.nest) - 1, size, counter)
-            self.body(kernel.parallel[-1].body if kernel.parallel else kernel.body, spans)
+                spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
+            self.body(kernel.inside, spans)
             out.line("return faults;")
         return Function(name, args, tasks, kernel.once)
 
@@ -76,7 +68,7 @@ class _Kernel:
         """A pointer for each memory that the kernel touches. Buffers inside loops live in the thread's scratch."""
         types: dict[Buffer | int, DType] = {}
         for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
-            base = memory.base if isinstance(memory, Lookup) else memory
+            base = behind(memory)
             types |= {base.slot: base.stored} if isinstance(base, Load) else {base: base.dtype}
         args: list[int] = []
         for key, dtype in types.items():
@@ -89,31 +81,26 @@ class _Kernel:
             self.out.line(f"{dtype.value}_t *const {self.pointer(key)} = {where};")
         return tuple(args)
 
-    def narrow(self, span: Span, depth: int, size: int, counter: Var) -> Span:
-        """The tile of `span` that `counter` stands at."""
-        lengths = frozenset(piece for whole in span.lengths for piece in (min(size, whole), whole % size) if piece)
-        length = str(max(lengths))
-        if len(lengths) > 1:
-            length, left = f"{counter}_length", f"{span.length} - {size} * {counter}"
-            self.out.line(f"const int64_t {length} = {left} < {size} ? {left} : {size};")
-        return Span(span.shifted(depth, counter.index * size).offsets, length, lengths)
+    def least(self, name: str, left: str, size: int) -> None:
+        self.out.line(f"const int64_t {name} = {left} < {size} ? {left} : {size};")
 
     def body(self, body: Sequence[Statement], spans: dict[Var, Span]) -> None:
+        ahead = streams(body, self.program)
         for statement in body:
             if isinstance(statement, For):
                 self.loop(statement, dict(spans))
             else:
-                self.block(statement, spans, streams(body, self.program).get(statement, ()))
+                self.block(statement, spans, ahead.get(statement, ()))
 
     def loop(self, loop: For, spans: dict[Var, Span]) -> None:
         with ExitStack() as braces:
-            for axis, size, counter in _counters(loop.nest):
+            for axis, size, counter in counters(loop.nest):
                 span = spans.get(axis) or Span.whole(axis)
                 head = f"for (int64_t {counter} = 0; {size} * {counter} < {span.length}; {counter}++)"
                 braces.enter_context(self.out.braces(head))
-                spans[axis] = self.narrow(span, len(loop.nest) - 1, size, counter)
+                spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
             if loop.needed:
-                tests = " && ".join(f"{_largest(index, spans)} >= 0" for index in loop.needed)
+                tests = " && ".join(f"{largest(index, spans, c_index)} >= 0" for index in loop.needed)
                 braces.enter_context(self.out.braces(f"if ({tests})"))
             self.body(loop.body, spans)
 
@@ -124,11 +111,3 @@ class _Kernel:
             emit_block(
                 Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block, ahead
             )
-
-
-def _largest(index: Index, spans: dict[Var, Span]) -> str:
-    """The largest value of an affine index within the current tile."""
-    tiles = {axis: spans.get(axis) or Span.whole(axis) for axis in sorted(index.vars, key=repr)}
-    corner = c_index(index.substitute({axis: span.start() for axis, span in tiles.items()}))
-    rising = [f"{step} * ({span.length} - 1)" for axis, span in tiles.items() if (step := index.stride(axis) or 0) > 0]
-    return " + ".join([corner, *rising])

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field, replace
 
 from satura.codegen import access
 from satura.codegen.access import Access
-from satura.codegen.writer import Span, Writer, c_index, c_number
+from satura.codegen.source import FAULTS
+from satura.codegen.tiles import Span, turn_number
+from satura.codegen.writer import Writer, c_index, c_number
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.interned import postorder
 from satura.rewrite.values import CASTS, Apply, Literal, Load, Lookup, Position, Test, Value
 from satura.schedule.program import Memory, Program, Tiling, place
-from satura.schedule.terms import SHARE, Buffer, Level
+from satura.schedule.terms import SHARE, Buffer
 
 # Where in its register tile a vector lies: the row, the first lane, and how many lanes are in use.
 Point = tuple[int, int, int]
-
-_FAULTS = {"below": 1, "nonzero": 2}
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Scope:
                 address, length = place(memory, self.program.layouts[memory], self.program.lanes)
                 address, lane = self.locate(address, point, len(nest))
                 if memory.role == SHARE:
-                    address += self._turn(nest[0]) * length
+                    address += turn_number(nest[0], self.spans) * length
                 return Access(self.pointer(memory), memory.dtype, address, lane)
             case Load(slot, address, size, stored):
                 bound = None if address.lo >= 0 and address.hi < size else size
@@ -99,14 +99,6 @@ class Scope:
             case Lookup(base, offset):
                 varies = self.tiling.lanes in offset.axes
                 return replace(self.access(base, point), offset=self.value(offset, point), offset_varies=varies)
-
-    def _turn(self, level: Level) -> Index:
-        """The number of the current turn of the outermost loop."""
-        turn = const(0)
-        for axis, size in zip(level.band, level.sizes, strict=True):
-            if size < axis.size:
-                turn = turn * -(-axis.size // size) + self.spans[axis].offsets[0][1] // size
-        return turn
 
     def _emit(self, value: Value, point: Point) -> str:
         out, suffix = self.out, value.dtype.value
@@ -126,7 +118,7 @@ class Scope:
                 return out.let(DType.bool, f"lt_{dtype.value}(splat_{dtype.value}(-1), {numbers})")
             case Apply(fn, operands):
                 names = [self.value(x, point) for x in operands]
-                if fn in _FAULTS:
+                if fn in FAULTS:
                     return self._checked(value, names, point)
                 source = operands[-1].dtype.value
                 function = f"cast_{source}_{fn}" if fn in CASTS else f"{fn}_{source}"
@@ -140,7 +132,7 @@ class Scope:
         test = f"lt_{suffix}({x}, {zero}) | le_{suffix}({names[-1]}, {x})" if below else f"eq_{suffix}({x}, {zero})"
         bad = self.out.let(DType.bool, test)
         mask = self.active(point)
-        self.out.line(f"if (any_bool({f'{bad} & {mask}' if mask else bad})) faults |= {_FAULTS[check.fn]};")
+        self.out.line(f"if (any_bool({f'{bad} & {mask}' if mask else bad})) faults |= {FAULTS[check.fn]};")
         return self.out.let(check.dtype, f"select_{suffix}({bad}, splat_{suffix}({int(not below)}), {x})")
 
     def _transposed(self, memory: Memory, point: Point) -> str | None:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+FAULTS = {"below": 1, "nonzero": 2}  # the bit that each check raises
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -1,15 +1,12 @@
-"""C text: indented lines, fresh names, index arithmetic, and where the enclosing loops stand."""
-
-from __future__ import annotations
+"""C text: indented lines, fresh names, index arithmetic and numbers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from itertools import count
 from math import isinf, isnan
 
 from satura.ir.dtypes import DType
-from satura.ir.index import Atom, Index, Quotient, Remainder, Var, const
+from satura.ir.index import Atom, Index, Quotient, Var
 from satura.ir.nodes import Constant
 
 
@@ -40,44 +37,25 @@ class Writer:
         self.line("}")
 
 
-@dataclass(frozen=True)
-class Span:
-    """The current tile of one axis."""
-
-    offsets: tuple[tuple[int, Index], ...]  # What each enclosing loop adds to the position, with the loop's depth.
-    length: str  # in C
-    lengths: frozenset[int]  # all that it can be
-
-    @staticmethod
-    def whole(axis: Var) -> Span:
-        return Span((), str(axis.size), frozenset([axis.size]))
-
-    def start(self, depth: int = 0) -> Index:
-        """Where the tile starts, counted from the start of the tile `depth` loops deep."""
-        return sum((offset for level, offset in self.offsets if level >= depth), const(0))
-
-    def shifted(self, depth: int, offset: Index) -> Span:
-        return replace(self, offsets=(*self.offsets, (depth, offset)))
-
-
-def c_index(index: Index) -> str:
-    parts = [_atom(atom) if factor == 1 else f"{factor} * {_atom(atom)}" for atom, factor in index.terms]
+def c_index(index: Index, unsigned: bool = True) -> str:
+    """With `unsigned`, 64-bit divisions are spelled so that the compiler knows their dividends not to be negative."""
+    atoms = [(_atom(atom, unsigned), factor) for atom, factor in index.terms]
+    parts = [atom if factor == 1 else f"{factor} * {atom}" for atom, factor in atoms]
     if index.offset or not parts:
         parts.append(str(index.offset))
     return " + ".join(parts).replace("+ -", "- ")
 
 
-def _atom(atom: Atom) -> str:
+def _atom(atom: Atom, unsigned: bool) -> str:
     if isinstance(atom, Var):
         return atom.name
     # C rounds towards zero, so the dividend is first moved to where that is the same as rounding down.
     shift = max(0, -(atom.x.lo // atom.by))
-    dividend = f"(uint64_t)({c_index(atom.x + shift * atom.by)})"
-    match atom:
-        case Quotient(_, by):
-            return f"((int64_t)({dividend} / {by}){f' - {shift}' if shift else ''})"
-        case Remainder(_, by):
-            return f"(int64_t)({dividend} % {by})"
+    dividend = c_index(atom.x + shift * atom.by, unsigned)
+    dividend = dividend if dividend.isidentifier() else f"({dividend})"
+    sign = "/" if isinstance(atom, Quotient) else "%"
+    result = f"(int64_t)((uint64_t){dividend} {sign} {atom.by})" if unsigned else f"({dividend} {sign} {atom.by})"
+    return f"({result} - {shift})" if shift and sign == "/" else result
 
 
 def c_number(number: Constant) -> str:

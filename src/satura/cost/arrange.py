@@ -7,7 +7,7 @@ from satura.cost.arithmetic import instructions
 from satura.cost.device import Device
 from satura.cost.registers import tilings
 from satura.ir.index import Var
-from satura.rewrite.values import Band, Value, is_contraction, volume
+from satura.rewrite.values import Band, Value, volume
 from satura.schedule.program import Block, Kernel, Layout, Program, Tiling, blocks
 from satura.schedule.terms import Buffer, cuts, extent
 
@@ -27,9 +27,9 @@ def arrange(
     cycles: dict[Block, float] = {}
     layouts: dict[Buffer, Layout] = {}
     every = blocks(statement for kernel in kernels for statement in kernel.body)
-    for block in sorted(dict.fromkeys(every), key=_precedence):
+    for block in sorted(dict.fromkeys(every), key=precedence):
         pinned, skip = pins.get(pin_key(block), (None, 0))
-        band = _contracted(block)
+        band = block.contracted
         inner = tuple(layouts[x].order[-1] if x in layouts else None for x in block.memories)
         options = tilings(block, inner, lanes.get(band) if band else pinned, device)
         cycles[block], tiling = options[min(skip, len(options) - 1)]
@@ -44,14 +44,9 @@ def arrange(
 
 
 @lru_cache(maxsize=1 << 12)
-def _contracted(block: Block) -> Band | None:
-    return next((fold.band for fold in block.folds if is_contraction(fold)), None)
-
-
-@lru_cache(maxsize=1 << 12)
-def _precedence(block: Block) -> tuple[bool, float]:
+def precedence(block: Block) -> tuple[bool, float]:
     work = volume({*block.axes, *block.fold_axes}) * (len(block.memories) + sum(map(instructions, block.values)))
-    return _contracted(block) is None, -work
+    return block.contracted is None, -work
 
 
 def _layout(buffer: Buffer, block: Block, tiling: Tiling, device: Device) -> Layout:

@@ -9,12 +9,13 @@ import numpy as np
 from satura.cost.device import Device, Rates
 from satura.cost.traffic import Flow, missed, traffic
 from satura.ir.index import Index
-from satura.rewrite.values import Apply, Load, Lookup, Part, Prefix, volume
-from satura.schedule.program import Block, For, Kernel, Program, Statement, blocks, is_prefetched, nbytes
+from satura.rewrite.values import Apply, Load, Part, Prefix, volume
+from satura.schedule.program import Block, For, Kernel, Program, Statement, behind, blocks, is_prefetched, nbytes
 from satura.schedule.terms import Buffer, Nest, extent, turns
 
 _WRITE_BACK = 1.5  # A line that is written comes in and goes back.
 _ROOMY_BYTES = 32 << 20
+ONCE = 1e-4  # What runs once costs nothing in a call. A little is charged, so that it is not slow for no reason.
 
 
 def predict(program: Program, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
@@ -22,45 +23,48 @@ def predict(program: Program, cycles: dict[Block, float], device: Device, weight
     memories = {memory for block in program.tilings for memory in block.memories}
     arguments = {x.slot: x.size * x.stored.itemsize for x in memories if isinstance(x, Load)}
     buffers = {buffer: nbytes(program, buffer) for buffer in program.layouts}
-    # Time is not all: a program may not take much more memory than its own arguments do.
-    if max(buffers.values(), default=0) > max(_ROOMY_BYTES, 4 * max(arguments.values(), default=0)):
+    if is_greedy(buffers.values(), arguments.values()):
         return [inf]
     ordinary = sum(arguments.values()) + sum(size for x, size in buffers.items() if not x.nest and not x.fixed)
     cold = (missed(ordinary, device.caches[2]), missed(max(ordinary, weights), device.caches[2]))
     seconds = []
     for kernel in program.kernels:
-        shares = dict(_active(kernel.body, 1.0))
+        shares = dict(active(kernel.body, 1.0))
         flows = traffic(kernel, program, device, cold)
         total = sum(
             shares[block] * _overlapped(block, cycles[block], own, program, device.rates) for block, own in flows
         )
-        # What runs once costs nothing in a call. A little is charged, so that it is not slow for no reason.
-        seconds.append(_elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (1e-4 if kernel.once else 1))
+        seconds.append(_elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (ONCE if kernel.once else 1))
     kernels = sum(not kernel.once for kernel in program.kernels)
     return [each * (1 + device.rates.hand_over * (kernels - 1)) for each in seconds]
+
+
+def is_greedy(buffers: Iterable[int], arguments: Iterable[int]) -> bool:
+    """Time is not all: a program may not take much more memory than its own arguments do."""
+    return max(buffers, default=0) > max(_ROOMY_BYTES, 4 * max(arguments, default=0))
 
 
 def operations(kernel: Kernel) -> float:
     """The scalar functions that a kernel evaluates. A multiply and an add count as two."""
     total = 0.0
-    for block, share in _active(kernel.body, 1.0):
+    for block, share in active(kernel.body, 1.0):
         for value in block.values:
             if isinstance(value, Apply | Part | Prefix):
                 total += share * volume(value.axes.union(getattr(value, "band", ())))
     return total
 
 
-def far_bytes(kernel: Kernel, program: Program) -> float:
-    """The least that a kernel can move: each element that it touches outside its own tiles, once."""
-    sizes: dict[object, int] = {}
+def far_bytes(kernel: Kernel) -> dict[Buffer | int, int]:
+    """The least that a kernel can move of each tensor outside its own tiles: each element that it touches, once."""
+    sizes: dict[Buffer | int, int] = {}
     for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
-        if not isinstance(memory, Buffer):
-            load = memory.base if isinstance(memory, Lookup) else memory
-            touched = min(load.size, volume(memory.axes)) * load.stored.itemsize
-            sizes[load.slot] = min(sizes.get(load.slot, 0) + touched, load.size * load.stored.itemsize)
-        elif not memory.is_local:
-            sizes[memory] = nbytes(program, memory)
-    return sum(sizes.values())
+        base = behind(memory)
+        if isinstance(base, Load):
+            touched = min(base.size, volume(memory.axes)) * base.stored.itemsize
+            sizes[base.slot] = min(sizes.get(base.slot, 0) + touched, base.size * base.stored.itemsize)
+        elif not base.is_local:
+            sizes[base] = turns(base.nest) * volume(base.axes) * base.dtype.itemsize
+    return sizes
 
 
 def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program, rates: Rates) -> float:
@@ -86,12 +90,12 @@ def _elapsed(kernel: Kernel, cycles: float, device: Device) -> float:
     return (cycles + tasks * device.rates.per_task) * (busiest + 0.04 * largest) + device.rates.per_barrier
 
 
-def _active(body: Iterable[Statement], share: float) -> Iterable[tuple[Block, float]]:
+def active(body: Iterable[Statement], share: float) -> Iterable[tuple[Block, float]]:
     """Each block, with the share of its turns that no mask skips."""
     for statement in body:
         if isinstance(statement, For):
             kept = _kept(statement.nest, statement.needed) if statement.needed else 1.0
-            yield from _active(statement.body, min(share, kept))
+            yield from active(statement.body, min(share, kept))
         else:
             yield statement, share
 

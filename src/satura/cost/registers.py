@@ -9,7 +9,7 @@ from satura.cost.arithmetic import instructions
 from satura.cost.device import Device
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
-from satura.rewrite.values import Apply, Load, Lookup, Part, Prefix, Value, volume, walk
+from satura.rewrite.values import Apply, Load, Lookup, Part, Prefix, Value, volume
 from satura.schedule.program import Block, Memory, Tiling
 from satura.schedule.terms import cuts, extent, pieces, turns
 
@@ -63,7 +63,7 @@ def tilings(
     for lanes in [wanted] if wanted in choices else choices:
         for rows in _row_axes(block, lanes, known):
             shape = _shape(block, lanes, rows, known, device)
-            untiled = volume(axis for axis in block.axes if axis not in (lanes, rows) and not _is_scanned(block, axis))
+            untiled = volume(axis for axis in block.axes if axis not in (lanes, rows) and axis not in block.scanned)
             repeats = untiled * _repeats(block)
             order = _order(block, lanes, rows)
             for cycles, height, vectors in _tiles(shape, device):
@@ -84,10 +84,6 @@ def stride(memory: Memory, axis: Var | None, known: dict[Memory, Var]) -> int | 
     return 1 if known.get(memory, axis) is axis else None
 
 
-def _is_scanned(block: Block, axis: Var) -> bool:
-    return isinstance(block.expression, Prefix) and axis in block.expression.band
-
-
 def _repeats(block: Block) -> int:
     """How often loops that the block does not depend on make it do the same again."""
     others = {axis for level in block.nest for axis in level.band}.difference(block.axes, block.fold_axes)
@@ -106,30 +102,19 @@ def _lane_axes(block: Block) -> list[Var | None]:
     if isinstance(block.target, Lookup):
         return [None]  # Lanes of an update could collide.
     shared = [axis for axis in block.fold_axes if all(axis in fold.band for fold in block.folds)]
-    axes = [axis for axis in (*reversed(block.axes), *shared) if not _is_scanned(block, axis)]
+    axes = [axis for axis in (*reversed(block.axes), *shared) if axis not in block.scanned]
     return [axis for axis in axes if extent(block.nest, axis) > 1] or [None]
 
 
-@lru_cache(maxsize=1 << 12)
-def _phases(block: Block) -> tuple[dict[tuple[Var, ...], list[Value]], list[Value]]:
-    """The values computed at each step of each folded band, and those computed once for a result."""
-    steps: dict[tuple[Var, ...], list[Value]] = {}
-    for fold in block.folds:
-        varying = [x for x in walk([fold.x]) if not x.axes.isdisjoint(fold.band)]
-        steps[fold.band] = list(dict.fromkeys([*steps.get(fold.band, ()), *varying, fold]))
-    stepped = {value for values in steps.values() for value in values}
-    return steps, [*(value for value in block.values if value not in stepped), block.target]
-
-
 def _stepped_reads(block: Block) -> list[Memory]:
-    return [x for values in _phases(block)[0].values() for x in values if isinstance(x, Memory)]
+    return [x for values in block.phases[0].values() for x in values if isinstance(x, Memory)]
 
 
 def _row_axes(block: Block, lanes: Var | None, known: dict[Memory, Var]) -> list[Var | None]:
     """The axes worth unrolling: those that share a fold's loads, or that let a strided load be transposed."""
     if isinstance(block.target, Lookup):
         return [None]
-    axes = [x for x in block.axes if x is not lanes and extent(block.nest, x) > 1 and not _is_scanned(block, x)]
+    axes = [x for x in block.axes if x is not lanes and extent(block.nest, x) > 1 and x not in block.scanned]
     if block.folds:
         return [axis for axis in axes if any(axis not in x.axes for x in _stepped_reads(block))] or [None]
     return [None, *(x for x in axes if any(_transposes(memory, lanes, x, known) for memory in block.memories[:-1]))]
@@ -159,7 +144,7 @@ def _shape(block: Block, lanes: Var | None, rows: Var | None, known: dict[Memory
                 loads[kind] += device.lanes * 2
         return _Work((ops[0], ops[1], ops[2], ops[3]), (loads[0], loads[1], loads[2], loads[3]))
 
-    steps, edge = _phases(block)
+    steps, edge = block.phases
     wide = 2 if any(fold.dtype.itemsize == 8 for fold in block.folds) else 1
     busy = any(sum(isinstance(x, Apply) for x in values) > len(block.folds) for values in steps.values())
     return _Shape(
@@ -223,7 +208,7 @@ def _tiles(shape: _Shape, device: Device) -> list[tuple[float, int, int]]:
 
 def _order(block: Block, lanes: Var | None, rows: Var | None) -> tuple[Var, ...]:
     """A strip of the vector operand serves all rows before the next is touched. Otherwise lanes run innermost."""
-    axes = [axis for axis in block.axes if not _is_scanned(block, axis)]
+    axes = [axis for axis in block.axes if axis not in block.scanned]
     strips = [x for x in _stepped_reads(block) if lanes in x.axes and lanes in block.axes]
     if not block.folds and rows:
         return tuple(sorted(axes, key=lambda axis: (axis is rows, axis is lanes)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from satura.cost.device import Device
 from satura.ir.index import Index, Var
 from satura.rewrite.values import Load, Lookup
-from satura.schedule.program import Block, Kernel, Layout, Memory, Program, Tiling, blocks, place
+from satura.schedule.program import Block, Kernel, Layout, Memory, Program, Tiling, behind, blocks, place, storage
 from satura.schedule.terms import Buffer, Nest, extent, shared_depth
 
 _LINE = 64
@@ -62,7 +62,7 @@ def traffic(
             if depth >= 0:
                 held = working[block.nest[:depth]]
                 for memory, footprints in zip(block.memories, walk.footprints, strict=True):
-                    held[_key(memory)] = max(held.get(_key(memory), 0), footprints[step].size)
+                    held[storage(memory)] = max(held.get(storage(memory), 0), footprints[step].size)
     totals = {nest: sum(held.values()) for nest, held in working.items()}
     touched: dict[object, Nest] = {}
     for block, walk in walks:
@@ -73,8 +73,8 @@ def traffic(
         misses = [[missed(size, capacity) for size in sets] for capacity in device.caches]
         flows = []
         for memory, footprints in zip(block.memories, walk.footprints, strict=True):
-            earlier = touched.get(_key(memory))
-            touched[_key(memory)] = block.nest
+            earlier = touched.get(storage(memory))
+            touched[storage(memory)] = block.nest
             moved = [_reloaded(walk, footprints, *each) for each in zip(misses, device.caches, strict=True)]
             if earlier is None:
                 moved[-1] -= (1 - cold[memory.fixed]) * footprints[-1].size
@@ -92,10 +92,6 @@ def _reloaded(walk: _Walk, footprints: list[_Footprint], misses: list[float], ca
         miss = max(usual, missed(before.pressure, capacity)) if before.pressure > before.size else usual
         amount *= miss * trips + (1 - miss) * after.size / before.size
     return amount
-
-
-def _key(memory: Memory) -> object:
-    return memory if isinstance(memory, Buffer) else (memory.base if isinstance(memory, Lookup) else memory).slot
 
 
 @lru_cache(maxsize=1 << 13)
@@ -131,9 +127,8 @@ def _walk(block: Block, tiling: Tiling, layouts: tuple[Layout | None, ...], lane
 
 
 def _itemsize(memory: Memory) -> int:
-    if isinstance(memory, Buffer):
-        return memory.dtype.itemsize
-    return (memory.base if isinstance(memory, Lookup) else memory).stored.itemsize
+    base = behind(memory)
+    return (base.stored if isinstance(base, Load) else base.dtype).itemsize
 
 
 @lru_cache(maxsize=1 << 13)

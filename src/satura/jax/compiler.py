@@ -28,7 +28,7 @@ _BOOKKEEPING = {"satura_component", "device_put", "sharding_constraint", "reshar
 
 
 def require_cpu(options: Options) -> None:
-    if options.device != "cpu":
+    if options.device not in (None, "cpu"):
         raise OptionError(f"inside JAX the device must be 'cpu', not {options.device!r}")
 
 

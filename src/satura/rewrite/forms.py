@@ -22,7 +22,7 @@ from satura.rewrite.values import (
 )
 
 _CONSTRUCTORS = ("Map0", "Map1", "Map2", "Map3", "Update", "Reduction", "Prefix", "Running", "Final", "Horner")
-_OF_FACTORS = ("recentre", "reciprocal")  # These rules rewrite a factor, and the others a whole term.
+_OF_FACTORS = ("recentre", "reciprocal", "round-early")  # These rules rewrite a factor, and the others a whole term.
 
 
 @dataclass(frozen=True)

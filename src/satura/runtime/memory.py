@@ -36,6 +36,12 @@ def aligned(nbytes: int) -> NDArray[np.uint8]:
     return block[-block.ctypes.data % alignment :][:nbytes]
 
 
+def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    copy = aligned(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 class OutputPool:
     """Arrays of one shape and dtype. Fresh pages can cost more than the kernel that fills them, so it recycles.
 

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from satura.codegen.c import generate
 from satura.codegen.source import Launch, Source
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Input, Node, Shape
+from satura.ir.nodes import Graph, Input, Node, Shape
 from satura.rewrite.regions import Region
-from satura.runtime.toolchain import build
-from satura.schedule.memory import Life, overwritable, pack
-from satura.schedule.program import Program
+from satura.schedule.memory import Life, pack
 
 
 class Place(NamedTuple):
@@ -60,20 +57,9 @@ class Binary:
     overwritable: tuple[tuple[int, int], ...]
 
 
-def write_program(program: Program, arguments: int) -> Binary:
-    """A binary that has its source, and no code yet."""
-    return Binary(generate(program, arguments), b"", tuple(overwritable(program)))
-
-
-def built(binary: Binary, timeout: float | None = None) -> Binary:
-    return replace(binary, code=build(binary.source.text, timeout=timeout).read_bytes())
-
-
-def compile_program(program: Program, arguments: int) -> Binary:
-    return built(write_program(program, arguments))
-
-
-def link(inputs: Sequence[Input], outputs: Sequence[Node], steps: Sequence[tuple[Region, Binary]]) -> Plan:
+def link(
+    inputs: Sequence[Input], outputs: Sequence[Node], steps: Sequence[tuple[Region, Binary]], target: str = "cpu"
+) -> Plan:
     """The plan that runs each region in turn."""
     places: dict[object, Place] = {x: Place("input", x.position) for x in inputs}
     places |= {x: Place("output", position) for position, x in enumerate(outputs)}
@@ -118,4 +104,10 @@ def link(inputs: Sequence[Input], outputs: Sequence[Node], steps: Sequence[tuple
         tuple(constants),
         arena,
         max((binary.source.scratch for _, binary in steps), default=0),
+        target,
     )
+
+
+def link_alone(body: Graph, binary: Binary, target: str = "cpu") -> Plan:
+    """The plan of a single region."""
+    return link(body.inputs, body.outputs, [(Region(body, body.inputs, body.outputs, fixed=False), binary)], target)

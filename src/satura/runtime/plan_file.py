@@ -13,16 +13,19 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from satura.cost.device import host, instruction_set
+from satura.cost.device import Device, instruction_set
 from satura.errors import FileFormatError, ToolchainError
+from satura.runtime.binding import Runnable, build_for
 from satura.runtime.executable import Array, Executable
+from satura.runtime.gpu.devices import describe, is_emulated
+from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.launch import build_driver
-from satura.runtime.memory import aligned
+from satura.runtime.memory import aligned_copy
 from satura.runtime.plan import Library, Place, Plan
-from satura.runtime.toolchain import build
 
 FORMAT = "satura-plan"
-VERSION = 1
+VERSION = 2
+_READABLE = ("1", "2")  # Version 1 lacks only what has a default: the fields for GPUs.
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,16 @@ class _Header:
 def write(path: str | os.PathLike[str], plan: Plan, memory: Mapping[Place, Array], interface: Any) -> None:
     """Replace the file at `path` whole, or leave it as it was. `interface` is any JSON that a reader needs."""
     blobs = {f"library.{number}": library.code for number, library in enumerate(plan.libraries)}
-    blobs |= {"driver.parallel": build_driver(openmp=True) or b"", "driver.serial": build_driver(openmp=False) or b""}
+    if plan.target == "cpu":
+        blobs |= {
+            "driver.parallel": build_driver(openmp=True) or b"",
+            "driver.serial": build_driver(openmp=False) or b"",
+        }
+    device = describe(plan.target)
     tensors = {name: np.frombuffer(code, np.uint8) for name, code in blobs.items()}
     tensors |= {_name(place): array.reshape(-1).view(np.uint8) for place, array in memory.items()}
     bare = replace(plan, libraries=tuple(Library(library.source, b"") for library in plan.libraries))
-    header = msgspec.json.encode(_Header(host().name, instruction_set(), bare, tuple(memory), interface)).decode()
+    header = msgspec.json.encode(_Header(device.name, _features(device), bare, tuple(memory), interface)).decode()
     metadata = {"format": FORMAT, "version": str(VERSION), "header": header, "checksum": _checksum(header, tensors)}
     target = Path(path)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".satura-") as work:
@@ -52,23 +60,29 @@ def write(path: str | os.PathLike[str], plan: Plan, memory: Mapping[Place, Array
         Path(work, "plan").replace(target)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Executable, Any]:
+def read(path: str | os.PathLike[str]) -> tuple[Runnable, Any]:
     """The executable in a plan file, and the interface that was written with it."""
     header, tensors = _parse(Path(path))
-    plan = header.plan
-    drivers: tuple[bytes, ...] = ()
-    if missing := [feature for feature in header.instruction_set if feature not in instruction_set()]:
+    plan, device = header.plan, describe(header.plan.target)
+    if missing := [feature for feature in header.instruction_set if feature not in _features(device)]:
         try:
-            codes = [build(library.source).read_bytes() for library in plan.libraries]
+            codes = [build_for(device, library.source) for library in plan.libraries]
         except ToolchainError as error:
             cause = f"{path} was built for {header.processor}, and this machine lacks {', '.join(missing)}"
             raise FileFormatError(f"{cause}. It cannot be built again here: {error}") from error
     else:
         codes = [tensors[f"library.{number}"].tobytes() for number in range(len(plan.libraries))]
-        drivers = (tensors["driver.parallel"].tobytes(), tensors["driver.serial"].tobytes())
     libraries = tuple(Library(library.source, code) for library, code in zip(plan.libraries, codes, strict=True))
-    memory = {place: tensors[_name(place)] for place in header.places}
-    return Executable(replace(plan, libraries=libraries), memory, host().cores, drivers), header.interface
+    plan, memory = replace(plan, libraries=libraries), {place: tensors[_name(place)] for place in header.places}
+    if device.gpu:
+        return GpuExecutable(plan, memory), header.interface
+    drivers = () if missing else (tensors["driver.parallel"].tobytes(), tensors["driver.serial"].tobytes())
+    return Executable(plan, memory, device.cores, drivers), header.interface
+
+
+def _features(device: Device) -> tuple[str, ...]:
+    """What code that is built for a device may rely on."""
+    return (device.gpu.architecture,) if device.gpu and not is_emulated(device.target) else instruction_set()
 
 
 def _parse(path: Path) -> tuple[_Header, dict[str, Array]]:
@@ -78,10 +92,10 @@ def _parse(path: Path) -> tuple[_Header, dict[str, Array]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise FileFormatError(f"{path} is a safetensors file, but not a Satura plan")
-            if metadata.get("version") != str(VERSION):
+            if metadata.get("version") not in _READABLE:
                 found = metadata.get("version")
                 raise FileFormatError(f"{path} has format version {found}, and this Satura reads {VERSION}; upgrade it")
-            tensors = {name: _aligned(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: aligned_copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         if metadata.get("checksum") != _checksum(metadata.get("header", ""), tensors):
             raise FileFormatError(f"{path} is damaged: its checksum does not match")
         return msgspec.json.decode(metadata["header"], type=_Header), tensors
@@ -91,12 +105,6 @@ def _parse(path: Path) -> tuple[_Header, dict[str, Array]]:
 
 def _name(place: Place) -> str:
     return f"{place.kind}.{place.at}"
-
-
-def _aligned(array: Array) -> Array:
-    copy = aligned(array.nbytes)
-    copy[:] = array.reshape(-1).view(np.uint8)
-    return copy
 
 
 def _checksum(header: str, tensors: Mapping[str, Array]) -> str:

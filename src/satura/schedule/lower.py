@@ -23,6 +23,7 @@ from satura.schedule.masks import needed
 from satura.schedule.program import Block, For, Kernel, Memory, Statement
 from satura.schedule.terms import (
     SHARE,
+    SHARES,
     Buffer,
     Compute,
     FinalLoop,
@@ -33,6 +34,7 @@ from satura.schedule.terms import (
     Nest,
     Term,
     Tile,
+    turn_axis,
     turns,
 )
 
@@ -50,9 +52,9 @@ class _Job:
     decay: Buffer | None = None  # What is in `target` is multiplied by this first.
 
 
-def lower(term: Term) -> tuple[Kernel, ...]:
-    """The kernels of a term, in an order that can run."""
-    lowering = _Lowering(term)
+def lower(term: Term, many_threads: bool = False) -> tuple[Kernel, ...]:
+    """The kernels of a term, in an order that can run. With `many_threads`, the shares of a fold meet in a block."""
+    lowering = _Lowering(term, many_threads)
     jobs = [_Job(tile, root.target, root) for root, tile in term.roots if isinstance(root, Write | Update)]
     # An update changes what the write before it has filled.
     groups = [[job for job in jobs if isinstance(job.value, kind)] for kind in (Write, Update)]
@@ -61,8 +63,8 @@ def lower(term: Term) -> tuple[Kernel, ...]:
 
 
 class _Lowering:
-    def __init__(self, term: Term) -> None:
-        self.stores = term.stores
+    def __init__(self, term: Term, many_threads: bool) -> None:
+        self.stores, self.many_threads = term.stores, many_threads
         self.reached: dict[tuple[Buffer, int], list[Buffer]] = {}
 
     def needs(self, tile: Tile, depth: int) -> list[Buffer]:
@@ -132,13 +134,15 @@ class _Lowering:
     def split(self, group: Sequence[_Job]) -> list[list[Statement]]:
         """Fold loops at the top as two kernels: the turns run at once, and then their shares are folded in order."""
         level = _level(group[0].tile)
-        apart, together = [], []
+        apart, together, at_once = [], [], []
         for job in group:
             assert isinstance(job.tile, FoldLoop)
-            share = Buffer((level,), job.value, SHARE)
+            share, shares = (Buffer((level,), job.value, role) for role in (SHARE, SHARES))
             apart.append(_Job(Loop(level, job.tile.body), share, job.value))
             together.append(_Job(FoldLoop(level, job.tile.fn, Compute(share)), job.target, share))
-        return [self.loop((), apart), self.loop((), together)]
+            at_once.append(_Job(Compute(Part(job.tile.fn, (turn_axis(share.nest),), shares)), job.target, share))
+        after = [self.compute((), job) for job in at_once] if self.many_threads else [self.loop((), together)]
+        return [self.loop((), apart), *after]
 
     def loop(self, nest: Nest, group: Sequence[_Job]) -> list[Statement]:
         before: list[Statement] = []

@@ -54,7 +54,7 @@ class _Assuming:
                 return (x == y) == (value.fn == "eq")
             case "bool", x if x is not None:
                 return bool(x)
-            case "f32" | "f64", x if x in (0, 1, -inf):
+            case "f16" | "bf16" | "f32" | "f64", x if x in (0, 1, -inf):
                 return float(x)
             case "add", _, _ if -inf in masked:
                 return -inf

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from satura.rewrite.values import Load, Lookup
-from satura.schedule.program import Program, blocks
+from satura.rewrite.values import Load
+from satura.schedule.program import Program, blocks, storage
 
 _ALIGNMENT = 256  # What WebGPU asks of a binding. A CPU needs a cache line.
 
@@ -60,11 +60,6 @@ def overwritable(program: Program) -> list[tuple[int, int]]:
                     target.size,
                     target.stored.itemsize,
                 )
-                if same and all((other, x) == (block, read) for other, x in touches if _slot(x) == read.slot):
+                if same and all((other, x) == (block, read) for other, x in touches if storage(x) == read.slot):
                     pairs.append((target.slot, read.slot))
     return pairs
-
-
-def _slot(memory: object) -> int | None:
-    base = memory.base if isinstance(memory, Lookup) else memory
-    return base.slot if isinstance(base, Load) else None

@@ -4,33 +4,27 @@ from collections.abc import Iterable, Iterator
 
 from satura.ir.index import Var
 from satura.rewrite.values import Load, Running, Value, show
-from satura.schedule.program import Block, For, Kernel, Program, Statement, blocks
+from satura.schedule.gpu.deals import WARP_BITS
+from satura.schedule.gpu.program import GpuProgram
+from satura.schedule.program import Block, For, Kernel, Program, Statement, blocks, storage
 from satura.schedule.terms import Buffer, extent
 
 
 class Names:
     """A name for each buffer of a program, in the order in which they are filled."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, kernels: Iterable[Kernel]) -> None:
         self.buffers: dict[Buffer, str] = {}
-        for block in blocks(statement for kernel in program.kernels for statement in kernel.body):
+        for block in blocks(statement for kernel in kernels for statement in kernel.body):
             if isinstance(buffer := block.target, Buffer) and buffer not in self.buffers:
-                kind = (
-                    "packed"
-                    if isinstance(buffer.value, Load)
-                    else "running"
-                    if isinstance(buffer.value, Running)
-                    else "tile"
-                )
+                kind = {Load: "packed", Running: "running"}.get(type(buffer.value), "tile")
                 self.buffers[buffer] = f"{buffer.role or kind}{len(self.buffers)}"
 
     def __call__(self, value: Value) -> str | None:
-        match value:
-            case Buffer():
-                return f"{self.buffers[value]}[{_axes(value.axes)}]"
-            case Load(slot):
-                return f"arg{slot}[{_axes(value.axes)}]"
-        return None
+        if not isinstance(value, Buffer | Load):
+            return None
+        key = storage(value)
+        return f"{self.buffers[key] if isinstance(key, Buffer) else f'arg{key}'}[{_axes(value.axes)}]"
 
 
 def _axes(axes: Iterable[Var]) -> str:
@@ -41,16 +35,17 @@ def describe_block(block: Block, names: Names) -> str:
     return f"{show(block.target, names)} = {show(block.expression, names)}"
 
 
-def describe_kernel(kernel: Kernel, program: Program, names: Names) -> Iterator[str]:
+def describe_kernel(kernel: Kernel, program: Program | GpuProgram, names: Names) -> Iterator[str]:
     """The loop nest of a kernel, with the register tile of each block."""
 
     def lines(body: Iterable[Statement], indent: str) -> Iterator[str]:
-        for statement in body:
-            if isinstance(statement, For):
-                yield indent + _head(statement, any(statement is loop for loop in kernel.parallel))
-                yield from lines(statement.body, indent + "  ")
+        for x in body:
+            if isinstance(x, For):
+                yield indent + _head(x, any(x is loop for loop in kernel.parallel))
+                yield from lines(x.body, indent + "  ")
             else:
-                yield f"{indent}{describe_block(statement, names)}{_registers(statement, program)}"
+                note = _registers(x, program) if isinstance(program, Program) else _threads(x, program)
+                yield f"{indent}{describe_block(x, names)}{f'    # {note}' if note else ''}"
 
     return lines(kernel.body, "")
 
@@ -70,4 +65,19 @@ def _registers(block: Block, program: Program) -> str:
         return ""
     rows = f"{tiling.height} {tiling.rows} x " if tiling.rows else ""
     panel = program.layouts[block.target].panel if isinstance(block.target, Buffer) else 0
-    return f"    # {rows}{tiling.vectors * program.lanes} {tiling.lanes}{f', in panels of {panel}' if panel else ''}"
+    return f"{rows}{tiling.vectors * program.lanes} {tiling.lanes}{f', in panels of {panel}' if panel else ''}"
+
+
+def _threads(block: Block, program: GpuProgram) -> str:
+    """For each axis its warps, lanes and registers, and then where the result goes."""
+    deal, notes = program.tilings[block], []
+    for axis, spread in deal.spreads:
+        warps = sum(bit >= WARP_BITS for bit in spread.bits)
+        counts = {"w": 2**warps, "l": 2 ** (len(spread.bits) - warps), "r": len(spread.offsets)}
+        if spread.step > 1:
+            notes.append(f"{axis} {' '.join(f'{count}{unit}' for unit, count in counts.items() if count > 1)}")
+    notes += [f"{deal.matrix.dtype.value} matrices"] if deal.matrix else []
+    if isinstance(target := block.target, Buffer) and target.is_local:
+        ahead = f", {program.crew.stages - 1} ahead" * (block in program.ahead)
+        notes.append("to registers" if target in program.registers else f"to shared{ahead}")
+    return ", ".join(notes)

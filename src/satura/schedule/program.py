@@ -9,8 +9,8 @@ from math import prod
 
 from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
-from satura.rewrite.values import Load, Lookup, Part, Prefix, Value, walk
-from satura.schedule.terms import SHARE, Buffer, Level, Nest, extent, turns
+from satura.rewrite.values import Band, Load, Lookup, Part, Prefix, Value, is_contraction, walk
+from satura.schedule.terms import SHARE, SHARES, Buffer, Level, Nest, extent, turns
 
 Memory = Buffer | Load | Lookup
 
@@ -40,6 +40,24 @@ class Block(Interned):
         """What it reads, and last what it writes."""
         reads = [value for value in self.values if isinstance(value, Memory) and value is not self.target]
         return [*reads, self.target]
+
+    @cached_property
+    def scanned(self) -> Band:
+        return self.expression.band if isinstance(self.expression, Prefix) else ()
+
+    @cached_property
+    def contracted(self) -> Band | None:
+        return next((fold.band for fold in self.folds if is_contraction(fold)), None)
+
+    @cached_property
+    def phases(self) -> tuple[dict[Band, list[Value]], list[Value]]:
+        """The values computed at each step of each folded band, and those computed once for a result."""
+        steps: dict[Band, list[Value]] = {}
+        for fold in self.folds:
+            varying = [x for x in walk([fold.x]) if not x.axes.isdisjoint(fold.band)]
+            steps[fold.band] = list(dict.fromkeys([*steps.get(fold.band, ()), *varying, fold]))
+        stepped = {value for values in steps.values() for value in values}
+        return steps, [*(value for value in self.values if value not in stepped), self.target]
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,15 @@ class Kernel:
             body = body[0].body
         return loops
 
+    @property
+    def inside(self) -> tuple[Statement, ...]:
+        """What one task does."""
+        return self.parallel[-1].body if self.parallel else self.body
+
+    @cached_property
+    def written(self) -> set[Buffer | int]:
+        return {storage(block.target) for block in blocks(self.body)}
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -106,6 +133,18 @@ class Program:
     tilings: dict[Block, Tiling]
     layouts: dict[Buffer, Layout]
     lanes: int  # numbers in a vector
+
+
+def behind(memory: Memory) -> Buffer | Load:
+    """The tensor whose element a memory is."""
+    if isinstance(memory, Buffer) and memory.role == SHARES:
+        return Buffer(memory.nest, memory.value, SHARE)
+    return memory.base if isinstance(memory, Lookup) else memory
+
+
+def storage(memory: Memory) -> Buffer | int:
+    """The same for memories that may overlap: a buffer, or the slot of an argument."""
+    return base.slot if isinstance(base := behind(memory), Load) else base
 
 
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:

@@ -23,6 +23,8 @@ Nest = tuple[Level, ...]
 
 # The role of a buffer that holds what one turn gives to a fold that is split among cores. Each turn has its own.
 SHARE = "share"
+# The role under which all of those are read at once. The turn is then one more axis.
+SHARES = "shares"
 
 
 class Buffer(Value):
@@ -30,16 +32,17 @@ class Buffer(Value):
 
     nest: Nest
     value: Value
-    role: str  # Empty, but for the extra state of a running maximum, and for a SHARE.
+    role: str  # Empty, unless the value has several buffers in this nest.
 
     def __post_init__(self) -> None:
-        self.follow(self.value.dtype, own=self.value.axes)
+        turn = [turn_axis(self.nest)] if self.role == SHARES else []
+        self.follow(self.value.dtype, own=self.value.axes.union(turn))
         self.derive(fixed=self.value.fixed and not self.nest)
 
     @property
     def is_local(self) -> bool:
         """Whether it belongs to one task, and ends with it."""
-        return bool(self.nest) and self.role != SHARE
+        return bool(self.nest) and self.role not in (SHARE, SHARES)
 
 
 class Tile(Interned):
@@ -112,6 +115,19 @@ def turns(nest: Nest) -> int:
     """How often the body of a nest runs."""
     axes = {axis for level in nest for axis in level.band}
     return prod(sum(count for _, count in pieces(axis.size, cuts(nest, axis))) for axis in axes)
+
+
+def turn_axis(nest: Nest) -> Var:
+    return Var("turn", 0, turns(nest) - 1)
+
+
+def tile_sizes(band: Band, positions: int) -> tuple[int, ...]:
+    """Tiles of about `positions` elements, whole along the innermost axes."""
+    sizes = []
+    for axis in reversed(band):
+        sizes.append(max(1, min(axis.size, positions)))
+        positions //= axis.size
+    return tuple(reversed(sizes))
 
 
 def shared_depth(first: Nest, second: Nest) -> int:

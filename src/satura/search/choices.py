@@ -21,6 +21,9 @@ from satura.rewrite.values import (
     volume,
     walk,
 )
+from satura.schedule.gpu.program import Crew
+from satura.schedule.gpu.stages import LEAST_REUSE
+from satura.schedule.terms import tile_sizes
 
 Tiles = tuple[Band, tuple[int, ...]]  # a loop to open, with a tile size for each axis of its band
 INLINE = -1  # A place: in the registers of each user. The others are depths, and 0 is the top.
@@ -37,15 +40,11 @@ class Choices:
     places: Mapping[Value, int] = field(default_factory=dict)
     lanes: Mapping[Band, Var] = field(default_factory=dict)  # the vector axis of contractions over a band
     pins: Pins = field(default_factory=dict)
+    crew: Crew | None = None  # on a GPU
 
 
 def tile(band: Band, positions: int) -> Tiles:
-    """Tiles of about `positions` elements, whole along the innermost axes."""
-    sizes = []
-    for axis in reversed(band):
-        sizes.append(max(1, min(axis.size, positions)))
-        positions //= axis.size
-    return band, tuple(reversed(sizes))
+    return band, tile_sizes(band, positions)
 
 
 def from_memory(form: Form) -> list[Value]:
@@ -58,8 +57,8 @@ def from_memory(form: Form) -> list[Value]:
 
 
 @lru_cache(maxsize=256)
-def default_places(form: Form, lanes: frozenset[tuple[Band, Var]]) -> dict[Value, int]:
-    """Inline a value unless that repeats work, and pack what a contraction reads as vectors many times."""
+def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool) -> dict[Value, int]:
+    """Inline a value unless that repeats work. Pack or stage what a contraction reads many times."""
     values, computed = walk(form.roots), set(from_memory(form))
     places: dict[Value, int] = {}
     # For each value, the stored values and folds whose loops it would be inlined in.
@@ -68,6 +67,9 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]]) -> dict[Value
         near = 0 if value.fixed else NEAR
         if isinstance(value, Write | Update):
             own: set[Value] = {value}
+        elif isinstance(value, Load) and on_gpu:
+            places[value] = NEAR if any(_is_staged(value, home) for home in homes[value]) else INLINE
+            continue
         elif isinstance(value, Load):
             places[value] = near if any(_is_packed(value, home, dict(lanes)) for home in homes[value]) else INLINE
             continue
@@ -87,6 +89,11 @@ def _span(home: Value) -> frozenset[Var]:
     return home.axes.union(getattr(home, "band", ()))
 
 
+def _is_staged(load: Load, home: Value) -> bool:
+    stepped = not load.axes.isdisjoint(getattr(home, "band", ()))
+    return is_contraction(home) and stepped and volume(_span(home) - load.axes) >= LEAST_REUSE
+
+
 def _is_packed(load: Load, home: Value, lanes: dict[Band, Var]) -> bool:
     axis = lanes.get(getattr(home, "band", ()))
     if axis is None or not is_contraction(home) or axis not in load.axes:
@@ -95,6 +102,11 @@ def _is_packed(load: Load, home: Value, lanes: dict[Band, Var]) -> bool:
     if load.address.stride(axis) != 1:
         return load.frozen or reuse > 1
     return axis in home.axes and (load.frozen or reuse >= 32)
+
+
+def all_places(choices: Choices) -> dict[Value, int]:
+    usual = default_places(choices.form, frozenset(choices.lanes.items()), choices.crew is not None)
+    return usual | dict(choices.places)
 
 
 def simpler(choices: Choices) -> list[Callable[[Choices], Choices]]:

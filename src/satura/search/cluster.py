@@ -7,8 +7,8 @@ from concurrent.futures import CancelledError
 from functools import cache
 from typing import Any
 
-from satura.cost.device import host
-from satura.errors import OptionError, ToolchainError
+from satura.errors import DeviceError, OptionError, ToolchainError
+from satura.runtime.gpu.devices import describe
 from satura.search.judge import Heat, Judge, Result
 from satura.search.keys import compiler_key, hardware_key
 
@@ -19,7 +19,7 @@ _one_at_a_time = threading.Lock()  # A worker may have many threads, but two hea
 class Cluster:
     """Like a `Judge`, with one heat for each worker that has this machine's hardware and compilers."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, target: str = "cpu") -> None:
         try:
             import distributed
         except ImportError as error:
@@ -29,13 +29,13 @@ class Cluster:
             self._client = self._distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise OptionError(f"cluster {address!r} is not a Dask scheduler that answers: {error}") from error
-        found = self._client.run(_identity, on_error="return")
-        self._workers = [worker for worker, identity in found.items() if identity == _identity()]
+        found = self._client.run(_identity, target, on_error="return")
+        self._workers = [worker for worker, identity in found.items() if identity == _identity(target)]
         self.width = len(self._workers)
         if not self._workers:
             self._client.close()
             others = "; ".join(sorted(set(map(str, found.values())))) or "it has none"
-            raise OptionError(f"no worker of cluster {address!r} is like this machine ({_identity()}): {others}")
+            raise OptionError(f"no worker of cluster {address!r} is like this machine ({_identity(target)}): {others}")
 
     def run(self, heats: Sequence[Heat]) -> list[Result]:
         """If a worker dies, Dask gives its heat to another. A heat that is not back in time counts for nothing."""
@@ -54,9 +54,12 @@ class Cluster:
         self._client.close()
 
 
-def _identity() -> str:
+def _identity(target: str) -> str:
     try:
-        return f"{hardware_key(host())}; {compiler_key()}"
+        device = describe(target)
+        return f"{hardware_key(device)}; {compiler_key(device)}"
+    except DeviceError:
+        return f"no {target}"
     except ToolchainError:
         return "no C compiler"
 

@@ -1,6 +1,6 @@
 """Extraction: a walk down the tile classes that takes, at each, the node which the choices prefer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from satura.rewrite.forms import part_of
@@ -33,7 +33,7 @@ from satura.schedule.terms import (
     extent,
     shared_depth,
 )
-from satura.search.choices import INLINE, NEAR, Choices, Tiles, default_places, tile
+from satura.search.choices import INLINE, NEAR, Choices, Tiles, all_places, tile
 
 _MAX_FOLD_TURNS = 4096  # A longer chain of partial sums would lose accuracy.
 _STREAM_TILE = 64
@@ -57,6 +57,7 @@ class _At:
 
     id: ClassId
     nest: Nest
+    grid: int = 0  # How many of its outer loops a GPU's groups share. A buffer between them would keep them from it.
 
 
 @dataclass
@@ -82,7 +83,7 @@ def extract(space: Space, choices: Choices) -> Term:
 class _Extraction:
     def __init__(self, space: Space, choices: Choices, limits: dict[Value, int]) -> None:
         self.space, self.choices, self.limits = space, choices, limits
-        self.places = default_places(choices.form, frozenset(choices.lanes.items())) | dict(choices.places)
+        self.places = all_places(choices)
         self.stores: dict[Buffer, Tile] = {}
         self.sites: dict[Value, tuple[Nest, Value]] = {}
         self.kinds: dict[str, None] = {}
@@ -101,8 +102,10 @@ class _Extraction:
         self.kinds[kind] = None
         return ways[kind, band]
 
-    def make(self, at: _At, value: Value, loops: tuple[Tiles, ...]) -> Tile:
+    def make(self, at: _At, value: Value, loops: tuple[Tiles, ...], outermost: bool = False) -> Tile:
         """A node of `(Make nest value)`: the next of `loops` that the class offers, or else the computation."""
+        outermost |= not at.nest and self.choices.crew is not None
+        at = replace(at, grid=len(at.nest)) if outermost else at
         ways = self.ways("Make", at, value)
         for number, (band, sizes) in enumerate(loops):
             rest = loops[number + 1 :]
@@ -110,10 +113,12 @@ class _Extraction:
                 continue
             if ("Loop", band) in ways:
                 inner = self.enter(at, ways, "Loop", band, sizes)
-                return Loop(inner.nest[-1], self.make(inner, value, rest))
+                return Loop(inner.nest[-1], self.make(inner, value, rest, outermost))
             if ("FoldLoop", band) in ways and isinstance(value, Reduction | Part):
                 inner = self.enter(at, ways, "FoldLoop", band, sizes)
-                return FoldLoop(inner.nest[-1], value.fn, self.make(inner, part_of(value), rest))
+                return FoldLoop(
+                    inner.nest[-1], value.fn, self.make(inner, part_of(value), rest, outermost and not at.nest)
+                )
         if isinstance(value, Horner | Final):
             ((_, sizes),) = self.choices.loops.get(value.running) or (tile(value.band, _STREAM_TILE),)
             inner = self.enter(at, ways, f"{type(value).__name__}Loop", value.band, sizes)
@@ -131,7 +136,7 @@ class _Extraction:
             while _turns(lengths, tiles) > _MAX_FOLD_TURNS and tiles[axis] < lengths[axis]:
                 tiles[axis] = min(2 * tiles[axis], lengths[axis])
         level = Level(band, tuple(tiles), kind in ("HornerLoop", "FinalLoop"))
-        return _At(self.take(ways, kind, band), (*at.nest, level))
+        return _At(self.take(ways, kind, band), (*at.nest, level), at.grid)
 
     def compute(self, at: _At, value: Value, registers: _Registers) -> Value:
         """The node of `(Make nest value)` that opens no loop."""
@@ -166,10 +171,10 @@ class _Extraction:
         """The nodes of `(Held nest value)`: slices, as far out as the place asks or the value must go, and a store."""
         depth = min(place, self.limits.get(value, NEAR))
         while ("Slice", None) in (ways := self.ways("Held", at, value)):
-            idle = place == NEAR and value.axes.isdisjoint(at.nest[-1].band)
+            idle = place == NEAR and len(at.nest) > at.grid and value.axes.isdisjoint(at.nest[-1].band)
             if not idle and len(at.nest) <= depth and self.can_make(at, value):
                 break
-            at = _At(self.take(ways, "Slice"), at.nest[:-1])
+            at = _At(self.take(ways, "Slice"), at.nest[:-1], at.grid)
         self.take(ways, "Store")
         buffer = Buffer(at.nest, value, "")
         if buffer not in self.stores:

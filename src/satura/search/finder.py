@@ -6,12 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from math import inf
 
 from tqdm import tqdm
 
 from satura.cost.device import Device, host
+from satura.cost.gpu.model import predict
+from satura.errors import UnsupportedError
 from satura.rewrite.saturate import Limits
-from satura.runtime.plan import compile_program
+from satura.runtime.plan import Binary
+from satura.schedule.gpu.program import GpuProgram
 from satura.search.cluster import Cluster
 from satura.search.judge import Judge
 from satura.search.measured import Contest
@@ -19,11 +23,14 @@ from satura.search.memo import Memo
 from satura.search.modelled import Candidate, Search
 from satura.search.outcome import History, Outcome, outcome_of
 from satura.search.problem import Problem
+from satura.search.targets import built, can_be_timed, register_counts, written
 
 _LEAST_SECONDS = 0.5  # A region's share of the budget has to pay for its inputs and a heat.
 _WORTH_TIMING = 1e-5  # seconds in a call
 _WORTH_RESUMING = 1.5  # A region is searched further if its share is this many times what it has had.
 _GRACE_SECONDS = 1.0
+_RETRIES = 6
+_UNDERRATED = 1.1  # A pick that is this much slower with its true registers has rivals worth compiling.
 
 
 class Finder:
@@ -37,7 +44,7 @@ class Finder:
         """Give each problem an outcome without timing anything. A lossy one that has no lossy form gets none."""
 
         def finish(problem: Problem, best: Candidate) -> None:
-            binary = compile_program(best.program, problem.arguments)
+            best, binary = _compiled(problem, best, self._searches[problem])
             self.outcomes[problem] = outcome_of(self._searches[problem], best, binary, History())
             self.memo.put(problem, self.outcomes[problem])
 
@@ -55,7 +62,14 @@ class Finder:
     def _model(self, problem: Problem) -> Candidate | None:
         search = Search(problem.body, problem.device, problem.weights, Limits(lossy=problem.lossy))
         self._searches[problem] = search
-        return search.run() if search.moves else None
+        best = search.run() if search.moves else None
+        if best and best.seconds == inf and problem.device.gpu:
+            shapes = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in (*problem.body.inputs, *problem.body.outputs))
+            limits = "shared memory, registers and loop turns"
+            raise UnsupportedError(
+                f"no program was found within {problem.device.name}'s limits on {limits}, for {shapes}"
+            )
+        return best
 
     def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None) -> None:
         """Spend `budget` seconds on the regions, in proportion to the time that each is predicted to take.
@@ -69,14 +83,14 @@ class Finder:
         queue = [
             x for x in shares if not self.outcomes[x].settled and shares[x] > _WORTH_RESUMING * self.outcomes[x].granted
         ]
-        if not queue:
+        if not queue or not can_be_timed(self.device):
             return
         queue.sort(key=lambda x: -shares[x])
         spent = min(time.monotonic() - self._start, budget / 2)
         end = time.monotonic() + budget - spent
         layout = "{desc} |{bar}| {n:.0f} of {total:.0f} s{postfix}"
         with (
-            closing(Cluster(cluster) if cluster else Judge()) as judge,
+            closing(Cluster(cluster, self.device.target) if cluster else Judge()) as judge,
             tqdm(total=budget, initial=spent, desc="satura", bar_format=layout, leave=False, disable=None) as bar,
         ):
 
@@ -116,3 +130,16 @@ class Finder:
     def _keep(self, problem: Problem, outcome: Outcome, timings: Mapping[str, float] | None = None) -> None:
         self.outcomes[problem] = outcome
         self.memo.put(problem, outcome, timings)
+
+
+def _compiled(problem: Problem, pick: Candidate, search: Search) -> tuple[Candidate, Binary]:
+    """The model's pick, built. A GPU's compiler has the last word on registers, which may make another the best."""
+    device, found = problem.device, list[tuple[Candidate, Binary]]()
+    for candidate in (pick, *(x for x in search.ranked() if x.program is not pick.program))[: 1 + _RETRIES]:
+        if found and min(x.seconds for x, _ in found) <= _UNDERRATED * candidate.seconds:
+            break
+        binary = built(written(candidate.program, problem.arguments, device), device)
+        if not (isinstance(candidate.program, GpuProgram) and (counts := register_counts(binary, device))):
+            return candidate, binary
+        found.append((replace(candidate, kernel_seconds=predict(candidate.program, device, counts)), binary))
+    return min(found, key=lambda pair: pair[0].seconds)

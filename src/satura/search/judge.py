@@ -4,12 +4,14 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
+from satura.cost.device import Device, host
 from satura.errors import ToolchainError
-from satura.rewrite.regions import Region
-from satura.runtime.plan import Binary, built, link
+from satura.runtime.plan import Binary, link_alone
 from satura.search.keys import digest
 from satura.search.problem import Problem
+from satura.search.targets import built
 from satura.search.worker import Worker, WorkerError
 
 _MARGIN = 0.985  # A challenger must win by this, twice.
@@ -58,8 +60,8 @@ class Judge:
         self._end, result = time.monotonic() + heat.patience, Result()
         self._worker.start()
         field = {HOLDER: heat.holder} if heat.holder else {}
-        with ThreadPoolExecutor(heat.problem.device.cores) as pool:
-            for number, binary in enumerate(pool.map(self._build, heat.challengers)):
+        with ThreadPoolExecutor(host().cores) as pool:
+            for number, binary in enumerate(pool.map(partial(self._build, heat.problem.device), heat.challengers)):
                 if binary:
                     field[number] = binary
                 elif self._patience(1):
@@ -75,9 +77,9 @@ class Judge:
     def _patience(self, seconds: float) -> float:
         return max(0.0, min(seconds, self._end - time.monotonic()))
 
-    def _build(self, binary: Binary) -> Binary | None:
+    def _build(self, device: Device, binary: Binary) -> Binary | None:
         try:
-            return built(binary, self._patience(30))
+            return built(binary, device, self._patience(30))
         except ToolchainError:
             return None
 
@@ -92,7 +94,7 @@ class Judge:
             if number is None:
                 return
             binary = field[number]
-            plan = link(body.inputs, body.outputs, [(Region(body, body.inputs, body.outputs, fixed=False), binary)])
+            plan = link_alone(body, binary, problem.device.target)
             try:
                 patience = self._patience(_HANG_SECONDS + 50 * heat.expected)
                 fault = (

@@ -7,6 +7,7 @@ from typing import Any
 
 from satura.cost.device import Device, instruction_set
 from satura.ir.nodes import Node, walk
+from satura.runtime.gpu.devices import compiler_release, is_emulated
 from satura.runtime.toolchain import compiler_version
 from satura.search.problem import Problem
 
@@ -35,11 +36,16 @@ def region_key(problem: Problem) -> str:
 
 def hardware_key(device: Device) -> str:
     """Readable, since `satura cache list` shows it. The clock is left out: it varies from one reading to the next."""
-    return f"{device.name}, {device.cores} cores, {digest(repr((device.caches, instruction_set())))[:8]}"
+    on_host = device.gpu is None or is_emulated(device.target)
+    traits = (device.caches, on_host and instruction_set(), device.gpu)
+    return f"{device.name}, {device.cores} cores, {digest(repr(traits))[:8]}"
 
 
-def compiler_key() -> str:
-    return f"satura {_source_digest()}, {compiler_version()}"
+def compiler_key(device: Device) -> str:
+    """Metal and WebGPU compile their source anew in each process, so there only Satura's version counts."""
+    if device.gpu is None or is_emulated(device.target):
+        return f"satura {_source_digest()}, {compiler_version()}"
+    return f"satura {_source_digest()}, {device.gpu.dialect} {compiler_release(device)}".strip()
 
 
 @cache
@@ -47,5 +53,5 @@ def _source_digest() -> str:
     """Any change to the stages may change their code, in a checkout as much as between releases."""
     package = Path(__file__).parent.parent
     files = (path for stage in _STAGES for path in (package / stage).rglob("*"))
-    sources = sorted(path for path in files if path.suffix in (".py", ".egg", ".h", ".c", ".toml"))
+    sources = sorted(path for path in files if path.is_file() and "__pycache__" not in path.parts)
     return digest(b"".join(path.read_bytes() for path in sources))[:8]

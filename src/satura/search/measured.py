@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from satura.runtime.plan import Binary, write_program
+from satura.runtime.plan import Binary
 from satura.search.judge import HOLDER, Heat, Result
 from satura.search.keys import digest
 from satura.search.modelled import Candidate, Search
@@ -13,6 +13,7 @@ from satura.search.outcome import Outcome, outcome_of
 from satura.search.problem import Problem
 from satura.search.recipes import choices_of
 from satura.search.strategies import DEFAULT, Strategy
+from satura.search.targets import written
 
 _HEAT_SIZE = 4
 _IDLE_CANDIDATES = 40  # in a row without a gain, before the search gives up
@@ -97,7 +98,7 @@ class Contest:
     def _entrants(self, count: int) -> list[tuple[Candidate, Binary]]:
         entrants = []
         for candidate in self.strategy.proposals():
-            binary = write_program(candidate.program, self.problem.arguments)
+            binary = written(candidate.program, self.problem.arguments, self.problem.device)
             if digest(binary.source.text) not in self.tried:
                 self.tried.add(digest(binary.source.text))
                 entrants.append((candidate, binary))

@@ -21,7 +21,7 @@ class Memo:
 
     def __init__(self, device: Device) -> None:
         self._path = store.location()
-        self._scope = (hardware_key(device), compiler_key())
+        self._scope = (hardware_key(device), compiler_key(device))
         self._warned = False
 
     def get(self, problem: Problem) -> Outcome | None:

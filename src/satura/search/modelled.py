@@ -8,20 +8,18 @@ from itertools import islice
 from random import Random
 
 from satura.cost.arithmetic import least_work
-from satura.cost.arrange import arrange
 from satura.cost.device import Device
-from satura.cost.model import predict
 from satura.ir.nodes import Graph
 from satura.rewrite.forms import Form
 from satura.rewrite.naming import name_axes
 from satura.rewrite.saturate import Limits, lossy_rules
 from satura.rewrite.space import Space
 from satura.rewrite.values import Final, Horner, Reduction, is_contraction, walk
-from satura.schedule.lower import lower
+from satura.schedule.gpu.program import GpuProgram
 from satura.schedule.program import Program
 from satura.search.choices import Choices, simpler
 from satura.search.extract import DeadEndError, extract
-from satura.search.moves import Moves
+from satura.search.targets import moves_for, scheduled
 
 _FORMS_RANKED = 200
 _FORMS_SEARCHED = 4
@@ -48,7 +46,7 @@ def _without_collection() -> Iterator[None]:
 @dataclass(frozen=True, eq=False)
 class Candidate:
     choices: Choices
-    program: Program
+    program: Program | GpuProgram
     rules: tuple[str, ...]  # of loops. Those of algebra are the form's.
     kernel_seconds: list[float]  # predicted
 
@@ -71,7 +69,7 @@ class Search:
         self.lossy = limits.lossy
         self.space = Space(name_axes(region), limits)
         self.random = Random(0)
-        self.moves = {form: Moves(form, device, self.random) for form in self._promising_forms()}
+        self.moves = {form: moves_for(form, device, self.random) for form in self._promising_forms()}
         self.seen: dict[object, Candidate] = {}
 
     def _promising_forms(self) -> list[Form]:
@@ -98,21 +96,23 @@ class Search:
             frozenset(term.stores.items()),
             frozenset(choices.lanes.items()),
             frozenset(choices.pins.items()),
+            choices.crew,
         )
         if key not in self.seen:
-            program, cycles = arrange(lower(term), self.device, choices.lanes, choices.pins)
-            self.seen[key] = Candidate(
-                choices, program, term.rules, predict(program, cycles, self.device, self.weights)
-            )
+            program, seconds = scheduled(term, choices, self.device, self.weights)
+            self.seen[key] = Candidate(choices, program, term.rules, seconds)
         return replace(self.seen[key], choices=choices)
 
     def neighbour(self, candidate: Candidate, pins: bool = False) -> Candidate | None:
         return self.evaluate(self.moves[candidate.choices.form].neighbour(candidate.choices, candidate.program, pins))
 
+    def ranked(self) -> list[Candidate]:
+        return sorted(self.seen.values(), key=lambda candidate: candidate.seconds)
+
     def leaders(self) -> list[Candidate]:
         """The best candidate of each family, best first."""
         best: dict[object, Candidate] = {}
-        for candidate in sorted(self.seen.values(), key=lambda candidate: candidate.seconds):
+        for candidate in self.ranked():
             best.setdefault(candidate.family, candidate)
         return list(best.values())
 
@@ -122,7 +122,7 @@ class Search:
         values = walk(self.space.roots)
         folds = sum(isinstance(x, Reduction) for x in values)
         effort = 12 + 6 * min(folds, 3) + 36 * min(sum(map(is_contraction, values)), 2)
-        self.evaluate(Choices(next(iter(self.moves))))
+        self.evaluate(next(iter(self.moves.values())).plainest())
         if self.leaders() and self.leaders()[0].seconds < _NEGLIGIBLE:
             return self.leaders()[0]
         for _ in range(2 * effort // len(self.moves) + 1):

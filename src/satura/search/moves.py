@@ -24,6 +24,7 @@ from satura.rewrite.values import (
     volume,
     walk,
 )
+from satura.schedule.gpu.program import GpuProgram
 from satura.schedule.program import Program
 from satura.search.choices import INLINE, NEAR, Choices, Tiles, default_places, from_memory, tile
 
@@ -34,6 +35,9 @@ _FOLD_SIZES = (64, 128, 256, 384)
 class Moves:
     """The moves within one form."""
 
+    sizes: tuple[int, ...] = _SIZES
+    folding: tuple[float, ...] = (0, 0, 0.5, 1)  # chances that a seed gives a contraction a loop along its fold
+
     def __init__(self, form: Form, device: Device, random: Random) -> None:
         self.form, self.device, self.random = form, device, random
         self.values = walk(form.roots)
@@ -41,6 +45,9 @@ class Moves:
         self.contractions = [x for x in self.values if isinstance(x, Reduction | Horner) and is_contraction(x)]
         self.movable = [x for x in from_memory(form) if not isinstance(x, Running | Write | Update)]
         self.root_axes = frozenset[Var]().union(*(root.axes for root in form.roots if isinstance(root, Write)))
+
+    def plainest(self) -> Choices:
+        return Choices(self.form)
 
     def seed(self) -> Choices:
         """A plausible program: one vector axis wherever it fits, all in one kernel or cut around contractions."""
@@ -50,23 +57,23 @@ class Moves:
         for fold in self.contractions:
             axes = self._lane_axes(fold)
             lanes[fold.band] = favourite if favourite and favourite in axes else random.choice(axes)
-        defaults = default_places(self.form, frozenset(lanes.items()))
+        defaults = default_places(self.form, frozenset(lanes.items()), self.device.gpu is not None)
         eagerness = random.choice((0, 0, 0.5, 1))
         places = {x: 0 for x in self._seams(defaults) if random.random() < eagerness}
         loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._outer_loops(None)}
-        folding = random.choice((0, 0, 0.5, 1))
+        folding = random.choice(self.folding)
         for value in self.values:
             if isinstance(value, Running):
-                loops[value] = (tile(value.band, random.choice(_FOLD_SIZES)),)
+                loops[value] = (self._fold_loop(value.band),)
             elif not value.fixed:
                 loops[value] = self._outer_loops(value) if value in places else ()
                 if isinstance(value, Reduction) and value in self.contractions and random.random() < folding:
-                    loops[value] += (tile(value.band, random.choice(_FOLD_SIZES)),)
+                    loops[value] += (self._fold_loop(value.band),)
             if isinstance(value, Reduction) and volume(value.band) > volume(value.axes) and random.random() < 0.15:
                 places[value], loops[value] = 0, (tile(value.band, self._size(volume(value.band))),)
         return Choices(self.form, loops, places, lanes)
 
-    def neighbour(self, choices: Choices, program: Program, pins: bool = False) -> Choices:
+    def neighbour(self, choices: Choices, program: Program | GpuProgram, pins: bool = False) -> Choices:
         moves: list[Callable[[Choices], Choices]] = [self._close, self._swap, self._reloop]
         moves += [self._resize] * 4 + [self._open, self._place] * 2
         moves += [self._turn] * bool(self.contractions)
@@ -92,6 +99,9 @@ class Moves:
         axes = [axis for band in own for axis in {band[-1], max(band, key=lambda axis: axis.size)}]
         wide = [axis for axis in axes if 2 * axis.size > self.device.lanes]
         return [*sorted(wide, key=repr) * 2, fold.band[-1]]
+
+    def _fold_loop(self, band: Band) -> Tiles:
+        return tile(band, self.random.choice(_FOLD_SIZES))
 
     def _size(self, length: int) -> int:
         """A tile size: a round number, or what gives each core the same number of tiles."""
@@ -132,7 +142,7 @@ class Moves:
             loops[at] = tile(band, self._size(volume(band)))
         else:
             axis = self.random.randrange(len(band))
-            near = sorted(_SIZES, key=lambda size: max(size / sizes[axis], sizes[axis] / size))[1:5]
+            near = sorted(self.sizes, key=lambda size: max(size / sizes[axis], sizes[axis] / size))[1:5]
             size = self.random.choice(near) if self.random.random() < 0.6 else self._size(band[axis].size)
             loops[at] = (band, (*sizes[:axis], size, *sizes[axis + 1 :]))
         return self._with_loops(choices, owner, loops)
@@ -183,7 +193,7 @@ class Moves:
             choices, lanes=lanes, places={x: at for x, at in choices.places.items() if not isinstance(x, Load)}
         )
 
-    def _pin(self, choices: Choices, program: Program) -> Choices:
+    def _pin(self, choices: Choices, program: Program | GpuProgram) -> Choices:
         """Another register tile for a block, most often for one that folds."""
         every = list(program.tilings)
         block = self.random.choices(every, [10 if block.folds else 1 for block in every])[0]

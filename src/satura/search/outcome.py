@@ -4,13 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from satura.cost.device import Device
+from satura.cost.gpu.model import demand
+from satura.cost.gpu.occupancy import resident
 from satura.cost.model import far_bytes, operations
 from satura.ir.nodes import Node
 from satura.rewrite.bands import bands
 from satura.runtime.plan import Binary
+from satura.schedule.gpu.program import GpuProgram
 from satura.schedule.printing import Names, describe_kernel
 from satura.search.modelled import Candidate, Search
 from satura.search.recipes import Recipe, recipe_of
+from satura.search.targets import register_counts
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class KernelAccount:
     predicted: float  # seconds
     operations: float  # on single numbers
     far_bytes: float  # of the arguments and the buffers at the top that it touches
+    launch: str = ""  # on a GPU: its groups, and what each needs
 
 
 @dataclass(frozen=True)
@@ -68,10 +74,19 @@ class Outcome:
 
 
 def outcome_of(search: Search, best: Candidate, binary: Binary, history: History) -> Outcome:
-    body, program, names = search.region, best.program, Names(best.program)
+    body, program, names = search.region, best.program, Names(best.program.kernels)
     kernels = tuple(
-        KernelAccount(tuple(describe_kernel(x, program, names)), x.once, seconds, operations(x), far_bytes(x, program))
-        for x, seconds in zip(program.kernels, best.kernel_seconds, strict=True)
+        KernelAccount(
+            tuple(describe_kernel(x, program, names)),
+            x.once,
+            seconds,
+            operations(x),
+            sum(far_bytes(x).values()),
+            launch,
+        )
+        for x, seconds, launch in zip(
+            program.kernels, best.kernel_seconds, _launches(best, binary, search.device), strict=True
+        )
     )
     account = Account(
         _tensors(body.inputs, 0),
@@ -85,6 +100,19 @@ def outcome_of(search: Search, best: Candidate, binary: Binary, history: History
         history,
     )
     return Outcome(account, binary, recipe_of(best.choices))
+
+
+def _launches(best: Candidate, binary: Binary, device: Device) -> list[str]:
+    program, gpu = best.program, device.gpu
+    if not (gpu and isinstance(program, GpuProgram)):
+        return [""] * len(program.kernels)
+    counts, threads, lines = register_counts(binary, device), program.crew.threads, []
+    for at, kernel in enumerate(program.kernels):
+        groups, estimate, shared, _ = demand(kernel, program, gpu)
+        registers = counts[at] if counts else estimate
+        needs = f"{shared:,} shared bytes, {'' if counts else 'about '}{registers} registers"
+        lines.append(f"{groups:,} groups of {threads}; {needs}; {resident(gpu, threads, registers, shared)} resident")
+    return lines
 
 
 def _tensors(tensors: Sequence[Node], first: int) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from satura.rewrite.bands import bands
 from satura.rewrite.forms import Form
 from satura.rewrite.values import Value, Write, band_name, walk
+from satura.schedule.gpu.program import Crew
 from satura.search.choices import Choices
 
 _ROOTS = -1
@@ -19,6 +20,7 @@ class Recipe:
     places: dict[int, int]
     lanes: dict[str, str]
     pins: dict[int, tuple[str | None, int]]
+    crew: Crew | None
 
 
 def _keys(form: Form) -> list[Value]:
@@ -35,6 +37,7 @@ def recipe_of(choices: Choices) -> Recipe:
         {number[x]: place for x, place in choices.places.items()},
         {band_name(band): axis.name for band, axis in choices.lanes.items()},
         {number[x]: (axis.name if axis else None, skip) for x, (axis, skip) in choices.pins.items() if x in number},
+        choices.crew,
     )
 
 
@@ -54,4 +57,5 @@ def choices_of(recipe: Recipe, forms: Iterable[Form], roots: tuple[Value, ...]) 
         {keys[at]: place for at, place in recipe.places.items()},
         {groups[band]: axes[axis] for band, axis in recipe.lanes.items()},
         {keys[at]: (axes[axis] if axis else None, skip) for at, (axis, skip) in recipe.pins.items()},
+        recipe.crew,
     )

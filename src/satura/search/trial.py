@@ -12,8 +12,9 @@ from satura.cost.device import Device
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Graph, Input, Node, View, walk
 from satura.ir.sampling import sample
-from satura.runtime.executable import Executable, bind
-from satura.runtime.memory import aligned
+from satura.runtime.binding import Runnable, bind
+from satura.runtime.gpu.executable import GpuExecutable
+from satura.runtime.memory import aligned_copy
 from satura.runtime.plan import Plan
 
 Array = NDArray[Any]
@@ -50,10 +51,10 @@ class Trial:
         # In the model other weights push these out of the cache between calls. Here copies of them do.
         frozen = {x.position: self.inputs[x.position] for x in region.inputs if x.frozen}
         own = sum(array.nbytes for array in frozen.values())
-        copies = min(_MOST_COPIES, min(weights, 2 * device.caches[2]) // own) if own else 1
-        self.frozen = [frozen] + [{at: _copy(array) for at, array in frozen.items()} for _ in range(copies - 1)]
+        copies = min(_MOST_COPIES, min(weights, 2 * device.caches[2]) // own) if own and not device.gpu else 1
+        self.frozen = [frozen] + [{at: aligned_copy(array) for at, array in frozen.items()} for _ in range(copies - 1)]
         self.first: list[Array] | None = None
-        self.passed: dict[str, list[Executable]] = {}
+        self.passed: dict[str, list[Runnable]] = {}
 
     def check(self, name: str, plan: Plan) -> bool:
         """Whether a candidate matches the reference on the samples, and the first that did so everywhere else."""
@@ -76,7 +77,9 @@ class Trial:
         typical = statistics.median(min(turn) for turn in seconds)
         return [typical * statistics.median(turn[at] / min(turn) for turn in seconds) for at in range(len(names))]
 
-    def _turn(self, copies: list[Executable]) -> float:
+    def _turn(self, copies: list[Runnable]) -> float:
+        if isinstance(copies[0], GpuExecutable):
+            return copies[0].seconds()
         times: list[float] = []
         while sum(times) < _TURN_SECONDS or (len(times) < 2 and times[0] < 10 * _TURN_SECONDS):
             copies.append(copies.pop(0))
@@ -97,15 +100,9 @@ def _random(node: Input, generator: np.random.Generator, positive: bool) -> Arra
         whole = (
             generator.integers(0, 2, node.shape) if node.dtype is DType.bool or not positive else np.ones(node.shape)
         )
-        return _copy(np.asarray(whole).astype(node.dtype.numpy))
+        return aligned_copy(np.asarray(whole).astype(node.dtype.numpy))
     numbers = np.asarray(generator.random(node.shape, np.float32))
-    return _copy(np.asarray(numbers + 0.25 if positive else numbers - 0.5).astype(node.dtype.numpy, copy=False))
-
-
-def _copy(array: Array) -> Array:
-    copy = aligned(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+    return aligned_copy(np.asarray(numbers + 0.25 if positive else numbers - 0.5).astype(node.dtype.numpy, copy=False))
 
 
 def _poison(outputs: Sequence[Array]) -> None:

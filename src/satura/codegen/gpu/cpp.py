@@ -1,0 +1,103 @@
+"""CUDA and the Metal Shading Language, which are both C++."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer
+from satura.ir.dtypes import DType
+
+
+class _Cpp(Dialect):
+    def declare(self, name: str, dtype: DType | None, expression: str, mutable: bool = False) -> None:
+        self.line(f"{'' if mutable else 'const '}{self.type(dtype) if dtype else self._int} {name} = {expression};")
+
+    @property
+    def _int(self) -> str:
+        return "i64" if self.wide else "int"
+
+    def array(self, name: str, dtype: DType, length: int) -> None:
+        self.line(f"{self.type(dtype)} {name}[{length}] = {{}};")
+
+    def loop(self, counter: str, condition: str) -> AbstractContextManager[None]:
+        return self.braces(f"for ({self._int} {counter} = 0; {condition}; {counter}++)")
+
+    def load(self, pointer: Pointer, at: str, count: int, ok: str) -> list[str]:
+        call = f"({pointer.name}, {at}{_unless_true(ok)})"
+        if count == 1:
+            return [self.let(pointer.stored, _converted("unpack", pointer, f"load_{_space(pointer)}{call}"))]
+        name = self.name("pack")
+        self.line(f"const auto {name} = load_{_space(pointer)}_pack<{count}>{call};")
+        return [_converted("unpack", pointer, f"{name}.at[{number}]") for number in range(count)]
+
+    def store(self, pointer: Pointer, at: str, values: Sequence[str], ok: str) -> None:
+        function, what = f"store_{_space(pointer)}", ", ".join(_converted("pack", pointer, x) for x in values)
+        if len(values) > 1:
+            function += f"_pack<{len(values)}>"
+            what = f"Pack<{pointer.stored.value}_t, {len(values)}>{{{{{what}}}}}"
+        self.line(f"{function}({pointer.name}, {at}, {what}{_unless_true(ok)});")
+
+    def barrier(self) -> None:
+        self.line("barrier();")
+
+    def fault(self, bit: int) -> None:
+        self.line(f"raise_fault(faults, {bit});")
+
+    def long(self, value: int) -> str:
+        return f"(i64({value + 1}) - 1)" if value == -(2**63) else f"i64({value})"
+
+    def _aliases(self, pointers: Sequence[Pointer], near: str, far: str) -> None:
+        for x in pointers:
+            if x.offset is not None:
+                kind = f"{near if x.shared else far}{x.stored.value}_t *"
+                self.line(f"{kind}const {x.name} = ({kind})({'shared' if x.shared else 'bundle'} + {x.offset});")
+
+
+class Cuda(_Cpp):
+    @contextmanager
+    def kernel(self, name: str, pointers: Sequence[Pointer], threads: int, groups: int) -> Iterator[None]:
+        # What one thread writes another may read after a barrier, so only what is read alone is restricted.
+        parameters = [
+            f"{x.stored.value}_t *{x.name}" if x.written else f"const {x.stored.value}_t *__restrict__ {x.name}"
+            for x in pointers
+            if x.offset is None
+        ]
+        parameters += ["char *bundle"] * _has_bundle(pointers)
+        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}'
+        with self.braces(f"{head}({', '.join([*parameters, 'unsigned *faults'])})"):
+            self.line("extern __shared__ __align__(16) char shared[];")
+            self.line(f"const {self._int} task = blockIdx.x, tid = threadIdx.x;")
+            self._aliases(pointers, "", "")
+            yield
+
+
+class Metal(_Cpp):
+    @contextmanager
+    def kernel(self, name: str, pointers: Sequence[Pointer], threads: int, groups: int) -> Iterator[None]:
+        buffers = [f"{'' if x.written else 'const '}{x.stored.value}_t *{x.name}" for x in pointers if x.offset is None]
+        buffers += [*["char *bundle"] * _has_bundle(pointers), "atomic_uint *faults"]
+        self.line(f"kernel void {name}(")
+        for number, buffer in enumerate(buffers):
+            self.line(f"    device {buffer} [[buffer({number})]],")
+        self.line("    threadgroup char *shared [[threadgroup(0)]],")
+        with self.braces(
+            "uint group [[threadgroup_position_in_grid]], uint member [[thread_position_in_threadgroup]])"
+        ):
+            self.line(f"const {self._int} task = group, tid = member;")
+            self._aliases(pointers, "threadgroup ", "device ")
+            yield
+
+
+def _has_bundle(pointers: Sequence[Pointer]) -> bool:
+    return any(not x.shared and x.offset is not None for x in pointers)
+
+
+def _space(pointer: Pointer) -> str:
+    return "shared" if pointer.shared else "global"
+
+
+def _unless_true(ok: str) -> str:
+    return "" if ok == TRUE else f", {ok}"
+
+
+def _converted(how: str, pointer: Pointer, x: str) -> str:
+    return x if pointer.stored.itemsize >= 4 else f"{how}_{pointer.stored.value}({x})"

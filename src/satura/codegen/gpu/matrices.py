@@ -1,0 +1,128 @@
+"""Contractions on matrix instructions: CUDA's `mma.sync` on registers, and Metal's opaque matrices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from satura.codegen.gpu.dialect import TRUE
+from satura.codegen.gpu.threads import Point, Thread, spell
+from satura.ir.index import Index, Var, const
+from satura.rewrite.values import Band, Part, Value
+from satura.schedule.gpu.deals import PIECE, WARP, WARP_BITS
+from satura.schedule.gpu.program import loads_as_matrix
+from satura.schedule.gpu.shared import SQUARES
+from satura.schedule.terms import Buffer
+
+Sums = Mapping[tuple[Value, tuple[int, ...]], str]  # an accumulator for each fold and each point of the block's axes
+
+
+def multiply(thread: Thread, band: Band, folds: Sequence[Part], sums: Sums) -> None:
+    """Add the products over the current tile of `band` to `sums`."""
+    matrix, out, axes = thread.deal.matrix, thread.out, thread.block.axes
+    assert matrix
+    rows, columns, depth = matrix.rows, matrix.columns, next(axis for axis in matrix.depths if axis in band)
+    corners = [x for x in thread.points(axes) if x[rows] % matrix.side == 0 and x[columns] % PIECE == 0]
+    opaque = matrix.side == PIECE
+
+    def results(fold: Part, corner: Point) -> list[str]:
+        steps = [(down, right) for down in range(0, matrix.side, PIECE) for right in (0, 1)]
+        points = [{**corner, rows: corner[rows] + down, columns: corner[columns] + right} for down, right in steps]
+        return [sums[fold, tuple(point[axis] for axis in axes)] for point in points]
+
+    work = [(fold, corner, out.name("matrix") if opaque else "") for fold in folds for corner in corners]
+    for *_, name in work if opaque else ():
+        out.line(f"Matrix {name} = zero_matrix();")
+    with thread.loops(band) as inner:
+        left, right = _Side(inner, rows, depth), _Side(inner.dealt(thread.deal.of_right), columns, depth)
+        for step in range(0, inner.spreads[depth].step, matrix.side):
+            for fold, corner, name in work:
+                (a, b), at = matrix.factors(fold), {**dict.fromkeys(band, 0), **corner, depth: step}
+                if opaque:
+                    out.line(f"multiply_matrices({name}, {left.matrix(a, at)}, {right.matrix(b, at, turned=True)});")
+                    continue
+                parts = [left.square(a, at, down, along) for along in (0, PIECE) for down in (0, PIECE)]
+                parts += [right.square(b, at, 0, along) for along in (0, PIECE)]
+                out.line(f"mma_{matrix.dtype.value}({', '.join([*results(fold, corner), *parts])});")
+    for fold, corner, name in work if opaque else ():
+        _add_elements(thread, name, results(fold, corner))
+
+
+def _add_elements(thread: Thread, matrix: str, sums: Sequence[str]) -> None:
+    """Metal does not say which thread holds which element, so they go through memory."""
+    out, room, tid = thread.out, thread.group.pointers[SQUARES], thread.group.tid
+    out.line(f"store_matrix({room.name}, {spell(tid // WARP * PIECE**2)}, {PIECE}, {matrix});")
+    out.line("warp_barrier();")
+    for total, element in zip(sums, out.load(room, spell(tid * 2), 2, TRUE), strict=True):
+        out.line(f"{total} = add_f32({total}, {element});")
+    out.line("warp_barrier();")
+
+
+class _Side:
+    """One factor of the products, whose axes are `outer` and `depth`."""
+
+    def __init__(self, thread: Thread, outer: Var, depth: Var) -> None:
+        self.thread, self.outer, self.depth = thread, outer, depth
+        self.made: dict[tuple[object, ...], str] = {}
+
+    def _key(self, factor: Value, point: Point) -> tuple[object, ...]:
+        return factor, *(offset for axis, offset in point.items() if axis in factor.axes)
+
+    def _moved(self, point: Point, down: int, along: int) -> Point:
+        return {**point, self.outer: point[self.outer] + down, self.depth: point[self.depth] + along}
+
+    def _address(self, factor: Buffer, point: Point, down: Index, along: Index) -> str:
+        """Of the element so far from a point of the warp's first thread."""
+        thread = self.thread
+        warp = thread.spreads[self.outer].first(thread.group.tid, WARP_BITS)
+        moved = replace(thread, firsts={**thread.firsts, self.outer: warp + down, self.depth: along})
+        return spell(moved.address(factor, thread.group.program.shared[factor], point))
+
+    def matrix(self, factor: Value, point: Point, turned: bool = False) -> str:
+        """A square of Metal's. Its rows lie along the outer axis, unless it is `turned`."""
+        assert isinstance(factor, Buffer)
+        key, group = self._key(factor, point), self.thread.group
+        if key not in self.made:
+            strides = [group.program.shared[factor].address.stride(axis) or 0 for axis in (self.outer, self.depth)]
+            pitch, transposed = strides[strides[0] == 1], (strides[0] == 1) != turned
+            self.made[key] = name = group.out.name("square")
+            where = f"{group.pointers[factor].name}, {self._address(factor, point, const(0), const(0))}"
+            group.out.line(f"const Matrix {name} = load_matrix({where}, {pitch}, {str(transposed).lower()});")
+        return self.made[key]
+
+    def square(self, factor: Value, corner: Point, down: int, along: int) -> str:
+        """A register with this thread's two neighbours of one square."""
+        thread, point = self.thread, self._moved(corner, down, along)
+        if self._key(factor, point) not in self.made:
+            home = thread.group.program.home(factor) if isinstance(factor, Buffer) else None
+            if loads_as_matrix(factor, home, self.outer, self.depth, thread.deal, thread.block.nest):
+                self._load_four(factor, self._moved(point, -(point[self.outer] % (2 * PIECE)), -along))
+            else:
+                self._gather(factor, point)
+        return self.made[self._key(factor, point)]
+
+    def _keep(self, factor: Value, point: Point, pair: str) -> None:
+        """Whatever overhangs along the depth becomes zero, on both sides, since the other may hold a NaN there."""
+        oks = [self.thread.inside([self.depth], self._moved(point, 0, step)) for step in (0, 1)]
+        if oks != [TRUE, TRUE]:
+            pair = f"{pair} & (({oks[0]} ? 0xffffu : 0u) | ({oks[1]} ? 0xffff0000u : 0u))"
+        self.made[self._key(factor, point)] = name = self.thread.out.name("pair")
+        self.thread.out.line(f"const unsigned {name} = {pair};")
+
+    def _gather(self, factor: Value, point: Point) -> None:
+        matrix = self.thread.deal.matrix
+        assert matrix
+        halves = [self.thread.value(factor, self._moved(point, 0, step)) for step in (0, 1)]
+        self._keep(factor, point, f"pair_{matrix.dtype.value}({', '.join(halves)})")
+
+    def _load_four(self, factor: Value, corner: Point) -> None:
+        """Each thread names one row of one of four squares, and gets two neighbours of each."""
+        assert isinstance(factor, Buffer)
+        group = self.thread.group
+        row, down, along = group.tid % PIECE, group.tid // 8 % 2 * PIECE, group.tid // 16 % 2 * PIECE
+        turned = group.program.shared[factor].address.stride(self.depth) != 1
+        at = self._address(factor, corner, *((down, along + row) if turned else (down + row, along)))
+        name = group.out.name("squares")
+        group.out.line(
+            f"const auto {name} = load_matrices<4, {str(turned).lower()}>({group.pointers[factor].name}, {at});"
+        )
+        for number in range(4):
+            self._keep(factor, self._moved(corner, number % 2 * PIECE, number // 2 * PIECE), f"{name}.at[{number}]")

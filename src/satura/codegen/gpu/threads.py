@@ -1,0 +1,274 @@
+"""Thread ops: the values at the positions that one thread holds. What several positions share is computed once."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer, both
+from satura.codegen.source import FAULTS
+from satura.codegen.tiles import Span, turn_number
+from satura.codegen.writer import c_index
+from satura.ir.dtypes import DType
+from satura.ir.functions import DIVISIONS
+from satura.ir.index import Index, Quotient, Var, const
+from satura.ir.nodes import constant
+from satura.rewrite.values import CASTS, Apply, Literal, Load, Lookup, Position, Test, Value
+from satura.schedule.gpu.deals import Deal, Spread, by_name
+from satura.schedule.gpu.program import GpuProgram, Home, packed
+from satura.schedule.program import Block, Memory, behind, storage
+from satura.schedule.terms import SHARE, Buffer
+
+Point = Mapping[Var, int]  # for each axis, how far a position lies from the thread's first
+SMALL = 2**30  # Positions under this fit an `int`, overhanging tiles included.
+
+
+@dataclass(frozen=True)
+class Group:
+    """What all blocks of a kernel have in common."""
+
+    out: Dialect
+    program: GpuProgram
+    pointers: Mapping[Buffer | str | int, Pointer]  # for buffers, rooms and arguments
+    registers: Mapping[Buffer, str]
+    vector_bytes: int
+    copy: dict[Buffer, Index] = field(default_factory=dict)  # of a stage that has several: the one in use
+
+    @property
+    def tid(self) -> Index:
+        return Var("tid", 0, self.program.crew.threads - 1).index
+
+
+def spell(index: Index) -> str:
+    return c_index(index, unsigned=False)
+
+
+@dataclass(frozen=True)
+class Thread:
+    """One pair of braces in a block: where its loops stand, and the variables that it can see."""
+
+    group: Group
+    block: Block
+    spans: Mapping[Var, Span]
+    spreads: Mapping[Var, Spread]
+    firsts: Mapping[Var, Index]  # its first position in one step of each axis
+    steps: Mapping[Var, Index] = field(default_factory=dict)  # where in the tile that step starts
+    known: ChainMap[object, str] = field(default_factory=ChainMap)
+
+    @property
+    def out(self) -> Dialect:
+        return self.group.out
+
+    @property
+    def deal(self) -> Deal:
+        return self.group.program.tilings[self.block]
+
+    def dealt(self, spreads: Mapping[Var, Spread]) -> Thread:
+        """The same thread, holding the positions that `spreads` give it."""
+        firsts = dict(self.firsts)
+        for axis, spread in spreads.items():
+            if axis not in firsts or spread is not self.spreads[axis]:
+                firsts[axis] = first = spread.first(self.group.tid)
+                if first.terms:
+                    named = Var(self.out.name(f"{axis}_first"), 0, first.hi)
+                    self.out.declare(named.name, None, spell(first))
+                    firsts[axis] = named.index
+        return replace(self, spreads=spreads, firsts=firsts, known=ChainMap())
+
+    def trips(self, axis: Var) -> int:
+        return -(-max(self.spans[axis].lengths) // self.spreads[axis].step)
+
+    @contextmanager
+    def loops(self, axes: Iterable[Var]) -> Iterator[Thread]:
+        """All threads of a group take the same turns, so they may meet inside."""
+        steps = dict(self.steps)
+        with ExitStack() as braces:
+            for axis in axes:
+                if self.trips(axis) > 1:
+                    counter = Var(self.out.name(f"{axis}_"), 0, self.trips(axis) - 1)
+                    steps[axis] = counter.index * self.spreads[axis].step
+                    braces.enter_context(
+                        self.out.loop(counter.name, f"{spell(steps[axis])} < {self.spans[axis].length}")
+                    )
+            yield replace(self, steps=steps, known=self.known.new_child())
+
+    def points(self, axes: Iterable[Var]) -> list[Point]:
+        axes = list(axes)
+        return [dict(zip(axes, x, strict=True)) for x in product(*(self.spreads[axis].offsets for axis in axes))]
+
+    def position(self, axis: Var, point: Point) -> Index:
+        """Within the tile."""
+        return self.firsts[axis] + self.steps.get(axis, 0) + point[axis]
+
+    def locate(self, index: Index, point: Point, depth: int = 0) -> Index:
+        """An index of axes as one of counters, counted from the corner of the tile `depth` loops deep."""
+        return index.substitute({x: self.spans[x].start(depth) + self.position(x, point) for x in index.vars})
+
+    def inside(self, axes: Iterable[Var], point: Point) -> str:
+        """The condition that a point does not overhang the tile."""
+        tests = []
+        for axis in by_name(frozenset(axes)):
+            span, position = self.spans[axis], self.position(axis, point)
+            if position.hi >= min(span.lengths) and any(length % self.spreads[axis].step for length in span.lengths):
+                if (axis, position) not in self.known:
+                    self.known[axis, position] = self.out.let(DType.bool, f"{spell(position)} < {span.length}", "ok")
+                tests.append(self.known[axis, position])
+        return both(*tests)
+
+    @property
+    def owns(self) -> str:
+        """Of the threads that have the same result, one stores it."""
+        mask = self.group.program.crew.threads - 1 - sum(1 << bit for bit in self.deal.bits(self.block.axes))
+        return f"(tid & {mask}) == 0" if mask else TRUE
+
+    def define(self, value: Value, point: Point, name: str) -> None:
+        self.known[_key(value, point)] = name
+
+    def value(self, value: Value, point: Point) -> str:
+        key = _key(value, point)
+        if key not in self.known:
+            self.known[key] = self._emit(value, point)
+        return self.known[key]
+
+    def number(self, value: float, dtype: DType) -> str:
+        return self.out.number(constant(value, dtype))
+
+    def _emit(self, value: Value, point: Point) -> str:
+        out = self.out
+        match value:
+            case Literal(number):
+                return out.number(number)
+            case Buffer() | Load() | Lookup():
+                return self._load(value, point)
+            case Position(index, dtype):
+                located = self.locate(index, point)
+                if _is_small(located) and not out.wide:
+                    return out.let(dtype, spell(located) if dtype is DType.int32 else f"cast_i32_i64({spell(located)})")
+                return out.let(dtype, f"cast_i64_{dtype.value}({self._long(located)})")
+            case Test(index):
+                located = self.locate(index, point)
+                small = _is_small(located)
+                return out.let(
+                    DType.bool, f"{spell(located)} >= 0" if small else f"le_i64({out.long(0)}, {self._long(located)})"
+                )
+            case Apply(fn, operands):
+                names, source = [self.value(x, point) for x in operands], operands[-1].dtype
+                if fn in FAULTS:
+                    return self._checked(value, names, point)
+                if fn in DIVISIONS and source.is_integer and not isinstance(operands[1], Literal | Apply):
+                    # A divisor that was checked before it was stored is anything where the tile overhangs.
+                    names[1] = self._unless(
+                        f"eq_{source.value}({names[1]}, {self.number(0, source)})", 1, names[1], source
+                    )
+                function = f"cast_{source.value}_{fn}" if fn in CASTS else f"{fn}_{source.value}"
+                return out.let(value.dtype, f"{function}({', '.join(names)})")
+        raise AssertionError(f"{value} is not computed before it is used")
+
+    def _unless(self, condition: str, number: int, x: str, dtype: DType) -> str:
+        return self.out.let(dtype, f"select_{dtype.value}({condition}, {self.number(number, dtype)}, {x})")
+
+    def _checked(self, check: Apply, names: list[str], point: Point) -> str:
+        suffix, x, zero, below = check.dtype.value, names[0], self.number(0, check.dtype), check.fn == "below"
+        test = f"lt_{suffix}({x}, {zero}) || le_{suffix}({names[-1]}, {x})" if below else f"eq_{suffix}({x}, {zero})"
+        bad = self.out.let(DType.bool, test)
+        with self.out.when(both(bad, self.inside(check.axes, point))):
+            self.out.fault(FAULTS[check.fn])
+        return self._unless(bad, int(not below), x, check.dtype)
+
+    def _long(self, index: Index) -> str:
+        """An index in 64-bit arithmetic."""
+        total = self.out.long(index.offset)
+        for atom, factor in index.terms:
+            if isinstance(atom, Var):
+                term = atom.name if self.out.wide else f"cast_i32_i64({atom})"
+            else:
+                fn = "floordiv" if isinstance(atom, Quotient) else "mod"
+                term = f"{fn}_i64({self._long(atom.x)}, {self.out.long(atom.by)})"
+            total = f"add_i64({total}, mul_i64({term}, {self.out.long(factor)}))"
+        return total
+
+    def register(self, buffer: Buffer, point: Point) -> str:
+        number = 0
+        for axis, spread in self.group.program.registers[buffer]:
+            number = number * len(spread.offsets) + spread.offsets.index(point[axis])
+        return f"{self.group.registers[buffer]}[{number}]"
+
+    def address(self, memory: Memory, home: Home, point: Point) -> Index:
+        if not isinstance(memory, Buffer):
+            return self.locate(home.address, point)
+        address = self.locate(home.address, point, len(memory.nest) if home.shared else 0)
+        if memory.role == SHARE:
+            address += turn_number(memory.nest[0], self.spans) * (home.address.hi + 1)
+        return address + self.group.copy.get(memory, const(0)) * home.length
+
+    def place(self, memory: Memory, home: Home, point: Point) -> tuple[Pointer, str, str]:
+        """The pointer and index of an element, and the condition under which it may be touched."""
+        address = self.address(memory, home, point)
+        pointer, at, base = self.group.pointers[storage(memory)], spell(address), behind(memory)
+        if (
+            home.shared
+            and isinstance(memory, Buffer)
+            and memory is not self.block.target
+            and self.locate(home.address, point, len(memory.nest)).hi < home.length
+        ):
+            return pointer, at, TRUE  # What overhangs is read, and never used.
+        ok = self.inside(memory.axes, point)
+        if isinstance(memory, Lookup):
+            offset = self.value(memory.offset, point)
+            at = f"{at} + {offset if self.out.wide else f'cast_i64_i32({offset})'}"
+        if isinstance(base, Load) and (base.address.lo < 0 or base.address.hi >= base.size):
+            self.out.declare(name := self.out.name("at"), None, at)
+            at, ok = name, both(ok, f"{name} >= 0", f"{name} < {base.size}")
+        return pointer, at, both(ok, self.owns) if memory is self.block.target else ok
+
+    def pack(self, point: Point, pack: tuple[Var | None, int] | None) -> list[Point]:
+        """The points that move together with one."""
+        axis, count = pack or (None, 1)
+        if axis is None:
+            return [point]
+        return [{**point, axis: point[axis] // count * count + number} for number in range(count)]
+
+    def _neighbours(self, memory: Memory, home: Home, point: Point) -> list[Point]:
+        return self.pack(point, packed(memory, home, self.spreads, self.block, self.group.vector_bytes))
+
+    def _load(self, memory: Memory, point: Point) -> str:
+        if (home := self.group.program.home(memory)) is None:
+            assert isinstance(memory, Buffer)
+            return self.register(memory, point)
+        points = self._neighbours(memory, home, point)
+        pointer, at, ok = self.place(memory, home, points[0])
+        for each, name in zip(points, self.out.load(pointer, at, len(points), ok), strict=True):
+            self.define(memory, each, from_words(name, memory.dtype, pointer))
+        return self.known[_key(memory, point)]
+
+    def store(self, value: Value, point: Point) -> None:
+        """Put a value in the block's target, at a point and at those that move together with it."""
+        target = self.block.target
+        if (home := self.group.program.home(target)) is None:
+            assert isinstance(target, Buffer)
+            self.out.line(f"{self.register(target, point)} = {self.value(value, point)};")
+        elif (points := self._neighbours(target, home, point))[0] == point:
+            names = [self.value(value, each) for each in points]
+            pointer, at, ok = self.place(target, home, point)
+            self.out.store(pointer, at, [to_words(name, target.dtype, pointer) for name in names], ok)
+
+
+def to_words(x: str, dtype: DType, pointer: Pointer) -> str:
+    return f"cast_bool_i32({x})" if dtype is DType.bool and pointer.stored is not dtype else x
+
+
+def from_words(x: str, dtype: DType, pointer: Pointer) -> str:
+    return f"cast_i32_bool({x})" if dtype is DType.bool and pointer.stored is not dtype else x
+
+
+def _key(value: Value, point: Point) -> object:
+    return value, *(point[axis] for axis in by_name(value.axes))
+
+
+def _is_small(index: Index) -> bool:
+    """Whether every step of computing it fits an `int`."""
+    size = abs(index.offset) + sum(abs(factor) * max(atom.hi, -atom.lo, 1) for atom, factor in index.terms)
+    return size < SMALL and all(isinstance(atom, Var) or _is_small(atom.x) for atom, _ in index.terms)

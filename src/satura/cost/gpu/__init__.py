@@ -1,0 +1,1 @@
+"""What a tile program costs on a GPU."""

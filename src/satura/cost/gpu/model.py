@@ -1,0 +1,142 @@
+"""The predicted time of a kernel on a GPU: its busiest pipe, or its waits where too few groups hide them."""
+
+from collections.abc import Sequence
+from math import inf, prod
+from typing import NamedTuple
+
+from satura.cost.device import Device, Gpu
+from satura.cost.gpu.occupancy import resident
+from satura.cost.gpu.work import Work, barrier, temporaries, work
+from satura.cost.model import ONCE, active, far_bytes, is_greedy
+from satura.cost.traffic import missed
+from satura.ir.index import Var
+from satura.rewrite.values import Load
+from satura.schedule.gpu.barriers import barriers
+from satura.schedule.gpu.deals import WARP
+from satura.schedule.gpu.program import GpuProgram, far_home
+from satura.schedule.gpu.shared import shared_layout
+from satura.schedule.program import Block, For, Kernel, Statement, behind, blocks
+from satura.schedule.terms import Buffer, extent, turns
+
+_BASE_REGISTERS = 24  # for addresses and counters
+_GROUP_START = 200  # cycles
+_WARP_PACE = 1.5  # cycles between two instructions of one warp
+
+
+class Demand(NamedTuple):
+    """What a kernel needs."""
+
+    groups: int
+    registers: int  # of each thread, estimated
+    shared: int
+    work: Work
+
+
+def demand(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> Demand:
+    threads, total, waits = program.crew.threads, Work(), barriers(kernel, program)
+    for block, share in active(kernel.body, 1.0):
+        own = work(block, program.tilings[block], tuple(map(program.home, block.memories)), threads, gpu)
+        if block in program.ahead:  # It passes no register, and has had some turns to arrive.
+            own = own._replace(issues=own.issues / 2, passes=own.passes / 2, trips=own.trips / 4 / program.crew.stages)
+        total = total.plus(own, share)
+        if block in waits or block in program.ahead:
+            total = total.plus(barrier(threads // WARP), share * turns(block.nest) * (1 if block in waits else 0.5))
+    groups = turns(kernel.parallel[-1].nest) if kernel.parallel else 1
+    return Demand(groups, _registers(kernel, program), shared_layout(kernel, program).nbytes, total)
+
+
+def predict(program: GpuProgram, device: Device, registers: Sequence[int] = ()) -> list[float]:
+    """The seconds of each kernel, which are infinite past a limit. `registers` are the compiler's counts, if known."""
+    gpu = device.gpu
+    assert gpu
+    far = {
+        behind(x) for block in program.tilings for x in block.memories if not isinstance(x, Buffer) or not x.is_local
+    }
+    sizes = {x: far_home(x).length * far_home(x).stored.itemsize for x in far}
+    buffers = [size for x, size in sizes.items() if not isinstance(x, Load)]
+    if is_greedy(buffers, (size for x, size in sizes.items() if isinstance(x, Load))):
+        return [inf]
+    seconds = []
+    for at, kernel in enumerate(program.kernels):
+        needs = demand(kernel, program, gpu)
+        needs = needs._replace(registers=registers[at]) if registers else needs
+        each = _seconds(kernel, needs, program.crew.threads, device) if _fits(kernel, program, needs, device) else inf
+        seconds.append(each * (ONCE if kernel.once else 1))
+    return seconds
+
+
+def _fits(kernel: Kernel, program: GpuProgram, needs: Demand, device: Device) -> bool:
+    gpu = device.gpu
+    assert gpu
+    launches = resident(gpu, program.crew.threads, needs.registers, needs.shared) and needs.groups < 2**31
+    ends = not gpu.loop_turns or loop_turns(kernel.inside, program) < gpu.loop_turns
+    return bool(launches) and ends and needs.registers <= device.registers
+
+
+def _seconds(kernel: Kernel, needs: Demand, threads: int, device: Device) -> float:
+    gpu, warps = device.gpu, threads // WARP
+    assert gpu
+    each = Work().plus(needs.work, 1 / needs.groups)
+    matrix = each.products / gpu.matrix_rate if each.products else 0
+    pipes = (each.issues / gpu.issue_rate, each.passes, matrix, each.fetched / gpu.l2_rate)
+    # One group alone waits for each of its loads, and its warps may be too few for the multiprocessor's schedulers.
+    alone = max(each.issues / warps * _WARP_PACE, matrix * max(1, gpu.issue_rate / warps), *pipes)
+    alone += each.trips * gpu.latency + each.stalls + _GROUP_START
+    queue = -(-needs.groups // device.cores)
+    held = resident(gpu, threads, needs.registers, needs.shared)
+    waves = -(-queue // held)
+    cycles = _slowest(queue * _slowest(*pipes), waves * alone)
+    # A tensor that L2 cannot keep comes from main memory again in each wave that reads it.
+    least = far_bytes(kernel).values()
+    moved = sum(size * (1 + missed(size, device.caches[-1]) * (waves - 1)) for size in least)
+    moved = min(moved, max(needs.work.fetched, sum(least)))
+    return gpu.launch + _slowest(cycles / (device.gigahertz * 1e9), moved / gpu.bandwidth)
+
+
+def _slowest(*times: float) -> float:
+    """Things that overlap, though never perfectly."""
+    return float(sum(time**3 for time in times) ** (1 / 3))
+
+
+def _registers(kernel: Kernel, program: GpuProgram) -> int:
+    """The most that are live in one block. A buffer that a deeper loop touches lives through all of that loop."""
+    order = blocks(kernel.body)
+    live = [temporaries(block, program.tilings[block]) for block in order]
+    for buffer, spreads in program.registers.items():
+        users = [at for at, block in enumerate(order) if buffer in block.memories]
+        if not users:
+            continue
+        first, last, depth = users[0], users[-1], len(buffer.nest) + 1
+        loop = order[last].nest[:depth]
+        while len(loop) == depth and last + 1 < len(order) and order[last + 1].nest[:depth] == loop:
+            last += 1
+        words = prod(len(dealt.offsets) for _, dealt in spreads) * max(1, buffer.dtype.itemsize // 4)
+        for at in range(first, last + 1):
+            # A block that folds makes its target of its accumulators, and one that does not can reuse its operands'.
+            live[at] += words * (at != first or len(users) == 1)
+    return _BASE_REGISTERS + max(live)
+
+
+def loop_turns(body: Sequence[Statement], program: GpuProgram) -> int:
+    """No fewer than the turns of all loops of one thread, with one more to leave each."""
+    total = 0
+    for x in body:
+        if isinstance(x, For):
+            count = prod(
+                -(-extent(x.nest[:-1], axis) // size) for axis, size in zip(x.level.band, x.level.sizes, strict=True)
+            )
+            total += 1 + count * (1 + loop_turns(x.body, program))
+        else:
+            total += _block_turns(x, program)
+    return total
+
+
+def _block_turns(block: Block, program: GpuProgram) -> int:
+    def nested(axes: Sequence[Var], inside: int) -> int:
+        for axis in reversed(axes):
+            count = -(-extent(block.nest, axis) // program.tilings[block].of[axis].step)
+            inside = 1 + count * (1 + inside) if count > 1 else inside
+        return inside
+
+    bands = dict.fromkeys(fold.band for fold in block.folds)
+    return nested([x for x in block.axes if x not in block.scanned], sum(nested(band, 0) for band in bands))

@@ -1,0 +1,34 @@
+"""From source to code, and from a plan to something that can be called, on whichever device they are for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from satura.cost.device import Device
+from satura.runtime import executable, toolchain
+from satura.runtime.executable import Array, Executable
+from satura.runtime.gpu import devices
+from satura.runtime.gpu.executable import GpuExecutable
+from satura.runtime.plan import Place, Plan
+
+Runnable = Executable | GpuExecutable
+
+
+def build_for(device: Device, source: str, timeout: float | None = None) -> bytes:
+    return (
+        devices.build(source, device, timeout) if device.gpu else toolchain.build(source, timeout=timeout).read_bytes()
+    )
+
+
+def bind(plan: Plan, frozen: Mapping[int, Any], threads: int) -> Runnable:
+    """`frozen` has dense arrays by position. A GPU folds and packs them when it first runs, from a copy made now."""
+    if plan.target == "cpu":
+        return executable.bind(plan, frozen, threads)
+    memory = {Place("input", at): x.copy() if isinstance(x, np.ndarray) else x for at, x in frozen.items()}
+    return GpuExecutable(plan, memory)
+
+
+def host_memory(runnable: Runnable) -> dict[Place, Array]:
+    """What a plan file keeps beside the plan: a CPU's packed weights, or a GPU's as they were given."""
+    return runnable.host_memory() if isinstance(runnable, GpuExecutable) else runnable.memory

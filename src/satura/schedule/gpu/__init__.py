@@ -1,0 +1,1 @@
+"""Tile programs on a GPU: which thread does what, where buffers live, and where threads wait."""

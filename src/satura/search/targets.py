@@ -1,0 +1,66 @@
+"""The steps between a term and native code that differ from a CPU to a GPU."""
+
+from dataclasses import replace
+from random import Random
+
+from satura.codegen import c
+from satura.codegen.gpu import kernels
+from satura.cost import model
+from satura.cost.arrange import arrange
+from satura.cost.device import Device
+from satura.cost.gpu import model as gpu_model
+from satura.cost.gpu.arrange import arrange as arrange_threads
+from satura.rewrite.forms import Form
+from satura.runtime.binding import build_for
+from satura.runtime.gpu import devices
+from satura.runtime.plan import Binary
+from satura.schedule.gpu.program import GpuProgram
+from satura.schedule.gpu.stages import lower_for_groups
+from satura.schedule.lower import lower
+from satura.schedule.memory import overwritable
+from satura.schedule.program import Program
+from satura.schedule.terms import Term
+from satura.search.choices import Choices
+from satura.search.gpu_moves import GpuMoves
+from satura.search.moves import Moves
+
+
+def moves_for(form: Form, device: Device, random: Random) -> Moves:
+    return (GpuMoves if device.gpu else Moves)(form, device, random)
+
+
+def scheduled(term: Term, choices: Choices, device: Device, weights: int) -> tuple[Program | GpuProgram, list[float]]:
+    """The tile program, and the predicted seconds of each of its kernels."""
+    if device.gpu and choices.crew:
+        dealt = arrange_threads(lower_for_groups(term), device.gpu, choices.lanes, choices.pins, choices.crew)
+        return dealt, gpu_model.predict(dealt, device)
+    program, cycles = arrange(lower(term), device, choices.lanes, choices.pins)
+    return program, model.predict(program, cycles, device, weights)
+
+
+def written(program: Program | GpuProgram, arguments: int, device: Device) -> Binary:
+    """A binary that has its source, and no code yet. On a GPU no output takes the memory of an input."""
+    if isinstance(program, Program):
+        return Binary(c.generate(program, arguments), b"", tuple(overwritable(program)))
+    assert device.gpu
+    return Binary(kernels.generate(program, arguments, device.gpu), b"", ())
+
+
+def built(binary: Binary, device: Device, timeout: float | None = None) -> Binary:
+    return replace(binary, code=build_for(device, binary.source.text, timeout))
+
+
+def register_counts(binary: Binary, device: Device) -> list[int]:
+    """For each kernel of a cubin. One that spills counts what it spilled too, and so more than a thread may have."""
+    if not device.gpu or device.gpu.dialect != "cuda" or devices.is_emulated(device.target):
+        return []
+    from satura.runtime.gpu.nvrtc import usage
+
+    used = usage(binary.code)
+    own = (used[function.name] for function in binary.source.functions)
+    return [device.registers + x.spilled_bytes if x.spilled_bytes else x.registers for x in own]
+
+
+def can_be_timed(device: Device) -> bool:
+    """An emulator's time says nothing of the device's, and one that is only described need not be here."""
+    return not devices.is_emulated(device.target) and not devices.is_described(device.target)
