@@ -115,7 +115,7 @@ class CompiledModel:
 
     def _by_name(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            inputs, named = (), {**inputs[0], **named}
+            return self._by_name((), {**inputs[0], **named})
         declared, required = self._model.inputs, self.input_names
         if len(inputs) > len(required):
             raise ShapeError(f"the model takes {len(required)} inputs, {required}, but was given {len(inputs)}")

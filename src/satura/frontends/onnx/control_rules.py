@@ -24,6 +24,8 @@ def _if(op: Op, condition: Node, *, then_branch: onnx.GraphProto, else_branch: o
 def _loop(
     op: Op, trips: Node | None = None, condition: Any = None, *state: Value, body: onnx.GraphProto
 ) -> list[Value]:
+    if not trips and not condition:
+        raise UnsupportedError("it has neither a trip count nor a condition, so it never ends")
     going, turns = condition or constant(True, DType.bool), []
     for turn in range(op.number(trips)) if trips else count():
         # With no condition given, the one that the body computes is passed on but ends nothing.
