@@ -138,13 +138,13 @@ def test_a_module_may_write_to_its_buffers_and_inputs():
 
 
 def test_an_unsupported_op_in_a_module():
-    class Sorting(nn.Module):
+    class Modes(nn.Module):
         def forward(self, x):
-            return (x * 2).sort().values + 1
+            return (x * 2).mode().values + 1
 
-    with pytest.warns(UserWarning, match="aten.sort"):
-        fast = satura.compile(Sorting(), X, budget=0)
-    np.testing.assert_allclose(fast(X), np.sort(X * 2) + 1, rtol=1e-6)
-    assert "PyTorch runs aten.sort" in fast.explain()
-    with pytest.raises(UnsupportedError, match=r"aten\.sort"):
-        satura.compile(Sorting(), X, budget=0, strict=True)
+    with pytest.warns(UserWarning, match="aten.mode"):
+        fast = satura.compile(Modes(), X, budget=0)
+    np.testing.assert_allclose(fast(X), (X * 2).min(-1) + 1, rtol=1e-6)  # Of equally common values, the least.
+    assert "PyTorch runs aten.mode" in fast.explain()
+    with pytest.raises(UnsupportedError, match=r"aten\.mode"):
+        satura.compile(Modes(), X, budget=0, strict=True)

@@ -66,7 +66,7 @@ def test_a_module_comes_back_whole(tmp_path, freeze, dtype):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: x.sort()[0] + 1, "sort"),
+        (lambda x: x.mode()[0] + 1, "mode"),
         (lambda x: x.add_(1) * 2, "writes to"),
         (lambda x: (x + 1, x.T), "view of an"),
     ],
@@ -107,7 +107,7 @@ def test_damage_anywhere_is_an_error(plan, tmp_path):
 def test_a_newer_format_and_other_safetensors_are_named(plan, tmp_path):
     with safetensors.safe_open(plan, "numpy") as file:
         metadata = file.metadata()
-    for changed, cause in (({"version": "2"}, "format version 2"), ({"format": "pt"}, "not a Satura plan")):
+    for changed, cause in (({"version": "999"}, "format version 999"), ({"format": "pt"}, "not a Satura plan")):
         safetensors.numpy.save_file(safetensors.numpy.load_file(plan), tmp_path / "plan", metadata | changed)
         with pytest.raises(FileFormatError, match=cause):
             satura.load(tmp_path / "plan")
