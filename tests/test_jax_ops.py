@@ -105,6 +105,7 @@ SMOOTH = {
     "segments": (lambda x, i: jax.ops.segment_sum(x, i, 4), normal(6, 2), ROWS),
     "folds": (each([partial(f, axis=(2, 0)) for f in (jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.var)]), normal(3, 2, 3)),
     "tied-maxima": (partial(jnp.max, axis=1), TIES),
+    "sorts": (lambda x: [jnp.sort(x, 1), lax.top_k(x, 2)[0], jnp.median(x)], TIES),
     "cumsum": (lambda x: [lax.cumsum(x, 1, reverse) for reverse in (False, True)], normal(2, 5)),
     "scans": (each([lax.cumprod, lax.cummax, partial(lax.cummin, reverse=True), lax.cumlogsumexp]), normal(3, 2)),
     "einsum": (partial(jnp.einsum, "kbim,mjbk->jbi"), normal(2, 3, 4, 5), normal(5, 6, 3, 2)),
@@ -132,6 +133,11 @@ for mode in ("fill", "clip"):
 
 CASES = {
     "unary-edges": (of_lax(f"{UNARY} acosh sign floor ceil round is_finite"), EDGES),
+    "order-of-edges": (
+        lambda x: [jnp.argsort(x), lax.top_k(x, 20), jnp.sort(x, descending=True)],
+        np.append(-EDGES, EDGES),
+    ),
+    "two-keys": (lambda *keys: lax.sort(keys, 1, num_keys=2), TIES, HOLES[::-1], normal(*TIES.shape)),
     "round-to-even": (jnp.round, EDGES),
     "binary-edges": (of_lax("add sub mul div rem max min pow atan2 eq ne lt le gt ge"), *pairs(EDGES)),
     "float-floor-division": (each([jnp.floor_divide, jnp.remainder, jnp.logaddexp]), *pairs(EDGES)),

@@ -7,12 +7,11 @@ from importlib import import_module
 from math import prod
 from typing import Any, Protocol
 
-from satura import arrays, pipeline, saved
+from satura import arrays, component, saved
+from satura.component.core import Component, dense
 from satura.errors import DTypeError, UnsupportedError
 from satura.frontends.tensor import Tensor, node_of
 from satura.frontends.tracing import tracing
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
 from satura.ir.nodes import Graph, Node
 from satura.options import Options
 
@@ -53,53 +52,39 @@ def compile(program: Any, *example_inputs: Any, **options: Any) -> Compiled:
 
 
 class CompiledFunction:
-    """A function over Tensor. The arrays that it closes over are its weights."""
+    """A function over Tensor. The arrays that it closes over are its weights.
+
+    PyTorch, JAX and other such functions can trace a call of it, and the first two can differentiate one.
+    """
 
     def __init__(self, function: Callable[..., Any], examples: Sequence[Any], options: Options) -> None:
         given = [arrays.to_numpy(example, position) for position, example in enumerate(examples)]
-        self._expected = [(array.shape, DType.of(array.dtype).numpy) for array in given]
         outputs: list[Node] = []
         with tracing(given, options.freeze) as trace:
             self._rebuild = _flatten(function(*map(Tensor, tuple(trace.inputs))), outputs)
-        graph, every = Graph(tuple(trace.inputs), tuple(outputs)), [*given, *trace.captured]
-        self._compiled = pipeline.compile_graph(graph, options, lambda: list(map(_dense, every)))
-        frozen = dict(enumerate(trace.captured, len(given))) if options.freeze else {}
-        self._live = [] if options.freeze else trace.captured
-        self._expected += [(array.shape, DType.of(array.dtype).numpy) for array in self._live]
-        self._count = len(given)
-        self._executable = self._compiled.bind(frozen)
+        self._component = Component(Graph(tuple(trace.inputs), tuple(outputs)), trace.captured, options, given)
 
     def __call__(self, *inputs: Any) -> Any:
-        arrays.check_count(len(inputs), self._count)
-        held = []
-        for position, (value, (shape, dtype)) in enumerate(zip((*inputs, *self._live), self._expected, strict=True)):
-            array = arrays.to_numpy(value, position)
-            arrays.check(array, position, shape, dtype)
-            held.append(arrays.dense(array, dtype))
-        results = self._executable.run([array.ctypes.data for array in held])
-        return self._rebuild(list(map(arrays.converter_like(inputs[0] if inputs else None), results)))
+        return self._rebuild(component.call(self._component, inputs))
+
+    def __deepcopy__(self, _: Any) -> "CompiledFunction":
+        return self  # Like any function, it is shared by the copies of a module that holds it.
 
     def explain(self) -> str:
-        return self._compiled.explain()
+        return self._component.compiled.explain()
 
     def save(self, path: saved.Path) -> None:
-        expected = enumerate(self._expected[: self._count])
-        arguments = [
-            saved.Argument(shape, DType.of(dtype), at, tuple(range(len(shape)))) for at, (shape, dtype) in expected
-        ]
+        part = self._component
+        arguments = [saved.Argument(x.shape, x.dtype, x.position, tuple(range(len(x.shape)))) for x in part.arguments]
         results = [
             saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0)
-            for at, (shape, _) in enumerate(self._executable.plan.outputs)
+            for at, (shape, _) in enumerate(part.executable.plan.outputs)
         ]
-        weights = dict(enumerate(map(_dense, self._live), self._count))
-        saved.save(path, self._executable, weights, arguments, self._rebuild(results), self._compiled.summary)
+        weights = {position: dense(array) for position, array in part.live.items()}
+        saved.save(path, part.executable, weights, arguments, self._rebuild(results), part.compiled.summary)
 
 
-def _dense(array: Array) -> Array:
-    return arrays.dense(array, DType.of(array.dtype).numpy)
-
-
-def _flatten(result: Any, outputs: list[Node]) -> Callable[[list[Any]], Any]:
+def _flatten(result: Any, outputs: list[Node]) -> Callable[[Sequence[Any]], Any]:
     """Add the tensors in `result` to `outputs`, and give a function that puts arrays in their places."""
     if result is None:
         return lambda _: None

@@ -8,11 +8,12 @@ from typing import Any
 from jax import lax
 
 from satura.errors import UnsupportedError
-from satura.frontends import convolution, indexing, linalg, reductions, views
+from satura.frontends import convolution, indexing, linalg, reductions, sorting, views
 from satura.frontends import pointwise as pw
 from satura.frontends.jax.movement_rules import Dims, padded
 from satura.frontends.jax.pointwise_rules import convert, is_finite
 from satura.frontends.jax.table import RULES, Spec, lowers
+from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.nodes import Binary, Iota, Node, Shape, Unary
 
@@ -59,6 +60,28 @@ RULES.update({f"reduce_{name}": partial(_fold, fn) for name, fn in (_FOLDS | {"a
 RULES.update({f"p{name}": partial(_collective, _FOLDS[name]) for name in ("sum", "max", "min")})
 RULES.update({f"arg{fn}": partial(_arg_extreme, fn) for fn in ("max", "min")})
 RULES.update({f"cum{name}": partial(_scan, fn) for name, fn in (_FOLDS | {"logsumexp": "logsumexp"}).items()})
+
+
+@lowers("sort")
+def _sort(_: Spec, *operands: Node, dimension: int, is_stable: bool, num_keys: int) -> Sequence[Node]:
+    for key in reversed(range(num_keys)):
+        order = sorting.argsort(operands[key], dimension)
+        operands = tuple(sorting.take_along(x, dimension, order) for x in operands)
+    return operands
+
+
+@lowers("top_k")
+def _top_k(_: Spec, x: Node, *, k: int, axis: int) -> Sequence[Node]:
+    key = x
+    if x.dtype is DType.float64:
+        raise UnsupportedError("on float64")
+    if x.dtype.is_float:
+        # XLA puts -0 below 0, and a NaN with its sign set below everything. A wider type has room for both.
+        key = pw.cast(x, DType.float64)
+        lowered = pw.where(pw.isnan(key), -math.inf, pw.clamp(key, -1e300, -1e-300))
+        key = pw.where(pw.lt(pw.binary("copysign", 1, x), 0), lowered, key)
+    positions = sorting.top_k(key, k, axis)[1]
+    return sorting.take_along(x, axis, positions), positions
 
 
 def _factors(out: Spec, x: Node, y: Node, precision: Any) -> list[Node]:

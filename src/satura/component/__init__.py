@@ -1,0 +1,28 @@
+"""A function over `satura.Tensor` as a part of a larger program: in PyTorch, in JAX, or over Tensor again."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from satura import arrays
+from satura.component.core import Component
+from satura.frontends.tensor import Tensor, node_of
+
+
+def call(component: Component, inputs: Sequence[Any]) -> Sequence[Any]:
+    """The outputs, in whatever is tracing or differentiating the inputs. Dynamo traces this function itself."""
+    arrays.check_count(len(inputs), len(component.arguments))
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch is not None and any(isinstance(x, torch.Tensor) for x in inputs):
+        from satura.component import in_torch
+
+        if in_torch.is_watching(inputs):
+            return in_torch.call(component, inputs)
+    elif jax is not None and any(isinstance(x, jax.core.Tracer) for x in inputs):
+        from satura.component import in_jax
+
+        return in_jax.call(component, inputs)
+    elif any(isinstance(x, Tensor) for x in inputs):
+        component.check(inputs)
+        return list(map(Tensor, component.apply([node_of(x) for x in (*inputs, *component.weights)])))
+    return list(map(arrays.converter_like(inputs[0] if inputs else None), component.run(inputs)))
