@@ -11,10 +11,11 @@ from contextlib import closing
 from programs import problem
 
 from satura.runtime.plan import link_alone
+from satura.search.account import History
 from satura.search.judge import Judge
 from satura.search.measured import Contest
 from satura.search.modelled import Search
-from satura.search.outcome import History, outcome_of
+from satura.search.outcome import outcome_of
 from satura.search.strategies import BeamSearch, RandomSearch, TreeSearch
 from satura.search.targets import built, written
 from satura.search.trial import Trial

@@ -81,7 +81,7 @@ def test_what_needs_pytorch_is_refused_by_name(tmp_path, function, cause):
 
 def test_loading_needs_no_compiler_and_no_pytorch(plan, tmp_path):
     np.save(tmp_path / "x.npy", X)
-    script = "import sys; sys.modules['torch'] = None; from satura.cli import main; sys.exit(main())"
+    script = "import sys; sys.modules.update(torch=None, egglog=None); from satura.cli import main; sys.exit(main())"
     command = [sys.executable, "-W", "error", "-c", script, "run", plan, tmp_path / "x.npy", "-o", tmp_path / "y.npz"]
     subprocess.run(command, env=os.environ | {"CC": "no-such-cc"}, check=True)
     np.testing.assert_allclose(np.load(tmp_path / "y.npz")["output"], expected(), atol=1e-5)

@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from satura.api import compile
+import satura
 from satura.cost.device import host
-from satura.demo import run_demo
 from satura.errors import FileFormatError, OptionError, UnsupportedError
 from satura.ir.arithmetic import Array
 from satura.page import render
@@ -25,6 +24,8 @@ Answer = tuple[Any, str]
 
 
 def _demo(given: Namespace) -> Answer:
+    from satura.demo import run_demo  # Late, as is `satura.compile`: the other commands need no compiler.
+
     run_demo(given.budget)
     return None, ""
 
@@ -39,7 +40,7 @@ def _compile(given: Namespace) -> Answer:
     program = given.model if extra == "onnx" else _exported(given.model)
     start = time.perf_counter()
     options = {name: getattr(given, name) for name in ("device", "budget", "tolerance", "cluster")}
-    compile(program, *map(_array, given.inputs), strict=True, **options).save(output)
+    satura.compile(program, *map(_array, given.inputs), strict=True, **options).save(output)
     seconds = time.perf_counter() - start
     return {"plan": str(output), "seconds": seconds}, f"wrote {output} in {seconds:.1f} s"
 

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from satura.report import Summary, facts, in_seconds, kernel_titles
-from satura.search.outcome import History
+from satura.search.account import History
 
 _WIDTH, _HEIGHT, _MARGIN = 640, 300, 48
 _ROW, _COLUMN = 30, 110  # of the graph

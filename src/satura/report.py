@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from satura.cost.device import Device
 from satura.ir.nodes import Graph
 from satura.rewrite.regions import Region
-from satura.rewrite.saturate import lossy_rules
 from satura.runtime.plan import Plan
-from satura.search.outcome import Account, Outcome
+from satura.search.account import Account
+
+if TYPE_CHECKING:
+    from satura.search.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,10 @@ class Summary:
 
 
 def summarise(
-    device: Device, plan: Plan, regions: Sequence[Region], outcomes: Mapping[Graph, Outcome], error: float | None
+    device: Device, plan: Plan, regions: Sequence[Region], outcomes: Mapping[Graph, "Outcome"], error: float | None
 ) -> Summary:
+    from satura.rewrite.saturate import lossy_rules  # Late, so that loading a plan does not import egglog.
+
     numbers = {body: number for number, body in enumerate(dict.fromkeys(region.body for region in regions))}
     makers = {x: at for at, region in enumerate(regions) for x in region.outputs}
     uses = tuple(

@@ -16,12 +16,13 @@ from satura.errors import UnsupportedError
 from satura.rewrite.saturate import Limits
 from satura.runtime.plan import Binary
 from satura.schedule.gpu.program import GpuProgram
+from satura.search.account import History
 from satura.search.cluster import Cluster
 from satura.search.judge import Judge
 from satura.search.measured import Contest
 from satura.search.memo import Memo
 from satura.search.modelled import Candidate, Search
-from satura.search.outcome import History, Outcome, outcome_of
+from satura.search.outcome import Outcome, outcome_of
 from satura.search.problem import Problem
 from satura.search.targets import built, can_be_timed, register_counts, written
 

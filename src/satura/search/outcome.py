@@ -1,8 +1,7 @@
 """What is kept of a region's search. It is plain data, which the memo and plan files store as it is."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from satura.cost.device import Device
 from satura.cost.gpu.model import demand
@@ -13,55 +12,10 @@ from satura.rewrite.bands import bands
 from satura.runtime.plan import Binary
 from satura.schedule.gpu.program import GpuProgram
 from satura.schedule.printing import Names, describe_kernel
+from satura.search.account import Account, History, KernelAccount
 from satura.search.modelled import Candidate, Search
 from satura.search.recipes import Recipe, recipe_of
 from satura.search.targets import register_counts
-
-
-@dataclass(frozen=True)
-class KernelAccount:
-    lines: tuple[str, ...]  # its loop nest
-    once: bool
-    predicted: float  # seconds
-    operations: float  # on single numbers
-    far_bytes: float  # of the arguments and the buffers at the top that it touches
-    launch: str = ""  # on a GPU: its groups, and what each needs
-
-
-@dataclass(frozen=True)
-class History:
-    """What the clock has seen of a region."""
-
-    timed: int = 0
-    dropped: dict[str, int] = field(default_factory=dict)  # candidates, by how they failed
-    # After each batch: the seconds searched so far, and the best program's time.
-    progress: tuple[tuple[float, float], ...] = ()
-
-    @property
-    def seconds(self) -> float | None:
-        return self.progress[-1][1] if self.progress else None
-
-    def dropping(self, why: str) -> "History":
-        return replace(self, dropped=dict(Counter(self.dropped) + Counter([why])))
-
-
-@dataclass(frozen=True)
-class Account:
-    """A region's best program, and how it was found."""
-
-    reads: tuple[str, ...]
-    writes: tuple[str, ...]
-    axes: tuple[tuple[str, int], ...]
-    growth: str
-    algebra: tuple[str, ...]
-    loops: tuple[str, ...]
-    ranked: int  # programs that the cost model priced
-    kernels: tuple[KernelAccount, ...]
-    history: History
-
-    @property
-    def predicted(self) -> float:
-        return sum(kernel.predicted for kernel in self.kernels)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,50 @@
+"""What is told of a region's search. It imports none of the search, so that a plan file loads without that."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class KernelAccount:
+    lines: tuple[str, ...]  # its loop nest
+    once: bool
+    predicted: float  # seconds
+    operations: float  # on single numbers
+    far_bytes: float  # of the arguments and the buffers at the top that it touches
+    launch: str = ""  # on a GPU: its groups, and what each needs
+
+
+@dataclass(frozen=True)
+class History:
+    """What the clock has seen of a region."""
+
+    timed: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)  # candidates, by how they failed
+    # After each batch: the seconds searched so far, and the best program's time.
+    progress: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def seconds(self) -> float | None:
+        return self.progress[-1][1] if self.progress else None
+
+    def dropping(self, why: str) -> "History":
+        return replace(self, dropped=dict(Counter(self.dropped) + Counter([why])))
+
+
+@dataclass(frozen=True)
+class Account:
+    """A region's best program, and how it was found."""
+
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    axes: tuple[tuple[str, int], ...]
+    growth: str
+    algebra: tuple[str, ...]
+    loops: tuple[str, ...]
+    ranked: int  # programs that the cost model priced
+    kernels: tuple[KernelAccount, ...]
+    history: History
+
+    @property
+    def predicted(self) -> float:
+        return sum(kernel.predicted for kernel in self.kernels)
