@@ -1,6 +1,7 @@
 """The `torch.compile` back end: from Dynamo's graph, through AOTAutograd, to a Program."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -8,6 +9,7 @@ from torch import fx
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from satura import torch_training
@@ -68,10 +70,15 @@ def _eager(gm: fx.GraphModule, what: str, options: Options) -> Compiled:
 def _attention(*args: Any, **kwargs: Any) -> Any:
     tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
     drops = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
-    plain = all(t.device.type == "cpu" and not (t.requires_grad and torch.is_grad_enabled()) for t in tensors)
-    if plain and not drops and not torch.is_autocast_enabled("cpu") and not any(t.is_nested for t in tensors):
+    device = tensors[0].device.type
+    if device not in ("cpu", "cuda") or any(t.is_nested for t in tensors):
+        return scaled_dot_product_attention(*args, **kwargs)
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    if not (trains or drops or torch.is_autocast_enabled(device)):
         return torch.ops.satura.attention(*args, **kwargs)
-    return scaled_dot_product_attention(*args, **kwargs)
+    # CUDA's fused kernels pass private state from the forward op to the backward one.
+    with sdpa_kernel(SDPBackend.MATH) if device == "cuda" else nullcontext():
+        return scaled_dot_product_attention(*args, **kwargs)
 
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:

@@ -1,150 +1,115 @@
 """`satura.compile` of an `nn.Module` or an `ExportedProgram`."""
 
-import warnings
-from collections.abc import Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from satura import arrays, saved, torch_saving
-from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.errors import UnsupportedError
+from satura.frontends.torch.exported import functional
 from satura.frontends.torch.partition import reads_by_address
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
 from satura.options import Options
 from satura.torch_program import Program
 
-_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-_WRITES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
-
 
 class CompiledModule:
-    """The exported graph takes its weights as arguments, and gives back new values for those it writes to."""
-
     def __init__(self, program: torch.nn.Module | ExportedProgram, examples: Sequence[Any], options: Options) -> None:
         if isinstance(program, ExportedProgram) and not examples and program.example_inputs:
             examples = (*program.example_inputs[0], *program.example_inputs[1].values())
         leaves, self._structure = tree_flatten(tuple(examples))
-        given = [arrays.to_numpy(leaf, n) if arrays.is_array(leaf) else leaf for n, leaf in enumerate(leaves)]
-        self._expected = [(x.shape, x.dtype.newbyteorder("=")) if arrays.is_array(x) else x for x in given]
-        inputs = [_tensor(x) if arrays.is_array(x) else x for x in given]
-        exported = _functional(program, tree_unflatten(inputs, self._structure))
-        specs = exported.graph_signature.input_specs
-        self._weights = [_weight(exported, spec) for spec in specs if spec.kind is not InputKind.USER_INPUT]
-        arrays.check_count(len(inputs), len(specs) - len(self._weights))
-        _check_examples(exported, inputs)
+        inputs = [_tensor(leaf, position) for position, leaf in enumerate(leaves)]
+        self._source = source = functional(program, tree_unflatten(inputs, self._structure))
+        source.check(inputs)
+        self._program = Program(source.module, options, source.constant if options.freeze else ())
+        self._plan = self._program.plan([*source.weights, *inputs])
+        self._by_address = reads_by_address(source.module.graph)
+        self._written = [n - len(source.weights) for n in source.written if n >= len(source.weights)]
 
-        position = {spec.target or spec.arg.name: n for n, spec in enumerate(specs)}
-        self._writes: list[int] = []
-        for result in exported.graph_signature.output_specs:
-            if result.kind.name in _WRITES and result.target is not None:
-                self._writes.append(position[result.target])
-            elif result.kind is not OutputKind.USER_OUTPUT:
-                raise UnsupportedError(f"an exported program with a result of kind {result.kind.name}")
-        self._results = exported.call_spec.out_spec
-        frozen = [n for n in range(len(self._weights)) if options.freeze and n not in self._writes]
-        self._program = Program(exported.graph_module, options, frozen)
-        self._plan = self._program.plan([*self._weights, *inputs])
-        self._by_address = reads_by_address(exported.graph)
-
-    def __call__(self, *inputs: Any) -> Any:
-        arrays.check_count(len(inputs), self._structure.num_children)
-        leaves = tree_leaves(inputs)
-        arrays.check_count(len(leaves), len(self._expected))
-        given = [self._checked(leaf, position) for position, leaf in enumerate(leaves)]
-        args = [*self._weights, *(_tensor(x) if isinstance(x, np.ndarray) else x for x in given)]
-        self._check_memory(given)
+    def __call__(self, *given: Any) -> Any:
+        arrays.check_count(len(given), self._structure.num_children)
+        leaves = tree_leaves(given)
+        inputs = [_tensor(leaf, position) for position, leaf in enumerate(leaves)]
+        self._source.check(inputs)
+        self._check_memory(leaves)
+        args = [*self._source.weights, *inputs]
         self._plan = plan = self._program.plan(args)  # It changes once the weights are trained.
         results = plan.interpret(args)
-        with torch.no_grad():
-            for position, value in zip(self._writes, results, strict=False):
-                if position < len(self._weights):
-                    args[position].copy_(value)
-                else:
-                    given[position - len(self._weights)][...] = arrays.to_numpy(value, position)
+        for position in self._written:
+            if not isinstance(leaves[position], torch.Tensor):
+                target, value = (arrays.to_numpy(side[position], position) for side in (leaves, inputs))
+                if not np.may_share_memory(target, value):
+                    target[...] = value
         first = next(filter(arrays.is_array, leaves), None)
-        outputs = list(results[len(self._writes) :])
         if first is not None and not isinstance(first, torch.Tensor):
             convert = arrays.converter_like(first)
-            outputs = [convert(arrays.to_numpy(x, 0)) if isinstance(x, torch.Tensor) else x for x in outputs]
-        return tree_unflatten(outputs, self._results)
+            results = [convert(arrays.to_numpy(x.cpu(), 0)) if isinstance(x, torch.Tensor) else x for x in results]
+        return tree_unflatten(results, self._source.results)
 
     def explain(self) -> str:
         return self._plan.explain()
 
     def save(self, path: saved.Path) -> None:
-        if self._writes:
+        if self._source.written:
             raise UnsupportedError("the program cannot be saved, because it writes to its inputs or buffers")
-        inputs = [(x[0], DType.of(x[1])) if isinstance(x, tuple) else None for x in self._expected]
-        torch_saving.save(path, self._plan, self._weights, inputs, lambda found: tree_unflatten(found, self._results))
+        torch_saving.save(path, self._plan, self._source)
 
-    def _checked(self, leaf: Any, position: int) -> Any:
-        expected = self._expected[position]
-        if isinstance(expected, tuple):
-            array = arrays.to_numpy(leaf, position)
-            arrays.check(array, position, *expected)
-            return array
-        if type(leaf) is not type(expected) or leaf != expected:
-            raise DTypeError(f"input {position} is not an array, so it must stay {expected!r} as it was compiled")
+    def _check_memory(self, leaves: Sequence[Any]) -> None:
+        if not self._by_address and not self._source.written:
+            return
+        given = [_memory(leaf, position) for position, leaf in enumerate(leaves)]
+        for x in given if self._by_address else ():
+            if x is not None and not (x.flags.c_contiguous if isinstance(x, np.ndarray) else x.is_contiguous()):
+                raise UnsupportedError("the program uses as_strided, so its inputs must be contiguous")
+        for position in self._written:
+            if isinstance(given[position], np.ndarray) and not given[position].flags.writeable:
+                raise UnsupportedError(f"input {position} is written to, but is read-only")
+        buffers = [_memory(self._source.weights[n], n) for n in self._source.written if n < len(self._source.weights)]
+        _check_apart([*given, *buffers], {*self._written, *range(len(given), len(given) + len(buffers))})
+
+
+def _tensor(leaf: Any, position: int) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        if not leaf.is_cpu and not leaf.is_cuda:
+            raise UnsupportedError(f"input {position} is on {leaf.device}, and not on the CPU or a CUDA device")
+        return leaf.detach().resolve_neg()
+    if not arrays.is_array(leaf):
         return leaf
-
-    def _check_memory(self, given: list[Any]) -> None:
-        if self._by_address and not all(x.flags.c_contiguous for x in given if isinstance(x, np.ndarray)):
-            raise UnsupportedError("the program uses as_strided, so its inputs must be contiguous")
-        for position in (n - len(self._weights) for n in self._writes if n >= len(self._weights)):
-            others = [x for n, x in enumerate(given) if n != position and isinstance(x, np.ndarray)]
-            if not given[position].flags.writeable or any(np.shares_memory(given[position], x) for x in others):
-                raise UnsupportedError(f"input {position} is written to, but is read-only or overlaps another")
-
-
-def _tensor(array: Array) -> Any:
+    array = arrays.to_numpy(leaf, position)
     array = arrays.dense(array, array.dtype.newbyteorder("="))
     return arrays.to_torch(array if array.flags.writeable else array.copy())
 
 
-def _functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ...]) -> ExportedProgram:
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # Export warns of its own use of deprecated parts.
-        if not isinstance(program, ExportedProgram):
-            # Copies, or export would take two examples that are one tensor for one input.
-            program = torch.export.export(program, tree_map(lambda x: x.clone() if arrays.is_array(x) else x, inputs))
-        functional: ExportedProgram = program.run_decompositions({})
-    return functional
+def _memory(leaf: Any, position: int) -> Any:
+    """A NumPy array, a CUDA tensor, or None."""
+    if not arrays.is_array(leaf):
+        return None
+    return leaf if getattr(leaf, "is_cuda", False) else arrays.to_numpy(leaf, position)
 
 
-def _weight(exported: ExportedProgram, spec: Any) -> Any:
-    if spec.kind not in _WEIGHTS:
-        raise UnsupportedError(f"an exported program with an input of kind {spec.kind.name}")
-    return exported.state_dict[spec.target] if spec.target in exported.state_dict else exported.constants[spec.target]
+def _check_apart(memories: Sequence[Any], written: Collection[int]) -> None:
+    """Export takes it for granted that what is written overlaps nothing else."""
+    spans = defaultdict(list)
+    for n, x in enumerate(memories):
+        if x is not None and 0 not in x.shape:
+            spans[x.device].append((*_span(x), n))
+    for found in spans.values():
+        reaching: list[tuple[int, int]] = []
+        for start, end, n in sorted(found):
+            reaching = [(stop, other) for stop, other in reaching if stop > start]
+            for _, other in reaching:
+                x, y = memories[n], memories[other]
+                if (n in written or other in written) and (isinstance(x, torch.Tensor) or np.shares_memory(x, y)):
+                    raise UnsupportedError(f"input {min(n, other)} overlaps another or a buffer, and one is written to")
+            reaching.append((end, n))
 
 
-def _check_examples(exported: ExportedProgram, inputs: list[Any]) -> None:
-    """The examples must be ones that the program was exported for."""
-    specs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True)
-    declared = [(node, spec.arg) for node, spec in specs if spec.kind is InputKind.USER_INPUT]
-    fits = partial(_fits, exported, {})
-    for position, ((node, argument), given) in enumerate(zip(declared, inputs, strict=True)):
-        traced = node.meta.get("val")
-        if isinstance(argument, ConstantArgument) and (arrays.is_array(given) or given != argument.value):
-            raise DTypeError(f"input {position} must be {argument.value!r}, as it was exported")
-        if not isinstance(traced, torch.Tensor):
-            continue
-        if not isinstance(given, torch.Tensor) or given.dtype != traced.dtype:
-            raise DTypeError(f"input {position} must be an array of {traced.dtype}, as it was exported")
-        if given.ndim != traced.ndim or not all(map(fits, traced.shape, given.shape)):
-            raise ShapeError(f"input {position} has shape {tuple(given.shape)}, but {tuple(traced.shape)} was exported")
-
-
-def _fits(exported: ExportedProgram, sizes: dict[Any, int], traced: Any, size: int) -> bool:
-    if not isinstance(traced, torch.SymInt):
-        return bool(traced == size)
-    expr = traced.node.expr
-    if expr in exported.range_constraints and size not in exported.range_constraints[expr]:
-        return False
-    value = sizes.setdefault(expr, size) if expr.is_Symbol else expr.subs(sizes)
-    return bool(value == size or getattr(value, "free_symbols", None))
+def _span(x: Any) -> tuple[int, int]:
+    if isinstance(x, np.ndarray):
+        return np.lib.array_utils.byte_bounds(x)
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize

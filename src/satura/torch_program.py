@@ -3,35 +3,26 @@
 import logging
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from math import prod
-from operator import attrgetter, itemgetter
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from satura import pipeline
-from satura.arrays import to_torch
-from satura.errors import ShapeError, UnsupportedError
+from satura.errors import UnsupportedError
 from satura.frontends.torch import trained
 from satura.frontends.torch.partition import Alias, Fallback, Piece, partition, reads_by_address
-from satura.frontends.torch.specs import TORCH_DTYPES, Spec, is_symbolic
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
-from satura.ir.nodes import Shape, walk
+from satura.frontends.torch.specs import is_symbolic
+from satura.ir.nodes import walk
 from satura.options import Options
+from satura.torch_piece import CompiledPiece, laid_out
 
 logger = logging.getLogger("satura")
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
-_address = torch.Tensor.data_ptr
-_version = attrgetter("_version")
 
 
 def refuse(what: str, options: Options) -> None:
@@ -111,7 +102,7 @@ class Plan:
     """The steps for one set of shapes."""
 
     def __init__(
-        self, graph: fx.Graph, steps: Sequence["CompiledPiece | Alias | Fallback"], known: dict[fx.Node, Any]
+        self, graph: fx.Graph, steps: Sequence[CompiledPiece | Alias | Fallback], known: dict[fx.Node, Any]
     ) -> None:
         self.steps, self.known = steps, known
         self.placeholders = graph.find_nodes(op="placeholder")
@@ -135,7 +126,7 @@ class Plan:
     def _shortcut(self) -> Run | None:
         """The usual case needs no bookkeeping: one piece that goes from the arguments to the results."""
         match self.steps:
-            case [CompiledPiece() as step] if set(step.writes) == set(self.results):
+            case [CompiledPiece() as step] if set(step.writes) == set(self.results) and not step.moves:
                 pass
             case _:
                 return None
@@ -160,11 +151,9 @@ class Plan:
             for step, spent in zip(self.steps, self._spent, strict=True):
                 match step:
                     case CompiledPiece():
-                        variable = [_laid_out(values[node], step.specs[node]) for node in step.variable]
-                        results = step.run(variable, [values[node] for node in step.frozen])
-                        values.update(zip(step.writes, results, strict=True))
+                        values.update(zip(step.writes, step.run_anywhere(values), strict=True))
                     case Alias(node, spec, base, base_spec):
-                        tensor = values[base] = _laid_out(values[base], base_spec)
+                        tensor = values[base] = laid_out(values[base], base_spec, base_spec.device)
                         start = tensor.storage_offset() + spec.offset - base_spec.offset
                         values[node] = tensor.as_strided(spec.shape, spec.strides, start)
                     case Fallback(node):
@@ -173,65 +162,6 @@ class Plan:
                 for node in spent:
                     del values[node]
         return list(fx.node.map_arg(self.results, values.__getitem__))
-
-
-@dataclass(frozen=True)
-class _Binding:
-    """An executable, and the state of the frozen tensors that were folded into it."""
-
-    run: Callable[[Sequence[int]], list[Array]]
-    stamp: list[int] | None
-    watchers: list[weakref.ref[torch.Tensor]]
-
-
-class CompiledPiece:
-    """A piece, with one executable for each live set of frozen tensors.
-
-    Dynamo shares a graph between instances of a module, and weights can be loaded anew, so the
-    frozen tensors are looked at in every call.
-    """
-
-    def __init__(self, piece: Piece, options: Options, examples: dict[fx.Node, Any]) -> None:
-        self.specs, self.outputs = dict(piece.inputs), piece.outputs
-        self.reads = list(self.specs)
-        known = all(node in examples for node in self.reads)
-        arrays = (lambda: [self.memory(node, examples[node]) for node in self.reads]) if known else None
-        self.compiled = pipeline.compile_graph(piece.graph, options, arrays)
-        self.writes = [node for node, _ in piece.outputs]
-        self._frozen_positions = [memory.position for memory in piece.graph.inputs if memory.frozen]
-        self.frozen = [self.reads[position] for position in self._frozen_positions]
-        self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
-        self._wrappers = [
-            _wrapper(spec, x.shape) for (_, spec), x in zip(piece.outputs, piece.graph.outputs, strict=True)
-        ]
-        self._bindings: dict[tuple[int, ...], _Binding] = {}
-
-    def run(self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        key = tuple(map(id, frozen))
-        try:
-            stamp = [*map(_address, frozen), *map(_version, frozen)]
-        except RuntimeError:  # An inference tensor has no version, so it is bound anew each time.
-            stamp = None
-        binding = self._bindings.get(key)
-        if binding is None or stamp is None or binding.stamp != stamp:
-            binding = self._bind(key, stamp, frozen)
-        arrays = binding.run(list(map(_address, variable)))
-        return [wrap(array) for wrap, array in zip(self._wrappers, arrays, strict=False)]
-
-    def memory(self, node: fx.Node, tensor: torch.Tensor) -> Array:
-        # Through `data`, the array keeps the storage alive but not the tensor, whose end drops a binding.
-        return _memory(_laid_out(tensor.data, self.specs[node]), self.specs[node])
-
-    def _bind(self, key: tuple[int, ...], stamp: list[int] | None, frozen: Sequence[torch.Tensor]) -> _Binding:
-        bindings = self._bindings
-        bindings.pop(key, None)
-        arrays = {
-            position: self.memory(node, tensor)
-            for position, node, tensor in zip(self._frozen_positions, self.frozen, frozen, strict=True)
-        }
-        watchers = [weakref.ref(tensor, lambda _: bindings.pop(key, None)) for tensor in frozen]
-        bindings[key] = binding = _Binding(self.compiled.bind(arrays).run, stamp, watchers)
-        return binding
 
 
 def _reads(step: CompiledPiece | Alias | Fallback) -> Sequence[fx.Node]:
@@ -244,38 +174,3 @@ def _picker(positions: list[int]) -> Run:
     if len(positions) > 1:
         return itemgetter(*positions)
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
-def _laid_out(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
-    """PyTorch's kernels do not always give the strides or the dtype that tracing foretold."""
-    dtype = TORCH_DTYPES[spec.dtype]
-    if tensor.stride() == spec.strides and tensor.shape == spec.shape and tensor.dtype is dtype and tensor.is_cpu:
-        return tensor
-    if tensor.shape != spec.shape:
-        raise ShapeError(f"a tensor has shape {tuple(tensor.shape)}, but was traced with shape {spec.shape}")
-    steps = zip(tensor.stride(), spec.strides, spec.shape, strict=True)
-    if tensor.is_cpu and tensor.dtype is dtype and all(found == wanted or size == 1 for found, wanted, size in steps):
-        return tensor
-    copy = torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device="cpu")
-    once = tuple(slice(None) if step else slice(1) for step in spec.strides)
-    copy[once] = tensor[once]
-    return copy
-
-
-def _memory(tensor: torch.Tensor, spec: Spec) -> Array:
-    """The tensor's buffer, shared."""
-    flat = tensor.as_strided((prod(spec.memory_shape),), (1,))
-    return np.from_dlpack(flat.view(torch.uint8)).view(spec.dtype.numpy).reshape(spec.memory_shape)
-
-
-def _wrapper(spec: Spec, shape: Shape) -> Callable[[Array], torch.Tensor]:
-    """How a result's buffer, of `shape`, becomes a tensor with eager's strides."""
-    row_major = tuple(prod(spec.shape[dim + 1 :]) for dim in range(len(spec.shape)))
-    if (spec.shape, spec.strides) == (shape, row_major) and 0 not in spec.shape and spec.dtype is not DType.bfloat16:
-        return torch.from_numpy
-    return partial(_restrided, spec)
-
-
-def _restrided(spec: Spec, array: Array) -> torch.Tensor:
-    tensor: torch.Tensor = to_torch(array)
-    return tensor.as_strided_(spec.shape, spec.strides)

@@ -1,26 +1,22 @@
 """Saving a compiled module, so that it can be loaded without PyTorch."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
+from torch.utils._pytree import tree_unflatten
 
 from satura import saved
 from satura.errors import UnsupportedError
+from satura.frontends.torch.exported import Functional
 from satura.frontends.torch.partition import Alias, Fallback
-from satura.ir.dtypes import DType
-from satura.ir.nodes import Shape
-from satura.torch_program import CompiledPiece, Plan
+from satura.frontends.torch.specs import dtype_of
+from satura.torch_piece import CompiledPiece
+from satura.torch_program import Plan
 
 
-def save(
-    path: saved.Path,
-    plan: Plan,
-    weights: Sequence[Any],
-    inputs: Sequence[tuple[Shape, DType] | None],
-    rebuild: Callable[[list[Any]], Any],
-) -> None:
-    """The graph's arguments are `weights` and then `inputs`, where None stands for one that is not an array."""
+def save(path: saved.Path, plan: Plan, source: Functional) -> None:
+    weights = source.weights
     if complaint := next(
         (step.complaint or "a check or a random draw" for step in plan.steps if isinstance(step, Fallback)), None
     ):
@@ -30,17 +26,17 @@ def save(
         raise UnsupportedError("the program cannot be saved, because it computes nothing")
     (piece,) = pieces
     values = plan.known | dict(zip(plan.placeholders, weights, strict=False))
-    memory = {at: piece.memory(node, values[node]) for at, node in enumerate(piece.reads) if node in values}
+    memory = {at: piece.on_host(node, values[node]) for at, node in enumerate(piece.reads) if node in values}
     frozen = {piece.reads.index(node) for node in piece.frozen}
 
     arguments = []
-    for node, given in zip(plan.placeholders[len(weights) :], inputs, strict=True):
+    for node in plan.placeholders[len(weights) :]:
         spec = piece.specs.get(node)
         if spec and not spec.is_dense:
             raise UnsupportedError("the program cannot be saved, because it was exported for an input with gaps")
-        if given:
-            position, order = (piece.reads.index(node), spec.order) if spec else (None, range(len(given[0])))
-            arguments.append(saved.Argument(*given, position, tuple(order)))
+        if isinstance(given := node.meta["val"], torch.Tensor):
+            position, order = (piece.reads.index(node), spec.order) if spec else (None, range(given.ndim))
+            arguments.append(saved.Argument(tuple(given.shape), dtype_of(given.dtype), position, tuple(order)))
 
     views = {node: saved.Result(at, x.shape, x.strides, 0) for at, (node, x) in enumerate(piece.outputs)}
     for step in plan.steps:
@@ -55,5 +51,5 @@ def save(
 
     executable = piece.compiled.bind({at: array for at, array in memory.items() if at in frozen})
     live = {at: array for at, array in memory.items() if at not in frozen}
-    results = rebuild([result(x) if isinstance(x, fx.Node) else x for x in plan.results])
+    results = tree_unflatten([result(x) if isinstance(x, fx.Node) else x for x in plan.results], source.results)
     saved.save(path, executable, live, arguments, results, piece.compiled.summary)

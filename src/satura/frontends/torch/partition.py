@@ -21,7 +21,7 @@ from satura.frontends import indexing, views
 from satura.frontends.torch.lowering import as_constant, lower
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec
 from satura.ir.index import flatten
-from satura.ir.nodes import Graph, Input, Iota, Node, View, walk, with_operands
+from satura.ir.nodes import Graph, Input, Iota, Node, Shape, View, walk, with_operands
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
@@ -119,7 +119,7 @@ class _Partitioner:
                 self.lowered |= self._lower(node)
             except UnsupportedError as error:
                 # An op that needs nothing from the open piece runs ahead of it, and does not cut it.
-                if not self.lowered.keys().isdisjoint(node.all_input_nodes):
+                if _writes(node) or not self.lowered.keys().isdisjoint(node.all_input_nodes):
                     self._close()
                 self.steps.append(Fallback(node, _complaint(node, str(error))))
         self._close()
@@ -152,7 +152,9 @@ class _Partitioner:
         """A dropout mask. PyTorch's generator draws it ahead of the piece, so that a seed gives eager's numbers."""
         if isinstance(chance, Foreign):
             raise UnsupportedError(chance.reason)
-        node = self.draws.call_function(_draw, (spec.shape, spec.strides, TORCH_DTYPES[spec.dtype], chance))
+        node = self.draws.call_function(
+            _draw, (spec.shape, spec.strides, TORCH_DTYPES[spec.dtype], spec.device, chance)
+        )
         self.specs[node] = spec
         self.steps.append(Fallback(node, ""))
         return self._read(node)
@@ -258,12 +260,16 @@ class _Partitioner:
         return Piece(Graph(tuple(inputs), tuple(roots)), read, written)
 
 
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
 def _drops_some(x: Any, p: Any, train: bool | None) -> bool:
     return isinstance(x, Node) and not isinstance(p, Foreign) and p < 1 and train is not False
 
 
-def _draw(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, chance: float) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu").bernoulli_(chance)
+def _draw(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device, chance: float) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device).bernoulli_(chance)
 
 
 def _is_reshape(node: Node) -> bool:
@@ -279,6 +285,6 @@ def _refines(fine: Sequence[int], coarse: Sequence[int]) -> bool:
 
 
 def _complaint(node: fx.Node, reason: str) -> str:
-    if not isinstance(node.target, torch._ops.OperatorBase):
+    if not isinstance(node.target, torch._ops.OperatorBase) or node.target is aten.copy_.default:
         return ""
     return f"{node.target} ({reason})" if reason else str(node.target)

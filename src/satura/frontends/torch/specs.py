@@ -1,7 +1,7 @@
 """What is known of a PyTorch tensor before it exists, and how its memory looks to the core."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -32,6 +32,7 @@ class Spec:
     dtype: DType
     strides: tuple[int, ...]
     offset: int
+    device: torch.device
 
     @property
     def order(self) -> list[int]:
@@ -61,7 +62,7 @@ class Spec:
         if self.is_dense:
             return self
         steps = {dim: prod(self.shape[inner] for inner in self.order[n + 1 :]) for n, dim in enumerate(self.order)}
-        return Spec(self.shape, self.dtype, tuple(steps[dim] for dim in range(len(self.shape))), 0)
+        return replace(self, strides=tuple(steps[dim] for dim in range(len(self.shape))), offset=0)
 
     def read(self, memory: Input) -> Node:
         """The tensor, given its buffer."""
@@ -110,12 +111,12 @@ class Describer:
             return Foreign(str(error))
 
     def _spec(self, tensor: torch.Tensor) -> Spec:
-        if tensor.device.type != "cpu":
+        if tensor.device.type not in ("cpu", "cuda"):
             raise UnsupportedError(f"device {tensor.device}")
         if tensor.layout is not torch.strided or tensor.is_neg():
             raise UnsupportedError("a tensor that is not plainly strided")
         shape, strides = (tuple(map(self._number, numbers)) for numbers in (tensor.shape, tensor.stride()))
-        return Spec(shape, dtype_of(tensor.dtype), strides, self._number(tensor.storage_offset()))
+        return Spec(shape, dtype_of(tensor.dtype), strides, self._number(tensor.storage_offset()), tensor.device)
 
     def _number(self, number: Any) -> Any:
         if not isinstance(number, SYMBOLIC):

@@ -1,0 +1,107 @@
+"""An `nn.Module` or an `ExportedProgram` as a graph of the kind that AOTAutograd gives."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.utils._pytree import TreeSpec, tree_map_only
+
+from satura.errors import DTypeError, ShapeError, UnsupportedError
+
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_WRITES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
+
+
+@dataclass(frozen=True)
+class Functional:
+    """The graph's arguments are the weights and then the inputs. It ends by copying into those that it writes to."""
+
+    module: fx.GraphModule
+    weights: tuple[torch.Tensor, ...]
+    written: tuple[int, ...]  # positions among the arguments
+    results: TreeSpec
+    program: ExportedProgram
+
+    @property
+    def constant(self) -> list[int]:
+        """The positions of the weights that are only read."""
+        return [n for n in range(len(self.weights)) if n not in self.written]
+
+    def check(self, inputs: Sequence[Any]) -> None:
+        """Raise unless the program was exported for such inputs."""
+        nodes = self.module.graph.find_nodes(op="placeholder")[len(self.weights) :]
+        specs = self.program.graph_signature.input_specs[len(self.weights) :]
+        if len(inputs) != len(nodes):
+            raise ShapeError(f"the program was exported for {len(nodes)} inputs, but was given {len(inputs)}")
+        fits = partial(_fits, self.program, {})
+        for position, (node, spec, given) in enumerate(zip(nodes, specs, inputs, strict=True)):
+            traced = node.meta.get("val")
+            if isinstance(spec.arg, ConstantArgument):
+                if type(given) is not type(spec.arg.value) or given != spec.arg.value:
+                    raise DTypeError(f"input {position} must stay {spec.arg.value!r}, as it was exported")
+            elif isinstance(traced, torch.Tensor):
+                if not isinstance(given, torch.Tensor) or given.dtype != traced.dtype:
+                    found = given.dtype if isinstance(given, torch.Tensor) else type(given).__name__
+                    raise DTypeError(f"input {position} must be an array of {traced.dtype}, not {found}")
+                if given.ndim != traced.ndim or not all(map(fits, traced.shape, given.shape)):
+                    shape, wanted = tuple(given.shape), self._allowed(traced.shape)
+                    raise ShapeError(f"input {position} has shape {shape}, but {wanted} was exported")
+            elif isinstance(traced, torch.SymInt) and not (type(given) is int and fits(traced, given)):
+                raise ShapeError(f"input {position} is {given!r}, but {self._allowed([traced])} was exported")
+
+    def _allowed(self, sizes: Sequence[Any]) -> str:
+        used = {x for size in sizes if isinstance(size, torch.SymInt) for x in size.node.expr.free_symbols}
+        ranges = [(x, found) for x, found in self.program.range_constraints.items() if x in used]
+        limits = "".join(f", {x.lower} <= {name} <= {x.upper}" for name, x in ranges)
+        return f"{tuple(sizes)}{limits.replace(' <= int_oo', '')}{',' * bool(limits)}"
+
+
+def functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ...] = ()) -> Functional:
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Export warns of its own use of deprecated parts.
+        if not isinstance(program, ExportedProgram):
+            # Copies, or export would take two examples that are one tensor for one input.
+            program = torch.export.export(program, tree_map_only(torch.Tensor, torch.clone, inputs))
+        exported = program.run_decompositions({})
+    specs = exported.graph_signature.input_specs
+    weights = tuple(_weight(exported, spec) for spec in specs if spec.kind is not InputKind.USER_INPUT)
+    position = {spec.target or spec.arg.name: n for n, spec in enumerate(specs)}
+
+    graph, written, results = exported.graph, [], []
+    arguments, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    for spec, value in zip(exported.graph_signature.output_specs, output.args[0], strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            results.append(value)
+        elif spec.kind.name in _WRITES and spec.target is not None:
+            written.append(position[spec.target])
+            with graph.inserting_before(output):
+                write = graph.call_function(torch.ops.aten.copy_.default, (arguments[written[-1]], value))
+            write.meta["val"] = arguments[written[-1]].meta["val"]
+        else:
+            raise UnsupportedError(f"an exported program with a result of kind {spec.kind.name}")
+    output.args = (tuple(results),)
+    return Functional(exported.graph_module, weights, tuple(written), exported.call_spec.out_spec, exported)
+
+
+def _weight(exported: ExportedProgram, spec: Any) -> Any:
+    if spec.kind not in _WEIGHTS:
+        raise UnsupportedError(f"an exported program with an input of kind {spec.kind.name}")
+    return exported.state_dict[spec.target] if spec.target in exported.state_dict else exported.constants[spec.target]
+
+
+def _fits(exported: ExportedProgram, sizes: dict[Any, int], traced: Any, size: int) -> bool:
+    if not isinstance(traced, torch.SymInt):
+        return bool(traced == size)
+    expr = traced.node.expr
+    allowed = exported.range_constraints.get(expr)
+    # As in PyTorch's own check: tracing takes a size for at least 2, without meaning it.
+    if allowed is not None and ((allowed.lower > 2 and size < allowed.lower) or size > allowed.upper):
+        return False
+    value = sizes.setdefault(expr, size) if expr.is_Symbol else expr.subs(sizes)
+    return bool(value == size or getattr(value, "free_symbols", None))
