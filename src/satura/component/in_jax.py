@@ -52,7 +52,7 @@ def _backward(component: Component, residuals: Any, cotangents: Sequence[Any]) -
 
 
 def _types(*inputs: Any, component: Component) -> list[Any]:
-    return [jax.core.ShapedArray(y.shape, y.dtype.numpy) for y in component.graph.outputs]  # type: ignore[no-untyped-call]
+    return [jax.core.ShapedArray(y.shape, y.dtype.numpy) for y in component.graph.outputs]
 
 
 def _batch(inputs: Sequence[Any], dims: Sequence[int | None], *, component: Component) -> Any:

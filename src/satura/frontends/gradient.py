@@ -60,8 +60,8 @@ def gradients(cotangents: Sequence[tuple[Node, Node]], wanted: Sequence[Node]) -
 
     def add(node: Node, term: Node) -> None:
         # A broadcast's terms are summed one by one, so that each of them is a plain contraction.
-        while node in varied and isinstance(node, View) and node.size > node.x.size:
-            node, term = node.x, transposed(node, term)
+        while isinstance(node, View) and node in varied and node.size > node.x.size:
+            term, node = transposed(node, term), node.x
         if node in varied:
             terms[node].append(term)
 
