@@ -53,3 +53,25 @@ def test_an_address_with_no_scheduler_is_named(monkeypatch):
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(OptionError, match="not a Dask scheduler that answers"):
             satura.compile(lambda x, y: x @ y, X, Y, cluster=f"127.0.0.1:{ours.getsockname()[1]}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["workers", "scheduler"])
+def test_this_machine_takes_over_from_a_cluster_that_is_lost(local, monkeypatch, lost):
+    run, rounds = cluster.Cluster.run, []
+
+    def watched(self, heats):
+        if len(rounds) == 1 and lost == "workers":
+            for worker in local.workers.values():
+                os.kill(worker.pid, signal.SIGKILL)
+        elif len(rounds) == 1:
+            local.sync(local.scheduler.close)
+        rounds.append(run(self, heats))
+        return rounds[-1]
+
+    monkeypatch.setattr(cluster.Cluster, "run", watched)
+    monkeypatch.setattr(measured.Contest, "is_over", property(lambda self: len(rounds) == 3))
+    with pytest.warns(RuntimeWarning, match="goes on on this machine"):
+        fast = satura.compile(lambda x, y: x @ y, X, Y, budget=300, cluster=local.scheduler_address)
+    np.testing.assert_allclose(fast(X, Y), X @ Y, atol=1e-3)
+    assert [[bool(result.seconds) for result in results] for results in rounds] == [[True] * 2, [False] * 2, [True]]

@@ -2,8 +2,9 @@
 
 import threading
 import time
+import warnings
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,8 @@ from satura.search.judge import Heat, Judge, Result
 from satura.search.keys import compiler_key, hardware_key
 
 _CONNECT_SECONDS = 5
+_ANSWER_SECONDS = 60  # A worker's first answer has to import Satura.
+_POLL_SECONDS = 1.0
 _one_at_a_time = threading.Lock()  # A worker may have many threads, but two heats would spoil each other's timings.
 
 
@@ -29,29 +32,68 @@ class Cluster:
             self._client = self._distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise OptionError(f"cluster {address!r} is not a Dask scheduler that answers: {error}") from error
-        found = self._client.run(_identity, target, on_error="return")
-        self._workers = [worker for worker, identity in found.items() if identity == _identity(target)]
-        self.width = len(self._workers)
-        if not self._workers:
+        self._address = address
+        self._local: Judge | None = None  # It takes over if the cluster is lost.
+        try:
+            self._workers = self._like_this_machine(target)
+        except BaseException:
             self._client.close()
-            others = "; ".join(sorted(set(map(str, found.values())))) or "it has none"
-            raise OptionError(f"no worker of cluster {address!r} is like this machine ({_identity(target)}): {others}")
+            raise
+        self.width = len(self._workers)
 
     def run(self, heats: Sequence[Heat]) -> list[Result]:
         """If a worker dies, Dask gives its heat to another. A heat that is not back in time counts for nothing."""
-        futures = [self._client.submit(_run, heat, workers=self._workers, pure=False) for heat in heats]
-        end, results = time.monotonic() + max(heat.patience for heat in heats), []
-        for future in futures:
-            try:
-                results.append(future.result(timeout=max(0.01, end - time.monotonic())))
-            except (TimeoutError, CancelledError, self._distributed.KilledWorker):
-                future.cancel()
-                results.append(Result())
-        return results
+        if self._local:
+            return self._local.run(heats)
+        end = time.monotonic() + max(heat.patience for heat in heats)
+        try:
+            futures = [self._client.submit(_run, heat, workers=self._workers, pure=False) for heat in heats]
+            return [self._result(future, end) for future in futures]
+        except Exception as error:  # Dask raises many kinds once its scheduler is gone, and whatever a worker raised.
+            lost = f"cluster {self._address!r} failed, so the search goes on on this machine: {error!r}"
+            warnings.warn(lost, RuntimeWarning, stacklevel=1)
+            self._local, self.width = Judge(), 1
+            return [Result() for _ in heats]
 
     def close(self) -> None:
-        self._client.run(_release, on_error="ignore")
-        self._client.close()
+        if self._local:
+            self._local.close()
+        else:
+            with suppress(Exception):  # The search's results must not be lost over a courtesy.
+                self._on_each(_release, seconds=_POLL_SECONDS)
+        with suppress(TimeoutError):
+            self._client.close(timeout=_POLL_SECONDS)
+
+    def _like_this_machine(self, target: str) -> list[str]:
+        try:
+            found = self._on_each(_identity, target, seconds=_ANSWER_SECONDS)
+        except OSError as error:
+            raise OptionError(f"the workers of cluster {self._address!r} do not all answer: {error!r}") from error
+        if workers := [worker for worker, identity in found.items() if identity == _identity(target)]:
+            return workers
+        others = "; ".join(sorted(set(map(str, found.values())))) or "it has none"
+        raise OptionError(
+            f"no worker of cluster {self._address!r} is like this machine ({_identity(target)}): {others}"
+        )
+
+    def _on_each(self, *call: Any, seconds: float) -> dict[str, Any]:
+        answers: dict[str, Any] = self._client.run(*call, on_error="return", callback_timeout=seconds)
+        return answers
+
+    def _result(self, future: Any, end: float) -> Result:
+        while True:
+            try:
+                result: Result = future.result(timeout=max(0.01, min(_POLL_SECONDS, end - time.monotonic())))
+            except self._distributed.KilledWorker:
+                return Result()
+            except TimeoutError:
+                if time.monotonic() >= end:
+                    future.cancel()
+                    return Result()
+                if not self._client.nthreads(self._workers, callback_timeout=_CONNECT_SECONDS):
+                    raise ConnectionError("its workers are gone") from None
+            else:
+                return result
 
 
 def _identity(target: str) -> str:
