@@ -136,7 +136,23 @@ def put_a_file_in_place_of_the_folder(path):
     path.parent.touch()
 
 
-@pytest.mark.parametrize("damage", [truncate, flip_a_bit_of_the_code, put_a_file_in_place_of_the_folder])
+def spoil_the_schema(path):
+    path.write_bytes(path.read_bytes().replace(b"CREATE TABLE", b"CREATE T\xc1BLE"))
+
+
+def test_a_damaged_export_replaces_no_good_entry(tmp_path, no_search):
+    linear(budget=0)
+    store.export(tmp_path / "all")
+    flip_a_bit_of_the_code(tmp_path / "all")
+    with pytest.warns(RuntimeWarning, match="left out 1 damaged"):
+        assert store.absorb(tmp_path / "all") == 0
+    no_search()
+    linear(budget=0)
+
+
+@pytest.mark.parametrize(
+    "damage", [truncate, flip_a_bit_of_the_code, spoil_the_schema, put_a_file_in_place_of_the_folder]
+)
 def test_a_damaged_cache_warns_once_and_compiling_goes_on(damage):
     linear(budget=0)
     damage(store.location())

@@ -1,6 +1,5 @@
 """What earlier searches found on this hardware, so that users pay for a search once."""
 
-import sqlite3
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ import msgspec
 
 from satura.cost.device import Device
 from satura.search import store
-from satura.search.keys import compiler_key, digest, hardware_key, region_key
+from satura.search.keys import compiler_key, hardware_key, region_key
 from satura.search.outcome import Outcome
 from satura.search.problem import Problem
 
@@ -28,7 +27,7 @@ class Memo:
         key = self._key(problem)
         with self._guarded():
             for stored, check in store.rows(self._path, f"SELECT outcome, digest FROM winners {_WHERE}", *key):
-                if isinstance(stored, bytes) and check == _seal(key, stored):
+                if check and check == store.seal(key, stored):
                     return msgspec.msgpack.decode(stored, type=Outcome)
                 self.forget(problem)
                 self._warn("an entry was damaged, and its region is searched again")
@@ -41,7 +40,7 @@ class Memo:
         effort = account.history.progress[-1][0] if account.history.progress else 0.0
         with self._guarded(), store.writing(self._path) as database:
             database.execute(
-                store.PUT_WINNER, (*key, label, effort, account.history.seconds, stored, _seal(key, stored))
+                store.PUT_WINNER, (*key, label, effort, account.history.seconds, stored, store.seal(key, stored))
             )
             database.executemany(store.PUT_TIMING, [(*key, *timing) for timing in (timings or {}).items()])
 
@@ -65,15 +64,10 @@ class Memo:
     def _guarded(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OSError) as error:
+        except (*store.FAULTS, OSError) as error:
             self._warn(f"{error}, so searches may be repeated; set SATURA_CACHE, or run `satura cache clear`")
 
     def _warn(self, trouble: str) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(f"Satura's cache at {self._path}: {trouble}", RuntimeWarning, stacklevel=2)
-
-
-def _seal(key: tuple[str, ...], stored: bytes) -> str:
-    """It covers the key too: a damaged index must not hand one region the code of another."""
-    return digest(repr(key).encode() + stored)

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,10 +12,15 @@ from typing import Any
 import platformdirs
 
 from satura.errors import FileFormatError
+from satura.search.keys import digest
 
 VERSION = 1
 _APPLICATION = 0x53415455  # "SATU"
 _WAIT_SECONDS = 30
+FAULTS = (
+    sqlite3.Error,
+    UnicodeDecodeError,
+)  # SQLite's message about a damaged schema may quote bytes that are no text.
 
 # An outcome is opaque here, and only the compiler named in its row reads it. The tables outlive releases.
 _TABLES = (
@@ -35,6 +41,11 @@ PUT_TIMING = "INSERT OR REPLACE INTO timings VALUES (?, ?, ?, ?, ?)"
 def location() -> Path:
     folder = os.environ.get("SATURA_CACHE") or platformdirs.user_cache_dir("satura")
     return Path(folder).expanduser() / f"memo-{VERSION}.sqlite"
+
+
+def seal(key: tuple[Any, ...], outcome: Any) -> str:
+    """It covers the key too: a damaged index must not hand one region the code of another."""
+    return digest(repr(key).encode() + outcome) if isinstance(outcome, bytes) else ""
 
 
 @contextmanager
@@ -94,15 +105,18 @@ def absorb(source: Path) -> int:
 def _merge(source: Path, target: Path) -> int:
     with _explained(source):
         winners, timings = (rows(source, f"SELECT * FROM {table}") for table in ("winners", "timings"))
+    sound = [row for row in winners if row[-1] and row[-1] == seal(row[:3], row[-2])]
+    if len(sound) < len(winners):  # One of those could take the place of a good entry.
+        warnings.warn(f"left out {len(winners) - len(sound)} damaged entries of {source}", RuntimeWarning, stacklevel=1)
     with _explained(target), writing(target) as database:
-        database.executemany(PUT_WINNER, winners)
+        database.executemany(PUT_WINNER, sound)
         database.executemany(PUT_TIMING, timings)
-    return len(winners)
+    return len(sound)
 
 
 @contextmanager
 def _explained(path: Path, advice: str = "") -> Iterator[None]:
     try:
         yield
-    except sqlite3.Error as error:
+    except FAULTS as error:
         raise FileFormatError(f"cannot use {path} as a Satura cache: {error}{advice}") from error
