@@ -217,8 +217,22 @@ def test_external_data_stays_in_the_models_folder(external, location):
     model = onnx.load(external, load_external_data=False)
     model.graph.initializer[0].external_data[0].value = location.format(outside=outside)
     external.write_bytes(model.SerializeToString())
-    with pytest.raises(FileFormatError, match=r"external data.*(outside the directory|absolute path|symbolic link)"):
+    with pytest.raises(FileFormatError, match=r"external data.*leaves the model's folder"):
         satura.compile(external)
+
+
+def test_a_model_and_its_data_may_both_be_links_into_one_folder(external):
+    (blobs := external.parent.with_name("blobs")).mkdir()
+    for number, link in enumerate((external, external.with_name("weights.bin"))):
+        link.symlink_to(link.rename(blobs / str(number)))
+    x, b = floats(2, 4), floats(3)
+    close(satura.compile(external, budget=0)(x, b), x @ WEIGHT - b)
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "model.onnx").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n")
+    with pytest.raises(FileFormatError, match="git lfs pull"):
+        satura.compile(tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize(

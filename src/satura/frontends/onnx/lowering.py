@@ -127,7 +127,7 @@ class _Lowering:
     def subgraph(self, scope: _Scope, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
         if len(inputs) != len(graph.input):
             raise FileFormatError(f"its subgraph takes {len(graph.input)} inputs, and is given {len(inputs)}")
-        weights = initializers(graph, self.model.folder)
+        weights = initializers(graph, self.model.path)
         values: dict[str, Value | Array] = {name: self.known.table(array) for name, array in weights.items()}
         values |= {x.name: value for x, value in zip(graph.input, inputs, strict=True)}
         inner = replace(scope, values=scope.values.new_child(values), depth=scope.depth + 1)
@@ -169,7 +169,7 @@ class _Lowering:
             case list():
                 return list(map(self.plain, value))
             case onnx.TensorProto():
-                return self.known.table(array_of(value, self.model.folder))
+                return self.known.table(array_of(value, self.model.path))
         return value
 
 

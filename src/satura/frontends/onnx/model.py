@@ -17,6 +17,7 @@ from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 
 Source = str | os.PathLike[str] | onnx.ModelProto
+_LFS = b"version https://git-lfs."
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Model:
     proto: onnx.ModelProto  # without the main graph's initializers
     weights: Mapping[str, Array]
     inputs: Mapping[str, Declared]  # in order. One that is also a weight has that as its default.
-    folder: Path | None  # that holds its external data
+    path: Path | None  # Its external data is beside it.
 
     @property
     def required(self) -> list[str]:
@@ -64,12 +65,15 @@ class Model:
 
 def read(source: Source) -> Model:
     if isinstance(source, onnx.ModelProto):
-        title, folder, proto = "the model", None, source
+        title, path, proto = "the model", None, source
     else:
-        title, folder = os.fspath(source), Path(source).absolute().parent
+        title, path = os.fspath(source), Path(source).absolute()
         try:
             proto = onnx.load(source, format="protobuf", load_external_data=False)
         except DecodeError as error:
+            with path.open("rb") as file:
+                if file.read(len(_LFS)) == _LFS:
+                    raise FileFormatError(f"{title} is a Git LFS pointer, not the model: run `git lfs pull`") from None
             raise FileFormatError(f"{title} is truncated or damaged, or is not an ONNX model: {error}") from error
     # A file that is cut between two fields still parses. The opsets come after the graph.
     if not proto.graph.output or not proto.opset_import:
@@ -77,11 +81,11 @@ def read(source: Source) -> Model:
         raise FileFormatError(f"{title} is truncated or damaged, or is not an ONNX model: it has no {lacking}")
     limits.check(sum(1 for _ in every_node(proto)), limits.OPS, "ops")
     graph = proto.graph
-    weights = initializers(graph, folder)
+    weights = initializers(graph, path)
     inputs = {x.name: _declared(x.name, x.type) for x in graph.input}
     bare = onnx.GraphProto(node=graph.node, output=graph.output)
     kept = onnx.ModelProto(graph=bare, opset_import=proto.opset_import, functions=proto.functions)
-    return Model(kept, weights, inputs, folder)
+    return Model(kept, weights, inputs, path)
 
 
 def every_node(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -97,28 +101,46 @@ def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from nested(attribute.g.node)
 
 
-def initializers(graph: onnx.GraphProto, folder: Path | None) -> dict[str, Array]:
+def initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
     if graph.sparse_initializer:
         raise UnsupportedError(
             f"sparse tensors, such as {graph.sparse_initializer[0].values.name!r}, are not supported"
         )
-    return {tensor.name: array_of(tensor, folder) for tensor in graph.initializer}
+    return {tensor.name: array_of(tensor, path) for tensor in graph.initializer}
 
 
-def array_of(tensor: onnx.TensorProto, folder: Path | None) -> Array:
-    """ONNX's own reader keeps external data inside `folder`, and follows no link."""
-    subject = f"tensor {tensor.name!r}"
-    if uses_external_data(tensor):
-        location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-        subject = f"the external data {location!r} of {subject}"
-        if folder is None:
-            raise FileFormatError(f"{subject} is not loaded: give the model's path, or load its data first")
+def array_of(tensor: onnx.TensorProto, path: Path | None) -> Array:
+    """`path` is that of the model."""
+    subject, folder = f"tensor {tensor.name!r}", ""
     try:
+        if uses_external_data(tensor):
+            location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+            subject = f"the external data {location!r} of {subject}"
+            tensor, folder = _located(tensor, location, path)
         if min(tensor.dims, default=0) < 0:
             raise ValueError(f"its shape is {list(tensor.dims)}")
-        return onnx.numpy_helper.to_array(tensor, str(folder))
-    except (onnx.checker.ValidationError, ValueError, TypeError, KeyError, OSError) as error:
+        return onnx.numpy_helper.to_array(tensor, folder)
+    except (onnx.checker.ValidationError, ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
         raise FileFormatError(f"cannot read {subject}: {error}") from error
+
+
+def _located(tensor: onnx.TensorProto, location: str, path: Path | None) -> tuple[onnx.TensorProto, str]:
+    """The tensor with the true name of its data, and the folder that holds that. ONNX's own reader follows no link.
+
+    Hugging Face's cache makes both files links into one other folder, so the model's true folder counts as its own.
+    """
+    if path is None:
+        raise ValueError("it is not loaded: give the model's path, or load its data first")
+    data = (path.parent / location).resolve()
+    if not any(data.is_relative_to(folder) for folder in (path.parent.resolve(), path.resolve().parent)):
+        raise ValueError(f"it leaves the model's folder, for {data}")
+    if not data.is_file():
+        raise ValueError(f"there is no file {data}")
+    located = onnx.TensorProto()
+    located.CopyFrom(tensor)
+    for entry in located.external_data:
+        entry.value = data.name if entry.key == "location" else entry.value
+    return located, str(data.parent)
 
 
 def _declared(name: str, kind: onnx.TypeProto) -> Declared:
