@@ -125,6 +125,10 @@ def test_the_commands_from_an_exported_program_on(tmp_path, capsys, monkeypatch)
     assert answer("compile", "layer.pt2", "--budget", "0")["plan"] == "layer.satura"
     assert answer("run", "layer.satura", "x.npy", "-o", "y.npz") == {"output": {"shape": [70, 5], "dtype": "float32"}}
     np.testing.assert_allclose(np.load("y.npz")["output"], layer(x).detach(), atol=1e-5)
+    answer("run", "layer.satura", "x.npy", "-o", "y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), np.load("y.npz")["output"])
+    assert main(["cache", "--json", "list"]) == 0
+    assert json.loads(capsys.readouterr().out)["regions"]
     assert answer("explain", "layer.satura")["kernels"] >= 1
     assert answer("bench", "layer.satura", "--seconds", "0")["calls"] == 3
     assert answer("devices")["cpu"]["cores"] >= 1
@@ -137,6 +141,8 @@ def test_the_commands_from_an_exported_program_on(tmp_path, capsys, monkeypatch)
         ("run plan", "compiled for 1 inputs"),
         ("run plan plan", "not a .npy array"),
         ("run plan x.npy -o plan", "would overwrite"),
+        ("compile x.npy -o nowhere/plan", "nowhere/plan is in no folder"),
+        ("cache export .", "is a folder"),
         ("explain x.npy", "not a Satura plan"),
         ("compile x.npy", "not a program that torch.export.save wrote"),
     ],

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,13 +15,16 @@ from satura.errors import SaturaError
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="satura", description="A tensor compiler that finds its kernels by search.")
     parser.add_argument("--version", action="version", version=f"satura {__version__}")
+    parser.set_defaults(json=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, under: str = "") -> argparse.ArgumentParser:
         added = (actions if under else commands).add_parser(name, help=summary, description=summary)
-        added.set_defaults(command=f"{under}_{name}".lstrip("_"), json=False)
-        if name not in ("demo", "cache"):
-            added.add_argument("--json", action="store_true", help="print the result as JSON")
+        added.set_defaults(command=f"{under}_{name}".lstrip("_"))
+        if name != "demo":  # With no default, so that an action keeps the --json that its command was given.
+            added.add_argument(
+                "--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON"
+            )
         return added
 
     demo = command("demo", "derive an attention kernel, and race a published model against PyTorch")
@@ -40,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     for each in (run, bench, explain):
         each.add_argument("plan", type=Path, help="a plan file that you trust: it holds native code")
     run.add_argument("inputs", type=Path, nargs="*", help="one .npy file for each input")
-    run.add_argument("-o", "--output", type=Path, help="write the results to this .npz file")
+    run.add_argument("-o", "--output", type=Path, help="write the results to this .npz file, or the only one to a .npy")
     bench.add_argument("inputs", type=Path, nargs="*", help=".npy inputs (default: random floats, and zeros)")
     bench.add_argument("--seconds", type=float, default=2, help="how long to run (default: 2)")
     explain.add_argument(
@@ -50,7 +54,6 @@ def _parser() -> argparse.ArgumentParser:
     command("devices", "describe this machine as the cost model sees it")
 
     cache = command("cache", "list, clear, export or import what searches have found (default: list)")
-    cache.add_argument("--json", action="store_true", help="print the list as JSON")
     cache.set_defaults(command="cache_list")
     actions = cache.add_subparsers(metavar="ACTION")
     command("list", "list the remembered regions", "cache")
@@ -66,10 +69,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from satura.commands import COMMANDS  # Late, so that --help does not wait for the compiler to load.
 
     try:
-        data, text = COMMANDS[given.command](given)
-    except (SaturaError, OSError, IndexError, ZeroDivisionError) as error:
-        print(f"satura: {error}", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"satura: warning: {message}", file=sys.stderr)
+            data, text = COMMANDS[given.command](given)
+    except (SaturaError, OSError, IndexError, ZeroDivisionError, MemoryError) as error:
+        print(f"satura: {str(error) or 'out of memory'}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("satura: interrupted", file=sys.stderr)
+        return 130
     if given.json or text:
         with contextlib.suppress(BrokenPipeError):  # The reader, such as `head`, has had enough.
             print(json.dumps(data, indent=1) if given.json else text, flush=True)

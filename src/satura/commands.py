@@ -59,12 +59,15 @@ def _run(given: Namespace) -> Answer:
     output = given.output and _apart(given.output, given.plan, *given.inputs)
     results = dict(_named(load(given.plan)(*map(_array, given.inputs)), "output"))
     if output:
+        # NumPy's format has no bfloat16, and float32 holds it exactly.
+        widened: dict[str, Any] = {k: x.astype(np.float32) if x.dtype.kind == "V" else x for k, x in results.items()}
+        if (bare := output.suffix.lower() == ".npy") and len(results) != 1:
+            raise OptionError(f"{output} can hold one array, and the plan gives {len(results)}: name a .npz file")
         with output.open("wb") as file:
-            # NumPy's format has no bfloat16, and float32 holds it exactly.
-            widened: dict[str, Any] = {
-                k: x.astype(np.float32) if x.dtype.kind == "V" else x for k, x in results.items()
-            }
-            np.savez(file, **widened)
+            if bare:
+                np.save(file, *widened.values())
+            else:
+                np.savez(file, **widened)
     data = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in results.items()}
     lines = [f"{name}: {x.dtype.name}{list(x.shape)}" + ("" if output else f"\n{x}") for name, x in results.items()]
     return data, "\n".join(lines)
@@ -126,7 +129,7 @@ def _cache_clear(_: Namespace) -> Answer:
 
 
 def _cache_export(given: Namespace) -> Answer:
-    count = store.export(given.file)
+    count = store.export(_apart(given.file))
     return {"regions": count}, f"wrote {count} regions to {given.file}"
 
 
@@ -139,12 +142,15 @@ def _array(path: Path) -> Array:
     with path.open("rb") as file:
         try:
             array: Array = np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, EOFError) as error:
+        except (ValueError, EOFError, MemoryError) as error:
             raise FileFormatError(f"{path} is not a .npy array of numbers: {error}") from error
     return array
 
 
 def _apart(output: Path, *inputs: Path) -> Path:
+    """Checked before the work, which may be long."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise OptionError(f"the output {output} {'is a folder' if output.is_dir() else 'is in no folder that exists'}")
     if output.exists() and any(map(output.samefile, inputs)):
         raise OptionError(f"the output {output} is also an input, and would overwrite it")
     return output
