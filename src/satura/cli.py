@@ -51,12 +51,27 @@ def _parser() -> argparse.ArgumentParser:
         "--html", type=Path, nargs="?", const=Path(), metavar="PAGE", help="write one self-contained page"
     )
 
+    generate = command("generate", "generate text with a language model")
+    generate.add_argument("model", help="a Hugging Face name, or a folder")
+    generate.add_argument("--prompt", help="the text to answer or to continue (default: standard input)")
+    generate.add_argument("--tokens", type=int, default=256, help="the most tokens to generate (default: 256)")
+    generate.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
+    generate.add_argument(
+        "--weights", choices=("f32", "bf16", "int8", "int4"), help="(default: bf16 if published so, else f32)"
+    )
+    generate.add_argument("--device", default="cpu", help="the device that the model runs on (default: cpu)")
+    generate.add_argument("--budget", type=float, help="seconds of measured search (default: 10, when compiling)")
+    generate.add_argument("--temperature", type=float, help="0 is greedy (default: 0, or 1 with --top-p)")
+    generate.add_argument("--top-p", type=float, help="draw from the likeliest tokens that have this chance together")
+    generate.add_argument("--seed", type=int, help="makes the draws repeatable")
+    generate.add_argument("--explain", action="store_true", help="show the plan of a decode step, and generate nothing")
+
     command("devices", "describe this machine as the cost model sees it")
 
     cache = command("cache", "list, clear, export or import what searches have found (default: list)")
     cache.set_defaults(command="cache_list")
     actions = cache.add_subparsers(metavar="ACTION")
-    command("list", "list the remembered regions", "cache")
+    command("list", "list the remembered regions and the compiled language models", "cache")
     command("clear", "forget everything", "cache")
     command("export", "write the cache to a file", "cache").add_argument("file", type=Path)
     command("import", "add an exported cache that you trust to this one", "cache").add_argument("file", type=Path)

@@ -15,6 +15,7 @@ import satura
 from satura.cost.device import host
 from satura.errors import FileFormatError, OptionError, UnsupportedError
 from satura.ir.arithmetic import Array
+from satura.llm import shelf
 from satura.page import render
 from satura.report import in_seconds
 from satura.saved import load
@@ -107,6 +108,14 @@ def _explain(given: Namespace) -> Answer:
     return {"page": str(page)}, f"wrote {page}"
 
 
+def _generate(given: Namespace) -> Answer:
+    if not (find_spec("tokenizers") and find_spec("huggingface_hub")):
+        raise UnsupportedError("generating text needs transformers: install Satura with its extra `llm`")
+    from satura.llm.command import generate
+
+    return generate(given)
+
+
 def _devices(_: Namespace) -> Answer:
     device = msgspec.to_builtins(host())
     facts = {name: value for name, value in device.items() if name != "rates"} | device["rates"]
@@ -120,11 +129,17 @@ def _cache_list(_: Namespace) -> Answer:
         if scope != (scope := f"{entry['hardware']}; {entry['compiler']}"):
             lines += ["", scope]
         lines.append(f"  {in_seconds(entry['seconds']) if entry['seconds'] else 'not timed':>10}  {entry['label']}")
-    return {"path": str(store.location()), "regions": entries}, "\n".join(lines)
+    if models := shelf.listing():
+        lines += ["", "language models"]
+    for model in models:
+        sizes = " for {} and {} positions".format(*model["sizes"]) if model["sizes"] else ""
+        lines.append(f"  {model['bytes'] / 1e6:7.1f} MB  {model['model']}, {model['format']}, {model['device']}{sizes}")
+    return {"path": str(store.location()), "regions": entries, "models": models}, "\n".join(lines)
 
 
 def _cache_clear(_: Namespace) -> Answer:
     store.clear()
+    shelf.clear()
     return {"path": str(store.location())}, f"cleared {store.location()}"
 
 
@@ -170,6 +185,7 @@ COMMANDS: dict[str, Callable[[Namespace], Answer]] = {
     "run": _run,
     "bench": _bench,
     "explain": _explain,
+    "generate": _generate,
     "devices": _devices,
     "cache_list": _cache_list,
     "cache_clear": _cache_clear,

@@ -31,3 +31,7 @@ class DeviceError(SaturaError, RuntimeError):
 
 class FileFormatError(SaturaError, ValueError):
     """A plan file or an exported cache is damaged, is of a newer format, or is for other hardware."""
+
+
+class ModelError(SaturaError, ValueError):
+    """A language model cannot be found or read, or a prompt does not suit it."""

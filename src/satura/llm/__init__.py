@@ -1,0 +1,1 @@
+"""Text generation: a published language model as two plans, and the loop that runs them."""

@@ -1,0 +1,77 @@
+"""Runs a compiled model: a prompt in one batch, and then one token at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+
+import numpy as np
+
+from satura.cost.device import host
+from satura.ir.arithmetic import Array
+from satura.llm.compiled import Compiled, Phase
+from satura.llm.text import Language
+from satura.runtime.binding import Runnable
+from satura.runtime.executable import Executable
+from satura.runtime.gpu.executable import GpuExecutable
+from satura.runtime.memory import aligned
+
+
+class Decoder:
+    """It holds one sequence at a time."""
+
+    def __init__(self, model: Compiled, language: Language) -> None:
+        self.model, self.language = model, language
+        self._prompt, self._step = (_runnable(model, x) for x in (model.contents.prompt, model.contents.step))
+        self._token, self._position = np.zeros(1, np.int64), np.zeros((), np.int64)
+        self._cache: list[Array] = []
+        self._addresses: list[int] = []
+
+    def start(self, prompt: Sequence[int], capacity: int) -> Array:
+        """Begin a sequence that may grow to `capacity` tokens. Gives the logits of the token after the prompt."""
+        length, capacity = self.model.contents.sizes or (len(prompt), capacity)
+        tokens = np.zeros(length, np.int64)
+        tokens[: len(prompt)] = prompt
+        self._position[()] = len(prompt) - 1
+        self._cache = [_zeros((capacity, *entry)) for entry in self.model.contents.entries]
+        self._addresses = [x.ctypes.data for x in (self._token, self._position, *self._cache)]
+        logits, *entries = self._prompt.run([tokens.ctypes.data, self._position.ctypes.data])
+        for held, new in zip(self._cache, entries, strict=True):
+            held[: len(prompt)] = new[: len(prompt)]
+        return logits
+
+    def advance(self, token: int) -> Array:
+        """Add a token to the sequence. Gives the logits of the one after it."""
+        position = int(self._position) + 1
+        if position >= len(self._cache[0]):
+            raise IndexError(f"the sequence has reached its capacity of {position} tokens")
+        self._token[0], self._position[()] = token, position
+        logits, *entries = self._step.run(self._addresses)
+        for held, new in zip(self._cache, entries, strict=True):
+            held[position] = new[0]
+        return logits
+
+    def generate(self, prompt: Sequence[int], count: int, choose: Callable[[Array], int]) -> Iterator[int]:
+        """Up to `count` tokens. An end token is the last, and so is the one that a full context gives."""
+        capacity = positions(len(prompt), count, self.language.context)
+        yield (token := choose(self.start(prompt, capacity)))
+        for _ in range(capacity - len(prompt)):
+            if token in self.language.ends:
+                return
+            yield (token := choose(self.advance(token)))
+
+
+def positions(prompt: int, count: int, context: int) -> int:
+    """How many tokens the model reads while it generates `count`. It never reads the last."""
+    return min(prompt + count - 1, context)
+
+
+def _runnable(model: Compiled, phase: Phase) -> Runnable:
+    memory = {place: model.weights[start:end] for place, start, end in phase.places}
+    if phase.plan.target == "cpu":
+        return Executable(phase.plan, memory, host().cores, model.contents.drivers)
+    return GpuExecutable(phase.plan, memory)
+
+
+def _zeros(shape: tuple[int, ...]) -> Array:
+    block = aligned(4 * prod(shape)).view(np.float32).reshape(shape)
+    block[...] = 0
+    return block

@@ -1,0 +1,115 @@
+"""From an exported step to the two graphs of a model: one for the prompt, and one for each token after it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from satura import arrays
+from satura.errors import UnsupportedError
+from satura.frontends import indexing, views
+from satura.frontends.torch.partition import Fallback, Piece, partition
+from satura.frontends.torch.specs import Spec
+from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
+from satura.ir.interned import postorder
+from satura.ir.nodes import Gather, Graph, Input, Node, Shape, View, constant, with_operands
+
+
+class Graphs:
+    """Both graphs take the weights, the tokens and the position of the last token, and give its logits first.
+
+    The cache has two tensors for each layer, each `[position, head, feature]`.
+    """
+
+    def __init__(self, exported: ExportedProgram, context: int) -> None:
+        self._module, self._context = exported.graph_module, context
+        stored: Mapping[Any, torch.Tensor] = {**exported.state_dict, **exported.constants}
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        targets = (spec.target for spec in exported.graph_signature.input_specs)
+        self._stored = {node: stored[name] for node, name in zip(placeholders, targets, strict=True) if name in stored}
+        self._given, self._seen = placeholders[len(self._stored) :][:3], placeholders[len(self._stored) + 3 :]
+        self.entries: list[Shape] = [tuple(x.meta["val"].shape[1:]) for x in self._seen]
+        self.weights: dict[int, Array] = {}
+        self._frozen: dict[tuple[Any, ...], Input] = {}  # Tied weights are one input.
+
+    def prompt(self, length: int) -> Graph:
+        """Its further outputs are the keys and values of the prompt."""
+        piece = self._lower(length, length)
+        tokens, position = self._inputs(piece, length)
+        given = [tokens, constant(0, DType.int64), views.reshape(position, (1,))]
+        outputs = self._outputs(piece, given, lambda _, new: new)
+        return Graph((*self._frozen.values(), tokens, position), tuple(outputs))
+
+    def step(self, capacity: int) -> Graph:
+        """It takes the cache too. Its further outputs are the keys and values of the token."""
+        piece = self._lower(1, capacity)
+        tokens, position = self._inputs(piece, 1)
+        first = position.position + 1
+        cache = [Input(at, (capacity, *entry), DType.float32, False) for at, entry in enumerate(self.entries, first)]
+
+        def seen(number: int, new: Node) -> Node:
+            at = indexing.advanced(cache[number].shape, [views.reshape(position, (1,))])
+            return indexing.scatter(cache[number], "set", at, new)
+
+        outputs = self._outputs(piece, [tokens, position, constant(0, DType.int64, (1,))], seen)
+        return Graph((*self._frozen.values(), tokens, position, *cache), tuple(outputs))
+
+    def _lower(self, new: int, total: int) -> Piece:
+        numbers = [torch.empty(shape, dtype=torch.int64) for shape in ((new,), (), (1,))]
+        args = [*self._stored.values(), *numbers, *(torch.empty(total, *entry) for entry in self.entries)]
+        match partition(self._module, args, range(len(self._stored))).steps:
+            case [Piece() as piece]:
+                return piece
+            case steps:
+                ops = [x.complaint or str(x.node.target) for x in steps if isinstance(x, Fallback)]
+                raise UnsupportedError(f"Satura cannot compile {', '.join(list(dict.fromkeys(ops))[:3])}")
+
+    def _inputs(self, piece: Piece, length: int) -> tuple[Input, Input]:
+        """The tokens and the position, which come after the weights."""
+        for node, spec in piece.inputs:
+            if node in self._stored:
+                self._weight(node, spec)
+        first = len(self._frozen)
+        return Input(first, (length,), DType.int64, False), Input(first + 1, (), DType.int64, False)
+
+    def _weight(self, node: fx.Node, spec: Spec) -> Input:
+        tensor, shape, at = self._stored[node].detach(), spec.memory_shape, len(self._frozen)
+        memory = self._frozen.setdefault((tensor.data_ptr(), shape, spec.dtype), Input(at, shape, spec.dtype, True))
+        self.weights[memory.position] = arrays.to_numpy(tensor.as_strided((prod(shape),), (1,)), at).reshape(shape)
+        return memory
+
+    def _outputs(self, piece: Piece, given: Sequence[Node], seen: Callable[[int, Node], Node]) -> list[Node]:
+        """The logits and the new entries. `seen` makes what attention reads of a tensor from its new entries."""
+        read = {node: x for (node, _), x in zip(piece.inputs, piece.graph.inputs, strict=True)}
+        new: dict[Node, Node] = {read[x]: self._weight(x, spec) for x, spec in piece.inputs if x in self._stored}
+        new |= {read[node]: x for node, x in zip(self._given, given, strict=True) if node in read}
+        written = {node: x for (node, _), x in zip(piece.outputs, piece.graph.outputs, strict=True)}
+        results: Any = self._module.graph.output_node().args[0]
+        logits, *entries = (written[node] for node in results)
+        # A layer's entries depend only on what the layers before it have seen.
+        for number, (node, entry) in enumerate(zip(self._seen, entries, strict=True)):
+            whole = seen(number, _rebuilt(entry, new))
+            if node in read:
+                new[read[node]] = whole
+        return [_rebuilt(x, new) for x in (logits, *entries)]
+
+
+def _rebuilt(root: Node, new: dict[Node, Node]) -> Node:
+    """`root` with the replacements in `new`, which gains every node on the way."""
+    for node in postorder([root], lambda node: () if node in new else node.operands):
+        match node:
+            case _ if node in new:
+                pass
+            case Input():
+                raise UnsupportedError("it reads its cache before it has written it")
+            case View(x, shape, index, ()):
+                new[node] = views.view(new[x], shape, index)
+            case Gather(x, indices):
+                new[node] = indexing.gather(new[x], tuple(new[index] for index in indices))
+            case _:
+                new[node] = with_operands(node, tuple(new[x] for x in node.operands))
+    return new[root]

@@ -1,0 +1,69 @@
+"""A model by name: from the cache if it is there, and otherwise compiled and put there."""
+
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+
+from satura.errors import UnsupportedError
+from satura.llm import shelf, sources
+from satura.llm.compiled import Compiled
+from satura.llm.text import Language
+from satura.options import Options
+from satura.runtime.gpu.devices import describe
+from satura.search.keys import compiler_key, digest, hardware_key
+
+_LEAST_PROMPT, _LEAST_CACHE = 32, 256  # positions, in plans of fixed sizes
+
+
+class Model:
+    """A model as a user names it. Nothing is traced or compiled until `compiled` is asked for."""
+
+    def __init__(self, name: str, format: str | None = None, device: str = "cpu", budget: float | None = None) -> None:
+        """With no `budget`, whatever plans the cache has will do."""
+        self._options = Options(device) if budget is None else Options(device, budget)
+        self._device = describe(device)
+        self._source = source = sources.find(name)
+        version = digest(repr((source.version, compiler_key(self._device), _front_end())))
+        self.format = format or source.format
+        hardware = hardware_key(self._device)
+        self._label = shelf.Label(source.name, self.format, device, hardware, None, version, budget or 0)
+
+    @cached_property
+    def language(self) -> Language:
+        if found := shelf.fetch_language(self._label):
+            return found
+        _require_pytorch()
+        from satura.llm.published import load_language
+
+        return load_language(self._source)
+
+    def compiled(self, prompt: int, capacity: int) -> Compiled:
+        """For a prompt and a whole sequence of these lengths. On a CPU one pair of plans serves them all."""
+        context = self.language.context
+        sizes = (_bucket(prompt, _LEAST_PROMPT, context), _bucket(capacity, _LEAST_CACHE, context))
+        label = replace(self._label, sizes=sizes)
+        if found := shelf.fetch(label):
+            return found
+        _require_pytorch()
+        from satura.llm.building import build
+
+        model = build(self._source, self.language, self.format, sizes, self._options)
+        shelf.keep(replace(label, budget=self._options.budget), self.language, model)
+        return model
+
+
+def _bucket(length: int, least: int, most: int) -> int:
+    return min(max(1 << (length - 1).bit_length(), least), most)
+
+
+def _front_end() -> str:
+    """The memo's key covers the stages after a graph. A model's file depends on those before it too."""
+    package = Path(__file__).parent.parent
+    files = sorted(path for part in ("frontends", "llm") for path in (package / part).rglob("*.py"))
+    return digest(b"".join(path.read_bytes() for path in files))
+
+
+def _require_pytorch() -> None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise UnsupportedError("compiling a language model needs PyTorch and transformers: pip install 'satura[llm]'")
