@@ -16,7 +16,7 @@ from scipy.stats import spearmanr
 from satura.cost.arrange import arrange
 from satura.cost.model import predict
 from satura.cost.traffic import traffic
-from satura.runtime.plan import link_alone
+from satura.runtime.linking import link_alone
 from satura.search.modelled import Search
 from satura.search.targets import built, written
 from satura.search.trial import Trial

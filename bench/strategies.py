@@ -10,7 +10,7 @@ from contextlib import closing
 
 from programs import problem
 
-from satura.runtime.plan import link_alone
+from satura.runtime.linking import link_alone
 from satura.search.account import History
 from satura.search.judge import Judge
 from satura.search.measured import Contest

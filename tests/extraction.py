@@ -12,6 +12,7 @@ from satura.frontends.tensor import Tensor, node_of
 from satura.frontends.tracing import tracing
 from satura.ir.nodes import Graph
 from satura.ir.reference import evaluate
+from satura.ir.specialise import symbols
 from satura.rewrite.bands import bands
 from satura.rewrite.naming import name_axes
 from satura.rewrite.regions import partition
@@ -19,7 +20,7 @@ from satura.rewrite.saturate import Limits
 from satura.rewrite.space import Space
 from satura.rewrite.values import Part, Running, walk
 from satura.runtime.binding import bind
-from satura.runtime.plan import link
+from satura.runtime.linking import link
 from satura.schedule.gpu.program import Crew
 from satura.schedule.gpu.stages import lower_for_groups
 from satura.schedule.lower import lower
@@ -102,8 +103,8 @@ def random_gpu_program(space, random, device, forms=None):
             return program
 
 
-def run(graph, inputs, pick, device=None):
-    """The outputs of a graph, where `pick(space)` gives the program of each region."""
+def bound(graph, inputs, pick, device=None):
+    """The executable of a graph, where `pick(space)` gives the program of each region."""
     device, (regions, outputs) = device or host(), partition(graph)
     binaries = {
         body: built(written(pick(Space(name_axes(body), LIMITS)), len(body.inputs + body.outputs), device), device)
@@ -111,7 +112,11 @@ def run(graph, inputs, pick, device=None):
     }
     plan = link(graph.inputs, outputs, [(region, binaries[region.body]) for region in regions], device.target)
     frozen = {x.position: inputs[x.position] for x in graph.inputs if x.frozen}
-    executable = bind(plan, frozen, threads=2)
+    return bind(replace(plan, symbols=symbols(graph)), frozen, threads=2)
+
+
+def run(graph, inputs, pick, device=None):
+    executable = bound(graph, inputs, pick, device)
     addresses = [inputs[x.position].ctypes.data for x in graph.inputs if not x.frozen]
     # The second call finds the arena, the scratch and the outputs as the first one left them.
     for output in executable.run(addresses):

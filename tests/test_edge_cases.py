@@ -13,7 +13,7 @@ from satura.ir.nodes import Graph
 from satura.rewrite.naming import name_axes
 from satura.rewrite.regions import partition
 from satura.rewrite.space import Space
-from satura.runtime.plan import link_alone
+from satura.runtime.linking import link_alone
 from satura.search.modelled import Search
 from satura.search.targets import built, written
 from satura.search.trial import Trial

@@ -20,10 +20,11 @@ KERNEL(count) { __atomic_fetch_add(ARG(0) + task, 1, __ATOMIC_RELAXED); return 0
 KERNEL(mirror) { ARG(0)[task] = ARG(1)[-task] + 1; return 0; }
 KERNEL(fault) { return ARG(0)[task]; }
 KERNEL(note_scratch) { ARG(0)[task] = (int64_t)scratch; sched_yield(); return 0; }
-// Task 0 ends only after task 1, which is in the same thread's range.
+// Tasks 0 and 1 are in one thread's range, and each ends only after the other has begun.
 KERNEL(wait_for_next) {
-    while (task == 0 && !__atomic_load_n(ARG(0) + 1, __ATOMIC_RELAXED)) sched_yield();
-    return note_scratch(args, scratch, task);
+    __atomic_store_n(ARG(0) + task, (int64_t)scratch, __ATOMIC_RELAXED);
+    while (task < 2 && !__atomic_load_n(ARG(0) + 1 - task, __ATOMIC_RELAXED)) sched_yield();
+    return 0;
 }
 """
 

@@ -12,6 +12,8 @@ from satura import arrays
 from satura.errors import FileFormatError, UnsupportedError
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Shape
+from satura.ir.sizes import Size, evaluate
+from satura.ir.specialise import shape_at, solve
 from satura.report import Summary
 from satura.runtime import plan_file
 from satura.runtime.binding import Runnable, host_memory
@@ -35,8 +37,8 @@ class Result:
 
     output: int
     shape: Shape
-    strides: tuple[int, ...]
-    offset: int
+    strides: tuple[Size, ...]
+    offset: Size
 
 
 @dataclass(frozen=True)
@@ -110,14 +112,15 @@ class LoadedProgram:
     def __call__(self, *inputs: Any) -> Any:
         arguments = self.interface.arguments
         arrays.check_count(len(inputs), len(arguments))
-        held = {}
-        for number, (value, argument) in enumerate(zip(inputs, arguments, strict=True)):
-            array = arrays.to_numpy(value, number)
-            arrays.check(array, number, argument.shape, argument.dtype.numpy)
+        given = [arrays.to_numpy(value, number) for number, value in enumerate(inputs)]
+        plan, held = self._executable.plan, {}
+        sizes = solve((x.shape for x in arguments), (x.shape for x in given)) if plan.symbols else []
+        for number, (array, argument) in enumerate(zip(given, arguments, strict=True)):
+            arrays.check(array, number, shape_at(argument.shape, sizes), argument.dtype.numpy)
             held[argument.position] = arrays.dense(array.transpose(argument.order), argument.dtype.numpy)
-        outputs = self._executable.run([held[position].ctypes.data for position in self._executable.plan.inputs])
+        outputs = self._executable.run([held[position].ctypes.data for position in plan.inputs], sizes)
         convert = arrays.converter_like(inputs[0] if inputs else None)
-        return _filled(self.interface.structure, [convert(_view(outputs, x)) for x in self.interface.results])
+        return _filled(self.interface.structure, [convert(_view(outputs, x, sizes)) for x in self.interface.results])
 
     def explain(self) -> str:
         return str(self.interface.summary)
@@ -126,11 +129,10 @@ class LoadedProgram:
         plan_file.write(path, self._executable.plan, host_memory(self._executable), self.interface)
 
 
-def _view(outputs: Sequence[Array], result: Result) -> Array:
-    output = outputs[result.output]
-    if 0 in result.shape:
-        return np.empty(result.shape, output.dtype)
-    strides = [stride * output.itemsize for stride in result.strides]
-    return np.ndarray(
-        result.shape, output.dtype, output.reshape(-1).view(np.uint8), result.offset * output.itemsize, strides
-    )
+def _view(outputs: Sequence[Array], result: Result, sizes: Sequence[int]) -> Array:
+    output, shape = outputs[result.output], shape_at(result.shape, sizes)
+    if 0 in shape:
+        return np.empty(shape, output.dtype)
+    strides = [stride * output.itemsize for stride in shape_at(result.strides, sizes)]
+    start = evaluate(result.offset, sizes) * output.itemsize
+    return np.ndarray(shape, output.dtype, output.reshape(-1).view(np.uint8), start, strides)

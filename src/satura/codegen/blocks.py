@@ -5,10 +5,12 @@ from dataclasses import replace
 from math import prod
 
 from satura.codegen.expressions import Point, Scope
-from satura.codegen.writer import c_number
+from satura.codegen.tiles import Span
+from satura.codegen.writer import c_number, c_size
 from satura.ir.functions import identity
 from satura.ir.index import Var
 from satura.ir.nodes import constant
+from satura.ir.sizes import at_most, hint
 from satura.rewrite.values import Apply, Band, Load, Part, Prefix, walk
 from satura.schedule.program import Block, is_prefetched
 from satura.schedule.terms import Buffer
@@ -36,7 +38,7 @@ def _step(scope: Scope, axis: Var) -> int:
 
 
 def _trips(scope: Scope, axis: Var) -> int:
-    return -(-max(scope.spans[axis].lengths) // _step(scope, axis))
+    return (scope.spans[axis].longest - 1) // _step(scope, axis) + 1
 
 
 def _loop(scope: Scope, axis: Var, body: Body, unroll: int = 1) -> None:
@@ -48,16 +50,39 @@ def _loop(scope: Scope, axis: Var, body: Body, unroll: int = 1) -> None:
     counter = Var(out.name(f"{axis.name}_"), 0, _trips(scope, axis) - 1)
     stepped = span.shifted(_INNERMOST, counter.index * step)
     whole = span.length if step == 1 else f"{span.length} / {step}"
-    if max(span.lengths) >= step:
+    if not at_most(span.longest, step - 1):
         if unroll > 1:
             out.line(f"#pragma GCC unroll {unroll}")
         with out.braces(f"for (int64_t {counter} = 0; {counter} < {whole}; {counter}++)"):
             body(scope.inside(axis, stepped, step))
+    if not span.lengths and step > 1:
+        with out.braces(f"if ({span.length} % {step})"):
+            out.line(f"const int64_t {counter} = {whole};")
+            _any_remainder(scope, axis, stepped, body)
     for rest in sorted({length % step for length in span.lengths} - {0}):
         with out.braces(f"if ({span.length} % {step} == {rest})" if len(span.lengths) > 1 else ""):
             if counter.size > 1:
                 out.line(f"const int64_t {counter} = {whole};")
             body(scope.inside(axis, stepped, rest))
+
+
+def _any_remainder(scope: Scope, axis: Var, span: Span, body: Body) -> None:
+    """Less than a step of a symbolic axis: lanes in single masked vectors, and rows in powers of two."""
+    out, step, lanes = scope.out, _step(scope, axis), scope.program.lanes
+    rest = f"{span.length} % {step}"
+    if axis is scope.tiling.lanes:
+        vector, used = Var(out.name("vector"), 0, step // lanes - 1), out.name("used")
+        with out.braces(f"for (int64_t {vector} = 0; {lanes} * {vector} < {rest}; {vector}++)"):
+            out.line(f"const int {used} = {rest} - {lanes} * {vector} < {lanes} ? {rest} % {lanes} : {lanes};")
+            body(scope.inside(axis, span.shifted(_INNERMOST, vector.index * lanes), lanes, used))
+        return
+    for rows in (2**bit for bit in reversed(range((step - 1).bit_length()))):
+        if at_most(span.longest, rows - 1):
+            continue
+        done = Var(out.name("done"), 0, step - 1 - rows)
+        with out.braces(f"if ({rest} & {rows})"):
+            out.line(f"const int64_t {done} = {rest} & -{2 * rows};")
+            body(scope.inside(axis, span.shifted(_INNERMOST, done.index), rows))
 
 
 class _Block:
@@ -82,7 +107,7 @@ class _Block:
         for load, distance in self.streams:
             for first in range(0, scope.width, _LINE // load.stored.itemsize):
                 start = scope.access(load, (0, first, 1))
-                scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {distance});")
+                scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {c_size(distance)});")
         for band in dict.fromkeys(fold.band for fold in block.folds):
             self.fold(scope, band, [fold for fold in block.folds if fold.band == band])
         if not isinstance(block.expression, Prefix):
@@ -95,11 +120,10 @@ class _Block:
         """Run the folds over one band together, and make their results known to `scope`."""
         out, lanes = scope.out, scope.tiling.lanes
         across = lanes is not None and lanes in band
-        wide = (
-            replace(scope, width=min(_step(scope, lanes), max(scope.spans[lanes].lengths)))
-            if across and lanes
-            else scope
-        )
+        wide = scope
+        if across and lanes:
+            step = _step(scope, lanes)
+            wide = replace(scope, width=min(step, max(scope.spans[lanes].lengths, default=step)))
         slots = [(fold, row, first) for row, first, _ in wide.points() for fold in folds]
         sums = {slot: out.let(slot[0].dtype, _identity(slot[0]), "sum") for slot in slots}
         axes = sorted(band, key=lambda axis: axis is lanes)
@@ -145,10 +169,10 @@ class _Block:
         """For a long sum of floats: the loop at which partial sums are set aside, and after how many turns."""
         trips = [_trips(scope, axis) for axis in axes]
         rounds = any(isinstance(fold, Part) and fold.fn == "add" and fold.dtype.is_float for fold in folds)
-        if not rounds or prod(trips) <= _LONGEST_CHAIN:
+        if not rounds or at_most(prod(trips), _LONGEST_CHAIN):
             return None, 0
-        at = next(n for n in range(len(axes)) if prod(trips[n + 1 :]) <= _CHAIN)
-        return axes[at], _CHAIN // prod(trips[at + 1 :])
+        at = next(n for n in range(len(axes)) if at_most(prod(trips[n + 1 :]), _CHAIN))
+        return axes[at], _CHAIN // hint(prod(trips[at + 1 :]))
 
     def accumulate(self, scope: Scope, fold: Fold, point: Point, total: str, across: bool) -> None:
         suffix = fold.dtype.value
@@ -166,15 +190,15 @@ class _Block:
     def plan_prefetches(self, scope: Scope, later: Sequence[Var]) -> None:
         """Fetch the next strip of each packed operand from far memory, spread over the work on this one."""
         self.prefetches = {}
-        tiles = prod(_trips(scope, axis) for axis in later)
+        tiles = prod(hint(_trips(scope, axis)) for axis in later)
         for band, memory in dict.fromkeys((fold.band, x) for fold in self.block.folds for x in walk([fold.x])):
             if not isinstance(memory, Buffer) or not is_prefetched(memory, scope.program):
                 continue
             if not memory.axes.issuperset(band) or not memory.axes.isdisjoint(later):
                 continue
             panel = scope.program.layouts[memory].panel
-            row = panel * memory.dtype.itemsize
-            strip = row * prod(max(scope.spans[axis].lengths) for axis in band)
+            row = panel * memory.stored.itemsize
+            strip = row * prod(hint(scope.spans[axis].longest) for axis in band)
             ahead = scope.out.name("ahead")
             if tiles > 1 and strip <= _STRIP_BYTES:
                 start, stride = scope.access(memory, (0, panel, 1)), -(-row // tiles)

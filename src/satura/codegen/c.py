@@ -6,15 +6,16 @@ from math import prod
 
 from satura.codegen.blocks import emit_block
 from satura.codegen.expressions import Scope
-from satura.codegen.source import Function, Source
+from satura.codegen.source import SIZES, Function, Source
 from satura.codegen.tiles import Span, counters, largest
-from satura.codegen.writer import Writer, c_index
+from satura.codegen.writer import Writer, c_index, c_size
 from satura.cost.prefetch import streams
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
-from satura.rewrite.values import Load
+from satura.ir.sizes import Symbol, symbols_in
+from satura.rewrite.values import Load, Position, Test
 from satura.schedule.printing import Names, describe_block
-from satura.schedule.program import Block, For, Kernel, Program, Statement, behind, blocks, nbytes
+from satura.schedule.program import Block, For, Kernel, Program, Statement, behind, blocks, nbytes, statements
 from satura.schedule.terms import Buffer
 
 _ALIGNMENT = 64
@@ -27,13 +28,32 @@ def generate(program: Program, arguments: int) -> Source:
     out.line('#include "vector.h"')
     top = [buffer for buffer in names.buffers if not buffer.is_local]
     slots = {buffer: arguments + number for number, buffer in enumerate(top)}
-    functions, scratch = [], 0
+    functions, scratches = [], []
     for number, kernel in enumerate(program.kernels):
         writer = _Kernel(out, program, names)
         functions.append(writer.function(f"kernel{number}", kernel, slots))
-        scratch = max(scratch, writer.scratch)
+        scratches.append(writer.scratch)
+    scratch = sum(scratches) if symbols_in(*scratches) else max(scratches)
     buffers = tuple((nbytes(program, buffer), buffer.fixed) for buffer in top)
     return Source("\n".join(out.lines) + "\n", tuple(functions), buffers, scratch)
+
+
+def _symbols(kernel: Kernel) -> frozenset[Symbol]:
+    sizes, indices = [], [x for loop in statements(kernel.body) if isinstance(loop, For) for x in loop.needed]
+    for block in blocks(kernel.body):
+        sizes += [axis.length for axis in (*block.axes, *block.fold_axes, *(x for at in block.nest for x in at.band))]
+        sizes += [axis.length for memory in block.memories for axis in memory.axes]
+        loads = [x for x in map(behind, block.memories) if isinstance(x, Load)]
+        sizes += [x.size for x in loads if x.may_stray]
+        indices += [x.address for x in loads] + [x.index for x in block.values if isinstance(x, Position | Test)]
+    return symbols_in(*sizes).union(*(index.symbols for index in indices))
+
+
+def _copies(kernel: Kernel) -> bool:
+    match blocks(kernel.body):
+        case [Block(_, Load() as new, _, Load() as old)]:
+            return (new.address, new.size, new.stored) == (old.address, old.size, old.stored)
+    return False
 
 
 class _Kernel:
@@ -52,34 +72,36 @@ class _Kernel:
             out.line("int faults = 0;")
             spans: dict[Var, Span] = {}
             digits = [(loop, *each) for loop in kernel.parallel for each in counters(loop.nest)]
-            tasks = later = prod(counter.size for *_, counter in digits)
-            for loop, axis, size, counter in digits:
-                later //= counter.size
+            counts = [counter.length for *_, counter in digits]
+            for at, (loop, axis, size, counter) in enumerate(digits):
                 span = spans.get(axis) or Span.whole(axis)
-                out.line(f"const int64_t {counter} = task / {later} % {counter.size};")
-                if len(span.lengths) > 1:
+                out.line(f"const int64_t {counter} = task / {c_size(prod(counts[at + 1 :]))} % {c_size(counts[at])};")
+                if len(span.lengths) != 1:
                     out.line(f"if ({size} * {counter} >= {span.length}) return 0;")
                 spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
             self.body(kernel.inside, spans)
             out.line("return faults;")
-        return Function(name, args, tasks, kernel.once)
+        return Function(name, args, prod(counts), kernel.once, copies=_copies(kernel))
 
     def declare(self, kernel: Kernel, slots: dict[Buffer, int]) -> tuple[int, ...]:
         """A pointer for each memory that the kernel touches. Buffers inside loops live in the thread's scratch."""
         types: dict[Buffer | int, DType] = {}
         for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
             base = behind(memory)
-            types |= {base.slot: base.stored} if isinstance(base, Load) else {base: base.dtype}
+            types[base.slot if isinstance(base, Load) else base] = base.stored
         args: list[int] = []
+        symbols, far = _symbols(kernel), sum(not (isinstance(key, Buffer) and key.is_local) for key in types)
+        for symbol in sorted(symbols, key=repr):
+            self.out.line(f"const int64_t {symbol} = ((const int64_t *)args[{far}])[{symbol.number}];")
         for key, dtype in types.items():
             if isinstance(key, Buffer) and key.is_local:
-                where = f"(void *)(scratch + {self.scratch})"
-                self.scratch += -(-nbytes(self.program, key) // _ALIGNMENT) * _ALIGNMENT
+                where = f"(void *)(scratch + {c_size(self.scratch)})"
+                self.scratch += (nbytes(self.program, key) + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
             else:
                 where = f"args[{len(args)}]"
                 args.append(slots[key] if isinstance(key, Buffer) else key)
             self.out.line(f"{dtype.value}_t *const {self.pointer(key)} = {where};")
-        return tuple(args)
+        return (*args, SIZES) if symbols else tuple(args)
 
     def least(self, name: str, left: str, size: int) -> None:
         self.out.line(f"const int64_t {name} = {left} < {size} ? {left} : {size};")

@@ -14,6 +14,7 @@ from satura.codegen.writer import Writer, c_index, c_number
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.interned import postorder
+from satura.ir.sizes import at_most
 from satura.rewrite.values import CASTS, Apply, Literal, Load, Lookup, Position, Test, Value
 from satura.schedule.program import Memory, Program, Tiling, place
 from satura.schedule.terms import SHARE, Buffer
@@ -33,15 +34,17 @@ class Scope:
     spans: Mapping[Var, Span]
     height: int = 1  # of the register tile
     width: int = 1  # in numbers
+    used: str = ""  # a variable that says how much of that width is in use, on a symbolic axis
     known: ChainMap[tuple[Value, Point], str] = field(default_factory=ChainMap)
 
-    def inside(self, axis: Var, span: Span, length: int) -> Scope:
+    def inside(self, axis: Var, span: Span, length: int, used: str = "") -> Scope:
         """The scope of a loop's body, which covers `length` positions of `axis`."""
         return replace(
             self,
             spans={**self.spans, axis: span},
             height=length if axis is self.tiling.rows else self.height,
             width=length if axis is self.tiling.lanes else self.width,
+            used=used if axis is self.tiling.lanes else self.used,
             known=self.known.new_child(),
         )
 
@@ -73,7 +76,11 @@ class Scope:
 
     def active(self, point: Point) -> str | None:
         """The mask of the lanes in use, unless all are."""
-        return None if point[2] == self.program.lanes else f"lt_i32(lane_i32(), splat_i32({point[2]}))"
+        count = self._used(point) or point[2]
+        return None if count == self.program.lanes else f"lt_i32(lane_i32(), splat_i32({count}))"
+
+    def _used(self, point: Point) -> str:
+        return self.used if point[2] > 1 else ""
 
     def store(self, target: Memory, point: Point, vector: str) -> None:
         access.store(self.out, self.access(target, self._within(target, point)), self.program.lanes, vector)
@@ -92,10 +99,10 @@ class Scope:
                 address, lane = self.locate(address, point, len(nest))
                 if memory.role == SHARE:
                     address += turn_number(nest[0], self.spans) * length
-                return Access(self.pointer(memory), memory.dtype, address, lane)
+                return Access(self.pointer(memory), memory.stored, address, lane, used=self._used(point))
             case Load(slot, address, size, stored):
-                bound = None if address.lo >= 0 and address.hi < size else size
-                return Access(self.pointer(slot), stored, *self.locate(address, point), bound=bound)
+                bound, used = size if memory.may_stray else None, self._used(point)
+                return Access(self.pointer(slot), stored, *self.locate(address, point), bound=bound, used=used)
             case Lookup(base, offset):
                 varies = self.tiling.lanes in offset.axes
                 return replace(self.access(base, point), offset=self.value(offset, point), offset_varies=varies)
@@ -113,7 +120,8 @@ class Scope:
                 located, lane = self.locate(index, point)
                 if lane not in located.vars:
                     return out.let(DType.bool, f"splat_bool({c_index(located)} >= 0)")
-                dtype = DType.int32 if max(-index.lo, index.hi) < 2**31 else DType.int64
+                narrow = at_most(1 - 2**31, index.lo) and at_most(index.hi, 2**31 - 1)
+                dtype = DType.int32 if narrow else DType.int64
                 numbers = access.positions(out, located, lane, dtype)
                 return out.let(DType.bool, f"lt_{dtype.value}(splat_{dtype.value}(-1), {numbers})")
             case Apply(fn, operands):
@@ -142,7 +150,7 @@ class Scope:
             return None
         starts = [self.access(memory, (each, first, count)) for each in range(lanes)]
         corner = starts[0]
-        if corner.stride in (0, 1) or corner.bound is not None:
+        if corner.stride in (0, 1) or corner.bound is not None or corner.used:
             return None
         if any(start.address is not corner.address + each for each, start in enumerate(starts)):
             return None

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from satura.ir.sizes import Size
+
 FAULTS = {"below": 1, "nonzero": 2}  # the bit that each check raises
+SIZES = -1  # the slot of the symbols' values, which are int64
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,15 @@ class Function:
 
     name: str
     args: tuple[int, ...]  # Slots: the region's inputs, its outputs, and then the buffers at the top.
-    tasks: int
+    tasks: Size
     once: bool
     launch: Launch | None = None
+    copies: bool = False  # It only copies its first argument to its second, so has nothing to do if they are one.
 
 
 @dataclass(frozen=True)
 class Source:
     text: str
     functions: tuple[Function, ...]
-    buffers: tuple[tuple[int, bool], ...]  # for each buffer at the top: its bytes, and whether it is filled once
-    scratch: int  # bytes for each thread of a CPU
+    buffers: tuple[tuple[Size, bool], ...]  # for each buffer at the top: its bytes, and whether it is filled once
+    scratch: Size  # bytes for each thread of a CPU

@@ -8,6 +8,7 @@ from math import isinf, isnan
 from satura.ir.dtypes import DType
 from satura.ir.index import Atom, Index, Quotient, Var
 from satura.ir.nodes import Constant
+from satura.ir.sizes import Symbol, Symbolic, at_most
 
 
 class Writer:
@@ -40,15 +41,32 @@ class Writer:
 def c_index(index: Index, unsigned: bool = True) -> str:
     """With `unsigned`, 64-bit divisions are spelled so that the compiler knows their dividends not to be negative."""
     atoms = [(_atom(atom, unsigned), factor) for atom, factor in index.terms]
-    parts = [atom if factor == 1 else f"{factor} * {atom}" for atom, factor in atoms]
+    parts = [atom if factor == 1 else f"{c_size(factor)} * {atom}" for atom, factor in atoms]
     if index.offset or not parts:
-        parts.append(str(index.offset))
+        parts.append(c_size(index.offset))
     return " + ".join(parts).replace("+ -", "- ")
+
+
+def c_size(size: int) -> str:
+    """Each symbol is a variable of the kernel."""
+    if not isinstance(size, Symbolic):
+        return str(size)
+    terms = []
+    for product, n in size.terms:
+        factors = [str(x) if isinstance(x, Symbol) else f"floor_div({c_size(x.x)}, {c_size(x.by)})" for x in product]
+        terms.append(" * ".join([str(n)] * (n != 1 or not product) + factors))
+    text = " + ".join(terms).replace("+ -", "- ")
+    return text if text.isidentifier() else f"({text})"
 
 
 def _atom(atom: Atom, unsigned: bool) -> str:
     if isinstance(atom, Var):
         return atom.name
+    if isinstance(atom.by, Symbolic) or isinstance(atom.x.lo, Symbolic):
+        dividend, by = c_index(atom.x), c_size(atom.by)
+        if at_most(0, atom.x.lo):
+            return f"(int64_t)((uint64_t)({dividend}) {'/' if isinstance(atom, Quotient) else '%'} {by})"
+        return f"{'floor_div' if isinstance(atom, Quotient) else 'floor_mod'}({dividend}, {by})"
     # C rounds towards zero, so the dividend is first moved to where that is the same as rounding down.
     shift = max(0, -(atom.x.lo // atom.by))
     dividend = c_index(atom.x + shift * atom.by, unsigned)

@@ -7,6 +7,7 @@ from satura.cost.arithmetic import instructions
 from satura.cost.device import Device
 from satura.cost.registers import tilings
 from satura.ir.index import Var
+from satura.ir.sizes import at_most
 from satura.rewrite.values import Band, Value, volume
 from satura.schedule.program import Block, Kernel, Layout, Program, Tiling, blocks
 from satura.schedule.terms import Buffer, cuts, extent
@@ -58,6 +59,7 @@ def _layout(buffer: Buffer, block: Block, tiling: Tiling, device: Device) -> Lay
     order = (*outer, *folded, lanes)
     width = tiling.vectors * device.lanes
     is_strip = folded and lanes in block.axes and buffer is not block.target and extent(buffer.nest, lanes) > width
-    if is_strip and all(cut % width == 0 or cut >= lanes.size for cut in cuts(block.nest[len(buffer.nest) :], lanes)):
+    inside = cuts(block.nest[len(buffer.nest) :], lanes)
+    if is_strip and all(cut % width == 0 or at_most(lanes.length, cut) for cut in inside):
         return Layout(order, width, len(folded))
     return Layout(order)

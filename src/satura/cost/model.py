@@ -9,7 +9,8 @@ import numpy as np
 from satura.cost.device import Device, Rates
 from satura.cost.traffic import Flow, missed, traffic
 from satura.ir.index import Index
-from satura.rewrite.values import Apply, Load, Part, Prefix, volume
+from satura.ir.sizes import hint
+from satura.rewrite.values import Apply, Load, Part, Prefix, volume, widens
 from satura.schedule.program import Block, For, Kernel, Program, Statement, behind, blocks, is_prefetched, nbytes
 from satura.schedule.terms import Buffer, Nest, extent, turns
 
@@ -21,9 +22,9 @@ ONCE = 1e-4  # What runs once costs nothing in a call. A little is charged, so t
 def predict(program: Program, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
     """The seconds that each kernel takes in a call, in a graph whose frozen tensors have `weights` bytes."""
     memories = {memory for block in program.tilings for memory in block.memories}
-    arguments = {x.slot: x.size * x.stored.itemsize for x in memories if isinstance(x, Load)}
-    buffers = {buffer: nbytes(program, buffer) for buffer in program.layouts}
-    if is_greedy(buffers.values(), arguments.values()):
+    arguments = {x.slot: hint(x.size) * x.stored.itemsize for x in memories if isinstance(x, Load)}
+    buffers = {buffer: hint(nbytes(program, buffer)) for buffer in program.layouts}
+    if is_greedy(buffers.values(), arguments.values()) or any(x.fixed and widens(x.value) for x in buffers):
         return [inf]
     ordinary = sum(arguments.values()) + sum(size for x, size in buffers.items() if not x.nest and not x.fixed)
     cold = (missed(ordinary, device.caches[2]), missed(max(ordinary, weights), device.caches[2]))
@@ -60,10 +61,10 @@ def far_bytes(kernel: Kernel) -> dict[Buffer | int, int]:
     for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
         base = behind(memory)
         if isinstance(base, Load):
-            touched = min(base.size, volume(memory.axes)) * base.stored.itemsize
-            sizes[base.slot] = min(sizes.get(base.slot, 0) + touched, base.size * base.stored.itemsize)
+            touched = sizes.get(base.slot, 0) + volume(memory.axes) * base.stored.itemsize
+            sizes[base.slot] = min(touched, hint(base.size) * base.stored.itemsize)
         elif not base.is_local:
-            sizes[base] = turns(base.nest) * volume(base.axes) * base.dtype.itemsize
+            sizes[base] = turns(base.nest) * volume(base.axes) * base.stored.itemsize
     return sizes
 
 
@@ -108,6 +109,6 @@ def _kept(nest: Nest, needed: tuple[Index, ...]) -> float:
     corners = {x: generator.integers(x.size, size=1024) // extent(nest, x) * extent(nest, x) for x in axes}
     kept = np.ones(1024, bool)
     for index in needed:
-        far = {x: corners[x] + (extent(nest, x) - 1) * ((index.stride(x) or 0) > 0) for x in index.vars}
-        kept &= index.evaluate(far) >= 0
+        far = {x: corners[x] + (extent(nest, x) - 1) * (hint(index.stride(x) or 0) > 0) for x in index.vars}
+        kept &= sum((hint(index.stride(x) or 0) * far[x] for x in far), hint(index.offset)) >= 0
     return max(float(kept.mean()), 0.01)

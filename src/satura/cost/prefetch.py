@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from satura.cost.arithmetic import instructions
+from satura.ir.sizes import hint
 from satura.rewrite.values import Load
 from satura.schedule.program import Block, Program, Statement
 
@@ -29,7 +30,7 @@ def streams(body: Sequence[Statement], program: Program) -> dict[Block, list[tup
     found: dict[Load, int] = {}
     for number, block in enumerate(own):
         for x in block.memories:
-            far = isinstance(x, Load) and x.size * x.stored.itemsize >= _FAR_BYTES
+            far = isinstance(x, Load) and hint(x.size) * x.stored.itemsize >= _FAR_BYTES
             if far and isinstance(x, Load) and x.axes == set(busiest.axes) and x.address.stride(lanes) == 1:
                 found.setdefault(x, size * (x.address.stride(axis) or 0) if number <= own.index(busiest) else 0)
     return {busiest: [(load, distance) for load, distance in found.items() if distance or load is not busiest.target]}

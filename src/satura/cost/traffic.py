@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from satura.cost.device import Device
 from satura.ir.index import Index, Var
+from satura.ir.sizes import hint
 from satura.rewrite.values import Load, Lookup
 from satura.schedule.program import Block, Kernel, Layout, Memory, Program, Tiling, behind, blocks, place, storage
 from satura.schedule.terms import Buffer, Nest, extent, shared_depth
@@ -122,13 +123,8 @@ def _walk(block: Block, tiling: Tiling, layouts: tuple[Layout | None, ...], lane
         # Outside its own nest a buffer is the same memory at every turn.
         last = len(stages) - 1 - (min(len(memory.nest), len(block.nest)) if isinstance(memory, Buffer) else 0)
         spans = (tuple((step, stages[min(n, last)][axis]) for step, axis in strides) for n in range(len(stages)))
-        footprints.append([_footprint(span, _itemsize(memory)) for span in spans])
+        footprints.append([_footprint(span, behind(memory).stored.itemsize) for span in spans])
     return _Walk(trips, depths, footprints)
-
-
-def _itemsize(memory: Memory) -> int:
-    base = behind(memory)
-    return (base.stored if isinstance(base, Load) else base.dtype).itemsize
 
 
 @lru_cache(maxsize=1 << 13)
@@ -142,11 +138,11 @@ def _strides(memory: Memory, layout: Layout | None, lanes: int) -> list[tuple[in
                 return [(0, axis) for axis in layout.order]
             address = place(memory, layout, lanes)[0]
         case Lookup(base, offset):
-            scattered = [(base.size + 1, axis) for axis in offset.axes - base.axes]
+            scattered = [(hint(base.size) + 1, axis) for axis in offset.axes - base.axes]
             return [*_strides(base, None, lanes), *scattered]
         case Load():
             address = memory.address
-    steps = [(abs(address.stride(axis) or 0), axis) for axis in address.vars]
+    steps = [(abs(hint(address.stride(axis) or 0)), axis) for axis in address.vars]
     return sorted(steps, key=lambda step: (step[0], step[1].name))
 
 

@@ -5,7 +5,8 @@ from math import prod
 
 from satura.errors import ShapeError
 from satura.ir.index import Index, const, flatten, unflatten
-from satura.ir.nodes import Constant, Iota, Node, Shape, View, constant, dims
+from satura.ir.nodes import Constant, Iota, Node, Shape, View, constant, dims, number
+from satura.ir.sizes import at_most, hint
 
 
 def positions(shape: Sequence[int]) -> list[Index]:
@@ -38,8 +39,8 @@ def resized(shape: Shape, dim: int, size: int) -> Shape:
 def view(x: Node, shape: Sequence[int], index: Sequence[Index], valid: Sequence[Index] = (), fill: float = 0) -> Node:
     """`x[index]`, or `fill` where an entry of `valid` is negative."""
     shape, index = tuple(shape), tuple(index)
-    valid = tuple(test for test in valid if test.lo < 0)
-    if 0 in shape or x.size == 0 or any(test.hi < 0 for test in valid):
+    valid = tuple(test for test in valid if not at_most(0, test.lo))
+    if 0 in shape or x.size == 0 or any(at_most(test.hi, -1) for test in valid):
         return constant(fill, x.dtype, shape)
     # A padded tensor stays a node of its own, so that it can be stored once and then read without tests.
     if isinstance(x, View) and not x.valid:
@@ -54,7 +55,7 @@ def view(x: Node, shape: Sequence[int], index: Sequence[Index], valid: Sequence[
         case Constant(data, _, dtype):
             return Constant(data, shape, dtype)
         case Iota(_, dim) if not index[dim].terms:
-            return constant(index[dim].offset, x.dtype, shape)
+            return number(index[dim].offset, x.dtype, shape)
         case Iota(_, dim) if index[dim] in here:
             return Iota(shape, here.index(index[dim]))
     return x if shape == x.shape and list(index) == here else View(x, shape, index, (), None)
@@ -90,7 +91,7 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     """One size may be -1."""
     known = prod(size for size in shape if size != -1)
     sizes = tuple(x.size // known if size == -1 and known else size for size in shape)
-    if prod(sizes) != x.size or min(sizes, default=0) < 0 or list(shape).count(-1) > 1:
+    if prod(sizes) != x.size or min(map(hint, sizes), default=0) < 0 or list(shape).count(-1) > 1:
         raise ShapeError(f"shape {x.shape} cannot be reshaped to {tuple(shape)}")
     if sizes == x.shape:
         return x

@@ -2,32 +2,37 @@
 
 An `Index` is a constant plus integer multiples of atoms, and an atom is a variable or the floor
 quotient or remainder of an `Index` by a constant. Every operation simplifies with the variables'
-bounds, so that a reshape and its inverse leave no division behind.
+bounds, so that a reshape and its inverse leave no division behind. Any of these numbers may be a
+symbolic size. A factor is a multiple of a tensor's sizes, so it has the sign that its hint has.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from math import gcd
 from typing import Any
 
 from satura.ir.interned import Interned
+from satura.ir.sizes import Symbol, Symbolic, divide, gcd, hint, symbols_in
 
 _LONGEST = 48  # atoms, in an index that may still be divided again
 
 
 class Var(Interned):
-    """An integer in `lo..hi`, both included: a position on an axis, a loop counter or a symbolic size."""
+    """An integer in `lo..hi`, both included: a position on an axis, or a loop counter."""
 
     name: str
     lo: int
     hi: int
 
     def __post_init__(self) -> None:
-        self.derive(size=self.hi - self.lo + 1)
+        length = self.hi - self.lo + 1
+        symbolic = isinstance(length, Symbolic)
+        self.derive(length=length, is_symbolic=symbolic, size=max(hint(length), 2) if symbolic else length)
 
-    size = 0
+    length = 0  # how many values it takes
+    size = 0  # the same as a plain number, which for a symbolic length is only typical
+    is_symbolic = False
 
     @property
     def index(self) -> Index:
@@ -50,7 +55,7 @@ class Quotient(Interned):
         return self.x.hi // self.by
 
     def __repr__(self) -> str:
-        return f"(({self.x}) // {self.by})"
+        return f"(({self.x}) // {_divisor(self.by)})"
 
 
 class Remainder(Interned):
@@ -64,7 +69,7 @@ class Remainder(Interned):
         return self.by - 1
 
     def __repr__(self) -> str:
-        return f"(({self.x}) % {self.by})"
+        return f"(({self.x}) % {_divisor(self.by)})"
 
 
 Atom = Var | Quotient | Remainder
@@ -78,15 +83,21 @@ class Index(Interned):
 
     @cached_property
     def lo(self) -> int:
-        return self.offset + sum(n * (atom.lo if n > 0 else atom.hi) for atom, n in self.terms)
+        return self.offset + sum(n * (atom.lo if hint(n) > 0 else atom.hi) for atom, n in self.terms)
 
     @cached_property
     def hi(self) -> int:
-        return self.offset + sum(n * (atom.hi if n > 0 else atom.lo) for atom, n in self.terms)
+        return self.offset + sum(n * (atom.hi if hint(n) > 0 else atom.lo) for atom, n in self.terms)
 
     @cached_property
     def vars(self) -> frozenset[Var]:
         return frozenset().union(*({atom} if isinstance(atom, Var) else atom.x.vars for atom, _ in self.terms))
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """Those in its numbers and in the bounds of its variables."""
+        own = (symbols_in(x.hi) if isinstance(x, Var) else x.x.symbols | symbols_in(x.by) for x, _ in self.terms)
+        return symbols_in(self.offset, *(n for _, n in self.terms)).union(*own)
 
     @cached_property
     def length(self) -> int:
@@ -109,9 +120,9 @@ class Index(Interned):
         return next((n for atom, n in self.terms if atom is var), 0)
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
-            return Index(self.terms, self.offset + other)
-        return _normal(self.terms + other.terms, self.offset + other.offset)
+        if isinstance(other, Index):
+            return _normal(self.terms + other.terms, self.offset + other.offset)
+        return Index(self.terms, self.offset + other)
 
     __radd__ = __add__
 
@@ -168,10 +179,18 @@ class Index(Interned):
         return total
 
     def __repr__(self) -> str:
-        parts = [f"{atom}" if n == 1 else f"-{atom}" if n == -1 else f"{n}*{atom}" for atom, n in self.terms]
+        parts = [f"{atom}" if n == 1 else f"-{atom}" if n == -1 else f"{_factor(n)}*{atom}" for atom, n in self.terms]
         if self.offset or not parts:
             parts.append(str(self.offset))
         return " + ".join(parts).replace("+ -", "- ")
+
+
+def _factor(n: int) -> str:
+    return f"({n})" if isinstance(n, Symbolic) and len(n.terms) > 1 else str(n)
+
+
+def _divisor(n: int) -> str:
+    return f"({n})" if isinstance(n, Symbolic) else str(n)
 
 
 def const(value: int) -> Index:
@@ -207,30 +226,32 @@ def _normal(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
                 whole = (atom.x - quotient * atom.by) * n
                 rest = [term for term in factors.items() if term[0] is not atom]
                 return _normal([*rest, *whole.terms], offset + whole.offset)
-    kept = sorted((term for term in factors.items() if term[1]), key=lambda term: (repr(term[0]), term[0].hi))
+    kept = sorted((term for term in factors.items() if term[1]), key=lambda term: (repr(term[0]), hint(term[0].hi)))
     return Index(tuple(kept), offset)
 
 
 def _split(x: Index, by: int) -> tuple[Index, Index]:
     """`(a, b)` with `x = by * a + b`, where `a` takes the terms that divide evenly."""
-    whole = tuple((atom, n // by) for atom, n in x.terms if n % by == 0)
-    rest = tuple((atom, n) for atom, n in x.terms if n % by)
-    return Index(whole, x.offset // by), Index(rest, x.offset % by)
+    parts = [(atom, n, *divide(n, by)) for atom, n in x.terms]
+    whole = tuple((atom, quotient) for atom, _, quotient, left in parts if left == 0)
+    rest = tuple((atom, n) for atom, n, _, left in parts if left != 0)
+    quotient, left = divide(x.offset, by)
+    return Index(whole, quotient), Index(rest, left)
 
 
 @lru_cache(maxsize=1 << 14)
 def _divide(x: Index, by: int) -> tuple[Index, Index]:
-    if by <= 0:
+    if hint(by) <= 0:
         raise ValueError(f"an index can only be divided by a positive number, not by {by}")
     whole, rest = _split(x, by)
     if rest.lo // by == rest.hi // by:
         return whole + rest.lo // by, rest - rest.lo // by * by
     # A small part that cannot carry drops out: (8*a + b) // 16 is a // 2 when b < 8.
-    for unit in sorted({gcd(n, by) for _, n in rest.terms} - {1}, reverse=True):
+    for unit in sorted({gcd(n, by) for _, n in rest.terms} - {1}, key=lambda n: (-hint(n), repr(n))):
         large, small = _split(rest, unit)
         carry = small.lo // unit
         if carry == small.hi // unit:
-            quotient, remainder = _divide(large + carry, by // unit)
+            quotient, remainder = _divide(large + carry, divide(by, unit)[0])
             return whole + quotient, remainder * unit + small - carry * unit
     quotient, remainder = Index(((Quotient(rest, by), 1),), 0), Index(((Remainder(rest, by), 1),), 0)
     match rest:

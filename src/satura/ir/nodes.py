@@ -11,10 +11,11 @@ import numpy as np
 
 from satura.ir.dtypes import DType
 from satura.ir.functions import COMPARISONS
-from satura.ir.index import Index, Var
+from satura.ir.index import Index, Var, const
 from satura.ir.interned import Interned, postorder
+from satura.ir.sizes import Size, Symbol, Symbolic, hint, symbols_in
 
-Shape = tuple[int, ...]
+Shape = tuple[Size, ...]
 
 
 class Node(Interned):
@@ -185,17 +186,38 @@ class Graph:
 
     inputs: tuple[Input, ...]
     outputs: tuple[Node, ...]
+    guards: tuple[Size, ...] = ()  # It is right for those values of its symbols at which none of these is negative.
+    # State: pairs of positions, an output and the input whose memory it replaces. Such an output is not returned.
+    updates: tuple[tuple[int, int], ...] = ()
 
 
 def constant(value: float, dtype: DType, shape: Shape = ()) -> Constant:
     """`value` rounded to `dtype`. An integer that does not fit wraps around."""
+    value = int(value) if isinstance(value, Symbolic) else value
     with np.errstate(over="ignore"):
         return Constant(np.array(value).astype(dtype.numpy).tobytes(), shape, dtype)
 
 
+def number(value: float, dtype: DType, shape: Shape = ()) -> Node:
+    """As `constant`, but a symbolic size stays symbolic: it is the last element of an Iota."""
+    if not isinstance(value, Symbolic):
+        return constant(value, dtype, shape)
+    if hint(value) < 0:
+        size: Node = Unary("neg", number(-value, DType.int64, shape))
+    else:
+        size = View(Iota((value + 1,), 0), shape, (const(value),), (), None)
+    return size if dtype is DType.int64 else Cast(size, dtype)
+
+
+def symbols_of(node: Node) -> frozenset[Symbol]:
+    """Those in its own shape and indices, apart from its operands."""
+    indices = (*node.index, *node.valid) if isinstance(node, View) else ()
+    return symbols_in(*node.shape).union(*(index.symbols for index in indices))
+
+
 def dims(shape: Shape) -> tuple[Var, ...]:
     """The variables in which a view of this shape writes its index."""
-    return tuple(Var(f"d{dim}", 0, max(size - 1, 0)) for dim, size in enumerate(shape))
+    return tuple(Var(f"d{dim}", 0, size - 1 if size else 0) for dim, size in enumerate(shape))
 
 
 def walk(roots: Iterable[Node]) -> list[Node]:

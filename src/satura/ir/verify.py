@@ -21,6 +21,7 @@ from satura.ir.nodes import (
     dims,
     walk,
 )
+from satura.ir.sizes import Symbolic, at_most, hint
 
 
 def verify(graph: Graph) -> None:
@@ -33,11 +34,15 @@ def verify(graph: Graph) -> None:
         if isinstance(used, Input) and used not in declared:
             raise ShapeError(f"{used} at position {used.position} is not an input of the graph")
         verify_node(used)
+    for output, position in graph.updates:
+        new, old = graph.outputs[output], graph.inputs[position]
+        if old.frozen or (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise ShapeError(f"{new} cannot replace {'frozen ' * old.frozen}input {position}, {old}")
 
 
 def verify_node(node: Node) -> None:
     """Check one node against its operands."""
-    if not all(type(size) is int and size >= 0 for size in node.shape):
+    if not all(type(size) in (int, Symbolic) and hint(size) >= 0 for size in node.shape):
         raise ShapeError(f"the sizes of {node} must be integers, 0 or more")
     match node:
         case Constant(data, _, dtype) if len(data) != dtype.itemsize:
@@ -116,16 +121,16 @@ def _check_view(view: View) -> None:
     if view.size == 0:
         return
     for dim, (index, size) in enumerate(zip(view.index, view.x.shape, strict=True)):
-        if index.lo >= 0 and index.hi < size:
+        if at_most(0, index.lo) and at_most(index.hi, size - 1):
             continue
         # Bounds on divisions are loose, so only an element that is really read counts as a fault.
         for corner in _corners(index, variables):
-            position = index.evaluate(corner)
-            if not 0 <= position < size and all(test.evaluate(corner) >= 0 for test in view.valid):
+            position = hint(index.evaluate(corner))
+            if not 0 <= position < hint(size) and all(hint(test.evaluate(corner)) >= 0 for test in view.valid):
                 raise ShapeError(f"index {index} reaches {position}, outside dim {dim} of shape {view.x.shape}")
 
 
 def _corners(index: Index, variables: tuple[Var, ...]) -> list[dict[Var, int]]:
     """The points at which `index` is least and greatest, if it is affine."""
-    falling = {var for var in variables if (index.stride(var) or 0) < 0}
+    falling = {var for var in variables if hint(index.stride(var) or 0) < 0}
     return [{var: var.hi if (var in falling) == least else var.lo for var in variables} for least in (True, False)]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import permutations
 
 from satura.ir.index import Index, Var, const
+from satura.ir.sizes import hint
 from satura.rewrite.values import (
     Band,
     Load,
@@ -27,7 +28,7 @@ def tidy(roots: Sequence[Value]) -> tuple[Value, ...]:
     """The same roots with as few axes as possible, and one band to each reduction."""
     while pair := _mergeable(roots):
         outer, inner = pair
-        roots = _rename(roots, {outer: None, inner: Var(inner.name, 0, outer.size * inner.size - 1)})
+        roots = _rename(roots, {outer: None, inner: Var(inner.name, 0, outer.length * inner.length - 1)})
     axes = _axes(walk(roots))
     names = (_LETTERS[n] if n < len(_LETTERS) else f"z{n}" for n in range(len(axes)))
     roots = _rename(roots, {axis: Var(name, 0, axis.hi) for axis, name in zip(axes, names, strict=True)})
@@ -80,7 +81,7 @@ def _axes(values: Sequence[Value]) -> list[Var]:
 
 
 def _by_stride(address: Index) -> list[Var]:
-    return sorted(address.vars, key=lambda axis: -(address.stride(axis) or 0))
+    return sorted(address.vars, key=lambda axis: (-hint(address.stride(axis) or 0), axis.name))
 
 
 def _mergeable(roots: Sequence[Value]) -> tuple[Var, Var] | None:
@@ -91,7 +92,7 @@ def _mergeable(roots: Sequence[Value]) -> tuple[Var, Var] | None:
 
     def adjoin(outer: Var, inner: Var) -> bool:
         strides = ((index.stride(outer), index.stride(inner)) for index in indices)
-        return all(small is not None and large == small * inner.size for large, small in strides)
+        return all(small is not None and large == small * inner.length for large, small in strides)
 
     pairs = (pair for band in bands(roots) if ordered.isdisjoint(band) for pair in permutations(band, 2))
     return next((pair for pair in pairs if adjoin(*pair)), None)
@@ -105,7 +106,7 @@ def _rename(roots: Sequence[Value], names: dict[Var, Var | None]) -> list[Value]
         return tuple(new for axis in old if (new := names.get(axis, axis)))
 
     def load(old: Load) -> Load:
-        return Load(old.slot, old.address.substitute(change), old.size, old.stored, old.frozen)
+        return old.at(old.address.substitute(change))
 
     renamed: dict[Value, Value] = {}
     for value in walk(roots):

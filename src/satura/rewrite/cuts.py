@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from satura.ir import nodes
 from satura.ir.functions import DIVISIONS
 from satura.ir.nodes import Node
+from satura.ir.sizes import hint, symbols_in
 from satura.rewrite.naming import in_memory
-from satura.rewrite.values import volume
+from satura.rewrite.values import SMALL_BYTES
 
 MAX_OPS = 64  # in one expression
 MAX_REDUCTIONS = 3
-MAX_FOLDED_BYTES = 4 << 20  # A constant may grow to this size by being computed ahead of time.
+MAX_FOLDED_BYTES = 4 << 20  # A small constant may grow to this size by being computed ahead of time.
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,13 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
                 cuts.required.add(in_memory(x)[0])
             case nodes.View(x, _, index, ()):
                 # A window or a repeat reads elements again in a way that no loop order can reuse.
-                if volume(frozenset().union(*(position.vars for position in index))) > x.size:
+                read = prod(axis.length for axis in frozenset().union(*(position.vars for position in index)))
+                if hint(read) > hint(x.size):
                     cut(x, cuts.required)
-                elif node.size > x.size:
+                elif hint(node.size) > hint(x.size) or symbols_in(node.size) > symbols_in(x.size):
                     cut(x, cuts.optional)
         for x in map(behind_views, node.operands) if node not in fixed else ():
-            if x in fixed and x.size * x.dtype.itemsize <= max(weight[x], MAX_FOLDED_BYTES):
+            if x in fixed and x.size * x.dtype.itemsize <= (weight[x] if weight[x] > SMALL_BYTES else MAX_FOLDED_BYTES):
                 cut(x, cuts.required)
     _bound_expressions(order, cuts)
     for kind in (cuts.required, cuts.optional):
@@ -73,11 +76,11 @@ def _constants(order: Sequence[Node]) -> tuple[set[Node], set[Node], dict[Node, 
     weight: dict[Node, int] = {}
     for node in order:
         if isinstance(node, nodes.Input):
-            weight[node] = node.size * node.dtype.itemsize
+            weight[node] = hint(node.size) * node.dtype.itemsize
             fixed.update([node] * node.frozen)
             continue
         weight[node] = max((weight[x] for x in node.operands), default=0)
-        if all(x in fixed for x in node.operands):
+        if all(x in fixed for x in node.operands) and not nodes.symbols_of(node):
             fixed.add(node)
         costly = isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter)
         costly |= isinstance(node, nodes.Unary) and node.dtype.is_float

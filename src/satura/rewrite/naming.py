@@ -13,10 +13,11 @@ from satura.ir.functions import identity
 from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import postorder
 from satura.ir.nodes import Graph, Node
+from satura.ir.sizes import at_most
 from satura.rewrite import scalars
 from satura.rewrite.bands import tidy
 from satura.rewrite.unify import Axes
-from satura.rewrite.values import Load, Lookup, Position, Prefix, Reduction, Update, Value, Write, apply, literal
+from satura.rewrite.values import Load, Lookup, Prefix, Reduction, Update, Value, Write, apply, literal
 
 At = tuple[Index, ...]
 
@@ -37,6 +38,7 @@ class _Naming:
         self.axes = Axes()
         self.own: dict[Node, list[Var]] = {}  # The axes that a reduction or a scatter runs over.
         self.values: dict[tuple[Node, At], Value] = {}
+        self.padded = set(nodes.walk(x for x in nodes.walk(region.outputs) if isinstance(x, nodes.View) and x.valid))
         self.starts = [self._open(output.shape) for output in region.outputs]
 
     def roots(self) -> list[Value]:
@@ -44,7 +46,8 @@ class _Naming:
         roots: list[Value] = []
         for number, (output, start) in enumerate(zip(self.region.outputs, self.starts, strict=True)):
             at = self.axes.resolve([axis.index for axis in start])
-            target = Load(len(self.region.inputs) + number, flatten(at, output.shape), output.size, output.dtype, False)
+            slot = len(self.region.inputs) + number
+            target = Load(slot, flatten(at, output.shape), output.size, output.dtype, False, False)
             roots.append(Write(target, self._value(output, at)))
             if isinstance(output, nodes.Scatter) and output.updates.size:
                 at = tuple(axis.index for axis in self.own[output])
@@ -126,11 +129,11 @@ class _Naming:
     def _build(self, node: Node, at: At, operands: list[Value]) -> Value:
         match node:
             case nodes.Input():
-                return _load(node, flatten(at, node.shape))
+                return self._load(node, flatten(at, node.shape))
             case nodes.Constant():
                 return literal(node.value, node.dtype.widened)
             case nodes.Iota(_, dim):
-                return scalars.position(at[dim], DType.int64) or Position(at[dim], DType.int64)
+                return scalars.wide(at[dim])
             case nodes.View(_, shape, _, valid, fill) if fill is not None:
                 values = dict(zip(nodes.dims(shape), at, strict=True))
                 tests = [scalars.at_least_zero(test.substitute(values)) for test in valid]
@@ -154,12 +157,11 @@ class _Naming:
                 return Prefix(fn, tuple(at[dim].vars), operands[0])
             case nodes.Gather(x):
                 source, address = _source(x)
-                return _lookup(_load(source, address), address, x.shape, operands)
+                return _lookup(self._load(source, address), address, x.shape, operands)
         return operands[0]
 
-
-def _load(node: nodes.Input, address: Index) -> Load:
-    return Load(node.position, address, node.size, node.dtype, node.frozen)
+    def _load(self, node: nodes.Input, address: Index) -> Load:
+        return Load(node.position, address, node.size, node.dtype, node.frozen, node in self.padded)
 
 
 def in_memory(node: Node) -> tuple[Node, Index]:
@@ -183,10 +185,10 @@ def _lookup(argument: Load, address: Index, shape: nodes.Shape, indices: list[Va
     steps: list[Value] = []
     for dim, size, index in zip(nodes.dims(shape), shape, indices, strict=True):
         stride, known = address.stride(dim) or 0, scalars.as_index(index)
-        if known is not None and known.lo >= 0 and known.hi < size:
+        if known is not None and at_most(0, known.lo) and at_most(known.hi, size - 1):
             start += known * stride
         else:
-            checked = apply("below", index, literal(size, DType.int64))
-            steps.append(checked if stride == 1 else apply("mul", checked, literal(stride, DType.int64)))
-    base = Load(argument.slot, start, argument.size, argument.stored, argument.frozen)
+            checked = apply("below", index, scalars.wide(const(size)))
+            steps.append(checked if stride == 1 else apply("mul", checked, scalars.wide(const(stride))))
+    base = argument.at(start)
     return Lookup(base, reduce(lambda a, b: apply("add", a, b), steps) if steps else literal(0, DType.int64))

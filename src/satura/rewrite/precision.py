@@ -1,5 +1,7 @@
 """Graphs for devices that have no float64."""
 
+from dataclasses import replace
+
 from satura.errors import DTypeError
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Cast, Graph, Node, Scan, walk, with_operands
@@ -17,7 +19,7 @@ def without_float64(graph: Graph, device: str) -> Graph:
     outputs = tuple(made[x] for x in graph.outputs)
     if any(x.dtype is DType.float64 for x in walk(outputs)):
         raise DTypeError(f"device {device!r} has no float64; use float32, or the device 'cpu' or 'cuda'")
-    return Graph(graph.inputs, outputs)
+    return replace(graph, outputs=outputs)
 
 
 def _cast(x: Node, dtype: DType) -> Node:

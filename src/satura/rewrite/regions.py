@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from satura.ir import nodes
 from satura.ir.interned import postorder
 from satura.ir.nodes import Graph, Node
+from satura.ir.sizes import hint
 from satura.rewrite import values
 from satura.rewrite.bands import bands
 from satura.rewrite.cuts import find_cuts
@@ -46,6 +47,12 @@ def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
     return _Grouping([output for output in outputs if output.size]).regions(), tuple(outputs)
 
 
+def copying(node: Node) -> Region:
+    """The region that makes a copy of a tensor. The copy is a cast to its own type, which no other node is."""
+    source = nodes.Input(0, node.shape, node.dtype, False)
+    return Region(Graph((source,), (_copy(source),)), (node,), (nodes.Cast(node, node.dtype),), fixed=False)
+
+
 def _copy(node: Node) -> Node:
     return nodes.View(node, node.shape, tuple(dim.index for dim in nodes.dims(node.shape)), (), None)
 
@@ -74,7 +81,7 @@ class _Grouping:
 
     def regions(self) -> list[Region]:
         mergeable = self.cuts.optional - self.cuts.required
-        largest_first = sorted(mergeable, key=lambda node: (-node.size, self.position[node]))
+        largest_first = sorted(mergeable, key=lambda node: (-hint(node.size), self.position[node]))
         # A norm is made whole before a contraction on either side can claim a half of it.
         for with_contractions in (False, True):
             for node in largest_first:
@@ -124,6 +131,7 @@ class _Grouping:
                 inside[node] = nodes.with_operands(node, tuple(inside[x] for x in node.operands))
         body = Graph(tuple(inputs.values()), tuple(inside[root] for root in roots))
         fixed = all(x.frozen for x in body.inputs) and self.outputs.isdisjoint(roots)
+        fixed = fixed and not any(map(nodes.symbols_of, inside))
         return Region(body, tuple(inputs), tuple(roots), fixed), {new: old for old, new in inside.items()}
 
     def _readers(self, group: Group) -> set[Group]:
@@ -179,10 +187,11 @@ class _Grouping:
             return True
         # Joining contractions doubles the search. It pays if they run over the same axes, or across a
         # tensor that rivals what is left to move, or that dwarfs what it was made from.
-        smallest_output, largest_input = min(x.size for x in region.outputs), max(x.size for x in region.inputs)
+        smallest_output = min(hint(x.size) for x in region.outputs)
+        largest_input = max((hint(x.size) for x in region.inputs), default=0)
         alike = len(bands(roots)) <= max(len(bands(part)) for part in parts)
-        sources = max((x.size for x in self._region(self.group[across]).inputs), default=0)
-        pays = alike or across.size > min(4 * sources, max(smallest_output, largest_input // 8))
+        sources = max((hint(x.size) for x in self._region(self.group[across]).inputs), default=0)
+        pays = alike or hint(across.size) > min(4 * sources, max(smallest_output, largest_input // 8))
         return pays and _contractions(roots) <= MAX_CONTRACTIONS
 
 

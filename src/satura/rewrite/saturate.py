@@ -150,7 +150,7 @@ def saturate(roots: Sequence[Value], limits: Limits) -> Grown:
 
 def _is_tileable(band: Band, values: Iterable[Value], limits: Limits) -> bool:
     """A short sum gains nothing from a loop. A maximum needs one to stream."""
-    if volume(band) >= limits.shortest_fold:
+    if volume(band) >= limits.shortest_fold or any(axis.is_symbolic for axis in band):
         return True
     return any(band[0] in x.axes if isinstance(x, Write) else _is_maximum(x, band) for x in values)
 

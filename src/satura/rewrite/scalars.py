@@ -5,6 +5,7 @@ import numpy as np
 from satura.ir.dtypes import DType
 from satura.ir.functions import DIVISIONS
 from satura.ir.index import Index, const
+from satura.ir.sizes import at_most, hint
 from satura.rewrite.values import Apply, Literal, Position, Test, Value, apply, literal
 
 TRUE, FALSE = literal(True, DType.bool), literal(False, DType.bool)
@@ -22,13 +23,18 @@ def as_index(value: Value) -> Index | None:
 def position(index: Index, dtype: DType) -> Value | None:
     """`index` as a number, or None if `dtype` would wrap it."""
     limit = min(np.iinfo(dtype.numpy).max, 2**40)
-    if dtype not in (DType.int32, DType.int64) or index.lo < -limit or index.hi > limit:
+    if dtype not in (DType.int32, DType.int64) or not (at_most(-limit, index.lo) and at_most(index.hi, limit)):
         return None
-    return Position(index, dtype) if index.terms else literal(index.offset, dtype)
+    return Position(index, dtype) if index.terms or index.symbols else literal(index.offset, dtype)
+
+
+def wide(index: Index) -> Value:
+    """`index` as an int64."""
+    return position(index, DType.int64) or Position(index, DType.int64)
 
 
 def at_least_zero(index: Index) -> Value:
-    return TRUE if index.lo >= 0 else FALSE if index.hi < 0 else Test(index)
+    return TRUE if at_most(0, index.lo) else FALSE if at_most(index.hi, -1) else Test(index)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -81,8 +87,10 @@ def _on_indices(fn: str, x: Value, y: Value) -> Value | None:
         case "sub":
             return position(a - b, x.dtype)
         case "mul" if not (a.terms and b.terms):
-            return position(a * b.offset if a.terms else b * a.offset, x.dtype)
-        case "floordiv" | "mod" if not b.terms and b.offset > 0 and not a.is_long:
+            index, factor = (a, b.offset) if a.terms else (b, a.offset)
+            has_one_sign = at_most(0, factor if hint(factor) > 0 else -factor)
+            return position(index * factor, x.dtype) if has_one_sign else None
+        case "floordiv" | "mod" if not b.terms and at_most(1, b.offset) and not a.is_long:
             return position(a // b.offset if fn == "floordiv" else a % b.offset, x.dtype)
         case "lt":
             return at_least_zero(b - a - 1)

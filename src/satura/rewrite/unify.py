@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import count
-from math import gcd, prod
+from math import prod
 
 from satura.ir.index import Index, Var
+from satura.ir.sizes import divide, gcd
 
 
 class Axes:
@@ -46,7 +47,7 @@ class Axes:
 
     def _is_apart(self, scope: Sequence[Var]) -> bool:
         """Whether the scope still has all of its positions: no two axes, nor two parts of one, have become one."""
-        return prod(part.size for part in set(self.parts(scope))) == prod(axis.size for axis in scope)
+        return prod(part.length for part in set(self.parts(scope))) == prod(axis.length for axis in scope)
 
     def _unify(self, first: Index, second: Index) -> bool:
         while True:
@@ -58,29 +59,30 @@ class Axes:
                 return False
             pair = next((a, b) for a, b in zip(left, right, strict=False) if a is not b)
             small, large = sorted(pair, key=lambda axis: (axis.size, axis not in self.pinned, axis.name))
-            if large in self.pinned or large.size % small.size or (small in left and small in right):
+            if not _divides(small.length, large.length):
+                small, large = large, small  # Two symbolic lengths may have one hint.
+            if large in self.pinned or not _divides(small.length, large.length) or (small in left and small in right):
                 return False
-            if large.size == small.size:
+            if large.length == small.length:
                 self._replace(large, small.index)
             else:
-                self._split(large, small.size)
+                self._split(large, small.length)
 
     def _useful_split(self, index: Index) -> tuple[Var, int] | None:
         for division, _ in index.terms:
             if isinstance(division, Var):
                 continue
             for axis, factor in division.x.terms:
-                period = division.by // gcd(factor, division.by)
-                if isinstance(axis, Var) and axis not in self.pinned:
-                    inner = gcd(axis.size, period)
-                    if 1 < inner < axis.size and inner == period:
-                        return axis, inner
+                period = divide(division.by, gcd(factor, division.by))[0]
+                free = isinstance(axis, Var) and axis not in self.pinned and period not in (1, axis.length)
+                if isinstance(axis, Var) and free and _divides(period, axis.length):
+                    return axis, period
             if split := self._useful_split(division.x):
                 return split
         return None
 
     def _split(self, axis: Var, inner: int) -> None:
-        self._replace(axis, self.fresh(axis.size // inner).index * inner + self.fresh(inner).index)
+        self._replace(axis, self.fresh(divide(axis.length, inner)[0]).index * inner + self.fresh(inner).index)
 
     def _replace(self, axis: Var, index: Index) -> None:
         change = {axis: index}
@@ -89,10 +91,13 @@ class Axes:
 
 def _digits(index: Index) -> list[Var] | None:
     """The axes of an index that counts 0, 1, 2 and so on, innermost first. None for any other index."""
-    digits, expected = [], 1
-    for axis, factor in sorted(index.terms, key=lambda term: term[1]):
-        if not isinstance(axis, Var) or factor != expected:
-            return None
+    digits: list[Var] = []
+    axes, expected = {factor: axis for axis, factor in index.terms}, 1
+    while isinstance(axis := axes.get(expected), Var):
         digits.append(axis)
-        expected *= axis.size
-    return None if index.offset else digits
+        expected *= axis.length
+    return digits if len(digits) == len(index.terms) and index.offset == 0 else None
+
+
+def _divides(part: int, whole: int) -> bool:
+    return divide(whole, part)[1] == 0

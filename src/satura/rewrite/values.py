@@ -7,6 +7,7 @@ Arithmetic is in widened types. Only loads and writes know 16-bit floats.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +16,12 @@ from satura.ir.functions import COMPARISONS
 from satura.ir.index import Index, Var
 from satura.ir.interned import Interned, postorder
 from satura.ir.nodes import Constant, constant
+from satura.ir.sizes import at_most
 
 # Axes that no value tells apart. They share one loop, and one name in the e-graph.
 Band = tuple[Var, ...]
+# Constants that are no larger may grow by being computed ahead of time. Weights may be narrow on purpose.
+SMALL_BYTES = 4 << 10
 
 
 class Value(Interned):
@@ -37,7 +41,8 @@ class Value(Interned):
 
     def follow(self, dtype: DType, *operands: Value, own: Iterable[Var] = (), bound: Band = ()) -> None:
         axes = frozenset(own).union(*(x.axes for x in operands)).difference(bound)
-        self.derive(dtype=dtype, operands=operands, axes=axes, fixed=all(x.fixed for x in operands))
+        fixed = all(x.fixed for x in operands) and not any(axis.is_symbolic for axis in (*axes, *bound))
+        self.derive(dtype=dtype, operands=operands, axes=axes, fixed=fixed)
 
     def __repr__(self) -> str:
         return show(self)
@@ -46,7 +51,8 @@ class Value(Interned):
 class Load(Value):
     """An element of the region's argument `slot`, which has `size` of them.
 
-    An address outside the argument gives zero. Only positions that padding replaces have one.
+    An address outside the argument gives zero. Only positions that padding replaces have one, so only
+    a load that is `padded`.
     """
 
     slot: int
@@ -54,10 +60,18 @@ class Load(Value):
     size: int
     stored: DType
     frozen: bool
+    padded: bool
 
     def __post_init__(self) -> None:
         self.follow(self.stored.widened, own=self.address.vars)
-        self.derive(fixed=self.frozen)
+        self.derive(fixed=self.frozen and not self.address.symbols)
+
+    def at(self, address: Index) -> Load:
+        return Load(self.slot, address, self.size, self.stored, self.frozen, self.padded)
+
+    @property
+    def may_stray(self) -> bool:
+        return self.padded and not (at_most(0, self.address.lo) and at_most(self.address.hi, self.size - 1))
 
 
 class Literal(Value):
@@ -75,6 +89,7 @@ class Position(Value):
 
     def __post_init__(self) -> None:
         self.follow(self.dtype, own=self.index.vars)
+        self.derive(fixed=not self.index.symbols)
 
 
 class Test(Value):
@@ -84,6 +99,7 @@ class Test(Value):
 
     def __post_init__(self) -> None:
         self.follow(DType.bool, own=self.index.vars)
+        self.derive(fixed=not self.index.symbols)
 
 
 class Apply(Value):
@@ -246,6 +262,14 @@ def is_contraction(value: Value) -> bool:
     along = {x.axes for x in body if not isinstance(x, Apply | Test | Position) and not x.axes.isdisjoint(value.band)}
     is_product = isinstance(value.x, Apply) and value.x.fn == "mul"
     return len(along) > 1 and (is_product or frozenset[Var]().union(*along) not in along)
+
+
+@lru_cache(maxsize=1 << 12)
+def widens(value: Value) -> bool:
+    """Whether it would take far more memory than the weights that it is computed from, as unpacked ones do."""
+    loads = [x for x in walk([value]) if isinstance(x, Load)]
+    read = sum(volume(x.axes) * x.stored.itemsize for x in loads)
+    return value not in loads and read > SMALL_BYTES and volume(value.axes) * value.dtype.itemsize > 1.5 * read
 
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}

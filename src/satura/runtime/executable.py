@@ -7,10 +7,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from satura.ir.sizes import hint
 from satura.runtime.launch import Launcher, Step
 from satura.runtime.locks import Lock
 from satura.runtime.memory import OutputPool, aligned
 from satura.runtime.plan import Call, Place, Plan
+from satura.runtime.sizing import Sizing
 from satura.runtime.toolchain import load
 
 Array = NDArray[Any]
@@ -21,7 +23,7 @@ def bind(plan: Plan, frozen: Mapping[int, Array], threads: int) -> "Executable":
     memory = {Place("constant", number): aligned(nbytes) for number, nbytes in enumerate(plan.constants)}
     memory |= {Place("input", position): array for position, array in frozen.items()}
     once = tuple(call for call in plan.calls if call.once)
-    Executable(replace(plan, inputs=(), outputs=(), calls=once), memory, threads).run([])
+    Executable(Plan((), (), plan.libraries, once, (), plan.arena, plan.scratch), memory, threads).run([])
     return Executable(replace(plan, calls=tuple(call for call in plan.calls if not call.once)), memory, threads)
 
 
@@ -37,6 +39,7 @@ class Executable:
         # Base 0 is the null pointer, for addresses that never change. Then come those of each call.
         varying = [Place("input", position) for position in plan.inputs]
         varying += [Place("output", position) for position in range(len(plan.outputs))]
+        varying += [Place("sizes", 0), *(Place("slot", number) for number in range(len(plan.slots)))]
         bases = {place: number for number, place in enumerate(varying, 1)}
 
         def locate(place: Place) -> tuple[int, int]:
@@ -44,13 +47,19 @@ class Executable:
                 return bases[place], 0
             return 0, self._arena.ctypes.data + place.at if place.kind == "arena" else memory[place].ctypes.data
 
-        steps = [Step(_address(plan, call), tuple(map(locate, call.args)), call.tasks) for call in plan.calls]
+        steps = [Step(_address(plan, call), tuple(map(locate, call.args)), hint(call.tasks)) for call in plan.calls]
         self.launcher = Launcher(steps, plan.scratch, threads, drivers)
-        self._pools = [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
+        self._sizing = Sizing(plan) if plan.symbols else None
+        self._pools = [] if plan.symbols else [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._lock = Lock()
 
-    def run(self, addresses: Sequence[int]) -> list[Array]:
-        """New outputs, given the address of each input that is not frozen. The caller has checked those."""
+    def run(self, addresses: Sequence[int], sizes: Sequence[int] = ()) -> list[Array]:
+        """New outputs, given the address of each input that is not frozen, and the value of each symbol by number.
+
+        The caller has checked the inputs, and that none which is updated overlaps another.
+        """
+        if self._sizing:
+            return self._run_sized(self._sizing, addresses, sizes)
         bases, outputs = [0, *addresses], []
         for pool in self._pools:
             output, address = pool.take()
@@ -59,6 +68,14 @@ class Executable:
         with self._lock.current:
             self.launcher(bases)
         return outputs
+
+    def _run_sized(self, sizing: Sizing, addresses: Sequence[int], sizes: Sequence[int]) -> list[Array]:
+        with self._lock.current:
+            sizing.resize(sizes)
+            self.launcher.resize(sizing.tasks, sizing.scratch)
+            outputs = sizing.outputs()
+            self.launcher([0, *addresses, *(address for _, address in outputs), *sizing.bases])
+        return [output for output, _ in outputs]
 
 
 def _address(plan: Plan, call: Call) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from satura.errors import ToolchainError
 from satura.runtime.memory import aligned
@@ -48,19 +49,27 @@ class Launcher:
                 raise ValueError(f"a step has from 0 to {_MAX_TASKS} tasks, not {step.tasks}")
             rows.append((step.function, len(args), step.tasks))
             args += step.args
-        self._threads = max(threads, 1) if any(step.tasks > 1 for step in steps) else 1
+        self._most_threads = max(threads, 1)
         self._base_count = max((base + 1 for base, _ in args), default=0)
         self._pack = struct.Struct(f"{self._base_count}P").pack
-        stride = -(-scratch_bytes // _SCRATCH_SPACING) * _SCRATCH_SPACING
-        # The fields of Plan in driver.c, in order. The plan only points to the tables, so they are kept here.
-        self._tables = (
-            np.array(rows, np.int64),
-            np.array(args, np.int64),
-            np.zeros(len(args), np.int64),
-            aligned(stride * self._threads),
-        )
-        self._plan = struct.pack("4P3q", *(table.ctypes.data for table in self._tables), len(rows), len(args), stride)
+        # The plan only points to these, so they are kept here.
+        self._steps = np.array(rows, np.int64).reshape(-1, 3)
+        self._args, self._addresses = np.array(args, np.int64), np.zeros(len(args), np.int64)
+        self._scratch, self._threads, self._plan = aligned(0), 1, b""
+        self.resize(self._steps[:, 2], scratch_bytes)
         self._launch = _driver(drivers)
+
+    def resize(self, tasks: NDArray[np.int64], scratch_bytes: int) -> None:
+        """Give the steps other numbers of tasks."""
+        if (most := int(tasks.max(initial=0))) > _MAX_TASKS:
+            raise ValueError(f"a step has from 0 to {_MAX_TASKS} tasks, not {most}")
+        self._steps[:, 2], self._threads = tasks, self._most_threads if most > 1 else 1
+        stride = -(-scratch_bytes // _SCRATCH_SPACING) * _SCRATCH_SPACING
+        if stride * self._threads > self._scratch.nbytes:
+            self._scratch = aligned(stride * self._threads)
+        # The fields of Plan in driver.c, in order.
+        tables = (table.ctypes.data for table in (self._steps, self._args, self._addresses, self._scratch))
+        self._plan = struct.pack("4P3q", *tables, len(self._steps), len(self._args), stride)
 
     @property
     def native(self) -> tuple[Callable[..., int], bytes, int]:

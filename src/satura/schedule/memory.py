@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from satura.ir.sizes import hint
 from satura.rewrite.values import Load
 from satura.schedule.program import Program, blocks, storage
 
@@ -37,6 +38,22 @@ def pack(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
         held.append((start, start + length, life.last))
         size = max(size, start + length)
     return offsets, size
+
+
+def share_slots(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], tuple[tuple[int, ...], ...]]:
+    """For tensors of symbolic size: a slot for each, and the sizes in each slot, which is as large as the largest.
+
+    Which tensors share memory is then the same at all sizes, and so is the order that this forces on the kernels.
+    """
+    slots: dict[Key, int] = {}
+    held: list[list[Life]] = []
+    for key, life in sorted(lives.items(), key=lambda item: (item[1].first, -hint(item[1].nbytes))):
+        free = [at for at, past in enumerate(held) if past[-1].last < life.first]
+        gaps = {at: abs(max(hint(x.nbytes) for x in held[at]) - hint(life.nbytes)) for at in free}
+        slots[key] = min(gaps, key=gaps.__getitem__, default=len(held))
+        held += [[]] if not free else []
+        held[slots[key]].append(life)
+    return slots, tuple(tuple(dict.fromkeys(life.nbytes for life in past)) for past in held)
 
 
 def overwritable(program: Program) -> list[tuple[int, int]]:

@@ -9,8 +9,9 @@ from math import prod
 
 from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
+from satura.ir.sizes import Symbolic
 from satura.rewrite.values import Band, Load, Lookup, Part, Prefix, Value, is_contraction, walk
-from satura.schedule.terms import SHARE, SHARES, Buffer, Level, Nest, extent, turns
+from satura.schedule.terms import SHARE, SHARES, Buffer, Level, Nest, longest, tile_count
 
 Memory = Buffer | Load | Lookup
 
@@ -165,12 +166,14 @@ def place(buffer: Buffer, layout: Layout, lanes: int) -> tuple[Index, int]:
     if not layout.order:
         return const(0), 1
     index = [axis.index for axis in layout.order]
-    shape = [extent(buffer.nest, axis) for axis in layout.order]
+    shape = [longest(buffer.nest, axis) for axis in layout.order]
     if layout.panel:
         where = len(index) - 1 - layout.strip_depth
         index.insert(where, index[-1] // layout.panel)
         shape.insert(where, -(-shape[-1] // layout.panel))
         index[-1], shape[-1] = index[-1] % layout.panel, layout.panel
+    elif len(shape) > 1 and isinstance(shape[-1], Symbolic):
+        shape[-1] = (shape[-1] + 15) // 32 * 32 + 16  # an odd multiple of 16, for the reasons below
     elif len(shape) > 1 and shape[-1] > lanes:
         # Rows start on a vector, and not a large power of two apart, where they would share cache sets.
         shape[-1] += -shape[-1] % lanes
@@ -179,8 +182,8 @@ def place(buffer: Buffer, layout: Layout, lanes: int) -> tuple[Index, int]:
 
 
 def nbytes(program: Program, buffer: Buffer) -> int:
-    copies = turns(buffer.nest) if buffer.role == SHARE else 1
-    return copies * place(buffer, program.layouts[buffer], program.lanes)[1] * buffer.dtype.itemsize
+    copies = tile_count(buffer.nest[0]) if buffer.role == SHARE else 1
+    return copies * place(buffer, program.layouts[buffer], program.lanes)[1] * buffer.stored.itemsize
 
 
 def is_prefetched(buffer: Buffer, program: Program) -> bool:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
+from satura.ir.dtypes import DType
 from satura.ir.index import Var
 from satura.ir.interned import Interned
-from satura.rewrite.values import Band, Value
+from satura.rewrite.values import Band, Load, Value
 
 
 class Level(Interned):
@@ -38,6 +39,11 @@ class Buffer(Value):
         turn = [turn_axis(self.nest)] if self.role == SHARES else []
         self.follow(self.value.dtype, own=self.value.axes.union(turn))
         self.derive(fixed=self.value.fixed and not self.nest)
+
+    @property
+    def stored(self) -> DType:
+        """Its type in a CPU's memory. Packed weights stay as narrow as they came."""
+        return self.value.stored if self.fixed and isinstance(self.value, Load) else self.dtype
 
     @property
     def is_local(self) -> bool:
@@ -106,8 +112,18 @@ def cuts(nest: Nest, axis: Var) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1 << 14)
 def extent(nest: Nest, axis: Var) -> int:
-    """The length of the longest tile of `axis`."""
+    """The length of the longest tile of `axis`. For a symbolic axis that no loop cuts, a typical one."""
     return min((axis.size, *cuts(nest, axis)))
+
+
+def longest(nest: Nest, axis: Var) -> int:
+    """As `extent`, but exact, and so perhaps symbolic."""
+    return min(cuts(nest, axis), default=axis.length) if axis.is_symbolic else extent(nest, axis)
+
+
+def tile_count(level: Level) -> int:
+    """The exact turns of a loop at the top."""
+    return prod((axis.length - 1) // size + 1 for axis, size in zip(level.band, level.sizes, strict=True))
 
 
 @lru_cache(maxsize=1 << 12)

@@ -20,6 +20,7 @@ from satura.rewrite.values import (
     is_contraction,
     volume,
     walk,
+    widens,
 )
 from satura.schedule.gpu.program import Crew
 from satura.schedule.gpu.stages import LEAST_REUSE
@@ -64,7 +65,7 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
     # For each value, the stored values and folds whose loops it would be inlined in.
     homes: dict[Value, set[Value]] = {value: set() for value in values}
     for value in reversed(values):
-        near = 0 if value.fixed else NEAR
+        near = 0 if value.fixed and not widens(value) else NEAR
         if isinstance(value, Write | Update):
             own: set[Value] = {value}
         elif isinstance(value, Load) and on_gpu:

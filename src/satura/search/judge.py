@@ -8,7 +8,8 @@ from functools import partial
 
 from satura.cost.device import Device, host
 from satura.errors import ToolchainError
-from satura.runtime.plan import Binary, link_alone
+from satura.runtime.linking import link_alone
+from satura.runtime.plan import Binary
 from satura.search.keys import digest
 from satura.search.problem import Problem
 from satura.search.targets import built

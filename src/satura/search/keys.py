@@ -7,6 +7,7 @@ from typing import Any
 
 from satura.cost.device import Device, instruction_set
 from satura.ir.nodes import Node, walk
+from satura.ir.specialise import symbols
 from satura.runtime.gpu.devices import compiler_release, is_emulated
 from satura.runtime.toolchain import compiler_version
 from satura.search.problem import Problem
@@ -31,7 +32,8 @@ def region_key(problem: Problem) -> str:
         return tuple(map(spell, field)) if isinstance(field, tuple) else field
 
     nodes = [(type(node).__name__, spell(node.__reduce__()[1])) for node in order]
-    return digest(repr((nodes, spell(body.outputs), cold, problem.lossy)))
+    ranges = [(x.number, x.hint, x.lo, x.hi) for x in symbols(body)]
+    return digest(repr((nodes, spell(body.outputs), ranges, cold, problem.lossy)))
 
 
 def hardware_key(device: Device) -> str:

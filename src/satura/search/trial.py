@@ -12,6 +12,7 @@ from satura.cost.device import Device
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Graph, Input, Node, View, walk
 from satura.ir.sampling import sample
+from satura.ir.specialise import hints, specialised
 from satura.runtime.binding import Runnable, bind
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.memory import aligned_copy
@@ -28,6 +29,8 @@ _MOST_COPIES = 32
 
 class Trial:
     def __init__(self, region: Graph, device: Device, weights: int) -> None:
+        self.sizes = hints(region)
+        region = specialised(region, self.sizes)
         self.region, self.device = region, device
         generator = np.random.default_rng(0)
         self.positions = [_positions(output.shape, generator) for output in region.outputs]
@@ -59,8 +62,8 @@ class Trial:
     def check(self, name: str, plan: Plan) -> bool:
         """Whether a candidate matches the reference on the samples, and the first that did so everywhere else."""
         executable = bind(plan, self.frozen[0], self.device.cores)
-        _poison(executable.run(self.addresses))  # The next call gets this memory back.
-        outputs = executable.run(self.addresses)
+        _poison(executable.run(self.addresses, self.sizes))  # The next call gets this memory back.
+        outputs = executable.run(self.addresses, self.sizes)
         sampled = [output[np.ix_(*at)] for output, at in zip(outputs, self.positions, strict=True)]
         for found, expected in ((sampled, self.expected), (outputs, self.first or outputs)):
             if not all(map(_close, found, expected, self.tolerances)):
@@ -84,7 +87,7 @@ class Trial:
         while sum(times) < _TURN_SECONDS or (len(times) < 2 and times[0] < 10 * _TURN_SECONDS):
             copies.append(copies.pop(0))
             start = time.perf_counter()
-            copies[0].run(self.addresses)
+            copies[0].run(self.addresses, self.sizes)
             times.append(time.perf_counter() - start)
         return statistics.median_low(times)
 

@@ -95,6 +95,10 @@ typedef union {
     vi32 words[2];
 } Wide;
 
+// For sizes and positions. The divisor is positive.
+INLINE int64_t floor_div(int64_t x, int64_t by) { return x / by - (x % by < 0); }
+INLINE int64_t floor_mod(int64_t x, int64_t by) { return x % by + (x % by < 0 ? by : 0); }
+
 #include "vector_lanes.h"
 #include "vector_arithmetic.h"
 #include "vector_casts.h"

@@ -1,5 +1,6 @@
 // Part of vector.h: loads and stores. None needs alignment, and none touches an element beyond its first n lanes.
-// n is a constant, so that the tests on it fold away. Lanes that are not loaded are zero.
+// n is a constant, so that the tests on it fold away, except on a symbolic axis.
+// Lanes that are not loaded are zero.
 
 #define STRIDED(i, p) (i < n ? p[i * stride] : 0)
 

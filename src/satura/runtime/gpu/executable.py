@@ -48,7 +48,7 @@ class GpuExecutable:
     def queue(self) -> Queue:
         return self._given_queue or open_queue(self.plan.target)
 
-    def run(self, addresses: Sequence[int]) -> list[Array]:
+    def run(self, addresses: Sequence[int], sizes: Sequence[int] = ()) -> list[Array]:
         """New outputs, given the host address of each input that is not frozen. The caller has checked those."""
         with self._lock:
             submit, varying = self._submit, self._varying
