@@ -12,7 +12,9 @@ def tokens(batch, length):
 
 
 def padded(batch, length):
-    return tokens(batch, length) | {"attention_mask": (torch.arange(length) < length - 2 * torch.arange(batch)[:, None])}
+    return tokens(batch, length) | {
+        "attention_mask": (torch.arange(length) < length - 2 * torch.arange(batch)[:, None])
+    }
 
 
 def prompt(batch, length):

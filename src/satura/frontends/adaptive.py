@@ -8,15 +8,21 @@ from satura.frontends import pointwise as pw
 from satura.frontends.pointwise import widening
 from satura.ir.functions import identity
 from satura.ir.nodes import Iota, Node, Shape
+from satura.ir.sizes import symbols_in
+
+
+def _widest(size: int, count: int) -> int:
+    """With symbolic sizes, a bound on it."""
+    if symbols_in(size, count):
+        return size // count + 2 * (size % count != 0)
+    return max((-(-(n + 1) * size // count) - n * size // count for n in range(count)), default=0)
 
 
 def _windows(x: Node, counts: Sequence[int], fill: float) -> Node:
     """Shape (leading dims, which window, where in the window). Short windows end in `fill`."""
     lead = len(x.shape) - len(counts)
     sizes = list(zip(x.shape[lead:], counts, strict=True))
-    widths = [
-        max((-(-(n + 1) * size // count) - n * size // count for n in range(count)), default=0) for size, count in sizes
-    ]
+    widths = [_widest(size, count) for size, count in sizes]
     shape = (*x.shape[:lead], *counts, *widths)
     here = views.positions(shape)
     index, valid = here[:lead], []

@@ -12,6 +12,7 @@ from satura.frontends.linalg import contract
 from satura.frontends.pointwise import widening
 from satura.ir.functions import identity
 from satura.ir.nodes import Iota, Node, Shape, constant
+from satura.ir.sizes import Symbolic, at_most, equal
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Window:
     dilation: int = 1
 
     def __post_init__(self) -> None:
-        if min(self.size, self.stride, self.dilation) < 1 or self.padding < 0:
+        if any(x < 1 for x in (self.size, self.stride, self.dilation)) or self.padding < 0:
             raise ShapeError(f"{self} needs a positive size, stride and dilation, and a padding of 0 or more")
 
     @property
@@ -60,8 +61,8 @@ def _slide(x: Node, along: Sequence[Window], fill: float, ceil: bool = False) ->
         raise ShapeError(f"shape {x.shape} has no {len(along)} dims to slide over")
     counts = [window.count(length, ceil) for window, length in zip(along, x.shape[lead:], strict=True)]
     widths = [
-        (window.padding, max((count - 1) * window.stride + window.span - window.padding - length, 0))
-        for window, count, length in zip(along, counts, x.shape[lead:], strict=True)
+        (w.padding, _overhang((count - 1) * w.stride + w.span - w.padding - length, w.padding + (w.stride - 1) * ceil))
+        for w, count, length in zip(along, counts, x.shape[lead:], strict=True)
     ]
     shape = (*x.shape[:lead], *counts, *(window.size for window in along))
     here = views.positions(shape)
@@ -69,14 +70,24 @@ def _slide(x: Node, along: Sequence[Window], fill: float, ceil: bool = False) ->
     return views.view(views.pad(x, widths, fill), shape, here[:lead] + index)
 
 
+def _overhang(needed: int, most: int) -> int:
+    """How much to pad. With a symbolic length it depends on a remainder, and the most that it can be serves for all."""
+    return 0 if at_most(needed, 0) else most if isinstance(needed, Symbolic) else needed
+
+
 def _biased(x: Node, bias: Node | None) -> Node:
-    if bias is not None and bias.shape != x.shape[1:2]:
+    if bias is not None and not views.same_shape(bias.shape, x.shape[1:2]):
         raise ShapeError(f"a bias of shape {bias.shape} does not fit {x.shape[1]} channels")
     return x if bias is None else pw.add(x, views.place(bias, x.shape, [1]))
 
 
 def _check(x: Node, weight: Node, groups: int, channels: int) -> None:
-    if len(x.shape) != len(weight.shape) or x.shape[1] != channels or groups < 1 or weight.shape[0] % groups:
+    if (
+        len(x.shape) != len(weight.shape)
+        or not equal(x.shape[1], channels)
+        or groups < 1
+        or not equal(weight.shape[0] % groups, 0)
+    ):
         raise ShapeError(f"weights of shape {weight.shape} in {groups} groups do not fit an input of shape {x.shape}")
 
 
@@ -117,12 +128,12 @@ def conv_transpose(
         (length - 1) * w.stride - 2 * w.padding + w.span + more
         for length, w, more in zip(x.shape[2:], along, extra, strict=True)
     )
-    if min(lengths) < 1:
+    if any(length < 1 for length in lengths):
         raise ShapeError(f"a transposed convolution of shape {x.shape} would have sizes {lengths}")
     even = all(w.stride == 1 or (w.dilation == 1 and w.size % w.stride == 0) for w in along)
     result = (_polyphase if even else _phase_by_phase)(x, weight, along, lengths, groups)
     for dim, length in enumerate(lengths, 2):
-        result = views.take_range(result, dim, range(length))
+        result = views.narrow(result, dim, 0, length)
     return _biased(result, bias)
 
 
@@ -197,7 +208,7 @@ def peak_positions(x: Node, rank: int, slide: Callable[[Node, float], Node]) -> 
     x, over, plane = pw.widen(x), tuple(range(len(x.shape), len(x.shape) + rank)), x.shape[-rank:]
     size = math.prod(plane)
     values = slide(x, identity("max", x.dtype))
-    peak, position = reductions.fold(values, "max", over), slide(views.reshape(Iota((size,), 0), plane), size)
+    peak, position = reductions.fold(values, "max", over), slide(views.reshape(Iota((size,), 0), plane), 2**62)
     first = reductions.fold(pw.where(pw.eq(values, reductions.spread(peak, values, over)), position, size), "min", over)
     return pw.where(pw.isnan(peak), reductions.fold(pw.where(pw.isnan(values), position, 0), "max", over), first)
 
@@ -218,7 +229,7 @@ def per_element(total: Node, lengths: Shape, along: Sequence[Window], count_padd
     whole, partial = 1, []
     for dim, (w, length) in enumerate(zip(along, lengths, strict=True)):
         low, high = (-w.padding, length + w.padding) if count_padding else (0, length)
-        if low <= -w.padding and (plane[dim] - 1) * w.stride - w.padding + w.size <= high:
+        if at_most(low, -w.padding) and at_most((plane[dim] - 1) * w.stride - w.padding + w.size, high):
             whole *= w.size
         else:
             start = pw.sub(pw.mul(Iota(plane, dim), w.stride), w.padding)

@@ -1,6 +1,6 @@
 """Joining tensors, and reading and writing them at computed positions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from satura.errors import DTypeError, ShapeError
@@ -10,13 +10,15 @@ from satura.frontends.reductions import checked_fold
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, const
 from satura.ir.nodes import Constant, Gather, Iota, Node, Scatter, Shape, constant
+from satura.ir.sizes import Symbolic, at_most, hint
 
 Indices = tuple[Node, ...]
 
 
 def arange(count: int, start: float, step: float, dtype: DType) -> Node:
     """Whole numbers are counted in int64, and others in float64."""
-    exact = float(start).is_integer() and float(step).is_integer() and abs(start) + abs(step) * count < 2**63
+    first, each = (float(hint(x) if isinstance(x, Symbolic) else x) for x in (start, step))
+    exact = first.is_integer() and each.is_integer() and abs(first) + abs(each) * hint(count) < 2**63
     counter = pw.cast(Iota((count,), 0), DType.int64 if exact else DType.float64)
     return pw.cast(pw.add(pw.mul(counter, step), start), dtype)
 
@@ -31,7 +33,12 @@ def triangle(x: Node, offset: int, lower: bool) -> Node:
 
 
 def concatenate(parts: Sequence[Node], dim: int) -> Node:
-    if len({(len(part.shape), views.resized(part.shape, dim, 0)) for part in parts}) != 1 or not parts[0].shape:
+    rest = [views.resized(part.shape, dim, 0) for part in parts]
+    if (
+        len({len(part.shape) for part in parts}) != 1
+        or not parts[0].shape
+        or not all(views.same_shape(x, rest[0]) for x in rest)
+    ):
         raise ShapeError(f"shapes {[part.shape for part in parts]} cannot be joined along dim {dim}")
     parts = [part for part in parts if part.shape[dim]] or parts[:1]
     starts = [0, *accumulate(part.shape[dim] for part in parts)]
@@ -40,7 +47,7 @@ def concatenate(parts: Sequence[Node], dim: int) -> Node:
     def join(first: int, end: int) -> Node:
         if end - first == 1:
             widths = [(starts[first], starts[-1] - starts[end])] + [(0, 0)] * (len(shape) - dim - 1)
-            return views.pad(parts[first], widths)
+            return views.reshape(views.pad(parts[first], widths), shape)
         middle = (first + end) // 2
         return pw.where(pw.lt(Iota(shape, dim), starts[middle]), join(first, middle), join(middle, end))
 
@@ -51,20 +58,38 @@ def stack(parts: Sequence[Node], dim: int) -> Node:
     return concatenate([views.unsqueeze(part, dim) for part in parts], dim)
 
 
-def replace_range(x: Node, dim: int, taken: range, part: Node) -> Node:
-    """`x` with `part` at the rising positions `taken` along `dim`."""
-    if len(taken) in (0, x.shape[dim]):
-        return part if taken else x
-    index = views.positions(x.shape)
-    offset = index[dim] - taken.start
-    index[dim] = offset // taken.step
-    result = views.view(part, x.shape, index, [offset, taken[-1] - taken.start - offset])
+def replace_range(x: Node, dim: int, start: int, step: int, part: Node) -> Node:
+    """`x` with `part` at rising positions along `dim`."""
+    count = part.shape[dim]
+    if count in (0, x.shape[dim]):
+        return views.reshape(part, x.shape) if count else x
+    index, last = views.positions(x.shape), start + (count - 1) * step
+    offset = index[dim] - start
+    index[dim] = offset // step
+    result = views.view(part, x.shape, index, [offset, last - start - offset])
     position = Iota(x.shape, dim)
-    if taken.step > 1:
-        result = pw.where(pw.eq(pw.binary("mod", position, taken.step), taken.start % taken.step), result, x)
-    if taken.start > 0:
-        result = pw.where(pw.lt(position, taken.start), x, result)
-    return pw.where(pw.le(position, taken[-1]), result, x) if taken[-1] < x.shape[dim] - 1 else result
+    if step != 1:
+        result = pw.where(pw.eq(pw.binary("mod", position, step), start % step), result, x)
+    if start != 0:
+        result = pw.where(pw.lt(position, start), x, result)
+    return result if last == x.shape[dim] - 1 else pw.where(pw.le(position, last), result, x)
+
+
+def write_through(x: Node, seen: Node, part: Node, located: Callable[[Indices], Indices]) -> Node:
+    """`x` with `part` in place of its view `seen`, as scatters into `x` itself, so that it can be done in place.
+
+    `located` turns positions in the view into positions in `x`.
+    """
+    writes = []
+    while isinstance(part, Scatter) and part is not seen:
+        writes.append(part)
+        part = part.x
+    if part is not seen:
+        whole = writes[0] if writes else part
+        return scatter(x, "set", located(tuple(Iota(whole.shape, dim) for dim in range(len(whole.shape)))), whole)
+    for write in reversed(writes):
+        x = Scatter(write.fn, x, located(write.indices), write.updates)
+    return x
 
 
 def wrap(index: Node, size: int) -> Node:
@@ -113,9 +138,9 @@ def gather(x: Node, indices: Indices) -> Node:
 def _static(index: Node, size: int) -> Index | None:
     """An index tensor as index arithmetic, if it is that simple and stays in range."""
     match index:
-        case Iota(shape, dim) if shape[dim] <= size:
+        case Iota(shape, dim) if at_most(shape[dim], size):
             return views.positions(shape)[dim]
-        case Constant() if 0 <= index.value < size:
+        case Constant() if index.value >= 0 and at_most(index.value + 1, size):
             return const(index.value)
     return None
 

@@ -10,6 +10,7 @@ from satura.frontends import reductions, views
 from satura.frontends.pointwise import widening
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Constant, Iota, Node, Select, Shape, View
+from satura.ir.sizes import equal
 
 
 def contract(x: Node, y: Node, count: int) -> Node:
@@ -21,7 +22,7 @@ def contract(x: Node, y: Node, count: int) -> Node:
 @widening
 def matmul(x: Node, y: Node, shape: Shape | None = None) -> Node:
     """As in NumPy. With `shape`, the result is reshaped, by reshaping the factors and not the sum."""
-    if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:
+    if not x.shape or not y.shape or not equal(x.shape[-1], y.shape[-min(len(y.shape), 2)]):
         raise ShapeError(f"matmul cannot multiply shapes {x.shape} and {y.shape}")
     if x.dtype is not y.dtype:
         raise DTypeError(f"matmul needs tensors of one dtype, not {x.dtype.name} and {y.dtype.name}")
@@ -142,7 +143,7 @@ def attention_gradients(
 
 
 def _for_each_head(x: Node, q: Node) -> Node:
-    if min(len(x.shape), len(q.shape)) < 3 or not 1 < x.shape[-3] < q.shape[-3]:
+    if min(len(x.shape), len(q.shape)) < 3 or x.shape[-3] in (1, q.shape[-3]) or not 1 < x.shape[-3] < q.shape[-3]:
         return x
     return views.repeat_each(x, len(x.shape) - 3, q.shape[-3] // x.shape[-3])
 

@@ -12,7 +12,8 @@ from satura.frontends.views import broadcast, broadcast_shapes
 from satura.ir import arithmetic
 from satura.ir.dtypes import DType
 from satura.ir.functions import BINARY, DIVISIONS, UNARY
-from satura.ir.nodes import Binary, Cast, Constant, Node, Select, Unary, constant
+from satura.ir.nodes import Binary, Cast, Constant, Node, Select, Unary, constant, number
+from satura.ir.sizes import Symbolic, at_most
 
 Operand = Node | float
 P = ParamSpec("P")
@@ -21,6 +22,8 @@ ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
 def cast(x: Operand, dtype: DType) -> Node:
+    if isinstance(x, Symbolic):
+        return cast(_size(x), dtype)
     if not isinstance(x, Node):
         return constant(x, dtype)
     if x.dtype is dtype:
@@ -29,6 +32,15 @@ def cast(x: Operand, dtype: DType) -> Node:
         with np.errstate(all="ignore"):
             return constant(x.value, dtype, x.shape)
     return Cast(x, dtype)
+
+
+def _size(x: Symbolic) -> Node:
+    """One that may be negative is a difference of two that are not."""
+    if at_most(0, x):
+        return number(x, DType.int64)
+    terms = [(product, -n) for product, n in x.terms if n < 0]
+    lack: int = Symbolic(tuple(terms)) if terms and terms[0][0] else sum(n for _, n in terms)  # type: ignore[call-overload]
+    return sub(number(x + lack, DType.int64), number(lack, DType.int64))
 
 
 def widen(x: Node) -> Node:
@@ -147,6 +159,7 @@ def rsqrt(x: Node) -> Node:
 @widening
 def power(x: Node, exponent: Operand) -> Node:
     """Small whole and half powers are products and roots, as in PyTorch."""
+    exponent = cast(exponent, x.dtype) if isinstance(exponent, Symbolic) else exponent
     if not isinstance(exponent, Node):
         if exponent == 0:
             return constant(1, x.dtype, x.shape)

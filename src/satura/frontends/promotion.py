@@ -7,6 +7,7 @@ import numpy as np
 from satura.frontends.pointwise import Operand
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Node
+from satura.ir.sizes import Size
 
 
 def _kind(dtype: DType) -> int:
@@ -22,7 +23,7 @@ def _join(first: DType, second: DType) -> DType:
 
 
 def of_number(number: float) -> DType:
-    return DType.bool if isinstance(number, bool) else DType.int64 if isinstance(number, int) else DType.float32
+    return DType.bool if isinstance(number, bool) else DType.int64 if isinstance(number, Size) else DType.float32
 
 
 def common(*operands: Operand) -> DType:

@@ -59,7 +59,8 @@ def mean(x: Node, over: Dims) -> Node:
 @widening
 def variance(x: Node, over: Dims, correction: float = 0) -> Node:
     centred = pw.sub(x, spread(mean(x, over), x, over))
-    return pw.div(fold(pw.mul(centred, centred), "add", over), max(count(x, over) - correction, 0))
+    freedom = pw.maximum(pw.sub(pw.cast(count(x, over), DType.float64), correction), 0)
+    return pw.div(fold(pw.mul(centred, centred), "add", over), pw.cast(freedom, x.dtype))
 
 
 @widening

@@ -44,7 +44,7 @@ def take_along(x: Node, dim: int, positions: Node) -> Node:
 def argsort(x: Node, dim: int, descending: bool = False) -> Node:
     """The positions along `dim`, in the order of their elements."""
     nothing = constant(0, DType.int64, x.shape)
-    if not x.shape or x.shape[dim] < 2 or not x.size:
+    if not x.shape or x.shape[dim] == 1 or not x.size:
         return nothing
     return indexing.scatter(nothing, "set", indexing.along(x.shape, dim, ranks(x, dim, descending)), Iota(x.shape, dim))
 
@@ -72,10 +72,11 @@ def top_k(x: Node, k: int, dim: int, largest: bool = True) -> tuple[Node, Node]:
 def _leaders(x: Node, k: int, largest: bool) -> Node:
     """A tournament along the last dim: only the first `k` of each block go on to the next round."""
     *outer, length = x.shape
+    k = int(k)
     last, block = len(outer), max(min(4 * k, LONGEST), 2 * k, _SHORTEST_BLOCK)
     if length <= block:
-        return views.take_range(argsort(x, last, largest), last, range(k))
-    count, rest = divmod(length, block)
+        return views.narrow(argsort(x, last, largest), last, 0, k)
+    count, rest = divmod(int(length), block)
     blocks = views.reshape(views.take_range(x, last, range(count * block)), (*outer, count, block))
     winners = _leaders(blocks, k, largest)
     winners = views.reshape(pw.add(winners, pw.mul(Iota(winners.shape, last), block)), (*outer, count * k))
@@ -91,7 +92,8 @@ def search_sorted(sequence: Node, x: Node, right: bool = False) -> Node:
     """
     last, length = len(sequence.shape) - 1, sequence.shape[-1]
     found: Node = constant(0, DType.int64, x.shape)
-    for step in (1 << bit for bit in reversed(range(length.bit_length()))):
+    bits = next(bits for bits in range(64) if length < 1 << bits)
+    for step in (1 << bit for bit in reversed(range(bits))):
         further = pw.minimum(pw.add(found, step), length)
         at = pw.sub(further, 1)
         probe = take_along(sequence, last, at) if last else indexing.gather(sequence, (at,))

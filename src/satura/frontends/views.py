@@ -6,7 +6,7 @@ from math import prod
 from satura.errors import ShapeError
 from satura.ir.index import Index, const, flatten, unflatten
 from satura.ir.nodes import Constant, Iota, Node, Shape, View, constant, dims, number
-from satura.ir.sizes import at_most, hint
+from satura.ir.sizes import at_most, equal, hint
 
 
 def positions(shape: Sequence[int]) -> list[Index]:
@@ -34,6 +34,20 @@ def axes(over: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
 
 def resized(shape: Shape, dim: int, size: int) -> Shape:
     return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def larger(a: int, b: int) -> int:
+    """`max`, with no guard where it can be proved that one size is never the smaller."""
+    return b if at_most(a, b) else max(a, b)
+
+
+def smaller(a: int, b: int) -> int:
+    return b if at_most(b, a) else min(a, b)
+
+
+def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Sizes that are written differently may be equal under a guard."""
+    return len(a) == len(b) and all(x == y or equal(x, y) for x, y in zip(a, b, strict=True))
 
 
 def view(x: Node, shape: Sequence[int], index: Sequence[Index], valid: Sequence[Index] = (), fill: float = 0) -> Node:
@@ -64,17 +78,27 @@ def view(x: Node, shape: Sequence[int], index: Sequence[Index], valid: Sequence[
 def place(x: Node, shape: Sequence[int], at: Sequence[int]) -> Node:
     """`x` repeated to fill `shape`, with its dim `n` running along dim `at[n]`."""
     here = positions(shape)
-    return view(x, shape, [const(0) if size == 1 else here[dim] for size, dim in zip(x.shape, at, strict=True)])
+    repeated = [
+        size == 1 or (hint(size) != hint(shape[dim]) and equal(size, 1)) for size, dim in zip(x.shape, at, strict=True)
+    ]
+    return view(x, shape, [const(0) if repeats else here[dim] for repeats, dim in zip(repeated, at, strict=True)])
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        large = set(sizes) - {1}
-        if len(large) > 1:
-            raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
-        result.append(large.pop() if large else 1)
+        joined = 1
+        for size in sizes:
+            if joined == 1 or size in (1, joined):
+                joined = size if joined == 1 else joined
+            elif hint(size) == hint(joined) and equal(size, joined):
+                joined = size if isinstance(size, int) else joined
+            elif hint(joined) == 1 and equal(joined, 1):
+                joined = size
+            elif not equal(size, 1):
+                raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(joined)
     return tuple(result)
 
 
@@ -82,7 +106,7 @@ def broadcast(x: Node, shape: Sequence[int]) -> Node:
     shape = tuple(shape)
     if x.shape == shape:
         return x
-    if broadcast_shapes(x.shape, shape) != shape:
+    if not same_shape(broadcast_shapes(x.shape, shape), shape):
         raise ShapeError(f"shape {x.shape} does not broadcast to {shape}")
     return place(x, shape, range(len(shape) - len(x.shape), len(shape)))
 
@@ -91,12 +115,14 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     """One size may be -1."""
     known = prod(size for size in shape if size != -1)
     sizes = tuple(x.size // known if size == -1 and known else size for size in shape)
-    if prod(sizes) != x.size or min(map(hint, sizes), default=0) < 0 or list(shape).count(-1) > 1:
+    if not equal(prod(sizes), x.size) or min(map(hint, sizes), default=0) < 0 or list(shape).count(-1) > 1:
         raise ShapeError(f"shape {x.shape} cannot be reshaped to {tuple(shape)}")
     if sizes == x.shape:
         return x
     if x.size == 0:
         return constant(0, x.dtype, sizes)
+    if list(map(hint, sizes)) == list(map(hint, x.shape)) and prod(sizes) != x.size and same_shape(sizes, x.shape):
+        return view(x, sizes, positions(sizes))
     return view(x, sizes, unflatten(flatten(positions(sizes), sizes), x.shape))
 
 
@@ -118,12 +144,32 @@ def transpose(x: Node, first: int, second: int) -> Node:
     return permute(x, [swap.get(dim, dim) for dim in range(rank)])
 
 
-def take_range(x: Node, dim: int, taken: range) -> Node:
-    """The positions `taken` along `dim`, which must all exist."""
-    shape = resized(x.shape, dim, len(taken))
+def narrow(x: Node, dim: int, start: int, count: int, step: int = 1) -> Node:
+    """`count` positions along `dim`, which must all exist."""
+    shape = resized(x.shape, dim, count)
     index = positions(shape)
-    index[dim] = index[dim] * taken.step + taken.start
+    index[dim] = index[dim] * step + start
     return view(x, shape, index)
+
+
+def take_range(x: Node, dim: int, taken: range) -> Node:
+    return narrow(x, dim, taken.start, len(taken), taken.step)
+
+
+def from_front(position: int, size: int) -> int:
+    return position + size if position < 0 else position
+
+
+def sliced(size: int, start: int | None, end: int | None, step: int = 1) -> tuple[int, int, int]:
+    """The start, the count and the step of a Python slice, for `narrow`."""
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    low, high = (first, last) if step > 0 else (last, first)
+
+    def bound(at: int | None, default: int) -> int:
+        return default if at is None else larger(at + size, low) if at < 0 else smaller(at, high)
+
+    start, end = bound(start, first), bound(end, last)
+    return start, (larger(end - start if step > 0 else start - end, 0) + abs(step) - 1) // abs(step), step
 
 
 def take_one(x: Node, dim: int, position: int) -> Node:
@@ -133,19 +179,19 @@ def take_one(x: Node, dim: int, position: int) -> Node:
         raise IndexError(f"index {position} is out of range for dim {dim} of size {size}")
     shape = x.shape[:dim] + x.shape[dim + 1 :]
     index = positions(shape)
-    return view(x, shape, [*index[:dim], const(position % size), *index[dim:]])
+    return view(x, shape, [*index[:dim], const(from_front(position, size)), *index[dim:]])
 
 
 def split(x: Node, dim: int, sizes: Sequence[int]) -> list[Node]:
-    if sum(sizes) != x.shape[dim] or min(sizes, default=0) < 0:
+    if not equal(sum(sizes), x.shape[dim]) or any(size < 0 for size in sizes):
         raise ShapeError(f"sizes {tuple(sizes)} do not add up to {x.shape[dim]}")
     starts = [sum(sizes[:n]) for n in range(len(sizes))]
-    return [take_range(x, dim, range(start, start + size)) for start, size in zip(starts, sizes, strict=True)]
+    return [narrow(x, dim, start, size) for start, size in zip(starts, sizes, strict=True)]
 
 
 def flip(x: Node, over: Iterable[int]) -> Node:
     for dim in axes(over, len(x.shape)):
-        x = take_range(x, dim, range(x.shape[dim])[::-1])
+        x = narrow(x, dim, x.shape[dim] - 1, x.shape[dim], -1)
     return x
 
 
@@ -153,7 +199,7 @@ def pad(x: Node, widths: Sequence[tuple[int, int]], fill: float = 0) -> Node:
     """`widths` gives what to add before and after each of the last dims. A negative width crops."""
     widths = [(0, 0)] * (len(x.shape) - len(widths)) + list(widths)
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=False)]
-    if len(widths) > len(x.shape) or min(shape, default=0) < 0:
+    if len(widths) > len(x.shape) or any(size < 0 for size in shape):
         raise ShapeError(f"shape {x.shape} cannot be padded by {widths}")
     index = [here - before for here, (before, _) in zip(positions(shape), widths, strict=True)]
     valid = [test for here, size in zip(index, x.shape, strict=True) for test in (here, size - 1 - here)]
@@ -189,7 +235,7 @@ def repeat_each(x: Node, dim: int, count: int) -> Node:
 def diagonal(x: Node, offset: int, first: int, second: int) -> Node:
     """The diagonal becomes the last dim."""
     starts = {first: max(-offset, 0), second: max(offset, 0)}
-    length = max(min(x.shape[dim] - start for dim, start in starts.items()), 0)
+    length = max(smaller(x.shape[first] - starts[first], x.shape[second] - starts[second]), 0)
     shape = (*(size for dim, size in enumerate(x.shape) if dim not in starts), length)
     *others, along = positions(shape)
     return view(x, shape, [along + starts[dim] if dim in starts else others.pop(0) for dim in range(len(x.shape))])

@@ -13,7 +13,8 @@ from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
-from satura.ir.nodes import Iota, Node, constant
+from satura.ir.nodes import Iota, Node, Scatter, constant
+from satura.ir.sizes import at_most
 
 _FOLDS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -46,7 +47,7 @@ lowers("prims::iota")(lambda out, count, start, step, **_: indexing.arange(count
 @lowers("arange.start arange.start_step")
 def _arange(out: Spec, start: float, end: float, step: float = 1, **_: Any) -> Node:
     if not out.dtype.is_float:
-        start, step = int(start), int(step)
+        start, step = (int(x) if isinstance(x, float) else x for x in (start, step))
     return indexing.arange(out.shape[0], start, step, out.dtype)
 
 
@@ -84,7 +85,12 @@ lowers("triu")(lambda out, x, diagonal=0: indexing.triangle(x, diagonal, lower=F
 
 @lowers("slice.Tensor slice_copy.Tensor")
 def _slice(out: Spec, x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
-    return views.take_range(x, _axis(x, dim), range(x.shape[dim])[start:end:step])
+    return views.narrow(x, _axis(x, dim), _start(start, x.shape[dim]), out.shape[dim], step)
+
+
+def _start(start: int | None, size: int) -> int:
+    """Of a slice that is not empty."""
+    return 0 if start is None else views.larger(views.from_front(start, size), 0)
 
 
 @lowers("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes split_with_sizes_copy")
@@ -135,15 +141,41 @@ def _stack(out: Spec, parts: Sequence[Node], dim: int = 0) -> Node:
 
 @lowers("slice_scatter")
 def _slice_scatter(
-    out: Spec, x: Node, part: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+    out: Spec,
+    x: Node,
+    part: Node,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+    in_place: bool = False,
 ) -> Node:
-    return indexing.replace_range(x, _axis(x, dim), range(x.shape[dim])[start:end:step], pw.cast(part, out.dtype))
+    """`in_place` says that the result is on its way into the memory of `x`."""
+    dim, first, part = _axis(x, dim), _start(start, x.shape[dim]), pw.cast(part, out.dtype)
+    count = part.shape[dim]
+    # A scatter costs more for each element than a pass over all of them.
+    if not in_place or count == x.shape[dim] or (at_most(x.shape[dim], 2 * count) and not isinstance(part, Scatter)):
+        return indexing.replace_range(x, dim, first, step, part)
+
+    def located(at: indexing.Indices) -> indexing.Indices:
+        own, moved = at[dim], pw.add(pw.mul(at[dim], step), first)
+        if not isinstance(own, Iota) or not at_most(own.shape[own.dim], count):  # One outside the slice must raise.
+            moved = pw.where(pw.both(pw.le(0, own), pw.lt(own, count)), moved, -1)
+        return (*at[:dim], moved, *at[dim + 1 :])
+
+    return indexing.write_through(x, views.narrow(x, dim, first, count, step), part, located)
 
 
 @lowers("select_scatter")
-def _select_scatter(out: Spec, x: Node, part: Node, dim: int, position: int) -> Node:
-    chosen = pw.eq(Iota(x.shape, _axis(x, dim)), position % x.shape[dim])
-    return pw.where(chosen, views.unsqueeze(pw.cast(part, out.dtype), _axis(x, dim)), x)
+def _select_scatter(out: Spec, x: Node, part: Node, dim: int, position: int, in_place: bool = False) -> Node:
+    dim, position, part = _axis(x, dim), views.from_front(position, x.shape[dim]), pw.cast(part, out.dtype)
+    if not in_place:
+        return pw.where(pw.eq(Iota(x.shape, dim), position), views.unsqueeze(part, dim), x)
+
+    def located(at: indexing.Indices) -> indexing.Indices:
+        return (*at[:dim], views.broadcast(pw.cast(position, DType.int64), at[0].shape if at else ()), *at[dim:])
+
+    return indexing.write_through(x, views.take_one(x, dim, position), part, located)
 
 
 @lowers("diagonal_scatter")

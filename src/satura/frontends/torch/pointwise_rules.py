@@ -14,6 +14,7 @@ from satura.frontends.torch.specs import TORCH_DTYPES, Spec, dtype_of
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Node, constant
+from satura.ir.sizes import hint
 
 
 def operand(out: Spec, x: Operand) -> Node:
@@ -44,7 +45,7 @@ def promoted(x: Operand, y: Operand) -> tuple[Node, Node]:
     examples: list[Any] = [
         torch.empty(side.shape and (1,), dtype=TORCH_DTYPES[side.dtype], device="meta")
         if isinstance(side, Node)
-        else side
+        else hint(side)  # type: ignore[arg-type]
         for side in (x, y)
     ]
     dtype = dtype_of(torch.result_type(*examples))
