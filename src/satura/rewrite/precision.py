@@ -1,10 +1,14 @@
-"""Graphs for devices that have no float64."""
+"""The dtypes of a graph on a GPU: no float64 where the device lacks it, and 16 bits for as long as they last."""
+
+from dataclasses import replace
 
 from dataclasses import replace
 
 from satura.errors import DTypeError
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Cast, Graph, Node, Scan, walk, with_operands
+from satura.ir.nodes import Cast, Graph, Node, Scan, View, constant, walk, with_operands
+
+_NARROW = (DType.float16, DType.bfloat16)
 
 
 def without_float64(graph: Graph, device: str) -> Graph:
@@ -20,6 +24,19 @@ def without_float64(graph: Graph, device: str) -> Graph:
     if any(x.dtype is DType.float64 for x in walk(outputs)):
         raise DTypeError(f"device {device!r} has no float64; use float32, or the device 'cpu' or 'cuda'")
     return replace(graph, outputs=outputs)
+
+
+def widened_late(graph: Graph) -> Graph:
+    """A 16-bit float is widened after it is viewed. What a window reads is stored, and so stays fit for matrices."""
+    made: dict[Node, Node] = {}
+    for node in walk(graph.outputs):
+        made[node] = with_operands(node, tuple(made[x] for x in node.operands))
+        match made[node]:
+            case View(Cast(x, DType.float32), shape, index, valid, fill) if x.dtype in _NARROW:
+                narrow = fill and constant(fill.value, x.dtype)
+                if not (fill and narrow) or narrow.value == fill.value:
+                    made[node] = Cast(View(x, shape, index, valid, narrow), DType.float32)
+    return replace(graph, outputs=tuple(made[x] for x in graph.outputs))
 
 
 def _cast(x: Node, dtype: DType) -> Node:

@@ -1,9 +1,15 @@
 """The starting points and steps of a search for a GPU: a grid over all results, short folds, and a crew."""
 
 from dataclasses import replace
+from math import prod
+from random import Random
 
-from satura.rewrite.values import Band, Horner, Reduction, Value, volume, walk
-from satura.schedule.gpu.program import Crew, GpuProgram
+from satura.cost.device import Device
+from satura.ir.index import Var
+from satura.rewrite.forms import Form
+from satura.rewrite.values import Band, Horner, Reduction, Value, Write, volume, walk
+from satura.schedule.gpu.deals import WARP
+from satura.schedule.gpu.program import Crew, GpuProgram, contiguous_axis
 from satura.schedule.program import Program
 from satura.search.choices import Choices, Tiles, tile
 from satura.search.moves import Moves
@@ -17,6 +23,12 @@ class GpuMoves(Moves):
     sizes = tuple(2**power for power in range(21))
     folding = (0, 1, 1, 1, 1)
 
+    def __init__(self, form: Form, device: Device, random: Random) -> None:
+        super().__init__(form, device, random)
+        # Lanes along a streamed axis leave a product's results where the next product wants its left factor.
+        self.streamed = list(dict.fromkeys(x.band for x in self.values if isinstance(x, Horner)))
+        self.bands = [*self.bands, *(band for band in self.streamed if band not in self.bands)]
+
     def plainest(self) -> Choices:
         return Choices(self.form, crew=Crew())
 
@@ -29,9 +41,31 @@ class GpuMoves(Moves):
             if split and isinstance(value, Reduction) and own and own[0][0] == value.band:
                 inner = [self._fold_loop(value.band)] * (value in self.contractions)
                 loops[value] = (own[0], *self._outer_loops(value), *inner)
-        return replace(choices, loops=loops, crew=self._crew())
+        usual = self.random.random() < 0.6
+        lanes = {fold.band: self._usual_lanes(fold) for fold in self.contractions} if usual else choices.lanes
+        crew = self._crew()
+        if usual and self.contractions:
+            # Warps that share no row of a stream need not meet to agree on its maximum.
+            crew = replace(crew, threads=self._threads_for(loops[None]), across=2 if self.streamed else crew.across)
+        return replace(choices, loops=loops, lanes=lanes, crew=crew)
+
+    def _threads_for(self, loops: tuple[Tiles, ...]) -> int:
+        """As many as give each a useful share of a tile's results."""
+        assert self.device.gpu
+        sizes = {axis: size for band, own in loops for axis, size in zip(band, own, strict=True)}
+        results = prod(min(axis.size, sizes.get(axis, axis.size)) for axis in self.root_axes)
+        threads = max(results // self.random.choice((32, 64, 64, 128)), 64)
+        return min(1 << threads.bit_length() - 1, 256, self.device.gpu.group_threads)
+
+    def _usual_lanes(self, fold: Reduction | Horner) -> Var:
+        """Along what a later contraction folds, or else along what the results are stored by."""
+        later = [x.band[-1] for x in self.contractions if x.band[-1] in fold.axes and fold in walk([x])]
+        stored = [contiguous_axis(root.target, ()) for root in self.form.roots if isinstance(root, Write)]
+        return next((axis for axis in (*later, *stored) if axis and axis in fold.axes), fold.band[-1])
 
     def neighbour(self, choices: Choices, program: Program | GpuProgram, pins: bool = False) -> Choices:
+        if self.random.random() < 0.15:
+            return self._rescale(choices)
         if self.random.random() < 0.25:
             assert choices.crew
             name = self.random.choice(("threads", "threads", "across", "stages") if self.contractions else ("threads",))
@@ -40,14 +74,26 @@ class GpuMoves(Moves):
                 return choices
         return super().neighbour(choices, program, pins)
 
+    def _rescale(self, choices: Choices) -> Choices:
+        """Twice or half the tile along one axis, and the threads with it, so that each keeps its share."""
+        assert choices.crew and self.device.gpu
+        loops, factor = list(choices.loops.get(None, ())), self.random.choice((0.5, 2, 2))
+        cut = [(at, n) for at, (_, sizes) in enumerate(loops) for n, size in enumerate(sizes) if size > 1]
+        threads = int(choices.crew.threads * factor)
+        if not cut or not WARP <= threads <= self.device.gpu.group_threads:
+            return choices
+        at, n = self.random.choice(cut)
+        band, sizes = loops[at]
+        loops[at] = band, (*sizes[:n], int(sizes[n] * factor), *sizes[n + 1 :])
+        return replace(self._with_loops(choices, None, loops), crew=replace(choices.crew, threads=threads))
+
     def _crew(self) -> Crew:
         random, gpu = self.random, self.device.gpu
         assert gpu
         threads = min(random.choice((32, 64, 128, 128, 128, 256, 256, 256, 512)), gpu.group_threads)
         if not self.contractions:
             return Crew(threads)
-        streams = any(isinstance(x, Horner) for x in self.values)
-        across = random.choice((2, 2, 2, 3, 4) if streams else (2, 3, 3, 4, 4, 5))
+        across = random.choice((2, 2, 2, 3, 4) if self.streamed else (2, 3, 3, 4, 4, 5))
         stages = random.choice((1, 2, 3, 3, 4)) if gpu.copies_async else 1
         return Crew(threads, across, stages)
 

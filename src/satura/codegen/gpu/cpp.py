@@ -8,6 +8,10 @@ from satura.ir.dtypes import DType
 
 
 class _Cpp(Dialect):
+    def __init__(self) -> None:
+        super().__init__()
+        self._as_stored: dict[tuple[str, DType], str] = {}  # so that a copy converts nothing
+
     def declare(self, name: str, dtype: DType | None, expression: str, mutable: bool = False) -> None:
         self.line(f"{'' if mutable else 'const '}{self.type(dtype) if dtype else self._int} {name} = {expression};")
 
@@ -23,14 +27,16 @@ class _Cpp(Dialect):
 
     def load(self, pointer: Pointer, at: str, count: int, ok: str) -> list[str]:
         call = f"({pointer.name}, {at}{_unless_true(ok)})"
-        if count == 1:
-            return [self.let(pointer.stored, _converted("unpack", pointer, f"load_{_space(pointer)}{call}"))]
-        name = self.name("pack")
-        self.line(f"const auto {name} = load_{_space(pointer)}_pack<{count}>{call};")
-        return [_converted("unpack", pointer, f"{name}.at[{number}]") for number in range(count)]
+        name = self.name("pack" if count > 1 else "element")
+        self.line(f"const auto {name} = load_{_space(pointer)}{f'_pack<{count}>' * (count > 1)}{call};")
+        elements = [f"{name}.at[{number}]" for number in range(count)] if count > 1 else [name]
+        values = [_converted("unpack", pointer, x) for x in elements]
+        self._as_stored |= {(value, pointer.stored): x for value, x in zip(values, elements, strict=True)}
+        return values
 
     def store(self, pointer: Pointer, at: str, values: Sequence[str], ok: str) -> None:
-        function, what = f"store_{_space(pointer)}", ", ".join(_converted("pack", pointer, x) for x in values)
+        elements = (self._as_stored.get((x, pointer.stored)) or _converted("pack", pointer, x) for x in values)
+        function, what = f"store_{_space(pointer)}", ", ".join(elements)
         if len(values) > 1:
             function += f"_pack<{len(values)}>"
             what = f"Pack<{pointer.stored.value}_t, {len(values)}>{{{{{what}}}}}"
@@ -62,7 +68,8 @@ class Cuda(_Cpp):
             if x.offset is None
         ]
         parameters += ["char *bundle"] * _has_bundle(pointers)
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}'
+        bounds = f"{threads}, {self.resident}" if self.resident else threads
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}'
         with self.braces(f"{head}({', '.join([*parameters, 'unsigned *faults'])})"):
             self.line("extern __shared__ __align__(16) char shared[];")
             self.line(f"const {self._int} task = blockIdx.x, tid = threadIdx.x;")

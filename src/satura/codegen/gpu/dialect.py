@@ -27,6 +27,7 @@ class Dialect(Writer):
     """Source code as it grows. Positions are `int`, or 64 bits wide in a kernel whose tensors need that."""
 
     wide = False
+    resident = 0  # If set, the compiler is to leave registers for this many groups of the kernel, and no more.
 
     def type(self, dtype: DType) -> str:
         """Of a register."""

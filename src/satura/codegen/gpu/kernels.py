@@ -12,6 +12,7 @@ from satura.codegen.gpu.wgsl import Wgsl
 from satura.codegen.source import FAULTS, Function, Launch, Source
 from satura.codegen.tiles import Span, counters, largest
 from satura.cost.device import Gpu
+from satura.cost.gpu.model import few_resident
 from satura.errors import UnsupportedError
 from satura.ir.index import Var
 from satura.rewrite.values import Apply
@@ -65,7 +66,7 @@ class _Kernel:
             *(home.length for home in self.far.values()),
             *(x.size for y in self.blocks for x in y.axes + y.fold_axes),
         ]
-        out.wide = max(sizes) >= SMALL
+        out.wide, out.resident = max(sizes) >= SMALL, few_resident(kernel, program, gpu)
         if out.wide and gpu.dialect == "wgsl":
             raise UnsupportedError(f"WebGPU counts positions in 32 bits, which is too few for {max(sizes):,}")
 
@@ -128,24 +129,32 @@ class _Kernel:
                     self.body(statement.body, inner)
 
     def pipeline(self, loop: For, copies: Sequence[Block], spans: Spans) -> None:
-        """A loop whose stages are filled some turns ahead. The first turns only start copies."""
-        out, stages, turns = self.out, self.program.crew.stages, _turns([loop])
-        counter = Var(out.name("turn"), 0, turns + stages - 2)
-        current = Var(out.name("turn"), 0, max(turns - 1, 1))
+        """A loop whose stages are filled some turns ahead. A loop before it starts the first copies."""
+        out, ahead, turns = self.out, self.program.crew.stages - 1, _turns([loop])
+        first, current = Var(out.name("turn"), 0, ahead), Var(out.name("turn"), 0, turns)
+        later = Var(out.name("turn"), 0, turns + ahead)
 
-        def run(statements: Sequence[Statement], number: Var, condition: str) -> None:
-            self.group.copy.update({x.target: number.index % stages for x in copies if isinstance(x.target, Buffer)})
-            with out.when(condition), self.turn([loop], number.name, spans) as inner:
+        def run(statements: Sequence[Statement], number: Var) -> None:
+            stages = [x.target for x in copies if isinstance(x.target, Buffer)]
+            self.group.copy.update(dict.fromkeys(stages, number.index % (ahead + 1)))
+            with self.turn([loop], number.name, spans) as inner:
                 self.body(statements, inner)
 
-        with out.loop(counter.name, f"{counter} < {turns + stages - 1}"):
-            # After this, the oldest copy has arrived for all, and nobody reads the one that is filled next.
-            out.line(f"wait_copies<{stages - 2}>();")
-            out.barrier()
-            run(copies, counter, f"{counter} < {turns}")
+        def start(number: Var) -> None:
+            with out.when(f"{number} < {turns}"):
+                run(copies, number)
             out.line("commit_copies();")
-            out.declare(current.name, None, f"{counter} - {stages - 1}")
-            run([x for x in loop.body if x not in copies], current, f"{current} >= 0")
+
+        out.barrier()  # An earlier loop, or this one in an outer loop's last turn, may still be reading the stages.
+        with out.loop(first.name, f"{first} < {ahead}"):
+            start(first)
+        with out.loop(current.name, f"{current} < {turns}"):
+            # After this, the oldest copy has arrived for all, and nobody reads the one that is filled next.
+            out.line(f"wait_copies<{ahead - 1}>();")
+            out.barrier()
+            out.declare(later.name, None, f"{current} + {ahead}")
+            start(later)
+            run([x for x in loop.body if x not in copies], current)
 
     def block(self, block: Block, spans: Spans) -> None:
         if block in self.waits:

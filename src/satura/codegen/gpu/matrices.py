@@ -110,14 +110,16 @@ class _Side:
     def _gather(self, factor: Value, point: Point) -> None:
         matrix = self.thread.deal.matrix
         assert matrix
-        halves = [self.thread.value(factor, self._moved(point, 0, step)) for step in (0, 1)]
+        halves = [self.thread.unrounded(factor, self._moved(point, 0, step), matrix.dtype) for step in (0, 1)]
         self._keep(factor, point, f"pair_{matrix.dtype.value}({', '.join(halves)})")
 
     def _load_four(self, factor: Value, corner: Point) -> None:
         """Each thread names one row of one of four squares, and gets two neighbours of each."""
-        assert isinstance(factor, Buffer)
-        group = self.thread.group
-        row, down, along = group.tid % PIECE, group.tid // 8 % 2 * PIECE, group.tid // 16 % 2 * PIECE
+        group, matrix = self.thread.group, self.thread.deal.matrix
+        assert isinstance(factor, Buffer) and matrix
+        # The registers of one operand must be neighbours, or the compiler has to move them.
+        order = 1 if self.outer is matrix.rows else -1
+        row, (down, along) = group.tid % PIECE, (group.tid // 8 % 2 * PIECE, group.tid // 16 % 2 * PIECE)[::order]
         turned = group.program.shared[factor].address.stride(self.depth) != 1
         at = self._address(factor, corner, *((down, along + row) if turned else (down + row, along)))
         name = group.out.name("squares")
@@ -125,4 +127,5 @@ class _Side:
             f"const auto {name} = load_matrices<4, {str(turned).lower()}>({group.pointers[factor].name}, {at});"
         )
         for number in range(4):
-            self._keep(factor, self._moved(corner, number % 2 * PIECE, number // 2 * PIECE), f"{name}.at[{number}]")
+            point = self._moved(corner, *(number % 2 * PIECE, number // 2 * PIECE)[::order])
+            self._keep(factor, point, f"{name}.at[{number}]")

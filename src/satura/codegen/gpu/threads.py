@@ -133,6 +133,12 @@ class Thread:
             self.known[key] = self._emit(value, point)
         return self.known[key]
 
+    def unrounded(self, value: Value, point: Point, dtype: DType) -> str:
+        """A value for something that rounds it to `dtype` anyway. The compiler would not drop the first rounding."""
+        if isinstance(value, Buffer) and value in self.group.registers and _rounding(value.value) is dtype:
+            return self.register(value, point)
+        return self.value(value.operands[0] if _rounding(value) is dtype else value, point)
+
     def number(self, value: float, dtype: DType) -> str:
         return self.out.number(constant(value, dtype))
 
@@ -237,7 +243,8 @@ class Thread:
     def _load(self, memory: Memory, point: Point) -> str:
         if (home := self.group.program.home(memory)) is None:
             assert isinstance(memory, Buffer)
-            return self.register(memory, point)
+            held, dtype = self.register(memory, point), _rounding(memory.value)
+            return self.out.let(memory.dtype, f"cast_f32_{dtype.value}({held})") if dtype else held
         points = self._neighbours(memory, home, point)
         pointer, at, ok = self.place(memory, home, points[0])
         for each, name in zip(points, self.out.load(pointer, at, len(points), ok), strict=True):
@@ -249,11 +256,21 @@ class Thread:
         target = self.block.target
         if (home := self.group.program.home(target)) is None:
             assert isinstance(target, Buffer)
-            self.out.line(f"{self.register(target, point)} = {self.value(value, point)};")
+            # Registers hold a 16-bit result as it was before its rounding, which is left to each reader.
+            name = self.unrounded(value, point, _rounding(target.value) or target.dtype)
+            self.out.line(f"{self.register(target, point)} = {name};")
         elif (points := self._neighbours(target, home, point))[0] == point:
-            names = [self.value(value, each) for each in points]
+            names = [self.unrounded(value, each, home.stored) for each in points]
             pointer, at, ok = self.place(target, home, point)
             self.out.store(pointer, at, [to_words(name, target.dtype, pointer) for name in names], ok)
+
+
+def _rounding(value: Value) -> DType | None:
+    """The 16-bit type to which a value rounds a float32, if that is what it does."""
+    match value:
+        case Apply("f16" | "bf16" as fn, (x,)) if x.dtype is DType.float32:
+            return CASTS[fn]
+    return None
 
 
 def to_words(x: str, dtype: DType, pointer: Pointer) -> str:

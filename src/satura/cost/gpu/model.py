@@ -1,5 +1,6 @@
 """The predicted time of a kernel on a GPU: its busiest pipe, or its waits where too few groups hide them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from math import inf, prod
 from typing import NamedTuple
@@ -15,10 +16,13 @@ from satura.schedule.gpu.barriers import barriers
 from satura.schedule.gpu.deals import WARP
 from satura.schedule.gpu.program import GpuProgram, far_home
 from satura.schedule.gpu.shared import shared_layout
-from satura.schedule.program import Block, For, Kernel, Statement, behind, blocks
+from satura.schedule.program import Block, For, Kernel, Statement, behind, blocks, storage
 from satura.schedule.terms import Buffer, extent, turns
 
 _BASE_REGISTERS = 24  # for addresses and counters
+_MARGIN = 16  # registers that an estimate may be short by
+_PLENTY = 128  # registers
+_SPILLING = 2  # A kernel that spills is taken to be this many times slower.
 _GROUP_START = 200  # cycles
 _WARP_PACE = 1.5  # cycles between two instructions of one warp
 
@@ -45,6 +49,16 @@ def demand(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> Demand:
     return Demand(groups, _registers(kernel, program), shared_layout(kernel, program).nbytes, total)
 
 
+def few_resident(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> int:
+    """The groups on a multiprocessor, if they are so few that registers are plentiful, and else 0.
+
+    A compiler does not know how much shared memory a launch asks for, and may spill to make room for more groups.
+    """
+    threads, registers = program.crew.threads, _registers(kernel, program) + _MARGIN
+    held = resident(gpu, threads, registers, shared_layout(kernel, program).nbytes)
+    return held if held * threads * _PLENTY <= gpu.core_registers else 0
+
+
 def predict(program: GpuProgram, device: Device, registers: Sequence[int] = ()) -> list[float]:
     """The seconds of each kernel, which are infinite past a limit. `registers` are the compiler's counts, if known."""
     gpu = device.gpu
@@ -58,10 +72,13 @@ def predict(program: GpuProgram, device: Device, registers: Sequence[int] = ()) 
         return [inf]
     seconds = []
     for at, kernel in enumerate(program.kernels):
-        needs = demand(kernel, program, gpu)
-        needs = needs._replace(registers=registers[at]) if registers else needs
+        needs, slowdown = demand(kernel, program, gpu), 1
+        if registers:
+            slowdown = _SPILLING if registers[at] > device.registers else 1
+            most = min(device.registers, gpu.core_registers // program.crew.threads)
+            needs = needs._replace(registers=min(registers[at], most))
         each = _seconds(kernel, needs, program.crew.threads, device) if _fits(kernel, program, needs, device) else inf
-        seconds.append(each * (ONCE if kernel.once else 1))
+        seconds.append(each * slowdown * (ONCE if kernel.once else 1))
     return seconds
 
 
@@ -86,11 +103,26 @@ def _seconds(kernel: Kernel, needs: Demand, threads: int, device: Device) -> flo
     held = resident(gpu, threads, needs.registers, needs.shared)
     waves = -(-queue // held)
     cycles = _slowest(queue * _slowest(*pipes), waves * alone)
-    # A tensor that L2 cannot keep comes from main memory again in each wave that reads it.
-    least = far_bytes(kernel).values()
-    moved = sum(size * (1 + missed(size, device.caches[-1]) * (waves - 1)) for size in least)
-    moved = min(moved, max(needs.work.fetched, sum(least)))
+    least = sum(far_bytes(kernel).values())
+    moved = min(_from_main_memory(kernel, held * device.cores, device.caches[-1]), max(needs.work.fetched, least))
     return gpu.launch + _slowest(cycles / (device.gigahertz * 1e9), moved / gpu.bandwidth)
+
+
+def _from_main_memory(kernel: Kernel, wave: int, cache: int) -> float:
+    """Groups start in the order of their loops. Those that share a tile fetch it once if L2 keeps it between them."""
+    sizes, axes = far_bytes(kernel), defaultdict[Buffer | int, set[Var]](set)
+    for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
+        axes[storage(memory)] |= memory.axes.union(*(x.band for x in getattr(memory, "nest", ())))
+    moved = {key: float(size) for key, size in sizes.items()}
+    touched, later = dict(moved), turns(kernel.parallel[-1].nest) if kernel.parallel else 1
+    for loop in kernel.parallel:
+        for axis, size in zip(loop.level.band, loop.level.sizes, strict=True):
+            count = -(-extent(loop.nest[:-1], axis) // size)
+            touched = {key: each / count if axis in axes[key] else each for key, each in touched.items()}
+            waves, later = min(count, max(1, later / wave)), later // count
+            for key in (key for key in moved if axis not in axes[key]):
+                moved[key] *= 1 + missed(sum(touched.values()), cache) * (waves - 1)
+    return sum(moved.values())
 
 
 def _slowest(*times: float) -> float:

@@ -14,7 +14,7 @@ template <int BYTES, typename S, typename I, typename G, typename J>
 INLINE void copy_async(S *to, I i, const G *from, J j, bool ok = true) {
     static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
     const u32 target = shared_address(to + i), read = ok ? BYTES : 0;  // The bytes that are not read are zeros.
-    const u64 source = __cvta_generic_to_global(from + (ok ? j : 0));
+    const u64 source = __cvta_generic_to_global(from + j);
     if constexpr (BYTES == 16)  // Only whole lines of 16 bytes can go round L1.
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(read) : "memory");
     else
