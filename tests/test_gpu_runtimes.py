@@ -18,8 +18,9 @@ from gpu_plans import BYTES, SIZE, call, place, plan
 
 from satura.cost.device import described
 from satura.errors import DeviceError, OptionError, ToolchainError, UnsupportedError
+from satura.options import TARGETS
 from satura.runtime.gpu import cuda, devices, executable, nvrtc, webgpu
-from satura.runtime.gpu.devices import TARGETS, build, describe, open_queue
+from satura.runtime.gpu.devices import build, describe, open_queue
 from satura.runtime.gpu.emulator import EmulatedQueue
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.gpu.queue import DeviceMemory, Dispatch, Range

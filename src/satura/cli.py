@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--seed", type=int, help="makes the draws repeatable")
     generate.add_argument("--explain", action="store_true", help="show the plan of a decode step, and generate nothing")
 
-    command("devices", "describe this machine as the cost model sees it")
+    command("devices", "list the devices, as the cost model sees them")
 
     cache = command("cache", "list, clear, export or import what searches have found (default: list)")
     cache.set_defaults(command="cache_list")

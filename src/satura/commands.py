@@ -12,12 +12,13 @@ import msgspec
 import numpy as np
 
 import satura
-from satura.cost.device import host
+from satura.cost.device import Device, host
 from satura.errors import FileFormatError, OptionError, UnsupportedError
 from satura.ir.arithmetic import Array
 from satura.llm import shelf
 from satura.page import render
-from satura.report import in_seconds
+from satura.report import in_bytes, in_seconds
+from satura.runtime.gpu.devices import is_described, survey
 from satura.saved import load
 from satura.search import store
 
@@ -117,9 +118,26 @@ def _generate(given: Namespace) -> Answer:
 
 
 def _devices(_: Namespace) -> Answer:
-    device = msgspec.to_builtins(host())
-    facts = {name: value for name, value in device.items() if name != "rates"} | device["rates"]
-    return {"cpu": device}, "\n".join(["cpu", *(f"  {name}: {value}" for name, value in facts.items())])
+    cpu, gpus = msgspec.to_builtins(host()), survey()
+    facts = {name: value for name, value in cpu.items() if name not in ("rates", "gpu", "target")} | cpu["rates"]
+    lines = ["cpu", *(f"  {name}: {value}" for name, value in facts.items())]
+    data = {"cpu": cpu}
+    for target, device in gpus.items():
+        if isinstance(device, str):
+            data[target], about = {"absent": device}, [f"absent: {device}"]
+        else:
+            data[target] = {name: value for name, value in msgspec.to_builtins(device).items() if name != "rates"}
+            about = [f"{device.name}{', as its data file describes it' * is_described(target)}", _traits(device)]
+        lines += [target, *(f"  {line}" for line in about)]
+    return data, "\n".join(lines)
+
+
+def _traits(device: Device) -> str:
+    assert device.gpu
+    gpu = device.gpu
+    group = f"groups of up to {gpu.group_threads} threads and {in_bytes(gpu.group_shared)}"
+    matrices = f"; matrices of {', '.join(gpu.matrix)}" if gpu.matrix else ""
+    return f"{gpu.architecture}; {device.cores} multiprocessors; {group}; {gpu.bandwidth / 1e9:,.0f} GB/s{matrices}"
 
 
 def _cache_list(_: Namespace) -> Answer:

@@ -12,6 +12,7 @@ from satura.search.account import History
 
 _WIDTH, _HEIGHT, _MARGIN = 640, 300, 48
 _ROW, _COLUMN = 30, 110  # of the graph
+_LANGUAGES = {"cuda": "CUDA", "metal": "Metal", "wgsl": "WGSL"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def render(summary: Summary, name: str) -> str:
     template = environment.get_template("explain.html")
     return template.render(
         name=name,
+        language=_LANGUAGES[summary.device.gpu.dialect] if summary.device.gpu else "C",
         headlines=summary.headlines(),
         regions=regions,
         graph=_graph(summary),
@@ -81,7 +83,13 @@ def _roofline(summary: Summary) -> dict[str, Any]:
     """Operations for each byte against operations for each second, both in logarithms."""
     device, points = summary.device, []
     hertz = device.gigahertz * 1e9 * device.cores
-    peak, bandwidth = log10(hertz * device.lanes * 4), log10(hertz / sum(device.rates.per_byte))
+    if gpu := device.gpu:
+        # The roof is that of matrix instructions only if some kernel has them.
+        matrices = any("matrices" in line for x in summary.accounts for kernel in x.kernels for line in kernel.lines)
+        products = gpu.matrix_rate if matrices else gpu.issue_rate * device.lanes
+        peak, bandwidth = log10(hertz * products * 2), log10(gpu.bandwidth)
+    else:
+        peak, bandwidth = log10(hertz * device.lanes * 4), log10(hertz / sum(device.rates.per_byte))
     for number, account in enumerate(summary.accounts):
         measured = account.history.seconds
         for at, kernel in enumerate(account.kernels):
@@ -91,14 +99,16 @@ def _roofline(summary: Summary) -> dict[str, Any]:
                 rate = log10(kernel.operations / seconds)
                 label = f"region {number + 1}, kernel {at}: {in_seconds(seconds)}, {10 ** (rate - 9):.1f} Gop/s"
                 points.append((log10(kernel.operations / kernel.far_bytes), rate, number + 1, bool(measured), label))
-    left, right = floor(min([-1, *(p[0] for p in points)])), ceil(max([2, *(p[0] for p in points)]))
+    left, right = floor(min([-1, *(p[0] for p in points)])), ceil(max([2, peak - bandwidth, *(p[0] for p in points)]))
     low, high = floor(min([left + bandwidth, *(p[1] for p in points)])), ceil(max([peak, *(p[1] for p in points)]))
     x, y = _Scale(left, right, _MARGIN, _WIDTH - 16), _Scale(low, high, _HEIGHT - _MARGIN, 12)
+    unit, prefix = (12, "T") if high > 13 else (9, "G")
     return {
+        "unit": f"{prefix}op/s",
         "roof": [(x(left), y(left + bandwidth)), (x(peak - bandwidth), y(peak)), (x(right), y(peak))],
         "points": [(x(intensity), y(rate), *rest) for intensity, rate, *rest in points],
         "across": [(x(power), f"{10.0**power:g}") for power in range(left, right + 1)],
-        "up": [(y(power), f"{10.0 ** (power - 9):g}") for power in range(low, high + 1)],
+        "up": [(y(power), f"{10.0 ** (power - unit):g}") for power in range(low, high + 1)],
     }
 
 

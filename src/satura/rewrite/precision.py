@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from dataclasses import replace
-
 from satura.errors import DTypeError
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Cast, Graph, Node, Scan, View, constant, walk, with_operands

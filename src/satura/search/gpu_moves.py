@@ -25,6 +25,8 @@ class GpuMoves(Moves):
 
     def __init__(self, form: Form, device: Device, random: Random) -> None:
         super().__init__(form, device, random)
+        assert device.gpu
+        self.gpu = device.gpu
         # Lanes along a streamed axis leave a product's results where the next product wants its left factor.
         self.streamed = list(dict.fromkeys(x.band for x in self.values if isinstance(x, Horner)))
         self.bands = [*self.bands, *(band for band in self.streamed if band not in self.bands)]
@@ -51,11 +53,10 @@ class GpuMoves(Moves):
 
     def _threads_for(self, loops: tuple[Tiles, ...]) -> int:
         """As many as give each a useful share of a tile's results."""
-        assert self.device.gpu
         sizes = {axis: size for band, own in loops for axis, size in zip(band, own, strict=True)}
         results = prod(min(axis.size, sizes.get(axis, axis.size)) for axis in self.root_axes)
         threads = max(results // self.random.choice((32, 64, 64, 128)), 64)
-        return min(1 << threads.bit_length() - 1, 256, self.device.gpu.group_threads)
+        return min(1 << threads.bit_length() - 1, 256, self.gpu.group_threads)
 
     def _usual_lanes(self, fold: Reduction | Horner) -> Var:
         """Along what a later contraction folds, or else along what the results are stored by."""
@@ -76,11 +77,11 @@ class GpuMoves(Moves):
 
     def _rescale(self, choices: Choices) -> Choices:
         """Twice or half the tile along one axis, and the threads with it, so that each keeps its share."""
-        assert choices.crew and self.device.gpu
+        assert choices.crew
         loops, factor = list(choices.loops.get(None, ())), self.random.choice((0.5, 2, 2))
         cut = [(at, n) for at, (_, sizes) in enumerate(loops) for n, size in enumerate(sizes) if size > 1]
         threads = int(choices.crew.threads * factor)
-        if not cut or not WARP <= threads <= self.device.gpu.group_threads:
+        if not cut or not WARP <= threads <= self.gpu.group_threads:
             return choices
         at, n = self.random.choice(cut)
         band, sizes = loops[at]
@@ -88,8 +89,7 @@ class GpuMoves(Moves):
         return replace(self._with_loops(choices, None, loops), crew=replace(choices.crew, threads=threads))
 
     def _crew(self) -> Crew:
-        random, gpu = self.random, self.device.gpu
-        assert gpu
+        random, gpu = self.random, self.gpu
         threads = min(random.choice((32, 64, 128, 128, 128, 256, 256, 256, 512)), gpu.group_threads)
         if not self.contractions:
             return Crew(threads)

@@ -15,10 +15,10 @@ from satura.runtime.binding import build_for
 from satura.runtime.gpu import devices
 from satura.runtime.plan import Binary
 from satura.schedule.gpu.program import GpuProgram
-from satura.schedule.gpu.stages import lower_for_groups
+from satura.schedule.gpu.stages import copied_slots, lower_for_groups
 from satura.schedule.lower import lower
 from satura.schedule.memory import overwritable
-from satura.schedule.program import Program
+from satura.schedule.program import Program, blocks, storage
 from satura.schedule.terms import Term
 from satura.search.choices import Choices
 from satura.search.gpu_moves import GpuMoves
@@ -39,11 +39,17 @@ def scheduled(term: Term, choices: Choices, device: Device, weights: int) -> tup
 
 
 def written(program: Program | GpuProgram, arguments: int, device: Device) -> Binary:
-    """A binary that has its source, and no code yet. On a GPU no output takes the memory of an input."""
+    """A binary that has its source, and no code yet."""
     if isinstance(program, Program):
         return Binary(c.generate(program, arguments), b"", tuple(overwritable(program)))
     assert device.gpu
-    return Binary(kernels.generate(program, arguments, device.gpu), b"", ())
+    # No kernel may be given one tensor twice. So an output takes an input's memory only where that saves a copy.
+    pairs = []
+    for at, kernel in enumerate(program.kernels):
+        later = {storage(x) for other in program.kernels[at + 1 :] for y in blocks(other.body) for x in y.memories}
+        if (pair := copied_slots(kernel)) and pair[1] not in later:
+            pairs.append(pair)
+    return Binary(kernels.generate(program, arguments, device.gpu), b"", tuple(pairs))
 
 
 def built(binary: Binary, device: Device, timeout: float | None = None) -> Binary:

@@ -19,6 +19,7 @@ from satura.rewrite.values import Apply
 from satura.schedule.gpu.barriers import barriers
 from satura.schedule.gpu.program import GpuProgram, Home, far_home
 from satura.schedule.gpu.shared import shared_layout
+from satura.schedule.gpu.stages import copied_slots
 from satura.schedule.printing import Names, describe_block
 from satura.schedule.program import Block, For, Kernel, Statement, blocks, storage
 from satura.schedule.terms import Buffer
@@ -93,7 +94,7 @@ class _Kernel:
             tuple(self.bundle.values()),
         )
         args = tuple(slots[key] if isinstance(key, Buffer) else key for key in self.far)
-        return Function(name, args, groups, kernel.once, launch)
+        return Function(name, args, groups, kernel.once, launch, copied_slots(kernel) is not None)
 
     @contextmanager
     def turn(self, loops: Sequence[For], number: str, outer: Spans) -> Iterator[Spans]:

@@ -116,7 +116,8 @@ class _Side:
     def _load_four(self, factor: Value, corner: Point) -> None:
         """Each thread names one row of one of four squares, and gets two neighbours of each."""
         group, matrix = self.thread.group, self.thread.deal.matrix
-        assert isinstance(factor, Buffer) and matrix
+        assert isinstance(factor, Buffer)
+        assert matrix
         # The registers of one operand must be neighbours, or the compiler has to move them.
         order = 1 if self.outer is matrix.rows else -1
         row, (down, along) = group.tid % PIECE, (group.tid // 8 % 2 * PIECE, group.tid // 16 % 2 * PIECE)[::order]

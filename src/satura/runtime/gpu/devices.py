@@ -1,7 +1,6 @@
 """From the option `device` to a description, a compiler and a queue. A runtime is imported when it is asked for."""
 
 import importlib
-import re
 import threading
 from dataclasses import replace
 from types import ModuleType
@@ -9,19 +8,8 @@ from typing import Any
 
 from satura.cost.device import Device, described, host
 from satura.errors import DeviceError, OptionError
+from satura.options import DESCRIBED, EMULATED, check_target
 from satura.runtime.gpu.queue import Queue
-
-# The data file of each target that needs no device to be described.
-_DESCRIBED = {
-    "cuda:h100": "h100",
-    "cuda:a100": "a100",
-    "cuda:rtx4090": "rtx4090",
-    "metal:m2": "m2",
-    "webgpu:baseline": "webgpu",
-}
-_EMULATED = {"cuda:emulated": "h100", "metal:emulated": "m2"}
-TARGETS = ("cpu", "cuda", "webgpu", "metal", *_EMULATED, *_DESCRIBED)
-"""`cuda:N` is valid too, for the device of that number."""
 
 _INSTALL = {
     "cuda": "on Linux, run `pip install 'satura[cuda]'`",
@@ -30,21 +18,15 @@ _INSTALL = {
     "metal": "on macOS, run `pip install 'satura[metal]'`",
 }
 
-
 _opening = threading.Lock()  # so that a device has one queue
 
 
-def check_target(target: object) -> None:
-    if not isinstance(target, str) or not (target in TARGETS or re.fullmatch(r"cuda:(0|[1-9][0-9]{0,3})", target)):
-        raise OptionError(f"unknown device {target!r}; the devices are {', '.join(TARGETS)}, and cuda:N")
-
-
 def is_emulated(target: str) -> bool:
-    return target in _EMULATED
+    return target in EMULATED
 
 
 def is_described(target: str) -> bool:
-    return target in _DESCRIBED
+    return target in DESCRIBED
 
 
 def compiler_release(device: Device) -> str:
@@ -59,13 +41,28 @@ def describe(target: str) -> Device:
     check_target(target)
     if target == "cpu":
         return host()
-    if target in _DESCRIBED:
-        return described(_DESCRIBED[target])
-    if target in _EMULATED:
-        model = described(_EMULATED[target])
+    if target in DESCRIBED:
+        return described(DESCRIBED[target])
+    if target in EMULATED:
+        model = described(EMULATED[target])
         return replace(model, name=f"{model.name}, emulated on the CPU", target=target)
     device: Device = _real_queue(target).describe()
     return replace(device, target=target)
+
+
+def survey() -> dict[str, Device | str]:
+    """Each GPU target with its description, or with the reason why this machine cannot offer it."""
+
+    def probe(target: str) -> Device | str:
+        try:
+            return describe(target)
+        except DeviceError as error:
+            return str(error)
+
+    found = {"cuda": probe("cuda")}
+    while isinstance(found["cuda"], Device) and isinstance(more := probe(f"cuda:{len(found)}"), Device):
+        found[more.target] = more
+    return found | {target: probe(target) for target in ("webgpu", "metal", *EMULATED, *DESCRIBED)}
 
 
 def build(source: str, device: Device, timeout: float | None = None) -> bytes:
@@ -100,8 +97,8 @@ def _real_queue(target: str) -> Any:
     with _opening:
         if kind != "cuda":
             return runtime.open_queue()
-        if target in _DESCRIBED:
-            return runtime.open_queue(runtime.find(described(_DESCRIBED[target])))
+        if target in DESCRIBED:
+            return runtime.open_queue(runtime.find(described(DESCRIBED[target])))
         return runtime.open_queue(int(variant or 0))
 
 

@@ -41,6 +41,7 @@ class GpuExecutable:
         self._pools = [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._inputs = [Place("input", position) for position in plan.inputs]
         self._outputs = [Place("output", position) for position in range(len(plan.outputs))]
+        self._state = {Place("input", position) for position in plan.updated}
         self._runner: StreamRunner | None = None
         self._lock = threading.Lock()
 
@@ -49,15 +50,25 @@ class GpuExecutable:
         return self._given_queue or open_queue(self.plan.target)
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int] = ()) -> list[Array]:
-        """New outputs, given the host address of each input that is not frozen. The caller has checked those."""
+        """New outputs, given the host address of each input that is not frozen. The caller has checked those.
+
+        An input that the plan updates is copied back. If its address is 0, it is copied neither way: the call goes on
+        from what the last one left on the device.
+        """
         with self._lock:
             submit, varying = self._submit, self._varying
-            for place, address in zip(self._inputs, addresses, strict=True):
-                if target := varying.get(place):
-                    self.queue.upload(target, _bytes_at(address, target.nbytes))
+            given = {
+                place: _bytes_at(address, varying[place].nbytes)
+                for place, address in zip(self._inputs, addresses, strict=True)
+                if place in varying and (address or place not in self._state)
+            }
+            for place, data in given.items():
+                self.queue.upload(varying[place], data)
             submit()
             if self._faults.possible:
                 self._faults.check()
+            for place in self._state.intersection(given):
+                self.queue.download(varying[place], given[place])
             outputs = [pool.take()[0] for pool in self._pools]
             for place, output in zip(self._outputs, outputs, strict=True):
                 if source := varying.get(place):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -37,10 +38,23 @@ class _Bound:
 @functools.cache
 def open_queue() -> "WebGpuQueue":
     try:
-        adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
+        with _no_complaint_of_displays():
+            adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
     except (RuntimeError, ValueError) as error:
         raise DeviceError(f"there is no WebGPU adapter ({error}). {_ADVICE}") from error
     return WebGpuQueue(adapter)
+
+
+@contextlib.contextmanager
+def _no_complaint_of_displays() -> Iterator[None]:
+    """Mesa looks for a Wayland display, which prints an error if this variable is unset, as in a container."""
+    unset = "XDG_RUNTIME_DIR" not in os.environ
+    os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)
+    try:
+        yield
+    finally:
+        if unset:
+            del os.environ["XDG_RUNTIME_DIR"]
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from math import prod
 from satura.ir.index import Var
 from satura.rewrite.values import Load, Lookup, Part, Value, is_contraction, volume, walk, with_operands
 from satura.schedule.lower import lower
-from satura.schedule.program import Block, For, Kernel, Statement, storage
+from satura.schedule.program import Block, For, Kernel, Statement, blocks, storage
 from satura.schedule.terms import (
     Buffer,
     Compute,
@@ -91,6 +91,15 @@ def independent_axes(block: Block) -> tuple[Var, ...]:
             return ()
         reach += abs(factor) * atom.hi
     return tuple(axis for axis in block.axes if axis in address.vars)
+
+
+def copied_slots(kernel: Kernel) -> tuple[int, int] | None:
+    """Those of the output and of the input, if the kernel does nothing but copy one to the other."""
+    match blocks(kernel.body):
+        case [Block(_, Load() as new, _, Load() as old)]:
+            if (new.address, new.size, new.stored) == (old.address, old.size, old.stored):
+                return new.slot, old.slot
+    return None
 
 
 def is_stage(buffer: Buffer) -> bool:
