@@ -12,7 +12,7 @@ from satura.ir.specialise import all_guards, hints, symbols
 from satura.ir.verify import verify
 from satura.options import Options
 from satura.report import Summary, summarise
-from satura.rewrite.precision import without_float64
+from satura.rewrite.precision import widened_late, without_float64
 from satura.rewrite.regions import copying, partition
 from satura.runtime.binding import Runnable, bind
 from satura.runtime.executable import Array, Executable
@@ -56,7 +56,7 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     device = describe(options.device or "cpu")
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
-    whole = _Whole(graph, device)
+    whole = _Whole(widened_late(graph) if device.gpu else graph, device)
     weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
     problems = [Problem(body, device, weights) for body in dict.fromkeys(region.body for region in whole.regions)]
     if options.tolerance and examples:
