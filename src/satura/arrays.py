@@ -1,15 +1,19 @@
 """The arrays that callers pass and get back: NumPy's, PyTorch's, or any other kind with DLPack."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.frontends.named_sizes import with_names
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Shape
+from satura.ir.specialise import shape_at, solve
+from satura.runtime.plan import Plan
+from satura.runtime.sizing import refusal
 
 _DLPACK_CPU = 1
 
@@ -48,6 +52,19 @@ def check(array: Array, position: int, shape: Shape, dtype: np.dtype[Any]) -> No
         raise ShapeError(f"input {position} has shape {array.shape}, but the program was compiled for {shape}")
     if array.dtype != dtype and array.dtype.name != dtype.name:  # The byte order may differ.
         raise DTypeError(f"input {position} has dtype {array.dtype}, but the program was compiled for {dtype}")
+
+
+def sizes_of(plan: Plan, shapes: Sequence[Shape], given: Sequence[Shape], names: Sequence[str]) -> list[int]:
+    """The values of a plan's symbols for inputs of the given shapes, which it must serve. `names` are the symbols'."""
+    sizes = solve(shapes, given)
+    for position, (shape, found) in enumerate(zip(shapes, given, strict=True)):
+        if (expected := shape_at(shape, sizes)) != found:
+            wanted = with_names(str(shape), names)
+            wanted += f", which is {expected} here" if shape != expected and len(shape) == len(found) else ""
+            raise ShapeError(f"input {position} has shape {found}, but the program was compiled for {wanted}")
+    if why := refusal(plan, sizes):
+        raise ShapeError(f"the program was not compiled for these sizes: {with_names(why, names)}")
+    return sizes
 
 
 def check_count(given: int, compiled: int) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from satura import arrays
@@ -23,6 +24,7 @@ def call(component: Component, inputs: Sequence[Any]) -> Sequence[Any]:
 
         return in_jax.call(component, inputs)
     elif any(isinstance(x, Tensor) for x in inputs):
-        component.check(inputs)
-        return list(map(Tensor, component.apply([node_of(x) for x in (*inputs, *component.weights)])))
+        nodes = [node_of(x) for x in (*inputs, *component.weights)]
+        component.check([SimpleNamespace(shape=x.shape, dtype=x.dtype.numpy) for x in nodes[: len(inputs)]])
+        return list(map(Tensor, component.apply(nodes)))
     return list(map(arrays.converter_like(inputs[0] if inputs else None), component.run(inputs)))

@@ -12,7 +12,8 @@ from satura.frontends import pointwise as pw
 from satura.frontends.gradient import gradients
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Graph, Input, Node, walk, with_operands
+from satura.ir.nodes import Graph, Input, Node, Shape, walk, with_operands
+from satura.ir.specialise import shape_at, specialised
 from satura.options import Options
 
 _by_key: weakref.WeakValueDictionary[str, "Component"] = weakref.WeakValueDictionary()
@@ -25,12 +26,20 @@ def find(key: str) -> "Component":
 
 
 class Component:
-    """The graph's inputs are the arguments, and then the weights. Weights that are not frozen are read in each call."""
+    """The graph's inputs are the arguments, and then the weights. Weights that are not frozen are read in each call.
+
+    Its symbols have `names`. What is derived from it, such as a gradient, is for one set of their values.
+    """
 
     def __init__(
-        self, graph: Graph, weights: Sequence[Array], options: Options, examples: Sequence[Array] = ()
+        self,
+        graph: Graph,
+        weights: Sequence[Array],
+        options: Options,
+        examples: Sequence[Array] = (),
+        names: Sequence[str] = (),
     ) -> None:
-        self.graph, self.weights, self.options = graph, weights, options
+        self.graph, self.weights, self.options, self.names = graph, weights, options, tuple(names)
         self.arguments = graph.inputs[: len(graph.inputs) - len(weights)]
         self.key = secrets.token_hex(8)  # Its name in PyTorch's graphs, which hold only plain values.
         every = (lambda: list(map(dense, (*examples, *weights)))) if len(examples) == len(self.arguments) else None
@@ -41,53 +50,64 @@ class Component:
         self.executable = self.compiled.bind(self.frozen)
         self._expected = [(x.shape, x.dtype.numpy) for x in graph.inputs if not x.frozen]
         self._derived: dict[Graph, Component] = {}
-        self._gradients: dict[tuple[bool, ...], Component] = {}
+        self._gradients: dict[tuple[int, ...], Component] = {}
         _by_key[self.key] = self
 
     def __repr__(self) -> str:
         return f"Component({', '.join(map(repr, self.arguments))})"
 
-    def check(self, inputs: Sequence[Any]) -> None:
-        """For inputs that have no data, but a shape and a NumPy dtype."""
-        for position, (value, expected) in enumerate(zip(inputs, self._expected, strict=False)):
-            arrays.check(value if hasattr(value, "dtype") else arrays.to_numpy(value, position), position, *expected)
+    def sizes(self, shapes: Sequence[Shape]) -> list[int]:
+        """The values of its symbols for arguments of these shapes."""
+        if not self.names:
+            return []
+        return arrays.sizes_of(self.executable.plan, [x.shape for x in self.arguments], shapes, self.names)
+
+    def check(self, inputs: Sequence[Any]) -> list[int]:
+        """For inputs that may have no data, but a shape and a NumPy dtype. It gives the values of the symbols."""
+        given = [x if hasattr(x, "dtype") else arrays.to_numpy(x, position) for position, x in enumerate(inputs)]
+        sizes = self.sizes([x.shape for x in given[: len(self.arguments)]])
+        for position, (x, (shape, dtype)) in enumerate(zip(given, self._expected, strict=False)):
+            arrays.check(x, position, shape_at(shape, sizes) if sizes else shape, dtype)
+        return sizes
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:
-        held = []
-        for position, (value, (shape, dtype)) in enumerate(
-            zip((*inputs, *self.live.values()), self._expected, strict=True)
-        ):
-            array = arrays.to_numpy(value, position)
-            arrays.check(array, position, shape, dtype)
-            held.append(arrays.dense(array, dtype))
-        return self.executable.run([array.ctypes.data for array in held])
+        given = [arrays.to_numpy(x, position) for position, x in enumerate((*inputs, *self.live.values()))]
+        sizes = self.check(given)
+        held = [arrays.dense(array, dtype) for array, (_, dtype) in zip(given, self._expected, strict=True)]
+        return self.executable.run([array.ctypes.data for array in held], sizes)
 
     def apply(self, inputs: Sequence[Node]) -> list[Node]:
         """The outputs, with other nodes in place of the arguments and the weights."""
+        outputs = self._at(self.sizes([x.shape for x in inputs[: len(self.arguments)]])).outputs
         new: dict[Node, Node] = {}
-        for node in walk(self.graph.outputs):
+        for node in walk(outputs):
             operands = tuple(new[x] for x in node.operands)
             new[node] = inputs[node.position] if isinstance(node, Input) else with_operands(node, operands)
-        return [new[output] for output in self.graph.outputs]
+        return [new[output] for output in outputs]
 
-    def gradient(self, wanted: Sequence[bool], given: Sequence[bool]) -> "Component":
+    def gradient(self, wanted: Sequence[bool], given: Sequence[bool], sizes: Sequence[int] = ()) -> "Component":
         """From the arguments and the cotangents of the `given` outputs, to the cotangents of the `wanted` arguments.
 
         It computes again what it needs of the forward pass, so that nothing but the arguments has to be kept.
         """
-        key = (*wanted, *given)
+        key = (*wanted, *given, *sizes)
         if key not in self._gradients:
-            count, outputs = len(self.arguments), list(compress(self.graph.outputs, given))
+            graph, count = self._at(sizes), len(self.arguments)
+            arguments, outputs = graph.inputs[:count], list(compress(graph.outputs, given))
             cotangents = [Input(position, y.shape, y.dtype, False) for position, y in enumerate(outputs, count)]
-            weights = [Input(x.position + len(outputs), x.shape, x.dtype, x.frozen) for x in self.graph.inputs[count:]]
-            pairs = zip(compress(self.apply([*self.arguments, *weights]), given), cotangents, strict=True)
-            results = gradients(list(pairs), list(compress(self.arguments, wanted)))
-            self._gradients[key] = self._derive(Graph((*self.arguments, *cotangents, *weights), tuple(results)))
+            weights = [Input(x.position + len(outputs), x.shape, x.dtype, x.frozen) for x in graph.inputs[count:]]
+            pairs = zip(compress(self.apply([*arguments, *weights]), given), cotangents, strict=True)
+            results = gradients(list(pairs), list(compress(arguments, wanted)))
+            self._gradients[key] = self._derive(Graph((*arguments, *cotangents, *weights), tuple(results)))
         return self._gradients[key]
 
-    def giving(self, dtypes: Sequence[DType]) -> "Component":
-        """The same with its outputs cast."""
-        return self._derive(Graph(self.graph.inputs, tuple(map(pw.cast, self.graph.outputs, dtypes))))
+    def giving(self, dtypes: Sequence[DType], sizes: Sequence[int]) -> "Component":
+        """The same at these sizes, with its outputs cast."""
+        graph = self._at(sizes)
+        return self._derive(Graph(graph.inputs, tuple(map(pw.cast, graph.outputs, dtypes))))
+
+    def _at(self, sizes: Sequence[int]) -> Graph:
+        return specialised(self.graph, sizes) if self.names else self.graph
 
     def _derive(self, graph: Graph) -> "Component":
         if graph == self.graph:

@@ -27,8 +27,7 @@ def call(component: Component, inputs: Sequence[Any]) -> Sequence[Any]:
     # Unless it is told otherwise, JAX has no 64-bit types.
     dtypes = [DType.of(jax.dtypes.canonicalize_dtype(y.dtype.numpy)) for y in component.graph.outputs]
     inputs = [jnp.asarray(x) for x in inputs]
-    component.check(inputs)
-    outputs: Sequence[Any] = _differentiable(component.giving(dtypes), *inputs)
+    outputs: Sequence[Any] = _differentiable(component.giving(dtypes, component.check(inputs)), *inputs)
     return outputs
 
 

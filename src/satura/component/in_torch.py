@@ -11,6 +11,7 @@ from satura import arrays
 from satura.component.core import Component, find
 from satura.errors import DTypeError, UnsupportedError
 from satura.frontends.torch.specs import TORCH_DTYPES
+from satura.ir.specialise import shape_at
 
 _NUMPY_DTYPES = {theirs: ours.numpy for ours, theirs in TORCH_DTYPES.items()}
 # A traced graph names a component without holding it, and nothing tells when the last such graph is gone.
@@ -49,13 +50,15 @@ def _describe(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     for position, x in enumerate(inputs):
         if x.dtype not in _NUMPY_DTYPES:
             raise DTypeError(f"input {position} has dtype {x.dtype}, which is not supported")
-    component.check([SimpleNamespace(shape=tuple(map(int, x.shape)), dtype=_NUMPY_DTYPES[x.dtype]) for x in inputs])
-    return [torch.empty(y.shape, dtype=TORCH_DTYPES[y.dtype], device="cpu") for y in component.graph.outputs]
+    given = [SimpleNamespace(shape=tuple(map(int, x.shape)), dtype=_NUMPY_DTYPES[x.dtype]) for x in inputs]
+    sizes, outputs = component.check(given), component.graph.outputs
+    return [torch.empty(shape_at(y.shape, sizes), dtype=TORCH_DTYPES[y.dtype], device="cpu") for y in outputs]
 
 
 def _remember(ctx: Any, inputs: tuple[str, Sequence[torch.Tensor]], output: Any) -> None:
     key, tensors = inputs
     ctx.component = find(key)
+    ctx.sizes = ctx.component.sizes([tuple(map(int, x.shape)) for x in tensors])
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
 
@@ -64,7 +67,7 @@ def _gradients(ctx: Any, wanted: Sequence[bool], cotangents: Sequence[torch.Tens
     outputs = ctx.component.graph.outputs
     given = [g is not None and y.dtype.is_float for g, y in zip(cotangents, outputs, strict=True)]
     tensors = [*ctx.saved_tensors, *(g for g, is_given in zip(cotangents, given, strict=True) if is_given)]
-    found = iter(apply(ctx.component.gradient(wanted, given).key, tensors))
+    found = iter(apply(ctx.component.gradient(wanted, given, ctx.sizes).key, tensors))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 

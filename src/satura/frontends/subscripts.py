@@ -28,7 +28,9 @@ def subscript(x: Node, keys: Sequence[Key]) -> Node:
                 x = views.unsqueeze(x, dim)
                 chosen.append(None)
             case slice():
-                x = views.take_range(x, dim, range(x.shape[dim])[key])
+                x = views.narrow(
+                    x, dim, *views.sliced(x.shape[dim], key.start, key.stop, 1 if key.step is None else key.step)
+                )
                 chosen.append(None)
             case Node():
                 chosen.append(indexing.wrap(key, x.shape[dim]))

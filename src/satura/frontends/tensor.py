@@ -13,9 +13,10 @@ import numpy as np
 from satura.errors import DTypeError, ShapeError, UnsupportedError
 from satura.frontends import convolution, indexing, linalg, promotion, reductions, tracing, views
 from satura.frontends import pointwise as pw
+from satura.frontends.named_sizes import Size, plain, shown
 from satura.frontends.subscripts import subscript
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Node, constant
+from satura.ir.nodes import Node, number
 
 Dims = int | Sequence[int] | None
 Sizes = int | Sequence[int]
@@ -30,6 +31,8 @@ def _operand(value: Any) -> pw.Operand:
         value = value.item()
     if isinstance(value, int | float):
         return value
+    if isinstance(value, Size):
+        return value.value
     if isinstance(value, np.ndarray | list | tuple):
         return tracing.current().capture(np.asarray(value))
     raise DTypeError(f"expected a Tensor, a NumPy array or a real number, not {type(value).__name__}")
@@ -37,7 +40,7 @@ def _operand(value: Any) -> pw.Operand:
 
 def node_of(value: Any) -> Node:
     operand = _operand(value)
-    return operand if isinstance(operand, Node) else constant(operand, promotion.of_number(operand))
+    return operand if isinstance(operand, Node) else number(operand, promotion.of_number(operand))
 
 
 def _promoted(*values: Any, floating: bool = False) -> list[Any]:
@@ -55,9 +58,13 @@ def _dtype(dtype: Any) -> DType:
         raise DTypeError(str(error)) from None
 
 
+def _size(size: Any) -> int:
+    return size.value if isinstance(size, Size) else operator.index(size)
+
+
 def _sizes(given: tuple[Any, ...]) -> tuple[int, ...]:
     """Sizes or dims, given one by one or as a sequence."""
-    return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
+    return tuple(map(_size, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
 
 
 def _unary(op: str | Callable[[Node], Node], floating: bool = True) -> Callable[[Tensor], Tensor]:
@@ -93,7 +100,8 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._node.shape
+        """A size that was given a name is symbolic, and takes the arithmetic of an int."""
+        return tuple(map(shown, self._node.shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -125,11 +133,12 @@ class Tensor:
         if step == 0:
             raise ShapeError("the step of arange must not be 0")
         found = promotion.common(*map(_operand, (start, stop, step))) if dtype is None else _dtype(dtype)
-        return Tensor(indexing.arange(max(math.ceil((stop - start) / step), 0), start, step, found))
+        count = -((start - stop) // step) if isinstance(stop - start, Size) else math.ceil((stop - start) / step)
+        return Tensor(indexing.arange(plain(max(count, 0)), plain(start), plain(step), found))
 
     @staticmethod
     def full(shape: Sizes, value: float, dtype: Any = None) -> Tensor:
-        return Tensor(value if dtype is None else constant(value, _dtype(dtype))).expand(shape)
+        return Tensor(value if dtype is None else number(plain(value), _dtype(dtype))).expand(shape)
 
     @staticmethod
     def zeros(shape: Sizes, dtype: Any = np.float32) -> Tensor:
@@ -201,11 +210,11 @@ class Tensor:
 
     def squeeze(self, dim: Dims = None) -> Tensor:
         over = views.axes(dim, self.ndim)
-        return self.reshape([size for n, size in enumerate(self.shape) if size != 1 or n not in over])
+        return self.reshape([size for n, size in enumerate(self.shape) if n not in over or size != 1])
 
     def expand(self, *shape: Sizes) -> Tensor:
         sizes = _sizes(shape)
-        if min(sizes, default=0) < 0:
+        if any(size < 0 for size in sizes):
             raise ShapeError(f"sizes must be 0 or more, not {sizes}")
         return Tensor(views.broadcast(node_of(self), sizes))
 
@@ -229,7 +238,7 @@ class Tensor:
 
     def pad(self, widths: Sequence[tuple[int, int]], value: float = 0) -> Tensor:
         """`widths` has a pair (before, after) for each of the last dims."""
-        return Tensor(views.pad(node_of(self), [(int(before), int(after)) for before, after in widths], value))
+        return Tensor(views.pad(node_of(self), [(_size(before), _size(after)) for before, after in widths], value))
 
     def unfold(self, dim: int, size: int, step: int = 1) -> Tensor:
         return Tensor(views.unfold(node_of(self), self._axis(dim), size, step))
@@ -238,10 +247,10 @@ class Tensor:
         return Tensor(views.repeat_each(node_of(self), self._axis(dim), count))
 
     def tril(self, diagonal: int = 0) -> Tensor:
-        return Tensor(indexing.triangle(node_of(self), diagonal, lower=True))
+        return Tensor(indexing.triangle(node_of(self), plain(diagonal), lower=True))
 
     def triu(self, diagonal: int = 0) -> Tensor:
-        return Tensor(indexing.triangle(node_of(self), diagonal, lower=False))
+        return Tensor(indexing.triangle(node_of(self), plain(diagonal), lower=False))
 
     @staticmethod
     def cat(parts: Sequence[Any], dim: int = 0) -> Tensor:
@@ -255,10 +264,10 @@ class Tensor:
 
     def gather(self, dim: int, index: Any) -> Tensor:
         """As `torch.gather`: a negative index is out of range."""
-        return Tensor(indexing.gather(node_of(self), indexing.along(self.shape, self._axis(dim), node_of(index))))
+        return Tensor(indexing.gather(node_of(self), indexing.along(self._node.shape, self._axis(dim), node_of(index))))
 
     def scatter_add(self, dim: int, index: Any, updates: Any) -> Tensor:
-        indices = indexing.along(self.shape, self._axis(dim), node_of(index))
+        indices = indexing.along(self._node.shape, self._axis(dim), node_of(index))
         return Tensor(indexing.scatter(node_of(self), "add", indices, node_of(updates)))
 
     def sum(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -366,4 +375,8 @@ class Tensor:
 
 
 def _plain_key(key: Any) -> Any:
-    return key if key is None or key is ... or isinstance(key, slice | bool) else operator.index(key)
+    if isinstance(key, slice):
+        if key.step == 0:
+            raise ShapeError("the step of a slice must not be 0")
+        return slice(*(None if part is None else _size(part) for part in (key.start, key.stop, key.step)))
+    return key if key is None or key is ... or isinstance(key, bool) else _size(key)

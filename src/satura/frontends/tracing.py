@@ -9,14 +9,16 @@ import numpy as np
 from satura.errors import UnsupportedError
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Input, Node, constant
+from satura.ir.nodes import Input, Node, Shape, constant
 
 
 class Trace:
     """First the function's arguments, then each array that it closes over, in the order of use."""
 
-    def __init__(self, examples: Sequence[Array], freeze: bool) -> None:
-        self.inputs = [Input(n, array.shape, DType.of(array.dtype), False) for n, array in enumerate(examples)]
+    def __init__(self, examples: Sequence[Array], freeze: bool, shapes: Sequence[Shape] = ()) -> None:
+        """`shapes` are symbolic ones, to use in place of the examples' own."""
+        pairs = zip(examples, shapes or [array.shape for array in examples], strict=True)
+        self.inputs = [Input(n, shape, DType.of(array.dtype), False) for n, (array, shape) in enumerate(pairs)]
         self.captured: list[Array] = []
         self._freeze = freeze
         self._seen: dict[int, tuple[Array, Array, Node]] = {}
@@ -41,8 +43,8 @@ _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 @contextmanager
-def tracing(examples: Sequence[Array], freeze: bool) -> Iterator[Trace]:
-    trace = Trace(examples, freeze)
+def tracing(examples: Sequence[Array], freeze: bool, shapes: Sequence[Shape] = ()) -> Iterator[Trace]:
+    trace = Trace(examples, freeze, shapes)
     token = _current.set(trace)
     try:
         yield trace
