@@ -29,7 +29,8 @@ from satura.onnx import Backend
 
 METHOD = (
     "Each test is compiled for the CPU with `budget=0` through `satura.onnx.Backend`, and compared by ONNX's own "
-    "runner at the test's own tolerances. A refusal is an `UnsupportedError`."
+    "runner at the test's own tolerances. A refusal is an `UnsupportedError`. While compiling, an input's values are "
+    "read only where they give a shape, an axis or a branch; the generated code computes every result."
 )
 
 
@@ -52,20 +53,20 @@ def cases():
         return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
 
 
-def _plain(value):
+def plain(value):
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
     return None if value is None else np.asarray(value)
 
 
-def _compare(expected, found, case):
+def compare(expected, found, case):
     """ONNX's comparison of tensors, which by itself would let a short sequence pass."""
     if isinstance(expected, list):
         assert len(found) == len(expected), f"{len(found)} results, not {len(expected)}"
         for pair in zip(expected, found, strict=True):
-            _compare(*pair, case)
+            compare(*pair, case)
     elif expected is None or found is None:
         assert found is expected, "only one of the optionals is empty"
     else:
@@ -75,13 +76,13 @@ def _compare(expected, found, case):
 def judge(case, run):
     for inputs, expected in case.data_sets:
         try:
-            found = run(case.model, _plain(list(inputs)))
+            found = run(case.model, plain(list(inputs)))
         except UnsupportedError as error:
             return {"outcome": "refused", "reason": str(error)}
         except Exception as error:
             return {"outcome": "crash", "reason": f"{type(error).__name__}: {error}"}
         try:
-            _compare(_plain(list(expected)), found, case)
+            compare(plain(list(expected)), found, case)
         except AssertionError as error:
             return {"outcome": "wrong", "reason": " ".join(str(error).split())[:400]}
     return {"outcome": "pass", "reason": ""}

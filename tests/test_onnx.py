@@ -72,15 +72,13 @@ def test_a_bad_call_names_its_fault(inputs, named, error, cause):
         satura.compile(linear(), budget=0)(*inputs, **named)
 
 
-def test_each_set_of_sizes_is_compiled_once_whatever_the_threads(compiles):
+def test_sizes_that_no_plan_serves_are_compiled_once_whatever_the_threads(compiles):
     fast, b = satura.compile(linear(), budget=0), floats(3)
-    with pytest.raises(ShapeError, match="examples"):
-        fast.explain()
     inputs = [floats(rows, 4) for rows in (5, 1, 0) * 8]
     with ThreadPoolExecutor(8) as pool:
         for x, found in zip(inputs, pool.map(lambda x: fast(x, b), inputs), strict=True):
             close(found, x @ WEIGHT - b)
-    assert len(compiles) == 3
+    assert len(compiles) == 2  # No symbol is zero.
 
 
 def test_the_oldest_plan_is_dropped_with_a_warning(monkeypatch, compiles):
@@ -186,9 +184,10 @@ def test_the_command_compiles_a_model_with_external_data_and_no_pytorch(external
         loaded(floats(3, 4), b)
 
 
-def test_the_command_asks_for_examples_where_shapes_are_open(tmp_path, capsys):
+def test_the_command_asks_for_examples_only_where_sizes_cannot_vary(tmp_path, capsys):
     onnx.save(linear(), tmp_path / "model.onnx")
-    assert main(["compile", str(tmp_path / "model.onnx")]) == 1
+    assert main(["compile", str(tmp_path / "model.onnx"), "--budget", "0"]) == 0
+    assert main(["compile", str(tmp_path / "model.onnx"), "--device", "cuda:h100"]) == 1
     assert "examples of its inputs ('x': float32['n', 4]" in capsys.readouterr().err
 
 
@@ -312,18 +311,20 @@ def test_every_node_test_is_lowered_rightly_or_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_minilm_matches_onnx_runtime_at_several_sizes(monkeypatch):
+def test_minilm_matches_onnx_runtime_at_several_sizes_from_one_saved_plan(monkeypatch, tmp_path):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    fast, peer = satura.compile(path, budget=0), onnxruntime.InferenceSession(path)
-    for batch, length in [(1, 1), (1, 7), (3, 33), (8, 128), (1, 512)]:
+    satura.compile(path, budget=0).save(tmp_path / "plan")
+    monkeypatch.setenv("CC", "no-such-cc")
+    fast, peer = satura.load(tmp_path / "plan"), onnxruntime.InferenceSession(path)
+    for batch, length in [(1, 1), (1, 7), (5, 1), (3, 33), (12, 12), (32, 32), (8, 128), (1, 512)]:
         inputs = {
             "input_ids": rng.integers(0, 30522, (batch, length)),
             "attention_mask": (np.arange(length) <= rng.integers(0, length, (batch, 1))).astype(np.int64),
             "token_type_ids": rng.integers(0, 2, (batch, length)),
         }
-        np.testing.assert_allclose(fast(inputs), peer.run(None, inputs)[0], atol=5e-5)
+        np.testing.assert_allclose(fast(*inputs.values()), peer.run(None, inputs)[0], atol=5e-5)

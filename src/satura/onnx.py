@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx.backend import base
 
@@ -17,12 +16,16 @@ from satura import arrays, pipeline, saved
 from satura.errors import DTypeError, ShapeError, UnsupportedError
 from satura.frontends.onnx.definitions import check_ops
 from satura.frontends.onnx.known import NeedsValuesError
-from satura.frontends.onnx.lowering import Feeds, Layout, arranged, flattened, lower
+from satura.frontends.onnx.lowering import Feeds, Layout, Lowered, arranged, flattened, lower
 from satura.frontends.onnx.model import Declared, Source, read
+from satura.frontends.onnx.opening import lower_open, lower_unseen
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
+from satura.ir.sizes import hint
+from satura.ir.specialise import shape_at, solve
 from satura.options import Options
 from satura.runtime.binding import Runnable
+from satura.runtime.sizing import refusal
 
 __all__ = ["Backend", "CompiledModel"]
 
@@ -38,12 +41,12 @@ def _forget_other_threads() -> None:
 
 os.register_at_fork(after_in_child=_forget_other_threads)
 
-Signature = tuple[tuple[str, ...], Layout, tuple[tuple[int, ...], ...]]  # the inputs' names, nesting and shapes
+Signature = tuple[tuple[str, ...], Layout]  # the names of the inputs that were given, and their nesting
 
 
 @dataclass(frozen=True, eq=False)
 class _Plan:
-    """The model for one signature, and for one set of values of the inputs that decide shapes or branches."""
+    """The model for a range of sizes, and for one set of values of the inputs that decide shapes or branches."""
 
     signature: Signature
     decided: Mapping[int, tuple[str, bytes]]
@@ -52,12 +55,19 @@ class _Plan:
     compiled: pipeline.CompiledGraph
     executable: Runnable
 
-    def serves(self, signature: Signature, given: Sequence[Array]) -> bool:
-        return signature == self.signature and all(given[at].tobytes() == x for at, (_, x) in self.decided.items())
+    def sizes_for(self, signature: Signature, given: Sequence[Array]) -> list[int] | None:
+        """The values of its symbols, or None if it does not serve these inputs."""
+        if signature != self.signature or any(given[at].tobytes() != x for at, (_, x) in self.decided.items()):
+            return None
+        shapes, found, sizes = [x.shape for x in self.arguments], [x.shape for x in given], []
+        if self.executable.plan.symbols:
+            sizes = solve(shapes, found)
+            shapes = [shape_at(shape, sizes) for shape in shapes]
+        return sizes if shapes == found and not refusal(self.executable.plan, sizes) else None
 
 
 class CompiledModel:
-    """An ONNX model. It takes any sizes that the model allows, and compiles for each set of them when it first sees it.
+    """An ONNX model. It takes any sizes that the model allows, and compiles again only for those that no plan serves.
 
     Inputs go by position, by keyword, or in one dict by name.
     """
@@ -68,13 +78,14 @@ class CompiledModel:
         self._plans: tuple[_Plan, ...] = ()  # Newest first. Replaced whole, so reading needs no lock.
         self._last: _Plan | None = None
         self.input_names, self.output_names = self._model.required, self._model.outputs
-        declared = {name: self._model.inputs[name] for name in self.input_names}
+        self._open = options.device in (None, "cpu")  # A GPU's plans have concrete sizes.
+        is_fixed = all(self._model.inputs[name].is_fixed for name in self.input_names)
         if examples:
             self._plan_for(self._feeds(self._by_name(examples, {})))
-        elif all(x.is_fixed for x in declared.values()):
+        elif is_fixed or (self._open and not options.tolerance):  # A tolerance is held on the first call's inputs.
             with suppress(NeedsValuesError):
-                blanks = {name: np.broadcast_to(np.zeros((), x.dtype.numpy), x.sizes) for name, x in declared.items()}
-                self._last = self._compile(blanks, blank=True)
+                signature = tuple(self.input_names), tuple(range(len(self.input_names)))
+                self._last = self._compile(signature, lower_unseen(self._model), blank=True)
                 self._plans = (self._last,)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -85,8 +96,8 @@ class CompiledModel:
         """Every output, even if there is only one."""
         given = self._by_name(inputs, named)
         feeds = self._feeds(given)
-        plan = self._plan_for(feeds)
-        results = plan.executable.run([array.ctypes.data for array in flattened(feeds.values())[0]])
+        plan, sizes = self._plan_for(feeds)
+        results = plan.executable.run([array.ctypes.data for array in flattened(feeds.values())[0]], sizes)
         convert = arrays.converter_like(next(iter(given.values()), None))
         return arranged(list(map(convert, results)), plan.results)
 
@@ -95,7 +106,7 @@ class CompiledModel:
         return self._latest().compiled.explain()
 
     def save(self, path: saved.Path) -> None:
-        """The plan for the shapes of the last call. It takes no others."""
+        """The plan that served the last call, with all the sizes that it serves."""
         plan = self._latest()
         for name, _ in plan.decided.values():
             raise UnsupportedError(f"the model cannot be saved, because input {name!r} decides a shape or a branch")
@@ -135,27 +146,36 @@ class CompiledModel:
         names = [name for name in declared if name in given or name not in self._model.weights]
         return {name: _feed(given.get(name), at, name, declared[name]) for at, name in enumerate(names)}
 
-    def _plan_for(self, feeds: Feeds) -> _Plan:
-        """The one place that turns symbolic sizes into concrete ones."""
-        signature, given = _signature(feeds), flattened(feeds.values())[0]
+    def _plan_for(self, feeds: Feeds) -> tuple[_Plan, list[int]]:
+        """With the values of its symbols."""
+        given, layout = flattened(feeds.values())
+        signature = tuple(feeds), layout
 
-        def found() -> _Plan | None:
-            return next((plan for plan in self._plans if plan.serves(signature, given)), None)
+        def served() -> tuple[_Plan, list[int]] | None:
+            return next(((x, sizes) for x in self._plans if (sizes := x.sizes_for(signature, given)) is not None), None)
 
-        if (plan := found()) is None:
+        if (found := served()) is None:
             with _compiling:
-                if (plan := found()) is None:
+                if (found := served()) is None:
                     if len(self._plans) == MAX_PLANS:
                         warnings.warn(_TOO_MANY, stacklevel=4)
-                    plan = self._compile(feeds)
-                    self._plans = (plan, *self._plans[: MAX_PLANS - 1])
-        self._last = plan
-        return plan
+                    self._plans = (self._compile(signature, self._lower(feeds)), *self._plans[: MAX_PLANS - 1])
+                    found = served()
+        assert found
+        self._last = found[0]
+        return found
 
-    def _compile(self, feeds: Feeds, blank: bool = False) -> _Plan:
-        lowered = lower(self._model, feeds, blank)
+    def _lower(self, feeds: Feeds) -> Lowered:
+        # The error of a lossy form is measured at the hints, so there they must be the inputs' own sizes.
+        return (
+            lower_open(self._model, feeds, bool(self._options.tolerance)) if self._open else lower(self._model, feeds)
+        )
+
+    def _compile(self, signature: Signature, lowered: Lowered, blank: bool = False) -> _Plan:
         graph, values = lowered.graph, lowered.arrays
-        compiled = pipeline.compile_graph(graph, self._options, None if blank else lambda: values)
+        # The search may run the graph on them, which it does at the hints.
+        fit = not blank and all(tuple(map(hint, x.shape)) == values[x.position].shape for x in graph.inputs)
+        compiled = pipeline.compile_graph(graph, self._options, (lambda: values) if fit else None)
         executable = compiled.bind({x.position: values[x.position] for x in graph.inputs if x.frozen})
         arguments = tuple(
             saved.Argument(x.shape, x.dtype, x.position, tuple(range(len(x.shape))))
@@ -163,18 +183,13 @@ class CompiledModel:
             if not x.frozen
         )
         decided = {at: (name, values[at].tobytes()) for at, name in lowered.deciding.items()}
-        return _Plan(_signature(feeds), decided, arguments, lowered.results, compiled, executable)
+        return _Plan(signature, decided, arguments, lowered.results, compiled, executable)
 
 
 _TOO_MANY = (
     f"an ONNX model has been compiled for more than {MAX_PLANS} sets of shapes, or of values that decide shapes, "
     "and now drops the oldest plan for each new one; pad its inputs to fewer sizes"
 )
-
-
-def _signature(feeds: Feeds) -> Signature:
-    given, layout = flattened(feeds.values())
-    return tuple(feeds), layout, tuple(array.shape for array in given)
 
 
 def _feed(value: Any, position: int, name: str, declared: Declared) -> Array | tuple[Array, ...] | None:

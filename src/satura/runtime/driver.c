@@ -1,11 +1,47 @@
-// Runs a plan inside one OpenMP parallel region: as a megakernel, or with a barrier after each step.
+// Runs the steps of a plan in order, inside one OpenMP parallel region. launch.py fills in the structures.
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+typedef int (*Kernel)(void *const *args, char *scratch, int64_t task);
+
+typedef struct {
+    Kernel kernel;
+    int64_t first_arg, tasks;
+} Step;
+
+typedef struct {
+    int64_t base, offset;
+} Arg;
+
+typedef struct {
+    const Step *steps;
+    const Arg *args;
+    void **addresses;  // Room for the address of every arg.
+    char *scratch;
+    int64_t step_count, arg_count, scratch_stride;
+} Plan;
+
+static int run_tasks(const Plan *plan, const Step *step, int thread, int64_t begin, int64_t end) {
+    const Kernel kernel = step->kernel;
+    void *const *args = plan->addresses + step->first_arg;
+    char *scratch = plan->scratch + thread * plan->scratch_stride;
+    int faults = 0;
+    for (int64_t task = begin; task < end; task++) faults |= kernel(args, scratch, task);
+    return faults;
+}
 
 #ifdef _OPENMP
 
-#include <omp.h>
-#include <string.h>
+// Processors fetch cache lines in pairs, so words that different threads write stay this far apart.
+#define APART _Alignas(128)
 
-enum { STOP = 1, NEXT_ROUND = 2 };
+enum { STOP = 1, NEXT_ROUND = 2, SPINS_BEFORE_YIELD = 2000 };
 
 // How many tasks of one thread's range are taken: from the front in the low half, from the back in the high half.
 typedef struct {
@@ -18,6 +54,14 @@ typedef struct {
     APART atomic_uint round;  // Grows by NEXT_ROUND at each barrier, and carries STOP.
 } Barrier;
 
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 // Waits for the whole team, and says whether to go on. The last to arrive decides for all: a thread that read
 // the faults itself might see one of the next step, and leave the others waiting for it there.
 static int meet(Barrier *barrier, int team) {
@@ -28,8 +72,14 @@ static int meet(Barrier *barrier, int team) {
         next = round + NEXT_ROUND + (atomic_load_explicit(&barrier->faults, memory_order_relaxed) ? STOP : 0);
         atomic_store_explicit(&barrier->round, next, memory_order_release);
     } else {
-        for (int spins = 0; (next = atomic_load_explicit(&barrier->round, memory_order_acquire)) == round;)
-            relax(&spins);
+        for (int spins = 0; (next = atomic_load_explicit(&barrier->round, memory_order_acquire)) == round;) {
+            if (spins < SPINS_BEFORE_YIELD) {
+                spins++;
+                relax();
+            } else {
+                sched_yield();  // The thread that is late may be waiting for this core.
+            }
+        }
     }
     return !(next & STOP);
 }
@@ -74,22 +124,13 @@ static void work(const Plan *plan, Barrier *barrier, Range (*ranges)[2], int thr
     }
 }
 
-static int run_with_barriers(const Plan *plan, int threads) {
+static int run_in_parallel(const Plan *plan, int threads) {
     Barrier barrier = {0};
     Range ranges[threads][2];
     for (int thread = 0; thread < threads; thread++) atomic_init(&ranges[thread][0].taken, 0);
 #pragma omp parallel num_threads(threads)
     work(plan, &barrier, ranges, omp_get_thread_num(), omp_get_num_threads());
     return atomic_load(&barrier.faults);
-}
-
-static int run_megakernel(const Plan *plan, int threads) {
-    Worker workers[plan->workers];
-    memset(workers, 0, sizeof workers);
-    Team team = {plan, workers, 0};
-#pragma omp parallel num_threads(threads)
-    run_queues(&team, omp_get_thread_num(), omp_get_num_threads());
-    return atomic_load(&team.faults);
 }
 
 #endif
@@ -99,7 +140,7 @@ int satura_launch(const Plan *plan, char *const *bases, int threads) {
     for (int64_t i = 0; i < plan->arg_count; i++) plan->addresses[i] = bases[plan->args[i].base] + plan->args[i].offset;
 #ifdef _OPENMP
     if (threads > omp_get_max_threads()) threads = omp_get_max_threads();
-    if (threads > 1) return plan->part_count ? run_megakernel(plan, threads) : run_with_barriers(plan, threads);
+    if (threads > 1) return run_in_parallel(plan, threads);
 #endif
     int faults = 0;
     for (int64_t i = 0; i < plan->step_count && !faults; i++)

@@ -72,11 +72,10 @@ class Finder:
             )
         return best
 
-    def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None, kept_back: float = 0) -> None:
+    def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None) -> None:
         """Spend `budget` seconds on the regions, in proportion to the time that each is predicted to take.
 
-        The modelled search is paid from the budget too, but leaves at least half of it. `kept_back` seconds
-        of it are for the caller.
+        The modelled search is paid from the budget too, but leaves at least half of it.
         """
         weights = {x: uses[x] * outcome.account.predicted for x, outcome in self.outcomes.items()}
         shares = {
@@ -89,7 +88,7 @@ class Finder:
             return
         queue.sort(key=lambda x: -shares[x])
         spent = min(time.monotonic() - self._start, budget / 2)
-        end = time.monotonic() + budget - spent - kept_back
+        end = time.monotonic() + budget - spent
         layout = "{desc} |{bar}| {n:.0f} of {total:.0f} s{postfix}"
         with (
             closing(Cluster(cluster, self.device.target) if cluster else Judge()) as judge,

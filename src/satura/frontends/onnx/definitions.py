@@ -132,9 +132,8 @@ def _has_body(schema: Any) -> bool:
 def _type_of(value: Value) -> onnx.TypeProto:
     match value:
         case Node():
-            return onnx.helper.make_tensor_type_proto(
-                onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), value.shape
-            )
+            shape = [size if isinstance(size, int) else repr(size) for size in value.shape]
+            return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)
         case (first, *_):
             element = _type_of(first)
             element.tensor_type.ClearField("shape")

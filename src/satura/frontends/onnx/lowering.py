@@ -16,7 +16,8 @@ from satura.frontends.onnx.model import Model, array_of, initializers
 from satura.frontends.onnx.precision import refined
 from satura.frontends.onnx.table import Op, Rule, Value
 from satura.ir.arithmetic import Array
-from satura.ir.nodes import Graph, Node
+from satura.ir.nodes import Graph, Node, Shape
+from satura.ir.sizes import Symbolic, hint
 
 T = TypeVar("T")
 Feeds = Mapping[str, Array | tuple[Array, ...] | None]
@@ -29,15 +30,21 @@ class Lowered:
     arrays: list[Array]  # for each of its inputs
     deciding: dict[int, str]  # The graph is right only for the values that these inputs were fed.
     results: Layout
+    names: tuple[str, ...] = ()  # of its symbols, by number
 
 
-def lower(model: Model, feeds: Feeds, blank: bool = False) -> Lowered:
-    """If the feeds are `blank` they give only shapes, and NeedsValuesError is raised where that is not enough."""
+def lower(model: Model, feeds: Feeds, blank: bool = False, shapes: Mapping[str, Shape] | None = None) -> Lowered:
+    """If the feeds are `blank` they give only shapes, and NeedsValuesError is raised where that is not enough.
+
+    `shapes` has symbolic ones to use in place of the feeds' own. The caller then collects the guards.
+    """
     known = Known(blank)
     values: dict[str, Value | Array] = dict(model.weights)
     for name, fed in feeds.items():
-        argument = partial(known.argument, name)
-        values[name] = None if fed is None else tuple(map(argument, fed)) if isinstance(fed, tuple) else argument(fed)
+        if isinstance(fed, tuple):
+            values[name] = tuple(known.argument(name, item, item.shape) for item in fed)
+        else:
+            values[name] = None if fed is None else known.argument(name, fed, (shapes or {}).get(name, fed.shape))
     scope = _Scope(ChainMap(values), definitions.opsets_of(model.proto), 0)
     lowering = _Lowering(model, known)
     outputs, layout = flattened(lowering.nodes(model.proto.graph.node, model.outputs, scope))
@@ -140,16 +147,16 @@ class _Lowering:
         return value if isinstance(value, Node | tuple | None) else self.checked(self.known.table(value, key=name))
 
     def afford(self, ops: int) -> None:
-        self.ops += ops
+        self.ops += int(ops)
         limits.check(self.ops, limits.OPS, "ops or more once its functions and loops are unrolled")
 
     def checked(self, value: Value) -> Value:
         if not isinstance(value, Node):
             return value
-        if min(value.shape, default=0) < 0:
+        if any(size < isinstance(size, Symbolic) for size in value.shape):  # Only a concrete size may be zero.
             raise ShapeError(f"a size is negative in {value.shape}")
         limits.check(len(value.shape), limits.RANK, "dims in a tensor")
-        limits.check(value.size, limits.ELEMENTS, "elements in a tensor")
+        limits.check(hint(value.size), limits.ELEMENTS, "elements in a tensor")
         return self.known.folded(value)
 
     def keywords(self, rule: Rule, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:

@@ -25,17 +25,13 @@ class Declared:
     """The type of one of the graph's inputs."""
 
     dtype: DType
-    shape: tuple[int | str, ...] | None  # A size that may vary has a name. None leaves the rank open too.
+    shape: tuple[int | str, ...] | None  # A size that may vary has a name, or "". None leaves the rank open too.
     sequence: bool = False
     optional: bool = False
 
     @property
-    def sizes(self) -> tuple[int, ...]:
-        return tuple(size for size in self.shape or () if isinstance(size, int))
-
-    @property
     def is_fixed(self) -> bool:
-        return self.sizes == self.shape and not self.sequence and not self.optional
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
 
     def allows(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
@@ -44,7 +40,9 @@ class Declared:
         return len(shape) == len(self.shape) and all(not isinstance(own, int) or own == size for own, size in pairs)
 
     def __str__(self) -> str:
-        return self.dtype.name + ("" if self.shape is None else str(list(self.shape)))
+        return self.dtype.name + (
+            "" if self.shape is None else str([size if size != "" else "?" for size in self.shape])
+        )
 
 
 @dataclass(frozen=True)
@@ -157,6 +155,6 @@ def _declared(name: str, kind: onnx.TypeProto) -> Declared:
     # Some exporters write -1 for a size that may vary.
     dims = kind.tensor_type.shape.dim
     limits.check(len(dims), limits.RANK, "dims in a tensor")
-    shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in dims)
+    shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in dims)
     limits.check(prod(size for size in shape if isinstance(size, int)), limits.ELEMENTS, "elements in a tensor")
     return Declared(dtype, shape if kind.tensor_type.HasField("shape") else None, sequence, optional)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 import numpy as np
 
@@ -12,7 +11,8 @@ from satura.frontends import pointwise as pw
 from satura.frontends.onnx import limits
 from satura.frontends.onnx.table import Ints, Op, Value, choose, element_type, lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Constant, Iota, Node, constant
+from satura.ir.nodes import Constant, Iota, Node, constant, number
+from satura.ir.sizes import equal, symbols_in
 
 
 @lowers("Constant")
@@ -31,7 +31,7 @@ def _constant(
 
 @lowers("ConstantOfShape")
 def _filled(op: Op, shape: Node, *, value: Node | None = None) -> Node:
-    return views.broadcast(views.reshape(value or constant(0, DType.float32), ()), op.numbers(shape))
+    return views.broadcast(views.reshape(value or constant(0, DType.float32), ()), op.sizes(shape))
 
 
 @lowers("EyeLike")
@@ -41,19 +41,21 @@ def _eye(op: Op, x: Node, *, k: int, dtype: int | None = None) -> Node:
 
 @lowers("Range")
 def _range(op: Op, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
-    first, end, step = map(op.number, (start, limit, delta))
-    count = math.ceil((end - first) / step if start.dtype.is_float else Fraction(end - first, step))
+    [first], [end], step = op.sizes(start), op.sizes(limit), op.number(delta)
+    count = math.ceil((end - first) / step) if start.dtype.is_float else -((first - end) // step)
     return indexing.arange(max(count, 0), first, step, start.dtype)
 
 
 @lowers("Shape")
 def _shape(op: Op, x: Node, *, start: int = 0, end: int | None = None) -> Node:
-    return op.known.table(np.array(x.shape[start:end], np.int64))
+    if symbols_in(*(sizes := x.shape[start:end])):
+        return indexing.stack([number(size, DType.int64) for size in sizes], 0)
+    return op.known.table(np.array(sizes, np.int64))
 
 
 @lowers("Size")
 def _size(op: Op, x: Node) -> Node:
-    return constant(x.size, DType.int64)
+    return number(x.size, DType.int64)
 
 
 @lowers("Identity")
@@ -63,9 +65,10 @@ def _identity(op: Op, x: Value) -> Value:
 
 @lowers("Reshape")
 def _reshape(op: Op, x: Node, shape: Ints, *, allowzero: int = 0) -> Node:
-    sizes = op.numbers(shape)
+    sizes = op.sizes(shape)
     limits.check(len(sizes), limits.RANK, "dims in a tensor")
-    return views.reshape(x, [size if size or allowzero else x.shape[dim] for dim, size in enumerate(sizes)])
+    sizes = [size if size > 0 else int(size) for size in sizes]  # Only a number can ask for a copy or for the rest.
+    return views.reshape(x, [size if size != 0 or allowzero else x.shape[dim] for dim, size in enumerate(sizes)])
 
 
 @lowers("Flatten")
@@ -76,10 +79,10 @@ def _flatten(op: Op, x: Node, *, axis: int) -> Node:
 
 @lowers("Squeeze")
 def _squeeze(op: Op, x: Node, axes: Ints | None = None) -> Node:
-    ones = [dim for dim, size in enumerate(x.shape) if size == 1]
-    over = ones if axes is None else views.axes(op.numbers(axes), len(x.shape))
-    if not set(over) <= set(ones):
-        raise ShapeError(f"dims {over} of shape {x.shape} do not all have size 1")
+    asked = views.axes(None if axes is None else op.numbers(axes), len(x.shape))
+    over = tuple(dim for dim in asked if equal(x.shape[dim], 1))
+    if axes is not None and over != asked:
+        raise ShapeError(f"dims {asked} of shape {x.shape} do not all have size 1")
     return views.reshape(x, [size for dim, size in enumerate(x.shape) if dim not in over])
 
 
@@ -98,14 +101,14 @@ def _transpose(op: Op, x: Node, *, perm: Sequence[int] | None = None) -> Node:
 
 @lowers("Expand")
 def _expand(op: Op, x: Node, shape: Node) -> Node:
-    return views.broadcast(x, views.broadcast_shapes(x.shape, tuple(op.numbers(shape))))
+    return views.broadcast(x, views.broadcast_shapes(x.shape, tuple(op.sizes(shape))))
 
 
 @lowers("Tile")
 def _tile(op: Op, x: Node, repeats: Node) -> Node:
     if repeats.size != len(x.shape):
         raise ShapeError(f"shape {x.shape} cannot take {repeats.size} repeats")
-    return views.tile(x, op.numbers(repeats))
+    return views.tile(x, op.sizes(repeats))
 
 
 @lowers("Concat")
@@ -120,7 +123,7 @@ def _split(op: Op, x: Node, split: Ints | None = None, *, axis: int = 0, num_out
     dim = views.axis(axis, len(x.shape))
     op.afford(op.outputs)
     length, each = x.shape[dim], -(-x.shape[dim] // op.outputs)
-    sizes = op.numbers(split or ()) or [max(min(each, length - n * each), 0) for n in range(op.outputs)]
+    sizes = op.sizes(split or ()) or [max(min(each, length - n * each), 0) for n in range(op.outputs)]
     if {len(sizes), num_outputs or op.outputs} != {op.outputs}:
         raise ShapeError(f"it has {op.outputs} outputs for {num_outputs or len(sizes)} parts")
     return views.split(x, dim, sizes)
@@ -128,12 +131,12 @@ def _split(op: Op, x: Node, split: Ints | None = None, *, axis: int = 0, num_out
 
 @lowers("Slice")
 def _slice(op: Op, x: Node, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Node:
-    first, last = op.numbers(starts), op.numbers(ends)
+    first, last = op.sizes(starts), op.sizes(ends)
     dims, strides = op.numbers(axes or range(len(first))), op.numbers(steps or [1] * len(first))
     for start, end, axis, step in zip(first, last, dims, strides, strict=True):
         size = x.shape[dim := views.axis(axis, len(x.shape))]
         # Unlike Python's, a backward slice that starts before the first element takes it.
-        x = views.take_range(x, dim, range(size)[max(start, -size) : end : step])
+        x = views.narrow(x, dim, *views.sliced(size, views.larger(start, -size) if step < 0 else start, end, step))
     return x
 
 
@@ -141,7 +144,7 @@ def _slice(op: Op, x: Node, starts: Ints, ends: Ints, axes: Ints | None = None, 
 def _pad(
     op: Op, x: Node, pads: Ints, value: Node | float | None = None, axes: Node | None = None, *, mode: str
 ) -> Node:
-    given, rank = op.numbers(pads), len(x.shape)
+    given, rank = op.sizes(pads), len(x.shape)
     dims = [views.axis(axis, rank) for axis in op.numbers(axes or range(rank))]
     pairs = dict(zip(dims, zip(given[: len(dims)], given[len(dims) :], strict=True), strict=True))
     widths = [pairs.get(dim, (0, 0)) for dim in range(rank)]

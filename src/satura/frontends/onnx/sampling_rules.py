@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,10 +12,12 @@ from satura.frontends import linalg, reductions, resampling, views
 from satura.frontends import pointwise as pw
 from satura.frontends.onnx import limits
 from satura.frontends.onnx.pointwise_rules import as_float
+from satura.frontends.onnx.sizes import concrete
 from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Iota, Node, constant
+from satura.ir.sizes import divide
 
 Kernel = Callable[[Node], Node]
 
@@ -29,6 +31,10 @@ class _Resized:
     scale: float
     start: float  # of the region of interest, as a fraction
     end: float
+
+    @property
+    def repeats(self) -> bool:
+        return self.scale >= 1 and self.new == self.old * int(self.scale) and float(self.scale).is_integer()
 
     def centres(self, y: Array) -> Array:
         return (y + 0.5) / self.scale - 0.5
@@ -54,6 +60,8 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+# Under these, a whole scale repeats each element, whatever the length.
+_REPEATING = {("asymmetric", ""), ("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")}
 
 
 @lowers("Resize")
@@ -80,7 +88,7 @@ def _resize(
     cropping = coordinate_transformation_mode == "tf_crop_and_resize"
     region = (op.numbers(roi) if roi and cropping else []) or [0] * len(dims) + [1] * len(dims)
     lengths = [x.shape[dim] for dim in dims]
-    new, factors = _targets(lengths, op.numbers(scales or ()), op.numbers(sizes or ()), keep_aspect_ratio_policy)
+    new, factors = _targets(lengths, op.numbers(scales or ()), op.sizes(sizes or ()), keep_aspect_ratio_policy)
     resized = map(_Resized, lengths, new, factors, region[: len(dims)], region[len(dims) :])
     source = choose("coordinate_transformation_mode", coordinate_transformation_mode, _SOURCES)
     cubic = partial(resampling.cubic_kernel, a=cubic_coeff_a)
@@ -90,6 +98,10 @@ def _resize(
     for dim, d in zip(dims, resized, strict=True):
         if (d.new, d.scale, d.start, d.end) == (d.old, 1, 0, 1):
             continue
+        if mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATING and d.repeats:
+            result = views.repeat_each(result, dim, int(d.scale))
+            continue
+        d = replace(d, old=concrete(d.old), new=concrete(d.new))  # noqa: PLW2901
         limits.check(d.new, limits.KNOWN_ELEMENTS, "elements computed while compiling")
         points = source(d, np.arange(d.new, dtype=np.float64))
         if mode == "nearest":
@@ -113,15 +125,25 @@ def _upsample(op: Op, x: Node, scales: Node | Sequence[float], *, mode: str) -> 
 
 
 def _targets(lengths: list[int], scales: list[float], sizes: list[int], policy: str) -> tuple[list[int], list[float]]:
-    if bool(scales) == bool(sizes) or len(scales or sizes) != len(lengths) or min([*scales, *sizes]) < 0:
+    if bool(scales) == bool(sizes) or len(scales or sizes) != len(lengths) or any(x < 0 for x in scales or sizes):
         raise ShapeError(f"it needs scales or sizes, 0 or more, for {len(lengths)} dims, not {scales} and {sizes}")
     if scales:
-        return [int(length * scale) for length, scale in zip(lengths, scales, strict=True)], scales
-    scales = [size / length if length else 1 for size, length in zip(sizes, lengths, strict=True)]
+        return list(map(_scaled, lengths, scales)), scales
+    scales = list(map(_ratio, sizes, lengths))
     if policy == "stretch":
         return sizes, scales
     scale = choose("keep_aspect_ratio_policy", policy, {"not_larger": min(scales), "not_smaller": max(scales)})
     return [int(length * scale + 0.5) for length in lengths], [scale] * len(lengths)
+
+
+def _scaled(length: int, scale: float) -> int:
+    return length * int(scale) if float(scale).is_integer() else int(length * scale)
+
+
+def _ratio(size: int, length: int) -> float:
+    """A whole one leaves the sizes symbolic."""
+    times, rest = divide(size, length) if length != 0 else (1, 0)
+    return times if rest == 0 and isinstance(times, int) else size / length
 
 
 def _nearest(op: Op, x: Node, dim: int, positions: Array) -> Node:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from inspect import signature
 from typing import Any, TypeVar
 
-import numpy as np
 import onnx
 
 from satura.errors import ShapeError, UnsupportedError
 from satura.frontends.onnx.known import Known, dtype_of
+from satura.frontends.onnx.sizes import concrete
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Node
 
@@ -49,7 +49,11 @@ class Op:
 
     def numbers(self, x: Node | float | Sequence[float]) -> list[Any]:
         """The numbers in an input or an attribute, which must be known while compiling."""
-        return list(np.ravel(self.known.values(x) if isinstance(x, Node) else x).tolist())
+        return list(map(concrete, self.sizes(x)))
+
+    def sizes(self, x: Node | float | Sequence[float]) -> list[Any]:
+        """As `numbers`, for a rule that can take symbolic ones."""
+        return self.known.sizes(x) if isinstance(x, Node) else list(x) if isinstance(x, Sequence) else [x]
 
     def number(self, x: Node | float) -> Any:
         numbers = self.numbers(x)

@@ -14,6 +14,7 @@ from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.functions import identity
 from satura.ir.index import flatten
 from satura.ir.nodes import Iota, Node, Shape, constant
+from satura.ir.sizes import symbols_in
 
 Sizes = Sequence[int]
 Widths = list[tuple[int, int]]
@@ -50,7 +51,9 @@ class Sliding:
             count -= ceil and (count - 1) * w.stride >= length + before
             if count < 1:
                 raise ShapeError(f"{w} does not fit a dim of size {length}")
-            reach.append((before, max((count - 1) * w.stride + w.span - before - length, 0)))
+            needed = (count - 1) * w.stride + w.span - before - length
+            # With a symbolic length it depends on a remainder, and the stated padding serves for all.
+            reach.append((before, after if symbols_in(needed) and not ceil else max(needed, 0)))
         return Sliding(windows, stated, reach)
 
     def sums(self, x: Node) -> Node:

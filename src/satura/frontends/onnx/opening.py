@@ -1,0 +1,129 @@
+"""Lowering for as many sizes as the model allows.
+
+Each dim that the model leaves open starts as a symbol. Where lowering finds that a symbol must equal a number or other
+symbols, that takes its place, and the model is lowered again. Concrete sizes are the last resort, and give the errors.
+"""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from satura.errors import SaturaError
+from satura.frontends.named_sizes import HINT_FLOORS, is_tight
+from satura.frontends.onnx.known import NeedsValuesError
+from satura.frontends.onnx.lowering import Feeds, Lowered, lower
+from satura.frontends.onnx.model import Model
+from satura.frontends.onnx.sizes import PinnedError
+from satura.ir.nodes import Shape
+from satura.ir.sizes import Symbolic, divide, equal, evaluate, guarding, hint, symbol, symbols_in
+from satura.ir.specialise import all_guards, shape_at
+from satura.ir.verify import verify
+
+_BATCH, _ROWS = 2, 32  # guesses for an open first dim: of anything, and of a matrix in which nothing else is open
+_LENGTHS = 128, 32  # for other dims, in the order of trying, since a model's table of positions may be short
+
+
+def lower_open(model: Model, feeds: Feeds, exact: bool = False) -> Lowered:
+    """A graph that serves these inputs. Its hints are their sizes, or unless `exact`, more where those are small."""
+    tried = []
+    for floors in HINT_FLOORS[-1:] if exact else HINT_FLOORS:
+        shapes, actual, names = _symbolic(model, feeds, floors)
+        if actual and shapes not in tried:
+            tried.append(shapes)
+            with suppress(SaturaError):
+                return replace(_solved(model, feeds, shapes, actual, blank=False), names=names)
+    return lower(model, feeds)
+
+
+def lower_unseen(model: Model) -> Lowered:
+    """A graph that is tuned for guessed sizes. It raises NeedsValuesError where only real inputs will do."""
+    declared = {name: model.inputs[name] for name in model.required}
+    if any(x.shape is None or x.sequence or x.optional for x in declared.values()):
+        raise NeedsValuesError
+    for length in _LENGTHS:
+        guesses: dict[str, int] = {}
+        feeds = {}
+        for name, x in declared.items():
+            shape = x.shape or ()
+            first = _ROWS if len(shape) <= 2 and all(isinstance(size, int) for size in shape[1:]) else _BATCH
+            guessed = [length if dim else first for dim in range(len(shape))]
+            sizes = [
+                size if isinstance(size, int) else guesses.setdefault(size, guess) if size else guess
+                for size, guess in zip(shape, guessed, strict=True)
+            ]
+            feeds[name] = np.broadcast_to(np.zeros((), x.dtype.numpy), sizes)
+        shapes, actual, names = _symbolic(model, feeds, (1, 1))
+        if not actual:
+            return lower(model, feeds, blank=True)
+        with suppress(SaturaError):
+            return replace(_solved(model, feeds, shapes, actual, blank=True), names=names)
+    raise NeedsValuesError
+
+
+def _symbolic(
+    model: Model, feeds: Feeds, floors: tuple[int, int]
+) -> tuple[dict[str, Shape], list[int], tuple[str, ...]]:
+    """The inputs' shapes with a symbol for each open dim, and each symbol's size in the feeds and its name."""
+    symbols: dict[tuple[str, int], int] = {}
+
+    def size_of(name: str, dim: int, declared: int | str, size: int) -> int:
+        if isinstance(declared, int) or not size:  # No symbol is zero.
+            return size
+        # Exporters reuse names carelessly, so two dims share a symbol only if their sizes agree too.
+        return symbols.setdefault(
+            (declared or f"{name}[{dim}]", size), symbol(len(symbols), max(size, floors[dim > 0]))
+        )
+
+    shapes = {
+        name: tuple(size_of(name, dim, own, fed.shape[dim]) for dim, own in enumerate(declared))
+        for name, fed in feeds.items()
+        if isinstance(fed, np.ndarray) and (declared := model.inputs[name].shape)
+    }
+    return shapes, [size for _, size in symbols], tuple(name for name, _ in symbols)
+
+
+def _solved(model: Model, feeds: Feeds, shapes: Mapping[str, Shape], actual: list[int], blank: bool) -> Lowered:
+    while True:
+        symbols = symbols_in(*(size for shape in shapes.values() for size in shape))
+        own = {x.number: symbol(x.number, x.hint) for x in symbols}
+        with guarding() as guards:
+            try:
+                lowered: Lowered | SaturaError = lower(model, feeds, blank, shapes)
+            except PinnedError as error:
+                for x in error.symbols:
+                    equal(own[x.number], x.hint)
+            except SaturaError as error:
+                lowered = error
+        if (values := _equalities(guards, own)) == own:
+            break
+        pinned = {number: actual[number] for number, value in values.items() if not isinstance(value, Symbolic)}
+        if blank and pinned:
+            raise NeedsValuesError
+        if any(evaluate(value, actual) != actual[number] for number, value in (values | pinned).items()):
+            raise SaturaError("sizes that are equal at the hints differ in the inputs")
+        shapes = {name: shape_at(shape, values | pinned) for name, shape in shapes.items()}
+    if isinstance(lowered, SaturaError):
+        raise lowered
+    verify(graph := replace(lowered.graph, guards=tuple(guards)))
+    if any(min(hint(guard), evaluate(guard, actual)) < 0 for guard in all_guards(graph)):
+        raise SaturaError("the graph for the hints does not serve the inputs")
+    return replace(lowered, graph=graph)
+
+
+def _equalities(guards: Collection[int], values: dict[int, int]) -> dict[int, int]:
+    """`values`, the symbols by number, with those that pairs of guards determine written in the others."""
+    for guard in guards:
+        zero = evaluate(guard, values)
+        if not is_tight(guard, guards) or not isinstance(zero, Symbolic):
+            continue
+        # Of a sum and its parts, the sum goes: the parts can then each be as small as 1.
+        for x in sorted(zero.symbols, key=lambda x: (-x.hint, -x.number)):
+            free = values[x.number]
+            choices = [x.hint] if divide(zero, free - x.hint)[1] == 0 else [free - zero, free + zero]
+            if (value := next((y for y in choices if x not in symbols_in(y)), None)) is not None:
+                step = {y.number: values[y.number] for y in symbols_in(*values.values())} | {x.number: value}
+                values = {number: evaluate(size, step) for number, size in values.items()}
+                break
+    return values
