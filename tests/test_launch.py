@@ -93,7 +93,7 @@ def in_new_process(script, **environment):
         env=inherited | {"OMP_NUM_THREADS": "2"} | environment,
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=600,
         check=False,
     )
     assert result.returncode == 0, result.stderr

@@ -35,3 +35,7 @@ class FileFormatError(SaturaError, ValueError):
 
 class ModelError(SaturaError, ValueError):
     """A language model cannot be found or read, or a prompt does not suit it."""
+
+
+class ScheduleError(SaturaError, RuntimeError):
+    """A megakernel's schedule could deadlock, or could let two tasks race."""

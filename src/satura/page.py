@@ -1,4 +1,4 @@
-"""`satura explain --html`: one page with no scripts and no links to elsewhere. This lays out its three drawings."""
+"""`satura explain --html`: one page with no scripts and no links to elsewhere. This lays out its drawings."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 
 import jinja2
 
-from satura.report import Summary, facts, in_seconds, kernel_titles
-from satura.search.account import History
+from satura.report import Summary, bar_title, facts, in_seconds, kernel_titles
+from satura.search.account import History, Timeline
 
 _WIDTH, _HEIGHT, _MARGIN = 640, 300, 48
 _ROW, _COLUMN = 30, 110  # of the graph
@@ -49,6 +49,7 @@ def render(summary: Summary, name: str) -> str:
         regions=regions,
         graph=_graph(summary),
         roofline=_roofline(summary),
+        timeline=_timeline(summary.timeline) if summary.timeline and summary.timeline.wins else None,
         **sizes,
     )
 
@@ -110,6 +111,26 @@ def _roofline(summary: Summary) -> dict[str, Any]:
         "across": [(x(power), f"{10.0**power:g}") for power in range(left, right + 1)],
         "up": [(y(power), f"{10.0 ** (power - unit):g}") for power in range(low, high + 1)],
     }
+
+
+def _timeline(timeline: Timeline) -> dict[str, Any]:
+    """A row for each worker, and in it a bar for each of its first tasks."""
+    shown = timeline.bars[: _ROW * (1 + max(bar.worker for bar in timeline.bars))]
+    end, rows = max(bar.end for bar in shown), sorted({bar.worker for bar in shown})
+    x, height = _Scale(0, end, 2 * _MARGIN, 2 * _WIDTH), max(3, min(_ROW, _HEIGHT // len(rows)))
+    bars = [
+        (
+            x(bar.start),
+            max(x(bar.end) - x(bar.start), 1),
+            height * rows.index(bar.worker),
+            bar.library + 1,
+            bar_title(bar),
+        )
+        for bar in shown
+    ]
+    labels = [(height * at, f"worker {worker}") for at, worker in enumerate(rows) if at % -(-14 // height) == 0]
+    caption = f"{len(shown):,} of {timeline.tasks:,} tasks, over {in_seconds(end)} as predicted."
+    return {"bars": bars, "labels": labels, "row": height, "size": (2 * _WIDTH, height * len(rows)), "caption": caption}
 
 
 def _progress(history: History) -> dict[str, Any] | None:

@@ -2,26 +2,34 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from satura.cost.device import Device
 from satura.errors import UnsupportedError
-from satura.ir.nodes import Graph
+from satura.ir.nodes import Graph, Scatter
 from satura.ir.specialise import all_guards, hints, symbols
 from satura.ir.verify import verify
 from satura.options import Options
 from satura.report import Summary, summarise
-from satura.rewrite.precision import without_float64
+from satura.rewrite.precision import widened_late, without_float64
 from satura.rewrite.regions import copying, partition
 from satura.runtime.binding import Runnable, bind
-from satura.runtime.executable import Array
+from satura.runtime.executable import Array, Executable
 from satura.runtime.gpu.devices import describe
 from satura.runtime.linking import link
 from satura.runtime.memory import aligned_copy
 from satura.runtime.plan import Plan
+from satura.search import launches
+from satura.search.account import Timeline
 from satura.search.finder import Finder
 from satura.search.outcome import Outcome
 from satura.search.problem import Problem
 from satura.search.tolerance import admit
+
+Examples = Callable[[], Sequence[Array]]
+
+_FINAL_SHARE = 0.1  # of the budget, at most, for timing the whole plan
 
 
 @dataclass(frozen=True)
@@ -39,49 +47,84 @@ class CompiledGraph:
         return str(self.summary)
 
 
-def compile_graph(
-    graph: Graph, options: Options, examples: Callable[[], Sequence[Array]] | None = None
-) -> CompiledGraph:
+def compile_graph(graph: Graph, options: Options, examples: Examples | None = None) -> CompiledGraph:
     """`examples` gives a dense array for every input, at the symbols' hints.
 
-    A tolerance is held on those, and admits nothing without them.
+    A tolerance is held on those, and the whole plan is timed on them. Without them neither happens.
     """
     verify(graph)
     device = describe(options.device or "cpu")
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
-    sizes, guards = symbols(graph), all_guards(graph)
-    if device.gpu and sizes:
-        raise UnsupportedError(f"a plan for {device.target} has concrete sizes; specialise the graph first")
-    regions, made = partition(graph)
-    outputs = [x for at, x in enumerate(made) if at not in dict(graph.updates)]
-    copies = [(copying(made[at]), graph.inputs[position]) for at, position in graph.updates if made[at].size]
-    regions += [region for region, _ in copies]
+    whole = _Whole(widened_late(graph) if device.gpu else graph, device)
     weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
-    uses = Counter(region.body for region in regions if not region.fixed)
-    problems = [Problem(body, device, weights) for body in dict.fromkeys(region.body for region in regions)]
+    problems = [Problem(body, device, weights) for body in dict.fromkeys(region.body for region in whole.regions)]
     if options.tolerance and examples:
-        problems += [Problem(body, device, weights, lossy=True) for body in uses]
+        problems += [Problem(body, device, weights, lossy=True) for body in whole.uses]
     finder = Finder(device)
     finder.predict(problems)
-    if options.budget:
-        finder.measure({problem: uses[problem.body] for problem in problems}, options.budget, options.cluster)
 
-    def linked(outcomes: Mapping[Graph, Outcome]) -> Plan:
-        steps = [(region, outcomes[region.body].binary) for region in regions]
-        plan = link(graph.inputs, outputs, steps, device.target, [(x.outputs[0], old) for x, old in copies])
-        return replace(plan, symbols=sizes, guards=guards)
+    def found(lossy: bool) -> dict[Graph, Outcome]:
+        return {x.body: outcome for x, outcome in finder.outcomes.items() if x.lossy == lossy}
+
+    final = launches.race_seconds(whole.plan(found(lossy=False))) if examples and not device.gpu else options.budget
+    has_final = final < _FINAL_SHARE * options.budget
+    if options.budget:
+        uses = {problem: whole.uses[problem.body] for problem in problems}
+        finder.measure(uses, options.budget, options.cluster, kept_back=final * has_final)
 
     def on_examples(outcomes: Mapping[Graph, Outcome]) -> list[Array]:
-        arrays, plan = examples() if examples else (), linked(outcomes)
-        frozen = {x.position: arrays[x.position] for x in graph.inputs if x.frozen}
-        held = {at: aligned_copy(arrays[at]) if at in plan.updated else arrays[at] for at in plan.inputs}
-        results = bind(plan, frozen, device.cores).run([array.ctypes.data for array in held.values()], hints(graph))
-        return [*results, *(held[at] for at in plan.updated)]
+        bound, call = whole.on(examples() if examples else (), whole.plan(outcomes))
+        return call(bound)
 
-    stable, lossy = (
-        {x.body: found for x, found in finder.outcomes.items() if x.lossy == kind} for kind in (False, True)
-    )
-    chosen, error = admit(stable, lossy, uses, on_examples, options.tolerance)
-    plan = linked(chosen)
-    return CompiledGraph(plan, summarise(device, plan, regions, chosen, error))
+    chosen, error = admit(found(lossy=False), found(lossy=True), whole.uses, on_examples, options.tolerance)
+    plan = whole.plan(chosen)
+    timeline = launches.forecast(plan, device)
+    if timeline and examples and has_final:
+        timeline = _timed(timeline, whole, plan, examples, finder)
+    plan = replace(plan, megakernel=timeline is not None and timeline.wins)
+    return CompiledGraph(plan, summarise(device, plan, whole.regions, chosen, error, timeline))
+
+
+class _Whole:
+    """The regions of a graph, and the plan that a program for each makes."""
+
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.graph, self.device = graph, device
+        self.symbols, self.guards = symbols(graph), all_guards(graph)
+        if device.gpu and self.symbols:
+            raise UnsupportedError(f"a plan for {device.target} has concrete sizes; specialise the graph first")
+        regions, made = partition(graph)
+        state = {made[at]: graph.inputs[position] for at, position in graph.updates}
+        self.outputs = [x for x in made if x not in state]
+        self.copies = [(copying(new), old) for new, old in state.items() if new.size]
+        self.regions = regions + [region for region, _ in self.copies]
+        # Timing a scatter into state would time a copy that the plan leaves out.
+        scatters = {x for x in state if isinstance(x, Scatter)}
+        self.uses = Counter(x.body for x in regions if not x.fixed and scatters.isdisjoint(x.outputs))
+
+    def plan(self, outcomes: Mapping[Graph, Outcome]) -> Plan:
+        binaries = {body: launches.with_seconds(outcome, self.device) for body, outcome in outcomes.items()}
+        steps = [(region, binaries[region.body]) for region in self.regions]
+        updates = [(region.outputs[0], old) for region, old in self.copies]
+        plan = link(self.graph.inputs, self.outputs, steps, self.device.target, updates)
+        return replace(plan, symbols=self.symbols, guards=self.guards)
+
+    def on(self, arrays: Sequence[Array], plan: Plan) -> tuple[Runnable, Callable[[Runnable], list[Array]]]:
+        """The plan bound to example weights, and a function that calls it, or its like, on a copy of the state."""
+        frozen, sizes = {x.position: arrays[x.position] for x in self.graph.inputs if x.frozen}, hints(self.graph)
+        held = {at: aligned_copy(arrays[at]) if at in plan.updated else arrays[at] for at in plan.inputs}
+        addresses = [array.ctypes.data for array in held.values()]
+        bound = bind(plan, frozen, self.device.cores)
+        return bound, lambda runnable: [*runnable.run(addresses, sizes), *(held[at] for at in plan.updated)]
+
+
+def _timed(timeline: Timeline, whole: _Whole, plan: Plan, examples: Examples, finder: Finder) -> Timeline:
+    """With both ways of launching timed end to end, now or in an earlier search."""
+    if (measured := finder.memo.launches(plan)) is None:
+        with suppress(IndexError, ZeroDivisionError):  # The examples need not be inputs that the program accepts.
+            bound, call = whole.on(examples(), plan)
+            assert isinstance(bound, Executable)
+            measured = launches.race(bound, whole.device.cores, call)
+            finder.memo.put_launches(plan, measured)
+    return replace(timeline, measured=measured)

@@ -1,17 +1,19 @@
 """What `explain()` knows of a compiled graph, and its text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from satura.cost.device import Device
 from satura.ir.nodes import Graph
 from satura.rewrite.regions import Region
 from satura.runtime.plan import Plan
-from satura.search.account import Account
+from satura.search.account import Account, Bar, Timeline
 
 if TYPE_CHECKING:
     from satura.search.outcome import Outcome
+
+_SHOWN, _COLUMNS = 40, 50  # tasks in the text's timeline, and its width
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,15 @@ class Summary:
     arena: int
     lossy: tuple[str, ...]  # the rules that a tolerance admitted
     error: float | None  # that they make on the example inputs
+    timeline: Timeline | None = None  # A bar's `library` is the number of an account.
+    seconds: float | None = None  # for a call, as predicted
 
     def runs(self, account: int) -> int:
         return sum(use.account == account and not use.once for use in self.uses)
 
     @property
     def predicted(self) -> float:
-        return sum(self.accounts[use.account].predicted for use in self.uses if not use.once)
+        return self.seconds or sum(self.accounts[use.account].predicted for use in self.uses if not use.once)
 
     def headlines(self) -> list[str]:
         device, caches = self.device, " / ".join(map(in_bytes, self.device.caches))
@@ -54,6 +58,8 @@ class Summary:
             f"{regions}; {_count(self.kernels, 'kernel')} in a call",
             f"arena {in_bytes(self.arena)}; predicted {in_seconds(self.predicted)}",
         ]
+        if self.timeline:
+            lines += _launch_lines(self.timeline)
         if self.error is not None:
             lines.append(f"lossy forms: {', '.join(self.lossy)}; relative error {self.error:.1e} on the example inputs")
         return lines
@@ -64,6 +70,8 @@ class Summary:
 
     def __str__(self) -> str:
         lines = self.headlines()
+        if self.timeline and self.timeline.wins:
+            lines += ["", *_timeline_lines(self.timeline)]
         for number, account in enumerate(self.accounts):
             lines += ["", self.title(number), *(f"  {name + ':':9} {fact}" for name, fact in facts(account))]
             for title, kernel in zip(kernel_titles(account), account.kernels, strict=True):
@@ -72,10 +80,18 @@ class Summary:
 
 
 def summarise(
-    device: Device, plan: Plan, regions: Sequence[Region], outcomes: Mapping[Graph, "Outcome"], error: float | None
+    device: Device,
+    plan: Plan,
+    regions: Sequence[Region],
+    outcomes: Mapping[Graph, "Outcome"],
+    error: float | None,
+    timeline: Timeline | None,
 ) -> Summary:
     from satura.rewrite.saturate import lossy_rules  # Late, so that loading a plan does not import egglog.
 
+    # A copy of state is left out where the state is made in its place.
+    called = {plan.libraries[call.library].source for call in plan.calls}
+    regions = [region for region in regions if outcomes[region.body].binary.source.text in called]
     numbers = {body: number for number, body in enumerate(dict.fromkeys(region.body for region in regions))}
     makers = {x: at for at, region in enumerate(regions) for x in region.outputs}
     uses = tuple(
@@ -86,7 +102,38 @@ def summarise(
     sources = tuple(outcomes[body].binary.source.text for body in numbers)
     lossy = sorted({rule for x in accounts for rule in x.algebra} & lossy_rules()) if error is not None else []
     kernels = sum(not call.once for call in plan.calls)
-    return Summary(device, uses, accounts, sources, kernels, plan.arena, tuple(lossy), error)
+    seconds = None
+    if timeline:
+        bars = (replace(x, library=sources.index(plan.libraries[x.library].source)) for x in timeline.bars)
+        timeline, seconds = replace(timeline, bars=tuple(bars)), timeline.predicted[timeline.wins]
+    return Summary(device, uses, accounts, sources, kernels, plan.arena, tuple(lossy), error, timeline, seconds)
+
+
+def _launch_lines(timeline: Timeline) -> Iterator[str]:
+    if timeline.wins:
+        yield f"one launch: a megakernel of {_count(timeline.tasks, 'task')}, with {_count(timeline.waits, 'wait')}"
+    else:
+        yield "one launch, with a barrier after each kernel"
+    for how, pair in (("predicted", timeline.predicted), ("measured", timeline.measured)):
+        if pair:
+            yield f"  {how} {in_seconds(pair[1])} as a megakernel, and {in_seconds(pair[0])} with barriers"
+
+
+def _timeline_lines(timeline: Timeline) -> Iterator[str]:
+    bars = timeline.bars[:_SHOWN]
+    end = max(bar.end for bar in bars)
+    yield f"timeline of {len(bars)} of {timeline.tasks:,} tasks, over {in_seconds(end)} as predicted"
+    for bar in sorted(bars, key=lambda bar: (bar.worker, bar.start)):
+        first = min(int(bar.start / end * _COLUMNS), _COLUMNS - 1)
+        drawn = " " * first + "#" * max(1, round(bar.end / end * _COLUMNS) - first)
+        yield f"  worker {bar.worker:<2} |{drawn:{_COLUMNS}}| {bar_title(bar)}"
+
+
+def bar_title(bar: Bar) -> str:
+    others = f"worker {bar.after[0]}" if len(bar.after) == 1 else f"{len(bar.after)} workers"
+    return (
+        f"region {bar.library + 1} {bar.function.replace('kernel', 'kernel ')}{f', after {others}' * bool(bar.after)}"
+    )
 
 
 def facts(account: Account) -> list[tuple[str, str]]:

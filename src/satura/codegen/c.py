@@ -6,7 +6,8 @@ from math import prod
 
 from satura.codegen.blocks import emit_block
 from satura.codegen.expressions import Scope
-from satura.codegen.source import SIZES, Function, Source
+from satura.codegen.reach import reach
+from satura.codegen.source import SIZES, Function, Reach, Source
 from satura.codegen.tiles import Span, counters, largest
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.cost.prefetch import streams
@@ -15,7 +16,7 @@ from satura.ir.index import Var
 from satura.ir.sizes import Symbol, symbols_in
 from satura.rewrite.values import Load, Position, Test
 from satura.schedule.printing import Names, describe_block
-from satura.schedule.program import Block, For, Kernel, Program, Statement, behind, blocks, nbytes, statements
+from satura.schedule.program import Block, For, Kernel, Program, Statement, behind, blocks, nbytes, place, statements
 from satura.schedule.terms import Buffer
 
 _ALIGNMENT = 64
@@ -81,7 +82,23 @@ class _Kernel:
                 spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
             self.body(kernel.inside, spans)
             out.line("return faults;")
-        return Function(name, args, prod(counts), kernel.once, copies=_copies(kernel))
+        grid, reaches = () if symbols_in(*counts) else tuple(counts), self.reaches(kernel, slots, args)
+        return Function(name, args, prod(counts), kernel.once, None, _copies(kernel), grid, reaches)
+
+    def reaches(self, kernel: Kernel, slots: dict[Buffer, int], args: tuple[int, ...]) -> tuple[Reach, ...]:
+        found = []
+        for block in blocks(kernel.body):
+            for memory in block.memories:
+                base, writes = behind(memory), memory is block.target
+                if isinstance(base, Load):
+                    slot, size, address = base.slot, base.size, base.address if memory is base else None
+                elif base.is_local:
+                    continue
+                else:
+                    slot, size = slots[base], nbytes(self.program, base) // base.stored.itemsize
+                    address = None if base.nest else place(base, self.program.layouts[base], self.program.lanes)[0]
+                found.append(reach(kernel, args.index(slot), writes, address, size, base.stored.itemsize))
+        return tuple(dict.fromkeys(found))
 
     def declare(self, kernel: Kernel, slots: dict[Buffer, int]) -> tuple[int, ...]:
         """A pointer for each memory that the kernel touches. Buffers inside loops live in the thread's scratch."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from satura.ir.sizes import Size
 
 FAULTS = {"below": 1, "nonzero": 2}  # the bit that each check raises
+EVERYTHING = 2**60  # bytes: the limit of an argument whose size is symbolic
 SIZES = -1  # the slot of the symbols' values, which are int64
 
 
@@ -26,6 +27,22 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """Bytes of an argument that a task may touch: from `start` up to `end`, within `0..limit`.
+
+    Both move by the matching one of `steps` for each unit of each digit of the task's number.
+    """
+
+    arg: int
+    writes: bool
+    start: int
+    end: int
+    steps: tuple[int, ...]
+    limit: int
+    is_lookup: bool = False  # It touches few of those bytes, and which depends on data.
+
+
+@dataclass(frozen=True)
 class Function:
     """On a CPU, `int name(void *const *args, char *scratch, int64_t task)`, which returns a mask of faults."""
 
@@ -35,6 +52,8 @@ class Function:
     once: bool
     launch: Launch | None = None
     copies: bool = False  # It only copies its first argument to its second, so has nothing to do if they are one.
+    grid: tuple[int, ...] = ()  # the bases of the digits of a task's number, unless one is symbolic
+    reaches: tuple[Reach, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,47 +1,11 @@
-// Runs the steps of a plan in order, inside one OpenMP parallel region. launch.py fills in the structures.
-
-#include <sched.h>
-#include <stdatomic.h>
-#include <stdint.h>
+// Runs a plan inside one OpenMP parallel region: as a megakernel, or with a barrier after each step.
 
 #ifdef _OPENMP
+
 #include <omp.h>
-#endif
+#include <string.h>
 
-typedef int (*Kernel)(void *const *args, char *scratch, int64_t task);
-
-typedef struct {
-    Kernel kernel;
-    int64_t first_arg, tasks;
-} Step;
-
-typedef struct {
-    int64_t base, offset;
-} Arg;
-
-typedef struct {
-    const Step *steps;
-    const Arg *args;
-    void **addresses;  // Room for the address of every arg.
-    char *scratch;
-    int64_t step_count, arg_count, scratch_stride;
-} Plan;
-
-static int run_tasks(const Plan *plan, const Step *step, int thread, int64_t begin, int64_t end) {
-    const Kernel kernel = step->kernel;
-    void *const *args = plan->addresses + step->first_arg;
-    char *scratch = plan->scratch + thread * plan->scratch_stride;
-    int faults = 0;
-    for (int64_t task = begin; task < end; task++) faults |= kernel(args, scratch, task);
-    return faults;
-}
-
-#ifdef _OPENMP
-
-// Processors fetch cache lines in pairs, so words that different threads write stay this far apart.
-#define APART _Alignas(128)
-
-enum { STOP = 1, NEXT_ROUND = 2, SPINS_BEFORE_YIELD = 2000 };
+enum { STOP = 1, NEXT_ROUND = 2 };
 
 // How many tasks of one thread's range are taken: from the front in the low half, from the back in the high half.
 typedef struct {
@@ -54,14 +18,6 @@ typedef struct {
     APART atomic_uint round;  // Grows by NEXT_ROUND at each barrier, and carries STOP.
 } Barrier;
 
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 // Waits for the whole team, and says whether to go on. The last to arrive decides for all: a thread that read
 // the faults itself might see one of the next step, and leave the others waiting for it there.
 static int meet(Barrier *barrier, int team) {
@@ -72,14 +28,8 @@ static int meet(Barrier *barrier, int team) {
         next = round + NEXT_ROUND + (atomic_load_explicit(&barrier->faults, memory_order_relaxed) ? STOP : 0);
         atomic_store_explicit(&barrier->round, next, memory_order_release);
     } else {
-        for (int spins = 0; (next = atomic_load_explicit(&barrier->round, memory_order_acquire)) == round;) {
-            if (spins < SPINS_BEFORE_YIELD) {
-                spins++;
-                relax();
-            } else {
-                sched_yield();  // The thread that is late may be waiting for this core.
-            }
-        }
+        for (int spins = 0; (next = atomic_load_explicit(&barrier->round, memory_order_acquire)) == round;)
+            relax(&spins);
     }
     return !(next & STOP);
 }
@@ -124,13 +74,22 @@ static void work(const Plan *plan, Barrier *barrier, Range (*ranges)[2], int thr
     }
 }
 
-static int run_in_parallel(const Plan *plan, int threads) {
+static int run_with_barriers(const Plan *plan, int threads) {
     Barrier barrier = {0};
     Range ranges[threads][2];
     for (int thread = 0; thread < threads; thread++) atomic_init(&ranges[thread][0].taken, 0);
 #pragma omp parallel num_threads(threads)
     work(plan, &barrier, ranges, omp_get_thread_num(), omp_get_num_threads());
     return atomic_load(&barrier.faults);
+}
+
+static int run_megakernel(const Plan *plan, int threads) {
+    Worker workers[plan->workers];
+    memset(workers, 0, sizeof workers);
+    Team team = {plan, workers, 0};
+#pragma omp parallel num_threads(threads)
+    run_queues(&team, omp_get_thread_num(), omp_get_num_threads());
+    return atomic_load(&team.faults);
 }
 
 #endif
@@ -140,7 +99,7 @@ int satura_launch(const Plan *plan, char *const *bases, int threads) {
     for (int64_t i = 0; i < plan->arg_count; i++) plan->addresses[i] = bases[plan->args[i].base] + plan->args[i].offset;
 #ifdef _OPENMP
     if (threads > omp_get_max_threads()) threads = omp_get_max_threads();
-    if (threads > 1) return run_in_parallel(plan, threads);
+    if (threads > 1) return plan->part_count ? run_megakernel(plan, threads) : run_with_barriers(plan, threads);
 #endif
     int faults = 0;
     for (int64_t i = 0; i < plan->step_count && !faults; i++)

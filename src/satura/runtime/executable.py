@@ -8,8 +8,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from satura.ir.sizes import hint
-from satura.runtime.launch import Launcher, Step
+from satura.runtime.launch import Launcher, Part, Step
 from satura.runtime.locks import Lock
+from satura.runtime.megakernel import parts_of, tasks_of, weights_of
 from satura.runtime.memory import OutputPool, aligned
 from satura.runtime.plan import Call, Place, Plan
 from satura.runtime.sizing import Sizing
@@ -48,7 +49,8 @@ class Executable:
             return 0, self._arena.ctypes.data + place.at if place.kind == "arena" else memory[place].ctypes.data
 
         steps = [Step(_address(plan, call), tuple(map(locate, call.args)), hint(call.tasks)) for call in plan.calls]
-        self.launcher = Launcher(steps, plan.scratch, threads, drivers)
+        queued = parts(plan, set(self.memory), threads) if plan.megakernel and threads > 1 else ()
+        self.launcher = Launcher(steps, plan.scratch, threads, drivers, queued)
         self._sizing = Sizing(plan) if plan.symbols else None
         self._pools = [] if plan.symbols else [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._lock = Lock()
@@ -76,6 +78,16 @@ class Executable:
             outputs = sizing.outputs()
             self.launcher([0, *addresses, *(address for _, address in outputs), *sizing.bases])
         return [output for output, _ in outputs]
+
+
+def parts(plan: Plan, fixed: set[Place], workers: int) -> list[Part]:
+    """The tasks of the plan's megakernel. While one waits, it prefetches what it will read of the `fixed` places."""
+    found = []
+    for task in tasks_of(plan.calls, workers):
+        call = plan.calls[task.stage]
+        weights = weights_of(call, task.part, workers, fixed) if task.waits else (0, 0, 0)
+        found.append(Part(task.stage, task.part, parts_of(call, workers), task.worker, task.waits, weights))
+    return found
 
 
 def _address(plan: Plan, call: Call) -> int:

@@ -7,6 +7,7 @@ import functools
 import os
 import struct
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from satura.runtime.toolchain import build, load
 INDEX_FAULT = 1
 DIVISION_FAULT = 2
 _MAX_TASKS = 2**32 - 1  # The driver counts the tasks of a range in half a word.
+_FETCHED = 128 << 10  # bytes of weights, at most, which must stay in L2 until their part starts
 _SCRATCH_SPACING = 128  # Threads share no cache line, nor a pair of lines that is fetched together.
 
 
@@ -35,13 +37,35 @@ class Step:
     tasks: int
 
 
+@dataclass(frozen=True)
+class Part:
+    """One task of a megakernel: the tasks of a step from `tasks * part // parts` on."""
+
+    step: int
+    part: int
+    parts: int
+    worker: int
+    waits: tuple[tuple[int, int], ...]
+    """Workers, each with the number of its parts that must be done first."""
+    weights: tuple[int, int, int] = (0, 0, 0)
+    """What to prefetch while it waits: an argument, an offset and a number of bytes."""
+
+
 class Launcher:
     """Steps made ready to run, on at most `threads` threads. Calls to one launcher must not overlap."""
 
     def __init__(
-        self, steps: Sequence[Step], scratch_bytes: int, threads: int, drivers: tuple[bytes, ...] = ()
+        self,
+        steps: Sequence[Step],
+        scratch_bytes: int,
+        threads: int,
+        drivers: tuple[bytes, ...] = (),
+        parts: Sequence[Part] = (),
     ) -> None:
-        """`drivers` are builds of driver.c with OpenMP and without, for a machine that may have no compiler."""
+        """`drivers` are builds of driver.c with OpenMP and without, for a machine that may have no compiler.
+
+        With `parts`, for `threads` workers, the steps run as a megakernel.
+        """
         rows: list[tuple[int, int, int]] = []
         args: list[tuple[int, int]] = []
         for step in steps:
@@ -55,6 +79,7 @@ class Launcher:
         # The plan only points to these, so they are kept here.
         self._steps = np.array(rows, np.int64).reshape(-1, 3)
         self._args, self._addresses = np.array(args, np.int64), np.zeros(len(args), np.int64)
+        self._parts, self._waits = tables_of(parts, self._most_threads)
         self._scratch, self._threads, self._plan = aligned(0), 1, b""
         self.resize(self._steps[:, 2], scratch_bytes)
         self._launch = _driver(drivers)
@@ -63,13 +88,15 @@ class Launcher:
         """Give the steps other numbers of tasks."""
         if (most := int(tasks.max(initial=0))) > _MAX_TASKS:
             raise ValueError(f"a step has from 0 to {_MAX_TASKS} tasks, not {most}")
-        self._steps[:, 2], self._threads = tasks, self._most_threads if most > 1 else 1
+        self._steps[:, 2], self._threads = tasks, self._most_threads if most > 1 or len(self._parts) else 1
         stride = -(-scratch_bytes // _SCRATCH_SPACING) * _SCRATCH_SPACING
         if stride * self._threads > self._scratch.nbytes:
             self._scratch = aligned(stride * self._threads)
-        # The fields of Plan in driver.c, in order.
+        # The fields of Plan in steps.h, in order.
         tables = (table.ctypes.data for table in (self._steps, self._args, self._addresses, self._scratch))
         self._plan = struct.pack("4P3q", *tables, len(self._steps), len(self._args), stride)
+        queues = self._parts.ctypes.data, self._waits.ctypes.data, len(self._parts), self._most_threads
+        self._plan += struct.pack("2P2q", *queues)
 
     @property
     def native(self) -> tuple[Callable[..., int], bytes, int]:
@@ -85,12 +112,28 @@ class Launcher:
             raise ZeroDivisionError("integer division by zero")
 
 
+def tables_of(parts: Sequence[Part], workers: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The Part and Wait structures. A worker that has run out of parts waits for the others, and so helps them."""
+    totals = Counter(part.worker for part in parts)
+    ends = [Part(0, 0, 0, worker, tuple(totals.items())) for worker in range(workers if parts else 0)]
+    rows, waits = [], list[tuple[int, int]]()
+    for x in (*parts, *ends):
+        arg, offset, nbytes = x.weights
+        rows.append((x.step, x.part, x.parts, x.worker, len(waits), len(x.waits), arg, offset, min(nbytes, _FETCHED)))
+        waits += x.waits
+    return np.array(rows, np.int64), np.array(waits, np.int64)
+
+
+def driver_source() -> str:
+    names = ("steps.h", "queues.h", "driver.c")
+    return "\n".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in names)
+
+
 @functools.cache
 def build_driver(openmp: bool) -> bytes | None:
     """The native code of driver.c, or None if the compiler has no OpenMP."""
-    source = Path(__file__).with_name("driver.c").read_text(encoding="utf-8")
     try:
-        return build(source, flags=["-fopenmp"] * openmp).read_bytes()
+        return build(driver_source(), flags=["-fopenmp"] * openmp).read_bytes()
     except ToolchainError:
         if openmp:
             return None

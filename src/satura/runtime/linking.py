@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from satura.codegen.source import SIZES
 from satura.ir.nodes import Graph, Input, Node
@@ -53,7 +54,7 @@ def link(
             if key not in places and (once or region.fixed):
                 places[key] = Place("constant", len(constants))
                 constants.append(nbytes)
-        for function in binary.source.functions:
+        for function, seconds in zip_longest(binary.source.functions, binary.seconds):
             args = [owners.get(keys[slot], keys[slot]) for slot in function.args]
             if function.copies and places.get(args[0], args[0]) == places.get(args[1], args[1]):
                 continue
@@ -62,7 +63,8 @@ def link(
                     born = lives.get(key) or Life(sizes[keys[slot]][0], len(calls), 0)
                     lives[key] = replace(born, last=len(calls))
             once = function.once or region.fixed
-            calls.append((Call(library, function.name, (), function.tasks, once, function.launch), args))
+            call = Call(library, function.name, (), function.tasks, once, function.launch)
+            calls.append((replace(call, grid=function.grid, reaches=function.reaches, seconds=seconds or 0.0), args))
 
     sized = {key: life for key, life in lives.items() if isinstance(life.nbytes, Symbolic)}
     offsets, arena = pack({key: life for key, life in lives.items() if key not in sized})

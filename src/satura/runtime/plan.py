@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from satura.codegen.source import Launch, Source
+from satura.codegen.source import Launch, Reach, Source
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Shape
 from satura.ir.sizes import Size, Symbol
@@ -24,6 +24,9 @@ class Call:
     tasks: Size
     once: bool  # when the frozen inputs are bound
     launch: Launch | None = None  # on a GPU
+    grid: tuple[int, ...] = ()
+    reaches: tuple[Reach, ...] = ()
+    seconds: float = 0.0  # as the search expects
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Plan:
     slots: tuple[tuple[Size, ...], ...] = ()  # for tensors of symbolic size: the bytes of each that a slot holds
     scratches: tuple[Size, ...] = ()  # `scratch`, for the kernels where it is symbolic
     updated: tuple[int, ...] = ()  # the positions of the inputs that it writes
+    megakernel: bool = False  # Tasks wait for the tasks that they need, and no barrier follows a kernel.
 
 
 @dataclass(frozen=True)
@@ -58,3 +62,4 @@ class Binary:
     source: Source
     code: bytes
     overwritable: tuple[tuple[int, int], ...]
+    seconds: tuple[float, ...] = ()  # that each function is expected to take

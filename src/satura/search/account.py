@@ -3,6 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+_NOISE = 0.02
+_GAIN = 0.997  # A megakernel is worth the time that its schedule takes to build if it saves this much.
+
 
 @dataclass(frozen=True)
 class KernelAccount:
@@ -48,3 +51,33 @@ class Account:
     @property
     def predicted(self) -> float:
         return sum(kernel.predicted for kernel in self.kernels)
+
+
+@dataclass(frozen=True)
+class Bar:
+    """One task of a megakernel, as predicted."""
+
+    worker: int
+    library: int
+    function: str
+    start: float
+    end: float
+    after: tuple[int, ...]  # the workers that it waits for
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A plan as a megakernel. Each pair has the seconds of a call with barriers, and then as the megakernel."""
+
+    tasks: int
+    waits: int
+    bars: tuple[Bar, ...]  # the first tasks
+    predicted: tuple[float, float]
+    measured: tuple[float, float] | None = None
+
+    @property
+    def wins(self) -> bool:
+        """The clock overrules the model only where its verdict stands out from the noise."""
+        if self.measured and abs(self.measured[1] / self.measured[0] - 1) > _NOISE:
+            return self.measured[1] < self.measured[0]
+        return self.predicted[1] < _GAIN * self.predicted[0]

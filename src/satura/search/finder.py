@@ -72,10 +72,11 @@ class Finder:
             )
         return best
 
-    def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None) -> None:
+    def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None, kept_back: float = 0) -> None:
         """Spend `budget` seconds on the regions, in proportion to the time that each is predicted to take.
 
-        The modelled search is paid from the budget too, but leaves at least half of it.
+        The modelled search is paid from the budget too, but leaves at least half of it. `kept_back` seconds
+        of it are for the caller.
         """
         weights = {x: uses[x] * outcome.account.predicted for x, outcome in self.outcomes.items()}
         shares = {
@@ -88,7 +89,7 @@ class Finder:
             return
         queue.sort(key=lambda x: -shares[x])
         spent = min(time.monotonic() - self._start, budget / 2)
-        end = time.monotonic() + budget - spent
+        end = time.monotonic() + budget - spent - kept_back
         layout = "{desc} |{bar}| {n:.0f} of {total:.0f} s{postfix}"
         with (
             closing(Cluster(cluster, self.device.target) if cluster else Judge()) as judge,

@@ -9,6 +9,7 @@ from satura.cost.device import Device, instruction_set
 from satura.ir.nodes import Node, walk
 from satura.ir.specialise import symbols
 from satura.runtime.gpu.devices import compiler_release, is_emulated
+from satura.runtime.plan import Plan
 from satura.runtime.toolchain import compiler_version
 from satura.search.problem import Problem
 
@@ -34,6 +35,11 @@ def region_key(problem: Problem) -> str:
     nodes = [(type(node).__name__, spell(node.__reduce__()[1])) for node in order]
     ranges = [(x.number, x.hint, x.lo, x.hi) for x in symbols(body)]
     return digest(repr((nodes, spell(body.outputs), ranges, cold, problem.lossy)))
+
+
+def plan_key(plan: Plan) -> str:
+    calls = [(call.library, call.name, call.args) for call in plan.calls]
+    return digest(repr(([library.source for library in plan.libraries], calls, [x.hint for x in plan.symbols])))
 
 
 def hardware_key(device: Device) -> str:
