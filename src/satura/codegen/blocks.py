@@ -7,6 +7,7 @@ from math import prod
 from satura.codegen.expressions import Point, Scope
 from satura.codegen.tiles import Span
 from satura.codegen.writer import c_number, c_size
+from satura.cost.prefetch import late_reads, row_streams
 from satura.ir.functions import identity
 from satura.ir.index import Var
 from satura.ir.nodes import constant
@@ -88,7 +89,7 @@ def _any_remainder(scope: Scope, axis: Var, span: Span, body: Body) -> None:
 class _Block:
     def __init__(self, block: Block, streams: Sequence[tuple[Load, int]]) -> None:
         self.block, self.streams = block, streams
-        self.prefetches: dict[Band, list[str]] = {}
+        self.prefetches: dict[tuple[Band, Buffer], list[str]] = {}
 
     def loops(self, scope: Scope, axes: Sequence[Var]) -> None:
         if not axes:
@@ -96,8 +97,8 @@ class _Block:
             return
 
         def body(inner: Scope) -> None:
-            if axes[0] is scope.tiling.lanes:
-                self.plan_prefetches(inner, axes[1:])
+            if scope.tiling.lanes not in axes[1:] and scope.tiling.lanes in scope.tiling.order:
+                self.plan_prefetches(inner, axes[0], axes[1:])
             self.loops(inner, axes[1:])
 
         _loop(scope, axes[0], body)
@@ -105,9 +106,9 @@ class _Block:
     def tile(self, scope: Scope) -> None:
         block = self.block
         for load, distance in self.streams:
-            for first in range(0, scope.width, _LINE // load.stored.itemsize):
-                start = scope.access(load, (0, first, 1))
-                scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {c_size(distance)});")
+            _prefetch(scope, load, distance)
+        for buffer in late_reads(block, scope.program):
+            _prefetch(scope, buffer)
         for band in dict.fromkeys(fold.band for fold in block.folds):
             self.fold(scope, band, [fold for fold in block.folds if fold.band == band])
         if not isinstance(block.expression, Prefix):
@@ -135,8 +136,10 @@ class _Block:
 
         def descend(inner: Scope, rest: Sequence[Var]) -> None:
             if not rest:
-                for line in self.prefetches.get(band, ()):
+                for line in (x for (over, _), lines in self.prefetches.items() if over == band for x in lines):
                     out.line(line)
+                for load, distance in row_streams(self.block, scope.tiling, band):
+                    _prefetch(inner, load, distance)
                 for point in inner.points():
                     for fold in folds:
                         self.accumulate(inner, fold, point, sums[fold, point[0], point[1]], across)
@@ -187,27 +190,36 @@ class _Block:
         if isinstance(fold, Prefix):
             scope.store(self.block.target, point, total)
 
-    def plan_prefetches(self, scope: Scope, later: Sequence[Var]) -> None:
-        """Fetch the next strip of each packed operand from far memory, spread over the work on this one."""
-        self.prefetches = {}
-        tiles = prod(hint(_trips(scope, axis)) for axis in later)
+    def plan_prefetches(self, scope: Scope, axis: Var, later: Sequence[Var]) -> None:
+        """Fetch the next strip of each packed operand from far memory, spread over the work on this one.
+
+        That is for those which move with the loop over `axis`, and stand still in the `later` loops inside it.
+        """
+        tiles = prod(hint(_trips(scope, each)) for each in later)
         for band, memory in dict.fromkeys((fold.band, x) for fold in self.block.folds for x in walk([fold.x])):
             if not isinstance(memory, Buffer) or not is_prefetched(memory, scope.program):
                 continue
-            if not memory.axes.issuperset(band) or not memory.axes.isdisjoint(later):
+            if not memory.axes.issuperset([axis, *band]) or not memory.axes.isdisjoint(later):
                 continue
             panel = scope.program.layouts[memory].panel
             row = panel * memory.stored.itemsize
-            strip = row * prod(hint(scope.spans[axis].longest) for axis in band)
-            ahead = scope.out.name("ahead")
-            if tiles > 1 and strip <= _STRIP_BYTES:
-                start, stride = scope.access(memory, (0, panel, 1)), -(-row // tiles)
-                scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}];")
-            else:
-                start, stride = scope.access(memory, (0, 0, 1)), row
-                scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {_STREAM_AHEAD};")
+            strip = row * prod(hint(scope.spans[each].longest) for each in band)
+            stride = -(-row // tiles) if strip <= _STRIP_BYTES else row
+            first, distance = 0, _STREAM_AHEAD
+            if stride < row:
+                first, distance = (panel, 0) if axis is scope.tiling.lanes else (0, strip)
+            start, ahead = scope.access(memory, (0, first, 1)), scope.out.name("ahead")
+            scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {distance};")
             lines = [f"PREFETCH((char *){ahead}, {at});" for at in range(0, stride, _LINE)]
-            self.prefetches.setdefault(band, []).extend([*lines, f"{ahead} += {stride};"])
+            self.prefetches[band, memory] = [*lines, f"{ahead} += {stride};"]
+
+
+def _prefetch(scope: Scope, memory: Buffer | Load, distance: int = 0) -> None:
+    """Each line of the current register tile, `distance` elements further on."""
+    for row in range(scope.height if scope.tiling.rows in memory.axes else 1):
+        for first in range(0, scope.width, _LINE // memory.stored.itemsize):
+            start = scope.access(memory, (row, first, 1))
+            scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {c_size(distance)});")
 
 
 def _in_groups(points: list[Point]) -> list[list[Point]]:

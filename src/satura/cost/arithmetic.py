@@ -3,7 +3,20 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from satura.rewrite.values import Apply, Horner, Part, Position, Prefix, Reduction, Running, Test, Value, volume, walk
+from satura.rewrite.values import (
+    Apply,
+    Horner,
+    Part,
+    Position,
+    Prefix,
+    Reduction,
+    Running,
+    Test,
+    Value,
+    volume,
+    walk,
+    widens,
+)
 
 _INSTRUCTIONS = {"max": 3, "min": 3, "select": 1, "div": 7, "recip": 7, "sqrt": 9, "below": 6, "nonzero": 6}
 _INSTRUCTIONS |= {
@@ -41,9 +54,9 @@ def instructions(value: Value) -> float:
 
 
 def least_work(roots: Sequence[Value]) -> float:
-    """The instructions of a form on scalars, if nothing is computed twice and frozen values cost nothing."""
+    """The instructions of a form on scalars, if nothing is computed twice and what can be kept costs nothing."""
     return sum(
         instructions(value) * volume(value.axes.union(*(x.axes for x in value.operands)))
         for value in walk(roots)
-        if not value.fixed
+        if not value.fixed or widens(value)
     )

@@ -58,8 +58,13 @@ def _layout(buffer: Buffer, block: Block, tiling: Tiling, device: Device) -> Lay
     outer = [axis for axis in tiling.order if axis in buffer.axes and axis is not lanes and axis not in folded]
     order = (*outer, *folded, lanes)
     width = tiling.vectors * device.lanes
-    is_strip = folded and lanes in block.axes and buffer is not block.target and extent(buffer.nest, lanes) > width
+    if lanes not in tiling.order or buffer is block.target:
+        return Layout(order)
+    # Weights are laid out for this reader alone, so a single strip is one too, and so is one of its results' operands.
+    length = extent(buffer.nest, lanes)
+    is_strip = length >= width and bool(block.folds) and len(order) > 1 if buffer.fixed else folded and length > width
+    within = [axis for axis in tiling.order[tiling.order.index(lanes) + 1 :] if axis in outer and buffer.fixed]
     inside = cuts(block.nest[len(buffer.nest) :], lanes)
     if is_strip and all(cut % width == 0 or at_most(lanes.length, cut) for cut in inside):
-        return Layout(order, width, len(folded))
+        return Layout(order, width, len(within) + len(folded))
     return Layout(order)

@@ -1,11 +1,12 @@
-"""Hiding the far memory of a loop's body behind the arithmetic of its busiest block."""
+"""What blocks prefetch, to hide far memory behind their arithmetic."""
 
 from collections.abc import Sequence
 
 from satura.cost.arithmetic import instructions
 from satura.ir.sizes import hint
-from satura.rewrite.values import Load
-from satura.schedule.program import Block, Program, Statement
+from satura.rewrite.values import Band, Load
+from satura.schedule.program import Block, Program, Statement, Tiling, is_prefetched
+from satura.schedule.terms import Buffer
 
 _FAR_BYTES = 1 << 20  # A smaller tensor may well be in L2.
 _BUSY = 10  # instructions for each vector
@@ -34,6 +35,26 @@ def streams(body: Sequence[Statement], program: Program) -> dict[Block, list[tup
             if far and isinstance(x, Load) and x.axes == set(busiest.axes) and x.address.stride(lanes) == 1:
                 found.setdefault(x, size * (x.address.stride(axis) or 0) if number <= own.index(busiest) else 0)
     return {busiest: [(load, distance) for load, distance in found.items() if distance or load is not busiest.target]}
+
+
+def row_streams(block: Block, tiling: Tiling, band: Band) -> list[tuple[Load, int]]:
+    """The far matrices that a fold reads once, some rows at a time, each with the distance to its next rows.
+
+    Short rows that advance together are more than the processor's own prefetcher follows.
+    """
+    if tiling.rows is None or tiling.lanes is None or tiling.lanes not in band:
+        return []
+    loads = [x for x in block.phases[0][band] if isinstance(x, Load) and x.axes >= {*block.axes, *band}]
+    far = [x for x in loads if x.frozen or hint(x.size) * x.stored.itemsize >= _FAR_BYTES]
+    steps = ((x, x.address.stride(tiling.rows)) for x in far if x.address.stride(tiling.lanes) == 1)
+    return [(x, tiling.height * step) for x, step in steps if step]
+
+
+def late_reads(block: Block, program: Program) -> list[Buffer]:
+    """Packed weights that a register tile needs once its folds are done. They can arrive while those run."""
+    stepped = {x for values in block.phases[0].values() for x in values}
+    buffers = [x for x in block.memories if isinstance(x, Buffer) and x.fixed and x not in stepped]
+    return [x for x in buffers if stepped and x.axes == set(block.axes) and is_prefetched(x, program)]
 
 
 def _work(block: Block) -> float:

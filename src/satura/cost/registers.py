@@ -11,7 +11,7 @@ from satura.ir.dtypes import DType
 from satura.ir.index import Var
 from satura.rewrite.values import Apply, Load, Lookup, Part, Prefix, Value, volume
 from satura.schedule.program import Block, Memory, Tiling
-from satura.schedule.terms import cuts, extent, pieces, turns
+from satura.schedule.terms import Buffer, cuts, extent, pieces, turns
 
 _LATENCY = 4.4  # cycles from one step of an accumulator to the next
 _TILE_CYCLES = 14  # to enter and leave the loops of a fold
@@ -213,4 +213,12 @@ def _order(block: Block, lanes: Var | None, rows: Var | None) -> tuple[Var, ...]
     if not block.folds and rows:
         return tuple(sorted(axes, key=lambda axis: (axis is rows, axis is lanes)))
     reusing = {axis for axis in axes if any(axis not in x.axes for x in strips)}
-    return tuple(sorted(axes, key=lambda axis: (axis in reusing, axis is lanes, axis is rows)))
+    # Packed weights lie in this order. It follows the loops around the block, so that a task reads one stretch.
+    packed = {axis for x in strips if x.fixed and isinstance(x, Buffer) for axis in x.axes}
+    inner = {axis for axis in packed if _first_cut(block, axis) > _first_cut(block, lanes)}
+    return tuple(sorted(axes, key=lambda axis: (axis in reusing, axis in inner, axis is lanes, axis is rows)))
+
+
+def _first_cut(block: Block, axis: Var | None) -> int:
+    """The depth of the outermost loop over tiles of an axis."""
+    return next((depth for depth, level in enumerate(block.nest) if axis in level.band), len(block.nest))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 import numpy as np
@@ -15,6 +15,7 @@ from satura.ir.nodes import Binary, Gather, Graph, Input, Iota, Node, Reduce, Vi
 
 GROUPS = {"int8": 64, "int4": 32}  # numbers that share a scale
 _LEAST_GROUP = 16
+_LOW_SHIFT = 28
 _LEAST_SIZE = 1024  # A smaller matrix takes no time to read.
 _ROWS_AT_ONCE = 256  # while encoding, so that the temporaries stay in the cache
 # What a group's extreme may become in int4, whose range is -8 to 7. Past -8 it is clipped, for finer steps.
@@ -26,7 +27,10 @@ class Encoded:
     """A matrix in a format. The rows of `parts` run along its dim `along`, which is the one that products sum over.
 
     In bf16 the one part has the numbers. In int8 the parts are `[row, group, member]` and the scales `[row, group]`.
-    In int4 each byte holds a member of two neighbouring groups, that of the first in its low bits.
+
+    In int4 each byte holds a member of two groups, and the scales are `[row, pair, 2]`. The first group's member is
+    the low half, shifted to the top of an int32. The second's is the whole byte, whose high half was chosen knowing
+    the low one. So unpacking needs no mask.
     """
 
     format: str
@@ -62,24 +66,37 @@ def encode(matrix: Array, format: str, along: int) -> Encoded:
 
 def _int8(groups: Array) -> tuple[Array, Array]:
     scales = (np.abs(groups).max(-1) / 127).astype(DType.bfloat16.numpy)
-    return _steps(groups, scales, -127, 127).astype(np.int8), scales
+    return np.clip(np.rint(_in_units(groups, scales)), -127, 127).astype(np.int8), scales
 
 
 def _int4(groups: Array) -> tuple[Array, Array]:
+    low, low_scales = _nibbles(groups[:, 0::2], 0)
+    low_bits = low & 15
+    high, high_scales = _nibbles(groups[:, 1::2], low_bits.astype(np.float32) / 16)
+    scales = np.stack([low_scales / 2**_LOW_SHIFT, high_scales / 16], -1)
+    return high << 4 | low_bits, scales.astype(DType.bfloat16.numpy)
+
+
+def _nibbles(groups: Array, offsets: Array | float) -> tuple[Array, Array]:
+    """Steps from -8 to 7, and for each group the scale at which `(steps + offsets) * scale` errs least."""
     extremes = np.take_along_axis(groups, np.abs(groups).argmax(-1)[..., None], -1)[..., 0]
-    tried = np.stack([(extremes / step).astype(DType.bfloat16.numpy) for step in _INT4_EXTREMES])
-    unit = np.where(extremes == 0, 1, extremes)[..., None]  # Squares of the errors themselves could overflow.
-    misses = ((_steps(groups, x, -8, 7) * x.astype(np.float32)[..., None] - groups) / unit for x in tried)
-    errors = [np.vecdot(miss, miss) for miss in misses]
+
+    def misses(scales: Array) -> tuple[Array, Array]:
+        wanted = _in_units(groups, scales) - offsets
+        steps = np.clip(np.rint(wanted), -8, 7)
+        return steps, wanted - steps
+
+    tried = np.stack([(extremes / step).astype(DType.bfloat16.numpy).astype(np.float32) for step in _INT4_EXTREMES])
+    errors = [
+        np.vecdot(miss, miss) / step**2 for (_, miss), step in zip(map(misses, tried), _INT4_EXTREMES, strict=True)
+    ]
     scales = np.take_along_axis(tried, np.argmin(errors, 0)[None], 0)[0]
-    steps = _steps(groups, scales, -8, 7).astype(np.int8)
-    return (steps[:, 0::2] & 15) | (steps[:, 1::2] << 4), scales
+    return misses(scales)[0].astype(np.int8), scales
 
 
-def _steps(groups: Array, scales: Array, least: int, most: int) -> Array:
+def _in_units(groups: Array, scales: Array) -> Array:
     wide = scales.astype(np.float32)[..., None]
-    steps: Array = np.clip(np.rint(groups / np.where(wide == 0, 1, wide)), least, most)
-    return steps
+    return groups / np.where(wide == 0, 1, wide)
 
 
 def with_encoded(
@@ -109,7 +126,7 @@ def with_encoded(
                 new[node] = node if new[x] is x else views.view(new[x], shape, index)
             case _:
                 new.setdefault(node, with_operands(node, tuple(new[x] for x in node.operands)))
-    return Graph(tuple(inputs), tuple(new[x] for x in graph.outputs)), arrays
+    return replace(graph, inputs=tuple(inputs), outputs=tuple(new[x] for x in graph.outputs)), arrays
 
 
 def _decoded(format: str, parts: Sequence[Node]) -> Node:
@@ -121,8 +138,8 @@ def _decoded(format: str, parts: Sequence[Node]) -> Node:
     if format == "int4":
         shape = (*rows, groups, 2, members)
         both = views.broadcast(views.unsqueeze(pw.cast(steps, DType.int32), -2), shape)
-        shift = pw.sub(28, pw.mul(pw.cast(Iota(shape, len(shape) - 2), DType.int32), 4))
-        steps, scales = pw.binary("shr", pw.binary("shl", both, shift), 28), views.reshape(scales, shape[:-1])
+        second = pw.cast(Iota(shape, len(shape) - 2), DType.int32)
+        steps = pw.binary("shl", both, pw.mul(pw.sub(1, second), _LOW_SHIFT))
     return views.reshape(pw.mul(pw.cast(steps, DType.float32), views.unsqueeze(scales, -1)), (*rows, -1))
 
 

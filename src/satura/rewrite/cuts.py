@@ -36,12 +36,16 @@ def behind_views(node: Node) -> Node:
 def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
     """The cuts among `order`, which lists operands first."""
     fixed, free, weight = _constants(order)
-    cuts = Cuts(set(), set(outputs))
+    cuts, unpacked = Cuts(set(), set(outputs)), _unpacked(order, fixed)
 
     def cut(node: Node, kind: set[Node]) -> None:
         node = behind_views(node)
-        if node not in free and node.size:
+        # A cut of constants runs once and is kept, so none is made by choice where it would undo narrow weights.
+        if node not in free and node.size and not (kind is cuts.optional and widens(node) and node not in outputs):
             kind.add(node)
+
+    def widens(node: Node) -> bool:
+        return node in unpacked and SMALL_BYTES < weight[node] < node.size * node.dtype.itemsize / 1.5
 
     users = Counter(x for node in order for x in set(node.operands))
     users.update(outputs)
@@ -89,6 +93,18 @@ def _constants(order: Sequence[Node]) -> tuple[set[Node], set[Node], dict[Node, 
             if depth <= MAX_OPS // 4:
                 steps[node] = depth
     return fixed, set(steps), weight
+
+
+def _unpacked(order: Sequence[Node], fixed: set[Node]) -> set[Node]:
+    """The constants that come from narrower ones by views and pointwise ops, with no more elements than are packed."""
+    bits: dict[Node, int] = {}  # of the largest input under each
+    for node in order:
+        if node in fixed and not isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter):
+            if isinstance(node, nodes.Input):
+                bits[node] = 8 * node.size * node.dtype.itemsize
+            elif all(x in bits for x in node.operands):
+                bits[node] = max((bits[x] for x in node.operands), default=0)
+    return {node for node in bits if node.size <= bits[node]}
 
 
 def _bound_expressions(order: Sequence[Node], cuts: Cuts) -> None:

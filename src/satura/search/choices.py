@@ -29,6 +29,7 @@ from satura.schedule.terms import tile_sizes
 Tiles = tuple[Band, tuple[int, ...]]  # a loop to open, with a tile size for each axis of its band
 INLINE = -1  # A place: in the registers of each user. The others are depths, and 0 is the top.
 NEAR = 99  # A place: in a buffer, just outside the innermost loops that the value does not depend on.
+_FEW_USES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,8 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
             continue
         elif isinstance(value, Apply | Lookup) or not value.operands:
             shared = len(homes[value]) > 1 or any(_span(home) != value.axes for home in homes[value])
+            if value.fixed and widens(value):  # Unpacked weights are far larger than what a few rows can share.
+                shared = sum(volume(_span(home) - value.axes) for home in homes[value]) > _FEW_USES
             places[value] = near if shared and value in computed else INLINE
             own = homes[value] if places[value] == INLINE else {value}
         else:
@@ -96,6 +99,9 @@ def _is_staged(load: Load, home: Value) -> bool:
 
 
 def _is_packed(load: Load, home: Value, lanes: dict[Band, Var]) -> bool:
+    if load.frozen and not is_contraction(home) and len(load.axes) > 1 and load.axes == _span(home):
+        # It meets a contraction's results, as the scales of grouped weights do, and should lie as they do.
+        return any(axis in load.axes and load.address.stride(axis) != 1 for axis in lanes.values())
     axis = lanes.get(getattr(home, "band", ()))
     if axis is None or not is_contraction(home) or axis not in load.axes:
         return False
