@@ -34,6 +34,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from satura import pipeline
 from satura.errors import UnsupportedError
 from satura.ir.reference import evaluate
+from satura.ir.specialise import specialised, symbols
 from satura.ir.verify import verify
 from satura.options import Options
 from satura.torch_program import Program
@@ -63,11 +64,13 @@ def interpreting(graph, options, examples=None):
     """Stands in for `pipeline.compile_graph`."""
     verify(graph)
 
-    def run(frozen, addresses):
-        given = iter(addresses)
-        return evaluate(graph, [frozen[x.position] if x.frozen else _at(next(given), x) for x in graph.inputs])
+    def run(frozen, addresses, sizes):
+        sized, given = specialised(graph, sizes), iter(addresses)
+        return evaluate(sized, [frozen[x.position] if x.frozen else _at(next(given), x) for x in sized.inputs])
 
-    return SimpleNamespace(bind=lambda frozen: SimpleNamespace(run=partial(run, frozen)))
+    return SimpleNamespace(
+        plan=SimpleNamespace(symbols=symbols(graph)), bind=lambda frozen: SimpleNamespace(run=partial(run, frozen))
+    )
 
 
 def _at(address, node):

@@ -129,7 +129,7 @@ def test_an_unsupported_op_runs_in_pytorch_with_one_warning(compilations):
     fast = compiled(modes, strict=False, dynamic=True, budget=0.01)
     [warning] = recorded(lambda: [agree(modes, lambda n=n: [torch.randn(n, 5)], fast) for n in (3, 3, 4)])
     assert "aten.mode" in warning
-    assert sum(options.budget for _, options in compilations) == pytest.approx(0.02)
+    assert sum(options.budget for _, options in compilations) == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize(
@@ -200,14 +200,14 @@ def test_assertions_are_kept(compilations):
         fast(torch.tensor([2]))
 
 
-def test_dynamic_shapes_compile_once_for_each_shape(compilations):
+def test_sizes_and_floats_may_change_without_a_compile(compilations):
     def fn(x, scale):
         return x.reshape(-1)[1:] * scale + x.shape[0], x.shape[1] * 2
 
     fast = compiled(fn, dynamic=True)
     for rows, scale in [(3, 0.5), (5, 0.5), (3, 0.7)]:
         agree(fn, lambda rows=rows, scale=scale: [torch.randn(rows, 4), scale], fast)
-    assert len(compilations) == 2
+    assert len(compilations) == 1
 
 
 def test_frozen_weights_follow_the_module(compilations):

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
+from torch._functorch._aot_autograd.schemas import MutationType, OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -117,7 +117,7 @@ def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple
         nonlocal mutates
         context = TracingContext.try_get()
         meta = context.fw_metadata if context else None
-        mutates = meta is None or bool(meta.mutated_inp_runtime_indices)
+        mutates = meta is None or bool(_mutated(meta))
         return meta
 
     def for_forward(module: fx.GraphModule, _: Sequence[Any]) -> Compiled:
@@ -129,7 +129,7 @@ def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple
         nonlocal direct
         meta, weights = metadata(), []
         if meta and options.freeze:
-            mutated = set(meta.mutated_inp_runtime_indices)
+            mutated = _mutated(meta)
             weights = [n for n in meta.static_input_indices if n not in mutated and n < len(examples)]
         program = Program(module, options, weights)
         if meta and len(examples) == len(inputs) and _needs_no_wrappers(meta, inputs):
@@ -141,8 +141,19 @@ def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple
         "bw_compiler": lambda module, _: torch_training.backward(module, options),
         "inference_compiler": for_inference,
     }
-    wrapped = aot_module_simplified(_with_stand_ins(gm), inputs, partition_fn=torch_training.split, **compilers)
+    trains = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+    wrapped = aot_module_simplified(
+        _with_stand_ins(gm),
+        inputs,
+        partition_fn=torch_training.split,
+        keep_inference_input_mutations=not trains,  # They end the graph as copies, which become the core's updates.
+        **compilers,
+    )
     return direct.__call__ if direct else wrapped, mutates
+
+
+def _mutated(meta: ViewAndMutationMeta) -> set[int]:
+    return {n for n, info in enumerate(meta.input_info) if info.mutation_type is not MutationType.NOT_MUTATED}
 
 
 def _needs_no_wrappers(meta: ViewAndMutationMeta, inputs: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """A compiled piece of an ATen graph, called on PyTorch's tensors where they lie."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+from torch.autograd.graph import increment_version
 
 from satura import pipeline
 from satura.arrays import to_torch
@@ -20,6 +22,7 @@ from satura.frontends.torch.specs import TORCH_DTYPES, Spec
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Shape
+from satura.ir.specialise import shape_at
 from satura.options import Options
 from satura.runtime.gpu.queue import DeviceMemory
 
@@ -62,23 +65,36 @@ class CompiledPiece:
     frozen tensors are looked at in every call.
     """
 
-    def __init__(self, piece: Piece, options: Options, examples: Mapping[fx.Node, Any]) -> None:
+    def __init__(self, piece: Piece, options: Options, examples: Mapping[fx.Node, Any], sizes: Sequence[int]) -> None:
+        """`examples` are tensors for a tolerance to be held on, and `sizes` are the values of the symbols in them."""
         self.specs, self.outputs = dict(piece.inputs), piece.outputs
         devices = [spec.device for _, spec in (*piece.inputs, *piece.outputs)]
         self.place = placement(devices, options.device)
         self.moves = any(device != self.place.memory for device in devices)
         self.reads = list(self.specs)
         known = all(node in examples for node in self.reads)
-        arrays = (lambda: [self.on_host(node, examples[node]) for node in self.reads]) if known else None
+        arrays = (lambda: [on_host(examples[node], spec.at(sizes)) for node, spec in piece.inputs]) if known else None
         self.compiled = pipeline.compile_graph(piece.graph, replace(options, device=self.place.target), arrays)
         self.writes = [node for node, _ in piece.outputs]
         self._frozen_positions = [memory.position for memory in piece.graph.inputs if memory.frozen]
         self.frozen = [self.reads[position] for position in self._frozen_positions]
         self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
-        self._wrappers = [
-            _wrapper(spec, x.shape) for (_, spec), x in zip(piece.outputs, piece.graph.outputs, strict=True)
-        ]
+        self._updated = [self.variable.index(self.reads[position]) for _, position in piece.graph.updates]
+        self._shapes = [x.shape for x in piece.graph.outputs[: len(piece.outputs)]]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._sizes: Sequence[int] = ()
+        self._wrappers: list[Callable[[Array], torch.Tensor]] = []
+
+    def at(self, sizes: Sequence[int]) -> "CompiledPiece":
+        """One that can be run, given the value of each symbol. It shares this one's code and packed weights."""
+        sized = copy.copy(self)
+        sized.specs = {node: spec.at(sizes) for node, spec in self.specs.items()}
+        sized.outputs = tuple((node, spec.at(sizes)) for node, spec in self.outputs)
+        shapes = [shape_at(shape, sizes) for shape in self._shapes]
+        sized._wrappers = [_wrapper(spec, shape) for (_, spec), shape in zip(sized.outputs, shapes, strict=True)]
+        used = {symbol.number for symbol in self.compiled.plan.symbols}
+        sized._sizes = tuple(size if number in used else 0 for number, size in enumerate(sizes))
+        return sized
 
     def run(self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`variable` must be laid out as traced, and lie in the piece's own memory, where the results are too."""
@@ -90,15 +106,20 @@ class CompiledPiece:
         binding = self._bindings.get(key)
         if binding is None or stamp is None or binding.stamp != stamp:
             binding = self._bind(key, stamp, frozen)
+        if self._updated:
+            increment_version([variable[n] for n in self._updated])
         if self.place.on_stream:
             return self._queue(binding, variable)
-        arrays = binding.executable.run(list(map(_address, variable)))
+        arrays = binding.executable.run(list(map(_address, variable)), self._sizes)
         return [wrap(array) for wrap, array in zip(self._wrappers, arrays, strict=False)]
 
     def run_anywhere(self, values: Mapping[fx.Node, Any]) -> list[torch.Tensor]:
         """Like `run`, for tensors of any layout on any device."""
         variable = [laid_out(values[node], self.specs[node], self.place.memory) for node in self.variable]
         results = self.run(variable, [values[node] for node in self.frozen])
+        for n in self._updated:
+            if variable[n] is not values[self.variable[n]]:
+                values[self.variable[n]].copy_(variable[n])
         if not self.moves:
             return results
         return [laid_out(result, spec, spec.device) for result, (_, spec) in zip(results, self.outputs, strict=True)]
@@ -112,29 +133,29 @@ class CompiledPiece:
         binding.executable.run_on_device(list(map(_address, held)), list(map(_address, results)), stream)
         return results
 
-    def on_host(self, node: fx.Node, tensor: torch.Tensor) -> Array:
-        """The buffer that the piece reads for `node`, shared if it can be."""
-        spec = self.specs[node]
-        # Through `data`, the array keeps the storage alive but not the tensor, whose end drops a binding.
-        flat = _flat(laid_out(tensor.data, spec, HOST), spec)
-        return np.from_dlpack(flat.view(torch.uint8)).view(spec.dtype.numpy).reshape(spec.memory_shape)
-
-    def _on_device(self, node: fx.Node, tensor: torch.Tensor) -> DeviceMemory:
-        spec = self.specs[node]
-        flat = _flat(_aligned(laid_out(tensor.data, spec, self.place.memory), spec), spec)
-        return DeviceMemory(flat.data_ptr(), flat.nbytes, flat)
-
     def _bind(self, key: tuple[int, ...], stamp: list[int] | None, frozen: Sequence[torch.Tensor]) -> _Binding:
         bindings = self._bindings
         bindings.pop(key, None)
-        memory = self._on_device if self.place.on_stream else self.on_host
+        memory = partial(_on_device, device=self.place.memory) if self.place.on_stream else on_host
         arrays: dict[int, Any] = {
-            position: memory(node, tensor)
+            position: memory(tensor, self.specs[node])
             for position, node, tensor in zip(self._frozen_positions, self.frozen, frozen, strict=True)
         }
         watchers = [weakref.ref(tensor, lambda _: bindings.pop(key, None)) for tensor in frozen]
         bindings[key] = binding = _Binding(self.compiled.bind(arrays), stamp, watchers)
         return binding
+
+
+def on_host(tensor: torch.Tensor, spec: Spec) -> Array:
+    """The buffer that a piece reads for `tensor`, shared if it can be."""
+    # Through `data`, the array keeps the storage alive but not the tensor, whose end drops a binding.
+    flat = _flat(laid_out(tensor.data, spec, HOST), spec)
+    return np.from_dlpack(flat.view(torch.uint8)).view(spec.dtype.numpy).reshape(spec.memory_shape)
+
+
+def _on_device(tensor: torch.Tensor, spec: Spec, device: torch.device) -> DeviceMemory:
+    flat = _flat(_aligned(laid_out(tensor.data, spec, device), spec), spec)
+    return DeviceMemory(flat.data_ptr(), flat.nbytes, flat)
 
 
 def laid_out(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
@@ -153,9 +174,9 @@ def _empty(spec: Spec, device: torch.device) -> torch.Tensor:
 
 
 def _copied(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
-    copy, once = _empty(spec, device), tuple(slice(None) if step else slice(1) for step in spec.strides)
-    copy[once] = tensor.detach()[once]
-    return copy
+    made, once = _empty(spec, device), tuple(slice(None) if step else slice(1) for step in spec.strides)
+    made[once] = tensor.detach()[once]
+    return made
 
 
 def _aligned(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:

@@ -1,28 +1,32 @@
 """Runs a functional ATen graph on PyTorch tensors: compiled pieces, and between them what PyTorch must do."""
 
 import logging
-import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from satura.errors import UnsupportedError
 from satura.frontends.torch import trained
-from satura.frontends.torch.partition import Alias, Fallback, Piece, partition, reads_by_address
-from satura.frontends.torch.specs import is_symbolic
+from satura.frontends.torch.partition import Alias, Fallback, Partition, Piece, draw, partition, reads_by_address
+from satura.frontends.torch.specs import Describer, Spec
+from satura.frontends.torch.symbols import Symbols
 from satura.ir.nodes import walk
 from satura.options import Options
-from satura.torch_piece import CompiledPiece, laid_out
+from satura.runtime.locks import Lock
+from satura.torch_piece import CompiledPiece, laid_out, placement
 
 logger = logging.getLogger("satura")
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
+_REMEMBERED_SIZES = 256
 
 
 def refuse(what: str, options: Options) -> None:
@@ -32,79 +36,85 @@ def refuse(what: str, options: Options) -> None:
     warnings.warn(f"Satura cannot compile {what}, so PyTorch runs it", stacklevel=2)
 
 
+@dataclass(frozen=True)
+class Variant:
+    """A graph's compiled steps, for all sizes that its partition serves."""
+
+    parts: Partition
+    steps: tuple[CompiledPiece | Alias | Fallback, ...]
+
+
 class Program:
-    """An ATen graph, compiled on first use for each set of shapes and numbers that it is called with."""
+    """An ATen graph. It is compiled on first use, and again only for sizes that no earlier variant serves."""
 
     def __init__(self, module: fx.GraphModule, options: Options, frozen: Collection[int] = ()) -> None:
         self._module, self._options, self._frozen = module, options, frozen
-        examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        self._symbols = Symbols(module.graph.find_nodes(op="placeholder"))
         self._by_address = reads_by_address(module.graph)
-        self._varying = [n for n, example in enumerate(examples) if self._by_address or is_symbolic(example)]
         if frozen:
             trained.watch_optimisers()
+        self._variants: defaultdict[tuple[Any, ...], list[Variant]] = defaultdict(list)
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._warned: set[str] = set()
-        self._compiling = threading.Lock()
+        self._compiling = Lock()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self.plan(args).run(args)
 
     def plan(self, args: Sequence[Any]) -> "Plan":
-        key = tuple([self._signature(args[n]) for n in self._varying]) if self._varying else ()
+        values = self._symbols.values(args)
         # If one weight is trained, its neighbours may change unseen, as BatchNorm's statistics do.
         thawed = bool(self._frozen) and trained.any_of(args[n] for n in self._frozen)
-        key = (thawed, key)
-        if key not in self._plans:
-            # Lowering traces decompositions, which a mode of the caller's or of AOTAutograd's would break.
-            with self._compiling, _disable_current_modes(), torch._C.DisableTorchFunction():
-                if key not in self._plans:
-                    self._plans[key] = self._compile(args, () if thawed else self._frozen)
-        return self._plans[key]
+        offsets = tuple(map(_offset, args)) if self._by_address else ()
+        key = thawed, offsets, values and repr(values)  # As text, -0.0 is not 0.0 and NaN is itself.
+        if plan := self._plans.get(key):
+            return plan
+        # Lowering traces decompositions, which a mode of the caller's or of AOTAutograd's would break.
+        with self._compiling.current, _disable_current_modes(), torch._C.DisableTorchFunction():
+            variants = self._variants[thawed, offsets]
+            found = next((each for each in variants if each.parts.serves(values)), None)
+            variant = found or self._compile(args, values, () if thawed else self._frozen)
+            if len(self._plans) >= _REMEMBERED_SIZES:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan = Plan(self._module.graph, variant, values, Describer(self._symbols.at(values)))
+            if not found:
+                variants.append(variant)
+                if logger.isEnabledFor(logging.INFO):
+                    logger.info("%s", plan.explain())
+        return plan
 
-    def _signature(self, arg: Any) -> Any:
-        if not isinstance(arg, torch.Tensor):
-            return repr(arg) if isinstance(arg, float) else arg
-        if arg.layout is not torch.strided:
-            return arg.shape
-        return arg.shape, arg.stride(), self._by_address and arg.storage_offset()
-
-    def _compile(self, args: Sequence[Any], weights: Collection[int]) -> "Plan":
+    def _compile(self, args: Sequence[Any], values: Sequence[Any], weights: Collection[int]) -> Variant:
         # A tensor made in inference mode keeps no count of writes, so a change to it would go unseen.
         frozen = [n for n in weights if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
-        parts = partition(self._module, args, frozen)
-        complaints = {
-            str(step.node.target): step.complaint
-            for step in parts.steps
-            if isinstance(step, Fallback) and step.complaint
-        }
-        for op, complaint in complaints.items():
+        traced = tree_leaves([node.meta.get("val") for node in self._module.graph.nodes])
+        devices = {x.device for x in traced if isinstance(x, torch.Tensor)}
+        on_cpu = placement(devices, self._options.device).target == "cpu"
+        parts = partition(self._module, args, frozen, symbolic=on_cpu, in_place=on_cpu)
+        for op, complaint in parts.complaints.items():
             if op not in self._warned:
                 refuse(complaint, self._options)
                 self._warned.add(op)
-        sizes = {id(step): len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
-        share = self._options.budget / max(sum(sizes.values()), 1)
-        values = parts.known | dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
+        nodes = {id(step): len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
+        share = self._options.budget / max(sum(nodes.values()), 1)
+        given = parts.known | dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
         # A tolerance is for the whole graph, and can only be held where that is one piece with nothing after it.
-        whole = len(sizes) == 1 and not any(isinstance(step, Fallback) and step.complaint for step in parts.steps)
+        examples = given if len(nodes) == 1 and not parts.complaints else {}
         steps = [
-            CompiledPiece(step, replace(self._options, budget=share * sizes[id(step)]), values if whole else {})
+            CompiledPiece(step, replace(self._options, budget=share * nodes[id(step)]), examples, values)
             if isinstance(step, Piece)
             else step
             for step in parts.steps
         ]
-        plan = Plan(self._module.graph, steps, parts.known)
-        if logger.isEnabledFor(logging.INFO):
-            logger.info("%s", plan.explain())
-        return plan
+        return Variant(parts, tuple(steps))
 
 
 class Plan:
-    """The steps for one set of shapes."""
+    """A variant's steps at one value of each symbol."""
 
-    def __init__(
-        self, graph: fx.Graph, steps: Sequence[CompiledPiece | Alias | Fallback], known: dict[fx.Node, Any]
-    ) -> None:
-        self.steps, self.known = steps, known
+    def __init__(self, graph: fx.Graph, variant: Variant, sizes: Sequence[Any], describe: Describer) -> None:
+        self.variant, self.sizes = variant, sizes
+        self.steps = steps = [_at(step, sizes) for step in variant.steps]
+        self.known = variant.parts.known | {node: describe(node.meta["val"]) for node in variant.parts.numbers}
         self.placeholders = graph.find_nodes(op="placeholder")
         self.results: Any = graph.output_node().args[0]
         last_use = {node: n for n, step in enumerate(steps) for node in _reads(step)}
@@ -156,12 +166,24 @@ class Plan:
                         tensor = values[base] = laid_out(values[base], base_spec, base_spec.device)
                         start = tensor.storage_offset() + spec.offset - base_spec.offset
                         values[node] = tensor.as_strided(spec.shape, spec.strides, start)
+                    case Fallback(fx.Node(args=(Spec() as spec, float(chance))) as node):
+                        values[node] = draw(spec.at(self.sizes), chance)
                     case Fallback(node):
                         op_args, op_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                         values[node] = node.target(*op_args, **op_kwargs)  # type: ignore[operator]
                 for node in spent:
                     del values[node]
         return list(fx.node.map_arg(self.results, values.__getitem__))
+
+
+def _offset(arg: Any) -> int:
+    return int(arg.storage_offset()) if isinstance(arg, torch.Tensor) and arg.layout is torch.strided else 0
+
+
+def _at(step: CompiledPiece | Alias | Fallback, sizes: Sequence[int]) -> CompiledPiece | Alias | Fallback:
+    if isinstance(step, Alias):
+        return replace(step, spec=step.spec.at(sizes), base_spec=step.base_spec.at(sizes))
+    return step.at(sizes) if isinstance(step, CompiledPiece) else step
 
 
 def _reads(step: CompiledPiece | Alias | Fallback) -> Sequence[fx.Node]:

@@ -1,18 +1,22 @@
 """An `nn.Module` or an `ExportedProgram` as a graph of the kind that AOTAutograd gives."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils._pytree import TreeSpec, tree_map_only
 
 from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.frontends.torch.specs import Spec
+from satura.frontends.torch.symbols import Retracing
+from satura.ir.sizes import guarding
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _WRITES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
@@ -27,6 +31,7 @@ class Functional:
     written: tuple[int, ...]  # positions among the arguments
     results: TreeSpec
     program: ExportedProgram
+    assume: Callable[..., None] | None  # It asserts of the inputs what the trace took for granted, beyond ranges.
 
     @property
     def constant(self) -> list[int]:
@@ -54,6 +59,24 @@ class Functional:
                     raise ShapeError(f"input {position} has shape {shape}, but {wanted} was exported")
             elif isinstance(traced, torch.SymInt) and not (type(given) is int and fits(traced, given)):
                 raise ShapeError(f"input {position} is {given!r}, but {self._allowed([traced])} was exported")
+        try:
+            if self.assume:
+                self.assume(*inputs)
+        except AssertionError as error:
+            raise ShapeError(f"the program was not exported for inputs of these shapes. {error}") from None
+
+    def guards_on(self, inputs: Sequence[Any]) -> tuple[int, ...]:
+        """`assume`, as the core's guards on the symbols in the inputs' Specs."""
+        sizes, nodes = Retracing(), self.module.graph.find_nodes(op="placeholder")[len(self.weights) :]
+        with guarding() as guards:
+            if self.assume:
+                with FakeTensorMode(shape_env=sizes.env):
+                    pairs = zip(inputs, nodes, strict=True)
+                    self.assume(
+                        *(sizes.tensor(x.shape) if isinstance(x, Spec) else node.meta["val"] for x, node in pairs)
+                    )
+                sizes.keep_guards()
+        return tuple(guards)
 
     def _allowed(self, sizes: Sequence[Any]) -> str:
         used = {x for size in sizes if isinstance(size, torch.SymInt) for x in size.node.expr.free_symbols}
@@ -68,6 +91,7 @@ def functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ..
         if not isinstance(program, ExportedProgram):
             # Copies, or export would take two examples that are one tensor for one input.
             program = torch.export.export(program, tree_map_only(torch.Tensor, torch.clone, inputs))
+        assume = getattr(program.module(), "_guards_fn", None) if program._guards_code else None
         exported = program.run_decompositions({})
     specs = exported.graph_signature.input_specs
     weights = tuple(_weight(exported, spec) for spec in specs if spec.kind is not InputKind.USER_INPUT)
@@ -86,7 +110,9 @@ def functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ..
         else:
             raise UnsupportedError(f"an exported program with a result of kind {spec.kind.name}")
     output.args = (tuple(results),)
-    return Functional(exported.graph_module, weights, tuple(written), exported.call_spec.out_spec, exported)
+    return Functional(
+        exported.graph_module, weights, tuple(written), exported.call_spec.out_spec, exported, assume and assume.forward
+    )
 
 
 def _weight(exported: ExportedProgram, spec: Any) -> Any:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from satura.errors import SaturaError, UnsupportedError
 from satura.frontends import pointwise as pw
+from satura.frontends import views
 from satura.frontends.torch import (  # noqa: F401
     gradient_rules,
     layer_rules,
@@ -25,8 +26,10 @@ from satura.frontends.torch import (  # noqa: F401
     reduction_rules,
 )
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec, dtype_of
+from satura.frontends.torch.symbols import SYMBOLIC, Retracing
 from satura.frontends.torch.table import rule_for
 from satura.ir.nodes import Node, constant
+from satura.ir.sizes import Symbolic
 
 # Decompositions are written in terms of each other, now and then in a circle.
 _MAX_DEPTH = 8
@@ -66,8 +69,10 @@ def _conformed(result: Any, out: Any) -> Any:
         if not isinstance(out, list) or not isinstance(result, list | tuple) or len(result) != len(out):
             raise UnsupportedError("a result that is not a tensor")
         return [_conformed(part, spec) for part, spec in zip(result, out, strict=True)]
-    if result.shape != out.shape:
+    if not views.same_shape(result.shape, out.shape):
         raise UnsupportedError(f"a result of shape {out.shape}")
+    if result.shape != out.shape:
+        result = views.view(result, out.shape, views.positions(out.shape))
     return pw.cast(result, out.dtype) if result.size else constant(0, out.dtype, out.shape)
 
 
@@ -80,22 +85,27 @@ def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
 def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int) -> Any:
     leaves, structure = tree_flatten((args, dict(kwargs)))
-    nodes = [leaf for leaf in leaves if isinstance(leaf, Node)]
+    places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Node | Symbolic)]
+    sizes = Retracing()
 
-    def call(*tensors: torch.Tensor) -> Any:
-        given = iter(tensors)
-        args, kwargs = tree_unflatten([next(given) if isinstance(leaf, Node) else leaf for leaf in leaves], structure)
+    def example(x: Any) -> Any:
+        return sizes.tensor(x.shape, TORCH_DTYPES[x.dtype]) if isinstance(x, Node) else sizes(x)
+
+    def call(*traced: Any) -> Any:
+        given = dict(zip(places, traced, strict=True))
+        args, kwargs = tree_unflatten([given.get(n, leaf) for n, leaf in enumerate(leaves)], structure)
         return fn(*args, **kwargs)
 
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            with FakeTensorMode():
-                examples = [torch.empty(node.shape, dtype=TORCH_DTYPES[node.dtype], device="cpu") for node in nodes]
+            with FakeTensorMode(shape_env=sizes.env):
+                examples = [example(leaves[n]) for n in places]
             module = make_fx(dispatch_functionalize(call, FunctionalTensorMode()), tracing_mode="fake")(*examples)
     except Exception as error:  # A decomposition may decline, or need data, in any way that it likes.
         raise UnsupportedError("") from error
     module.graph.eliminate_dead_code()
-    describe, given = Describer(), iter(nodes)
+    sizes.keep_guards()
+    describe, given = Describer(sizes.values), (leaves[n] for n in places)
     values: dict[fx.Node, Any] = {}
     for node in module.graph.nodes:
         inner_args, inner_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -103,6 +113,8 @@ def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Map
             values[node] = next(given)
         elif node.op == "get_attr":
             values[node] = as_constant(getattr(module, node.target)) or Foreign("a constant tensor")
+        elif isinstance(node.meta.get("val"), (*SYMBOLIC, int)):
+            values[node] = describe(node.meta["val"])
         elif node.target is operator.getitem and node.meta.get("val") is None:
             values[node] = None  # A gradient that was not asked for.
         elif node.op == "call_function" and node.target is not torch.ops.aten._assert_tensor_metadata.default:

@@ -1,4 +1,4 @@
-"""A functional ATen graph, for one set of shapes, as pieces for the core and ops left to PyTorch.
+"""A functional ATen graph, as pieces for the core and ops left to PyTorch.
 
 Nodes have no memory layout, so layout is settled at the edges of a piece: an input is read through
 its strides, a result is written in eager's memory order, and a result that in eager is a view of
@@ -8,7 +8,7 @@ something else that the caller can see is made as such a view.
 import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -16,12 +16,17 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from satura.errors import ShapeError, UnsupportedError
+from satura.errors import SaturaError, ShapeError, UnsupportedError
 from satura.frontends import indexing, views
+from satura.frontends import pointwise as pw
 from satura.frontends.torch.lowering import as_constant, lower
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec
+from satura.frontends.torch.symbols import SYMBOLIC, Symbols
+from satura.frontends.torch.writes import is_write, last_writes, windows
 from satura.ir.index import flatten
-from satura.ir.nodes import Graph, Input, Iota, Node, Shape, View, walk, with_operands
+from satura.ir.nodes import Graph, Input, Iota, Node, View, walk, with_operands
+from satura.ir.sizes import at_most, evaluate, guarding, hint, symbols_in
+from satura.ir.specialise import all_guards
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
@@ -32,7 +37,7 @@ _SHAPE_CHECKS = {aten._assert_tensor_metadata.default, aten.sym_constrain_range_
 
 @dataclass(frozen=True)
 class Piece:
-    """A graph for the core, with the tensors whose memory its inputs and outputs are."""
+    """A graph for the core, with the tensors whose memory its inputs and outputs are. Its updates come after those."""
 
     graph: Graph
     inputs: tuple[tuple[fx.Node, Spec], ...]
@@ -63,7 +68,25 @@ Step = Piece | Alias | Fallback
 @dataclass(frozen=True)
 class Partition:
     steps: tuple[Step, ...]
-    known: dict[fx.Node, Any]  # Sizes and attributes of the module: the same in every call.
+    known: dict[fx.Node, Any]  # Attributes of the module and plain numbers: the same in every call.
+    numbers: tuple[fx.Node, ...]  # Those that follow from the symbols, and that PyTorch or the caller needs.
+    arguments: tuple[Any, ...]  # The Spec of each that is a tensor.
+    values: tuple[Any, ...] = ()  # For each of `Symbols`, the core's symbol or the one value that the steps are for.
+    guards: tuple[int, ...] = ()
+
+    def serves(self, values: Sequence[Any]) -> bool:
+        for own, given in zip(self.values, values, strict=True):
+            if not (symbol := next(iter(symbols_in(own)), None)):
+                if repr(own) != repr(given):
+                    return False
+            elif type(given) is not int or not symbol.lo <= given <= symbol.hi:
+                return False
+        return all(evaluate(guard, values) >= 0 for guard in self.guards)
+
+    @property
+    def complaints(self) -> dict[str, str]:
+        """By the name of each op that PyTorch must run."""
+        return {str(x.node.target): x.complaint for x in self.steps if isinstance(x, Fallback) and x.complaint}
 
 
 def reads_by_address(graph: fx.Graph) -> bool:
@@ -71,23 +94,66 @@ def reads_by_address(graph: fx.Graph) -> bool:
     return any(node.target in _BY_ADDRESS for node in graph.nodes)
 
 
-def partition(module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int]) -> Partition:
-    """`frozen` lists the positions of the arguments that are the same in every call."""
-    return _Partitioner(module, args, frozen).run()
+def partition(
+    module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int], symbolic: bool = False, in_place: bool = False
+) -> Partition:
+    """`frozen` lists the positions of the arguments that are the same in every call.
+
+    With `symbolic`, sizes that were traced as symbols stay so where they can, and the arguments give their hints.
+    With `in_place`, the copies into arguments that end the graph become updates of the last piece.
+    """
+    symbols = Symbols(module.graph.find_nodes(op="placeholder"))
+    values = symbols.values(args)
+    by_address = reads_by_address(module.graph)
+
+    def attempt(opened: Sequence[Any]) -> Partition:
+        with guarding() as found:
+            parts = _Partitioner(module, args, frozen, Describer(symbols.at(opened)), in_place and not by_address).run()
+        pieces = [step.graph for step in parts.steps if isinstance(step, Piece)]
+        guards = tuple(dict.fromkeys([*found, *(guard for graph in pieces for guard in all_guards(graph))]))
+        steps = [replace(x, graph=replace(x.graph, guards=guards)) if isinstance(x, Piece) else x for x in parts.steps]
+        return replace(parts, steps=tuple(steps), values=tuple(opened), guards=guards)
+
+    fixed: set[int] = set()
+    while symbolic and not by_address and symbols_in(*(opened := symbols.opened(values, fixed))):
+        try:
+            general = attempt(opened)
+        except SaturaError:
+            break
+        # A symbol that the guards leave only one value is better known as that number.
+        if pinned := {n for n, x in enumerate(opened) if symbols_in(x) and _is_pinned(x, general.guards)}:
+            fixed |= pinned
+        elif not general.serves(values):  # A size of it is zero here.
+            break
+        elif general.complaints and len((concrete := attempt(values)).complaints) < len(general.complaints):
+            return concrete
+        else:
+            return general
+    return attempt(values)
+
+
+def _is_pinned(x: int, guards: Collection[int]) -> bool:
+    return all(gap in guards or at_most(0, gap) for gap in (x - hint(x), hint(x) - x))
 
 
 class _Partitioner:
-    def __init__(self, module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int]) -> None:
-        self.module = module
-        placeholders = module.graph.find_nodes(op="placeholder")
-        describe = Describer(placeholders, args)
-        self.specs = {node: describe(node.meta.get("val")) for node in module.graph.nodes}
+    def __init__(
+        self, module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int], describe: Describer, in_place: bool
+    ) -> None:
+        self.module, self.describe = module, describe
+        self.placeholders = placeholders = module.graph.find_nodes(op="placeholder")
+        self.specs: dict[fx.Node, Any] = {}
         self.known: dict[fx.Node, Any] = {}
+        self.numbers: set[fx.Node] = set()  # They are described only if an op takes them, since that may pin a size.
         for node in module.graph.nodes:
+            example = node.meta.get("val")
             if node.op == "get_attr":
-                self.known[node] = operator.attrgetter(node.target)(module)
-                self.specs[node] = describe(self.known[node])
-            elif isinstance(self.specs[node], int | float) or self._is_absent(node):
+                example = self.known[node] = operator.attrgetter(node.target)(module)
+            if isinstance(example, SYMBOLIC) and describe.knows(example):
+                self.numbers.add(node)
+                continue
+            self.specs[node] = describe(example)
+            if isinstance(self.specs[node], int | float) or self._is_absent(node):
                 self.known[node] = self.specs[node]
         self.frozen = {placeholders[position] for position in frozen} | self.known.keys()
         self.by_address = reads_by_address(module.graph)
@@ -95,8 +161,11 @@ class _Partitioner:
         self.moved = any(
             self.specs[node].offset != arg.storage_offset()
             for node, arg in zip(placeholders, args, strict=True)
-            if isinstance(self.specs[node], Spec) and arg is not None  # AOTAutograd passes None for an effect's token.
+            if isinstance(self.specs.get(node), Spec) and arg is not None  # AOTAutograd passes None for a token.
         )
+        ops = [node for node in module.graph.nodes if node.op == "call_function" and not self._is_number(node)]
+        self.writes = last_writes(ops, self.specs) if in_place else []
+        self.windows = windows(self.writes)
         self.draws = fx.Graph()
         self.steps: list[Step] = []
         self.lowered: dict[fx.Node, Any] = {}  # The piece that is being built,
@@ -105,12 +174,12 @@ class _Partitioner:
 
     def _is_absent(self, node: fx.Node) -> bool:
         """Whether `node` is a gradient that a backward op was not asked for."""
-        whole = self.specs[node.all_input_nodes[0]] if node.target is operator.getitem else None
+        whole = self.specs.get(node.all_input_nodes[0]) if node.target is operator.getitem else None
         return isinstance(whole, list) and self.specs[node] is None and whole[node.args[1]] is None  # type: ignore[index]
 
     def run(self) -> Partition:
         for node in self.module.graph.nodes:
-            if node.op != "call_function" or node in self.known or node in self.lowered or self._is_settled(node):
+            if node.op != "call_function" or not self._needs_tensor(node):
                 continue
             if node.target is aten._assert_async.msg:
                 self.assertions.append(Fallback(node, ""))
@@ -119,16 +188,25 @@ class _Partitioner:
                 self.lowered |= self._lower(node)
             except UnsupportedError as error:
                 # An op that needs nothing from the open piece runs ahead of it, and does not cut it.
-                if _writes(node) or not self.lowered.keys().isdisjoint(node.all_input_nodes):
+                if is_write(node) or not self.lowered.keys().isdisjoint(node.all_input_nodes):
                     self._close()
                 self.steps.append(Fallback(node, _complaint(node, str(error))))
-        self._close()
-        return Partition(tuple(self.steps), self.known)
+        targets = {write: write.all_input_nodes[0] for write in self.writes}
+        changed = {write: target for write, target in targets.items() if 0 not in self.specs[target].shape}
+        self._close({target: self._written(write) for write, target in changed.items()})
+        self.steps += [Alias(write, self.specs[x], x, self.specs[x]) for write, x in targets.items() if write.users]
+        users = [self.module.graph.output_node(), *(step.node for step in self.steps if isinstance(step, Fallback))]
+        needed = dict.fromkeys(node for user in users for node in user.all_input_nodes if node in self.numbers)
+        return Partition(tuple(self.steps), self.known, tuple(needed), tuple(map(self.specs.get, self.placeholders)))
+
+    def _written(self, write: fx.Node) -> Node:
+        old, new = (self._read(side) for side in write.args[:2])  # type: ignore[arg-type]
+        return pw.cast(new, old.dtype)
 
     def _is_settled(self, node: fx.Node) -> bool:
         """Whether `node` only checks something that is known to hold."""
         if node.target is aten._assert_scalar.default:
-            return self.known.get(node.args[0], node.args[0]) is True  # type: ignore[arg-type]
+            return fx.node.map_arg(node.args[0], self._read) is True
         return node.target in _SHAPE_CHECKS
 
     def _lower(self, node: fx.Node) -> dict[fx.Node, Any]:
@@ -138,6 +216,8 @@ class _Partitioner:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._read)
         if node.target in _BY_ADDRESS:
             return {node: self._lower_by_address(node, args)}
+        if node in self.windows:
+            kwargs = {**kwargs, "in_place": True}
         if node.target in _PRODUCTS:
             kwargs = {**kwargs, **self._product_hint(node)}
         if node.target is aten.bernoulli.p and isinstance(self.specs[node], Spec) and not kwargs:
@@ -145,22 +225,20 @@ class _Partitioner:
         if node.target is aten.native_dropout.default and _drops_some(*args):
             kwargs = {"kept": self._drawn(self.specs[node][1], 1 - args[1])}
         result = lower(node.target, self.specs[node], args, kwargs)
-        parts = [user for user in node.users if user.target is operator.getitem and user not in self.known]
+        parts = [user for user in node.users if user.target is operator.getitem and not self._is_number(user)]
         return {node: result} | {part: lower(part.target, None, (result, part.args[1]), {}) for part in parts}
 
     def _drawn(self, spec: Spec, chance: Any) -> Any:
         """A dropout mask. PyTorch's generator draws it ahead of the piece, so that a seed gives eager's numbers."""
         if isinstance(chance, Foreign):
             raise UnsupportedError(chance.reason)
-        node = self.draws.call_function(
-            _draw, (spec.shape, spec.strides, TORCH_DTYPES[spec.dtype], spec.device, chance)
-        )
+        node = self.draws.call_function(draw, (spec, float(chance)))  # type: ignore[arg-type]
         self.specs[node] = spec
         self.steps.append(Fallback(node, ""))
         return self._read(node)
 
     def _product_hint(self, node: fx.Node) -> dict[str, Any]:
-        match [(user.target, self.specs[user]) for user in node.users]:
+        match [(user.target, self.specs[user]) for user in node.users if user not in self.numbers]:
             case [(target, Spec(shape))] if target in _RESHAPES and shape[-1:] == self.specs[node].shape[-1:]:
                 if _refines(shape, self.specs[node].shape):
                     return {"viewed_as": shape}
@@ -169,13 +247,14 @@ class _Partitioner:
     def _read(self, node: fx.Node) -> Any:
         if node in self.lowered:
             return self.lowered[node]
-        spec = self.specs[node]
+        spec = self.describe(node.meta["val"]) if node in self.numbers else self.specs[node]
         if not isinstance(spec, Spec):
             return spec
         if folded := as_constant(self.known.get(node)):
             return folded
         if node not in self.inputs:
-            self.inputs[node] = Input(len(self.inputs), spec.memory_shape, spec.dtype, node in self.frozen)
+            frozen = node in self.frozen and not symbols_in(*spec.memory_shape)
+            self.inputs[node] = Input(len(self.inputs), spec.memory_shape, spec.dtype, frozen)
         return spec.read(self.inputs[node])
 
     def _base(self, node: fx.Node) -> fx.Node:
@@ -213,7 +292,7 @@ class _Partitioner:
         flat = indexing.scatter(flat, "set", (addresses,), args[1])
         return views.place(views.reshape(flat, spec.memory_shape), spec.shape, spec.order)
 
-    def _close(self) -> None:
+    def _close(self, updates: dict[fx.Node, Node] | None = None) -> None:
         """End the open piece, and give it as results all that later steps need."""
         needed = [node for node in self.lowered if any(self._needs_tensor(user) for user in node.users)]
         bases = {node: self._base(node) for node in needed}
@@ -229,21 +308,25 @@ class _Partitioner:
                 aliases.append(Alias(node, spec, base, self.specs[base]))
                 if base in self.lowered:
                     stored[base] = None
-        if stored:
-            self.steps.append(self._piece(list(stored)))
+        if stored or updates:
+            self.steps.append(self._piece(list(stored), updates or {}))
         self.steps += aliases + self.assertions
         self.lowered, self.inputs, self.assertions = {}, {}, []
 
     def _needs_tensor(self, user: fx.Node) -> bool:
-        return user not in self.lowered and user not in self.known and not self._is_settled(user)
+        return not (user in self.lowered or user in self.writes or self._is_number(user) or self._is_settled(user))
 
-    def _piece(self, stored: list[fx.Node]) -> Piece:
+    def _is_number(self, node: fx.Node) -> bool:
+        return node in self.known or node in self.numbers
+
+    def _piece(self, stored: list[fx.Node], updates: dict[fx.Node, Node]) -> Piece:
         roots = [self.specs[node].write(self.lowered[node]) for node in stored]
         # A reshape has the memory of what it reshapes. If that is stored anyway, it need not be copied.
         readers = Counter(operand for value in walk(roots) for operand in value.operands)
         roots = [root.operands[0] if _is_reshape(root) and readers[root.operands[0]] > 1 else root for root in roots]
+        roots += [self.specs[node].write(value) for node, value in updates.items()]
         order = walk(roots)
-        reached = set(order)
+        reached = {*order, *(self.inputs[node] for node in updates)}
         used = [node for node, memory in self.inputs.items() if memory in reached]
         renamed: dict[Node, Node] = {}
         inputs = []
@@ -257,19 +340,17 @@ class _Partitioner:
             roots = [renamed[root] for root in roots]
         read = tuple((node, self.specs[node]) for node in used)
         written = tuple((node, self.specs[node].packed()) for node in stored)
-        return Piece(Graph(tuple(inputs), tuple(roots)), read, written)
-
-
-def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+        replaced = tuple((at, used.index(node)) for at, node in enumerate(updates, len(stored)))
+        return Piece(Graph(tuple(inputs), tuple(roots), (), replaced), read, written)
 
 
 def _drops_some(x: Any, p: Any, train: bool | None) -> bool:
     return isinstance(x, Node) and not isinstance(p, Foreign) and p < 1 and train is not False
 
 
-def _draw(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device, chance: float) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device).bernoulli_(chance)
+def draw(spec: Spec, chance: float) -> torch.Tensor:
+    dtype = TORCH_DTYPES[spec.dtype]
+    return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=spec.device).bernoulli_(chance)
 
 
 def _is_reshape(node: Node) -> bool:
@@ -285,6 +366,8 @@ def _refines(fine: Sequence[int], coarse: Sequence[int]) -> bool:
 
 
 def _complaint(node: fx.Node, reason: str) -> str:
-    if not isinstance(node.target, torch._ops.OperatorBase) or node.target is aten.copy_.default:
+    if not isinstance(node.target, torch._ops.OperatorBase):
         return ""
+    if is_write(node) and str(node.target).startswith("aten.") and node.all_input_nodes[0].op == "placeholder":
+        return ""  # It only hands a result over.
     return f"{node.target} ({reason})" if reason else str(node.target)

@@ -1,21 +1,22 @@
 """What is known of a PyTorch tensor before it exists, and how its memory looks to the core."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import torch
-from torch import fx
 
 from satura.errors import UnsupportedError
 from satura.frontends import views
+from satura.frontends.torch.symbols import SYMBOLIC, Values, translated
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Input, Node, Shape, constant
+from satura.ir.sizes import Symbolic, evaluate, symbols_in
+from satura.ir.specialise import shape_at
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -37,7 +38,9 @@ class Spec:
     @property
     def order(self) -> list[int]:
         """The dims from the outermost in memory to the innermost. Those of size 1 stay in place."""
-        long = iter(sorted((d for d, size in enumerate(self.shape) if size != 1), key=lambda d: -self.strides[d]))
+        # A symbol counts as at least 2, so that strides which differ by it do not tie.
+        steps = shape_at(self.strides, {x.number: max(x.hint, 2) for x in symbols_in(*self.strides)})
+        long = iter(sorted((d for d, size in enumerate(self.shape) if size != 1), key=lambda d: -steps[d]))
         return [dim if size == 1 else next(long) for dim, size in enumerate(self.shape)]
 
     @property
@@ -56,6 +59,13 @@ class Spec:
         if self.is_dense:
             return tuple(self.shape[dim] for dim in self.order)
         return (1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)),)
+
+    def at(self, sizes: Sequence[int]) -> "Spec":
+        """At the given value of each symbol."""
+        if not symbols_in(*self.shape, *self.strides, self.offset):
+            return self
+        shape, strides = shape_at(self.shape, sizes), shape_at(self.strides, sizes)
+        return Spec(shape, self.dtype, strides, evaluate(self.offset, sizes), self.device)
 
     def packed(self) -> "Spec":
         """The same order in memory, without gaps or overlaps."""
@@ -85,19 +95,11 @@ class Foreign:
 
 
 class Describer:
-    """Turns the example values of a traced graph into Specs and numbers, for one set of arguments."""
+    """Turns the example values of a traced graph into Specs and numbers, given the value of each symbol."""
 
-    def __init__(self, placeholders: Sequence[fx.Node] = (), args: Sequence[Any] = ()) -> None:
-        self._values: dict[Any, Any] = {}
-        for node, arg in zip(placeholders, args, strict=True):
-            example = node.meta.get("val")
-            pairs = [(example, arg)]
-            if isinstance(example, torch.Tensor) and is_symbolic(example):
-                pairs = list(zip(_numbers(example), _numbers(arg), strict=True))
-            for traced, number in pairs:
-                if isinstance(traced, SYMBOLIC) and traced.node.expr.is_Symbol:
-                    self._values.setdefault(traced.node.expr, number)
-        self._symbols: Mapping[Any, Any] = dict(self._values)
+    def __init__(self, values: Values | None = None) -> None:
+        self._values = values or {}
+        self._known: dict[Any, Any] = {}
 
     def __call__(self, example: Any) -> Any:
         """A Spec, a number, a Foreign, or a list of those."""
@@ -109,6 +111,10 @@ class Describer:
             return self._number(example)
         except UnsupportedError as error:
             return Foreign(str(error))
+
+    def knows(self, number: Any) -> bool:
+        """Whether a traced number follows from the symbols, and not from data."""
+        return bool(number.node.expr.free_symbols <= self._values.keys())
 
     def _spec(self, tensor: torch.Tensor) -> Spec:
         if tensor.device.type not in ("cpu", "cuda"):
@@ -122,19 +128,9 @@ class Describer:
         if not isinstance(number, SYMBOLIC):
             return number
         expr = number.node.expr
-        if expr not in self._values:
-            if not expr.free_symbols <= self._symbols.keys():
+        if expr not in self._known:
+            if not self.knows(number):
                 raise UnsupportedError("a size or number that depends on data")
-            self._values[expr] = expr.subs({symbol: self._symbols[symbol] for symbol in expr.free_symbols})
-        return number.node.pytype(self._values[expr])
-
-
-def _numbers(tensor: torch.Tensor) -> list[Any]:
-    return [*tensor.shape, *tensor.stride(), tensor.storage_offset()]
-
-
-def is_symbolic(example: Any) -> bool:
-    """Whether one traced graph may be given several shapes, strides or numbers here."""
-    if isinstance(example, torch.Tensor):
-        return example.layout is torch.strided and any(isinstance(n, SYMBOLIC) for n in _numbers(example))
-    return isinstance(example, SYMBOLIC)
+            self._known[expr] = translated(expr, self._values)
+        found = self._known[expr]
+        return found if isinstance(found, Symbolic) and isinstance(number, torch.SymInt) else number.node.pytype(found)

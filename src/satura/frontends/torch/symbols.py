@@ -1,0 +1,161 @@
+"""PyTorch's symbolic sizes, which are SymPy expressions, as the core's, and back."""
+
+import math
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from satura.errors import UnsupportedError
+from satura.frontends import views
+from satura.ir.sizes import LARGEST, Symbol, Symbolic, equal, symbol
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Values = Mapping[sympy.Symbol, Any]
+
+
+class Symbols:
+    """The symbols of a traced graph, numbered in the order in which its arguments' shapes bring them."""
+
+    def __init__(self, placeholders: Sequence[fx.Node]) -> None:
+        self._readers: dict[sympy.Symbol, Callable[[Sequence[Any]], Any]] = {}
+        self._ranges: list[tuple[int, int]] = []
+        examples = list(enumerate(node.meta.get("val") for node in placeholders))
+        tensors = [(n, x) for n, x in examples if isinstance(x, torch.Tensor) and x.layout is torch.strided]
+        for n, x in tensors:
+            for dim, size in enumerate(x.shape):
+                self._note(size, partial(_size, n, dim), 1)
+        for n, example in examples:
+            self._note(example, operator.itemgetter(n), 0)
+        for n, x in tensors:
+            for dim, stride in enumerate(x.stride()):
+                self._note(stride, partial(_stride, n, dim), 1)
+            self._note(x.storage_offset(), partial(_offset, n), 0)
+
+    def _note(self, traced: Any, read: Callable[[Sequence[Any]], Any], least: int) -> None:
+        if not isinstance(traced, SYMBOLIC) or len((expr := traced.node.expr).free_symbols) != 1:
+            return
+        [found] = expr.free_symbols
+        offset, term = expr.as_coeff_Add() if isinstance(traced, torch.SymInt) else (0, expr)
+        factor, term = term.as_coeff_Mul() if isinstance(traced, torch.SymInt) else (1, expr)
+        if found in self._readers or term != found:
+            return
+        # Export may give a size only as a multiple of a symbol, plus a number.
+        self._readers[found] = read if expr == found else partial(_solved, read, int(factor), int(offset))
+        known = traced.node.shape_env.var_to_range.get(found) if isinstance(traced, torch.SymInt) else None
+        lower, upper = (known.lower, min(known.upper, LARGEST)) if known and known.is_int else (least, LARGEST)
+        self._ranges.append((int(lower) if lower > 2 else least, int(upper)))  # Tracing takes a size for at least 2.
+
+    def values(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([read(args) for read in self._readers.values()])
+
+    def at(self, values: Sequence[Any]) -> Values:
+        return dict(zip(self._readers, values, strict=True))
+
+    def opened(self, values: Sequence[Any], fixed: Collection[int]) -> list[Any]:
+        """`values`, with a symbol of the core for each that can be one, but for those whose number is in `fixed`."""
+        return [
+            symbol(n, value, lo, hi) if n not in fixed and type(value) is int and lo <= value <= hi and hi else value
+            for n, (value, (lo, hi)) in enumerate(zip(values, self._ranges, strict=True))
+        ]
+
+
+def _size(position: int, dim: int, args: Sequence[Any]) -> Any:
+    return args[position].shape[dim]
+
+
+def _stride(position: int, dim: int, args: Sequence[Any]) -> Any:
+    return args[position].stride(dim)
+
+
+def _offset(position: int, args: Sequence[Any]) -> Any:
+    return args[position].storage_offset()
+
+
+def _solved(read: Callable[[Sequence[Any]], Any], factor: int, offset: int, args: Sequence[Any]) -> Any:
+    return (read(args) - offset) // factor
+
+
+_FUNCTIONS: dict[str, Any] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Max": lambda *sizes: reduce(views.larger, sizes),
+    "Min": lambda *sizes: reduce(views.smaller, sizes),
+    "Identity": lambda x: x,
+    "Equality": equal,
+    "Unequality": lambda a, b: not equal(a, b),
+    "LessThan": operator.le,
+    "GreaterThan": operator.ge,
+    "StrictLessThan": operator.lt,
+    "StrictGreaterThan": operator.gt,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+}
+
+
+def translated(expr: Any, values: Values) -> Any:
+    """The value of `expr`, which is symbolic if it is index arithmetic. Anything else pins its symbols."""
+    name, part = type(expr).__name__, partial(translated, values=values)
+    if expr.is_Symbol:
+        return values[expr]
+    if expr.is_Integer:
+        return int(expr)
+    if name in ("And", "Or"):
+        return (all if name == "And" else any)(map(part, expr.args))
+    if name == "Not":
+        return not part(expr.args[0])
+    if name in _FUNCTIONS and all(x.is_integer for x in expr.args):
+        return _FUNCTIONS[name](*map(part, expr.args))
+    if name in ("Pow", "PowByNatural") and expr.args[0].is_integer and expr.args[1].is_Integer and expr.args[1] >= 0:
+        return part(expr.args[0]) ** int(expr.args[1])
+    if name in ("FloorToInt", "CeilToInt") and type(expr.args[0]).__name__ == "IntTrueDiv":
+        x, by = map(part, expr.args[0].args)
+        return x // by if name == "FloorToInt" else -(-x // by)
+    found = expr.subs({x: int(values[x]) if isinstance(values[x], Symbolic) else values[x] for x in expr.free_symbols})
+    return int(found) if found.is_Integer else found
+
+
+class Retracing:
+    """The core's sizes as PyTorch's, to run a function of PyTorch's on them."""
+
+    def __init__(self) -> None:
+        self.env = ShapeEnv()
+        self.values: dict[sympy.Symbol, Any] = {}
+        self._made: dict[Symbol, Any] = {}
+
+    def __call__(self, x: Any) -> Any:
+        if not isinstance(x, Symbolic):
+            return x
+        return sum(n * math.prod(map(self._factor, product)) for product, n in x.terms)
+
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """For use under a FakeTensorMode."""
+        return torch.empty(list(map(self, shape)), dtype=dtype, device="cpu")
+
+    def _factor(self, x: Any) -> Any:
+        if not isinstance(x, Symbol):
+            return self(x.x) // self(x.by)
+        if x not in self._made:
+            # As in any trace of PyTorch's, what is right for sizes from 2 is taken to be right for 1.
+            typical = max(x.hint, 2)
+            made = self.env.create_symbol(typical, ConstantSource(repr(x)), DimDynamic.DYNAMIC)
+            self.values[made] = symbol(x.number, x.hint, x.lo, x.hi)
+            self._made[x] = self.env.create_symintnode(made, hint=typical)
+            if x.lo < 1 and not self.values[made] >= 1:
+                raise UnsupportedError("a size of 0")
+        return self._made[x]
+
+    def keep_guards(self) -> None:
+        """Record, as the core's guards, all that PyTorch has assumed."""
+        asserted = [each.expr for found in self.env.deferred_runtime_asserts.values() for each in found]
+        for expr in [*(guard.expr for guard in self.env.guards), *asserted]:
+            if not expr.free_symbols <= self.values.keys() or not translated(expr, self.values):
+                raise UnsupportedError(f"sizes for which {expr} does not hold")
