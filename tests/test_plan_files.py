@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -111,6 +112,43 @@ def test_a_newer_format_and_other_safetensors_are_named(plan, tmp_path):
         safetensors.numpy.save_file(safetensors.numpy.load_file(plan), tmp_path / "plan", metadata | changed)
         with pytest.raises(FileFormatError, match=cause):
             satura.load(tmp_path / "plan")
+
+
+VERSION_1 = {  # the fields of each object in its header, by the key that the object is under
+    "header": "processor instruction_set plan places interface",
+    "plan": "inputs outputs libraries calls constants arena scratch",
+    "libraries": "source code",
+    "calls": "library name args tasks once",
+    "interface": "arguments results structure summary",
+    "arguments": "shape dtype position order",
+    "results": "output shape strides offset",
+    "summary": "device uses accounts sources kernels arena lossy error",
+    "device": "name cores lanes registers caches gigahertz rates",
+    "rates": "per_byte per_run exposed exposed_if_prefetched per_task per_barrier hand_over",
+    "uses": "account after once",
+    "accounts": "reads writes axes growth algebra loops ranked kernels history",
+    "kernels": "lines once predicted operations far_bytes",
+    "history": "timed dropped progress",
+    "dropped": "",
+}
+
+
+def test_a_file_of_version_1_still_opens(plan, tmp_path):
+    def older(value, key):
+        if isinstance(value, dict):
+            return {field: older(value[field], field) for field in VERSION_1[key].split()}
+        return [older(x, key) for x in value] if isinstance(value, list) else value
+
+    with safetensors.safe_open(plan, "numpy") as file:
+        header = json.dumps(older(json.loads(file.metadata()["header"]), "header"))
+    tensors = safetensors.numpy.load_file(plan)
+    summed = b"".join(f"{name} {x.size}".encode() + x.tobytes() for name, x in sorted(tensors.items()))
+    checksum = f"{zlib.crc32(header.encode() + summed):08x}"
+    metadata = {"format": "satura-plan", "version": "1", "header": header, "checksum": checksum}
+    safetensors.numpy.save_file(tensors, tmp_path / "old", metadata)
+    loaded = satura.load(tmp_path / "old")
+    np.testing.assert_allclose(loaded(X), expected(), atol=1e-5)
+    assert "kernel 0" in loaded.explain()
 
 
 def test_the_commands_from_an_exported_program_on(tmp_path, capsys, monkeypatch):
