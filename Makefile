@@ -4,13 +4,21 @@ READY := .venv/.ready
 # The release that the dev extra pins.
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: test test-slow lint demo check-install
+.PHONY: system test test-slow gpu-check lint demo check-install
 
-test: $(READY)
+# Where the packages cannot be installed, the tests that need them say so.
+system:
+	-.ci/setup
+
+test: system $(READY)
 	$(BIN)/pytest
 
-test-slow: $(READY)
+test-slow: system $(READY)
 	$(BIN)/pytest -m slow
+
+# For example: make gpu-check ARGS="agree --device webgpu". With no .venv it uses $(PYTHON), and installs nothing.
+gpu-check:
+	PYTHONPATH="src:build/bundle$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) tools/gpu_check.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

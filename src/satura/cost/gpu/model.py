@@ -13,7 +13,7 @@ from satura.cost.traffic import missed
 from satura.ir.index import Var
 from satura.rewrite.values import Load
 from satura.schedule.gpu.barriers import barriers
-from satura.schedule.gpu.deals import WARP
+from satura.schedule.gpu.deals import WARP, WARP_BITS
 from satura.schedule.gpu.program import GpuProgram, far_home
 from satura.schedule.gpu.shared import shared_layout
 from satura.schedule.program import Block, For, Kernel, Statement, behind, blocks, storage
@@ -42,6 +42,9 @@ def demand(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> Demand:
         own = work(block, program.tilings[block], tuple(map(program.home, block.memories)), threads, gpu)
         if block in program.ahead:  # It passes no register, and has had some turns to arrive.
             own = own._replace(issues=own.issues / 2, passes=own.passes / 2, trips=own.trips / 4 / program.crew.stages)
+            # Warps that have the same positions as another start no copy.
+            copying = (WARP << sum(bit >= WARP_BITS for bit in program.tilings[block].bits(block.axes))) / threads
+            own = own._replace(sectors=own.sectors * copying)
         total = total.plus(own, share)
         if block in waits or block in program.ahead:
             total = total.plus(barrier(threads // WARP), share * turns(block.nest) * (1 if block in waits else 0.5))

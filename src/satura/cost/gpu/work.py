@@ -87,7 +87,7 @@ def _moving(
 ) -> Work:
     repeats: float = _turns(block, deal, {*block.axes, *phase.band}, memory.axes)
     own_warps = 1 << sum(bit >= WARP_BITS for axis in memory.axes for bit in phase.spreads[axis].bits)
-    repeats *= 1 if stores else warps / own_warps
+    repeats *= 1 if memory is block.target else warps / own_warps  # Of warps that repeat it, one has the target.
     if (matrix := deal.matrix) and phase.band:
         outer = matrix.rows if phase.spreads is deal.of else matrix.columns
         depth = next(axis for axis in matrix.depths if axis in phase.band)

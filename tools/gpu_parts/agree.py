@@ -1,0 +1,138 @@
+"""Agreement: the test suite's programs against the reference interpreter, and PyTorch modules against float64."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+import numpy as np
+import torch
+import transformers
+from extraction import assert_matches_reference, trace
+from programs import random_function
+from test_gpu_programs import CONTRACTIONS, PROGRAMS, drawn, example, searched
+
+from gpu_parts import Row, Setting, workloads
+from satura.ir.dtypes import DType
+from satura.ir.nodes import walk
+
+COLUMNS = ("programs", "error against float64")
+TIMES = False
+
+
+def cases(setting: Setting) -> dict[str, Callable[[], Row]]:
+    found = {name: partial(kernel, setting, name, DType.float32) for name in PROGRAMS}
+    for dtype in (DType.float16, DType.bfloat16):
+        found |= {f"{name}, {dtype.name}": partial(kernel, setting, name, dtype) for name in CONTRACTIONS}
+    found |= {f"module: {name}": partial(module, setting, name) for name in workloads.fusable(setting)}
+    found |= {"faults": partial(faults, setting), "BERT": partial(bert, setting)}
+    if setting.on_cuda:
+        found |= {"streams": partial(streams, setting), "capture": partial(capture, setting)}
+    batches = [range(start, start + setting.size(10, 3)) for start in range(0, setting.size(200, 20), 10)]
+    return found | {f"random, from seed {seeds[0]}": partial(randoms, setting, seeds) for seeds in batches}
+
+
+def verdicts(rows: dict[str, Row]) -> list[str]:
+    return [f"{sum(row['programs'] for row in rows.values())} programs agreed."]
+
+
+def kernel(setting: Setting, name: str, dtype: DType) -> Row:
+    """The search's pick, and others from anywhere in the space."""
+    graph, inputs = example(name, dtype.numpy)
+    assert_matches_reference(graph, inputs, searched(graph, inputs, setting.device))
+    draws = setting.size(4, 1)
+    for seed in range(draws):
+        assert_matches_reference(graph, inputs, drawn(graph, inputs, setting.device, Random(f"{name} {seed}")))
+    return {"programs": 1 + draws}
+
+
+def randoms(setting: Setting, seeds: range) -> Row:
+    count = 0
+    for seed in seeds:
+        random = Random(seed)
+        function, arrays = random_function(random)
+        graph, inputs = trace(function, *arrays)
+        if setting.device.startswith("cuda") or all(x.dtype is not DType.float64 for x in walk(graph.outputs)):
+            found = (
+                drawn(graph, inputs, setting.device, random) if seed % 5 else searched(graph, inputs, setting.device)
+            )
+            try:
+                assert_matches_reference(graph, inputs, found)
+            except AssertionError as error:
+                raise AssertionError(f"seed {seed}: {error}") from None
+            count += 1
+    return {"programs": count}
+
+
+def faults(setting: Setting) -> Row:
+    x, bad = np.arange(5, dtype=np.int32), np.int32([1, 0, 5])
+    for function, expected in ((lambda x, at: x[at], IndexError), (lambda x, by: x[:3] // by, ZeroDivisionError)):
+        try:
+            searched(*trace(function, x, bad), setting.device)
+        except expected:
+            continue
+        raise AssertionError(f"there was no {expected.__name__}")
+    return {"programs": 2}
+
+
+def _small(setting: Setting, name: str) -> tuple[torch.nn.Module, list[torch.Tensor]]:
+    return workloads.fusable(replace(setting, real=False))[name].make(setting)
+
+
+def _row(*errors: float) -> Row:
+    return {"programs": 1, "error against float64": max(errors)}
+
+
+@torch.no_grad()
+def module(setting: Setting, name: str) -> Row:
+    program, inputs = _small(setting, name)
+    return _row(workloads.checked_error(workloads.compiled(program, setting)(*inputs), program, inputs))
+
+
+@torch.no_grad()
+def bert(setting: Setting) -> Row:
+    """MiniLM's architecture, with random weights since there is no network."""
+    torch.manual_seed(0)
+    width, layers = setting.size(384, 48), setting.size(6, 1)
+    config = transformers.BertConfig(
+        vocab_size=2000, hidden_size=width, num_hidden_layers=layers, intermediate_size=4 * width
+    )
+    model = torch.nn.Sequential(transformers.BertModel(config), _First()).eval().to(workloads.home(setting))
+    tokens = [torch.randint(2000, (2, setting.size(128, 9)), device=workloads.home(setting))]
+    return _row(workloads.checked_error(workloads.compiled(model, setting)(*tokens), model, tokens))
+
+
+class _First(torch.nn.Module):
+    def forward(self, outputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        return outputs[0]
+
+
+@torch.no_grad()
+def streams(setting: Setting) -> Row:
+    """Inputs that are not ready yet, on several streams, with no wait in between."""
+    program, (x,) = _small(setting, "gated layer")
+    fast, calls = workloads.compiled(program, setting), []
+    fast(x)
+    torch.cuda.synchronize(x.device)
+    for stream in [torch.cuda.Stream(x.device) for _ in range(4)] * 8:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(1_000_000)  # cycles
+            late = torch.randn_like(x)
+            calls.append((fast(late), program, [late]))
+    torch.cuda.synchronize(x.device)
+    return _row(*(workloads.checked_error(*call) for call in calls))
+
+
+@torch.no_grad()
+def capture(setting: Setting) -> Row:
+    """Inside the caller's own CUDA graph."""
+    program, (x,) = _small(setting, "gated layer")
+    fast, graph, errors = workloads.compiled(program, setting), torch.cuda.CUDAGraph(), []
+    fast(x)
+    with torch.cuda.device(x.device), torch.cuda.graph(graph):
+        y = fast(x)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        errors += [workloads.checked_error(found, program, [x]) for found in (y, fast(x))]
+    return _row(*errors)

@@ -1,0 +1,116 @@
+"""The cost model's proof: predicted against measured time for many candidates, and occupancy against the driver's."""
+
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from random import Random
+from typing import Any
+
+import numpy as np
+from extraction import trace
+from scipy.stats import spearmanr
+from test_gpu_programs import attention
+
+from gpu_parts import Row, Setting, verdict
+from satura.cost.device import Device
+from satura.cost.gpu.occupancy import resident
+from satura.ir.nodes import Graph
+from satura.rewrite.naming import name_axes
+from satura.rewrite.regions import partition
+from satura.rewrite.values import volume, walk
+from satura.runtime.gpu.devices import describe, open_queue
+from satura.runtime.gpu.queue import Dispatch
+from satura.runtime.linking import link_alone
+from satura.runtime.plan import Binary, Library
+from satura.search.modelled import Candidate, Search
+from satura.search.targets import built, written
+from satura.search.trial import Trial
+
+COLUMNS = ("candidates", "rank correlation", "pick over best", "predicted over measured", "occupancies as the driver's")
+TIMES = True
+_SLOWEST = 5  # Candidates predicted this many times slower than the pick are left out, to bound the run.
+
+
+def programs(n: int) -> dict[str, tuple[Any, ...]]:
+    """Each is a function, a dtype and the shapes of its inputs."""
+    half, single, head = np.float16, np.float32, min(64, n // 4)
+    return {
+        "matmul, float16": (lambda a, b: a @ b, half, (n, n), (n, n)),
+        "matmul, float32": (lambda a, b: a @ b, single, (n // 2, n // 2), (n // 2, n // 2)),
+        "batched matmul": (lambda a, b: a @ b.mT, half, *[(head, n // 8, 2 * head)] * 2),
+        "matvec": (lambda w, x: w @ x, single, (2 * n, n), (n,)),
+        "attention": (attention, half, *[(head // 4, n // 2, head)] * 3),
+        "convolution": (lambda x, w: x.conv(w).relu(), single, (4, head, head + 2, head + 2), (head, head, 3, 3)),
+        "softmax": (lambda x: x.softmax(-1), single, (2 * n, n)),
+        "layer norm": (lambda x, r, g: (x + r).layer_norm(g, g), single, (4 * n, n // 2), (4 * n, n // 2), (n // 2,)),
+        "column variance": (lambda x: x.var(0), single, (4 * n, n // 2)),
+        "transpose and add": (lambda a, b: (a.T + b).tanh(), single, (n, 2 * n), (2 * n, n)),
+    }
+
+
+def cases(setting: Setting) -> dict[str, Callable[[], Row]]:
+    return {name: partial(proof, setting, name) for name in programs(64)}
+
+
+def verdicts(rows: dict[str, Row]) -> list[str]:
+    found = [row["rank correlation"] for row in rows.values()]
+    return [verdict(f"Median rank correlation of {len(found)}", statistics.median(found), 0.8)] if found else []
+
+
+def proof(setting: Setting, name: str) -> Row:
+    function, dtype, *shapes = programs(setting.size(2048, 64))[name]
+    regions, _ = partition(trace(function, *(np.zeros(shape, dtype) for shape in shapes))[0])
+    body = max((x.body for x in regions), key=lambda body: sum(volume(x.axes) for x in walk(name_axes(body))))
+    device = describe(setting.device)
+    chosen = _sample(body, device, setting.size(30, 3))
+    with ThreadPoolExecutor() as threads:
+        binaries = list(threads.map(lambda binary: built(binary, device), chosen))
+    trial, names = Trial(body, device, 0), [str(number) for number in range(len(binaries))]
+    for key, binary in zip(names, binaries, strict=True):
+        assert trial.check(key, link_alone(body, binary, device.target)), f"candidate {key} gives a wrong answer"
+    measured, predicted = trial.time(names, setting.size(5, 1)), [x.seconds for x in chosen.values()]
+    figures = {
+        "rank correlation": float(spearmanr(measured, predicted)[0]) if len(set(predicted)) > 1 else 0.0,
+        "pick over best": measured[0] / min(measured),
+        "predicted over measured": statistics.median(a / b for a, b in zip(predicted, measured, strict=True)),
+        "predicted seconds": predicted,
+        "measured seconds": measured,
+    }
+    row: Row = {"candidates": len(names)} | (figures if setting.real else {})
+    if setting.on_cuda:
+        same = [same for binary in binaries for same in occupancies_agree(binary, device)]
+        row["occupancies as the driver's"] = f"{sum(same)} of {len(same)}"
+    return row
+
+
+def _sample(body: Graph, device: Device, count: int) -> dict[Binary, Candidate]:
+    """The model's pick first, then a random sample of the distinct programs that the search came across."""
+    search = Search(body, device)
+    pick = search.run()
+    for _ in range(2 * count):  # Small searches see too few.
+        search.neighbour(search.random.choice(search.ranked()[:count]), pins=True)
+    pool = [x for x in search.seen.values() if x.seconds <= _SLOWEST * pick.seconds]
+    Random(0).shuffle(pool)
+    chosen: dict[Binary, Candidate] = {}
+    for candidate in (pick, *pool):
+        if len(chosen) < count:
+            chosen.setdefault(written(candidate.program, len(body.inputs + body.outputs), device), candidate)
+    return chosen
+
+
+def occupancies_agree(binary: Binary, device: Device) -> list[bool]:
+    """For each kernel, whether the model and the driver find room for as many groups on a multiprocessor."""
+    from cuda.bindings import driver
+
+    from satura.runtime.gpu.cuda import checked
+    from satura.runtime.gpu.nvrtc import usage
+
+    queue, library, used, same = open_queue(device.target), Library("", binary.code), usage(binary.code), []
+    for kernel in binary.source.functions:
+        threads, shared, own = kernel.launch.threads, kernel.launch.shared, used[kernel.name]
+        with queue.current():
+            function = queue.function(Dispatch(library, kernel.name, (), kernel.tasks, threads, shared))
+            groups = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
+        same.append(groups == resident(device.gpu, threads, own.registers, shared + own.shared))
+    return same

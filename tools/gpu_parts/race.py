@@ -1,0 +1,83 @@
+"""The race against cuBLAS and torch.compile. Only a CUDA device has these peers; any other just gives its answers."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from gpu_parts import Row, Setting, verdict, workloads
+
+COLUMNS = ("error", "compile, s", "peer", "Satura, us", "peer, us", "speed-up", "in a graph, us", "speed-up there")
+TIMES = True
+_TURNS, _CALLS = 9, 20
+
+
+def cases(setting: Setting) -> dict[str, Callable[[], Row]]:
+    return {name: partial(race, setting, name) for name in workloads.matmuls(setting) | workloads.fusable(setting)}
+
+
+def verdicts(rows: dict[str, Row]) -> list[str]:
+    lines = []
+    for peer, goal in (("cuBLAS", 0.8), ("torch.compile", 1.2)):
+        if own := [row for row in rows.values() if row.get("peer") == peer]:
+            for column, how in (("speed-up", "called from Python"), ("speed-up there", "replayed in CUDA graphs")):
+                mean = statistics.geometric_mean(row[column] for row in own)
+                lines.append(verdict(f"Geometric mean of {len(own)} against {peer}, {how}", mean, goal))
+    return lines
+
+
+@torch.no_grad()
+def race(setting: Setting, name: str) -> Row:
+    plain = workloads.matmuls(setting)
+    module, inputs = (plain | workloads.fusable(setting))[name].make(setting)
+    ours, start = workloads.compiled(module, setting, setting.budget if setting.real else 0), time.perf_counter()
+    ours(*inputs)
+    row: Row = {"compile, s": time.perf_counter() - start if setting.real else None}
+    inputs = [torch.randn_like(x) for x in inputs]
+    row["error"] = workloads.checked_error(ours(*inputs), module, inputs)
+    if not setting.on_cuda:
+        return row
+    peer = module if name in plain else torch.compile(module, dynamic=False)
+    with torch.cuda.device(inputs[0].device):
+        calls = [_repeated(partial(contender, *inputs)) for contender in (ours, peer)]
+        mine, theirs, my_graph, their_graph = _in_turns([*calls, *map(_captured, calls)])
+    return row | {
+        "peer": "cuBLAS" if name in plain else "torch.compile",
+        "Satura, us": mine,
+        "peer, us": theirs,
+        "speed-up": theirs / mine,
+        "in a graph, us": my_graph,
+        "speed-up there": their_graph / my_graph,
+    }
+
+
+def _repeated(call: Callable[[], object]) -> Callable[[], None]:
+    def repeated() -> None:
+        for _ in range(_CALLS):
+            call()
+
+    return repeated
+
+
+def _captured(calls: Callable[[], None]) -> Callable[[], None]:
+    """The same work without Python's share of it."""
+    calls()  # Whatever compiles, tunes or allocates does so before the capture.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        calls()
+    return graph.replay
+
+
+def _in_turns(contenders: list[Callable[[], None]]) -> list[float]:
+    """The median microseconds of one call. They alternate, since clocks drift with heat."""
+    times: list[list[float]] = [[] for _ in contenders]
+    for _ in range(_TURNS):
+        for calls, own in zip(contenders, times, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            calls()
+            torch.cuda.synchronize()
+            own.append((time.perf_counter() - start) / _CALLS * 1e6)
+    return [statistics.median(own) for own in times]
