@@ -55,6 +55,9 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
         match node:
             case nodes.Scan() | nodes.Scatter():
                 cut(node, cuts.required)
+                # A scatter reads a sum from memory anyway, and apart the sum is searched and timed on its own.
+                if isinstance(node, nodes.Scatter) and isinstance(behind_views(node.updates), nodes.Reduce):
+                    cut(node.updates, cuts.required)
             case nodes.Gather(x):
                 cuts.required.add(in_memory(x)[0])
             case nodes.View(x, _, index, ()):
