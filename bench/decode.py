@@ -2,7 +2,7 @@
 
     python bench/decode.py --llama FOLDER [--model NAME] [--formats bf16 int8] [--rounds 7]
 
-FOLDER has llama-bench and llama-quantize. The model must be of the Llama architecture, with a byte-level tokenizer.
+FOLDER has llama-bench and llama-quantize, built for this processor. The model must be of the Llama architecture.
 Both sides start from one token and decode 128 more. Satura's time includes choosing each token, and llama.cpp's does
 not. A shared machine drifts, so each ratio is taken within a round, and the table gives the medians.
 """
@@ -13,6 +13,7 @@ import json
 import statistics
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -122,8 +123,28 @@ def satura_rate(decoder):
     return TOKENS / (time.perf_counter() - start)
 
 
+def with_barriers(decoder):
+    """The same kernels, with a barrier after each."""
+    contents = decoder.model.contents
+    step = replace(contents.step, plan=replace(contents.step.plan, megakernel=False))
+    return Decoder(replace(decoder.model, contents=replace(contents, step=step)), decoder.language)
+
+
+def gain(decoder, rival):
+    """The two take turns at each token."""
+    seconds = {decoder: [], rival: []}
+    for each in seconds:
+        each.start([1], 1 + TOKENS)
+    for token in range(TOKENS // 2):
+        for each, times in seconds.items():
+            start = time.perf_counter()
+            each.advance(token)
+            times.append(time.perf_counter() - start)
+    return np.median(np.divide(seconds[rival], seconds[decoder]))
+
+
 def llama_rate(tools, path):
-    flags = ["-m", path, "-p", "0", "-n", str(TOKENS), "-t", str(host().cores), "-r", "1", "-o", "json"]
+    flags = ["-m", path, "-p", "0", "-n", str(TOKENS), "-t", str(host().cores), "-fa", "1", "-r", "1", "-o", "json"]
     done = subprocess.run([tools / "llama-bench", *flags], capture_output=True, check=True)
     return json.loads(done.stdout)[0]["avg_ts"]
 
@@ -146,26 +167,30 @@ def main():
         write_gguf(source.name, files["F32"])
     bus = Bus()
     print(f"{source.name} on {host().cores} cores of {host().name}\n")
-    print("| weights | tokens/s | of bandwidth | llama.cpp | tokens/s | of bandwidth | speed-up | bandwidth |")
-    print("| --- " * 8 + "|")
+    print(
+        "| weights | tokens/s | of bandwidth | llama.cpp | tokens/s | of bandwidth | speed-up | over barriers | GB/s |"
+    )
+    print("| --- " * 9 + "|")
     for format in given.formats:
         peer, model = PEERS[format], Model(given.model, format, budget=given.budget)
         if not files[peer].exists():
             command = [given.llama / "llama-quantize", "--pure", files["F32"], files[peer], peer]
             subprocess.run(command, capture_output=True, check=True)
         decoder = Decoder(model.compiled(1, 1 + TOKENS), model.language)
+        apart = with_barriers(decoder)
         rounds = []
         for _ in range(given.rounds):
-            before, ours, after = bus.bytes_per_second(), satura_rate(decoder), bus.bytes_per_second()
-            rounds.append((ours, llama_rate(given.llama, files[peer]), (before + after) / 2))
-        ours, theirs, bandwidth = np.array(rounds).T
+            before, ours, theirs = bus.bytes_per_second(), satura_rate(decoder), llama_rate(given.llama, files[peer])
+            rounds.append((ours, theirs, (before + bus.bytes_per_second()) / 2, gain(decoder, apart)))
+        ours, theirs, bandwidth, gains = np.array(rounds).T
         cells = []
         for name, rates in ((format, ours), (peer, theirs)):
             share = statistics.median(rates * numbers * BITS[name] / 8 / bandwidth)
             cells += [name, f"{statistics.median(rates):.0f}", f"{share:.0%}"]
         ratios = ours / theirs
         cells += [f"{statistics.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"]
-        print("|", " | ".join(cells), f"| {statistics.median(bandwidth) / 1e9:.0f} GB/s |", flush=True)
+        cells += [f"{statistics.median(gains):.2f}x", f"{statistics.median(bandwidth) / 1e9:.0f}"]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

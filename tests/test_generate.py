@@ -94,7 +94,8 @@ def test_it_stops_at_an_end_token_and_at_a_full_context(folder, capsys):
     loaded, choices = Model(str(folder)), iter([5, 6, END, 7])
     decoder = Decoder(loaded.compiled(1, 10), loaded.language)
     assert list(decoder.generate([1], 10, lambda _: next(choices))) == [5, 6, END]
-    assert list(decoder.generate([1] * 20, 1000, lambda _: 5)) == [5] * 77
+    found = generated(capsys, folder, "x" * 95, "--raw")
+    assert (found["stop"], len(found["token_ids"])) == ("context", 2)
 
 
 def test_a_seed_repeats_the_draws(folder, capsys):
@@ -114,7 +115,7 @@ def test_a_warm_start_imports_no_framework_and_no_search(folder, capsys):
 
 def test_explain_shows_the_step(folder, capsys):
     assert main(["generate", str(folder), "--explain"]) == 0
-    assert "f32[257, 64] frozen" in capsys.readouterr().out
+    assert "f32[s0, 2, 16]" in capsys.readouterr().out
 
 
 def test_the_cache_command_lists_and_clears_models(folder, capsys):

@@ -6,6 +6,8 @@ from satura.errors import UnsupportedError
 from satura.frontends import quantised
 from satura.ir.arithmetic import Array
 from satura.ir.nodes import Graph
+from satura.ir.sizes import evaluate
+from satura.ir.specialise import all_guards
 from satura.llm import published, tracing
 from satura.llm.compiled import Compiled, Contents, Phase, pooled
 from satura.llm.graphs import Graphs
@@ -20,12 +22,16 @@ from satura.runtime.plan import Place, Plan
 _STEP_SHARE = 0.75  # of the budget. Most of a generation's time goes to its steps.
 
 
-def build(source: Source, language: Language, format: str, sizes: tuple[int, int], options: Options) -> Compiled:
+def build(source: Source, language: Language, format: str, sizes: tuple[int, int] | None, options: Options) -> Compiled:
     """With `sizes`, the plans serve a prompt and a cache of just those lengths."""
     model = published.load_model(source)
     try:
         graphs = Graphs(tracing.export(model, language.context), language.context)
-        step, prompt = graphs.step(sizes[1]), graphs.prompt(sizes[0])
+        length, capacity = sizes or (None, None)
+        step, prompt = graphs.step(capacity), graphs.prompt(length)
+        for guard in (*all_guards(step), *all_guards(prompt)):
+            if any(evaluate(guard, [size]) < 0 for size in range(1, language.context + 1)):
+                raise UnsupportedError(f"its step holds only for lengths s0 at which {guard} >= 0")
     except UnsupportedError as error:
         raise published.unsupported(source, model.config, error) from error
     encoded = quantised.encode_weights(step, graphs.weights, format)

@@ -1,6 +1,6 @@
 """`satura generate`."""
 
-import contextlib
+import os
 import sys
 import time
 from argparse import Namespace
@@ -34,16 +34,19 @@ def generate(given: Namespace) -> tuple[Any, str]:
             times.append(time.perf_counter())
             yield token
 
-    pieces = language.stream(timed())
-    if not given.json:
-        with contextlib.suppress(BrokenPipeError):  # The reader, such as `head`, has had enough.
-            for piece in pieces:
+    written = ""
+    try:
+        for piece in language.stream(timed()):
+            written += piece
+            if not given.json:
                 _show(piece)
+        if not given.json:
             _show("\n")
-        pieces = iter(())
-    written = "".join(pieces)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would report it at the exit.
+        return None, ""
     stop = "end" if tokens[-1] in language.ends else "tokens" if len(tokens) == given.tokens else "context"
-    if len(prompt) + len(tokens) > language.context and stop == "context":
+    if stop == "context":
         print(f"satura: stopped, as the model's context of {language.context} tokens is full", file=sys.stderr)
     steps = times[1:] if len(tokens) > 1 else times
     return {

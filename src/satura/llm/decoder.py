@@ -1,5 +1,6 @@
 """Runs a compiled model: a prompt in one batch, and then one token at a time."""
 
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
@@ -12,7 +13,6 @@ from satura.llm.text import Language
 from satura.runtime.binding import Runnable
 from satura.runtime.executable import Executable
 from satura.runtime.gpu.executable import GpuExecutable
-from satura.runtime.memory import aligned
 
 
 class Decoder:
@@ -24,30 +24,35 @@ class Decoder:
         self._token, self._position = np.zeros(1, np.int64), np.zeros((), np.int64)
         self._cache: list[Array] = []
         self._addresses: list[int] = []
+        self._length = self._capacity = 0
 
     def start(self, prompt: Sequence[int], capacity: int) -> Array:
         """Begin a sequence that may grow to `capacity` tokens. Gives the logits of the token after the prompt."""
-        length, capacity = self.model.contents.sizes or (len(prompt), capacity)
+        length, self._capacity = self.model.contents.sizes or (len(prompt), capacity)
+        if not 0 < len(prompt) <= min(length, self._capacity):
+            raise IndexError(f"a prompt has from 1 to {min(length, self._capacity)} tokens, not {len(prompt)}")
         tokens = np.zeros(length, np.int64)
-        tokens[: len(prompt)] = prompt
-        self._position[()] = len(prompt) - 1
-        self._cache = [_zeros((capacity, *entry)) for entry in self.model.contents.entries]
-        self._addresses = [x.ctypes.data for x in (self._token, self._position, *self._cache)]
-        logits, *entries = self._prompt.run([tokens.ctypes.data, self._position.ctypes.data])
+        tokens[: len(prompt)], self._position[()], self._length = prompt, len(prompt) - 1, len(prompt)
+        logits, *entries = self._run(self._prompt, [tokens.ctypes.data, self._position.ctypes.data])
+        self._cache = [_zeros((self._capacity, *entry)) for entry in self.model.contents.entries]
         for held, new in zip(self._cache, entries, strict=True):
             held[: len(prompt)] = new[: len(prompt)]
+        self._addresses = [x.ctypes.data for x in (self._token, self._position, *self._cache)]
         return logits
 
     def advance(self, token: int) -> Array:
         """Add a token to the sequence. Gives the logits of the one after it."""
-        position = int(self._position) + 1
-        if position >= len(self._cache[0]):
-            raise IndexError(f"the sequence has reached its capacity of {position} tokens")
-        self._token[0], self._position[()] = token, position
-        logits, *entries = self._step.run(self._addresses)
-        for held, new in zip(self._cache, entries, strict=True):
-            held[position] = new[0]
+        if self._length == self._capacity:
+            raise IndexError(f"the sequence has reached its capacity of {self._capacity} tokens")
+        self._token[0], self._position[()] = token, self._length
+        self._length += 1
+        (logits,) = self._run(self._step, self._addresses)
+        if isinstance(self._step, GpuExecutable):  # With no address, the cache stays on the device.
+            self._addresses[2:] = [0] * len(self._cache)
         return logits
+
+    def _run(self, runnable: Runnable, addresses: Sequence[int]) -> list[Array]:
+        return runnable.run(addresses, (self._length,)) if isinstance(runnable, Executable) else runnable.run(addresses)
 
     def generate(self, prompt: Sequence[int], count: int, choose: Callable[[Array], int]) -> Iterator[int]:
         """Up to `count` tokens. An end token is the last, and so is the one that a full context gives."""
@@ -72,6 +77,5 @@ def _runnable(model: Compiled, phase: Phase) -> Runnable:
 
 
 def _zeros(shape: tuple[int, ...]) -> Array:
-    block = aligned(4 * prod(shape)).view(np.float32).reshape(shape)
-    block[...] = 0
-    return block
+    """Fresh pages, which take no memory until the sequence reaches them."""
+    return np.frombuffer(mmap.mmap(-1, 4 * prod(shape), mmap.MAP_PRIVATE), np.float32).reshape(shape)

@@ -16,7 +16,12 @@ from satura.frontends.torch.specs import Spec
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.ir.interned import postorder
-from satura.ir.nodes import Gather, Graph, Input, Node, Shape, View, constant, with_operands
+from satura.ir.nodes import Gather, Graph, Input, Node, Shape, View, constant, number, with_operands
+from satura.ir.sizes import hint, symbol
+
+# The lengths that programs are tuned for.
+_TYPICAL_PROMPT = 128
+_TYPICAL_CACHE = 512
 
 
 class Graphs:
@@ -36,45 +41,53 @@ class Graphs:
         self.weights: dict[int, Array] = {}
         self._frozen: dict[tuple[Any, ...], Input] = {}  # Tied weights are one input.
 
-    def prompt(self, length: int) -> Graph:
-        """Its further outputs are the keys and values of the prompt."""
-        piece = self._lower(length, length)
-        tokens, position = self._inputs(piece, length)
-        given = [tokens, constant(0, DType.int64), views.reshape(position, (1,))]
-        outputs = self._outputs(piece, given, lambda _, new: new)
-        return Graph((*self._frozen.values(), tokens, position), tuple(outputs))
+    def prompt(self, length: int | None) -> Graph:
+        """Its further outputs are the prompt's keys and values. With no `length`, that is symbol 0."""
+        size = length or self._symbol(_TYPICAL_PROMPT)
+        piece = self._lower(size, size)
+        inputs, position = self._inputs(piece, size, None if length else size - 1)
+        given = [inputs[-2], constant(0, DType.int64), views.reshape(position, (1,))]
+        return Graph(inputs, tuple(self._outputs(piece, given, lambda _, new: new)), piece.graph.guards)
 
-    def step(self, capacity: int) -> Graph:
-        """It takes the cache too. Its further outputs are the keys and values of the token."""
-        piece = self._lower(1, capacity)
-        tokens, position = self._inputs(piece, 1)
-        first = position.position + 1
-        cache = [Input(at, (capacity, *entry), DType.float32, False) for at, entry in enumerate(self.entries, first)]
+    def step(self, capacity: int | None) -> Graph:
+        """It takes the cache too, and writes the token's entries there.
 
-        def seen(number: int, new: Node) -> Node:
-            at = indexing.advanced(cache[number].shape, [views.reshape(position, (1,))])
-            return indexing.scatter(cache[number], "set", at, new)
+        With no `capacity`, the cache ends at the token, its length is symbol 0, and the position is not read.
+        """
+        size = capacity or self._symbol(_TYPICAL_CACHE)
+        piece = self._lower(1, size)
+        inputs, position = self._inputs(piece, 1, None if capacity else size - 1)
+        cache = [Input(at, (size, *entry), DType.float32, False) for at, entry in enumerate(self.entries, len(inputs))]
 
-        outputs = self._outputs(piece, [tokens, position, constant(0, DType.int64, (1,))], seen)
-        return Graph((*self._frozen.values(), tokens, position, *cache), tuple(outputs))
+        def seen(at: int, new: Node) -> Node:
+            row = indexing.advanced(cache[at].shape, [views.reshape(position, (1,))])
+            return indexing.scatter(cache[at], "set", row, new)
+
+        logits, *entries = self._outputs(piece, [inputs[-2], position, constant(0, DType.int64, (1,))], seen)
+        outputs = (logits, *(seen(at, new) for at, new in enumerate(entries)))
+        return Graph((*inputs, *cache), outputs, piece.graph.guards, tuple(enumerate((x.position for x in cache), 1)))
+
+    def _symbol(self, typical: int) -> int:
+        return symbol(0, min(typical, self._context), hi=self._context)
 
     def _lower(self, new: int, total: int) -> Piece:
-        numbers = [torch.empty(shape, dtype=torch.int64) for shape in ((new,), (), (1,))]
-        args = [*self._stored.values(), *numbers, *(torch.empty(total, *entry) for entry in self.entries)]
-        match partition(self._module, args, range(len(self._stored))).steps:
+        numbers = [torch.empty(shape, dtype=torch.int64) for shape in ((hint(new),), (), (1,))]
+        args = [*self._stored.values(), *numbers, *(torch.empty(hint(total), *entry) for entry in self.entries)]
+        match partition(self._module, args, range(len(self._stored)), at=(new, total)).steps:
             case [Piece() as piece]:
                 return piece
             case steps:
                 ops = [x.complaint or str(x.node.target) for x in steps if isinstance(x, Fallback)]
                 raise UnsupportedError(f"Satura cannot compile {', '.join(list(dict.fromkeys(ops))[:3])}")
 
-    def _inputs(self, piece: Piece, length: int) -> tuple[Input, Input]:
-        """The tokens and the position, which come after the weights."""
+    def _inputs(self, piece: Piece, length: int, known: int | None) -> tuple[tuple[Input, ...], Node]:
+        """The weights, the tokens and the position. And the position's value, which is an index if it is `known`."""
         for node, spec in piece.inputs:
             if node in self._stored:
                 self._weight(node, spec)
         first = len(self._frozen)
-        return Input(first, (length,), DType.int64, False), Input(first + 1, (), DType.int64, False)
+        tokens, position = Input(first, (length,), DType.int64, False), Input(first + 1, (), DType.int64, False)
+        return (*self._frozen.values(), tokens, position), position if known is None else number(known, DType.int64)
 
     def _weight(self, node: fx.Node, spec: Spec) -> Input:
         tensor, shape, at = self._stored[node].detach(), spec.memory_shape, len(self._frozen)
@@ -91,8 +104,8 @@ class Graphs:
         results: Any = self._module.graph.output_node().args[0]
         logits, *entries = (written[node] for node in results)
         # A layer's entries depend only on what the layers before it have seen.
-        for number, (node, entry) in enumerate(zip(self._seen, entries, strict=True)):
-            whole = seen(number, _rebuilt(entry, new))
+        for at, (node, entry) in enumerate(zip(self._seen, entries, strict=True)):
+            whole = seen(at, _rebuilt(entry, new))
             if node in read:
                 new[read[node]] = whole
         return [_rebuilt(x, new) for x in (logits, *entries)]

@@ -42,13 +42,13 @@ class Model:
         """For a prompt and a whole sequence of these lengths. On a CPU one pair of plans serves them all."""
         context = self.language.context
         sizes = (_bucket(prompt, _LEAST_PROMPT, context), _bucket(capacity, _LEAST_CACHE, context))
-        label = replace(self._label, sizes=sizes)
+        label = replace(self._label, sizes=sizes if self._device.gpu else None)
         if found := shelf.fetch(label):
             return found
         _require_pytorch()
         from satura.llm.building import build
 
-        model = build(self._source, self.language, self.format, sizes, self._options)
+        model = build(self._source, self.language, self.format, label.sizes, self._options)
         shelf.keep(replace(label, budget=self._options.budget), self.language, model)
         return model
 

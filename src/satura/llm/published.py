@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from satura.errors import ModelError, UnsupportedError
 from satura.llm.sources import Source
 from satura.llm.text import Language
 
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 _UNSTATED_CONTEXT = 2048  # for a model whose positions have no limit of their own
 
 
@@ -24,6 +25,10 @@ def load_language(source: Source) -> Language:
     if getattr(config, "quantization_config", None):
         raise unsupported(source, config, "its weights are quantised already; take the original, and --weights")
     text = config.get_text_config()
+    if getattr(text, "is_decoder", None) is False and type(text) in MODEL_FOR_MASKED_LM_MAPPING:
+        raise unsupported(source, config, "it is an encoder")
+    if other := set(getattr(text, "layer_types", None) or ()) - _ATTENTION:
+        raise unsupported(source, config, f"it has layers of the kind {min(other)!r}, which keep other state than keys")
     with _reading(source, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source.name, **_options(source))
         template = tokenizer.get_chat_template() if tokenizer.chat_template else None

@@ -95,12 +95,18 @@ def reads_by_address(graph: fx.Graph) -> bool:
 
 
 def partition(
-    module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int], symbolic: bool = False, in_place: bool = False
+    module: fx.GraphModule,
+    args: Sequence[Any],
+    frozen: Collection[int],
+    symbolic: bool = False,
+    in_place: bool = False,
+    at: Sequence[int] = (),
 ) -> Partition:
     """`frozen` lists the positions of the arguments that are the same in every call.
 
     With `symbolic`, sizes that were traced as symbols stay so where they can, and the arguments give their hints.
     With `in_place`, the copies into arguments that end the graph become updates of the last piece.
+    With `at`, each of the trace's symbols has the size that is given there, which may be symbolic.
     """
     symbols = Symbols(module.graph.find_nodes(op="placeholder"))
     values = symbols.values(args)
@@ -114,6 +120,8 @@ def partition(
         steps = [replace(x, graph=replace(x.graph, guards=guards)) if isinstance(x, Piece) else x for x in parts.steps]
         return replace(parts, steps=tuple(steps), values=tuple(opened), guards=guards)
 
+    if at:
+        return attempt(at)
     fixed: set[int] = set()
     while symbolic and not by_address and symbols_in(*(opened := symbols.opened(values, fixed))):
         try:
