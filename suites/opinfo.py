@@ -78,7 +78,7 @@ def _at(address, node):
     return np.frombuffer(ctypes.string_at(address, nbytes), node.dtype.numpy).reshape(node.shape)
 
 
-def interpreted(fn):
+def interpreted(fn, dynamic):
     def run(*tensors):
         reached = []
 
@@ -87,7 +87,7 @@ def interpreted(fn):
             return Program(module, Options(**OPTIONS))
 
         try:
-            return aot_function(fn, compiler)(*tensors)
+            return aot_function(fn, compiler, dynamic=dynamic)(*tensors)
         except Exception as error:
             if reached:
                 raise
@@ -96,11 +96,11 @@ def interpreted(fn):
     return run
 
 
-def compiled(fn):
+def compiled(fn, dynamic):
     def run(*tensors):
         torch.compiler.reset()
         try:
-            return torch.compile(fn, backend="satura", fullgraph=True, dynamic=False, options=OPTIONS)(*tensors)
+            return torch.compile(fn, backend="satura", fullgraph=True, dynamic=dynamic, options=OPTIONS)(*tensors)
         except BackendCompilerFailed:
             raise
         except TorchDynamoException as error:
@@ -220,9 +220,9 @@ def run_entry(entry, args):
             stack.enter_context(mock.patch.object(pipeline, "compile_graph", interpreting))
         for n, sample in samples:
             case = Case(entry, INPUTS[args.inputs](sample), args.gradients)
-            verdict = judge(case, compiled if args.compiled else interpreted)
+            verdict = judge(case, partial(compiled if args.compiled else interpreted, dynamic=args.dynamic))
             if not args.compiled and verdict[0] in ("crash", "wrong"):  # Without Dynamo it is four times as fast.
-                verdict = judge(case, compiled)
+                verdict = judge(case, partial(compiled, dynamic=args.dynamic))
             found.append((*verdict, n))
     outcome, reason, n = max(found, key=lambda result: OUTCOMES.index(result[0]), default=("pass", "", 0))
     reason = f"sample {n}: {reason}" if outcome in ("crash", "wrong") else reason
@@ -237,6 +237,7 @@ def parse(argv=None):
     parser.add_argument("--samples", type=int, metavar="N", help="draw this many of each entry's samples")
     parser.add_argument("--seed", type=int, default=0, help="for that draw")
     parser.add_argument("--gradients", action="store_true", help="run the backward graph too")
+    parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--inputs", choices=INPUTS, default="given")
     parser.add_argument("--shard", default="0/1", help="which of how many parts to run")
@@ -256,6 +257,7 @@ def entries(args):
 
 def heading(args):
     kinds = [args.dtype, *["with gradients"] * args.gradients, *[f"{args.inputs} inputs"] * (args.inputs != "given")]
+    kinds += ["symbolic sizes"] * args.dynamic
     which = f"Each of up to {args.samples} samples of an entry, drawn at random," if args.samples else "Every sample"
     method = f"{which} {COMPILED if args.compiled else INTERPRETED}\n\n{COMPARED}"
     return {"suite": f"PyTorch OpInfo, {', '.join(kinds)}", "version": torch.__version__, "method": method}

@@ -152,6 +152,7 @@ def test_strict_names_what_is_unsupported(fn, x, cause):
         lambda x: (x * 2)[x > 0].sum() + x,
         lambda x: F.dropout(x + 1, 0.5) + torch.rand_like(x),
         lambda x: torch.fft.rfft(x + 1).abs() * 2,
+        lambda x: (x + 1).tensor_split((x[:1] > 0).long()),
         lambda x: torch.ones((x > 0).sum().item()) * 2,
         lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x + 1,)) * 2,
     ],

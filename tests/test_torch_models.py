@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers
 
+from satura import pipeline
+
 pytestmark = pytest.mark.slow
 
 
@@ -66,3 +68,14 @@ def agree(fast, model, inputs):
 def test_a_model_runs_whole(name):
     model = load(name)
     agree(compiled(model, dynamic=False), model, MODELS[name][1]())
+
+
+@pytest.mark.parametrize(("name", "inputs"), [(MINILM, padded), (GPT2, prompt)])
+def test_a_new_size_needs_no_search_and_no_compiler(name, inputs, monkeypatch):
+    model = load(name)
+    fast = compiled(model, dynamic=True)
+    agree(fast, model, inputs(2, 64))
+    monkeypatch.delattr(pipeline, "compile_graph")
+    monkeypatch.setenv("CC", "false")
+    for batch, length in [(3, 17), (2, 130), (5, 9)]:
+        agree(fast, model, inputs(batch, length))

@@ -1,5 +1,6 @@
 """The `torch.compile` back end: from Dynamo's graph, through AOTAutograd, to a Program."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ from torch import fx
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
@@ -43,7 +45,11 @@ def backend(
         parsed = Options.parse(options or {})
     except OptionError as error:
         return _raising(error)
-    compiled, mutates = _trace(gm, example_inputs, parsed)
+    try:
+        compiled, mutates = _trace(gm, example_inputs, parsed)
+    except GuardOnDataDependentSymNode as error:
+        op = re.search(r"While executing .*?target=([\w.]+)", str(error))
+        return _eager(gm, f"a graph with {op[1] if op else 'an op'} (sizes that depend on data)", parsed)
     return _by_sharing(gm, example_inputs, compiled, parsed) if mutates else compiled
 
 
