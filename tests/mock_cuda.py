@@ -119,17 +119,20 @@ class Driver:
             for queue in ran:
                 queue.popleft()
 
-    def _kernel(self, function, sizes, parameters):
+    def _kernel(self, function, sizes, parameters, cooperative=False):
         """A step, with the values that the parameters have now."""
         kernel, (groups, y, z, threads, ty, tz, shared) = self.objects[function], sizes
         assert y == z == ty == tz == 1 <= groups
         assert shared <= kernel.most_shared
-        addresses = [parameters[number][0] for number in range(kernel.count)]
+        assert not cooperative or groups <= self.devices[0]["MULTIPROCESSOR_COUNT"]
+        # A megakernel has one parameter, which holds all addresses.
+        addresses = [parameters[0][n] if kernel.is_struct else parameters[n][0] for n in range(kernel.count)]
 
         def step():
             rests = map(self._rest, addresses)
             bindings = tuple(Range(SimpleNamespace(data=rest), 0, rest.size) for rest in rests)
-            self._emulator.record([Dispatch(kernel.library, kernel.name, bindings, groups, threads, shared)])()
+            dispatch = Dispatch(kernel.library, kernel.name, bindings, groups, threads, shared, cooperative)
+            self._emulator.record([dispatch])()
             self.clock += 0.01  # milliseconds
 
         return step
@@ -231,8 +234,10 @@ class Driver:
         library, name = self.objects[module], name.decode()
         if not (found := re.search(rf"\b{name}\(([^)]*)\)", library.source)):
             return NOT_FOUND
-        count = found[1].count("*")
-        return self._new(function, SimpleNamespace(library=library, name=name, count=count, most_shared=48 << 10))
+        places = re.search(r"Places<(\d+), (\d+)>", found[1])
+        count = sum(map(int, places.groups())) if places else found[1].count("*")
+        kernel = SimpleNamespace(library=library, name=name, count=count, is_struct=places, most_shared=48 << 10)
+        return self._new(function, kernel)
 
     def cuFuncSetAttribute(self, function: Handle, key: c_int, value: c_int):
         assert key == driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -254,6 +259,21 @@ class Driver:
     ):
         assert not extra
         self._submit(stream, self._kernel(function, (groups, y, z, threads, ty, tz, shared), parameters))
+
+    def cuLaunchCooperativeKernel(
+        self,
+        function: Handle,
+        groups: c_uint,
+        y: c_uint,
+        z: c_uint,
+        threads: c_uint,
+        ty: c_uint,
+        tz: c_uint,
+        shared: c_uint,
+        stream: Handle,
+        parameters: POINTER(Out),
+    ):
+        self._submit(stream, self._kernel(function, (groups, y, z, threads, ty, tz, shared), parameters, True))
 
     def cuStreamCreate(self, stream: Out, flags: c_uint):
         assert flags == 1, "a blocking stream would wait for the default one, which breaks a capture"

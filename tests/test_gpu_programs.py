@@ -12,7 +12,7 @@ from programs import random_function
 from satura import Tensor
 from satura.errors import DTypeError
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Reduce, walk
+from satura.ir.nodes import Binary, walk
 from satura.ir.reference import evaluate
 from satura.options import Options
 from satura.pipeline import compile_graph
@@ -235,7 +235,7 @@ def test_a_random_program_matches_the_reference(seed, device):
     function, arrays = random_function(random)
     graph, inputs = trace(function, *arrays)
     if not device.startswith("cuda") and any(
-        isinstance(x, Reduce) and x.dtype is DType.float64 for x in walk(graph.outputs)
+        isinstance(x, Binary) and x.dtype is DType.float64 for x in walk(graph.outputs)
     ):
         with pytest.raises(DTypeError, match="has no float64"):
             searched(graph, inputs, device)

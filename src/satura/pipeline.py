@@ -20,11 +20,12 @@ from satura.runtime.gpu.devices import describe
 from satura.runtime.linking import link
 from satura.runtime.memory import aligned_copy
 from satura.runtime.plan import Plan
-from satura.search import launches
+from satura.search import gpu_launches, launches
 from satura.search.account import Timeline
 from satura.search.finder import Finder
 from satura.search.outcome import Outcome
 from satura.search.problem import Problem
+from satura.search.targets import can_be_timed
 from satura.search.tolerance import admit
 
 Examples = Callable[[], Sequence[Array]]
@@ -79,8 +80,8 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
 
     chosen, error = admit(found(lossy=False), found(lossy=True), whole.uses, on_examples, options.tolerance)
     plan = whole.plan(chosen)
-    timeline = launches.forecast(plan, device)
-    if timeline and examples and has_final:
+    plan, timeline = gpu_launches.forecast(plan, device) if device.gpu else (plan, launches.forecast(plan, device))
+    if timeline and examples and (options.budget and can_be_timed(device) if device.gpu else has_final):
         timeline = _timed(timeline, whole, plan, examples, finder)
     plan = replace(plan, megakernel=timeline is not None and timeline.wins)
     return CompiledGraph(plan, summarise(device, plan, whole.regions, chosen, error, timeline))
@@ -124,7 +125,9 @@ def _timed(timeline: Timeline, whole: _Whole, plan: Plan, examples: Examples, fi
     if (measured := finder.memo.launches(plan)) is None:
         with suppress(IndexError, ZeroDivisionError):  # The examples need not be inputs that the program accepts.
             bound, call = whole.on(examples(), plan)
-            assert isinstance(bound, Executable)
-            measured = launches.race(bound, whole.device.cores, call)
+            if isinstance(bound, Executable):
+                measured = launches.race(bound, whole.device.cores, call)
+            else:
+                measured = gpu_launches.race(bound, call)
             finder.memo.put_launches(plan, measured)
     return replace(timeline, measured=measured)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from random import Random
 
 import numpy as np
@@ -15,6 +15,9 @@ from test_gpu_programs import CONTRACTIONS, PROGRAMS, drawn, example, searched
 from gpu_parts import Row, Setting, workloads
 from satura.ir.dtypes import DType
 from satura.ir.nodes import walk
+from satura.options import Options
+from satura.pipeline import compile_graph
+from satura.runtime.binding import bind
 
 COLUMNS = ("programs", "error against float64")
 TIMES = False
@@ -26,6 +29,8 @@ def cases(setting: Setting) -> dict[str, Callable[[], Row]]:
         found |= {f"{name}, {dtype.name}": partial(kernel, setting, name, dtype) for name in CONTRACTIONS}
     found |= {f"module: {name}": partial(module, setting, name) for name in workloads.fusable(setting)}
     found |= {"faults": partial(faults, setting), "BERT": partial(bert, setting)}
+    if setting.device.startswith("cuda"):
+        found["megakernel"] = partial(megakernel, setting)
     if setting.on_cuda:
         found |= {"streams": partial(streams, setting), "capture": partial(capture, setting)}
     batches = [range(start, start + setting.size(10, 3)) for start in range(0, setting.size(200, 20), 10)]
@@ -73,6 +78,21 @@ def faults(setting: Setting) -> Row:
             continue
         raise AssertionError(f"there was no {expected.__name__}")
     return {"programs": 2}
+
+
+def megakernel(setting: Setting) -> Row:
+    """Many launches in a row, since a wrong order between workers may show only now and then."""
+    numbers, width = np.random.default_rng(0), setting.size(576, 96)
+    weights = [numbers.standard_normal((width, width), np.float32) / width**0.5 for _ in range(setting.size(12, 3))]
+    graph, inputs = trace(lambda x: reduce(lambda y, w: (y @ w).cumsum(-1).tanh(), weights, x), weights[0][:1])
+    compiled = compile_graph(graph, Options(device=setting.device, budget=0))
+    assert compiled.plan.megakernel, "the model chose separate kernels"
+    frozen = dict(enumerate(inputs[1:], 1))
+    fused, apart = (bind(replace(compiled.plan, megakernel=whole), frozen, 1) for whole in (True, False))
+    for _ in range(setting.size(2000, 2)):
+        x = numbers.standard_normal((1, width), np.float32)
+        np.testing.assert_array_equal(fused.run([x.ctypes.data]), apart.run([x.ctypes.data]))
+    return {"programs": 1}
 
 
 def _small(setting: Setting, name: str) -> tuple[torch.nn.Module, list[torch.Tensor]]:

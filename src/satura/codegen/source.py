@@ -24,6 +24,9 @@ class Launch:
     written: tuple[bool, ...]  # for each argument
     faults: bool  # whether it can raise any
     bundle: tuple[int, ...] = ()  # offsets in bytes
+    registers: int = 0  # of a thread, as the model estimates
+    cycles: int = 0  # likewise, of one group that has a multiprocessor to itself
+    cooperative: bool = False  # It is a megakernel, which has a counter for each group after its arguments.
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Plan:
     scratches: tuple[Size, ...] = ()  # `scratch`, for the kernels where it is symbolic
     updated: tuple[int, ...] = ()  # the positions of the inputs that it writes
     megakernel: bool = False  # Tasks wait for the tasks that they need, and no barrier follows a kernel.
+    cooperative: Call | None = None  # On CUDA, the megakernel: a call that does all that those of each run do.
 
 
 @dataclass(frozen=True)

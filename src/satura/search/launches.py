@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -10,6 +10,7 @@ from satura.cost.device import Device
 from satura.runtime.executable import Executable
 from satura.runtime.megakernel import tasks_of
 from satura.runtime.plan import Binary, Call, Plan
+from satura.schedule.tasks import Task
 from satura.search.account import Bar, Timeline
 from satura.search.outcome import Outcome
 
@@ -33,15 +34,18 @@ def forecast(plan: Plan, device: Device) -> Timeline | None:
     if device.cores < 2 or len(calls) < 2 or not all(call.reaches for call in calls):
         return None
     tasks = tasks_of(calls, device.cores)
-    bars = tuple(
-        Bar(x.worker, calls[x.stage].library, calls[x.stage].name, x.start, x.end, tuple(at for at, _ in x.waits))
-        for x in tasks[:_BARS]
-    )
     # Kernels of one task each need no barrier between them, and no other thread if there are no others.
     barriers = sum(a.tasks != 1 or b.tasks != 1 for a, b in pairwise(calls))
     apart = sum(call.seconds for call in calls) + barriers * _barrier(device)
     fused = max(task.end for task in tasks) + (0 if barriers else 3 * _barrier(device))
-    return Timeline(len(tasks), sum(len(task.waits) for task in tasks), bars, (apart, fused))
+    return Timeline(len(tasks), sum(len(task.waits) for task in tasks), bars_of(calls, tasks), (apart, fused))
+
+
+def bars_of(calls: Sequence[Call], tasks: Sequence[Task]) -> tuple[Bar, ...]:
+    return tuple(
+        Bar(x.worker, calls[x.stage].library, calls[x.stage].name, x.start, x.end, tuple(at for at, _ in x.waits))
+        for x in tasks[:_BARS]
+    )
 
 
 def race_seconds(plan: Plan) -> float:
@@ -72,4 +76,4 @@ def _calls(plan: Plan) -> list[Call]:
 
 
 def _barrier(device: Device) -> float:
-    return device.rates.per_barrier / (device.gigahertz * 1e9)
+    return device.gpu.launch if device.gpu else device.rates.per_barrier / (device.gigahertz * 1e9)

@@ -9,13 +9,14 @@ from satura.codegen.gpu.cpp import Cuda, Metal
 from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer, both
 from satura.codegen.gpu.threads import SMALL, Group, spell
 from satura.codegen.gpu.wgsl import Wgsl
-from satura.codegen.source import FAULTS, Function, Launch, Source
+from satura.codegen.reach import grid, reach
+from satura.codegen.source import FAULTS, Function, Launch, Reach, Source
 from satura.codegen.tiles import Span, counters, largest
 from satura.cost.device import Gpu
-from satura.cost.gpu.model import few_resident
+from satura.cost.gpu.model import cycles_alone, demand, few_resident
 from satura.errors import UnsupportedError
 from satura.ir.index import Var
-from satura.rewrite.values import Apply
+from satura.rewrite.values import Apply, Load
 from satura.schedule.gpu.barriers import barriers
 from satura.schedule.gpu.program import GpuProgram, Home, far_home
 from satura.schedule.gpu.shared import shared_layout
@@ -53,7 +54,8 @@ class _Kernel:
         self.waits, self.blocks = barriers(kernel, program), blocks(kernel.body)
         memories = list(dict.fromkeys(x for block in self.blocks for x in block.memories))
         self.far = {storage(x): home for x in memories if (home := program.home(x)) and not home.shared}
-        self.shared = shared_layout(kernel, program)
+        self.shared, self.needs = shared_layout(kernel, program), demand(kernel, program, gpu)
+        self.cycles = round(cycles_alone(self.needs, program.crew.threads, gpu))
         self.bundle = _bundle(self.far, gpu.bindings)
         pointers: dict[Buffer | str | int, Pointer] = {
             key: Pointer(self.name(key), home.stored, False, key in kernel.written, offset=self.bundle.get(key))
@@ -67,7 +69,7 @@ class _Kernel:
             *(home.length for home in self.far.values()),
             *(x.size for y in self.blocks for x in y.axes + y.fold_axes),
         ]
-        out.wide, out.resident = max(sizes) >= SMALL, few_resident(kernel, program, gpu)
+        out.wide, out.resident = max(sizes) >= SMALL, few_resident(self.needs, program.crew.threads, gpu)
         if out.wide and gpu.dialect == "wgsl":
             raise UnsupportedError(f"WebGPU counts positions in 32 bits, which is too few for {max(sizes):,}")
 
@@ -92,9 +94,23 @@ class _Kernel:
             tuple(key in kernel.written for key in self.far),
             any(isinstance(x, Apply) and x.fn in FAULTS for block in self.blocks for x in block.values),
             tuple(self.bundle.values()),
+            self.needs.registers,
+            self.cycles,
         )
         args = tuple(slots[key] if isinstance(key, Buffer) else key for key in self.far)
-        return Function(name, args, groups, kernel.once, launch, copied_slots(kernel) is not None)
+        copies, digits = copied_slots(kernel) is not None, tuple(counter.size for *_, counter in grid(kernel))
+        return Function(name, args, groups, kernel.once, launch, copies, digits, tuple(dict.fromkeys(self.reaches())))
+
+    def reaches(self) -> Iterator[Reach]:
+        numbers = {key: number for number, key in enumerate(self.far)}
+        for block in self.blocks:
+            for memory in (x for x in block.memories if storage(x) in numbers):
+                home, known = (
+                    far_home(memory),
+                    isinstance(memory, Load) or (isinstance(memory, Buffer) and not memory.nest),
+                )
+                address, writes = home.address if known else None, memory is block.target
+                yield reach(self.kernel, numbers[storage(memory)], writes, address, home.length, home.stored.itemsize)
 
     @contextmanager
     def turn(self, loops: Sequence[For], number: str, outer: Spans) -> Iterator[Spans]:

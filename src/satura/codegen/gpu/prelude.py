@@ -15,7 +15,7 @@ def prelude(dialect: Dialect) -> str:
     """It includes no file of this package, so that a compiler which is given only text can build it."""
     match dialect:
         case "cuda":
-            parts = _read("cuda.h", *_COMMON, "cuda_tiles.h")
+            parts = _read("cuda.h", *_COMMON, "cuda_tiles.h", "cuda_queues.h")
         case "metal":
             # The CPU's polynomials serve Metal too, where data of the whole program needs an address space.
             tables = _read("../../include/vector_coefficients.h")[0].replace("static const ", "static constant ")

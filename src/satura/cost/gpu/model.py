@@ -52,13 +52,12 @@ def demand(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> Demand:
     return Demand(groups, _registers(kernel, program), shared_layout(kernel, program).nbytes, total)
 
 
-def few_resident(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> int:
+def few_resident(needs: Demand, threads: int, gpu: Gpu) -> int:
     """The groups on a multiprocessor, if they are so few that registers are plentiful, and else 0.
 
     A compiler does not know how much shared memory a launch asks for, and may spill to make room for more groups.
     """
-    threads, registers = program.crew.threads, _registers(kernel, program) + _MARGIN
-    held = resident(gpu, threads, registers, shared_layout(kernel, program).nbytes)
+    held = resident(gpu, threads, needs.registers + _MARGIN, needs.shared)
     return held if held * threads * _PLENTY <= gpu.core_registers else 0
 
 
@@ -93,19 +92,27 @@ def _fits(kernel: Kernel, program: GpuProgram, needs: Demand, device: Device) ->
     return bool(launches) and ends and needs.registers <= device.registers
 
 
-def _seconds(kernel: Kernel, needs: Demand, threads: int, device: Device) -> float:
-    gpu, warps = device.gpu, threads // WARP
-    assert gpu
+def _pipes(needs: Demand, gpu: Gpu) -> tuple[float, float, float, float]:
+    """The cycles that one group takes of issue, of shared memory, of the matrix units and of L2."""
     each = Work().plus(needs.work, 1 / needs.groups)
     matrix = each.products / gpu.matrix_rate if each.products else 0
-    pipes = (each.issues / gpu.issue_rate, each.passes, matrix, each.fetched / gpu.l2_rate)
-    # One group alone waits for each of its loads, and its warps may be too few for the multiprocessor's schedulers.
-    alone = max(each.issues / warps * _WARP_PACE, matrix * max(1, gpu.issue_rate / warps), *pipes)
-    alone += each.trips * gpu.latency + each.stalls + _GROUP_START
+    return each.issues / gpu.issue_rate, each.passes, matrix, each.fetched / gpu.l2_rate
+
+
+def cycles_alone(needs: Demand, threads: int, gpu: Gpu) -> float:
+    """One group alone waits for each of its loads, and its warps may be too few for the multiprocessor's schedulers."""
+    pipes, schedulers = _pipes(needs, gpu), gpu.issue_rate / (threads // WARP)
+    busy = max(pipes[0] * schedulers * _WARP_PACE, pipes[2] * schedulers, *pipes)
+    return busy + (needs.work.trips * gpu.latency + needs.work.stalls) / needs.groups + _GROUP_START
+
+
+def _seconds(kernel: Kernel, needs: Demand, threads: int, device: Device) -> float:
+    gpu = device.gpu
+    assert gpu
     queue = -(-needs.groups // device.cores)
     held = resident(gpu, threads, needs.registers, needs.shared)
     waves = -(-queue // held)
-    cycles = _slowest(queue * _slowest(*pipes), waves * alone)
+    cycles = _slowest(queue * _slowest(*_pipes(needs, gpu)), waves * cycles_alone(needs, threads, gpu))
     least = sum(far_bytes(kernel).values())
     moved = min(_from_main_memory(kernel, held * device.cores, device.caches[-1]), max(needs.work.fetched, least))
     return gpu.launch + _slowest(cycles / (device.gigahertz * 1e9), moved / gpu.bandwidth)

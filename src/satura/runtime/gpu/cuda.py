@@ -198,14 +198,17 @@ class _Kernel:
         self.values = np.array([_address(span) for span in dispatch.bindings], np.uint64)
         self._pointers = self.values.ctypes.data + 8 * np.arange(len(self.values), dtype=np.uint64)
         self._launch = function, dispatch.groups, 1, 1, dispatch.threads, 1, 1, dispatch.shared
-        self._parameters = self._pointers.ctypes.data
+        self._parameters, self.cooperative = self._pointers.ctypes.data, dispatch.cooperative
         self.node = driver.CUDA_KERNEL_NODE_PARAMS()
         fields = "func gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes kernelParams"
         for field, value in zip(fields.split(), (*self._launch, self._parameters), strict=True):
             setattr(self.node, field, value)
 
     def launch(self, stream: Any) -> None:
-        checked(driver.cuLaunchKernel(*self._launch, stream, self._parameters, 0))
+        if self.cooperative:  # Its one parameter is all of the values, which start where the first pointer points.
+            checked(driver.cuLaunchCooperativeKernel(*self._launch, stream, self._parameters))
+        else:
+            checked(driver.cuLaunchKernel(*self._launch, stream, self._parameters, 0))
 
 
 class Recording:
@@ -224,7 +227,9 @@ class Recording:
                 for number, span in enumerate(command.bindings):
                     self._uses.setdefault(span.buffer, []).append((step, number, span.offset))
         # Copies come only with kernels of hundreds of parameters.
-        self._wants_graph = len(commands) >= _GRAPH_KERNELS and not any(isinstance(x, Copy) for x in commands)
+        self._wants_graph = len(commands) >= _GRAPH_KERNELS and not any(
+            isinstance(x, Copy) or x.cooperative for x in commands
+        )
         self._graph: Any = None
         self._nodes: dict[_Kernel, Any] = {}
         self._stale: set[_Kernel] = set()

@@ -57,7 +57,11 @@ def _export(kernel: re.Match[str]) -> str:
     """The line that tells the engine how to call a kernel."""
     arguments: list[str] = []
     access: dict[int, str] = {}
-    for position, parameter in enumerate(kernel["parameters"].split(",")):
+    parameters = kernel["parameters"].split(",")
+    if places := re.search(r"Places<(\d+), (\d+)>", kernel["parameters"]):
+        arguments, parameters = [f"*(const {places[0]} *)binding"], []
+        access = dict(enumerate("r" * int(places[1]) + "w" * int(places[2])))
+    for position, parameter in enumerate(parameters):
         if builtin := next((value for key, value in _METAL_ARGUMENTS.items() if key in parameter), None):
             arguments.append(builtin)
             continue
@@ -73,7 +77,7 @@ def _export(kernel: re.Match[str]) -> str:
 def _engine() -> Callable[..., bytes | None]:
     source = (_INCLUDE / "engine.cpp").read_text(encoding="utf-8")
     emulate = toolchain.load(toolchain.build(source, flags=_FLAGS, language="C++").read_bytes()).satura_emulate
-    emulate.argtypes = [ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p]
+    emulate.argtypes = [ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 5, ctypes.c_void_p]
     emulate.restype = ctypes.c_char_p
     return emulate
 
@@ -138,7 +142,7 @@ class EmulatedQueue:
 
     def _launch(self, command: Dispatch, kernel: int, ranges: NDArray[np.int64]) -> None:
         counts, count = self.transactions, ctypes.c_int64()
-        sizes = len(ranges), command.groups, command.threads, command.shared
+        sizes = len(ranges), command.groups, command.threads, command.shared, command.cooperative
         with _lock:
             if fault := _engine()(kernel, ranges.ctypes.data, *sizes, None if counts is None else ctypes.byref(count)):
                 raise DeviceError(f"{command.name}: {fault.decode()}{_quotation(fault, command.library.source)}")

@@ -14,7 +14,7 @@ from satura.errors import DeviceError
 from satura.runtime.gpu.devices import describe, open_queue
 from satura.runtime.gpu.faults import FaultWord
 from satura.runtime.gpu.layout import Workspace, check_sizes, sizes_of
-from satura.runtime.gpu.queue import Bytes, Command, DeviceMemory, Queue, Range, Timed
+from satura.runtime.gpu.queue import Bytes, Command, Described, DeviceMemory, Queue, Range, Timed
 from satura.runtime.memory import OutputPool
 from satura.runtime.plan import Call, Place, Plan
 
@@ -37,7 +37,6 @@ class GpuExecutable:
     def __init__(self, plan: Plan, memory: Mapping[Place, Array | DeviceMemory], queue: Queue | None = None) -> None:
         self.plan, self.memory = plan, memory
         self._given_queue = queue
-        self._calls = [call for call in plan.calls if not call.once]
         self._pools = [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._inputs = [Place("input", position) for position in plan.inputs]
         self._outputs = [Place("output", position) for position in range(len(plan.outputs))]
@@ -48,6 +47,14 @@ class GpuExecutable:
     @functools.cached_property
     def queue(self) -> Queue:
         return self._given_queue or open_queue(self.plan.target)
+
+    @functools.cached_property
+    def _calls(self) -> list[Call]:
+        """A megakernel needs a multiprocessor for each worker, which a smaller card of its architecture lacks."""
+        fused = self.plan.cooperative if self.plan.megakernel else None
+        if fused and (not isinstance(self.queue, Described) or fused.tasks <= self.queue.describe().cores):
+            return [fused]
+        return [call for call in self.plan.calls if not call.once]
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int] = ()) -> list[Array]:
         """New outputs, given the host address of each input that is not frozen. The caller has checked those.

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from satura.codegen.source import Launch
 from satura.cost.device import Device
 from satura.errors import UnsupportedError
@@ -47,6 +49,12 @@ def _bundle_bytes(launch: Launch) -> int:
     return max((offset + launch.sizes[number] for number, offset in _bundled(launch)), default=0)
 
 
+def _zeros(queue: Queue, nbytes: int) -> Range:
+    target = Range(queue.allocate(nbytes), 0, nbytes)
+    queue.upload(target, np.zeros(nbytes, np.uint8))
+    return target
+
+
 class Workspace:
     """The memory that some calls need only while they run. Two runs that use it must not overlap."""
 
@@ -63,7 +71,8 @@ class Workspace:
             self.ranges = {place: Range(arena, place.at, nbytes) for place, nbytes in sizes.items()}
         bundle = max((_bundle_bytes(launch_of(call)) for call in calls), default=0)
         self._bundle: Any = queue.allocate(bundle) if bundle else None
-        self.is_empty = not (extent or bundle)
+        self._counters = [_zeros(queue, 8 * call.tasks) for call in calls if launch_of(call).cooperative]
+        self.is_empty = not (extent or bundle or self._counters)
 
     def commands(self, others: Mapping[Place, Range], faults: Range) -> list[Command]:
         """The calls as commands, given the memory of every place outside the arena."""
@@ -81,11 +90,11 @@ class Workspace:
             nbytes = _bundle_bytes(launch)
             bindings.append(Range(self._bundle, 0, nbytes) if nbytes else self._nothing())
         parts = {n: Range(self._bundle, offset, args[n].nbytes) for n, offset in _bundled(launch) if args[n].nbytes}
-        library = self._plan.libraries[call.library]
+        library, bound = self._plan.libraries[call.library], (*bindings, *self._counters, faults)
         return [
             # Those that are written go in too, since a kernel may write only some of their elements.
             *(Copy(args[number], part) for number, part in parts.items()),
-            Dispatch(library, call.name, (*bindings, faults), call.tasks, launch.threads, launch.shared),
+            Dispatch(library, call.name, bound, call.tasks, launch.threads, launch.shared, launch.cooperative),
             *(Copy(part, args[number]) for number, part in parts.items() if launch.written[number]),
         ]
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from satura.cost.device import Device
 from satura.runtime.plan import Library
 
 Bytes = NDArray[np.uint8]
@@ -28,6 +29,7 @@ class Dispatch:
     groups: int
     threads: int
     shared: int
+    cooperative: bool = False  # All groups are resident at once, and the bindings are one parameter.
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,13 @@ class Timed(Protocol):
 
     def timer(self, commands: Sequence[Command]) -> Callable[[], float]:
         """A function that runs the commands to their end, and gives the seconds that they took."""
+
+
+@runtime_checkable
+class Described(Protocol):
+    """The queue of a real device."""
+
+    def describe(self) -> Device: ...
 
 
 def whole_words(nbytes: int) -> int:

@@ -5,6 +5,8 @@
 #define __global__
 #define __device__
 #define __shared__
+#define __constant__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))

@@ -2,6 +2,9 @@
 //
 // Each thread is a fiber, which runs until it must meet others. When all lanes of a warp have arrived, the scheduler
 // does what they met for. A warp goes on like this up to a barrier, and then the next one has its turn.
+//
+// A group of a cooperative launch that has to wait for another is dropped, and later starts again from the top. So its
+// kernel must find its place again from what it has published, as a megakernel does.
 
 #undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
 #ifdef __APPLE__
@@ -18,6 +21,8 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
+#include <map>
 #include <vector>
 
 #include "interface.h"
@@ -36,9 +41,10 @@ static char message[512];
 }
 
 #include "fibers.h"
-#include "races.h"
+#include "progress.h"
 #include "sectors.h"
-// These two need the ones above.
+// Each of these needs the ones above.
+#include "races.h"
 #include "accesses.h"
 #include "warps.h"
 
@@ -51,6 +57,7 @@ static const Kernel *kernel;
 static std::vector<void *> handles;
 static Fiber fibers[MOST_THREADS];
 static bool starting;  // whether the threads of this warp have yet to run
+static bool cooperative, blocked, published;
 static jmp_buf scheduler;
 static Arrival arrivals[MOST_THREADS];
 static void *parts[MOST_THREADS];
@@ -63,6 +70,24 @@ static void meet(Meeting meeting, void *part, int line) {
     switch_fiber(fibers[self].paused, self % WARP == WARP - 1 ? scheduler : resumption(++member));
 }
 
+static unsigned long long *counter_at(const void *pointer, int line) {
+    if (!cooperative) fail("a wait at line %d: only in a cooperative launch are all groups sure to run", line);
+    const Attempt attempt = resolve("counts in", pointer, 0, 8, line);
+    return (unsigned long long *)(bindings[attempt.binding].start + attempt.offset);
+}
+
+static void publish(void *pointer, unsigned long long count, int line) {
+    *counter_at(pointer, line) = count, published = true;
+    progress.release(pointer, count);
+}
+
+static unsigned long long await(const void *pointer, unsigned long long least, int line) {
+    const unsigned long long count = *counter_at(pointer, line);
+    if ((blocked = count < least)) _longjmp(scheduler, 1);
+    if (least) progress.acquire(pointer, least);
+    return count;
+}
+
 static void run_thread() {
     kernel->run(handles.data());
     commit_copies();
@@ -73,7 +98,7 @@ static void run_thread() {
 static void require_together(unsigned one, unsigned other) {
     if (arrivals[one].meeting == arrivals[other].meeting && arrivals[one].line == arrivals[other].line) return;
     const char *const names[] = {"", "barrier", "warp barrier", "shuffle", "matrix load", "matrix product",
-                                 "matrix product", "matrix load", "matrix store", "matrix product"};
+                                 "matrix product", "matrix load", "matrix store", "matrix product", "team's barrier"};
     char states[2][64] = {"has ended", "has ended"};
     for (int i = 0; i < 2; i++) {
         const Arrival &at = arrivals[i ? other : one];
@@ -94,10 +119,12 @@ static void run_warp(unsigned first, bool from_start) {
     for (starting = from_start;; starting = false) {
         switch_fiber(scheduler, resumption(member = first));
         sectors.lanes_met();
+        if (blocked) return;
         for (unsigned other = first + 1; other < first + WARP; other++) require_together(first, other);
         const int line = arrivals[first].line;
         switch (arrivals[first].meeting) {
             case Meeting::exit:
+            case Meeting::team_barrier:
             case Meeting::barrier: return;
             case Meeting::warp_barrier: tick(shared_clock); break;
             case Meeting::shuffle: shuffle({parts + first}, line); break;
@@ -111,15 +138,55 @@ static void run_warp(unsigned first, bool from_start) {
     }
 }
 
-static void run_group(unsigned threads) {
+static void begin(Stamp Clock::*what) {
+    for (Clock *clock : {&global_clock, &shared_clock}) clock->*what = clock->now + TICK;
+}
+
+// The first warp of a team has reached a barrier of the team. They all go on up to one of the group. Gives their end.
+static unsigned run_team(unsigned first, unsigned threads, bool from_start) {
+    const unsigned size = *(int *)parts[first], end = first + size;
+    if (!cooperative || first % size || end > threads) fail("divergence in group %u: a team is not whole", group);
+    for (unsigned warp = first + WARP; warp < end; warp += WARP)
+        run_warp(warp, from_start), require_together(first, warp);
+    while (arrivals[first].meeting == Meeting::team_barrier) {
+        begin(&Clock::span);
+        for (unsigned warp = first; warp < end; warp += WARP) run_warp(warp, false), require_together(first, warp);
+    }
+    return end;
+}
+
+// Says whether it came to its end.
+static bool run_group(unsigned threads) {
     memset(shared.start, 0xff, shared.bytes);
-    global_clock.group = global_clock.now + TICK;
+    blocked = false;
     for (bool from_start = true; from_start || arrivals[0].meeting != Meeting::exit; from_start = false) {
-        global_clock.span = global_clock.now + TICK, shared_clock.span = shared_clock.now + TICK;
-        for (unsigned first = 0; first < threads; first += WARP) {
+        if (from_start || cooperative) begin(&Clock::phase);
+        if (cooperative) progress.begin_phase(global_clock.phase, !from_start);
+        for (unsigned first = 0, end; first < threads; first = end) {
+            if (cooperative || (from_start && !first)) begin(&Clock::team);
+            if (cooperative || !first) begin(&Clock::span);
             run_warp(first, from_start);
+            if (blocked) return false;
+            const bool in_team = arrivals[first].meeting == Meeting::team_barrier;
+            end = in_team ? run_team(first, threads, from_start) : first + WARP;
             require_together(0, first);
         }
+    }
+    return true;
+}
+
+static void run_groups(unsigned groups, unsigned threads) {
+    static std::vector<unsigned> waiting, next;
+    next.clear();
+    for (group = 0; group < groups; group++)
+        if (!run_group(threads)) next.push_back(group);
+    while (!next.empty()) {
+        waiting.swap(next), next.clear(), published = false;
+        for (const unsigned each : waiting) {
+            group = each;
+            if (!run_group(threads)) next.push_back(each);
+        }
+        if (!published && next == waiting) fail("deadlock: group %u waits for a count that never comes", next[0]);
     }
 }
 
@@ -163,15 +230,17 @@ static void launch(const Range *ranges, int64_t count, int64_t groups, int64_t t
     shared = {kernel->shared, shared_bytes};
     shared_shadow.reset(shared_bytes);
     global_clock = shared_clock = {};
-    for (group = 0; group < groups; group++) run_group(threads);
+    global_clock.is_global = true;
+    progress.reset(cooperative ? groups : 0);
+    run_groups(groups, threads);
 }
 
 // Gives the fault, or null. If `transactions` is not null, they are counted into it.
 extern "C" const char *satura_emulate(const Kernel *chosen, const Range *ranges, int64_t count, int64_t groups,
-                                      int64_t threads, int64_t shared_bytes, int64_t *transactions) {
-    kernel = chosen, counting = transactions, sectors.total = 0, message[0] = 0;
+                                      int64_t threads, int64_t shared_bytes, int64_t together, int64_t *transactions) {
+    kernel = chosen, cooperative = together, counting = transactions, sectors.total = 0, message[0] = 0;
     *kernel->engine = {access_global<false>, access_global<true>, access_shared<false>, access_shared<true>,
-                       atomic_or, copy_async, commit_copies, wait_copies, meet,
+                       atomic_or, copy_async, commit_copies, wait_copies, meet, publish, await,
                        [] { return group; }, [] { return member; }};
     if (!_setjmp(failure)) launch(ranges, count, groups, threads, shared_bytes);
     for (Shadow &shadow : shadows) shadow.reset(0);

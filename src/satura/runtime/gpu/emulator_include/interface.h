@@ -7,7 +7,8 @@ enum { WARP = 32, MOST_THREADS = 1024, MOST_SHARED = 256 << 10 };
 
 // What the lanes of a warp can wait for each other to do.
 enum class Meeting {
-    exit, barrier, warp_barrier, shuffle, load_rows, mma_f16, mma_bf16, load_tile, store_tile, multiply
+    exit, barrier, warp_barrier, shuffle, load_rows, mma_f16, mma_bf16, load_tile, store_tile, multiply,
+    team_barrier,
 };
 
 // One lane's part in each. The engine writes results in place.
@@ -45,6 +46,8 @@ struct Engine {
     void (*commit_copies)();
     void (*wait_copies)(int left);
     void (*meet)(Meeting meeting, void *part, int line);
+    void (*publish)(void *counter, unsigned long long count, int line);
+    unsigned long long (*await)(const void *counter, unsigned long long least, int line);
     unsigned (*group)(), (*member)();
 };
 

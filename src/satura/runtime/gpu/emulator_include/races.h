@@ -3,8 +3,9 @@
 // Groups run one after another, and between two barriers so do the warps of a group. The time of an access therefore
 // tells whose it was, and one stamp for the last write and one for the first read that may still race are enough.
 // Whether two accesses race does not depend on the order in which they happened to run.
+//
+// In a cooperative launch the groups take turns, and a group's teams run one after another within each of its phases.
 
-typedef uint32_t Stamp;  // A time, plus the lane. 0 is no access.
 enum : Stamp {
     WHOLE_WARP = WARP,  // the lane of a matrix's load or store
     SEVERAL = 64,       // added when another lane of the warp has read it too
@@ -15,11 +16,14 @@ enum : Stamp {
 enum Rival { NOBODY, SAME_WARP, OTHER_WARP, OTHER_GROUP, COPY };
 
 struct Clock {
-    // When each began: this group, the span since its last barrier, this warp's turn, and its latest part.
-    Stamp group, span, turn, now;
+    // When each began: this phase and this team's share of it, the span since its last barrier, this warp's turn, and
+    // its latest part. In an ordinary launch a group is one phase and one team.
+    Stamp phase, team, span, turn, now;
+    bool is_global;
 
     Rival rival(Stamp stamp, Stamp mine) const {
-        if (stamp < span) return stamp < group && stamp ? OTHER_GROUP : NOBODY;
+        if (stamp < phase) return stamp && is_global && !progress.orders(stamp) ? OTHER_GROUP : NOBODY;
+        if (stamp < span) return stamp < team ? OTHER_WARP : NOBODY;
         if (stamp < turn) return OTHER_WARP;
         return stamp < now || stamp == mine ? NOBODY : stamp == IN_FLIGHT ? COPY : SAME_WARP;
     }
@@ -67,7 +71,7 @@ public:
         return {cells + (offset >> shift), cells + ((offset + size) >> shift)};
     }
 
-    Race read(int64_t offset, int size, const Clock clock, int lane) {
+    Race read(int64_t offset, int size, const Clock &clock, int lane) {
         const Stamp mine = clock.now + lane;
         for (Cell &cell : at(offset, size)) {
             if (const Rival writer = clock.rival(cell.written, mine)) return {writer, "wrote"};
@@ -77,7 +81,7 @@ public:
         return {};
     }
 
-    Race write(int64_t offset, int size, const Clock clock, int lane) {
+    Race write(int64_t offset, int size, const Clock &clock, int lane) {
         const Stamp mine = clock.now + lane;
         for (Cell &cell : at(offset, size)) {
             if (const Rival writer = clock.rival(cell.written, mine)) return {writer, "wrote"};

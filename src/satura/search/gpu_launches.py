@@ -1,0 +1,64 @@
+"""On CUDA, one cooperative launch or one launch for each kernel. Metal and WebGPU always have the latter."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+
+from satura.cost.device import Device
+from satura.runtime.gpu import megakernel
+from satura.runtime.gpu.devices import is_emulated
+from satura.runtime.gpu.executable import GpuExecutable
+from satura.runtime.gpu.layout import launch_of
+from satura.runtime.plan import Call, Plan
+from satura.search.account import Timeline
+from satura.search.launches import bars_of
+
+_TURNS = 5
+_WORTHWHILE = 0.9  # of the time of separate launches. Building a megakernel compiles every kernel again.
+_ROUND_TRIPS = 3  # to L2, from the end of a task to the start of one that waits: a fence, a store and a load
+
+
+def forecast(plan: Plan, device: Device) -> tuple[Plan, Timeline | None]:
+    """The plan with a megakernel beside its kernels, and its tasks, if the model expects that to pay."""
+    gpu, calls = device.gpu, [call for call in plan.calls if not call.once and call.tasks]
+    assert gpu
+    if gpu.dialect != "cuda" or int(gpu.architecture.removeprefix("sm_")) < 70 or len(calls) < 2:
+        return plan, None
+    apart = sum(call.seconds + gpu.launch for call in calls)
+    latency = _ROUND_TRIPS * gpu.latency / (device.gigahertz * 1e9)
+    threads = megakernel.threads_for(calls, device)
+    while threads >= max(launch_of(call).threads for call in calls):
+        slowed = [replace(call, seconds=_seconds_inside(call, threads, device)) for call in calls]
+        # A schedule takes long to make, so first comes the time with a wait after every kernel.
+        if gpu.launch + sum(call.seconds + latency for call in slowed) - latency > _WORTHWHILE * apart:
+            break
+        tasks = megakernel.checked_tasks(slowed, device.cores, latency)
+        fused = megakernel.fused(plan, calls, tasks, threads, device)
+        if not _spills(fused, device):
+            seconds = apart, gpu.launch + max(task.end for task in tasks)
+            return fused, Timeline(len(tasks), sum(len(x.waits) for x in tasks), bars_of(calls, tasks), seconds)
+        threads //= 2
+    return plan, None
+
+
+def race(bound: GpuExecutable, call: Callable[[GpuExecutable], object]) -> tuple[float, float]:
+    """The seconds of a call as separate kernels and as a megakernel, from alternating turns."""
+    rivals = [GpuExecutable(replace(bound.plan, megakernel=fused), bound.memory) for fused in (False, True)]
+    for rival in rivals:
+        call(rival)
+    apart, fused = zip(*([rival.seconds() for rival in rivals] for _ in range(_TURNS)), strict=True)
+    return statistics.median(apart), statistics.median(fused)
+
+
+def _seconds_inside(call: Call, threads: int, device: Device) -> float:
+    """A worker may hold fewer groups at once than a multiprocessor would, and so need more waves."""
+    waves = -(-call.tasks // (device.cores * megakernel.teams_of(call, threads, device)))
+    return max(call.seconds, waves * launch_of(call).cycles / (device.gigahertz * 1e9))
+
+
+def _spills(plan: Plan, device: Device) -> bool:
+    if is_emulated(device.target):
+        return False
+    from satura.runtime.gpu.nvrtc import usage
+
+    return any(used.spilled_bytes for used in usage(plan.libraries[-1].code).values())
