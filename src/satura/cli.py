@@ -45,7 +45,12 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("plan", type=Path, help="a plan file that you trust: it holds native code")
     run.add_argument("inputs", type=Path, nargs="*", help="one .npy file for each input")
     run.add_argument("-o", "--output", type=Path, help="write the results to this .npz file, or the only one to a .npy")
-    bench.add_argument("inputs", type=Path, nargs="*", help=".npy inputs (default: random floats, and zeros)")
+    bench.add_argument(
+        "inputs",
+        type=Path,
+        nargs="*",
+        help=".npy inputs (default: random floats, and zeros)",
+    )
     bench.add_argument("--seconds", type=float, default=2, help="how long to run (default: 2)")
     explain.add_argument(
         "--html", type=Path, nargs="?", const=Path(), metavar="PAGE", help="write one self-contained page"

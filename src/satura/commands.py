@@ -15,6 +15,7 @@ import satura
 from satura.cost.device import Device, host
 from satura.errors import FileFormatError, OptionError, UnsupportedError
 from satura.ir.arithmetic import Array
+from satura.ir.sizes import hint
 from satura.llm import shelf
 from satura.page import render
 from satura.report import in_bytes, in_seconds
@@ -80,7 +81,7 @@ def _bench(given: Namespace) -> Answer:
         raise OptionError(f"--seconds must be a finite number, 0 or more, not {given.seconds}")
     program, numbers = load(given.plan), np.random.default_rng(0)
     inputs = list(map(_array, given.inputs)) or [
-        np.asarray(numbers.standard_normal(x.shape) * x.dtype.is_float).astype(x.dtype.numpy)
+        np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.dtype.numpy)
         for x in program.interface.arguments
     ]
     program(*inputs)
@@ -95,9 +96,9 @@ def _bench(given: Namespace) -> Answer:
         "predicted": program.interface.summary.predicted,
     }
     text = ", ".join(f"{name} {in_seconds(value)}" for name, value in seconds.items())
-    return {"calls": len(times)} | {
-        f"{name}_seconds": x for name, x in seconds.items()
-    }, f"{len(times):,} calls: {text}"
+    shapes = [list(x.shape) for x in inputs]
+    data = {"calls": len(times), "shapes": shapes} | {f"{name}_seconds": x for name, x in seconds.items()}
+    return data, f"{len(times):,} calls on {', '.join(map(str, shapes)) or 'no inputs'}: {text}"
 
 
 def _explain(given: Namespace) -> Answer:
