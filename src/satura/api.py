@@ -2,26 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
 from importlib import import_module
-from math import prod
 from typing import Any, Protocol
 
-from satura import arrays, component, saved
-from satura.component.core import Component, dense
-from satura.errors import DTypeError, OptionError, ShapeError, UnsupportedError
-from satura.frontends.named_sizes import HINT_FLOORS, is_tight, with_names
-from satura.frontends.tensor import Tensor, node_of
-from satura.frontends.tracing import tracing
-from satura.ir.arithmetic import Array
-from satura.ir.nodes import Graph, Node, Shape
-from satura.ir.sizes import Floor, Symbolic, evaluate, guarding, symbol
-from satura.ir.specialise import all_guards
+from satura import saved
+from satura.component.function import CompiledFunction, Shapes
+from satura.errors import OptionError, UnsupportedError
 from satura.options import Options
-
-Shapes = Sequence[Sequence[int | str] | None]
-Rebuild = Callable[[Sequence[Any]], Any]
 
 
 class Compiled(Protocol):
@@ -61,126 +48,3 @@ def compile(program: Any, *example_inputs: Any, shapes: Shapes | None = None, **
         kinds = "a function over satura.Tensor, an nn.Module, an ExportedProgram, or an ONNX model or its path"
         raise UnsupportedError(f"the program must be {kinds}, not {type(program).__name__}")
     return CompiledFunction(program, example_inputs, parsed, shapes)
-
-
-class CompiledFunction:
-    """A function over Tensor. The arrays that it closes over are its weights.
-
-    PyTorch, JAX and other such functions can trace a call of it, and the first two can differentiate one.
-    """
-
-    def __init__(
-        self, function: Callable[..., Any], examples: Sequence[Any], options: Options, shapes: Shapes | None = None
-    ) -> None:
-        given = [arrays.to_numpy(example, position) for position, example in enumerate(examples)]
-        declared = _declared(shapes, given)
-        actual = _named_sizes(declared, given)
-        if actual and options.device not in (None, "cpu"):
-            raise OptionError(f"on {options.device} sizes cannot vary: leave out shapes, and compile for each")
-        # The error of a lossy form is measured at the hints, so there they must be the examples' own sizes.
-        tries = dict.fromkeys(_symbolic(declared, actual, x) for x in HINT_FLOORS[-1 if options.tolerance else 0 :])
-        *roomy, exact = tries
-        traced = None
-        for symbolic in roomy:
-            with suppress(Exception):  # The last try raises what is not just due to the hints.
-                traced = traced or _trace(function, given, symbolic, actual, options.freeze)
-        graph, weights, self._rebuild = traced or _trace(function, given, exact, actual, options.freeze)
-        self._component = Component(graph, weights, options, () if traced else given, list(actual))
-
-    def __call__(self, *inputs: Any) -> Any:
-        return self._rebuild(component.call(self._component, inputs))
-
-    def __deepcopy__(self, _: Any) -> "CompiledFunction":
-        return self  # Like any function, it is shared by the copies of a module that holds it.
-
-    def explain(self) -> str:
-        return self._component.compiled.explain()
-
-    def save(self, path: saved.Path) -> None:
-        part = self._component
-        arguments = [saved.Argument(x.shape, x.dtype, x.position, tuple(range(len(x.shape)))) for x in part.arguments]
-        results = [
-            saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0)
-            for at, (shape, _) in enumerate(part.executable.plan.outputs)
-        ]
-        weights = {position: dense(array) for position, array in part.live.items()}
-        saved.save(path, part.executable, weights, arguments, self._rebuild(results), part.compiled.summary)
-
-
-def _declared(shapes: Shapes | None, given: Sequence[Array]) -> list[Sequence[int | str]]:
-    if shapes is None:
-        return [array.shape for array in given]
-    if not isinstance(shapes, list | tuple) or not all(isinstance(shape, list | tuple | None) for shape in shapes):
-        raise OptionError(f"shapes must be a list with a tuple or None for each input, not {shapes!r}")
-    if len(shapes) != len(given):
-        raise OptionError(f"shapes has {len(shapes)} entries for {len(given)} inputs")
-    return [array.shape if shape is None else shape for shape, array in zip(shapes, given, strict=True)]
-
-
-def _named_sizes(declared: Sequence[Sequence[int | str]], given: Sequence[Array]) -> dict[str, int]:
-    """What each name stands for in the examples."""
-    actual: dict[str, int] = {}
-    for position, (shape, array) in enumerate(zip(declared, given, strict=True)):
-        pairs = zip(shape, array.shape, strict=False)
-        sizes = tuple(actual.setdefault(own, size or 1) if isinstance(own, str) else own for own, size in pairs)
-        if len(shape) != array.ndim or sizes != array.shape:
-            fault = f"example {position} has shape {array.shape}, which does not fit {tuple(shape)}"
-            raise ShapeError(fault + "".join(f", {name} = {size}" for name, size in actual.items()))
-    return actual
-
-
-def _symbolic(
-    declared: Sequence[Sequence[int | str]], actual: dict[str, int], floors: tuple[int, int]
-) -> tuple[Shape, ...]:
-    symbols: dict[str, int] = {}
-
-    def size_of(dim: int, own: int | str) -> int:
-        if not isinstance(own, str):
-            return int(own)
-        return symbols.setdefault(own, symbol(len(symbols), max(actual[own], floors[dim > 0])))
-
-    return tuple(tuple(map(size_of, range(len(shape)), shape)) for shape in declared)
-
-
-def _trace(
-    function: Callable[..., Any], given: Sequence[Array], shapes: Sequence[Shape], actual: dict[str, int], freeze: bool
-) -> tuple[Graph, list[Array], Rebuild]:
-    """The function's graph, which serves the examples and leaves every named size free, and its weights."""
-    outputs, names = list[Node](), list(actual)
-    with tracing(given, freeze, shapes) as trace, guarding() as guards:
-        try:
-            rebuild = _flatten(function(*map(Tensor, tuple(trace.inputs))), outputs)
-        except ShapeError as error:
-            error.args = (with_names(str(error), names),)
-            raise
-    graph = Graph(tuple(trace.inputs), tuple(outputs), tuple(guards))
-    for guard in all_guards(graph):
-        # A size may have to be a multiple of something, but not to be a number or another size.
-        if (tight := is_tight(guard, guards) and not _divides(guard)) or evaluate(guard, list(actual.values())) < 0:
-            needed = with_names(f"{guard} {'=' if tight else '>'}= 0", names)
-            raise ShapeError(f"the function holds only where {needed}; it may count on a size that was given a name")
-    return graph, trace.captured, rebuild
-
-
-def _divides(x: int) -> bool:
-    return isinstance(x, Symbolic) and any(isinstance(y, Floor) for product, _ in x.terms for y in product)
-
-
-def _flatten(result: Any, outputs: list[Node]) -> Rebuild:
-    """Add the tensors in `result` to `outputs`, and give a function that puts arrays in their places."""
-    if result is None:
-        return lambda _: None
-    if isinstance(result, dict):
-        values = _flatten(list(result.values()), outputs)
-        keys = list(result)
-        return lambda found: dict(zip(keys, values(found), strict=True))
-    if isinstance(result, list | tuple):
-        parts = [_flatten(part, outputs) for part in result]
-        build = getattr(type(result), "_make", list if isinstance(result, list) else tuple)
-        return lambda found: build([part(found) for part in parts])
-    try:
-        outputs.append(node_of(result))
-    except DTypeError as error:
-        raise DTypeError(f"the function must return Tensors, or tuples, lists or dicts of them: {error}") from None
-    position = len(outputs) - 1
-    return lambda found: found[position]
