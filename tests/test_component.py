@@ -71,7 +71,7 @@ def compiled_by(backend, **options):
     "wrap",
     [
         pytest.param(lambda net: net, id="eager"),
-        pytest.param(compiled_by("aot_eager"), id="aot_eager"),
+        pytest.param(compiled_by("aot_eager"), id="aot_eager", marks=pytest.mark.slow),
         pytest.param(compiled_by("satura", budget=0, strict=True), id="satura", marks=pytest.mark.slow),
         pytest.param(compiled_by("inductor"), id="inductor", marks=pytest.mark.slow),
     ],
@@ -86,6 +86,7 @@ def test_in_a_pytorch_module(fast, wrap):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_two_components_at_one_place_in_a_compiled_function():
     run = torch.compile(lambda f, x: f(x) + 1, backend="aot_eager", fullgraph=True)
     for factor in (2, 3):
@@ -101,6 +102,7 @@ def test_an_exported_module_keeps_its_component():
         torch.testing.assert_close(compiled(torch.tensor(X)), Net(in_torch)(torch.tensor(X)))
 
 
+@pytest.mark.slow
 def test_torch_func(fast):
     def per_sample(f):
         gradient = torch.func.grad(lambda w, x: (f(x, w)["soft"] ** 2).sum())
@@ -125,7 +127,7 @@ def used(f):
     "use",
     [
         pytest.param(lambda f: jax.jit(used(f))(X, W), id="jit"),
-        pytest.param(lambda f: jax.grad(lambda w: (f(X, w)["soft"] ** 2).sum())(W), id="grad"),
+        pytest.param(lambda f: jax.grad(lambda w: (f(X, w)["soft"] ** 2).sum())(W), id="grad", marks=pytest.mark.slow),
         pytest.param(lambda f: jax.jit(jax.grad(lambda *a: f(*a)["soft"][0, 0], (0, 1)))(X, W), id="jit-of-grad"),
         pytest.param(lambda f: jax.vmap(used(f), (1, None))(np.stack([X, -X], 1), W), id="vmap"),
         pytest.param(lambda f: satura.jax.jit(lambda x: f(x * 2, W)["soft"], budget=0, strict=True)(X), id="satura"),

@@ -47,7 +47,16 @@ def through_jax(_):
     return lambda x: np.asarray(fast(x))
 
 
-WAYS = {"compile": through_compile, "torch": through_torch, "jax": through_jax}
+def through_onnx(_):
+    import onnx
+
+    model = onnx.parser.parse_model("""<opset_import: ["": 17]> g (float[rows, 96] x) => (float[rows, 96] y) {
+        a = MatMul(x, w)  b = Tanh(a)  c = Gemm<transB=1>(b, w)  d = Tanh(c)  y = MatMul(d, w) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(W, "w"))
+    return satura.compile(model, budget=0)
+
+
+WAYS = {"compile": through_compile, "onnx": through_onnx, "torch": through_torch, "jax": through_jax}
 
 
 def example(rows=512):
@@ -66,9 +75,9 @@ def in_new_process(function, *args):
     return result.stdout
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["compile", *(pytest.param(x, marks=pytest.mark.slow) for x in WAYS if x != "compile")])
 def test_eight_threads_from_the_first_call_on(way):
-    inputs = [[example() for _ in range(20)] for _ in range(THREADS)]
+    inputs = [[example(RANDOM.integers(1, 999) if way == "onnx" else 512) for _ in range(20)] for _ in range(THREADS)]
     fast, start = WAYS[way](inputs[0][0]), threading.Barrier(THREADS)
 
     def work(own):
@@ -125,6 +134,7 @@ def fork_during_calls(way):
     ("way", "outcome"),
     [
         ("compile", "works"),
+        pytest.param("onnx", "works", marks=pytest.mark.slow),
         pytest.param("torch", "works", marks=pytest.mark.slow),
         pytest.param("jax", "raises", marks=pytest.mark.slow),
     ],
@@ -156,9 +166,9 @@ def print_growth(way):
     fast = WAYS[way](x)
 
     def after(calls):
-        for _ in range(calls):
-            y = fast(x)
-        check(y, x)
+        for call in range(calls):
+            y = fast(given := x[: 1 + call % 8] if way == "onnx" else x)
+        check(y, given)
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return np.array([pages * os.sysconf("SC_PAGE_SIZE"), sys.getallocatedblocks()])

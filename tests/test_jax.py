@@ -171,6 +171,7 @@ def test_unsupported_ops_that_do_not_wait_for_each_other_make_one_cut():
 
 
 @pytest.mark.filterwarnings("ignore:Satura cannot compile")
+@pytest.mark.slow
 def test_random_numbers_effects_references_and_collectives():
     def dropout(key, x):
         return jnp.where(jax.random.bernoulli(key, 0.5, x.shape), x * 2, 0)
@@ -281,7 +282,7 @@ def with_logsumexp(q, k, v):
     return jax.nn.logsumexp(q @ k.T, -1)
 
 
-@pytest.mark.parametrize("function", [textbook, causal, slow(with_heads), library, with_logsumexp])
+@pytest.mark.parametrize("function", [causal, *map(slow, (textbook, with_heads, library, with_logsumexp))])
 def test_attention_streams(function):
     (piece,) = partition(jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((8192, 64), "f")] * 3), freeze=True).steps
     (region,), _ = regions.partition(piece.graph)

@@ -1,6 +1,6 @@
 """Each of JAX's primitives, and its derivatives, against XLA.
 
-The quick run interprets the lowered graph. The slow one compiles it.
+The quick run interprets the lowered graph. The slow one compiles it too, and adds the derivatives.
 """
 
 import itertools
@@ -199,9 +199,6 @@ def with_derivatives(function):
     return run
 
 
-CASES |= {name: (with_derivatives(function), *args) for name, (function, *args) in SMOOTH.items()}
-
-
 def interpreted(function, *args):
     parts = partition(jax.make_jaxpr(function)(*args), freeze=True)
     assert [step.complaint for step in parts.steps if not isinstance(step, Piece)] == []
@@ -231,11 +228,24 @@ def assert_same(found, expected):
 WAYS = [interpreted, pytest.param(compiled, marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("name", CASES)
+def by_xla(function, *args):
+    """Unoptimised, since compiling is nearly all of its time."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*args)
+
+
+@pytest.mark.parametrize("name", CASES | SMOOTH)
 @pytest.mark.parametrize("run", WAYS)
 def test_as_xla_computes_it(run, name):
-    function, *args = CASES[name]
-    assert_same(run(function, *args), jax.jit(function)(*args))
+    function, *args = (CASES | SMOOTH)[name]
+    assert_same(run(function, *args), by_xla(function, *args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("run", [interpreted, compiled])
+def test_derivatives_as_xla_computes_them(run, name):
+    function, *args = SMOOTH[name]
+    assert_same(run(with_derivatives(function), *args), by_xla(with_derivatives(function), *args))
 
 
 @pytest.mark.parametrize("run", WAYS)

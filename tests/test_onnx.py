@@ -135,6 +135,7 @@ def test_functions_loops_and_sequences_are_unrolled():
     assert [part.tolist() for part in joined] == [[7], [-1, 1, -2]]
 
 
+@pytest.mark.slow
 def test_an_exported_layer_leaves_no_shape_arithmetic_and_its_attention_is_one_kernel():
     model = parse(
         """g (float[b, n, 32] x) => (float[b, 2, n, 16] y) {
@@ -187,8 +188,10 @@ def test_the_command_compiles_a_model_with_external_data_and_no_pytorch(external
 def test_the_command_asks_for_examples_only_where_sizes_cannot_vary(tmp_path, capsys):
     onnx.save(linear(), tmp_path / "model.onnx")
     assert main(["compile", str(tmp_path / "model.onnx"), "--budget", "0"]) == 0
+    assert main(["bench", str(tmp_path / "model.satura"), "--seconds", "0"]) == 0
     assert main(["compile", str(tmp_path / "model.onnx"), "--device", "cuda:h100"]) == 1
-    assert "examples of its inputs ('x': float32['n', 4]" in capsys.readouterr().err
+    assert "examples of its inputs ('x': float32['n', 4]" in (printed := capsys.readouterr()).err
+    assert "3 calls on [32, 4], [3]" in printed.out
 
 
 def test_a_file_cut_anywhere_is_refused(tmp_path):
