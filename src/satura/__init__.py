@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from satura.api import compile
     from satura.frontends.tensor import Tensor
+    from satura.ops import register_op
     from satura.saved import load
 
 __version__ = "0.1.0"
-__all__ = ["Tensor", "__version__", "compile", "load"]
+__all__ = ["Tensor", "__version__", "compile", "load", "register_op"]
 
 _HOMES = {"compile": "satura.api", "Tensor": "satura.frontends.tensor", "load": "satura.saved"}
+_HOMES |= {"register_op": "satura.ops"}
 _EXTRAS = ("jax", "onnx")  # Each is a module here, an extra, and the package that the extra installs.
 
 

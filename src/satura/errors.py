@@ -37,5 +37,9 @@ class ModelError(SaturaError, ValueError):
     """A language model cannot be found or read, or a prompt does not suit it."""
 
 
+class OpError(SaturaError, ValueError):
+    """A predefined op is described wrongly, does not compile, or does not compute its meaning."""
+
+
 class ScheduleError(SaturaError, RuntimeError):
     """A megakernel's schedule could deadlock, or could let two tasks race."""

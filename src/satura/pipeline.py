@@ -10,6 +10,7 @@ from satura.errors import UnsupportedError
 from satura.ir.nodes import Graph, Scatter
 from satura.ir.specialise import all_guards, hints, symbols
 from satura.ir.verify import verify
+from satura.ops import calls_in
 from satura.options import Options
 from satura.report import Summary, summarise
 from satura.rewrite.precision import widened_late, without_float64
@@ -62,6 +63,8 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     problems = [Problem(body, device, weights) for body in dict.fromkeys(region.body for region in whole.regions)]
     if options.tolerance and examples:
         problems += [Problem(body, device, weights, lossy=True) for body in whole.uses]
+    if not device.gpu:
+        problems = [x if x.lossy else replace(x, calls=calls_in(x.body)) for x in problems]
     finder = Finder(device)
     finder.predict(problems)
 

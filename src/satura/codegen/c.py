@@ -6,6 +6,7 @@ from math import prod
 
 from satura.codegen.blocks import emit_block
 from satura.codegen.expressions import Scope
+from satura.codegen.predefined import Ops
 from satura.codegen.reach import reach
 from satura.codegen.source import SIZES, Function, Reach, Source
 from satura.codegen.tiles import Span, counters, largest
@@ -14,7 +15,7 @@ from satura.cost.prefetch import streams
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
 from satura.ir.sizes import Symbol, symbols_in
-from satura.rewrite.values import Load, Position, Test
+from satura.rewrite.values import Load, Position, Predefined, Test
 from satura.schedule.printing import Names, describe_block
 from satura.schedule.program import Block, For, Kernel, Program, Statement, behind, blocks, nbytes, place, statements
 from satura.schedule.terms import Buffer
@@ -27,16 +28,18 @@ def generate(program: Program, arguments: int) -> Source:
     out, names = Writer(), Names(program.kernels)
     out.line(f"#define LANES {program.lanes}")
     out.line('#include "vector.h"')
+    ops = Ops([x.expression.site.op for x in program.tilings if isinstance(x.expression, Predefined)])
+    out.lines += ops.declarations()
     top = [buffer for buffer in names.buffers if not buffer.is_local]
     slots = {buffer: arguments + number for number, buffer in enumerate(top)}
     functions, scratches = [], []
     for number, kernel in enumerate(program.kernels):
-        writer = _Kernel(out, program, names)
+        writer = _Kernel(out, program, names, ops)
         functions.append(writer.function(f"kernel{number}", kernel, slots))
         scratches.append(writer.scratch)
     scratch = sum(scratches) if symbols_in(*scratches) else max(scratches)
     buffers = tuple((nbytes(program, buffer), buffer.fixed) for buffer in top)
-    return Source("\n".join(out.lines) + "\n", tuple(functions), buffers, scratch)
+    return Source("\n".join([*out.lines, *ops.definitions()]) + "\n", tuple(functions), buffers, scratch)
 
 
 def _symbols(kernel: Kernel) -> frozenset[Symbol]:
@@ -58,8 +61,8 @@ def _copies(kernel: Kernel) -> bool:
 
 
 class _Kernel:
-    def __init__(self, out: Writer, program: Program, names: Names) -> None:
-        self.out, self.program, self.names = out, program, names
+    def __init__(self, out: Writer, program: Program, names: Names, ops: Ops) -> None:
+        self.out, self.program, self.names, self.ops = out, program, names, ops
         self.scratch = 0
 
     def pointer(self, memory: Buffer | int) -> str:
@@ -146,6 +149,9 @@ class _Kernel:
     def block(self, block: Block, spans: dict[Var, Span], ahead: Sequence[tuple[Load, int]]) -> None:
         whole = {axis: Span.whole(axis) for axis in (*block.axes, *block.fold_axes)}
         self.out.line(f"// {describe_block(block, self.names)}")
+        if isinstance(block.expression, Predefined):
+            self.ops.emit(self.out, self.program, block, whole | spans, self.pointer)
+            return
         with self.out.braces():
             emit_block(
                 Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block, ahead

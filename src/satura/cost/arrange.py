@@ -5,10 +5,11 @@ from functools import lru_cache
 
 from satura.cost.arithmetic import instructions
 from satura.cost.device import Device
+from satura.cost.predefined import priced, required_layouts
 from satura.cost.registers import tilings
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
-from satura.rewrite.values import Band, Value, volume
+from satura.rewrite.values import Band, Predefined, Value, volume
 from satura.schedule.program import Block, Kernel, Layout, Program, Tiling, blocks
 from satura.schedule.terms import Buffer, cuts, extent
 
@@ -28,7 +29,11 @@ def arrange(
     cycles: dict[Block, float] = {}
     layouts: dict[Buffer, Layout] = {}
     every = blocks(statement for kernel in kernels for statement in kernel.body)
-    for block in sorted(dict.fromkeys(every), key=precedence):
+    for block in every:
+        if isinstance(block.expression, Predefined):
+            cycles[block], chosen[block] = priced(block, block.expression, device)
+            layouts |= required_layouts(block, block.expression)
+    for block in sorted(dict.fromkeys(x for x in every if x not in chosen), key=precedence):
         pinned, skip = pins.get(pin_key(block), (None, 0))
         band = block.contracted
         inner = tuple(layouts[x].order[-1] if x in layouts else None for x in block.memories)

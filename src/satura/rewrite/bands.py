@@ -11,6 +11,7 @@ from satura.rewrite.values import (
     Load,
     Lookup,
     Position,
+    Predefined,
     Prefix,
     Reduction,
     Test,
@@ -48,6 +49,7 @@ def bands(roots: Sequence[Value]) -> list[Band]:
     """The axes of a region, grouped so that each value has all of a band or none of it."""
     values = walk(roots)
     sets = [index.vars for value in values for index in _indices(value)] + [set(_own(value)) for value in values]
+    sets += [{axis} for value in values if isinstance(value, Predefined) for axis in value.site.whole]
     groups: dict[tuple[bool, ...], list[Var]] = defaultdict(list)
     for axis in _axes(values):
         groups[tuple(axis in axes for axes in sets)].append(axis)
@@ -67,6 +69,8 @@ def _own(value: Value) -> tuple[Var, ...]:
     match value:
         case Reduction(_, axes) | Prefix(_, axes) | Update(_, _, axes):
             return axes
+        case Predefined(site):
+            return site.whole
     return ()
 
 

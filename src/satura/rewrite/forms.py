@@ -1,17 +1,20 @@
 """The algebraic forms in an e-graph: each picks one node for every class that it uses."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from satura.ir.interned import postorder
+from satura.rewrite.ops import Op
 from satura.rewrite.saturate import ClassId, Grown
 from satura.rewrite.values import (
     Apply,
     Final,
     Horner,
     Part,
+    Predefined,
     Prefix,
     Reduction,
     Running,
@@ -40,9 +43,13 @@ class Form:
     classes: dict[Value, ClassId]
     rules: tuple[str, ...]  # what leads here from the region as it was written
 
+    @cached_property
+    def ops(self) -> frozenset[Op]:
+        return frozenset(x.site.op for x in walk(self.roots) if isinstance(x, Predefined))
 
-def forms(grown: Grown, roots: Sequence[Value]) -> Iterator[Form]:
-    """The region as it was written, and then every other form."""
+
+def forms(grown: Grown, roots: Sequence[Value], ops: Collection[Op] = ()) -> Iterator[Form]:
+    """The region as it was written, and then every other form. Each calls `ops` wherever it can, and no others."""
     parts = dict(grown.tables["Part"])
 
     def finish(classes: dict[Value, ClassId], new_roots: Sequence[Value]) -> Form:
@@ -54,12 +61,23 @@ def forms(grown: Grown, roots: Sequence[Value]) -> Iterator[Form]:
                     classes[part] = parts[key]
         return Form(tuple(new_roots), classes, _derivation(grown, new_roots, classes))
 
-    yield finish(dict(grown.written), roots)
+    calls: dict[ClassId, tuple[str, Predefined]] = {}
+    for (label,), owner in grown.tables.get("Predefined", ()):
+        if isinstance(call := grown.labels[label], Predefined) and call.site.op in ops:
+            calls[owner] = label, call
+    first: dict[Value, Value] = {}
+    for value, owner in grown.written.items():
+        new = calls[owner][1] if owner in calls else value
+        first[value] = with_operands(new, tuple(first[x] for x in new.operands)) if calls else value
+    written = [first[root] for root in roots]
+    yield finish({first[value]: owner for value, owner in grown.written.items()}, written)
     options: dict[ClassId, list[_Node]] = defaultdict(list)
     for constructor in _CONSTRUCTORS:
         for fields, owner in grown.tables[constructor]:
             strings = tuple(field for field in fields if isinstance(field, str))
             options[owner].append(_Node(constructor, strings, fields[len(strings) :]))
+    for owner, (label, call) in calls.items():
+        options[owner] = [_Node("Predefined", (label,), tuple(grown.written[x] for x in call.operands))]
     starts = [grown.written[root] for root in roots]
     for picks in _assignments(options, {}, starts):
         built: dict[ClassId, Value] = {}
@@ -69,7 +87,7 @@ def forms(grown: Grown, roots: Sequence[Value]) -> Iterator[Form]:
             built[owner] = _build(grown, picks[owner], tuple(built[child] for child in picks[owner].children))
         else:
             new_roots = [built[start] for start in starts]
-            if new_roots != list(roots):
+            if new_roots != written:
                 yield finish({value: owner for owner, value in built.items()}, new_roots)
 
 
@@ -101,7 +119,7 @@ def _build(grown: Grown, node: _Node, operands: tuple[Value, ...]) -> Value:
         value: Value = kinds[node.constructor](*fn, grown.bands[band], *operands)
         return value
     label = node.strings[0]
-    return with_operands(grown.labels[label], operands) if label.startswith("#") else Apply(label, operands)
+    return with_operands(grown.labels[label], operands) if label[0] in "#!" else Apply(label, operands)
 
 
 def _derivation(grown: Grown, roots: Sequence[Value], classes: dict[Value, ClassId]) -> tuple[str, ...]:
@@ -126,4 +144,6 @@ def _derivation(grown: Grown, roots: Sequence[Value], classes: dict[Value, Class
             rules += ways.get(classes[value.x], ())
         if isinstance(value, Final):
             rules.append("finish")
+        if isinstance(value, Predefined):
+            rules.append(str(value.site.op))
     return tuple(dict.fromkeys(rules))

@@ -17,6 +17,7 @@ from satura.rewrite.values import (
     Band,
     Literal,
     Lookup,
+    Predefined,
     Prefix,
     Reduction,
     Update,
@@ -78,9 +79,9 @@ class Grown:
 
 
 @cache
-def _rules() -> list[Any]:
+def _rules(files: tuple[str, ...] = _FILES) -> list[Any]:
     folder = resources.files("satura.rewrite") / "rules"
-    text = "\n".join((folder / f"{name}.egg").read_text(encoding="utf-8") for name in _FILES)
+    text = "\n".join((folder / f"{name}.egg").read_text(encoding="utf-8") for name in files)
     return bindings.EGraph().parse_program(text)
 
 
@@ -103,10 +104,13 @@ def lossy_rules() -> frozenset[str]:
     return frozenset(x.rule.name for x in _rules() if isinstance(x, bindings.RuleCommand) and x.rule.ruleset == "lossy")
 
 
-def saturate(roots: Sequence[Value], limits: Limits) -> Grown:
-    """The e-graph of a region: its algebra first, then the loops of every form that the algebra found."""
-    egraph = bindings.EGraph()
-    egraph.run_program(*(command for command in _rules() if _rule_name(command) not in limits.without))
+def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined] = ()) -> Grown:
+    """The e-graph of a region: its algebra first, then the loops of every form that the algebra found.
+
+    Each of `calls` joins the class of the value that it computes.
+    """
+    egraph, rules = bindings.EGraph(), _rules((*_FILES, "predefined")) if calls else _rules()
+    egraph.run_program(*(command for command in rules if _rule_name(command) not in limits.without))
 
     def run(text: str) -> list[Any]:
         return egraph.run_program(*egraph.parse_program(text))
@@ -117,6 +121,9 @@ def saturate(roots: Sequence[Value], limits: Limits) -> Grown:
     values, groups = walk(roots), bands(roots)
     source, labels = _encode(values, groups)
     run(source)
+    for number, call in enumerate(calls):
+        labels[f"!{number}"] = call
+        run(_propose(call, f"!{number}", values))
     if limits.lossy:
         run("(run-schedule (saturate facts) lossy)")
     algebra = Stop.ROUNDS
@@ -186,6 +193,13 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
         if isinstance(value, Literal) and value.number.value == 0:
             lines.append(f"(Zero {_global(number)})")
     return "\n".join(lines), labels
+
+
+def _propose(call: Predefined, label: str, values: Sequence[Value]) -> str:
+    reduced = "".join(f' "{axis.name}"' for axis in call.site.whole)
+    lines = [f'(set (reduces "{label}") ({f"set-of{reduced}" if reduced else "set-empty"}))']
+    lines += [f'(Feeds "{label}" {_global(values.index(x))})' for x in call.operands]
+    return "\n".join([*lines, f'(union {_global(values.index(call.site.covered[-1]))} (Predefined "{label}"))'])
 
 
 def _spans(value: Value) -> frozenset[Var]:

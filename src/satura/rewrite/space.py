@@ -1,18 +1,19 @@
 """The tile classes of an e-graph, as extraction reads them: which nodes each class offers to a form."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from satura.rewrite.forms import Form, forms, part_of
+from satura.rewrite.ops import Op
 from satura.rewrite.saturate import ClassId, Limits, saturate
-from satura.rewrite.values import Apply, Band, Final, Horner, Part, Prefix, Reduction, Running, Value
+from satura.rewrite.values import Apply, Band, Final, Horner, Part, Predefined, Prefix, Reduction, Running, Value
 
 # The rule that adds each kind of tile node.
 RULES = {
     "Inline": "inline", "Read": "stage", "Store": "fuse", "Slice": "lift",
     "Apply0": "apply0", "Apply1": "apply1", "Apply2": "apply2", "Apply3": "apply3",
-    "Fold": "fold", "Scan": "scan", "Carry": "carry",
+    "Fold": "fold", "Scan": "scan", "Carry": "carry", "Call": "call",
     "Loop": "tile", "FoldLoop": "tile-fold", "HornerLoop": "stream", "FinalLoop": "stream-maximum",
 }  # fmt: skip
 
@@ -23,9 +24,9 @@ Ways = dict[tuple[str, Band | None], ClassId]
 class Space:
     """Every program that the rules found for one region."""
 
-    def __init__(self, roots: Sequence[Value], limits: Limits = Limits()) -> None:  # noqa: B008
+    def __init__(self, roots: Sequence[Value], limits: Limits = Limits(), calls: Sequence[Predefined] = ()) -> None:  # noqa: B008
         self.roots = tuple(roots)
-        self._grown = grown = saturate(roots, limits)
+        self._grown = grown = saturate(roots, limits, calls)
         self.growth = grown.growth
         self.top = grown.tables["Top"][0][1]
         self._names = {kind: dict(grown.tables[kind]) for kind in ("Use", "Held", "Make")}
@@ -34,12 +35,12 @@ class Space:
         self._outer = {nest: outer for (outer, _), nest in steps}
         self._nodes: dict[ClassId, list[tuple[str, tuple[Any, ...]]]] = defaultdict(list)
         for kind in RULES:
-            for fields, owner in grown.tables[kind]:
+            for fields, owner in grown.tables.get(kind, ()):
                 self._nodes[owner].append((kind, fields))
         self._ways: dict[tuple[str, ClassId, Value], Ways] = {}
 
-    def forms(self) -> Iterator[Form]:
-        return forms(self._grown, self.roots)
+    def forms(self, ops: Collection[Op] = ()) -> Iterator[Form]:
+        return forms(self._grown, self.roots, ops)
 
     def ways(self, name: str, nest: ClassId, value: Value, form: Form) -> Ways:
         """The nodes of the class `(name nest value)` that stay within `form`."""
@@ -63,6 +64,8 @@ class Space:
         match value:
             case Reduction(fn) | Part(fn):
                 fits = kind == "Fold" and rest[0] == fn and self._grown.bands[rest[1]] == value.band
+            case Predefined(site):
+                return kind == "Call" and getattr(self._grown.labels[rest[0]], "site", None) is site
             case Prefix() | Running():
                 fits = kind in ("Scan", "Carry")
             case Apply(fn):
@@ -75,6 +78,8 @@ class Space:
     def _continues(self, kind: str, fields: tuple[Any, ...], value: Value, form: Form) -> bool:
         inner = fields[0]
         match kind, value:
+            case "Loop", Predefined(site):
+                return self._bands[inner][0] not in site.whole
             case "Loop", _:
                 # Such a loop would never reach a node that computes a running maximum, or a scan along it.
                 scanned = isinstance(value, Prefix) and value.band == self._bands[inner]

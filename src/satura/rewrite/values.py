@@ -17,6 +17,7 @@ from satura.ir.index import Index, Var
 from satura.ir.interned import Interned, postorder
 from satura.ir.nodes import Constant, constant
 from satura.ir.sizes import at_most
+from satura.rewrite.ops import Op
 
 # Axes that no value tells apart. They share one loop, and one name in the e-graph.
 Band = tuple[Var, ...]
@@ -216,6 +217,52 @@ class Update(Value):
         self.follow(self.x.dtype, self.offset, self.x, own=self.order)
 
 
+class Site(Interned):
+    """Where a predefined op fits a region. Its tensors go by number, and the last is its result."""
+
+    op: Op
+    dims: tuple[Var | None, ...]  # The axis of each of its letters. One that has none has a length of 1.
+    covered: tuple[Value, ...]  # the values as written that it computes, its result last
+
+    @property
+    def whole(self) -> tuple[Var, ...]:
+        return tuple(axis for x, axis in zip(self.op.letters, self.dims, strict=True) if axis and x in self.op.whole)
+
+    def axes_of(self, number: int) -> list[Var | None]:
+        return [self.dims[self.op.letters.index(letter)] for letter in self.op.tensors[number][0]]
+
+    def contiguous(self, number: int) -> Var | None:
+        return (None, *self.axes_of(number))[-1]
+
+    def order(self, number: int, x: Value) -> tuple[Var, ...]:
+        """The axes of `x` as that tensor, outermost first."""
+        own = [axis for axis in self.axes_of(number) if axis and axis in x.axes]
+        return (*sorted(x.axes.difference(own), key=repr), *own)
+
+    def step(self, axis: Var) -> int | None:
+        """The most positions of an axis that one call takes, unless it takes any number."""
+        if axis not in self.dims:
+            return 1
+        lengths = self.op.lengths(self.op.letters[self.dims.index(axis)])
+        return lengths[-1] if lengths and axis not in self.whole else None
+
+    def takes(self, number: int, load: Load) -> bool:
+        """Whether a pointer and strides can stand for `load`, as that tensor."""
+        last, strided = self.contiguous(number), load.address.is_affine and not load.may_stray
+        return strided and load.stored is self.op.tensors[number][1] and (not last or load.address.stride(last) == 1)
+
+
+class Predefined(Value):
+    """What a user's C function computes. It is a block of its own, between tensors in memory."""
+
+    site: Site
+    operands: tuple[Value, ...]
+
+    def __post_init__(self) -> None:
+        written = self.site.covered[-1]
+        self.derive(dtype=written.dtype, axes=written.axes, fixed=written.fixed)
+
+
 CASTS = {dtype.value: dtype for dtype in DType}
 
 
@@ -240,6 +287,8 @@ def with_operands(value: Value, operands: tuple[Value, ...]) -> Value:
     """The same op on other operands, which are always a value's last fields."""
     if isinstance(value, Apply):
         return Apply(value.fn, operands)
+    if isinstance(value, Predefined):
+        return Predefined(value.site, operands)
     kind, fields = value.__reduce__()
     rebuilt: Value = kind(*fields[: len(fields) - len(operands)], *operands)
     return rebuilt
@@ -316,6 +365,8 @@ def _spell(value: Value, texts: dict[Value, str]) -> str:
             head = f"{type(value).__name__.lower()}<{band_name(band)}>"
         case Apply(fn) | Update(fn):
             head = fn
+        case Predefined(site):
+            head = str(site.op)
         case _:
             head = type(value).__name__.lower()
     return f"{head}({', '.join(texts[x] for x in value.operands)})"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from satura.ir.sizes import hint
-from satura.rewrite.values import Load
+from satura.rewrite.values import Load, Predefined
 from satura.schedule.program import Program, blocks, storage
 
 _ALIGNMENT = 256  # What WebGPU asks of a binding. A CPU needs a cache line.
@@ -66,7 +66,8 @@ def overwritable(program: Program) -> list[tuple[int, int]]:
     per_kernel = [blocks(kernel.body) for kernel in program.kernels]
     for number, own in enumerate(per_kernel):
         for block in own:
-            if not isinstance(target := block.target, Load):
+            # A predefined op reads and writes in an order of its own.
+            if not isinstance(target := block.target, Load) or isinstance(block.expression, Predefined):
                 continue
             touches = [(other, x) for later in per_kernel[number:] for other in later for x in other.memories]
             for read in block.memories[:-1]:

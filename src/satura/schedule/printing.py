@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from satura.ir.index import Var
-from satura.rewrite.values import Load, Running, Value, show
+from satura.rewrite.values import Load, Predefined, Running, Value, show
 from satura.schedule.gpu.deals import WARP_BITS
 from satura.schedule.gpu.program import GpuProgram
 from satura.schedule.program import Block, For, Kernel, Program, Statement, blocks, storage
@@ -60,6 +60,9 @@ def _head(loop: For, parallel: bool) -> str:
 
 
 def _registers(block: Block, program: Program) -> str:
+    if isinstance(block.expression, Predefined):
+        site = block.expression.site
+        return ", ".join(f"its {x} is {axis or 'absent'}" for x, axis in zip(site.op.letters, site.dims, strict=True))
     tiling = program.tilings[block]
     if tiling.lanes is None:
         return ""

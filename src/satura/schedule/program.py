@@ -10,7 +10,7 @@ from math import prod
 from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
 from satura.ir.sizes import Symbolic
-from satura.rewrite.values import Band, Load, Lookup, Part, Prefix, Value, is_contraction, walk
+from satura.rewrite.values import Band, Load, Lookup, Part, Predefined, Prefix, Value, is_contraction, walk
 from satura.schedule.terms import SHARE, SHARES, Buffer, Level, Nest, longest, tile_count
 
 Memory = Buffer | Load | Lookup
@@ -34,6 +34,8 @@ class Block(Interned):
 
     @cached_property
     def fold_axes(self) -> tuple[Var, ...]:
+        if isinstance(self.expression, Predefined):
+            return tuple(axis for axis in self.expression.site.whole if axis not in self.axes)
         return tuple(dict.fromkeys(axis for fold in self.folds for axis in fold.band))
 
     @cached_property

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from math import prod
 
+from satura.ir.index import Var
 from satura.rewrite.forms import part_of
 from satura.rewrite.saturate import ClassId
 from satura.rewrite.space import RULES, Space, Ways
@@ -10,12 +11,16 @@ from satura.rewrite.values import (
     Band,
     Final,
     Horner,
+    Load,
     Part,
+    Predefined,
     Prefix,
     Reduction,
     Running,
     Update,
     Value,
+    Write,
+    widens,
     with_known_range,
     with_operands,
 )
@@ -86,6 +91,7 @@ class _Extraction:
         self.places = all_places(choices)
         self.stores: dict[Buffer, Tile] = {}
         self.sites: dict[Value, tuple[Nest, Value]] = {}
+        self.contiguous: dict[Buffer, tuple[Var, ...]] = {}  # the innermost axis that a predefined op needs
         self.kinds: dict[str, None] = {}
 
     def term(self) -> Term:
@@ -142,6 +148,11 @@ class _Extraction:
         """The node of `(Make nest value)` that opens no loop."""
         ways = self.ways("Make", at, value)
         self.take(ways, next((kind for kind, band in ways if band is None), ""))
+        if isinstance(value, Predefined):
+            return Predefined(value.site, tuple(self.hand(at, value, number) for number in range(len(value.operands))))
+        if isinstance(value, Write) and isinstance(value.x, Predefined) and self.writes_through(at, value, value.x):
+            self.claim(value.x, at.nest, value)
+            return Write(value.target, self.compute(at, value.x, registers))
         if isinstance(value, Reduction | Part | Prefix | Running):
             registers = _Registers(registers.owner, folds=False)
         operands = tuple(self.use(at, x, registers) for x in value.operands)
@@ -160,12 +171,36 @@ class _Extraction:
                 registers.made[value] = self.hold(at, value, NEAR if place == INLINE else place)
         return registers.made[value]
 
+    def hand(self, at: _At, call: Predefined, number: int) -> Value:
+        """An operand of a predefined op: a tensor where it lies, or else a buffer."""
+        value, ways = call.operands[number], self.ways("Use", at, call.operands[number])
+        place = self.places[value]
+        if place == INLINE and isinstance(value, Load) and call.site.takes(number, value):
+            self.take(ways, "Inline")
+            return value
+        self.take(ways, "Read")
+        buffer = self.hold(at, value, place if place != INLINE else 0 if value.fixed and not widens(value) else NEAR)
+        self.lay_out(buffer, call, number)
+        return buffer
+
+    def writes_through(self, at: _At, root: Write, call: Predefined) -> bool:
+        """Whether a predefined op can put its result straight in an output."""
+        plain = self.places[call] in (INLINE, NEAR) and call not in self.limits and not self.choices.loops.get(call)
+        suits = root.axes == call.axes and call.site.takes(-1, root.target)
+        return plain and suits and ("Call", None) in self.ways("Make", at, call)
+
+    def lay_out(self, buffer: Buffer, call: Predefined, number: int) -> None:
+        """A buffer has one type and one layout, which two ops may not agree on."""
+        last = call.site.order(number, buffer)[-1:]
+        if buffer.stored is not call.site.op.tensors[number][1] or self.contiguous.setdefault(buffer, last) != last:
+            raise DeadEndError
+
     def fits(self, at: _At, value: Value, registers: _Registers) -> bool:
         """Whether a value can stay in registers. A fold can if the block does no more than finish its results."""
         if isinstance(value, Reduction):
             plain = registers.folds and value not in self.limits and not self.choices.loops.get(value)
             return plain and value.axes == registers.owner.axes and ("Fold", None) in self.ways("Make", at, value)
-        return not isinstance(value, Prefix | Running | Horner | Final)
+        return not isinstance(value, Prefix | Running | Horner | Final | Predefined)
 
     def hold(self, at: _At, value: Value, place: int) -> Buffer:
         """The nodes of `(Held nest value)`: slices, as far out as the place asks or the value must go, and a store."""
@@ -179,6 +214,8 @@ class _Extraction:
         buffer = Buffer(at.nest, value, "")
         if buffer not in self.stores:
             self.claim(value, at.nest, value)
+            if isinstance(value, Predefined):
+                self.lay_out(buffer, value, -1)
             own = () if isinstance(value, Running) else self.choices.loops.get(value, ())
             self.stores[buffer] = self.make(at, value, own)
         return buffer
@@ -187,7 +224,7 @@ class _Extraction:
         return any(kind != "Loop" for kind, _ in self.ways("Make", at, value))
 
     def claim(self, value: Value, nest: Nest, owner: Value) -> None:
-        if isinstance(value, Reduction | Horner):
+        if isinstance(value, Reduction | Horner | Predefined):
             first = self.sites.setdefault(value, (nest, owner))
             if first != (nest, owner):
                 raise _SecondSiteError(value, shared_depth(first[0], nest))

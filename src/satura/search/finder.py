@@ -23,6 +23,7 @@ from satura.search.measured import Contest
 from satura.search.memo import Memo
 from satura.search.modelled import Candidate, Search
 from satura.search.outcome import Outcome, outcome_of
+from satura.search.predefined import fault_in_region
 from satura.search.problem import Problem
 from satura.search.targets import built, can_be_timed, register_counts, written
 
@@ -45,8 +46,13 @@ class Finder:
         """Give each problem an outcome without timing anything. A lossy one that has no lossy form gets none."""
 
         def finish(problem: Problem, best: Candidate) -> None:
-            best, binary = _compiled(problem, best, self._searches[problem])
-            self.outcomes[problem] = outcome_of(self._searches[problem], best, binary, History())
+            search, history = self._searches[problem], History()
+            while (ops := best.choices.form.ops) and (fault := fault_in_region(problem, best)):
+                history = history.dropping(fault)
+                search.forbid(ops)
+                best = search.leaders()[0]
+            best, binary = _compiled(problem, best, search)
+            self.outcomes[problem] = outcome_of(search, best, binary, history)
             self.memo.put(problem, self.outcomes[problem])
 
         # The C compiler works on one region while the next is searched.
@@ -61,7 +67,7 @@ class Finder:
                 future.result()
 
     def _model(self, problem: Problem) -> Candidate | None:
-        search = Search(problem.body, problem.device, problem.weights, Limits(lossy=problem.lossy))
+        search = Search(problem.body, problem.device, problem.weights, Limits(lossy=problem.lossy), problem.calls)
         self._searches[problem] = search
         best = search.run() if search.moves else None
         if best and best.seconds == inf and problem.device.gpu:

@@ -8,6 +8,8 @@ from typing import Any
 from satura.cost.device import Device, instruction_set
 from satura.ir.nodes import Node, walk
 from satura.ir.specialise import symbols
+from satura.rewrite import values
+from satura.rewrite.naming import name_axes
 from satura.runtime.gpu.devices import compiler_release, is_emulated
 from satura.runtime.plan import Plan
 from satura.runtime.toolchain import compiler_version
@@ -34,7 +36,16 @@ def region_key(problem: Problem) -> str:
 
     nodes = [(type(node).__name__, spell(node.__reduce__()[1])) for node in order]
     ranges = [(x.number, x.hint, x.lo, x.hi) for x in symbols(body)]
-    return digest(repr((nodes, spell(body.outputs), ranges, cold, problem.lossy)))
+    return digest(repr((nodes, spell(body.outputs), ranges, cold, problem.lossy, *_calls(problem))))
+
+
+def _calls(problem: Problem) -> list[object]:
+    """Only the predefined ops that fit a region count, so registering one keeps what is known of the others."""
+    order = values.walk(name_axes(problem.body)) if problem.calls else []
+    return [
+        (repr(call.site.op), call.site.dims, [order.index(x) for x in (*call.operands, call.site.covered[-1])])
+        for call in problem.calls
+    ]
 
 
 def plan_key(plan: Plan) -> str:

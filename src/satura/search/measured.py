@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 
 from satura.runtime.plan import Binary
 from satura.search.judge import HOLDER, Heat, Result
@@ -97,7 +98,7 @@ class Contest:
 
     def _entrants(self, count: int) -> list[tuple[Candidate, Binary]]:
         entrants = []
-        for candidate in self.strategy.proposals():
+        for candidate in chain(self.search.rivals(), self.strategy.proposals()):
             binary = written(candidate.program, self.problem.arguments, self.problem.device)
             if digest(binary.source.text) not in self.tried:
                 self.tried.add(digest(binary.source.text))

@@ -1,20 +1,23 @@
 """The search that needs no device: an evolution of choices, ranked by the cost model."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
+from math import inf
 from random import Random
+from typing import Any
 
 from satura.cost.arithmetic import least_work
 from satura.cost.device import Device
 from satura.ir.nodes import Graph
 from satura.rewrite.forms import Form
 from satura.rewrite.naming import name_axes
+from satura.rewrite.ops import Op
 from satura.rewrite.saturate import Limits, lossy_rules
 from satura.rewrite.space import Space
-from satura.rewrite.values import Final, Horner, Reduction, is_contraction, walk
+from satura.rewrite.values import Final, Horner, Predefined, Reduction, is_contraction, walk
 from satura.schedule.gpu.program import GpuProgram
 from satura.schedule.program import Program
 from satura.search.choices import Choices, simpler
@@ -23,6 +26,7 @@ from satura.search.targets import moves_for, scheduled
 
 _FORMS_RANKED = 200
 _FORMS_SEARCHED = 4
+_FORMS_WITH_OPS = 2  # for each set of predefined ops
 _WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is not searched.
 _FAMILIES = 6  # that are climbed from. Each later stage keeps the better half.
 _TIE = 1.0005
@@ -61,20 +65,44 @@ class Candidate:
         return self.choices.form, frozenset(self.choices.lanes.items()), kernels
 
 
+def _carried_over(choices: Choices, form: Form) -> Choices:
+    """The same preferences in another form, so that an op is first tried amid the best code that does without it."""
+    own = {form.classes[x]: x for x in walk(form.roots)}
+    new: dict[Any, Any] = {x: own[owner] for x, owner in choices.form.classes.items() if owner in own} | {None: None}
+
+    def moved(table: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {new[x]: each for x, each in table.items() if x in new}
+
+    return Choices(form, moved(choices.loops), moved(choices.places), choices.lanes, moved(choices.pins))
+
+
 class Search:
     """The candidates of one region. It is seeded, so the same region on the same device gives the same ones."""
 
-    def __init__(self, region: Graph, device: Device, weights: int = 0, limits: Limits = Limits()) -> None:  # noqa: B008
+    def __init__(
+        self,
+        region: Graph,
+        device: Device,
+        weights: int = 0,
+        limits: Limits = Limits(),  # noqa: B008
+        calls: Sequence[Predefined] = (),
+    ) -> None:
         self.region, self.device, self.weights = region, device, weights
         self.lossy = limits.lossy
-        self.space = Space(name_axes(region), limits)
+        self.space = Space(name_axes(region), limits, calls)
         self.random = Random(0)
-        self.moves = {form: moves_for(form, device, self.random) for form in self._promising_forms()}
+        ops, forms = frozenset(call.site.op for call in calls), self._promising_forms()
+        for some in dict.fromkeys([*(frozenset([call.site.op]) for call in calls), *[ops] * bool(ops)]):
+            forms += self._promising_forms(some)[:_FORMS_WITH_OPS]
+        self.moves = {form: moves_for(form, device, self.random) for form in forms}
         self.seen: dict[object, Candidate] = {}
 
-    def _promising_forms(self) -> list[Form]:
+    def _promising_forms(self, ops: frozenset[Op] = frozenset()) -> list[Form]:
         """The region as written, and the leanest form for each of a few sets of rules. Or only lossy ones, if any."""
-        written, *others = islice(self.space.forms(), _FORMS_RANKED)
+        written, *others = islice(self.space.forms(ops), _FORMS_RANKED)
+        if written.ops != ops:
+            return []  # One op covers all that another could compute.
+        others = [form for form in others if not ops or form.ops == ops]
         others = [form for form in others if not self.lossy or not lossy_rules().isdisjoint(form.rules)]
         work = {form: least_work(form.roots) for form in (written, *others)}
         lean: dict[frozenset[str], Form] = {}
@@ -109,35 +137,57 @@ class Search:
     def ranked(self) -> list[Candidate]:
         return sorted(self.seen.values(), key=lambda candidate: candidate.seconds)
 
-    def leaders(self) -> list[Candidate]:
-        """The best candidate of each family, best first."""
+    def leaders(self, ops: frozenset[Op] | None = None) -> list[Candidate]:
+        """The best candidate of each family, best first. With `ops`, of those that call just these."""
         best: dict[object, Candidate] = {}
         for candidate in self.ranked():
-            best.setdefault(candidate.family, candidate)
+            if ops is None or candidate.choices.form.ops == ops:
+                best.setdefault(candidate.family, candidate)
         return list(best.values())
+
+    def rivals(self) -> list[Candidate]:
+        """If predefined ops fit, the best for each set of them. Their prices are guesses, so all deserve the clock."""
+        sets = dict.fromkeys(form.ops for form in self.moves)
+        return [x for ops in sets for x in self.leaders(ops)[:1] if x.seconds < inf] if len(sets) > 1 else []
+
+    def forbid(self, ops: Collection[Op]) -> None:
+        """Forget every program that calls one of `ops`."""
+        self.moves = {form: moves for form, moves in self.moves.items() if form.ops.isdisjoint(ops)}
+        self.seen = {key: x for key, x in self.seen.items() if x.choices.form in self.moves}
 
     @_without_collection()
     def run(self) -> Candidate:
+        """The best program. Generated code is searched first, and then each set of predefined ops on its own."""
+        found = [self._run(ops) for ops in dict.fromkeys(form.ops for form in self.moves)]
+        return min(filter(None, found), key=lambda candidate: candidate.seconds)
+
+    def _run(self, ops: frozenset[Op]) -> Candidate | None:
         """Draw starting points, then climb from the best of several families, and from fewer as it goes on."""
         values = walk(self.space.roots)
         folds = sum(isinstance(x, Reduction) for x in values)
         effort = 12 + 6 * min(folds, 3) + 36 * min(sum(map(is_contraction, values)), 2)
-        self.evaluate(next(iter(self.moves.values())).plainest())
-        if self.leaders() and self.leaders()[0].seconds < _NEGLIGIBLE:
-            return self.leaders()[0]
-        for _ in range(2 * effort // len(self.moves) + 1):
-            for moves in self.moves.values():
+        own = [moves for form, moves in self.moves.items() if form.ops == ops]
+        self.evaluate(own[0].plainest())
+        for leader in self.leaders(frozenset())[:_FAMILIES] if ops else ():
+            for moves in own:
+                self.evaluate(_carried_over(leader.choices, moves.form))
+        if self.leaders(ops) and self.leaders(ops)[0].seconds < _NEGLIGIBLE:
+            return self.leaders(ops)[0]
+        for _ in range(2 * effort // len(own) + 1):
+            for moves in own:
                 self.evaluate(moves.seed())
-        if self.leaders()[0].seconds * self.device.cores < _BRIEF:
+        if not self.leaders(ops):
+            return None
+        if self.leaders(ops)[0].seconds * self.device.cores < _BRIEF:
             effort //= 2
         width = _FAMILIES
         while width:
-            leaders = self.leaders()[:width]
+            leaders = self.leaders(ops)[:width]
             for leader in leaders:
                 if leader.seconds <= (1 + width / 4) * leaders[0].seconds:
                     self._climb(leader, 2 * effort // width)
             width //= 2
-        return self._simplify(self.leaders()[0])
+        return self._simplify(self.leaders(ops)[0])
 
     def _climb(self, current: Candidate, steps: int) -> None:
         start, stale = current, 0

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from satura.cost.device import Device
 from satura.ir.nodes import Graph
+from satura.rewrite.values import Predefined
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Problem:
     device: Device
     weights: int  # The bytes of the whole graph's frozen inputs, which say how cold the region's own will be.
     lossy: bool = False  # Only the forms that a tolerance admits are wanted.
+    calls: tuple[Predefined, ...] = ()  # of the predefined ops that fit it
 
     @property
     def arguments(self) -> int:

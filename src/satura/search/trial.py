@@ -17,6 +17,7 @@ from satura.runtime.binding import Runnable, bind
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.memory import aligned_copy
 from satura.runtime.plan import Plan
+from satura.search.fences import run_fenced
 
 Array = NDArray[Any]
 
@@ -71,6 +72,9 @@ class Trial:
         self.first = self.first or outputs
         self.passed[name] = [executable, *(bind(plan, frozen, self.device.cores) for frozen in self.frozen[1:])]
         return True
+
+    def fence(self, plan: Plan) -> None:
+        run_fenced(plan, self.inputs)
 
     def time(self, names: Sequence[str], turns: int) -> list[float]:
         """The seconds of each candidate, in alternating turns, since the machine's speed drifts. Others are let go."""
