@@ -87,6 +87,8 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     if timeline and examples and (options.budget and can_be_timed(device) if device.gpu else has_final):
         timeline = _timed(timeline, whole, plan, examples, finder)
     plan = replace(plan, megakernel=timeline is not None and timeline.wins)
+    if device.gpu and not plan.megakernel:
+        timeline = None  # Its kernels are launched apart, and not with barriers between them.
     return CompiledGraph(plan, summarise(device, plan, whole.regions, chosen, error, timeline))
 
 
