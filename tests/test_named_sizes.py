@@ -5,7 +5,11 @@ import pytest
 
 import satura
 from satura import Tensor, pipeline
+from satura.component.function import _trace
 from satura.errors import OptionError, ShapeError
+from satura.ir.reference import evaluate
+from satura.ir.sizes import symbol
+from satura.ir.specialise import specialised
 
 RANDOM = np.random.default_rng(0)
 W = RANDOM.standard_normal((4, 3), np.float32)
@@ -70,6 +74,31 @@ def test_a_branch_on_a_size_refuses_the_sizes_of_its_other_side(test, served, re
 def test_shapes_that_do_not_fit_are_named(function, shapes, error, cause):
     with pytest.raises(error, match=cause):
         satura.compile(function, floats(2, 4), shapes=shapes, budget=0)
+
+
+OPS = {
+    "views": lambda x, n: [x.T, x.flatten(), x.flip(1), x.unsqueeze(0).squeeze(0), x[:1].expand(n, n, 4)],
+    "slices": lambda x, n: [x[:, -1], x[:, ::2], x[:, n - 1], x[:, :n], x[:, n // 2 :], x[..., [0, -1]], x[:, [0, -1]]],
+    "joins": lambda x, n: [Tensor.stack([x, -x], 1), Tensor.cat([x, x[:, :1]], 1), x.pad([(n, 1), (0, 0)])],
+    "repeats": lambda x, n: [x.repeat_interleave(n, 0), x.unfold(1, n), x.tril(1 - n), x.triu()],
+    "made": lambda x, n: [Tensor.ones(n), Tensor.full((2, n), n), Tensor.arange(n, 0, -2), Tensor.arange(n, 2 * n)],
+    "numbers": lambda x, n: [n * x, x - (3 - n), x.argmax(1) % n, x * Tensor(n).rsqrt(), x.clamp(max=n)],
+    "folds": lambda x, n: [f(x, 1) for f in (Tensor.mean, Tensor.var, Tensor.max, Tensor.logsumexp, Tensor.cumsum)],
+    "whole": lambda x, n: [x.argmin(), x.std(), x.softmax((0, 1)), x.mT.layer_norm(), x.gather(1, x.argmax(1, True))],
+    "products": lambda x, n: [x @ x.mT, Tensor.einsum("bnd,bmd->nm", x, x), x.mT.conv(W.T[..., None], stride=2)],
+    "pools": lambda x, n: [x.mT.max_pool(3, 2, 1), x.mT.avg_pool(3, 2, 1)],
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_method_gives_at_any_size_what_it_gives_when_traced_for_that_size(name):
+    for batch, length in [(1, 1), (3, 3), (2, 6)]:
+        x, actual, results = floats(batch, length, 4), {"batch": batch, "length": length}, []
+        for shape in (x.shape, (symbol(0, 2), symbol(1, 64), 4)):
+            graph, weights, _ = _trace(lambda x: OPS[name](x, x.shape[1]), [x], [shape], actual, freeze=True)
+            results.append(evaluate(specialised(graph, [batch, length]), [x, *weights]))
+        for expected, found in zip(*results, strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
 
 
 def test_in_another_function_it_takes_the_callers_sizes(layer):

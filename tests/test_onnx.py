@@ -254,6 +254,15 @@ def test_a_bad_node_is_named(body, error, cause):
         satura.compile(parse(f"g (float[2, 3] x) => (float[2, 3] y) {{ {body} }}"))
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [("y = Relu(later)", "nothing defines"), (f"s = Constant<value_ints={[1] * 17}>() y = Expand(x, s)", "17 dims")],
+)
+def test_a_fault_that_no_size_would_cure_is_raised_without_examples(body, cause):
+    with pytest.raises((FileFormatError, UnsupportedError), match=cause):
+        satura.compile(parse(f"g (float[b, n] x) => (float[] y) {{ {body} }}"))
+
+
 def test_a_newer_opset_is_refused():
     with pytest.raises(UnsupportedError, match="opset 999"):
         satura.compile(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=999))

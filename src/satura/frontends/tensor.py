@@ -241,10 +241,10 @@ class Tensor:
         return Tensor(views.pad(node_of(self), [(_size(before), _size(after)) for before, after in widths], value))
 
     def unfold(self, dim: int, size: int, step: int = 1) -> Tensor:
-        return Tensor(views.unfold(node_of(self), self._axis(dim), size, step))
+        return Tensor(views.unfold(node_of(self), self._axis(dim), _size(size), _size(step)))
 
     def repeat_interleave(self, count: int, dim: int) -> Tensor:
-        return Tensor(views.repeat_each(node_of(self), self._axis(dim), count))
+        return Tensor(views.repeat_each(node_of(self), self._axis(dim), _size(count)))
 
     def tril(self, diagonal: int = 0) -> Tensor:
         return Tensor(indexing.triangle(node_of(self), plain(diagonal), lower=True))

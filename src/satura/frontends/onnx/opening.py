@@ -5,12 +5,11 @@ symbols, that takes its place, and the model is lowered again. Concrete sizes ar
 """
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from satura.errors import SaturaError
+from satura.errors import SaturaError, ShapeError
 from satura.frontends.named_sizes import HINT_FLOORS, is_tight
 from satura.frontends.onnx.known import NeedsValuesError
 from satura.frontends.onnx.lowering import Feeds, Lowered, lower
@@ -32,8 +31,12 @@ def lower_open(model: Model, feeds: Feeds, exact: bool = False) -> Lowered:
         shapes, actual, names = _symbolic(model, feeds, floors)
         if actual and shapes not in tried:
             tried.append(shapes)
-            with suppress(SaturaError):
+            try:
                 return replace(_solved(model, feeds, shapes, actual, blank=False), names=names)
+            except ShapeError:
+                continue
+            except SaturaError:  # Other hints would seldom help, and a model past a limit is slow to try.
+                break
     return lower(model, feeds)
 
 
@@ -42,6 +45,7 @@ def lower_unseen(model: Model) -> Lowered:
     declared = {name: model.inputs[name] for name in model.required}
     if any(x.shape is None or x.sequence or x.optional for x in declared.values()):
         raise NeedsValuesError
+    faults = set()
     for length in _LENGTHS:
         guesses: dict[str, int] = {}
         feeds = {}
@@ -57,8 +61,12 @@ def lower_unseen(model: Model) -> Lowered:
         shapes, actual, names = _symbolic(model, feeds, (1, 1))
         if not actual:
             return lower(model, feeds, blank=True)
-        with suppress(SaturaError):
+        try:
             return replace(_solved(model, feeds, shapes, actual, blank=True), names=names)
+        except SaturaError as error:
+            if str(error) in faults and not isinstance(error, ShapeError):  # Then the guess is not to blame.
+                raise
+            faults.add(str(error))
     raise NeedsValuesError
 
 
@@ -102,13 +110,13 @@ def _solved(model: Model, feeds: Feeds, shapes: Mapping[str, Shape], actual: lis
         if blank and pinned:
             raise NeedsValuesError
         if any(evaluate(value, actual) != actual[number] for number, value in (values | pinned).items()):
-            raise SaturaError("sizes that are equal at the hints differ in the inputs")
+            raise ShapeError("sizes that are equal at the hints differ in the inputs")
         shapes = {name: shape_at(shape, values | pinned) for name, shape in shapes.items()}
     if isinstance(lowered, SaturaError):
         raise lowered
     verify(graph := replace(lowered.graph, guards=tuple(guards)))
     if any(min(hint(guard), evaluate(guard, actual)) < 0 for guard in all_guards(graph)):
-        raise SaturaError("the graph for the hints does not serve the inputs")
+        raise ShapeError("the graph for the hints does not serve the inputs")
     return replace(lowered, graph=graph)
 
 
