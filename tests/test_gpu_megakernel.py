@@ -22,7 +22,7 @@ from satura.runtime.gpu.devices import build, describe
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.linking import link
 from satura.runtime.plan import Library
-from satura.search import gpu_launches
+from satura.search import finals
 from satura.search.targets import built, written
 
 EMULATED = describe("cuda:emulated")
@@ -139,8 +139,9 @@ def test_the_driver_gets_one_cooperative_launch_if_it_has_the_multiprocessors(ex
     np.testing.assert_allclose(found, wanted(X)[0], atol=1e-4)
     assert (driver.calls["cuLaunchCooperativeKernel"], driver.calls["cuLaunchKernel"]) == (1, 0)
     monkeypatch.setattr(executable, "_TIMED_SECONDS", 0)
-    monkeypatch.setattr(gpu_launches, "_TURNS", 1)
-    apart, fused = gpu_launches.race(bound, lambda rival: rival.run([X.ctypes.data]))
+    monkeypatch.setattr(finals, "_TURNS", 1)
+    rivals = [GpuExecutable(replace(bound.plan, megakernel=fused), bound.memory) for fused in (False, True)]
+    apart, fused = finals.race([(rival, lambda rival: rival.run([X.ctypes.data])) for rival in rivals])
     assert apart > fused  # The mock's clock counts launches.
     driver.calls.clear()
     too_many = replace(plan, cooperative=replace(plan.cooperative, tasks=133))

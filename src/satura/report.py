@@ -8,7 +8,7 @@ from satura.cost.device import Device
 from satura.ir.nodes import Graph
 from satura.rewrite.regions import Region
 from satura.runtime.plan import Plan
-from satura.search.account import Account, Bar, Timeline
+from satura.search.account import Account, Bar, Rewrite, Timeline
 
 if TYPE_CHECKING:
     from satura.search.outcome import Outcome
@@ -39,6 +39,7 @@ class Summary:
     error: float | None  # that they make on the example inputs
     timeline: Timeline | None = None  # A bar's `library` is the number of an account.
     seconds: float | None = None  # for a call, as predicted
+    rewrites: tuple[Rewrite, ...] = ()
 
     def runs(self, account: int) -> int:
         return sum(use.account == account and not use.once for use in self.uses)
@@ -58,6 +59,10 @@ class Summary:
             f"{regions}; {_count(self.kernels, 'kernel')} in a call",
             f"arena {in_bytes(self.arena)}; predicted {in_seconds(self.predicted)}",
         ]
+        for x in self.rewrites:
+            lines.append(f"rewritten by {', '.join(x.rules)} in {_count(x.places, 'place')}")
+            for how, pair in (("its regions are predicted at", x.predicted), ("the graph is measured at", x.measured)):
+                lines += [f"  {how} {in_seconds(pair[1])}, from {in_seconds(pair[0])}"] if pair else []
         if self.timeline:
             lines += _launch_lines(self.timeline)
         if self.error is not None:
@@ -86,6 +91,7 @@ def summarise(
     outcomes: Mapping[Graph, "Outcome"],
     error: float | None,
     timeline: Timeline | None,
+    rewrites: Sequence[Rewrite],
 ) -> Summary:
     from satura.rewrite.saturate import lossy_rules  # Late, so that loading a plan does not import egglog.
 
@@ -101,12 +107,14 @@ def summarise(
     accounts = tuple(outcomes[body].account for body in numbers)
     sources = tuple(outcomes[body].binary.source.text for body in numbers)
     lossy = sorted({rule for x in accounts for rule in x.algebra} & lossy_rules()) if error is not None else []
+    lossy += dict.fromkeys(rule for x in rewrites if x.lossy for rule in x.rules)
     kernels = sum(not call.once for call in plan.calls)
     seconds = None
     if timeline:
         bars = (replace(x, library=sources.index(plan.libraries[x.library].source)) for x in timeline.bars)
         timeline, seconds = replace(timeline, bars=tuple(bars)), timeline.predicted[timeline.wins]
-    return Summary(device, uses, accounts, sources, kernels, plan.arena, tuple(lossy), error, timeline, seconds)
+    regions_part = (device, uses, accounts, sources, kernels, plan.arena)
+    return Summary(*regions_part, tuple(lossy), error, timeline, seconds, tuple(rewrites))
 
 
 def _launch_lines(timeline: Timeline) -> Iterator[str]:

@@ -182,6 +182,8 @@ class _Block:
         match fold:
             case Part("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
                 new = f"fma_{suffix}({scope.value(x, point)}, {scope.value(y, point)}, {total})"
+            case Part("add", _, Apply("dot_bf16", (x, y))):
+                new = f"add_dot_bf16_f32({scope.value(x, point)}, {scope.value(y, point)}, {total})"
             case _:
                 new = _combine(fold, total, scope.value(fold.x, point))
         if across and (mask := scope.active(point)):

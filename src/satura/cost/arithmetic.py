@@ -18,7 +18,17 @@ from satura.rewrite.values import (
     widens,
 )
 
-_INSTRUCTIONS = {"max": 3, "min": 3, "select": 1, "div": 7, "recip": 7, "sqrt": 9, "below": 6, "nonzero": 6}
+_INSTRUCTIONS = {
+    "max": 3,
+    "min": 3,
+    "select": 1,
+    "div": 7,
+    "recip": 7,
+    "sqrt": 9,
+    "below": 6,
+    "nonzero": 6,
+    "pair_bf16": 14,
+}
 _INSTRUCTIONS |= {
     "exp": 17,
     "exp_nonpositive": 13,
@@ -38,7 +48,11 @@ _INSTRUCTIONS |= dict.fromkeys(_BY_LANE.split(), 300)
 def instructions(value: Value) -> float:
     """For one vector of a value, or for one step of a fold, apart from its operands."""
     match value:
-        case Reduction("add", _, Apply("mul")) | Part("add", _, Apply("mul")) | Horner(_, _, Apply("mul")):
+        case (
+            Reduction("add", _, Apply("mul" | "dot_bf16"))
+            | Part("add", _, Apply("mul" | "dot_bf16"))
+            | Horner(_, _, Apply("mul"))
+        ):
             count = 0  # The multiply's instruction adds too.
         case Apply(fn) | Reduction(fn) | Part(fn) | Prefix(fn):
             count = _INSTRUCTIONS.get(fn, 1)

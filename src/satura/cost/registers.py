@@ -16,6 +16,7 @@ from satura.schedule.terms import Buffer, cuts, extent, pieces, turns
 _LATENCY = 4.4  # cycles from one step of an accumulator to the next
 _TILE_CYCLES = 14  # to enter and leave the loops of a fold
 _HORIZONTAL_CYCLES = 5
+_GATHER_CYCLES = 1.2  # for an element that is loaded on its own
 _LONGEST_UNROLLED = 200  # instructions. More would only keep the C compiler busy.
 
 Counts = tuple[float, float, float, float]  # for values along neither axis, the lanes, the rows, and both
@@ -202,8 +203,15 @@ def _tiles(shape: _Shape, device: Device) -> list[tuple[float, int, int]]:
             if shape.horizontal:
                 edge = shape.edge.cycles(rows, 1) + rows * shape.accumulators * (_HORIZONTAL_CYCLES + vectors)
                 total += row_tiles * shape.fold_tiles * sum(n for _, n in shape.lanes) * (edge + _TILE_CYCLES)
-        found.append((total, height, vectors))
+        found.append((total + shape.transposes * _ragged(shape, device.lanes) * _GATHER_CYCLES, height, vectors))
     return found
+
+
+def _ragged(shape: _Shape, lanes: int) -> int:
+    """The elements outside whole squares, which cannot be turned in registers."""
+    sides = (shape.rows, shape.lanes)
+    every = prod(sum(length * count for length, count in side) for side in sides)
+    return every - prod(sum(length // lanes * lanes * count for length, count in side) for side in sides)
 
 
 def _order(block: Block, lanes: Var | None, rows: Var | None) -> tuple[Var, ...]:

@@ -50,6 +50,12 @@ def ufunc(fn: str) -> Any:
 def binary(fn: str, x: Array, y: Array) -> Array:
     if fn in DIVISIONS and y.dtype.kind in "iu" and not y.all():
         raise ZeroDivisionError("integer division by zero")
+    if fn == "pair_bf16":
+        halves = np.broadcast_arrays(*(side.astype(DType.bfloat16.numpy) for side in (x, y)))
+        return np.stack(halves, -1).view(np.float32)[..., 0]
+    if fn == "dot_bf16":
+        a, b = (np.array(side[..., None]).view(DType.bfloat16.numpy).astype(np.float32) for side in (x, y))
+        return np.asarray((a * b).sum(-1))
     if fn == "truncdiv":
         return np.asarray((x - np.fmod(x, y)) // y)
     if fn == "pow":

@@ -38,6 +38,9 @@ BINARY = (
     | _taking(BITS, "and or xor")
     | COMPARISONS
 )
+# For processors with bfloat16 products. The bits of a float32 hold two numbers that are rounded to bfloat16:
+# `pair_bf16` makes such a word, and `dot_bf16` multiplies two of them half by half and adds the products.
+ON_PAIRS = _taking(frozenset({DType.float32}), "pair_bf16 dot_bf16")
 # The associative and commutative functions, which Reduce, Scan and Scatter may carry.
 FOLDS = {name: BINARY[name] for name in ("add", "mul", "max", "min", "and", "or")}
 DIVISIONS = frozenset({"floordiv", "mod", "truncdiv", "fmod"})

@@ -2,7 +2,7 @@
 
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
-from satura.ir.functions import BINARY, FOLDS, UNARY
+from satura.ir.functions import BINARY, FOLDS, ON_PAIRS, UNARY
 from satura.ir.index import Index, Var
 from satura.ir.nodes import (
     Binary,
@@ -55,7 +55,7 @@ def verify_node(node: Node) -> None:
             _check_function("unary function", UNARY, fn, x.dtype)
         case Binary(fn, x, y):
             _check_alike(fn, x, y)
-            _check_function("binary function", BINARY, fn, x.dtype)
+            _check_function("binary function", BINARY | ON_PAIRS, fn, x.dtype)
         case Select(condition, x, y):
             _check_alike("Select", x, y)
             if condition.dtype is not DType.bool:

@@ -27,6 +27,11 @@ def is_plain_view(node: Node) -> bool:
     return isinstance(node, nodes.View) and not node.valid
 
 
+def is_kept(node: Node) -> bool:
+    """A cast to a tensor's own type says that it is to be stored."""
+    return isinstance(node, nodes.Cast) and node.dtype is node.x.dtype
+
+
 def behind_views(node: Node) -> Node:
     while is_plain_view(node):
         node = node.operands[0]
@@ -58,6 +63,8 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
                 # A scatter reads a sum from memory anyway, and apart the sum is searched and timed on its own.
                 if isinstance(node, nodes.Scatter) and isinstance(behind_views(node.updates), nodes.Reduce):
                     cut(node.updates, cuts.required)
+            case nodes.Cast() if is_kept(node):
+                cuts.required.add(node)
             case nodes.Gather(x):
                 cuts.required.add(in_memory(x)[0])
             case nodes.View(x, _, index, ()):
@@ -89,7 +96,7 @@ def _constants(order: Sequence[Node]) -> tuple[set[Node], set[Node], dict[Node, 
         weight[node] = max((weight[x] for x in node.operands), default=0)
         if all(x in fixed for x in node.operands) and not nodes.symbols_of(node):
             fixed.add(node)
-        costly = isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter)
+        costly = isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter) or is_kept(node)
         costly |= isinstance(node, nodes.Unary) and node.dtype.is_float
         if not costly and all(x in steps for x in node.operands):
             depth = 1 + max((steps[x] for x in node.operands), default=0)

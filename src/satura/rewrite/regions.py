@@ -48,9 +48,10 @@ def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
 
 
 def copying(node: Node) -> Region:
-    """The region that makes a copy of a tensor. The copy is a cast to its own type, which no other node is."""
+    """The region that makes a copy of a tensor. The copy is two casts to its own type, as no other node is."""
     source = nodes.Input(0, node.shape, node.dtype, False)
-    return Region(Graph((source,), (_copy(source),)), (node,), (nodes.Cast(node, node.dtype),), fixed=False)
+    copy = nodes.Cast(nodes.Cast(node, node.dtype), node.dtype)
+    return Region(Graph((source,), (_copy(source),)), (node,), (copy,), fixed=False)
 
 
 def _copy(node: Node) -> Node:

@@ -309,7 +309,7 @@ def is_contraction(value: Value) -> bool:
         return False
     body = postorder([value.x], lambda x: x.operands if isinstance(x, Apply) else ())
     along = {x.axes for x in body if not isinstance(x, Apply | Test | Position) and not x.axes.isdisjoint(value.band)}
-    is_product = isinstance(value.x, Apply) and value.x.fn == "mul"
+    is_product = isinstance(value.x, Apply) and value.x.fn in ("mul", "dot_bf16")
     return len(along) > 1 and (is_product or frozenset[Var]().union(*along) not in along)
 
 

@@ -107,7 +107,7 @@ def _replaceable(steps: Steps, last_reader: dict[Node, int]) -> dict[Node, list[
 
 def _made_in_place(new: Node, old: Input, replaced: dict[Node, list[Node]], placed: dict[object, Place]) -> list[Node]:
     """A chain of tensors from `old` up to the one that `new` copies, each of which can be written over the last."""
-    ways: dict[Node, list[Node]] = {x: [x] for x in new.operands if x not in placed}
+    ways: dict[Node, list[Node]] = {x: [x] for x in new.operands[0].operands if x not in placed}
     for tensor in (queue := list(ways)):
         for earlier in replaced.get(tensor, ()):
             if earlier is old:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 _NOISE = 0.02
+_REWRITE_GAIN = 0.975  # The model is no surer of other regions than this.
 _GAIN = 0.997  # A megakernel is worth the time that its schedule takes to build if it saves this much.
 
 
@@ -77,7 +78,26 @@ class Timeline:
 
     @property
     def wins(self) -> bool:
-        """The clock overrules the model only where its verdict stands out from the noise."""
-        if self.measured and abs(self.measured[1] / self.measured[0] - 1) > _NOISE:
-            return self.measured[1] < self.measured[0]
-        return self.predicted[1] < _GAIN * self.predicted[0]
+        return _wins(self.predicted, self.measured, _GAIN)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A change to a graph. Before and after it, the regions that it changes are predicted, and the whole is timed."""
+
+    rules: tuple[str, ...]
+    places: int
+    lossy: bool
+    predicted: tuple[float, float]
+    measured: tuple[float, float] | None
+
+    @property
+    def wins(self) -> bool:
+        return _wins(self.predicted, self.measured, _REWRITE_GAIN)
+
+
+def _wins(predicted: tuple[float, float], measured: tuple[float, float] | None, gain: float) -> bool:
+    """Whether the second is the faster. The clock overrules the model only where it stands out from the noise."""
+    if measured and abs(measured[1] / measured[0] - 1) > _NOISE:
+        return measured[1] < measured[0]
+    return predicted[1] < gain * predicted[0]

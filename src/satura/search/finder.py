@@ -13,6 +13,7 @@ from tqdm import tqdm
 from satura.cost.device import Device, host
 from satura.cost.gpu.model import predict
 from satura.errors import UnsupportedError
+from satura.ir.nodes import Graph
 from satura.rewrite.saturate import Limits
 from satura.runtime.plan import Binary
 from satura.schedule.gpu.program import GpuProgram
@@ -58,13 +59,17 @@ class Finder:
         # The C compiler works on one region while the next is searched.
         with ThreadPoolExecutor(max(1, host().cores - 1)) as pool:
             pending = []
-            for problem in problems:
+            for problem in (x for x in problems if x not in self.outcomes):
                 if known := self.memo.get(problem):
                     self.outcomes[problem] = known
                 elif best := self._model(problem):
                     pending.append(pool.submit(finish, problem, best))
             for future in pending:
                 future.result()
+
+    def programs(self, problems: Iterable[Problem]) -> dict[Graph, Outcome]:
+        """The best that is known for each that has any, by its body."""
+        return {problem.body: self.outcomes[problem] for problem in problems if problem in self.outcomes}
 
     def _model(self, problem: Problem) -> Candidate | None:
         search = Search(problem.body, problem.device, problem.weights, Limits(lossy=problem.lossy), problem.calls)
@@ -84,7 +89,7 @@ class Finder:
         The modelled search is paid from the budget too, but leaves at least half of it. `kept_back` seconds
         of it are for the caller.
         """
-        weights = {x: uses[x] * outcome.account.predicted for x, outcome in self.outcomes.items()}
+        weights = {x: uses[x] * outcome.account.predicted for x, outcome in self.outcomes.items() if x in uses}
         shares = {
             x: budget * weight / sum(weights.values()) for x, weight in weights.items() if weight >= _WORTH_TIMING
         }

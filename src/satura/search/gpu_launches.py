@@ -1,19 +1,15 @@
 """On CUDA, one cooperative launch or one launch for each kernel. Metal and WebGPU always have the latter."""
 
-import statistics
-from collections.abc import Callable
 from dataclasses import replace
 
 from satura.cost.device import Device
 from satura.runtime.gpu import megakernel
 from satura.runtime.gpu.devices import is_emulated
-from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.gpu.layout import launch_of
 from satura.runtime.plan import Call, Plan
 from satura.search.account import Timeline
 from satura.search.launches import bars_of
 
-_TURNS = 5
 _WORTHWHILE = 0.9  # of the time of separate launches. Building a megakernel compiles every kernel again.
 _ROUND_TRIPS = 3  # to L2, from the end of a task to the start of one that waits: a fence, a store and a load
 
@@ -39,15 +35,6 @@ def forecast(plan: Plan, device: Device) -> tuple[Plan, Timeline | None]:
             return fused, Timeline(len(tasks), sum(len(x.waits) for x in tasks), bars_of(calls, tasks), seconds)
         threads //= 2
     return plan, None
-
-
-def race(bound: GpuExecutable, call: Callable[[GpuExecutable], object]) -> tuple[float, float]:
-    """The seconds of a call as separate kernels and as a megakernel, from alternating turns."""
-    rivals = [GpuExecutable(replace(bound.plan, megakernel=fused), bound.memory) for fused in (False, True)]
-    for rival in rivals:
-        call(rival)
-    apart, fused = zip(*([rival.seconds() for rival in rivals] for _ in range(_TURNS)), strict=True)
-    return statistics.median(apart), statistics.median(fused)
 
 
 def _seconds_inside(call: Call, threads: int, device: Device) -> float:

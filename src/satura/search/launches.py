@@ -1,22 +1,16 @@
-"""One megakernel, or a barrier after each kernel: the model says first, and the clock has the last word."""
+"""One megakernel, or a barrier after each kernel: what the model expects of each."""
 
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from satura.cost.device import Device
-from satura.runtime.executable import Executable
 from satura.runtime.megakernel import tasks_of
 from satura.runtime.plan import Binary, Call, Plan
 from satura.schedule.tasks import Task
 from satura.search.account import Bar, Timeline
 from satura.search.outcome import Outcome
 
-_TURNS = 5
-_TURN_SECONDS = 0.004
-_PACKING_RATE = 1e9  # bytes of weights that are bound in a second, about
 _BARS = 256
 
 
@@ -46,29 +40,6 @@ def bars_of(calls: Sequence[Call], tasks: Sequence[Task]) -> tuple[Bar, ...]:
         Bar(x.worker, calls[x.stage].library, calls[x.stage].name, x.start, x.end, tuple(at for at, _ in x.waits))
         for x in tasks[:_BARS]
     )
-
-
-def race_seconds(plan: Plan) -> float:
-    """About how long it takes to bind a plan and `race` it."""
-    call = sum(call.seconds for call in _calls(plan))
-    return 2 * (_TURNS + 1) * max(call, _TURN_SECONDS) + sum(plan.constants) / _PACKING_RATE
-
-
-def race(bound: Executable, threads: int, call: Callable[[Executable], object]) -> tuple[float, float]:
-    """The seconds of a call with barriers and as a megakernel, from alternating turns."""
-    rivals = [Executable(replace(bound.plan, megakernel=fused), bound.memory, threads) for fused in (False, True)]
-
-    def turn(executable: Executable) -> float:
-        times: list[float] = []
-        while sum(times) < _TURN_SECONDS:
-            start = time.perf_counter()
-            call(executable)
-            times.append(time.perf_counter() - start)
-        return statistics.median_low(times)
-
-    turns = [[turn(rival) for rival in rivals] for _ in range(1 + _TURNS)][1:]
-    apart = statistics.median(first for first, _ in turns)
-    return apart, apart * statistics.median(second / first for first, second in turns)
 
 
 def _calls(plan: Plan) -> list[Call]:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 import msgspec
 
 from satura.cost.device import Device
-from satura.runtime.plan import Plan
 from satura.search import store
-from satura.search.keys import compiler_key, hardware_key, plan_key, region_key
+from satura.search.keys import compiler_key, hardware_key, region_key
 from satura.search.outcome import Outcome
 from satura.search.problem import Problem
 
@@ -58,19 +57,18 @@ class Memo:
             }
         return set()
 
-    def launches(self, plan: Plan) -> tuple[float, float] | None:
-        """The seconds of a whole plan with barriers, and as a megakernel."""
+    def pair(self, key: str) -> tuple[float, float] | None:
+        """The seconds of two rivals."""
         with self._guarded():
-            query = f"SELECT seconds FROM timings {_WHERE} ORDER BY program"
-            match store.rows(self._path, query, plan_key(plan), *self._scope):
-                case [(float(apart),), (float(fused),)] if apart > 0:
-                    return apart, fused
+            match store.rows(self._path, f"SELECT seconds FROM timings {_WHERE} ORDER BY program", key, *self._scope):
+                case [(float(first),), (float(second),)] if first > 0:
+                    return first, second
         return None
 
-    def put_launches(self, plan: Plan, seconds: tuple[float, float]) -> None:
-        timings = zip(("barriers", "megakernel"), seconds, strict=True)
+    def put_pair(self, key: str, seconds: tuple[float, float]) -> None:
+        timings = zip(("first", "second"), seconds, strict=True)
         with self._guarded(), store.writing(self._path) as database:
-            database.executemany(store.PUT_TIMING, [(plan_key(plan), *self._scope, *timing) for timing in timings])
+            database.executemany(store.PUT_TIMING, [(key, *self._scope, *timing) for timing in timings])
 
     def _key(self, problem: Problem) -> tuple[str, str, str]:
         return region_key(problem), *self._scope

@@ -1,35 +1,48 @@
-"""The error budget: which regions may use their lossy programs."""
+"""The error budget: which lossy rewrites a graph may have, and which regions may use their lossy programs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from satura.ir.nodes import Graph
+from satura.runtime.executable import Array
+from satura.search.finder import Finder
 from satura.search.outcome import Outcome
+from satura.search.whole import Examples, Whole
 
 
-def admit(
-    stable: Mapping[Graph, Outcome],
-    lossy: Mapping[Graph, Outcome],
-    uses: Mapping[Graph, int],
-    run: Callable[[Mapping[Graph, Outcome]], Sequence[Any]],
-    tolerance: float,
-) -> tuple[dict[Graph, Outcome], float | None]:
-    """A program for each region, and the error of the whole graph if any is lossy. `run` gives the example's outputs.
+class Allowance:
+    """The stable programs stand in for the exact result. Half of the tolerance is left for their own rounding."""
 
-    The stable programs stand in for the exact result. Half of the tolerance is left for their own rounding.
-    """
-    gains = {body: uses[body] * _gain(stable[body], outcome) for body, outcome in lossy.items()}
-    hopeful = sorted((body for body in gains if gains[body] > 0), key=lambda body: -gains[body])
-    chosen, error = dict(stable), None
-    exact = run(stable) if hopeful else ()
-    for body in hopeful:
-        trial = chosen | {body: lossy[body]}
-        found = max(map(_relative_error, run(trial), exact))
-        if found <= tolerance / 2:
-            chosen, error = trial, found
-    return chosen, error
+    def __init__(self, tolerance: float, stable: Whole, finder: Finder, examples: Examples) -> None:
+        self._limit, self._stable, self._finder, self._examples = tolerance / 2, stable, finder, examples
+        self.error: float | None = None  # of the whole graph, with all that has been admitted
+
+    def admits(self, whole: Whole, programs: Mapping[Graph, Outcome] | None = None) -> bool:
+        found = whole.results(self._examples, programs or self._stable_programs(whole))
+        error = max(map(_relative_error, found, self._exact))
+        self.error = error if error <= self._limit else self.error
+        return error <= self._limit
+
+    def programs(self, whole: Whole) -> dict[Graph, Outcome]:
+        """For each region. Those that gain the most by a lossy one are served first."""
+        chosen = self._stable_programs(whole)
+        lossy = self._finder.programs(whole.problem(body, lossy=True) for body in whole.uses)
+        gains = {body: whole.uses[body] * _gain(chosen[body], outcome) for body, outcome in lossy.items()}
+        for body in sorted((body for body in gains if gains[body] > 0), key=lambda body: -gains[body]):
+            if self.admits(whole, trial := chosen | {body: lossy[body]}):
+                chosen = trial
+        return chosen
+
+    @cached_property
+    def _exact(self) -> list[Array]:
+        return self._stable.results(self._examples, self._stable_programs(self._stable))
+
+    def _stable_programs(self, whole: Whole) -> dict[Graph, Outcome]:
+        self._finder.predict(whole.problems())
+        return self._finder.programs(whole.problems())
 
 
 def _gain(stable: Outcome, lossy: Outcome) -> float:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from satura.cost.device import Device
+from satura.ir.arithmetic import binary
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Graph, Input, Node, View, walk
+from satura.ir.nodes import Binary, Graph, Input, Node, View, walk
 from satura.ir.sampling import sample
 from satura.ir.specialise import hints, specialised
 from satura.runtime.binding import Runnable, bind
@@ -36,9 +37,10 @@ class Trial:
         generator = np.random.default_rng(0)
         self.positions = [_positions(output.shape, generator) for output in region.outputs]
         self.tolerances = [_tolerance(output) for output in region.outputs]
+        has_pairs = any(isinstance(x, Binary) and x.fn == "dot_bf16" for x in walk(region.outputs))
         # Signed inputs test more, but a logarithm or a root of them would test nothing, and an index would raise.
         for positive in (False, True):
-            self.inputs = [_random(x, generator, positive) for x in region.inputs]
+            self.inputs = [_random(x, generator, positive, has_pairs) for x in region.inputs]
             try:
                 self.expected = [
                     sample(x, self.inputs, at) for x, at in zip(region.outputs, self.positions, strict=True)
@@ -102,14 +104,18 @@ def _positions(shape: Sequence[int], generator: np.random.Generator) -> list[Arr
     return [np.unique([0, size - 1, *generator.integers(size, size=max(1, count - 2))]) for size in shape]
 
 
-def _random(node: Input, generator: np.random.Generator, positive: bool) -> Array:
+def _random(node: Input, generator: np.random.Generator, positive: bool, has_pairs: bool) -> Array:
+    """With `has_pairs`, a float32 is a modest number whether it is read whole or as two bfloat16."""
     if not node.dtype.is_float:
         whole = (
             generator.integers(0, 2, node.shape) if node.dtype is DType.bool or not positive else np.ones(node.shape)
         )
         return aligned_copy(np.asarray(whole).astype(node.dtype.numpy))
     numbers = np.asarray(generator.random(node.shape, np.float32))
-    return aligned_copy(np.asarray(numbers + 0.25 if positive else numbers - 0.5).astype(node.dtype.numpy, copy=False))
+    numbers = np.asarray(numbers + 0.25 if positive else numbers - 0.5).astype(node.dtype.numpy, copy=False)
+    return aligned_copy(
+        binary("pair_bf16", numbers / 3, numbers) if has_pairs and node.dtype is DType.float32 else numbers
+    )
 
 
 def _poison(outputs: Sequence[Array]) -> None:

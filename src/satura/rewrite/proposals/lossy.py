@@ -1,0 +1,122 @@
+"""Rewrites that only a tolerance admits."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from satura.frontends import pointwise as pw
+from satura.frontends import views
+from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
+from satura.ir.index import Var
+from satura.ir.nodes import Binary, Iota, Node, Select, View, constant
+from satura.ir.sizes import symbols_in
+from satura.rewrite.proposals.layouts import innermost
+from satura.rewrite.proposals.products import Product, count, flat, products, summed
+from satura.rewrite.proposals.proposal import Proposal, Scene, kept
+
+_TAPS = 3
+# Where the polynomials are evaluated, beside infinity, for each length of a tile. These round less than 0, 1 and 2.
+_POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 2: (0, 1, -1)}
+_FEWEST_TILES = 16  # With fewer, the transformed weights cost more to fetch than the product saves.
+_WIDE = 16
+
+
+def bfloat16_products(scene: Scene) -> Iterator[Proposal]:
+    """Both factors are rounded to bfloat16, two to a word, and one instruction multiplies and adds a pair."""
+    for found in products(scene):
+        depth = count(found.folded)
+        if found.batch or symbols_in(depth) or depth % 2 or len(found.folded) > 1 or not found.columns:
+            continue
+        sides = []
+        for factor, own in ((found.x, found.rows), (found.w, found.columns)):
+            matrix = views.reshape(factor.laid_out([*own, *found.folded]), (count(own), depth))
+            halves = (views.narrow(matrix, 1, start, depth // 2) for start in (0, depth // 2))
+            sides.append(kept(Binary("pair_bf16", *halves)))
+        result = found.read(
+            summed(sides[0], "rk", sides[1], "nk", "rn", "dot_bf16"), [flat(found.rows), flat(found.columns)]
+        )
+        yield Proposal(("bfloat16-products",), {found.node: result}, (sides[0].shape, sides[1].shape), found.work)
+
+
+def winograd(scene: Scene) -> Iterator[Proposal]:
+    """A 3x3 window, for a tile of results at once, is a product of two polynomials: evaluate, multiply, interpolate."""
+    for found in products(scene):
+        sliding = _sliding(found)
+        if len(sliding) != 2 or len(found.folded) != 3 or found.batch or symbols_in(found.node.x.size):
+            continue
+        (height, down), (width, across) = sliding
+        [channel] = set(found.folded) - {down, across}
+        if min(channel.length, count(found.columns)) < _WIDE or not scene.is_weight(found.w.node):
+            continue
+        for tile in _POINTS:
+            if count(found.rows) >= _FEWEST_TILES * tile * tile * 0.75:
+                result = _winograd(found, tile, height, width, down, across, channel)
+                yield Proposal((f"winograd-{tile}x{tile}",), {found.node: result}, found.node.x.shape, found.work)
+                break
+
+
+def _sliding(found: Product) -> list[tuple[Var, Var]]:
+    """Each axis of the rows that stands in `x` only as a sum with three taps, and those taps."""
+    pairs = [(y, t) for y in found.rows for t in found.folded if t.length == _TAPS]
+    own = {pair: [at for at in found.x.index if not at.vars.isdisjoint(pair)] for pair in pairs}
+    return [(y, t) for (y, t), where in own.items() if where == [y.index + t.index]]
+
+
+def _winograd(found: Product, tile: int, height: Var, width: Var, down: Var, across: Var, channel: Var) -> Node:
+    results, weights, inputs = map(_table, _matrices(tile))
+    others = [axis for axis in found.rows if axis not in (height, width)]
+    tiles, span = [-(-axis.length // tile) for axis in (height, width)], tile + _TAPS - 1
+    plane = _plane(found, others, (height, down), (width, across), channel, [n * tile + _TAPS - 1 for n in tiles])
+    shape = (plane.shape[0], *tiles, span, span, channel.length)
+    n, y, x, i, j, c = views.positions(shape)
+    patches = views.view(plane, shape, [n, y * tile + i, x * tile + j, c])
+    w = views.reshape(found.w.laid_out([down, across, channel, *found.columns]), (_TAPS, _TAPS, channel.length, -1))
+    w = kept(summed(summed(w, "ijco", weights, "ai", "ajco"), "ajco", weights, "bj", "abco"))
+    v = kept(summed(summed(patches, "nyxijc", inputs, "ai", "nyxajc"), "nyxajc", inputs, "bj", "nyxabc"))
+    m = kept(summed(v, "nyxabc", w, "abco", "nyxabo"))
+    out = summed(summed(m, "nyxabo", results, "pa", "nyxpbo"), "nyxpbo", results, "qb", "nypxqo")
+    y, x = height.index, width.index
+    return found.read(kept(out), [flat(others), y // tile, y % tile, x // tile, x % tile, flat(found.columns)])
+
+
+def _plane(
+    found: Product, others: list[Var], rows: tuple[Var, Var], columns: tuple[Var, Var], channel: Var, sizes: list[int]
+) -> Node:
+    """What the windows slide over, as (image, row, column, channel), with zeros added to fill whole tiles."""
+    source = found.x.source
+    own = [at for at, position in enumerate(found.x.index) if position is channel.index]
+    if isinstance(source, View) and source.valid and source.fill and own:
+        # Transposing first leaves a padding that moves whole vectors.
+        inner = [at for at, position in enumerate(source.index) if position is views.positions(source.shape)[own[0]]]
+        moved = innermost(source.x, inner[0]) if inner else source.x
+        source = views.view(moved, source.shape, source.index, source.valid, source.fill.value)
+    shape = [*(axis.length for axis in others), *sizes, channel.length]
+    *images, y, x, c = views.positions(shape)
+    change = dict(zip(others, images, strict=True)) | {rows[0]: y, columns[0]: x, channel: c}
+    change |= {tap: y * 0 for _, tap in (rows, columns)}
+    valid = [(rows[0].hi + rows[1].hi) - y, (columns[0].hi + columns[1].hi) - x]
+    plane = views.view(source, shape, [position.substitute(change) for position in found.x.index], valid)
+    return views.reshape(kept(plane), (-1, *sizes, channel.length))
+
+
+@cache
+def _matrices(tile: int) -> tuple[Array, Array, Array]:
+    """For the results, the weights and the inputs. The scales go to the weights, which leaves the others exact."""
+    points = np.array(_POINTS[tile], float)
+
+    def powers(terms: int) -> Array:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    scales = np.array([*(np.prod(x - points[points != x]) for x in points), 1])[:, None]
+    inputs = np.linalg.inv(powers(tile + _TAPS - 1)).T * scales
+    return powers(tile).T, powers(_TAPS) / scales, inputs.round(12)
+
+
+def _table(values: Array) -> Node:
+    position, table = Iota((values.size,), 0), constant(0, DType.float32, (values.size,))
+    found: Node = table
+    for at in np.flatnonzero(values).tolist():
+        found = Select(pw.eq(position, at), constant(values.flat[at], DType.float32, table.shape), found)
+    return views.reshape(kept(found), values.shape)
