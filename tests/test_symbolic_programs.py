@@ -2,6 +2,7 @@
 
 import math
 from random import Random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from programs import Builder
 
 import satura
 from satura import Tensor, saved
+from satura.cost.device import host
 from satura.errors import ShapeError
 from satura.frontends import indexing, linalg, reductions, views
 from satura.frontends import pointwise as pw
@@ -22,6 +24,13 @@ from satura.ir.sizes import guarding, hint, symbol, symbols_in
 from satura.ir.specialise import all_guards, shape_at, specialised
 from satura.options import Options
 from satura.pipeline import compile_graph
+from satura.rewrite.naming import name_axes
+from satura.rewrite.space import Space
+from satura.rewrite.values import Load, Reduction, walk
+from satura.runtime.linking import link_alone
+from satura.search.choices import Choices, tile
+from satura.search.extract import extract
+from satura.search.targets import scheduled, written
 
 F32 = DType.float32
 POOL = 997
@@ -107,6 +116,7 @@ class SymbolicBuilder(Builder):
             self.made.append(made)
 
 
+@patch("satura.frontends.tensor.shown", lambda size: size)  # The builder hands shapes to the composites.
 def random_graph(random):
     a, b = (symbol(at, random.choice([1, 2, 3, 8, 17, 33])) for at in range(2))
     shape = tuple(random.sample([a, b, random.choice([3, 16, 20, a + 1, a + b])], random.choice([2, 3])))
@@ -176,6 +186,28 @@ def test_a_cache_is_updated_in_place(budget):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
     with pytest.raises(ShapeError, match="does not serve these sizes"):
         step.run([x.ctypes.data for x in (keys, values, q, k, v)], [300])
+
+
+def test_an_index_out_of_range_leaves_state_that_it_does_not_name_alone():
+    state, places, new = Input(0, (6,), F32, False), Input(1, (3,), DType.int64, False), Input(2, (3,), F32, False)
+    graph = Graph((state, places, new), (Scatter("set", state, (places,), new),), (), ((0, 0),))
+    given = np.ones(6, np.float32), np.array([4, 6, -1]), np.zeros(3, np.float32)
+    with pytest.raises(IndexError):
+        compile_graph(graph, Options(budget=0)).bind({}).run([x.ctypes.data for x in given])
+    assert (np.delete(given[0], 4) == 1).all()
+
+
+def test_weights_are_folded_with_enough_scratch_where_that_of_a_call_is_symbolic():
+    x, w = Input(0, (symbol(0, 50), 8), F32, False), Input(1, (8, 200), F32, True)
+    graph = Graph((x, w), (Binary("add", x, views.place(reductions.fold(w, "add", (1,)), x.shape, [1])),))
+    form = next((space := Space(name_axes(graph))).forms())
+    (total,) = (value for value in walk(form.roots) if isinstance(value, Reduction))
+    loops = (tile(tuple(total.axes), 4),)
+    staged = {value: 1 for value in walk(form.roots) if isinstance(value, Load)}
+    choices = Choices(form, {None: loops, total: loops}, staged | {total: 0})
+    binary = written(scheduled(extract(space, choices), choices, host(), 0)[0], 3, host())
+    assert symbols_in(binary.source.scratch)
+    assert link_alone(graph, binary).scratch >= 4 * 200 * F32.itemsize
 
 
 def test_state_is_read_before_it_is_replaced():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from satura.codegen import access
@@ -83,7 +84,10 @@ class Scope:
         return self.used if point[2] > 1 else ""
 
     def store(self, target: Memory, point: Point, vector: str) -> None:
-        access.store(self.out, self.access(target, self._within(target, point)), self.program.lanes, vector)
+        where = self.access(target, self._within(target, point))
+        # The target may be the caller's state, where the stand-in for a bad index would not be harmless.
+        with self.out.braces("if (!faults)") if isinstance(target, Lookup) else nullcontext():
+            access.store(self.out, where, self.program.lanes, vector)
 
     def locate(self, index: Index, point: Point, depth: int = 0) -> tuple[Index, Var]:
         """An index of axes as one of loop counters and the lane."""

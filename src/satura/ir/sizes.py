@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -132,7 +133,7 @@ class Symbolic(_Number, frozen=True, cache_hash=True, dict=True):  # type: ignor
 
     def __repr__(self) -> str:
         parts = ["*".join([str(n)] * (n != 1 or not product) + list(map(repr, product))) for product, n in self.terms]
-        return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ")
+        return " + ".join(re.sub(r"^-1\*", "-", part) for part in parts).replace("+ -", "- ")
 
 
 Size = int | Symbolic

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from satura.codegen.source import SIZES
 from satura.ir.nodes import Graph, Input, Node
-from satura.ir.sizes import Symbolic
+from satura.ir.sizes import Symbolic, hint
 from satura.ir.specialise import symbols
 from satura.rewrite.regions import Region
 from satura.runtime.plan import Binary, Call, Library, Place, Plan
@@ -79,7 +79,7 @@ def link(
         tuple(replace(call, args=tuple(places[key] for key in args)) for call, args in calls),
         tuple(constants),
         arena,
-        max((x for x in scratches if not isinstance(x, Symbolic)), default=0),
+        max(map(hint, scratches), default=0),  # At any sizes, a symbolic one has room for its kernels that run once.
         target,
         slots=slots,
         scratches=tuple(x for x in scratches if isinstance(x, Symbolic)),
