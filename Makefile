@@ -4,7 +4,7 @@ READY := .venv/.ready
 # The release that the dev extra pins.
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: system test test-slow gpu-check lint demo check-install
+.PHONY: system test test-slow gpu-check bench lint demo check-install
 
 # Where the packages cannot be installed, the tests that need them say so.
 system:
@@ -19,6 +19,11 @@ test-slow: system $(READY)
 # For example: make gpu-check ARGS="agree --device webgpu". With no .venv it uses $(PYTHON), and installs nothing.
 gpu-check:
 	PYTHONPATH="src:build/bundle$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) tools/gpu_check.py $(ARGS)
+
+# About a quarter of an hour, on a machine that does nothing else. For example: make bench ARGS="MiniLM --tolerance 1e-2".
+bench: $(READY)
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python bench/peers.py $(or $(ARGS),--chart docs/speed.png)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,10 +7,17 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
+TUTORIAL = ROOT / "docs/flash-attention.md"  # Its blocks are one program, which asserts what the text says.
+
+
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
 EXAMPLES = {
     f"{page.name}-{number}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    for page in [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {TUTORIAL})]
+    for number, code in enumerate(blocks(page))
 }
 
 
@@ -19,3 +26,10 @@ def test_an_example_computes_its_result(name):
     names = {}
     exec(EXAMPLES[name], names)
     assert np.isfinite(np.asarray(names["y"])).all()
+
+
+def test_the_tutorial_ends_in_a_streaming_loop(capsys):
+    exec("\n".join(blocks(TUTORIAL)), {})
+    printed = capsys.readouterr().out
+    assert "stream " in printed
+    assert "decay" in printed

@@ -7,7 +7,7 @@ from contextlib import suppress
 from satura.cost.device import Device, instruction_set
 from satura.errors import UnsupportedError
 from satura.ir.sizes import guarding
-from satura.rewrite.proposals import layouts, linear, lossy, windows
+from satura.rewrite.proposals import borders, layouts, linear, lossy, windows
 from satura.rewrite.proposals.proposal import Proposal, Rule, Scene, rewritten
 from satura.runtime.plan import Plan
 from satura.search.account import Rewrite
@@ -23,6 +23,7 @@ STABLE: tuple[Rule, ...] = (
     windows.multiply_first,
     windows.dense_band,
     layouts.fold_innermost,
+    borders.store_between,
 )
 
 _LEAST_WORK = 1 << 21  # multiply-adds. Less is not worth the search of more regions.
