@@ -22,7 +22,7 @@ _CHAIN = 512
 _INTERLEAVED = 4
 _LINE = 64
 _STRIP_BYTES = 256 << 10  # A longer strip, fetched a whole strip early, would be gone from L2 when its turn came.
-_STREAM_AHEAD = 2048  # bytes
+_STREAM_AHEAD = 4096  # bytes
 
 Body = Callable[[Scope], None]
 Fold = Part | Prefix

@@ -7,6 +7,7 @@ from math import inf, prod
 import numpy as np
 
 from satura.cost.device import Device, Rates
+from satura.cost.prefetch import row_streams
 from satura.cost.traffic import Flow, missed, traffic
 from satura.ir.index import Index
 from satura.ir.sizes import hint
@@ -70,8 +71,10 @@ def far_bytes(kernel: Kernel) -> dict[Buffer | int, int]:
 
 def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program, rates: Rates) -> float:
     movement = exposed = 0.0
+    streamed = {load for band in block.phases[0] for load, _ in row_streams(block, program.tilings[block], band)}
     for memory, moved, run in flows:
-        prefetched = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
+        packed = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
+        prefetched = packed or memory in streamed
         shares = rates.exposed_if_prefetched if prefetched else rates.exposed
         for amount, rate, share, wait in zip(moved, rates.per_byte, shares, rates.per_run, strict=True):
             cycles = amount * rate * (_WRITE_BACK if memory is block.target else 1)

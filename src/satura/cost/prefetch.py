@@ -1,14 +1,19 @@
 """What blocks prefetch, to hide far memory behind their arithmetic."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from satura.cost.arithmetic import instructions
 from satura.ir.sizes import hint
-from satura.rewrite.values import Band, Load
+from satura.rewrite.values import Band, Load, volume
 from satura.schedule.program import Block, Program, Statement, Tiling, is_prefetched
 from satura.schedule.terms import Buffer
 
 _FAR_BYTES = 1 << 20  # A smaller tensor may well be in L2.
+_NEAR_BYTES = 64 << 10
+_AHEAD_BYTES = 4096
+_LEAST_ROWS = 4
+_LITTLE_REUSE = 8
 _BUSY = 10  # instructions for each vector
 
 
@@ -37,17 +42,24 @@ def streams(body: Sequence[Statement], program: Program) -> dict[Block, list[tup
     return {busiest: [(load, distance) for load, distance in found.items() if distance or load is not busiest.target]}
 
 
+@lru_cache(maxsize=1 << 12)
 def row_streams(block: Block, tiling: Tiling, band: Band) -> list[tuple[Load, int]]:
-    """The far matrices that a fold reads once, some rows at a time, each with the distance to its next rows.
+    """The unpacked matrices that a fold reads with little reuse, each with the distance to what it reads later.
 
-    Short rows that advance together are more than the processor's own prefetcher follows.
+    Short rows, whether they advance together or one after another, are more than the processor's prefetcher follows.
     """
-    if tiling.rows is None or tiling.lanes is None or tiling.lanes not in band:
+    along = tiling.rows if tiling.lanes in band else band[-1]
+    if along is None or tiling.lanes is None:
         return []
-    loads = [x for x in block.phases[0][band] if isinstance(x, Load) and x.axes >= {*block.axes, *band}]
-    far = [x for x in loads if x.frozen or hint(x.size) * x.stored.itemsize >= _FAR_BYTES]
-    steps = ((x, x.address.stride(tiling.rows)) for x in far if x.address.stride(tiling.lanes) == 1)
-    return [(x, tiling.height * step) for x, step in steps if step]
+    found = []
+    for x in block.phases[0][band]:
+        if not isinstance(x, Load) or x.address.stride(tiling.lanes) != 1 or not (step := x.address.stride(along)):
+            continue
+        reuse = volume({*block.axes, *band} - x.axes)
+        if reuse <= _LITTLE_REUSE and hint(x.size) * x.stored.itemsize > _NEAR_BYTES:
+            rows = max(_AHEAD_BYTES // (abs(hint(step)) * x.stored.itemsize), _LEAST_ROWS)
+            found.append((x, step * (max(rows, tiling.height) if along is tiling.rows else rows)))
+    return found
 
 
 def late_reads(block: Block, program: Program) -> list[Buffer]:
