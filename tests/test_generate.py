@@ -115,7 +115,7 @@ def test_a_warm_start_imports_no_framework_and_no_search(folder, capsys):
 
 def test_explain_shows_the_step(folder, capsys):
     assert main(["generate", str(folder), "--explain"]) == 0
-    assert "f32[s0, 2, 16]" in capsys.readouterr().out
+    assert "f32[2, s0 + s1, 16]" in capsys.readouterr().out
 
 
 def test_the_cache_command_lists_and_clears_models(folder, capsys):

@@ -30,7 +30,7 @@ def build(source: Source, language: Language, format: str, sizes: tuple[int, int
         length, capacity = sizes or (None, None)
         step, prompt = graphs.step(capacity), graphs.prompt(length)
         for guard in (*all_guards(step), *all_guards(prompt)):
-            if any(evaluate(guard, [size]) < 0 for size in range(1, language.context + 1)):
+            if any(evaluate(guard, [size, 0]) < 0 for size in range(1, language.context + 1)):
                 raise UnsupportedError(f"its step holds only for lengths s0 at which {guard} >= 0")
     except UnsupportedError as error:
         raise published.unsupported(source, model.config, error) from error

@@ -23,7 +23,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Contents:
-    entries: tuple[Shape, ...]  # of one position, in each tensor of the cache of keys and values
+    entries: tuple[Shape, ...]  # the heads and the features, in each tensor of the cache of keys and values
     sizes: tuple[int, int] | None  # of the prompt and of that cache, if the plans serve only those
     prompt: Phase
     step: Phase

@@ -34,9 +34,9 @@ class Decoder:
         tokens = np.zeros(length, np.int64)
         tokens[: len(prompt)], self._position[()], self._length = prompt, len(prompt) - 1, len(prompt)
         logits, *entries = self._run(self._prompt, [tokens.ctypes.data, self._position.ctypes.data])
-        self._cache = [_zeros((self._capacity, *entry)) for entry in self.model.contents.entries]
+        self._cache = [_zeros((heads, self._capacity, features)) for heads, features in self.model.contents.entries]
         for held, new in zip(self._cache, entries, strict=True):
-            held[: len(prompt)] = new[: len(prompt)]
+            held[:, : len(prompt)] = new[:, : len(prompt)]
         self._addresses = [x.ctypes.data for x in (self._token, self._position, *self._cache)]
         return logits
 
@@ -52,7 +52,9 @@ class Decoder:
         return logits
 
     def _run(self, runnable: Runnable, addresses: Sequence[int]) -> list[Array]:
-        return runnable.run(addresses, (self._length,)) if isinstance(runnable, Executable) else runnable.run(addresses)
+        if isinstance(runnable, GpuExecutable):
+            return runnable.run(addresses)
+        return runnable.run(addresses, (self._length, self._capacity - self._length))
 
     def generate(self, prompt: Sequence[int], count: int, choose: Callable[[Array], int]) -> Iterator[int]:
         """Up to `count` tokens. An end token is the last, and so is the one that a full context gives."""

@@ -27,7 +27,7 @@ _TYPICAL_CACHE = 512
 class Graphs:
     """Both graphs take the weights, the tokens and the position of the last token, and give its logits first.
 
-    The cache has two tensors for each layer, each `[position, head, feature]`.
+    The cache has two tensors for each layer, each `[head, position, feature]`, so that a head's keys are one stream.
     """
 
     def __init__(self, exported: ExportedProgram, context: int) -> None:
@@ -47,24 +47,31 @@ class Graphs:
         piece = self._lower(size, size)
         inputs, position = self._inputs(piece, size, None if length else size - 1)
         given = [inputs[-2], constant(0, DType.int64), views.reshape(position, (1,))]
-        return Graph(inputs, tuple(self._outputs(piece, given, lambda _, new: new)), piece.graph.guards)
+        logits, *entries = self._outputs(piece, given, lambda _, new: new)
+        return Graph(inputs, (logits, *(views.transpose(x, 0, 1) for x in entries)), piece.graph.guards)
 
     def step(self, capacity: int | None) -> Graph:
         """It takes the cache too, and writes the token's entries there.
 
-        With no `capacity`, the cache ends at the token, its length is symbol 0, and the position is not read.
+        With no `capacity`, symbol 0 counts the positions up to the token's, which are all that attention reads, and
+        symbol 1 counts those after it. The position is then not read.
         """
         size = capacity or self._symbol(_TYPICAL_CACHE)
         piece = self._lower(1, size)
         inputs, position = self._inputs(piece, 1, None if capacity else size - 1)
-        cache = [Input(at, (size, *entry), DType.float32, False) for at, entry in enumerate(self.entries, len(inputs))]
+        room = capacity or size + symbol(1, 1, lo=0, hi=self._context)
+        shapes = ((heads, room, features) for heads, features in self.entries)
+        cache = [Input(at, shape, DType.float32, False) for at, shape in enumerate(shapes, len(inputs))]
+
+        def written(at: int, new: Node) -> Node:
+            row = indexing.advanced(cache[at].shape, [None, views.reshape(position, (1,))])
+            return indexing.scatter(cache[at], "set", row, views.transpose(new, 0, 1))
 
         def seen(at: int, new: Node) -> Node:
-            row = indexing.advanced(cache[at].shape, [views.reshape(position, (1,))])
-            return indexing.scatter(cache[at], "set", row, new)
+            return views.transpose(views.narrow(written(at, new), 1, 0, size), 0, 1)
 
         logits, *entries = self._outputs(piece, [inputs[-2], position, constant(0, DType.int64, (1,))], seen)
-        outputs = (logits, *(seen(at, new) for at, new in enumerate(entries)))
+        outputs = (logits, *(written(at, new) for at, new in enumerate(entries)))
         return Graph((*inputs, *cache), outputs, piece.graph.guards, tuple(enumerate((x.position for x in cache), 1)))
 
     def _symbol(self, typical: int) -> int:
