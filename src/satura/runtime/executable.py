@@ -73,8 +73,7 @@ class Executable:
 
     def _run_sized(self, sizing: Sizing, addresses: Sequence[int], sizes: Sequence[int]) -> list[Array]:
         with self._lock.current:
-            sizing.resize(sizes)
-            self.launcher.resize(sizing.tasks, sizing.scratch)
+            sizing.resize(sizes, self.launcher)
             outputs = sizing.outputs()
             self.launcher([0, *addresses, *(address for _, address in outputs), *sizing.bases])
         return [output for output, _ in outputs]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from satura.errors import ShapeError
 from satura.ir.sizes import Symbolic, evaluate
+from satura.runtime.launch import Launcher
 from satura.runtime.memory import OutputPool, aligned
 from satura.runtime.plan import Plan
 
@@ -39,11 +40,10 @@ class Sizing:
         self._pools = [(0, OutputPool((0,), dtype.numpy)) for _, dtype in plan.outputs]
         self._latest: tuple[int, ...] | None = None
         self._shapes: list[tuple[int, ...]] = []
-        self.bases: list[int] = []  # the address of the sizes, and of each slot
-        self.tasks = np.zeros(len(plan.calls), np.int64)
-        self.scratch = 0
+        self._work: tuple[list[int], int] | None = None  # the launcher's distinct task counts, and its scratch
+        self.bases = [x.ctypes.data for x in (self._sizes, *self._slots)]
 
-    def resize(self, sizes: Sequence[int]) -> None:
+    def resize(self, sizes: Sequence[int], launcher: Launcher) -> None:
         plan, sizes = self._plan, tuple(sizes)[: len(self._sizes)]
         if sizes == self._latest:
             return
@@ -55,15 +55,17 @@ class Sizing:
         for at, slot in enumerate(plan.slots):
             if (nbytes := max(known[x] for x in slot)) > self._slots[at].nbytes:
                 self._slots[at] = aligned(_roomy(nbytes))
+                self.bases[1 + at] = self._slots[at].ctypes.data
         self._shapes = [tuple(known.get(x, x) for x in shape) for shape, _ in plan.outputs]
         for at, (shape, (_, dtype)) in enumerate(zip(self._shapes, plan.outputs, strict=True)):
             if not prod(shape) <= self._pools[at][0] <= 2 * prod(shape):  # A small output must not pin a large block.
                 self._pools[at] = _roomy(prod(shape)), OutputPool((_roomy(prod(shape)),), dtype.numpy)
         self._sizes[:] = sizes
-        self.bases = [self._sizes.ctypes.data, *(slot.ctypes.data for slot in self._slots)]
-        self.tasks = np.array([known.get(x, x) for x in self._counts], np.int64)[self._count_of_call]
-        self.scratch = max([plan.scratch, *(known[x] for x in plan.scratches)])
-        self._latest = sizes
+        # A call that streams weights leaves the interpreter cold, so nothing is done again for sizes that creep up.
+        work = [known.get(x, x) for x in self._counts], max([plan.scratch, *(known[x] for x in plan.scratches)])
+        if work != self._work:
+            launcher.resize(np.array(work[0], np.int64)[self._count_of_call], work[1])
+        self._latest, self._work = sizes, work
 
     def outputs(self) -> list[tuple[NDArray[Any], int]]:
         taken = [pool.take() for _, pool in self._pools]
