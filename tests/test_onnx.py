@@ -269,7 +269,8 @@ def test_a_newer_opset_is_refused():
 
 
 def test_names_of_any_spelling_stay_out_of_the_code(tmp_path):
-    model, x, b = linear(2), floats(2, 4), floats(3)
+    model, x, b = linear(), floats(2, 4), floats(3)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "*/ marker(); \\1"
     names = {name: f'{name}"); marker(); /* \\\n#error \0 é' for name in "xbwpy"} | {"b": "self"}
     for item in (*model.graph.input, *model.graph.output, *model.graph.initializer):
         item.name = names[item.name]
@@ -280,7 +281,12 @@ def test_names_of_any_spelling_stay_out_of_the_code(tmp_path):
     close(fast(**{names["x"]: x, "self": b}), x @ WEIGHT - b)
     close(satura.onnx.Backend.run_model(model, [x, b], budget=0)[names["y"]], x @ WEIGHT - b)
     fast.save(tmp_path / "plan")
-    assert b"marker" not in (tmp_path / "plan").read_bytes()
+    loaded = satura.load(tmp_path / "plan")
+    for found in (loaded(**{names["x"]: x, "self": b}), loaded({"self": b, names["x"]: x}), loaded(x, self=b)):
+        close(found, x @ WEIGHT - b)
+    with pytest.raises(ShapeError, match=r"not given.*'self'"):
+        loaded(x)
+    assert "marker" not in "".join(loaded.interface.summary.sources) != ""
 
 
 def _doubling(levels):
@@ -339,4 +345,4 @@ def test_minilm_matches_onnx_runtime_at_several_sizes_from_one_saved_plan(monkey
             "attention_mask": (np.arange(length) <= rng.integers(0, length, (batch, 1))).astype(np.int64),
             "token_type_ids": rng.integers(0, 2, (batch, length)),
         }
-        np.testing.assert_allclose(fast(*inputs.values()), peer.run(None, inputs)[0], atol=5e-5)
+        np.testing.assert_allclose(fast(inputs), peer.run(None, inputs)[0], atol=5e-5)

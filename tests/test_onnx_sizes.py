@@ -193,5 +193,5 @@ def test_one_saved_plan_serves_every_size_with_no_compiler(tmp_path, monkeypatch
     assert len(compiles) == 1
     with pytest.raises(ShapeError, match=r"\(1, 78, 4\) and \(77, 4\) do not broadcast"):
         fast(floats(1, 78, 4))
-    with pytest.raises(ShapeError, match=r"77 >= 0"):
+    with pytest.raises(ShapeError, match=r"length.*77.*length = 78"):
         loaded(floats(1, 78, 4))

@@ -1,7 +1,7 @@
 """The arrays that callers pass and get back: NumPy's, PyTorch's, or any other kind with DLPack."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,31 @@ def sizes_of(plan: Plan, shapes: Sequence[Shape], given: Sequence[Shape], names:
 def check_count(given: int, compiled: int) -> None:
     if given != compiled:
         raise ShapeError(f"the program was compiled for {compiled} inputs, but was given {given}")
+
+
+def by_name(
+    order: Sequence[str], known: Collection[str], inputs: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Inputs that were given by position, by keyword, or in one dict. `known` has every name that is allowed."""
+    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+        return by_name(order, known, (), {**inputs[0], **named})
+    if len(inputs) > len(order):
+        raise ShapeError(f"the model takes {len(order)} inputs, {list(order)}, but was given {len(inputs)}")
+    given = dict(zip(order, inputs, strict=False))
+    for name in named:
+        if name in given or name not in known:
+            fault = "was given twice" if name in given else f"is not one of the model's, which are {list(order)}"
+            raise ShapeError(f"input {name!r} {fault}")
+    return {**given, **named}
+
+
+def in_order(names: Sequence[str], inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    if not names:
+        raise ShapeError(f"the program takes its inputs by position, and was given {list(named)} by name")
+    given = by_name(names, names, inputs, named)
+    if missing := [name for name in names if name not in given]:
+        raise ShapeError(f"the model was not given its inputs {missing}")
+    return tuple(given[name] for name in names)
 
 
 def dense(array: Array, dtype: np.dtype[Any]) -> Array:

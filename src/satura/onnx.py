@@ -52,6 +52,7 @@ class _Plan:
     decided: Mapping[int, tuple[str, bytes]]
     arguments: tuple[saved.Argument, ...]
     results: Layout
+    symbols: tuple[str, ...]  # their names
     compiled: pipeline.CompiledGraph
     executable: Runnable
 
@@ -116,7 +117,9 @@ class CompiledModel:
         ]
         results = arranged(views, plan.results)
         bare = results[0] if len(results) == 1 else results
-        saved.save(path, plan.executable, {}, plan.arguments, bare, plan.compiled.summary)
+        inputs, layout = plan.signature  # The arrays of a sequence come one by one, so they have no names.
+        names = saved.Names(inputs if all(isinstance(at, int) for at in layout) else (), plan.symbols)
+        saved.save(path, plan.executable, {}, plan.arguments, bare, plan.compiled.summary, names)
 
     def _latest(self) -> _Plan:
         if self._last is None:
@@ -125,17 +128,8 @@ class CompiledModel:
         return self._last
 
     def _by_name(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            return self._by_name((), {**inputs[0], **named})
         declared, required = self._model.inputs, self.input_names
-        if len(inputs) > len(required):
-            raise ShapeError(f"the model takes {len(required)} inputs, {required}, but was given {len(inputs)}")
-        given = dict(zip(required, inputs, strict=False))
-        for name in named:
-            if name in given or name not in declared:
-                fault = "was given twice" if name in given else f"is not one of the model's, which are {required}"
-                raise ShapeError(f"input {name!r} {fault}")
-        given |= named
+        given = arrays.by_name(required, declared, inputs, named)
         if missing := [name for name in required if name not in given and not declared[name].optional]:
             raise ShapeError(f"the model was not given its inputs {missing}")
         return given
@@ -183,7 +177,7 @@ class CompiledModel:
             if not x.frozen
         )
         decided = {at: (name, values[at].tobytes()) for at, name in lowered.deciding.items()}
-        return _Plan(signature, decided, arguments, lowered.results, compiled, executable)
+        return _Plan(signature, decided, arguments, lowered.results, lowered.names, compiled, executable)
 
 
 _TOO_MANY = (

@@ -13,7 +13,7 @@ from satura.errors import FileFormatError, UnsupportedError
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Shape
 from satura.ir.sizes import Size, evaluate
-from satura.ir.specialise import shape_at, solve
+from satura.ir.specialise import shape_at
 from satura.report import Summary
 from satura.runtime import plan_file
 from satura.runtime.binding import Runnable, host_memory
@@ -42,11 +42,23 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Names:
+    """What the program's source calls them, if anything."""
+
+    inputs: tuple[str, ...] = ()
+    symbols: tuple[str, ...] = ()
+
+
+UNNAMED = Names()
+
+
+@dataclass(frozen=True)
 class Interface:
     arguments: tuple[Argument, ...]
     results: tuple[Result, ...]
     structure: Any  # [kind, content], where the kind is result, value, float, tuple, list or dict
     summary: Summary
+    names: Names = UNNAMED
 
 
 def save(
@@ -56,13 +68,14 @@ def save(
     arguments: Sequence[Argument],
     results: Any,
     summary: Summary,
+    names: Names = UNNAMED,
 ) -> None:
     """`weights` are inputs of the plan that the file keeps. `results` has a `Result` in place of each array."""
     plan, found = executable.plan, list[Result]()
     structure = _skeleton(results, found)
     plan = replace(plan, inputs=tuple(position for position in plan.inputs if position not in weights))
     memory = host_memory(executable) | {Place("input", position): array for position, array in weights.items()}
-    plan_file.write(path, plan, memory, Interface(tuple(arguments), tuple(found), structure, summary))
+    plan_file.write(path, plan, memory, Interface(tuple(arguments), tuple(found), structure, summary, names))
 
 
 def _skeleton(value: Any, found: list[Result]) -> Any:
@@ -104,17 +117,20 @@ def load(path: Path) -> "LoadedProgram":
 
 
 class LoadedProgram:
-    """It takes the arrays of the example inputs in order, without their nesting."""
+    """It takes the arrays of the example inputs in order, without their nesting. Those of an ONNX model have names."""
 
     def __init__(self, executable: Runnable, interface: Interface) -> None:
         self._executable, self.interface = executable, interface
 
-    def __call__(self, *inputs: Any) -> Any:
-        arguments = self.interface.arguments
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        arguments, names = self.interface.arguments, self.interface.names
+        if named or (names.inputs and len(inputs) == 1):
+            inputs = arrays.in_order(names.inputs, inputs, named)
         arrays.check_count(len(inputs), len(arguments))
         given = [arrays.to_numpy(value, number) for number, value in enumerate(inputs)]
         plan, held = self._executable.plan, {}
-        sizes = solve((x.shape for x in arguments), (x.shape for x in given)) if plan.symbols else []
+        shapes = [x.shape for x in arguments]
+        sizes = arrays.sizes_of(plan, shapes, [x.shape for x in given], names.symbols) if plan.symbols else []
         for number, (array, argument) in enumerate(zip(given, arguments, strict=True)):
             arrays.check(array, number, shape_at(argument.shape, sizes), argument.dtype.numpy)
             held[argument.position] = arrays.dense(array.transpose(argument.order), argument.dtype.numpy)

@@ -62,7 +62,8 @@ class CompiledFunction:
             for at, (shape, _) in enumerate(part.executable.plan.outputs)
         ]
         weights = {position: dense(array) for position, array in part.live.items()}
-        saved.save(path, part.executable, weights, arguments, self._rebuild(results), part.compiled.summary)
+        names = saved.Names(symbols=part.names)
+        saved.save(path, part.executable, weights, arguments, self._rebuild(results), part.compiled.summary, names)
 
 
 def _declared(shapes: Shapes | None, given: Sequence[Array]) -> list[Sequence[int | str]]:
