@@ -150,15 +150,18 @@ def compile_in_child(busy):
 
     compile_and_call()
     if busy:
-        fork_during(compile_and_call, compile_and_call, 8)
+        fork_during(compile_and_call, compile_and_call, 4)
     else:
         print(in_child(compile_and_call))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("busy", [False, True], ids=["after", "during"])
-def test_a_child_forked_from_a_process_that_compiles(busy):
-    assert set(in_new_process(compile_in_child, busy).split()) <= {"works", "raises"}
+@pytest.mark.parametrize(
+    ("busy", "threads", "outcome"), [(False, 1, "works"), (True, 1, "works"), (False, 2, "raises")]
+)
+def test_a_child_forked_from_a_process_that_compiles(monkeypatch, busy, threads, outcome):
+    monkeypatch.setenv("RAYON_NUM_THREADS", str(threads))
+    assert in_new_process(compile_in_child, busy).split() == [outcome]
 
 
 def print_growth(way):

@@ -1,6 +1,8 @@
 """Growing the e-graph of one region on egglog, within bounds."""
 
+import ctypes
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -10,6 +12,7 @@ from typing import Any
 
 from egglog import bindings
 
+from satura.errors import DeviceError
 from satura.ir.index import Var
 from satura.rewrite.bands import bands
 from satura.rewrite.values import (
@@ -30,6 +33,8 @@ from satura.rewrite.values import (
 
 ClassId = bindings.Value
 _FILES = ("values", "algebra", "lossy", "loops")
+# egglog starts its threads when it is imported: one, unless this variable asks for more.
+_IMPORTER, _IS_PARALLEL = os.getpid(), os.environ.get("RAYON_NUM_THREADS", "1") != "1"
 
 # egglog reports every step at INFO, which would flood a program that logs at that level.
 if logging.getLogger("egglog").level == logging.NOTSET:
@@ -78,11 +83,22 @@ class Grown:
     growth: Growth
 
 
+def _egraph() -> bindings.EGraph:
+    """Freeing an e-graph waits for egglog's threads, which a forked child lacks. So there it is never freed."""
+    is_forked = os.getpid() != _IMPORTER
+    if is_forked and _IS_PARALLEL:
+        raise DeviceError("with RAYON_NUM_THREADS set, a forked child cannot search; spawn the process instead")
+    egraph = bindings.EGraph()
+    if is_forked:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(egraph))
+    return egraph
+
+
 @cache
 def _rules(files: tuple[str, ...] = _FILES) -> list[Any]:
     folder = resources.files("satura.rewrite") / "rules"
     text = "\n".join((folder / f"{name}.egg").read_text(encoding="utf-8") for name in files)
-    return bindings.EGraph().parse_program(text)
+    return _egraph().parse_program(text)
 
 
 def _rule_name(command: Any) -> str:
@@ -109,7 +125,7 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined]
 
     Each of `calls` joins the class of the value that it computes.
     """
-    egraph, rules = bindings.EGraph(), _rules((*_FILES, "predefined")) if calls else _rules()
+    egraph, rules = _egraph(), _rules((*_FILES, "predefined")) if calls else _rules()
     egraph.run_program(*(command for command in rules if _rule_name(command) not in limits.without))
 
     def run(text: str) -> list[Any]:
