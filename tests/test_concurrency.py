@@ -157,11 +157,11 @@ def compile_in_child(busy):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("busy", "threads", "outcome"), [(False, 1, "works"), (True, 1, "works"), (False, 2, "raises")]
+    ("busy", "threads", "outcome"), [(False, 1, "works"), (True, 1, "works raises"), (False, 2, "raises")]
 )
 def test_a_child_forked_from_a_process_that_compiles(monkeypatch, busy, threads, outcome):
     monkeypatch.setenv("RAYON_NUM_THREADS", str(threads))
-    assert in_new_process(compile_in_child, busy).split() == [outcome]
+    assert set() < set(in_new_process(compile_in_child, busy).split()) <= set(outcome.split())
 
 
 def print_growth(way):

@@ -9,6 +9,7 @@ from satura import saved
 from satura.component.function import CompiledFunction, Shapes
 from satura.errors import OptionError, UnsupportedError
 from satura.options import Options
+from satura.runtime.forks import compiling
 
 
 class Compiled(Protocol):
@@ -24,6 +25,7 @@ class Compiled(Protocol):
         """Write the native code and the weights to a file that `satura.load` opens."""
 
 
+@compiling()
 def compile(program: Any, *example_inputs: Any, shapes: Shapes | None = None, **options: Any) -> Compiled:
     """Compile a function over `satura.Tensor`, an `nn.Module`, an `ExportedProgram`, or an ONNX model or its path.
 

@@ -25,6 +25,7 @@ from satura.ir.sizes import hint
 from satura.ir.specialise import shape_at, solve
 from satura.options import Options
 from satura.runtime.binding import Runnable
+from satura.runtime.forks import compiling
 from satura.runtime.sizing import refusal
 
 __all__ = ["Backend", "CompiledModel"]
@@ -159,6 +160,7 @@ class CompiledModel:
         self._last = found[0]
         return found
 
+    @compiling()
     def _lower(self, feeds: Feeds) -> Lowered:
         # The error of a lossy form is measured at the hints, so there they must be the inputs' own sizes.
         return (

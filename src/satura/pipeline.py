@@ -11,6 +11,7 @@ from satura.report import Summary, summarise
 from satura.rewrite.precision import widened_late, without_float64
 from satura.runtime.binding import Runnable, bind
 from satura.runtime.executable import Array
+from satura.runtime.forks import compiling
 from satura.runtime.gpu.devices import describe
 from satura.runtime.plan import Plan
 from satura.search import gpu_launches, launches, rewriting
@@ -36,6 +37,7 @@ class CompiledGraph:
         return str(self.summary)
 
 
+@compiling()
 def compile_graph(graph: Graph, options: Options, examples: Examples | None = None) -> CompiledGraph:
     """`examples` gives a dense array for every input, at the symbols' hints.
 

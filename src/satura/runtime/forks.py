@@ -1,0 +1,28 @@
+"""Compiling in a child that was forked while another thread was compiling. It is refused, since it could hang.
+
+That thread may have held a lock of SQLite's or of Python's own, and is not there to release it.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from satura.errors import DeviceError
+
+_threads: list[int] = []  # that are compiling
+_lost: list[int] = []  # likewise, but in a parent
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    if _lost:
+        raise DeviceError("this process was forked while another thread compiled, so it cannot; spawn it instead")
+    _threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _threads.remove(threading.get_ident())
+
+
+os.register_at_fork(after_in_child=lambda: _lost.extend(set(_threads) - {threading.get_ident()}))
