@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from satura.cost.device import Device
 from satura.ir.nodes import Graph
+from satura.ir.sizes import hint
 from satura.rewrite.regions import Region
 from satura.runtime.plan import Plan
 from satura.search.account import Account, Bar, Rewrite, Timeline
@@ -113,8 +114,10 @@ def summarise(
     if timeline:
         bars = (replace(x, library=sources.index(plan.libraries[x.library].source)) for x in timeline.bars)
         timeline, seconds = replace(timeline, bars=tuple(bars)), timeline.predicted[timeline.wins]
-    regions_part = (device, uses, accounts, sources, kernels, plan.arena)
-    return Summary(*regions_part, tuple(lossy), error, timeline, seconds, tuple(rewrites))
+    arena = plan.arena + sum(max(map(hint, slot)) for slot in plan.slots)
+    return Summary(
+        device, uses, accounts, sources, kernels, arena, tuple(lossy), error, timeline, seconds, tuple(rewrites)
+    )
 
 
 def _launch_lines(timeline: Timeline) -> Iterator[str]:

@@ -4,20 +4,26 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from satura.ir.nodes import Graph
+from satura.ir.nodes import Graph, walk
 from satura.runtime.executable import Array
 from satura.search.finder import Finder
 from satura.search.outcome import Outcome
 from satura.search.whole import Examples, Whole
 
+_ROUNDINGS = 64  # units in the last place of the narrowest type, which a stable program is taken to stay within
+
 
 class Allowance:
-    """The stable programs stand in for the exact result. Half of the tolerance is left for their own rounding."""
+    """The stable programs stand in for the exact result. A part of the tolerance is left for their own rounding."""
 
     def __init__(self, tolerance: float, stable: Whole, finder: Finder, examples: Examples) -> None:
-        self._limit, self._stable, self._finder, self._examples = tolerance / 2, stable, finder, examples
+        self._stable, self._finder, self._examples = stable, finder, examples
+        floats = {node.dtype for node in walk(stable.graph.outputs) if node.dtype.is_float}
+        rounding = _ROUNDINGS * max((float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in floats), default=0)
+        self._limit = tolerance - min(max(rounding, tolerance / 10), tolerance / 2)
         self.error: float | None = None  # of the whole graph, with all that has been admitted
 
     def admits(self, whole: Whole, programs: Mapping[Graph, Outcome] | None = None) -> bool:
