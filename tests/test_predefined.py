@@ -8,19 +8,19 @@ from random import Random
 import ml_dtypes
 import numpy as np
 import pytest
-from extraction import LIMITS, assert_matches_reference, random_program, random_term, trace
+import test_megakernel
+import test_symbolic_programs
+from extraction import LIMITS, assert_matches_reference, bound, random_program, random_term, run, trace
 
 import satura
 from satura import Tensor
 from satura.cost.device import host
 from satura.errors import OpError
 from satura.ops import RegisteredOp, _registered, calls_in
-from satura.rewrite.naming import name_axes
+from satura.rewrite.matching import calls
 from satura.rewrite.regions import partition
 from satura.rewrite.space import Space
-from satura.runtime.binding import bind
 from satura.runtime.executable import Executable
-from satura.runtime.linking import link
 from satura.search import predefined
 from satura.search.account import History
 from satura.search.judge import HOLDER, Result
@@ -29,7 +29,7 @@ from satura.search.measured import Contest
 from satura.search.modelled import Search
 from satura.search.outcome import outcome_of
 from satura.search.problem import Problem
-from satura.search.targets import built, written
+from satura.search.targets import written
 
 # Each traps if it is called outside its footprint.
 PRODUCT = """
@@ -117,22 +117,24 @@ PROGRAMS = {
 }
 
 
+def with_ops(random, used):
+    """Draws a region's program from those that call every op that fits."""
+
+    def pick(space):
+        found = [call for x in _registered.values() for call in calls(x.op, x.pattern, space.roots)]
+        space = Space(space.roots, LIMITS, found)
+        forms = list(islice(space.forms([call.site.op for call in found]), 20))
+        choices, term = random_term(space, random, [form for form in forms if form.ops] or forms)
+        used.extend(choices.form.ops)
+        return random_program(choices, term, random)
+
+    return pick
+
+
 def run_random_programs(name, seed):
     function, *shapes = PROGRAMS[name]
-    random, (graph, inputs) = Random(f"{name} {seed}"), trace(function, *arrays(*shapes, seed=seed))
-    regions, outputs = partition(graph)
-    steps, used = [], set()
-    for region in regions:
-        calls = calls_in(region.body)
-        space = Space(name_axes(region.body), LIMITS, calls)
-        forms = list(islice(space.forms({call.site.op for call in calls}), 20))
-        choices, term = random_term(space, random, [form for form in forms if form.ops] or forms)
-        program = random_program(choices, term, random)
-        steps.append((region, built(written(program, len(region.inputs + region.outputs), host()), host())))
-        used |= choices.form.ops
-    frozen = {x.position: inputs[x.position] for x in graph.inputs if x.frozen}
-    executable = bind(link(graph.inputs, outputs, steps), frozen, threads=2)
-    assert_matches_reference(graph, inputs, executable.run([x.ctypes.data for x in inputs[: len(shapes)]]))
+    (graph, inputs), used = trace(function, *arrays(*shapes, seed=seed)), []
+    assert_matches_reference(graph, inputs, run(graph, inputs, with_ops(Random(f"{name} {seed}"), used)))
     assert used
 
 
@@ -150,6 +152,26 @@ def test_many_programs_that_call_ops_match_the_reference(offer, name, seed):
     run_random_programs(name, seed)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs_call_ops_at_any_size(offer, seed):
+    offer()
+    random = Random(seed)
+    graph, frozen = test_symbolic_programs.random_graph(random)
+    executable = bound(graph, [None, None, *frozen], with_ops(random, []))
+    test_symbolic_programs.assert_right_at_many_sizes(graph, frozen, executable, random)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 10))])
+def test_a_task_that_calls_an_op_touches_no_more_than_it_says(offer, seed, monkeypatch):
+    offer()
+    function, *shapes = PROGRAMS["batched" if seed % 2 else "chain"]
+    graph, inputs = trace(function, *arrays(*shapes))
+    executable = bound(graph, inputs, with_ops(Random(seed), []))
+    monkeypatch.setattr(test_megakernel, "drawn", lambda _: (graph, inputs, executable))
+    test_megakernel.test_a_task_touches_no_more_than_it_says(seed)
+
+
 def test_an_op_matches_its_meaning_and_nothing_like_it(offer):
     offer("centre", "gate")
     x, y, long = arrays((6, 10), (6, 10), (2, 201))
@@ -161,6 +183,14 @@ def test_an_op_matches_its_meaning_and_nothing_like_it(offer):
     assert matched(lambda x: x.mean(1, keepdim=True) - x, x) == []
     assert matched(centred, x.astype(np.float64)) == []
     assert matched(centred, long) == []
+
+
+def test_ops_that_fit_are_searched_alone_and_together(offer):
+    offer()
+    (region,), _ = partition(trace(lambda x, y: gate(x.rms_norm() @ W, y), *arrays((9, 33), (9, 29)))[0])
+    found = calls_in(region.body)
+    assert len(found) == 2  # The norm's sum of squares is a product too, but of no rows and no columns.
+    assert sorted({len(form.ops) for form in Search(region.body, host(), calls=found).moves}) == [0, 1, 2]
 
 
 def test_the_memo_knows_which_ops_fit_a_region(offer):
@@ -180,9 +210,9 @@ def test_an_op_is_explained_runs_in_a_megakernel_and_is_saved(offer, tmp_path):
     expected = (x @ w).cumsum(1) @ w
     assert f"op {NAME!r}(" in fast.explain()
     assert np.allclose(fast(x), expected, atol=0.05)
-    bound = fast._component.executable
+    own = fast._component.executable
     for threads in (2, 3, 8):
-        fused = Executable(replace(bound.plan, megakernel=True), bound.memory, threads)
+        fused = Executable(replace(own.plan, megakernel=True), own.memory, threads)
         assert np.array_equal(fused.run([x.ctypes.data])[0], fast(x))
     fast.save(tmp_path / "plan")
     _registered.clear()

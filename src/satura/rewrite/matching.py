@@ -100,7 +100,9 @@ def calls(op: Op, patterns: Callable[[tuple[int, ...]], Pattern | None], roots: 
             orders = islice(_matches(pattern.root, value, {}), _MOST_ORDERS)
             if ways := [call for each in orders for call in _placings(op, pattern, each)]:
                 found.append(min(ways, key=lambda call: _awkwardness(call, stored)))
-    return found
+    # A program calls an op at all of its sites or none, and a matmul should not have to take a norm's sum of squares.
+    absent = min((call.site.dims.count(None) for call in found), default=0)
+    return [call for call in found if call.site.dims.count(None) == absent]
 
 
 def _is_among(length: int, allowed: range | None) -> bool:

@@ -91,8 +91,10 @@ class Search:
         self.lossy = limits.lossy
         self.space = Space(name_axes(region), limits, calls)
         self.random = Random(0)
-        ops, forms = frozenset(call.site.op for call in calls), self._promising_forms()
-        for some in dict.fromkeys([*(frozenset([call.site.op]) for call in calls), *[ops] * bool(ops)]):
+        alone, forms = [frozenset([call.site.op]) for call in calls], self._promising_forms()
+        # Together they may be fewer, where one covers all that another could compute.
+        together = [next(self.space.forms([call.site.op for call in calls])).ops] if calls else []
+        for some in dict.fromkeys([*alone, *together]):
             forms += self._promising_forms(some)[:_FORMS_WITH_OPS]
         self.moves = {form: moves_for(form, device, self.random) for form in forms}
         self.seen: dict[object, Candidate] = {}
@@ -100,8 +102,6 @@ class Search:
     def _promising_forms(self, ops: frozenset[Op] = frozenset()) -> list[Form]:
         """The region as written, and the leanest form for each of a few sets of rules. Or only lossy ones, if any."""
         written, *others = islice(self.space.forms(ops), _FORMS_RANKED)
-        if written.ops != ops:
-            return []  # One op covers all that another could compute.
         others = [form for form in others if not ops or form.ops == ops]
         others = [form for form in others if not self.lossy or not lossy_rules().isdisjoint(form.rules)]
         work = {form: least_work(form.roots) for form in (written, *others)}
