@@ -4,7 +4,7 @@ READY := .venv/.ready
 # The release that the dev extra pins.
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: system test test-slow gpu-check bench lint demo check-install
+.PHONY: system test test-slow suites gpu-check bench lint demo check-install
 
 # Where the packages cannot be installed, the tests that need them say so.
 system:
@@ -15,6 +15,15 @@ test: system $(READY)
 
 test-slow: system $(READY)
 	$(BIN)/pytest -m slow
+
+# The frameworks' own tests. A run that was stopped goes on where it was; one with a wrong answer stops here.
+suites: $(READY)
+	mkdir -p build/suites
+	$(BIN)/python suites/opinfo.py build/suites/opinfo.json --samples 10
+	$(BIN)/python suites/opinfo.py build/suites/opinfo_compiled.json --compiled --samples 1
+	$(BIN)/python suites/opinfo.py build/suites/opinfo_symbolic.json --dynamic --samples 2
+	$(BIN)/python suites/onnx_nodes.py --json build/suites/onnx.json
+	$(BIN)/python suites/coverage_page.py docs/coverage.md $(patsubst %,build/suites/%.json,opinfo opinfo_compiled opinfo_symbolic onnx)
 
 # For example: make gpu-check ARGS="agree --device webgpu". With no .venv it uses $(PYTHON), and installs nothing.
 gpu-check:

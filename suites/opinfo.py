@@ -1,14 +1,16 @@
 """PyTorch's OpInfo entries, under `strict`, against eager PyTorch.
 
-python suites/opinfo.py RESULTS.json [--compiled] [--samples N] [--gradients] [--shard 0/4] [NAME ...]
+python suites/opinfo.py RESULTS.json [--compiled] [--dynamic] [--samples N] [--gradients] [--shard 0/4] [NAME ...]
 
-Entries that RESULTS.json already holds are skipped, so a run that was stopped goes on where it was.
+An entry is skipped if RESULTS.json has its result from the same source code, so a run that was stopped goes on where
+it was. An interpreted run depends only on the front ends and the IR.
 """
 
 import argparse
 import copy
 import ctypes
 import gc
+import hashlib
 import json
 import math
 import random
@@ -66,7 +68,11 @@ def interpreting(graph, options, examples=None):
 
     def run(frozen, addresses, sizes):
         sized, given = specialised(graph, sizes), iter(addresses)
-        return evaluate(sized, [frozen[x.position] if x.frozen else _at(next(given), x) for x in sized.inputs])
+        arrays = [frozen[x.position] if x.frozen else _at(next(given), x) for x in sized.inputs]
+        results = [np.array(result) for result in evaluate(sized, arrays)]
+        for output, position in sized.updates:
+            arrays[position][...] = results[output]
+        return results
 
     return SimpleNamespace(
         plan=SimpleNamespace(symbols=symbols(graph)), bind=lambda frozen: SimpleNamespace(run=partial(run, frozen))
@@ -75,7 +81,7 @@ def interpreting(graph, options, examples=None):
 
 def _at(address, node):
     nbytes = node.size * node.dtype.itemsize
-    return np.frombuffer(ctypes.string_at(address, nbytes), node.dtype.numpy).reshape(node.shape)
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), node.dtype.numpy).reshape(node.shape)
 
 
 def interpreted(fn, dynamic):
@@ -257,10 +263,19 @@ def entries(args):
 
 def heading(args):
     kinds = [args.dtype, *["with gradients"] * args.gradients, *[f"{args.inputs} inputs"] * (args.inputs != "given")]
-    kinds += ["symbolic sizes"] * args.dynamic
-    which = f"Each of up to {args.samples} samples of an entry, drawn at random," if args.samples else "Every sample"
+    kinds += ["symbolic sizes"] * args.dynamic + ["compiled" if args.compiled else "interpreted"]
+    drawn = "One sample" if args.samples == 1 else f"Each of up to {args.samples} samples"
+    which = f"{drawn} of an entry, drawn at random," if args.samples else "Every sample"
     method = f"{which} {COMPILED if args.compiled else INTERPRETED}\n\n{COMPARED}"
     return {"suite": f"PyTorch OpInfo, {', '.join(kinds)}", "version": torch.__version__, "method": method}
+
+
+def digest(args):
+    """Of the source code that decides a result."""
+    package = Path(pipeline.__file__).parent
+    patterns = ["**/*.*"] if args.compiled else ["torch_*.py", "ir/*.py", "frontends/*.py", "frontends/torch/*.py"]
+    files = sorted(path for pattern in patterns for path in package.glob(pattern) if path.suffix != ".pyc")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in [Path(__file__), *files])).hexdigest()[:12]
 
 
 def main():
@@ -268,22 +283,31 @@ def main():
     known, (shard, shards) = entries(args), map(int, args.shard.split("/"))
     if unknown := set(args.names) - known.keys():
         return f"there is no entry {min(unknown)}"
-    results = json.loads(args.results.read_text())["results"] if args.results.exists() else {}
-    results = {name: result for name, result in results.items() if result["outcome"] not in args.again}
+    earlier = json.loads(args.results.read_text()) if args.results.exists() else {}
+    results = earlier.get("results", {}) if heading(args).items() <= earlier.items() else {}
+    results, source = {name: x for name, x in results.items() if x["outcome"] not in args.again}, digest(args)
+    stale = [name for name in list(known)[shard::shards] if results.get(name, {}).get("source") != source]
 
     def record(name, result):
-        results[name] = result
-        args.results.write_text(json.dumps(heading(args) | {"results": results}, indent=1))
+        results[name] = result | {"source": source}
+        partial_file = args.results.with_suffix(".partial")
+        partial_file.write_text(json.dumps(heading(args) | {"results": results}, indent=1))
+        partial_file.replace(args.results)
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     gc.freeze()
     end = time.monotonic() + args.seconds
-    for name in args.names or [name for name in list(known)[shard::shards] if name not in results]:
+    for name in args.names or stale:
         if time.monotonic() > end:
             break
         record(name, {"outcome": "crash", "reason": "the process died"})
-        record(name, run_entry(known[name], args))
+        try:
+            record(name, run_entry(known[name], args))
+        except KeyboardInterrupt:
+            source = None  # The entry is not to blame, and is run again.
+            record(name, results[name])
+            raise
         if results[name]["outcome"] != "pass":
             print(f"{name}: {results[name]['outcome']}: {results[name]['reason']}", flush=True)
     counts = Counter(result["outcome"] for result in results.values())
