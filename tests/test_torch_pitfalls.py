@@ -81,7 +81,8 @@ def special_values(a, b):
 
 @case(lambda n: [odd(n, 7)])
 def special_values_in_folds(x):
-    return x.max(1), x.amin(0), x.softmax(1), x.logsumexp(1), x.cummax(0), x.sort(dim=1, stable=True), x.var(1), x.nansum(0)
+    orders = x.max(1), x.amin(0), x.cummax(0), x.sort(dim=1, stable=True)
+    return *orders, x.softmax(1), x.logsumexp(1), x.var(1), x.nansum(0)
 
 
 @case(lambda n: [odd(n, 6), odd(6, 3), rand(n, 6) > 0.5])
@@ -104,7 +105,8 @@ def slices_that_are_empty_at_one_size(x):
 def no_dims(s, at, x):
     x.index_put_((at,), s)
     s.mul_(x.take(at - 3))
-    return s.sum(0), s.argmax(), s.flip(0), s.expand(3) + 1, s.var(), x.index_select(0, at), s.unsqueeze(-1).squeeze(0), s.amax(-1)
+    folds = s.sum(0), s.argmax(), s.var(), s.amax(-1)
+    return *folds, s.flip(0), s.expand(3) + 1, x.index_select(0, at), s.unsqueeze(-1).squeeze(0)
 
 
 @case(lambda n: [randn(n, 4), tensor([-1, 2, -1, 0, 2, -n])])

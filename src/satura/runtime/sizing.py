@@ -41,7 +41,7 @@ class Sizing:
         self._latest: tuple[int, ...] | None = None
         self._shapes: list[tuple[int, ...]] = []
         self._work: tuple[list[int], int] | None = None  # the launcher's distinct task counts, and its scratch
-        self.bases = [x.ctypes.data for x in (self._sizes, *self._slots)]
+        self.bases = [self._sizes.ctypes.data, *(slot.ctypes.data for slot in self._slots)]
 
     def resize(self, sizes: Sequence[int], launcher: Launcher) -> None:
         plan, sizes = self._plan, tuple(sizes)[: len(self._sizes)]

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from satura.ir.nodes import Graph, walk
@@ -22,7 +21,7 @@ class Allowance:
     def __init__(self, tolerance: float, stable: Whole, finder: Finder, examples: Examples) -> None:
         self._stable, self._finder, self._examples = stable, finder, examples
         floats = {node.dtype for node in walk(stable.graph.outputs) if node.dtype.is_float}
-        rounding = _ROUNDINGS * max((float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in floats), default=0)
+        rounding = _ROUNDINGS * max((float(np.spacing(dtype.numpy.type(1))) for dtype in floats), default=0)
         self._limit = tolerance - min(max(rounding, tolerance / 10), tolerance / 2)
         self.error: float | None = None  # of the whole graph, with all that has been admitted
 
