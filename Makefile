@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# A file stays in one process, so that what its fixtures compile is compiled once.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 # The release that the dev extra pins.
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
@@ -11,10 +13,10 @@ system:
 	-.ci/setup
 
 test: system $(READY)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: system $(READY)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # The frameworks' own tests. A run that was stopped goes on where it was; one with a wrong answer stops here.
 suites: $(READY)

@@ -180,7 +180,7 @@ def compile_cuda(named, architecture):
     source = prelude("cuda") + "".join(kernel("cuda", name, *parts) for name, parts in named.items())
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, 2, [b"--fmad=false", f"-arch={architecture}".encode()])
-    log, ptx = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1], b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+    log, ptx = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]), bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     assert (int(status), log.strip(b"\0").decode()) == (0, "")  # No warnings either.
     assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0
