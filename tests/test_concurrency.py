@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,11 +33,11 @@ def through_compile(x):
     return satura.compile(lambda x: chain(x, W, satura.Tensor.tanh), x, budget=0)
 
 
-def through_torch(_):
+def through_torch(_, backend="satura"):
     import torch
 
     w, options = torch.from_numpy(W), {"budget": 0, "strict": True}
-    fast = torch.compile(lambda x: chain(x, w, torch.tanh), backend="satura", options=options)
+    fast = torch.compile(lambda x: chain(x, w, torch.tanh), backend=backend, options=options)
     return lambda x: fast(torch.from_numpy(x)).numpy()
 
 
@@ -123,11 +124,21 @@ def fork_during(background, work, forks):
 
 
 def fork_during_calls(way):
-    x = example()
-    fast = WAYS[way](x)
+    x, graphs = example(), []
+
+    def noting(module, inputs, options):
+        from satura.torch_backend import backend
+
+        graphs.append(partial(compiled := backend(module, inputs, options), *inputs))
+        return compiled
+
+    fast = through_torch(x, noting) if way == "torch" else WAYS[way](x)
     expected = fast(x)
     check(expected, x)
-    fork_during(lambda: fast(x), lambda: np.testing.assert_array_equal(fast(x), expected), 20)
+    # The other threads stay out of Dynamo's guards, whose lock a child inherits under any back end.
+    fork_during(
+        graphs[0] if way == "torch" else partial(fast, x), lambda: np.testing.assert_array_equal(fast(x), expected), 20
+    )
 
 
 @pytest.mark.parametrize(

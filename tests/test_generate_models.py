@@ -5,9 +5,11 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from test_quantised import unpacked
 from tiny_models import END, generated, greedy
 
 from satura.errors import UnsupportedError
+from satura.frontends import quantised
 from satura.llm.decoder import Decoder
 from satura.llm.loading import Model
 
@@ -87,10 +89,15 @@ def test_the_rest_are_refused(kind, changes, reason, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-@pytest.mark.parametrize(("format", "least", "most"), [("bf16", 1e-4, 0.02), ("int8", 1e-3, 0.06), ("int4", 0.02, 0.6)])
-def test_small_weights_change_the_logits_a_little(kind, format, least, most, tmp_path):
+@pytest.mark.parametrize("format", ["bf16", "int8", "int4"])
+def test_small_weights_give_the_logits_of_transformers_on_the_unpacked_weights(kind, format, tmp_path):
     model = tiny_models.save(tmp_path, kind, tie_word_embeddings=True)
-    assert least < relative_error(tmp_path, model, format=format) < most
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            along = 0 if ".c_" in name else 1  # GPT-2 stores its layers transposed, and only looks up positions.
+            code = quantised.encode(weight.detach().numpy(), "bf16" if ".wpe." in name else format, along)
+            weight.data = torch.from_numpy(unpacked(code).astype(np.float32))
+    assert relative_error(tmp_path, model, format=format) < 1e-4
 
 
 @pytest.mark.parametrize(("device", "format"), [("cuda:emulated", "f32"), ("metal:emulated", "int8")])
