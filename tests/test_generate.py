@@ -109,7 +109,7 @@ def test_a_warm_start_imports_no_framework_and_no_search(folder, capsys):
     script = "import sys; from satura.cli import main; main(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
     flags = ["generate", folder, "--prompt", "hi", "--raw", "--tokens", "4", "--json"]
     done = subprocess.run([sys.executable, "-c", script, *flags], capture_output=True, text=True, check=True)
-    assert {"torch", "transformers", "egglog"}.isdisjoint(done.stderr.split())
+    assert {"torch", "transformers", "egglog", "ml_dtypes"}.isdisjoint(done.stderr.split())
     assert json.loads(done.stdout)["token_ids"] == generated(capsys, folder, "hi", "--raw", "--tokens", 4)["token_ids"]
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from satura.errors import DTypeError
@@ -26,10 +26,17 @@ class DType(Enum):
     float64 = "f64"
 
     def __init__(self, _: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes if self.name == "bfloat16" else np, self.name))
-        self.itemsize: int = self.numpy.itemsize
+        self.itemsize: int = 2 if self.name == "bfloat16" else np.dtype(self.name).itemsize
         self.is_float = "float" in self.name
         self.is_integer = "int" in self.name
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.bfloat16:
+            import ml_dtypes  # Late, because its release 0.7 takes over a second to import.
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
 
     @property
     def widened(self) -> DType:
@@ -39,6 +46,8 @@ class DType(Enum):
     @staticmethod
     def of(dtype: Any) -> DType:
         """The type that stands for a NumPy dtype."""
+        if isinstance(dtype, str) and dtype == "bfloat16":  # NumPy knows this name only once ml_dtypes is imported.
+            return DType.bfloat16
         found = DType.__members__.get(np.dtype(dtype).name)
         if found is None:
             raise DTypeError(f"dtype {np.dtype(dtype)} is not supported; use one of {', '.join(DType.__members__)}")
