@@ -46,18 +46,22 @@ demo: $(READY)
 	$(BIN)/satura demo
 
 # Installs as a user would, away from the checkout: the wheel alone, then the last commit with every extra.
+# Each runs the README's example.
 # Older releases of pip refuse a file URL that names no host.
 check-install: $(READY)
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(BIN)/python -m build --outdir "$$work/dist"; \
 	$(PYTHON) -m venv "$$work/wheel"; \
 	$(PYTHON) -m venv "$$work/git"; \
+	sed -n '/^```python/,/^```/p' README.md | grep -v '^```' > "$$work/example.py"; \
 	cd "$$work"; \
 	wheel/bin/pip install --quiet dist/*.whl; \
 	wheel/bin/satura demo; \
+	wheel/bin/pip install --quiet '$(TORCH)'; \
+	wheel/bin/python example.py; \
 	git/bin/pip install --quiet '$(TORCH)'; \
 	git/bin/pip install --quiet 'satura[all] @ git+file://localhost$(CURDIR)'; \
-	git/bin/satura demo
+	git/bin/python example.py
 
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
