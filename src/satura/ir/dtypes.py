@@ -33,9 +33,8 @@ class DType(Enum):
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bfloat16:
-            import ml_dtypes  # Late, because its release 0.7 takes over a second to import.
-
-            return np.dtype(ml_dtypes.bfloat16)
+            # This teaches NumPy the name. It is late, because release 0.7 takes over a second to import.
+            import ml_dtypes  # noqa: F401
         return np.dtype(self.name)
 
     @property
