@@ -102,6 +102,33 @@ def test_an_exported_module_keeps_its_component():
         torch.testing.assert_close(compiled(torch.tensor(X)), Net(in_torch)(torch.tensor(X)))
 
 
+class Twice(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(self.inner(x).sin())
+
+
+@pytest.mark.parametrize("layout", [np.array, np.asfortranarray, np.flipud, lambda w: np.broadcast_to(w[0], w.shape)])
+def test_a_module_is_saved_with_its_component(layout, tmp_path):
+    weight = layout(normal(4, 4))
+    module = Twice(satura.compile(lambda x: x @ weight, X, budget=0))
+    satura.compile(module, X, budget=0, strict=True).save(tmp_path / "plan")
+    np.testing.assert_allclose(satura.load(tmp_path / "plan")(X), np.sin(X @ weight) @ weight, atol=1e-5)
+
+
+def test_a_compiled_module_sees_changes_to_its_components_weights():
+    torch.compiler.reset()
+    weight, scale = normal(4, 4), np.ones(1, "float32")
+    inner = satura.compile(lambda x: x @ weight * scale, X, budget=0, freeze=False)
+    run = compiled_by("satura", budget=0, strict=True, freeze=True)(Twice(inner))
+    for _ in range(2):
+        np.testing.assert_allclose(run(torch.tensor(X)), np.sin(X @ weight * scale) @ weight * scale, atol=1e-4)
+        weight[:], scale[:] = normal(4, 4), 2
+
+
 @pytest.mark.slow
 def test_torch_func(fast):
     def per_sample(f):

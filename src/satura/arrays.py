@@ -106,7 +106,7 @@ def dense(array: Array, dtype: np.dtype[Any]) -> Array:
 def to_torch(array: Array) -> Any:
     """Like `torch.from_numpy`, but it knows bfloat16."""
     torch = sys.modules["torch"]
-    if array.dtype == DType.bfloat16.numpy:
+    if array.dtype.type.__name__ == "bfloat16":  # By name, so that other types need no ml_dtypes.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -1,6 +1,6 @@
 """A component as an op of PyTorch, with its gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,8 @@ from satura import arrays
 from satura.component.core import Component, find
 from satura.errors import DTypeError, UnsupportedError
 from satura.frontends.torch.specs import TORCH_DTYPES
+from satura.frontends.torch.table import lowers
+from satura.ir.nodes import Node
 from satura.ir.specialise import shape_at
 
 _NUMPY_DTYPES = {theirs: ours.numpy for ours, theirs in TORCH_DTYPES.items()}
@@ -53,6 +55,23 @@ def _describe(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     given = [SimpleNamespace(shape=tuple(map(int, x.shape)), dtype=_NUMPY_DTYPES[x.dtype]) for x in inputs]
     sizes, outputs = component.check(given), component.graph.outputs
     return [torch.empty(shape_at(y.shape, sizes), dtype=TORCH_DTYPES[y.dtype], device="cpu") for y in outputs]
+
+
+@lowers("satura::component")
+def _lower(out: Any, key: str, inputs: list[Node], hold: Callable[[torch.Tensor, bool], Node]) -> list[Node]:
+    """Where Satura compiles the caller, the component's primitives join the caller's."""
+    component = find(key)
+    if component.options.device not in (None, "cpu"):
+        raise UnsupportedError(f"a component for {component.options.device}")
+    weights = []
+    for position, array in enumerate(component.weights, len(component.arguments)):
+        frozen = position in component.frozen
+        shareable = array.flags.writeable and min(array.strides, default=0) >= 0
+        if not shareable and not frozen:
+            raise UnsupportedError("a weight that may change, in an array that is read-only or reversed")
+        with torch.inference_mode(False):  # A tensor made in that mode would be packed anew in each call.
+            weights.append(hold(arrays.to_torch(array if shareable else array.copy()), frozen))
+    return component.apply([*inputs, *weights])
 
 
 def _remember(ctx: Any, inputs: tuple[str, Sequence[torch.Tensor]], output: Any) -> None:

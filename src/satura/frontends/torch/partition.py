@@ -174,7 +174,8 @@ class _Partitioner:
         ops = [node for node in module.graph.nodes if node.op == "call_function" and not self._is_number(node)]
         self.writes = last_writes(ops, self.specs) if in_place else []
         self.windows = windows(self.writes)
-        self.draws = fx.Graph()
+        self.extras = fx.Graph()  # Nodes for tensors that the trace has none for.
+        self.held: dict[tuple[int, Spec, bool], fx.Node] = {}
         self.steps: list[Step] = []
         self.lowered: dict[fx.Node, Any] = {}  # The piece that is being built,
         self.inputs: dict[fx.Node, Input] = {}  # what it reads,
@@ -221,6 +222,7 @@ class _Partitioner:
         if node.target is operator.getitem:
             raise UnsupportedError("")  # Those of lowered ops were lowered with them.
         args: Any
+        kwargs: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._read)
         if node.target in _BY_ADDRESS:
             return {node: self._lower_by_address(node, args)}
@@ -228,6 +230,8 @@ class _Partitioner:
             kwargs = {**kwargs, "in_place": True}
         if node.target in _PRODUCTS:
             kwargs = {**kwargs, **self._product_hint(node)}
+        if getattr(node.target, "namespace", None) == "satura":
+            kwargs = {**kwargs, "hold": self._hold}
         if node.target is aten.bernoulli.p and isinstance(self.specs[node], Spec) and not kwargs:
             return {node: self._drawn(self.specs[node], args[1])}
         if node.target is aten.native_dropout.default and _drops_some(*args):
@@ -240,10 +244,20 @@ class _Partitioner:
         """A dropout mask. PyTorch's generator draws it ahead of the piece, so that a seed gives eager's numbers."""
         if isinstance(chance, Foreign):
             raise UnsupportedError(chance.reason)
-        node = self.draws.call_function(draw, (spec, float(chance)))  # type: ignore[arg-type]
+        node = self.extras.call_function(draw, (spec, float(chance)))  # type: ignore[arg-type]
         self.specs[node] = spec
         self.steps.append(Fallback(node, ""))
         return self._read(node)
+
+    def _hold(self, weight: torch.Tensor, frozen: bool) -> Any:
+        """Reads a weight that an op brings with it. However often the op is called, that is one input."""
+        spec = self.describe(weight)
+        if (key := (weight.data_ptr(), spec, frozen)) not in self.held:
+            node = self.held[key] = self.extras.placeholder("weight")
+            self.specs[node], self.known[node] = spec, weight
+            if frozen:
+                self.frozen.add(node)
+        return self._read(self.held[key])
 
     def _product_hint(self, node: fx.Node) -> dict[str, Any]:
         match [(user.target, self.specs[user]) for user in node.users if user not in self.numbers]:
@@ -258,7 +272,7 @@ class _Partitioner:
         spec = self.describe(node.meta["val"]) if node in self.numbers else self.specs[node]
         if not isinstance(spec, Spec):
             return spec
-        if folded := as_constant(self.known.get(node)):
+        if node in self.frozen and (folded := as_constant(self.known.get(node))):
             return folded
         if node not in self.inputs:
             frozen = node in self.frozen and not symbols_in(*spec.memory_shape)
