@@ -230,7 +230,7 @@ class _Partitioner:
             kwargs = {**kwargs, "in_place": True}
         if node.target in _PRODUCTS:
             kwargs = {**kwargs, **self._product_hint(node)}
-        if getattr(node.target, "namespace", None) == "satura":
+        if isinstance(node.target, OpOverload) and node.target._schema.name == "satura::component":
             kwargs = {**kwargs, "hold": self._hold}
         if node.target is aten.bernoulli.p and isinstance(self.specs[node], Spec) and not kwargs:
             return {node: self._drawn(self.specs[node], args[1])}
