@@ -122,7 +122,7 @@ def test_bundled_arguments(target):
 
 def test_faults_are_raised_once(target):
     program = GpuExecutable(plan(target, "checked x0 t0", "triple t0 y0"), {})
-    for bad, error in ((-1000, IndexError), (-2000, ZeroDivisionError), (-4000, DeviceError)):
+    for bad, error in ((-1000, IndexError), (-2000, ZeroDivisionError)):
         with pytest.raises(error):
             run(program, np.where(np.arange(SIZE) == 70, bad, X).astype(np.int32))
         assert run(program, X) == lists(3 * X + 3)

@@ -161,12 +161,10 @@ def test_the_shader_compiler_cannot_simplify_arithmetic():
 
 
 @pytest.mark.parametrize(("each", "cut"), [(30_000, False), (35_000, True)])
-def test_the_limit_on_turns_is_for_all_loops_together_and_can_be_noticed(each, cut):
+def test_the_limit_on_turns_is_for_all_loops_together(each, cut):
     limit = describe("webgpu").gpu.loop_turns
     if not limit:
         pytest.skip("this adapter runs loops of any length")
     loop = "for (var i = 0; i < i32(data[0].x); i++) { turns++; }"
-    results = [("turns", np.int32), ("loops_were_cut()", bool)]
-    turns, noticed = evaluate(results, np.int32([each]), before=f"var turns = 0; {loop} {loop}")
-    assert noticed[0] == cut
+    [turns] = evaluate([("turns", np.int32)], np.int32([each]), before=f"var turns = 0; {loop} {loop}")
     assert turns[0] == (limit - 1 if cut else 2 * each)  # The test that ends the first loop takes a turn.

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from satura.errors import DeviceError
 from satura.runtime.gpu.layout import launch_of
 from satura.runtime.gpu.queue import Queue, Range
 from satura.runtime.launch import DIVISION_FAULT, INDEX_FAULT
 from satura.runtime.plan import Call
-
-LOOP_FAULT = 4  # The device ended a loop early. See `loops_were_cut` in the WGSL prelude.
 
 
 class FaultWord:
@@ -36,8 +33,6 @@ class FaultWord:
         if not (faults := self.read()):
             return
         self.clear()
-        if faults & LOOP_FAULT:
-            raise DeviceError("a kernel has more turns of loops in one thread than this WebGPU adapter will run")
         if faults & INDEX_FAULT:
             raise IndexError("index out of range in a gather or scatter")
         if faults & DIVISION_FAULT:
