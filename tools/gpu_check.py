@@ -90,10 +90,10 @@ class Worker:
             self._process = None
 
 
-def run_part(name: str, setting: Setting, only: str, seconds: float) -> list[Result]:
+def run_part(name: str, setting: Setting, only: re.Pattern[str], seconds: float) -> list[Result]:
     """Print a table row by row, so that a run which is cut short still tells what it found."""
     deadline, part = time.monotonic() + seconds, importlib.import_module(f"gpu_parts.{name}")
-    cases = {key: case for key, case in part.cases(setting).items() if re.search(only, key)}
+    cases = {key: case for key, case in part.cases(setting).items() if only.search(key)}
     print(f"\n## {name}\n\n| case | {' | '.join(part.COLUMNS)} |\n{'| --- ' * (1 + len(part.COLUMNS))}|", flush=True)
     results = []
     count = 1 if part.TIMES else max(1, min(_MOST_WORKERS, (os.cpu_count() or 1) // 2))

@@ -12,8 +12,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Tensor", "__version__", "compile", "load", "register_op"]
 
-_HOMES = {"compile": "satura.api", "Tensor": "satura.frontends.tensor", "load": "satura.saved"}
-_HOMES |= {"register_op": "satura.ops"}
+_HOMES = {
+    "compile": "satura.api",
+    "Tensor": "satura.frontends.tensor",
+    "load": "satura.saved",
+    "register_op": "satura.ops",
+}
 _EXTRAS = ("jax", "onnx")  # Each is a module here, an extra, and the package that the extra installs.
 
 

@@ -17,10 +17,8 @@ from satura.search.keys import digest
 VERSION = 1
 _APPLICATION = 0x53415455  # "SATU"
 _WAIT_SECONDS = 30
-FAULTS = (
-    sqlite3.Error,
-    UnicodeDecodeError,
-)  # SQLite's message about a damaged schema may quote bytes that are no text.
+# SQLite's message about a damaged schema may quote bytes that are no text.
+FAULTS = (sqlite3.Error, UnicodeDecodeError)
 
 # An outcome is opaque here, and only the compiler named in its row reads it. The tables outlive releases.
 _TABLES = (

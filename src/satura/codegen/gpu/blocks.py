@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 from satura.codegen.gpu.dialect import both
-from satura.codegen.gpu.matrices import multiply
+from satura.codegen.gpu.matrices import Sums, multiply
 from satura.codegen.gpu.threads import Group, Point, Thread, spell
 from satura.codegen.gpu.warps import combined, fold_across, neutral, scan_across
 from satura.codegen.tiles import Span
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
-from satura.rewrite.values import Apply, Band, Load, Part, Prefix, Value
+from satura.rewrite.values import Apply, Band, Load, Part, Prefix
 from satura.schedule.gpu.deals import carried, phases
 from satura.schedule.gpu.program import copy_pack, far_home
 from satura.schedule.program import Block
@@ -18,8 +18,6 @@ from satura.schedule.terms import Buffer, extent
 
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is made of shorter ones.
 _CHAIN = 512
-
-Sums = dict[tuple[Value, tuple[int, ...]], str]
 
 
 def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:

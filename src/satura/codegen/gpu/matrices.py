@@ -1,6 +1,6 @@
 """Contractions on matrix instructions: CUDA's `mma.sync` on registers, and Metal's opaque matrices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from satura.codegen.gpu.dialect import TRUE
@@ -12,7 +12,7 @@ from satura.schedule.gpu.program import loads_as_matrix
 from satura.schedule.gpu.shared import SQUARES
 from satura.schedule.terms import Buffer
 
-Sums = Mapping[tuple[Value, tuple[int, ...]], str]  # an accumulator for each fold and each point of the block's axes
+Sums = dict[tuple[Value, tuple[int, ...]], str]  # an accumulator for each fold and each point of the block's axes
 
 
 def multiply(thread: Thread, band: Band, folds: Sequence[Part], sums: Sums) -> None:

@@ -8,9 +8,7 @@ from satura.codegen.gpu.threads import Thread, from_words, to_words
 from satura.ir.functions import identity
 from satura.rewrite.values import Part, Prefix
 from satura.schedule.gpu.deals import WARP_BITS
-from satura.schedule.gpu.shared import PASSED_AT_ONCE, room_for
-
-_BITS_AT_ONCE = 4  # of a thread's number, in one round through shared memory
+from satura.schedule.gpu.shared import BITS_AT_ONCE, PASSED_AT_ONCE, room_for
 
 Member = tuple[str, str]  # another thread's value, and the condition that it comes earlier along the axis
 
@@ -50,7 +48,7 @@ def _rounds(thread: Thread, bits: Sequence[int]) -> Iterator[list[int]]:
     taken: list[int] = []
     for bit in bits:
         if taken and (
-            _shuffles(thread, bit) or _shuffles(thread, taken[0]) or not taken[-1] < bit or len(taken) == _BITS_AT_ONCE
+            _shuffles(thread, bit) or _shuffles(thread, taken[0]) or not taken[-1] < bit or len(taken) == BITS_AT_ONCE
         ):
             yield taken
             taken = []

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer
 from satura.ir.dtypes import DType
 
-GRID_WIDTH = 65535  # groups along one dimension of a dispatch
+GRID_WIDTH = 65535  # Every adapter takes this many groups along one dimension of a dispatch.
 
 
 class Wgsl(Dialect):

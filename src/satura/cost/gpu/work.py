@@ -13,6 +13,7 @@ from satura.ir.index import Var
 from satura.rewrite.values import Apply, Part, Prefix, Value
 from satura.schedule.gpu.deals import PIECE, WARP, WARP_BITS, Deal, Phase, carried, phases
 from satura.schedule.gpu.program import Home, contiguous_axis, loads_as_matrix, packed
+from satura.schedule.gpu.shared import BITS_AT_ONCE, PASSED_AT_ONCE
 from satura.schedule.program import Block, Memory
 from satura.schedule.terms import cuts, extent, pieces
 
@@ -112,10 +113,10 @@ def _meeting(block: Block, deal: Deal, fold: Part | Prefix, warps: int, gpu: Gpu
     bits, sums = deal.bits(fold.band), prod(len(deal.of[axis].offsets) for axis in block.axes)
     near = sum(bit < WARP_BITS for bit in bits) if gpu.shuffles else 0
     far = len(bits) - near
-    rounds = -(-far // 4)
+    rounds = -(-far // BITS_AT_ONCE)
     moves = sums * warps * (near + rounds * (1 + 2 ** (far / max(rounds, 1))))
     each = Work(issues=2 * moves, passes=moves, stalls=near * _SHUFFLE)
-    each = each.plus(barrier(warps), 2 * rounds * -(-sums // 4))
+    each = each.plus(barrier(warps), 2 * rounds * -(-sums // PASSED_AT_ONCE))
     return Work().plus(each, _turns(block, deal, block.axes))
 
 

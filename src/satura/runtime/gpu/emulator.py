@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from satura.codegen.gpu.prelude import prelude
 from satura.errors import DeviceError
 from satura.runtime import toolchain
-from satura.runtime.gpu.queue import Bytes, Copy, Dispatch, Range
+from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
 from satura.runtime.memory import aligned
 
 _INCLUDE = Path(__file__).with_name("emulator_include")
@@ -108,7 +108,7 @@ class EmulatedQueue:
         """If a dict, each launch adds to its kernel's entry the 32-byte sectors of global memory that warps touch."""
 
     def allocate(self, nbytes: int) -> _Buffer:
-        data = aligned(-(-nbytes // 4) * 4)
+        data = aligned(whole_words(nbytes))
         data.fill(_POISON)
         return _Buffer(data)
 
@@ -118,7 +118,7 @@ class EmulatedQueue:
     def download(self, source: Range, data: Bytes) -> None:
         _copy(_bytes(source), data)
 
-    def record(self, commands: Sequence[Dispatch | Copy]) -> Callable[[], None]:
+    def record(self, commands: Sequence[Command]) -> Callable[[], None]:
         steps = [self._prepare(command) for command in commands]
 
         def submit() -> None:
@@ -127,7 +127,7 @@ class EmulatedQueue:
 
         return submit
 
-    def _prepare(self, command: Dispatch | Copy) -> Callable[[], None]:
+    def _prepare(self, command: Command) -> Callable[[], None]:
         if isinstance(command, Copy):
             return functools.partial(_copy, _bytes(command.source), _bytes(command.target))
         try:

@@ -13,11 +13,11 @@ import numpy as np
 import wgpu  # type: ignore[import-untyped]
 
 from satura.codegen.gpu.prelude import prelude
+from satura.codegen.gpu.wgsl import GRID_WIDTH
 from satura.cost.device import Device, described, host
 from satura.errors import DeviceError
 from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
 
-GRID_WIDTH = 65535  # Every adapter takes this many groups along a dimension.
 _LLVMPIPE_TURNS = 65535  # It counts the turns of all loops of an invocation together, and ends any loop past this.
 _LARGEST_TENSOR = 2**31 - 4  # Kernels index with i32.
 _ADVICE = (

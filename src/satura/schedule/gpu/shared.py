@@ -10,6 +10,7 @@ from satura.schedule.program import Kernel, blocks
 from satura.schedule.terms import Buffer
 
 PASSED_AT_ONCE = 4  # values of each thread
+BITS_AT_ONCE = 4  # of a thread's number, in one round through shared memory
 SQUARES = "squares"  # the room in which each warp takes an opaque matrix apart
 _ALIGNMENT = 16
 
