@@ -2,9 +2,8 @@
 
 import io
 import struct
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,20 +35,13 @@ def build(source: str, architecture: str, timeout: float | None = None) -> bytes
     text = prelude("cuda") + source
     if timeout is None:
         return compile_text(text, architecture)[0]
-    # NVRTC cannot be stopped, so a build that takes too long is left to end by itself.
-    cubin: Future[bytes] = Future()
-
-    def work() -> None:
-        try:
-            cubin.set_result(compile_text(text, architecture)[0])
-        except Exception as error:
-            cubin.set_exception(error)
-
-    threading.Thread(target=work).start()
+    pool = ThreadPoolExecutor(1)
     try:
-        return cubin.result(timeout)
+        return pool.submit(compile_text, text, architecture).result(timeout)[0]
     except TimeoutError:
         raise ToolchainError(f"NVRTC timed out after {timeout:g} s") from None
+    finally:
+        pool.shutdown(wait=False)  # NVRTC cannot be stopped, so a build that takes too long is left to end by itself.
 
 
 def compile_text(text: str, architecture: str, flags: Sequence[str] = ()) -> tuple[bytes, str]:
