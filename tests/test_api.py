@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -100,6 +102,25 @@ def test_bfloat16_tensors():
     torch.testing.assert_close(satura.compile(lambda x: x + x, x, budget=0)(x), x + x)
 
 
+def test_bfloat16_arrays_of_jax():
+    x = jnp.asarray(X)
+    narrow = satura.compile(lambda x: x.astype(jnp.bfloat16.dtype), x, budget=0)(x)
+    assert isinstance(narrow, jax.Array)
+    np.testing.assert_array_equal(narrow, x.astype(jnp.bfloat16), strict=True)
+    np.testing.assert_array_equal(satura.compile(lambda x: x + x, narrow, budget=0)(narrow), narrow * 2, strict=True)
+
+
+def test_a_result_with_gaps_comes_back_as_an_array_of_jax():
+    class Strided(nn.Module):
+        def forward(self, x):
+            return (x * 2)[:, ::2][1:, 1:]
+
+    x = jnp.arange(24.0).reshape(4, 6)
+    result = satura.compile(Strided(), x, budget=0)(x)
+    assert isinstance(result, jax.Array)
+    np.testing.assert_array_equal(result, (x * 2)[1:, 2::2])
+
+
 def test_a_module_follows_its_weights():
     net, x = Net(), torch.randn(3, 4)
     fast = satura.compile(net, x, budget=0, strict=True)
@@ -116,6 +137,12 @@ def test_an_exported_program_is_specialised_to_the_examples():
     for wrong in (torch.randn(9, 4), torch.randn(3, 5)):
         with pytest.raises(ShapeError, match="exported"):
             satura.compile(exported, wrong, budget=0)
+
+
+def test_an_exported_program_takes_no_shapes():
+    x = torch.randn(3, 4)
+    with pytest.raises(OptionError, match="shapes is for a function"):
+        satura.compile(torch.export.export(Net(), (x,)), x, shapes=[("rows", 4)], budget=0)
 
 
 def test_a_module_may_write_to_its_buffers_and_inputs():

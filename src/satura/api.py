@@ -36,9 +36,10 @@ def compile(program: Any, *example_inputs: Any, shapes: Shapes | None = None, **
     """
     parsed = Options.parse({"freeze": True} | options)
     torch = sys.modules.get("torch")
-    if shapes is not None and (not callable(program) or (torch and isinstance(program, torch.nn.Module))):
+    from_torch = torch is not None and isinstance(program, torch.nn.Module | torch.export.ExportedProgram)
+    if shapes is not None and (from_torch or not callable(program)):
         raise OptionError("shapes is for a function over satura.Tensor; a model's own dims may be symbolic")
-    if torch is not None and isinstance(program, torch.nn.Module | torch.export.ExportedProgram):
+    if from_torch:
         from satura.torch_export import CompiledModule
 
         return CompiledModule(program, example_inputs, parsed)

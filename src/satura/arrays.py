@@ -35,16 +35,25 @@ def to_numpy(value: Any, position: int) -> Array:
     if not is_array(value):
         raise DTypeError(f"input {position} must be a NumPy or DLPack array, not {type(value).__name__}")
     if not (value.is_cpu if _is_torch(value) else value.__dlpack_device__()[0] == _DLPACK_CPU):
-        raise UnsupportedError(f"input {position} is not on the CPU, which is the only device")
+        raise UnsupportedError(f"input {position} is not on the CPU, and this program takes only arrays that are")
     try:
         if not _is_torch(value):
-            return np.from_dlpack(value)
+            return _from_dlpack(value)
         torch, value = sys.modules["torch"], value.detach().resolve_neg()
         if value.dtype is torch.bfloat16:  # NumPy's DLPack does not know it.
             return np.from_dlpack(value.view(torch.int16)).view(DType.bfloat16.numpy)
         return np.from_dlpack(value)
     except (BufferError, RuntimeError) as error:
         raise DTypeError(f"input {position} cannot be read as an array: {error}") from error
+
+
+def _from_dlpack(value: Any) -> Array:
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):
+        if str(getattr(value, "dtype", "")) != "bfloat16":
+            raise
+        return np.asarray(value)  # JAX has the same bfloat16 as Satura.
 
 
 def check(array: Array, position: int, shape: Shape, dtype: np.dtype[Any]) -> None:
@@ -117,5 +126,12 @@ def converter_like(value: Any) -> Callable[[Array], Any]:
         return to_torch
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__array_namespace__"):
         return np.asarray
-    convert: Callable[[Array], Any] = value.__array_namespace__().from_dlpack
+    namespace = value.__array_namespace__()
+
+    def convert(array: Array) -> Any:
+        try:
+            return namespace.from_dlpack(array)
+        except (BufferError, RuntimeError):  # NumPy exports no bfloat16, and JAX takes no view that has gaps.
+            return namespace.asarray(array, device=value.device)
+
     return convert
