@@ -192,3 +192,13 @@ def test_a_command_names_what_is_wrong(plan, tmp_path, capsys, monkeypatch, word
     assert main(words.split()) == 1
     assert cause in capsys.readouterr().err
     assert (tmp_path / "plan").read_bytes() == plan.read_bytes()
+
+
+def test_a_reader_that_has_left_is_no_error():
+    reading, writing = os.pipe()
+    os.close(reading)
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    with os.fdopen(writing, "wb") as pipe:
+        command = [sys.executable, "-m", "satura", "cache", "list"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=buffered, check=False)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,8 +1,8 @@
 """The command line."""
 
 import argparse
-import contextlib
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -99,6 +99,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("satura: interrupted", file=sys.stderr)
         return 130
     if given.json or text:
-        with contextlib.suppress(BrokenPipeError):  # The reader, such as `head`, has had enough.
+        try:
             print(json.dumps(data, indent=1) if given.json else text, flush=True)
+        except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would flush again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
