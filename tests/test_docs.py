@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/flash-attention.md"  # Its blocks are one program, which asserts what the text says.
 
 
@@ -15,10 +16,14 @@ def blocks(page):
 
 
 EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {TUTORIAL})]
-    for number, code in enumerate(blocks(page))
+    f"{page.name}-{number}": code for page in PAGES if page != TUTORIAL for number, code in enumerate(blocks(page))
 }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_escapes_under_another_label(page):
+    openings = re.findall(r"^.*```.*", page.read_text(encoding="utf-8"), re.MULTILINE)[::2]
+    assert set(openings) <= {"```python", "```sh", "```text"}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
