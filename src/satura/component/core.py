@@ -12,7 +12,7 @@ from satura.frontends import pointwise as pw
 from satura.frontends.gradient import gradients
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Graph, Input, Node, Shape, walk, with_operands
+from satura.ir.nodes import Graph, Input, Node, Shape, substituted
 from satura.ir.specialise import shape_at, specialised
 from satura.options import Options
 
@@ -78,12 +78,8 @@ class Component:
 
     def apply(self, inputs: Sequence[Node]) -> list[Node]:
         """The outputs, with other nodes in place of the arguments and the weights."""
-        outputs = self._at(self.sizes([x.shape for x in inputs[: len(self.arguments)]])).outputs
-        new: dict[Node, Node] = {}
-        for node in walk(outputs):
-            operands = tuple(new[x] for x in node.operands)
-            new[node] = inputs[node.position] if isinstance(node, Input) else with_operands(node, operands)
-        return [new[output] for output in outputs]
+        graph = self._at(self.sizes([x.shape for x in inputs[: len(self.arguments)]]))
+        return substituted(graph.outputs, zip(graph.inputs, inputs, strict=True))
 
     def gradient(self, wanted: Sequence[bool], given: Sequence[bool], sizes: Sequence[int] = ()) -> "Component":
         """From the arguments and the cotangents of the `given` outputs, to the cotangents of the `wanted` arguments.

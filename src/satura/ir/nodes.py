@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -245,3 +245,12 @@ def with_operands(node: Node, operands: tuple[Node, ...]) -> Node:
         case Scatter(fn):
             return Scatter(fn, operands[0], operands[1:-1], operands[-1])
     return node
+
+
+def substituted(roots: Sequence[Node], replacements: Iterable[tuple[Node, Node]]) -> list[Node]:
+    """`roots` with the second node of each pair in place of the first, all at once."""
+    new = dict(replacements)
+    for node in postorder(roots, lambda node: () if node in new else node.operands):
+        if node not in new:
+            new[node] = with_operands(node, tuple(new[x] for x in node.operands))
+    return [new[root] for root in roots]

@@ -18,7 +18,7 @@ from satura.frontends.onnx.sizes import Elements, PinnedError
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.ir.interned import postorder
-from satura.ir.nodes import Constant, Input, Node, Shape, constant, number, symbols_of, with_operands
+from satura.ir.nodes import Constant, Input, Node, Shape, constant, number, substituted, symbols_of
 from satura.ir.reference import evaluate_boxes
 from satura.ir.sizes import Symbol, at_most, guarding, hint, symbols_in
 
@@ -80,12 +80,11 @@ class Known:
             return self._values[x]
         order = postorder([x], lambda node: () if node in self._values else node.operands)
         given = [node for node in order if node in self._values]
-        new: dict[Node, Node] = {node: Input(at, node.shape, node.dtype, True) for at, node in enumerate(given)}
-        for node in order:
-            new[node] = new.get(node) or with_operands(node, tuple(new[operand] for operand in node.operands))
+        inputs = [Input(at, node.shape, node.dtype, True) for at, node in enumerate(given)]
         # A 16-bit float would be rounded by being kept.
         kept = [y for y in order if y not in self._values and y.size <= _CHEAP and y.dtype.widened is y.dtype]
-        *found, result = evaluate_boxes([new[y] for y in (*kept, x)], [self._values[y] for y in given], {})
+        wanted = substituted([*kept, x], zip(given, inputs, strict=True))
+        *found, result = evaluate_boxes(wanted, [self._values[y] for y in given], {})
         self._values.update(zip(kept, found, strict=True))
         return result
 
