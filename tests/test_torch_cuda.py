@@ -13,7 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from satura import torch_piece
-from satura.frontends.torch.partition import Piece, partition
+from satura.frontends.torch.partition import partition
+from satura.frontends.torch.steps import Piece
 from satura.runtime.gpu import cuda, emulator, nvrtc
 from satura.runtime.plan import Library
 from satura.torch_piece import HOST, Placement, placement

@@ -11,7 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from satura.arrays import to_numpy, to_torch
-from satura.frontends.torch.partition import Fallback, Piece, partition
+from satura.frontends.torch.partition import partition
+from satura.frontends.torch.steps import Fallback, Piece
 from satura.ir.nodes import Binary, Gather, View, walk
 from satura.ir.reference import evaluate
 from satura.ir.verify import verify

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from satura import arrays, saved, torch_saving
 from satura.errors import UnsupportedError
+from satura.frontends.torch.addresses import reads_by_address
 from satura.frontends.torch.exported import functional
-from satura.frontends.torch.partition import reads_by_address
 from satura.options import Options
 from satura.torch_program import Program
 

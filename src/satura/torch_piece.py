@@ -17,8 +17,8 @@ from torch.autograd.graph import increment_version
 from satura import pipeline
 from satura.arrays import to_torch
 from satura.errors import ShapeError
-from satura.frontends.torch.partition import Piece
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec
+from satura.frontends.torch.steps import Piece
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Shape

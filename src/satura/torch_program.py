@@ -15,8 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from satura.errors import UnsupportedError
 from satura.frontends.torch import trained
-from satura.frontends.torch.partition import Alias, Fallback, Partition, Piece, draw, partition, reads_by_address
+from satura.frontends.torch.addresses import reads_by_address
+from satura.frontends.torch.partition import partition
 from satura.frontends.torch.specs import Describer, Spec
+from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, draw
 from satura.frontends.torch.symbols import Symbols
 from satura.ir.nodes import walk
 from satura.options import Options

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_unflatten
 from satura import saved
 from satura.errors import UnsupportedError
 from satura.frontends.torch.exported import Functional
-from satura.frontends.torch.partition import Alias, Fallback
 from satura.frontends.torch.specs import Spec
+from satura.frontends.torch.steps import Alias, Fallback
 from satura.ir.sizes import symbols_in
 from satura.ir.specialise import solve
 from satura.torch_piece import CompiledPiece, on_host

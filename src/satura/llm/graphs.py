@@ -11,8 +11,9 @@ from torch.export import ExportedProgram
 from satura import arrays
 from satura.errors import UnsupportedError
 from satura.frontends import indexing, views
-from satura.frontends.torch.partition import Fallback, Piece, partition
+from satura.frontends.torch.partition import partition
 from satura.frontends.torch.specs import Spec
+from satura.frontends.torch.steps import Fallback, Piece
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
 from satura.ir.interned import postorder

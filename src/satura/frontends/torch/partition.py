@@ -8,7 +8,7 @@ something else that the caller can see is made as such a view.
 import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -16,82 +16,24 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from satura.errors import SaturaError, ShapeError, UnsupportedError
-from satura.frontends import indexing, views
+from satura.errors import SaturaError, UnsupportedError
 from satura.frontends import pointwise as pw
+from satura.frontends import views
+from satura.frontends.torch.addresses import BY_ADDRESS, lower_by_address, reads_by_address
 from satura.frontends.torch.lowering import as_constant, lower
-from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec
+from satura.frontends.torch.specs import Describer, Foreign, Spec
+from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, Step, draw
 from satura.frontends.torch.symbols import SYMBOLIC, Symbols
 from satura.frontends.torch.writes import is_write, last_writes, windows
 from satura.ir.index import flatten
-from satura.ir.nodes import Graph, Input, Iota, Node, View, walk, with_operands
-from satura.ir.sizes import at_most, evaluate, guarding, hint, symbols_in
+from satura.ir.nodes import Graph, Input, Node, View, substituted, walk
+from satura.ir.sizes import at_most, guarding, hint, symbols_in
 from satura.ir.specialise import all_guards
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default}
-_BY_ADDRESS = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
 _SHAPE_CHECKS = {aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default}
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A graph for the core, with the tensors whose memory its inputs and outputs are. Its updates come after those."""
-
-    graph: Graph
-    inputs: tuple[tuple[fx.Node, Spec], ...]
-    outputs: tuple[tuple[fx.Node, Spec], ...]
-
-
-@dataclass(frozen=True)
-class Alias:
-    """`node` is a view of `base`."""
-
-    node: fx.Node
-    spec: Spec
-    base: fx.Node
-    base_spec: Spec
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """PyTorch runs `node`. `complaint` names the op, and is empty for mere bookkeeping."""
-
-    node: fx.Node
-    complaint: str
-
-
-Step = Piece | Alias | Fallback
-
-
-@dataclass(frozen=True)
-class Partition:
-    steps: tuple[Step, ...]
-    known: dict[fx.Node, Any]  # Attributes of the module and plain numbers: the same in every call.
-    numbers: tuple[fx.Node, ...]  # Those that follow from the symbols, and that PyTorch or the caller needs.
-    arguments: tuple[Any, ...]  # The Spec of each that is a tensor.
-    values: tuple[Any, ...] = ()  # For each of `Symbols`, the core's symbol or the one value that the steps are for.
-    guards: tuple[int, ...] = ()
-
-    def serves(self, values: Sequence[Any]) -> bool:
-        for own, given in zip(self.values, values, strict=True):
-            if not (symbol := next(iter(symbols_in(own)), None)):
-                if repr(own) != repr(given):
-                    return False
-            elif type(given) is not int or not symbol.lo <= given <= symbol.hi:
-                return False
-        return all(evaluate(guard, values) >= 0 for guard in self.guards)
-
-    @property
-    def complaints(self) -> dict[str, str]:
-        """By the name of each op that PyTorch must run."""
-        return {str(x.node.target): x.complaint for x in self.steps if isinstance(x, Fallback) and x.complaint}
-
-
-def reads_by_address(graph: fx.Graph) -> bool:
-    """Whether an op depends on where in its storage a tensor starts."""
-    return any(node.target in _BY_ADDRESS for node in graph.nodes)
 
 
 def partition(
@@ -224,7 +166,7 @@ class _Partitioner:
         args: Any
         kwargs: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._read)
-        if node.target in _BY_ADDRESS:
+        if node.target in BY_ADDRESS:
             return {node: self._lower_by_address(node, args)}
         if node in self.windows:
             kwargs = {**kwargs, "in_place": True}
@@ -291,28 +233,12 @@ class _Partitioner:
         return node
 
     def _lower_by_address(self, node: fx.Node, args: tuple[Any, ...]) -> Node:
-        """`as_strided` and its kin address the storage under their argument, in eager's layout."""
         source = node.args[0]
         assert isinstance(source, fx.Node)
-        scatters = node.target is aten.as_strided_scatter.default
-        shape, strides, *rest = args[1 + scatters :]
-        offset = rest[0] if rest else None
-        base = self._base(source)
-        spec = self.specs[base]
-        if any(isinstance(value, Foreign) for value in (*args, *shape, *strides, spec, self.specs[node])):
-            raise UnsupportedError("")
-        if not spec.is_dense or (self.moved and offset is not None) or (scatters and self.specs[source] != spec):
-            raise UnsupportedError("a tensor that is only a part of its storage")
-        start = (self.specs[source].offset if offset is None else offset) - spec.offset
-        flat = views.reshape(spec.write(self._read(base)), (prod(spec.shape),))
-        try:
-            if not scatters:
-                return views.strided(flat, shape, strides, start)
-            addresses = views.strided(Iota(flat.shape, 0), shape, strides, start)
-        except ShapeError as error:
-            raise UnsupportedError("memory outside its argument") from error
-        flat = indexing.scatter(flat, "set", (addresses,), args[1])
-        return views.place(views.reshape(flat, spec.memory_shape), spec.shape, spec.order)
+        base, specs = self._base(source), self.specs
+        return lower_by_address(
+            node.target, specs[node], args, specs[source], specs[base], self._read(base), self.moved
+        )
 
     def _close(self, updates: dict[fx.Node, Node] | None = None) -> None:
         """End the open piece, and give it as results all that later steps need."""
@@ -347,32 +273,19 @@ class _Partitioner:
         readers = Counter(operand for value in walk(roots) for operand in value.operands)
         roots = [root.operands[0] if _is_reshape(root) and readers[root.operands[0]] > 1 else root for root in roots]
         roots += [self.specs[node].write(value) for node, value in updates.items()]
-        order = walk(roots)
-        reached = {*order, *(self.inputs[node] for node in updates)}
-        used = [node for node, memory in self.inputs.items() if memory in reached]
-        renamed: dict[Node, Node] = {}
-        inputs = []
-        for position, node in enumerate(used):
-            old = self.inputs[node]
-            inputs.append(Input(position, old.shape, old.dtype, old.frozen))
-            renamed[old] = inputs[-1]
+        reached = {*walk(roots), *(self.inputs[node] for node in updates)}
+        used = {node: memory for node, memory in self.inputs.items() if memory in reached}
+        inputs = {x: Input(position, x.shape, x.dtype, x.frozen) for position, x in enumerate(used.values())}
         if len(used) < len(self.inputs):
-            for value in order:
-                renamed.setdefault(value, with_operands(value, tuple(renamed[operand] for operand in value.operands)))
-            roots = [renamed[root] for root in roots]
+            roots = substituted(roots, inputs.items())
         read = tuple((node, self.specs[node]) for node in used)
         written = tuple((node, self.specs[node].packed()) for node in stored)
-        replaced = tuple((at, used.index(node)) for at, node in enumerate(updates, len(stored)))
-        return Piece(Graph(tuple(inputs), tuple(roots), (), replaced), read, written)
+        replaced = tuple((at, inputs[used[node]].position) for at, node in enumerate(updates, len(stored)))
+        return Piece(Graph(tuple(inputs.values()), tuple(roots), (), replaced), read, written)
 
 
 def _drops_some(x: Any, p: Any, train: bool | None) -> bool:
     return isinstance(x, Node) and not isinstance(p, Foreign) and p < 1 and train is not False
-
-
-def draw(spec: Spec, chance: float) -> torch.Tensor:
-    dtype = TORCH_DTYPES[spec.dtype]
-    return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=spec.device).bernoulli_(chance)
 
 
 def _is_reshape(node: Node) -> bool:

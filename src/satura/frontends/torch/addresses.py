@@ -1,0 +1,46 @@
+"""`as_strided` and its kin, which address the storage under their argument, in eager's layout."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import fx
+
+from satura.errors import ShapeError, UnsupportedError
+from satura.frontends import indexing, views
+from satura.frontends.torch.specs import Foreign, Spec
+from satura.ir.nodes import Iota, Node
+
+aten = torch.ops.aten
+BY_ADDRESS = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
+
+
+def reads_by_address(graph: fx.Graph) -> bool:
+    """Whether an op depends on where in its storage a tensor starts."""
+    return any(node.target in BY_ADDRESS for node in graph.nodes)
+
+
+def lower_by_address(
+    op: Any, out: Spec, args: tuple[Any, ...], source: Spec, base: Spec, value: Node, moved: bool
+) -> Node:
+    """`source` describes the first argument, which is a view of `base`, whose elements are `value`.
+
+    If the graph's arguments have `moved` in their storage since the trace, an offset that it gives means nothing.
+    """
+    scatters = op is aten.as_strided_scatter.default
+    shape, strides, *rest = args[1 + scatters :]
+    offset = rest[0] if rest else None
+    if any(isinstance(x, Foreign) for x in (*args, *shape, *strides, base, out)):
+        raise UnsupportedError("")
+    if not base.is_dense or (moved and offset is not None) or (scatters and source != base):
+        raise UnsupportedError("a tensor that is only a part of its storage")
+    start = (source.offset if offset is None else offset) - base.offset
+    flat = views.reshape(base.write(value), (prod(base.shape),))
+    try:
+        if not scatters:
+            return views.strided(flat, shape, strides, start)
+        addresses = views.strided(Iota(flat.shape, 0), shape, strides, start)
+    except ShapeError as error:
+        raise UnsupportedError("memory outside its argument") from error
+    flat = indexing.scatter(flat, "set", (addresses,), args[1])
+    return views.place(views.reshape(flat, base.memory_shape), base.shape, base.order)
