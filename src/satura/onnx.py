@@ -1,7 +1,5 @@
 """ONNX models: what `satura.compile` gives for one, and `satura.onnx.Backend`."""
 
-import os
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -26,21 +24,14 @@ from satura.ir.specialise import shape_at, solve
 from satura.options import Options
 from satura.runtime.binding import Runnable
 from satura.runtime.forks import compiling
+from satura.runtime.locks import Lock
 from satura.runtime.sizing import refusal
 
 __all__ = ["Backend", "CompiledModel"]
 
 MAX_PLANS = 32  # for one model. Each has its own packed weights.
 
-_compiling = threading.Lock()  # Threads that meet a new shape together compile it once.
-
-
-def _forget_other_threads() -> None:
-    global _compiling  # noqa: PLW0603
-    _compiling = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_other_threads)
+_compiling = Lock()  # Threads that meet a new shape together compile it once.
 
 Signature = tuple[tuple[str, ...], Layout]  # the names of the inputs that were given, and their nesting
 
@@ -150,7 +141,7 @@ class CompiledModel:
             return next(((x, sizes) for x in self._plans if (sizes := x.sizes_for(signature, given)) is not None), None)
 
         if (found := served()) is None:
-            with _compiling:
+            with _compiling.current:
                 if (found := served()) is None:
                     if len(self._plans) == MAX_PLANS:
                         warnings.warn(_TOO_MANY, stacklevel=4)

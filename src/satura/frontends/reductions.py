@@ -88,26 +88,27 @@ def arg_extreme(x: Node, fn: str, dim: int) -> Node:
     return fold(pw.where(found, Iota(x.shape, dim), x.shape[dim] - 1), "min", (dim,))
 
 
-def _centred(x: Node, over: Dims) -> Node:
+def below_peak(x: Node, over: Dims) -> Node:
+    """`x` less its maximum."""
     return pw.sub(x, spread(fold(x, "max", over), x, over))
 
 
 @widening
 def softmax(x: Node, over: Dims) -> Node:
-    weights = pw.exp(_centred(x, over))
+    weights = pw.exp(below_peak(x, over))
     return pw.mul(weights, spread(pw.recip(fold(weights, "add", over)), x, over))
 
 
 @widening
 def log_softmax(x: Node, over: Dims) -> Node:
-    centred = _centred(x, over)
+    centred = below_peak(x, over)
     return pw.sub(centred, spread(pw.log(fold(pw.exp(centred), "add", over)), x, over))
 
 
 @widening
 def logsumexp(x: Node, over: Dims) -> Node:
     peak = fold(x, "max", over)
-    return pw.where(pw.isinf(peak), peak, pw.add(peak, pw.log(fold(pw.exp(_centred(x, over)), "add", over))))
+    return pw.where(pw.isinf(peak), peak, pw.add(peak, pw.log(fold(pw.exp(below_peak(x, over)), "add", over))))
 
 
 @widening

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from satura.frontends import pointwise as pw
 from satura.frontends import views
 from satura.frontends.pointwise import widening
-from satura.frontends.reductions import Dims, fold, keep_dims, spread
+from satura.frontends.reductions import Dims, below_peak, fold, keep_dims, spread
 from satura.ir.dtypes import DType
 from satura.ir.nodes import Binary, Cast, Node, Reduce, Select, Unary, View, walk, with_operands
 
@@ -28,14 +28,10 @@ def refined(outputs: Sequence[Node], written: Collection[Node]) -> list[Node]:
     return [new[output] for output in outputs]
 
 
-def _centred(x: Node, over: Dims) -> Node:
-    return pw.sub(x, spread(fold(x, "max", over), x, over))
-
-
 @widening
 def log_softmax(x: Node, over: Dims) -> Node:
     """ONNX keeps a log-probability that is near 0 from rounding to it, so the largest term stays out of the sum."""
-    centred = _centred(x, over)
+    centred = below_peak(x, over)
     largest = pw.eq(centred, 0)
     ties = pw.sub(fold(pw.cast(largest, x.dtype), "add", over), 1)
     rest = pw.add(fold(pw.where(largest, 0, pw.exp(centred)), "add", over), ties)
@@ -46,7 +42,7 @@ def _whole_log_softmax(node: Node) -> Node:
     """A LogSoftmax that is spelled out in other ops, as its function body is, gets the op's own lowering."""
     match node:
         case Binary("sub", Binary("sub", x, View(Reduce("max", source, over))), View(Unary("log"))) if source is x:
-            centred = _centred(x, over)
+            centred = below_peak(x, over)
             if node is pw.sub(centred, pw.log(keep_dims(fold(pw.exp(centred), "add", over), x, over))):
                 return log_softmax(x, over)
     return node
