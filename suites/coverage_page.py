@@ -34,8 +34,8 @@ def summary(reports):
 
 
 def cause(result):
-    """Without the op's overload, or the name of the node that a test gives it."""
-    return re.sub(r"\.default\b| \(node .*?\)", "", result["reason"])[:160]
+    """Without the name of a default overload."""
+    return re.sub(r"\.default\b", "", result["reason"])[:160]
 
 
 def section(report, listed):

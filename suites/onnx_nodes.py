@@ -2,7 +2,8 @@
 
     python suites/onnx_nodes.py --json onnx.json [--shard 0/4] [--only REGEX] [--reference]
 
-Tests that the JSON file already has are skipped, so a run can be resumed, and shards can share a file in turn.
+Tests that the JSON file has from the same source code are skipped, so a run can be resumed, and shards can share a
+file in turn.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import source_code
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
@@ -100,16 +102,18 @@ def main():
 
     method = "Each test is lowered, and run by the NumPy reference." if given.reference else METHOD
     report = {"suite": "ONNX node tests", "version": onnx.__version__, "method": method, "results": {}}
+    source = source_code.digest(__file__, source_code.EVERYTHING)
     if given.json and given.json.exists():
         earlier = json.loads(given.json.read_text(encoding="utf-8"))
         if earlier | {"results": {}} != report:
             sys.exit(f"{given.json} is from another suite, version or method")
-        report = earlier
+        report["results"] = {name: x for name, x in earlier["results"].items() if x.get("source") == source}
     results, every, end = report["results"], cases(), time.monotonic() + given.seconds
     try:
         for case in every[first::step]:
             if case.name not in results and re.search(given.only, case.name) and time.monotonic() < end:
-                results[case.name] = result = judge(case, interpreted if given.reference else compiled)
+                result = judge(case, interpreted if given.reference else compiled)
+                results[case.name] = result | {"source": source}
                 if result["outcome"] in ("wrong", "crash"):
                     print(f"{case.name}: {result['outcome']}: {result['reason']}", flush=True)
     finally:

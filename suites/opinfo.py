@@ -10,7 +10,6 @@ import argparse
 import copy
 import ctypes
 import gc
-import hashlib
 import json
 import math
 import random
@@ -27,6 +26,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import source_code
 import torch
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._functorch.aot_autograd import aot_function
@@ -272,10 +272,8 @@ def heading(args):
 
 def digest(args):
     """Of the source code that decides a result."""
-    package = Path(pipeline.__file__).parent
-    patterns = ["**/*.*"] if args.compiled else ["torch_*.py", "ir/*.py", "frontends/*.py", "frontends/torch/*.py"]
-    files = sorted(path for pattern in patterns for path in package.glob(pattern) if path.suffix != ".pyc")
-    return hashlib.sha256(b"".join(path.read_bytes() for path in [Path(__file__), *files])).hexdigest()[:12]
+    lowering = ["torch_*.py", "ir/*.py", "frontends/*.py", "frontends/torch/*.py"]
+    return source_code.digest(__file__, source_code.EVERYTHING if args.compiled else lowering)
 
 
 def main():

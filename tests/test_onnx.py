@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -318,6 +319,20 @@ _TURN = "<body = t (int64 i, bool c, float[2] v) => (bool d, float[2] w) { d = I
 def test_a_model_past_a_limit_is_refused(body, cause):
     with pytest.raises(UnsupportedError, match=cause):
         satura.compile(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"))
+
+
+def test_the_node_suite_resumes_only_from_the_same_source_code(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "suites")
+    import onnx_nodes
+
+    judged = []
+    monkeypatch.setattr(sys, "argv", ["onnx_nodes.py", "--json", str(tmp_path / "onnx.json")])
+    monkeypatch.setattr(onnx_nodes, "cases", lambda: [SimpleNamespace(name="test_abs")])
+    monkeypatch.setattr(onnx_nodes, "judge", lambda *_: judged.append(source) or {"outcome": "pass", "reason": ""})
+    monkeypatch.setattr(onnx_nodes.source_code, "digest", lambda *_: source)
+    for source in ("old", "old", "new"):  # noqa: B007
+        onnx_nodes.main()
+    assert judged == ["old", "new"]
 
 
 @pytest.mark.slow
