@@ -145,6 +145,21 @@ def test_an_exported_program_takes_no_shapes():
         satura.compile(torch.export.export(Net(), (x,)), x, shapes=[("rows", 4)], budget=0)
 
 
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_module_finds_the_entries_of_a_dict_by_their_keys(exported):
+    class Difference(nn.Module):
+        def forward(self, given):
+            return given["a"] - given["b"]
+
+    a, b = torch.randn(2, 4), torch.randn(2, 4)
+    program = torch.export.export(Difference(), ({"b": b, "a": a},)) if exported else Difference()
+    fast = satura.compile(program, {"a": a, "b": b}, budget=0, strict=True)
+    for given in ({"a": a, "b": b}, {"b": b, "a": a}):
+        torch.testing.assert_close(fast(given), a - b)
+    with pytest.raises(ShapeError, match=r"\['b'\].* but was given .*\['c'\]"):
+        fast({"a": a, "c": b})
+
+
 def test_a_module_may_write_to_its_buffers_and_inputs():
     class Accumulator(nn.Module):
         def __init__(self):

@@ -7,10 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import (
+    KeyPath,
+    MappingKey,
+    keystr,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_structure,
+    tree_unflatten,
+)
 
 from satura import arrays, saved, torch_saving
-from satura.errors import UnsupportedError
+from satura.errors import ShapeError, UnsupportedError
 from satura.frontends.torch.addresses import reads_by_address
 from satura.frontends.torch.exported import functional
 from satura.options import Options
@@ -19,9 +27,11 @@ from satura.torch_program import Program
 
 class CompiledModule:
     def __init__(self, program: torch.nn.Module | ExportedProgram, examples: Sequence[Any], options: Options) -> None:
-        if isinstance(program, ExportedProgram) and not examples and program.example_inputs:
-            examples = (*program.example_inputs[0], *program.example_inputs[1].values())
-        leaves, self._structure = tree_flatten(tuple(examples))
+        own = program.example_inputs if isinstance(program, ExportedProgram) else None
+        exported = (*own[0], *own[1].values()) if own else ()
+        examples = tuple(examples) or exported
+        self._structure, self._paths = tree_structure(examples), _keyed_paths(exported or examples)
+        leaves = _leaves(examples, self._paths)
         inputs = [_tensor(leaf, position) for position, leaf in enumerate(leaves)]
         self._source = source = functional(program, tree_unflatten(inputs, self._structure))
         source.check(inputs)
@@ -32,7 +42,7 @@ class CompiledModule:
 
     def __call__(self, *given: Any) -> Any:
         arrays.check_count(len(given), self._structure.num_children)
-        leaves = tree_leaves(given)
+        leaves = _leaves(given, self._paths)
         inputs = [_tensor(leaf, position) for position, leaf in enumerate(leaves)]
         self._source.check(inputs)
         self._check_memory(leaves)
@@ -70,6 +80,23 @@ class CompiledModule:
                 raise UnsupportedError(f"input {position} is written to, but is read-only")
         buffers = [_memory(self._source.weights[n], n) for n in self._source.written if n < len(self._source.weights)]
         _check_apart([*given, *buffers], {*self._written, *range(len(given), len(given) + len(buffers))})
+
+
+def _keyed_paths(inputs: tuple[Any, ...]) -> list[KeyPath]:
+    """The way to each leaf, if any goes through a dict."""
+    paths = [path for path, _ in tree_flatten_with_path(inputs)[0]]
+    return paths if any(isinstance(key, MappingKey) for path in paths for key in path) else []
+
+
+def _leaves(inputs: tuple[Any, ...], paths: Sequence[KeyPath]) -> list[Any]:
+    """In the order of the graph's arguments, which need not be that of a dict's entries."""
+    if not paths:
+        return tree_leaves(inputs)
+    found = dict(tree_flatten_with_path(inputs)[0])
+    if found.keys() != set(paths):
+        wanted, given = (", ".join(map(keystr, side)) for side in (paths, found))
+        raise ShapeError(f"the program takes the inputs {wanted}, but was given {given}")
+    return [found[path] for path in paths]
 
 
 def _tensor(leaf: Any, position: int) -> Any:
