@@ -48,9 +48,9 @@ class Executable:
                 return bases[place], 0
             return 0, self._arena.ctypes.data + place.at if place.kind == "arena" else memory[place].ctypes.data
 
-        steps = [Step(_address(plan, call), tuple(map(locate, call.args)), hint(call.tasks)) for call in plan.calls]
+        self.steps = [Step(_address(plan, x), tuple(map(locate, x.args)), hint(x.tasks)) for x in plan.calls]
         queued = parts(plan, set(self.memory), threads) if plan.megakernel and threads > 1 else ()
-        self.launcher = Launcher(steps, plan.scratch, threads, drivers, queued)
+        self.launcher = Launcher(self.steps, plan.scratch, threads, drivers, queued)
         self._sizing = Sizing(plan) if plan.symbols else None
         self._pools = [] if plan.symbols else [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._lock = Lock()
