@@ -21,7 +21,7 @@ _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is made of short
 _CHAIN = 512
 _INTERLEAVED = 4
 _LINE = 64
-_STRIP_BYTES = 256 << 10  # A longer strip, fetched a whole strip early, would be gone from L2 when its turn came.
+_STRIP_BYTES = 256 << 10  # More of a strip, fetched a whole strip early, would be gone from L2 when its turn came.
 _STREAM_AHEAD = 4096  # bytes
 
 Body = Callable[[Scope], None]
@@ -206,9 +206,9 @@ class _Block:
             panel = scope.program.layouts[memory].panel
             row = panel * memory.stored.itemsize
             strip = row * prod(hint(scope.spans[each].longest) for each in band)
-            stride = -(-row // tiles) if strip <= _STRIP_BYTES else row
-            first, distance = 0, _STREAM_AHEAD
-            if stride < row:
+            stride, first, distance = row, 0, _STREAM_AHEAD
+            if tiles > 1:
+                stride = -(-row * min(strip, _STRIP_BYTES) // (strip * tiles))
                 first, distance = (panel, 0) if axis is scope.tiling.lanes else (0, strip)
             start, ahead = scope.access(memory, (0, first, 1)), scope.out.name("ahead")
             scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {distance};")
