@@ -80,8 +80,16 @@ def _axes(values: Sequence[Value]) -> list[Var]:
     for value in reversed(values):
         if isinstance(value, Write):
             axes += _by_stride(value.target.address)
-        axes += _own(value)
+        axes += _in_memory_order(value) if isinstance(value, Reduction) else _own(value)
     return list(dict.fromkeys(axes))
+
+
+def _in_memory_order(fold: Reduction) -> Sequence[Var]:
+    """Frozen operands are packed to suit the fold. If just one other has all its axes, the fold follows that."""
+    loads = [x for x in walk([fold.x]) if isinstance(x, Load) and not x.frozen and x.axes.issuperset(fold.band)]
+    if len(loads) != 1:
+        return fold.band
+    return sorted(fold.band, key=lambda axis: -abs(hint(loads[0].address.stride(axis) or 0)))
 
 
 def _by_stride(address: Index) -> list[Var]:
