@@ -17,6 +17,8 @@ _LATENCY = 4.4  # cycles from one step of an accumulator to the next
 _TILE_CYCLES = 14  # to enter and leave the loops of a fold
 _HORIZONTAL_CYCLES = 5
 _GATHER_CYCLES = 1.2  # for an element that is loaded on its own
+_FREE_LOADS = 0.45  # for each instruction. More loads of whole lines keep L1 from being filled meanwhile.
+_LINE_LANES = 16
 _LONGEST_UNROLLED = 200  # instructions. More would only keep the C compiler busy.
 
 Counts = tuple[float, float, float, float]  # for values along neither axis, the lanes, the rows, and both
@@ -27,12 +29,14 @@ class _Work(NamedTuple):
     instructions: Counts
     loads: Counts
 
-    def cycles(self, height: int, vectors: int) -> float:
+    def cycles(self, height: int, vectors: int, lanes: int = 0) -> float:
         a, b = self
         ops = a[0] + a[1] * vectors + (a[2] + a[3] * vectors) * height
         loads = b[0] + b[1] * vectors + (b[2] + b[3] * vectors) * height
+        is_outer_product = b[1] and b[2] and not b[3]
+        crowding = max(0, loads - _FREE_LOADS * ops) / 3 if is_outer_product and lanes >= _LINE_LANES else 0
         # Two arithmetic and two load ports, four instructions a cycle, and never quite all at once.
-        return max(ops / 2, loads / 1.55, (ops + loads + 2) / 4) + loads / 40
+        return max(ops / 2, loads / 1.55, (ops + loads + 2) / 4) + loads / 40 + crowding
 
 
 class _Shape(NamedTuple):
@@ -178,7 +182,7 @@ def _candidates(shape: _Shape, device: Device) -> Iterator[tuple[int, int]]:
     held = max(step.loads[1] for _, step in shape.steps)
     for vectors in (1, 2, 3, 4, 6, 8):
         free = device.registers - shape.spare - min(held, shape.accumulators) * vectors
-        most = min(int(free // (vectors * shape.accumulators)), longest, 8 if vectors > 1 else 12)
+        most = min(int(free // (vectors * shape.accumulators)), longest, 14 if vectors > 1 else 12)
         if vectors == 1 or (vectors <= widest and most > 0):
             most = max(most, 1)
             even = -(-longest // -(-longest // most))
@@ -195,7 +199,7 @@ def _tiles(shape: _Shape, device: Device) -> list[tuple[float, int, int]]:
         total = 0.0
         for rows, row_tiles in _spans(shape.rows, height, 1):
             for width, lane_tiles in _spans(shape.lanes, vectors * device.lanes, device.lanes):
-                cycles = sum(length * max(step.cycles(rows, width), _LATENCY) for length, step in shape.steps)
+                cycles = sum(n * max(step.cycles(rows, width, device.lanes), _LATENCY) for n, step in shape.steps)
                 if not shape.horizontal:
                     edge = shape.edge.cycles(rows, width) + (_TILE_CYCLES if shape.steps else 1)
                     cycles += shape.fold_tiles * edge

@@ -16,6 +16,7 @@ from satura.schedule.terms import Buffer, Nest, extent, shared_depth
 _LINE = 64
 _PAGE = 4096  # Addresses this far apart share a set of the cache.
 _WAYS = 8
+_USABLE_L2 = 0.5  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
 _STREAM = 1024  # bytes that a block must cover before its order shows in how it meets the prefetcher
 
 
@@ -53,7 +54,7 @@ def traffic(
 
     `cold` is the share of ordinary tensors, and of frozen ones, that is not in L3 at the start.
     """
-    walks = []
+    walks, caches = [], (device.caches[0], _USABLE_L2 * device.caches[1], device.caches[2])
     working: dict[Nest, dict[object, float]] = defaultdict(dict)
     for block in blocks(kernel.body):
         layouts = tuple(program.layouts.get(x) if isinstance(x, Buffer) else None for x in block.memories)
@@ -71,22 +72,22 @@ def traffic(
             totals[block.nest[:depth]] if depth >= 0 else sum(each[step].size for each in walk.footprints)
             for step, depth in enumerate(walk.depths)
         ]
-        misses = [[missed(size, capacity) for size in sets] for capacity in device.caches]
+        misses = [[missed(size, capacity) for size in sets] for capacity in caches]
         flows = []
         for memory, footprints in zip(block.memories, walk.footprints, strict=True):
             earlier = touched.get(storage(memory))
             touched[storage(memory)] = block.nest
-            moved = [_reloaded(walk, footprints, *each) for each in zip(misses, device.caches, strict=True)]
+            moved = [_reloaded(walk, footprints, *each) for each in zip(misses, caches, strict=True)]
             if earlier is None:
                 moved[-1] -= (1 - cold[memory.fixed]) * footprints[-1].size
             else:
                 between = totals[earlier[: shared_depth(earlier, block.nest)]]
-                moved = [amount * missed(between, size) for amount, size in zip(moved, device.caches, strict=True)]
+                moved = [amount * missed(between, size) for amount, size in zip(moved, caches, strict=True)]
             flows.append(Flow(memory, moved, next((x for x in footprints if x.size >= _STREAM), footprints[-1]).run))
         yield block, flows
 
 
-def _reloaded(walk: _Walk, footprints: list[_Footprint], misses: list[float], capacity: int) -> float:
+def _reloaded(walk: _Walk, footprints: list[_Footprint], misses: list[float], capacity: float) -> float:
     """A loop moves what its first turn moves, and in later turns whatever is new or was not kept."""
     amount = footprints[0].size
     for trips, usual, before, after in zip(walk.trips, misses, footprints, footprints[1:], strict=False):
