@@ -8,6 +8,8 @@ from satura.codegen.expressions import Point, Scope
 from satura.codegen.tiles import Span
 from satura.codegen.writer import c_number, c_size
 from satura.cost.prefetch import late_reads, row_streams
+from satura.cost.traffic import LINE
+from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.index import Var
 from satura.ir.nodes import constant
@@ -20,7 +22,7 @@ _INNERMOST = 99  # A depth past every nest.
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is made of shorter ones.
 _CHAIN = 512
 _INTERLEAVED = 4
-_LINE = 64
+_WINDOW = 9  # steps of a fold's innermost axes that are written out in full
 _STRIP_BYTES = 256 << 10  # More of a strip, fetched a whole strip early, would be gone from L2 when its turn came.
 _STREAM_AHEAD = 4096  # bytes
 
@@ -131,6 +133,8 @@ class _Block:
         flushed, period = self.blocking(scope, axes, folds)
         totals = {slot: out.let(slot[0].dtype, _identity(slot[0]), "total") for slot in slots if flushed}
         steps = out.name("steps")
+        small = not across and len(walk(folds)) <= 6 * len(folds)
+        window = _window(scope, axes) if small and not flushed else []
         if flushed:
             out.line(f"int64_t {steps} = 0;")
 
@@ -142,7 +146,7 @@ class _Block:
                     _prefetch(inner, load, distance)
                 for point in inner.points():
                     for fold in folds:
-                        self.accumulate(inner, fold, point, sums[fold, point[0], point[1]], across)
+                        self.accumulate(inner, fold, point, sums[fold, point[0], point[1]], across, bool(window))
                 if scope.height > 1:
                     out.line("END_OF_STEP;")
                 return
@@ -155,8 +159,8 @@ class _Block:
                             out.line(f"{total} = {_combine(slot[0], total, sums[slot])};")
                             out.line(f"{sums[slot]} = {_identity(slot[0])};")
 
-            small = len(rest) == 1 and not across and not flushed and len(walk(folds)) <= 6 * len(folds)
-            _loop(inner, rest[0], body, 4 if small else 1)
+            unroll = _WINDOW if rest[0] in window else 4 if small and len(rest) == 1 and not flushed else 1
+            _loop(inner, rest[0], body, unroll)
 
         descend(scope, axes)
         for point in scope.points():
@@ -177,11 +181,12 @@ class _Block:
         at = next(n for n in range(len(axes)) if at_most(prod(trips[n + 1 :]), _CHAIN))
         return axes[at], _CHAIN // hint(prod(trips[at + 1 :]))
 
-    def accumulate(self, scope: Scope, fold: Fold, point: Point, total: str, across: bool) -> None:
+    def accumulate(self, scope: Scope, fold: Fold, point: Point, total: str, across: bool, unrolled: bool) -> None:
         suffix = fold.dtype.value
         match fold:
             case Part("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
-                new = f"fma_{suffix}({scope.value(x, point)}, {scope.value(y, point)}, {total})"
+                fma = "fma_in_place" if unrolled and scope.height > 1 and fold.dtype is DType.float32 else "fma"
+                new = f"{fma}_{suffix}({scope.value(x, point)}, {scope.value(y, point)}, {total})"
             case Part("add", _, Apply("dot_bf16", (x, y))):
                 new = f"add_dot_bf16_f32({scope.value(x, point)}, {scope.value(y, point)}, {total})"
             case _:
@@ -206,20 +211,33 @@ class _Block:
             panel = scope.program.layouts[memory].panel
             row = panel * memory.stored.itemsize
             strip = row * prod(hint(scope.spans[each].longest) for each in band)
-            stride, first, distance = row, 0, _STREAM_AHEAD
+            firsts = range(0, scope.width, panel)  # A register tile may span several panels.
+            stride, skipped, distance = row, 0, _STREAM_AHEAD // len(firsts)
             if tiles > 1:
                 stride = -(-row * min(strip, _STRIP_BYTES) // (strip * tiles))
-                first, distance = (panel, 0) if axis is scope.tiling.lanes else (0, strip)
-            start, ahead = scope.access(memory, (0, first, 1)), scope.out.name("ahead")
-            scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {distance};")
-            lines = [f"PREFETCH((char *){ahead}, {at});" for at in range(0, stride, _LINE)]
-            self.prefetches[band, memory] = [*lines, f"{ahead} += {stride};"]
+                skipped, distance = (panel * len(firsts), 0) if axis is scope.tiling.lanes else (0, strip)
+            lines = self.prefetches[band, memory] = []
+            for first in firsts:
+                start, ahead = scope.access(memory, (0, first + skipped, 1)), scope.out.name("ahead")
+                scope.out.line(f"uintptr_t {ahead} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {distance};")
+                lines += [f"PREFETCH((char *){ahead}, {at});" for at in range(0, stride, LINE)]
+                lines.append(f"{ahead} += {stride};")
+
+
+def _window(scope: Scope, axes: Sequence[Var]) -> list[Var]:
+    """The innermost axes of a fold that are so short that counting their loops would take from the arithmetic."""
+    found: list[Var] = []
+    for axis in reversed(axes):
+        if len(scope.spans[axis].lengths) != 1 or prod(_trips(scope, x) for x in (axis, *found)) > _WINDOW:
+            break
+        found.append(axis)
+    return found
 
 
 def _prefetch(scope: Scope, memory: Buffer | Load, distance: int = 0) -> None:
     """Each line of the current register tile, `distance` elements further on."""
     for row in range(scope.height if scope.tiling.rows in memory.axes else 1):
-        for first in range(0, scope.width, _LINE // memory.stored.itemsize):
+        for first in range(0, scope.width, LINE // memory.stored.itemsize):
             start = scope.access(memory, (row, first, 1))
             scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {c_size(distance)});")
 

@@ -7,6 +7,7 @@ from satura.cost.arithmetic import instructions
 from satura.cost.device import Device
 from satura.cost.predefined import priced, required_layouts
 from satura.cost.registers import tilings
+from satura.cost.traffic import LINE
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
 from satura.rewrite.values import Band, Predefined, Value, volume
@@ -71,5 +72,12 @@ def _layout(buffer: Buffer, block: Block, tiling: Tiling, device: Device) -> Lay
     within = [axis for axis in tiling.order[tiling.order.index(lanes) + 1 :] if axis in outer and buffer.fixed]
     inside = cuts(block.nest[len(buffer.nest) :], lanes)
     if is_strip and all(cut % width == 0 or at_most(lanes.length, cut) for cut in inside):
-        return Layout(order, width, len(within) + len(folded))
+        return Layout(order, _panel(buffer, block, width, device), len(within) + len(folded))
     return Layout(order)
+
+
+def _panel(buffer: Buffer, block: Block, width: int, device: Device) -> int:
+    """Weights that are used once only wait for memory, and a core draws more from several streams than from one."""
+    line = max(LINE // buffer.stored.itemsize, device.lanes)
+    is_streamed = buffer.fixed and buffer.axes.issuperset((*block.axes, *block.fold_axes))
+    return line if is_streamed and width % line == 0 else width

@@ -13,7 +13,7 @@ from satura.rewrite.values import Load, Lookup
 from satura.schedule.program import Block, Kernel, Layout, Memory, Program, Tiling, behind, blocks, place, storage
 from satura.schedule.terms import Buffer, Nest, extent, shared_depth
 
-_LINE = 64
+LINE = 64
 _PAGE = 4096  # Addresses this far apart share a set of the cache.
 _WAYS = 8
 _USABLE_L2 = 0.5  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
@@ -155,7 +155,7 @@ def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
             continue
         if not step:
             run *= length
-        elif not gap and step * itemsize <= max(run * itemsize, _LINE):
+        elif not gap and step * itemsize <= max(run * itemsize, LINE):
             run += step * (length - 1)
         elif gap and step <= reach:  # A window: these runs are mostly those already counted.
             runs *= (reach + step * (length - 1)) / reach
@@ -163,10 +163,10 @@ def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
         else:
             gap = gap or step * itemsize
             runs, reach = runs * length, step * length
-    size = -(-run * itemsize // _LINE) * _LINE
+    size = -(-run * itemsize // LINE) * LINE
     followed = size * min(runs, max(1, _PAGE // gap) if gap else 1)  # Within a page, strides are prefetched too.
     if runs <= _WAYS:
         return _Footprint(runs * size, runs * size, followed)
-    starts = {number * gap % _PAGE // _LINE for number in range(min(int(runs), 128))}
-    sets = {(start + line) % (_PAGE // _LINE) for start in starts for line in range(int(min(size, _PAGE)) // _LINE)}
-    return _Footprint(runs * size, runs * size * _PAGE / _LINE / len(sets), followed)
+    starts = {number * gap % _PAGE // LINE for number in range(min(int(runs), 128))}
+    sets = {(start + line) % (_PAGE // LINE) for start in starts for line in range(int(min(size, _PAGE)) // LINE)}
+    return _Footprint(runs * size, runs * size * _PAGE / LINE / len(sets), followed)

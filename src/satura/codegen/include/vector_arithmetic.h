@@ -115,6 +115,16 @@ INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return a * b + c; }
 INLINE vf64 fma_f64(vf64 a, vf64 b, vf64 c) { return a * b + c; }
 #endif
 
+// The same, for straight runs of a fold. There gcc would move sums from register to register, and run out of them.
+#if (ON_AVX512 || (ON_AVX2 && defined(__FMA__))) && !defined(__clang__)
+INLINE vf32 fma_in_place_f32(vf32 a, vf32 b, vf32 c) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+#else
+#define fma_in_place_f32 fma_f32
+#endif
+
 // at_least(a, b) and at_most(a, b) are one instruction. They keep a NaN in a, but may lose one in b.
 #if ON_AVX512 && defined(__clang__)
 BINARY(at_least, f32, __builtin_ia32_maxps512(b, a, CURRENT_ROUNDING))
