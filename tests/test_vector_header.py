@@ -196,14 +196,16 @@ def test_select_and_splat(harness, dtype):
     assert_same(harness.map(f"splat_{dtype.value}", dtype.numpy, repeated), repeated, "splat")
 
 
-@pytest.mark.parametrize("dtype", [DType.float32, DType.float64], ids=repr)
-def test_fma_rounds_once(harness, request, dtype):
+@pytest.mark.parametrize(
+    ("fn", "dtype"), [("fma", DType.float32), ("fma", DType.float64), ("fma_in_place", DType.float32)]
+)
+def test_fma_rounds_once(harness, request, fn, dtype):
     eps = np.finfo(dtype.numpy).eps
     a, b, c = np.array([[1 + eps, 2], [1 - eps, 3], [-1, 4]], dtype.numpy)
     allowed = [[-(eps**2), 10]]
     if "baseline" in request.node.name:  # It may have no such instruction.
         allowed.append([0, 10])
-    assert harness.map(f"fma_{dtype.value}", dtype.numpy, a, b, c).tolist() in allowed
+    assert harness.map(f"{fn}_{dtype.value}", dtype.numpy, a, b, c).tolist() in allowed
 
 
 @pytest.mark.parametrize("dtype", DType, ids=repr)

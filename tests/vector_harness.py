@@ -63,6 +63,7 @@ def _register_functions(dtype):
         calls[f"fma_{t}"] = (dtype,) * 4
     if dtype is DType.float32:
         calls["exp_nonpositive_f32"] = (dtype, dtype)
+        calls["fma_in_place_f32"] = (dtype,) * 4
     for name, (result, *operands) in calls.items():
         call = f"{name}({', '.join(['{}'] * len(operands))})"
         if result.is_integer and result.itemsize < 4:  # Nor the wrapping.
