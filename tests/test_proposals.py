@@ -76,6 +76,7 @@ CASES = {
     "fold-innermost": (convolutions, [(1, 16, 6, 7)]),
     "store-between": (lambda x: (x @ weight(90, 8).T).relu() @ weight(8, 90).T, [(30, 8)]),
     "winograd-4x4": (lambda x: x.conv(weight(17, 16, 3, 3), padding=1), [(2, 16, 13, 10)]),
+    "winograd-4x4 padded on one axis": (lambda x: x.conv(weight(16, 16, 3, 3), padding=(2, 0)), [(3, 16, 9, 11)]),
     "winograd-2x2": (lambda x: x.conv(weight(16, 18, 3, 3)), [(1, 18, 9, 11)]),
     "bfloat16-products": (lambda x: (x @ weight(19, 26).T).reshape(2, 5, 19), [(10, 26)]),
 }

@@ -9,8 +9,8 @@ from satura.frontends import pointwise as pw
 from satura.frontends import views
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
-from satura.ir.index import Var
-from satura.ir.nodes import Binary, Iota, Node, Select, View, constant
+from satura.ir.index import Var, const
+from satura.ir.nodes import Binary, Iota, Node, Reduce, Select, View, constant, dims
 from satura.ir.sizes import symbols_in
 from satura.rewrite.proposals.layouts import innermost
 from satura.rewrite.proposals.products import Product, count, flat, products, summed
@@ -46,13 +46,13 @@ def winograd(scene: Scene) -> Iterator[Proposal]:
         sliding = _sliding(found)
         if len(sliding) != 2 or len(found.folded) != 3 or found.batch or symbols_in(found.node.x.size):
             continue
-        (height, down), (width, across) = sliding
-        [channel] = set(found.folded) - {down, across}
+        rows, columns = sliding
+        [channel] = set(found.folded) - {*rows, *columns}
         if min(channel.length, count(found.columns)) < _WIDE or not scene.is_weight(found.w.node):
             continue
         for tile in _POINTS:
             if count(found.rows) >= _FEWEST_TILES * tile * tile * 0.75:
-                result = _winograd(found, tile, height, width, down, across, channel)
+                result = _winograd(found, tile, rows, columns, channel)
                 yield Proposal((f"winograd-{tile}x{tile}",), {found.node: result}, found.node.x.shape, found.work)
                 break
 
@@ -64,41 +64,48 @@ def _sliding(found: Product) -> list[tuple[Var, Var]]:
     return [(y, t) for (y, t), where in own.items() if where == [y.index + t.index]]
 
 
-def _winograd(found: Product, tile: int, height: Var, width: Var, down: Var, across: Var, channel: Var) -> Node:
+def _winograd(found: Product, tile: int, rows: tuple[Var, Var], columns: tuple[Var, Var], channel: Var) -> Node:
     results, weights, inputs = map(_table, _matrices(tile))
+    (height, down), (width, across) = rows, columns
     others = [axis for axis in found.rows if axis not in (height, width)]
-    tiles, span = [-(-axis.length // tile) for axis in (height, width)], tile + _TAPS - 1
-    plane = _plane(found, others, (height, down), (width, across), channel, [n * tile + _TAPS - 1 for n in tiles])
-    shape = (plane.shape[0], *tiles, span, span, channel.length)
-    n, y, x, i, j, c = views.positions(shape)
-    patches = views.view(plane, shape, [n, y * tile + i, x * tile + j, c])
     w = views.reshape(found.w.laid_out([down, across, channel, *found.columns]), (_TAPS, _TAPS, channel.length, -1))
     w = kept(summed(summed(w, "ijco", weights, "ai", "ajco"), "ajco", weights, "bj", "abco"))
-    v = kept(summed(summed(patches, "nyxijc", inputs, "ai", "nyxajc"), "nyxajc", inputs, "bj", "nyxabc"))
-    m = kept(summed(v, "nyxabc", w, "abco", "nyxabo"))
+    # One sum over both sides of a patch, which `exchange` and `hoist` part within a single region.
+    v = _patches(found, tile, others, rows, columns, channel)
+    for point, place in ((3, 6), (4, 7)):
+        v = Binary("mul", v, views.place(inputs, v.shape, [point, place]))
+    # Each point's matrix lies in one piece, as the product wants it.
+    v = kept(views.permute(Reduce("add", v, (6, 7)), [3, 4, 0, 1, 2, 5]))
+    m = kept(summed(v, "abnyxc", w, "abco", "nyxabo"))
     out = summed(summed(m, "nyxabo", results, "pa", "nyxpbo"), "nyxpbo", results, "qb", "nypxqo")
     y, x = height.index, width.index
-    return found.read(kept(out), [flat(others), y // tile, y % tile, x // tile, x % tile, flat(found.columns)])
+    return found.read(out, [flat(others), y // tile, y % tile, x // tile, x % tile, flat(found.columns)])
 
 
-def _plane(
-    found: Product, others: list[Var], rows: tuple[Var, Var], columns: tuple[Var, Var], channel: Var, sizes: list[int]
+def _patches(
+    found: Product, tile: int, others: list[Var], rows: tuple[Var, Var], columns: tuple[Var, Var], channel: Var
 ) -> Node:
-    """What the windows slide over, as (image, row, column, channel), with zeros added to fill whole tiles."""
-    source = found.x.source
-    own = [at for at, position in enumerate(found.x.index) if position is channel.index]
-    if isinstance(source, View) and source.valid and source.fill and own:
-        # Transposing first leaves a padding that moves whole vectors.
-        inner = [at for at, position in enumerate(source.index) if position is views.positions(source.shape)[own[0]]]
-        moved = innermost(source.x, inner[0]) if inner else source.x
-        source = views.view(moved, source.shape, source.index, source.valid, source.fill.value)
-    shape = [*(axis.length for axis in others), *sizes, channel.length]
-    *images, y, x, c = views.positions(shape)
-    change = dict(zip(others, images, strict=True)) | {rows[0]: y, columns[0]: x, channel: c}
-    change |= {tap: y * 0 for _, tap in (rows, columns)}
-    valid = [(rows[0].hi + rows[1].hi) - y, (columns[0].hi + columns[1].hi) - x]
-    plane = views.view(source, shape, [position.substitute(change) for position in found.x.index], valid)
-    return views.reshape(kept(plane), (-1, *sizes, channel.length))
+    """What each tile's windows cover, as (image, tile, tile, point, point, channel, row, column).
+
+    It repeats along the points, and is padded to whole tiles.
+    """
+    span = tile + _TAPS - 1
+    tiles = [-(-axis.length // tile) for axis, _ in (rows, columns)]
+    shape = [count(others), *tiles, span, span, channel.length, span, span]
+    n, y, x, _, _, c, i, j = views.positions(shape)
+    change = {axis: n // count(others[at + 1 :]) % axis.length for at, axis in enumerate(others)} | {channel: c}
+    valid = []
+    for (axis, tap), position in ((rows, y * tile + i), (columns, x * tile + j)):
+        change |= {axis: position, tap: const(0)}
+        valid.append((axis.hi + tap.hi) - position)
+    source, index, fill = found.x.source, [position.substitute(change) for position in found.x.index], 0.0
+    if isinstance(source, View) and source.fill:
+        # Each element is read only a few times, so testing costs less than a padded copy.
+        at = dict(zip(dims(source.shape), index, strict=True))
+        valid += [test.substitute(at) for test in source.valid]
+        index, fill = [position.substitute(at) for position in source.index], source.fill.value
+        source = source.x
+    return views.view(innermost(source, index.index(c)) if c in index else source, shape, index, valid, fill)
 
 
 @cache
