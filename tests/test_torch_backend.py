@@ -280,3 +280,14 @@ def test_the_explanation_is_logged(caplog):
     with caplog.at_level(logging.INFO, "satura"):
         compiled(lambda x: x.exp())(torch.ones(4))
     assert "exp" in caplog.text
+
+
+def test_only_frames_of_other_back_ends_keep_dynamos_profiler_range():
+    def ranges(fn):
+        fn(torch.ones(3))
+        with torch.profiler.profile() as profile:
+            fn(torch.ones(3))
+        return {event.name for event in profile.events()}
+
+    assert "Pregraph bytecode" not in ranges(compiled(lambda x: x + 1))
+    assert "Pregraph bytecode" in ranges(torch.compile(lambda x: x + 2, backend="eager"))

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
+from torch._dynamo import config, symbolic_convert
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
@@ -50,7 +51,16 @@ def backend(
     except GuardOnDataDependentSymNode as error:
         op = re.search(r"While executing .*?target=([\w.]+)", str(error))
         return _eager(gm, f"a graph with {op[1] if op else 'an op'} (sizes that depend on data)", parsed)
+    _omit_profiler_range()
     return _by_sharing(gm, example_inputs, compiled, parsed) if mutates else compiled
+
+
+def _omit_profiler_range() -> None:
+    """Dynamo would open and close one in every call, profiled or not. This holds for the frame that it is compiling."""
+    if frame := getattr(symbolic_convert.tls, "current_tx", None):
+        patches = ExitStack()
+        patches.enter_context(config.patch(record_runtime_overhead=False))
+        frame.output.add_cleanup_hook(patches.close)
 
 
 def _raising(error: Exception) -> Compiled:

@@ -57,10 +57,13 @@ class Program:
             trained.watch_optimisers()
         self._variants: defaultdict[tuple[Any, ...], list[Variant]] = defaultdict(list)
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._only: Run | None = None  # what all calls run, if no size or offset varies and no weight is trained
         self._warned: set[str] = set()
         self._compiling = Lock()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
+        if self._only and not (self._frozen and trained.begun):
+            return self._only(args)
         return self.plan(args).run(args)
 
     def plan(self, args: Sequence[Any]) -> "Plan":
@@ -79,6 +82,8 @@ class Program:
             if len(self._plans) >= _REMEMBERED_SIZES:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan = Plan(self._module.graph, variant, values, Describer(self._symbols.at(values)))
+            if not any(key):
+                self._only = plan.run
             if not found:
                 variants.append(variant)
                 if logger.isEnabledFor(logging.INFO):

@@ -13,9 +13,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+begun = False  # whether anything was ever marked
 
 
 def mark(tensors: Iterable[torch.Tensor]) -> None:
+    global begun  # noqa: PLW0603
+    begun = True
     _storages.update(tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided)
 
 
