@@ -31,7 +31,7 @@ suites: $(READY)
 gpu-check:
 	PYTHONPATH="src:build/bundle$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) tools/gpu_check.py $(ARGS)
 
-# About a quarter of an hour, on a machine that does nothing else. For example: make bench ARGS="MiniLM --tolerance 1e-2".
+# About 25 minutes, on a machine that does nothing else. For example: make bench ARGS="MiniLM --tolerance 1e-2".
 bench: $(READY)
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python bench/peers.py $(or $(ARGS),--chart docs/speed.png)

@@ -129,9 +129,10 @@ def draw(gains, path):
     axes.set(
         xscale="log",
         xlabel=f"speed-up over the best peer, on {host().cores} cores",
-        xlim=(0.7, 1.4 * max(gains.values())),
+        xlim=(min(1, *gains.values()) / 1.5, 1.5 * max(1, *gains.values())),
     )
-    ticks = [x for x in (1, 2, 4, 8, 16, 32) if x < 1.4 * max(gains.values())]
+    low, high = axes.get_xlim()
+    ticks = [x for x in (0.25, 0.5, 1, 2, 4, 8, 16, 32) if low < x < high]
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
