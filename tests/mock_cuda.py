@@ -22,7 +22,7 @@ from satura.runtime import toolchain
 from satura.runtime.gpu import emulator
 from satura.runtime.gpu.queue import Dispatch, Range
 
-OUT_OF_MEMORY, NO_DEVICE, NO_BINARY, NOT_FOUND, UNKNOWN = 2, 100, 209, 500, 999
+OUT_OF_MEMORY, NO_DEVICE, NO_BINARY, NOT_FOUND, NOT_READY, UNKNOWN = 2, 100, 209, 500, 600, 999
 CONTEXT, RELAXED = 7, 2
 Handle, Out = c_uint64, POINTER(c_uint64)
 A10 = {
@@ -65,7 +65,9 @@ class Driver:
         self.memory, self.objects, self.freed = {}, {}, []
         self.streams = defaultdict(deque)
         self.captures = {}
-        self.clock = 0.0
+        self.clock, self.release = 0.0, 13000
+        self.log = []  # what the device has done, in order: "event", a kernel's name, or the bytes of a copy within it
+        self.head_start = 0  # the steps that a stream gets through while the host makes a launch
         self.lock = threading.RLock()
         self._thread = threading.local()
         self._handles = itertools.count(100)
@@ -80,7 +82,7 @@ class Driver:
             with self.lock:
                 self.calls[method.__name__] += 1
                 try:
-                    if not re.match("cu(Init|Device|Ctx|Thread)", method.__name__):
+                    if not re.match("cu(Init|Driver|Device|Ctx|Thread)", method.__name__):
                         assert self._state().contexts, "no context is current"
                     return method(*args) or 0
                 except Exception:
@@ -134,6 +136,7 @@ class Driver:
             dispatch = Dispatch(kernel.library, kernel.name, bindings, groups, threads, shared, cooperative)
             self._emulator.record([dispatch])()
             self.clock += 0.01  # milliseconds
+            self.log.append(kernel.name)
 
         return step
 
@@ -145,6 +148,9 @@ class Driver:
         def step():
             assert all(self._rest(address).size >= nbytes for address in on_device)
             ctypes.memmove(target, source, nbytes)
+            if len(on_device) == 2:
+                self.clock += 1
+                self.log.append(nbytes)
 
         self._submit(stream, step)
 
@@ -171,6 +177,9 @@ class Driver:
 
     def cuInit(self, flags: c_uint):
         return 0 if self.present else NO_DEVICE
+
+    def cuDriverGetVersion(self, release: POINTER(c_int)):
+        release[0] = self.release
 
     def cuDeviceGetCount(self, count: POINTER(c_int)):
         count[0] = len(self.devices)
@@ -301,7 +310,15 @@ class Driver:
     def cuEventRecord(self, event: Handle, stream: Handle):
         assert stream not in self.captures
         record = self.objects[event].record = SimpleNamespace(time=None)
-        self._submit(stream, lambda: setattr(record, "time", self.clock))
+
+        def step():
+            record.time = self.clock
+            self.log.append("event")
+
+        self._submit(stream, step)
+
+    def cuEventQuery(self, event: Handle):
+        return NOT_READY if self.objects[event].record.time is None else 0
 
     def cuEventSynchronize(self, event: Handle):
         self._run_until(lambda: self.objects[event].record.time is not None)
@@ -327,6 +344,10 @@ class Driver:
 
     def cuGraphLaunch(self, executable: Handle, stream: Handle):
         assert stream not in self.captures
+        if self.head_start:
+            left = max(0, len(self.streams[stream]) - self.head_start)
+            self._run_until(lambda: len(self.streams[stream]) <= left)
+            self.clock += 0 if left else 5  # The device idles until the launch arrives.
         self.streams[stream] += self.objects[executable].steps.values()
 
     def cuGraphDestroy(self, handle: Handle):

@@ -21,6 +21,7 @@ MTLResourceStorageModeShared = 0
 MTLCommandBufferStatusError = 5
 MTLPipelineOptionNone = 0
 COMPLETED = 4
+__version__ = "13.0"
 
 _thread = threading.local()
 _emulator = emulator.EmulatedQueue()

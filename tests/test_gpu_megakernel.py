@@ -1,6 +1,7 @@
 """A whole plan as one cooperative launch on CUDA."""
 
 from dataclasses import replace
+from itertools import groupby
 from random import Random
 
 import numpy as np
@@ -17,7 +18,7 @@ from satura.rewrite.naming import name_axes
 from satura.rewrite.regions import partition
 from satura.rewrite.space import Space
 from satura.runtime.binding import bind
-from satura.runtime.gpu import executable, megakernel, nvrtc
+from satura.runtime.gpu import megakernel, nvrtc
 from satura.runtime.gpu.devices import build, describe
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.linking import link
@@ -129,7 +130,7 @@ def test_a_cubin_is_built_explained_and_saved(target, tmp_path):
     assert used.registers * plan.cooperative.launch.threads <= 65536
 
 
-def test_the_driver_gets_one_cooperative_launch_if_it_has_the_multiprocessors(example, driver, monkeypatch):  # noqa: F811
+def test_the_driver_gets_one_cooperative_launch_if_it_has_the_multiprocessors(example, driver):  # noqa: F811
     plan, weights = replace(example[0], target="cuda:h100"), example[1]
     driver.libraries.update({library.code: library for library in plan.libraries})
     bound = bind(plan, weights, 1)
@@ -138,15 +139,32 @@ def test_the_driver_gets_one_cooperative_launch_if_it_has_the_multiprocessors(ex
     driver.finish()
     np.testing.assert_allclose(found, wanted(X)[0], atol=1e-4)
     assert (driver.calls["cuLaunchCooperativeKernel"], driver.calls["cuLaunchKernel"]) == (1, 0)
-    monkeypatch.setattr(executable, "_TIMED_SECONDS", 0)
-    monkeypatch.setattr(finals, "_TURNS", 1)
-    rivals = [GpuExecutable(replace(bound.plan, megakernel=fused), bound.memory) for fused in (False, True)]
-    apart, fused = finals.race([(rival, lambda rival: rival.run([X.ctypes.data])) for rival in rivals])
-    assert apart > fused  # The mock's clock counts launches.
     driver.calls.clear()
     too_many = replace(plan, cooperative=replace(plan.cooperative, tasks=133))
     np.testing.assert_allclose(GpuExecutable(too_many, bound.memory).run([X.ctypes.data])[0], wanted(X), atol=1e-4)
     assert not driver.calls["cuLaunchCooperativeKernel"]
+
+
+def test_a_megakernel_and_its_rival_are_each_timed_as_one_call_with_a_cold_l2(example, driver, monkeypatch):  # noqa: F811
+    plan, weights = replace(example[0], target="cuda:h100"), example[1]
+    driver.libraries.update({library.code: library for library in plan.libraries})
+    monkeypatch.setattr(finals, "_TURNS", 1)
+    rivals = [bind(replace(plan, megakernel=fused), weights, 1) for fused in (False, True)]
+    finals.race([(rival, lambda rival: rival.run([X.ctypes.data])) for rival in rivals])
+    events = [at for at, step in enumerate(driver.log) if step == "event"]
+    starts, ends = events[::2], events[1::2]
+    spans = [tuple(driver.log[start + 1 : end]) for start, end in zip(starts, ends, strict=True)]
+    apart = tuple(call.name for call in plan.calls if not call.once)
+    assert [span for span, _ in groupby(spans)] == [apart, ("megakernel",)] * 2
+    [evicted] = {driver.log[start - 1] for start in starts}
+    assert evicted >= driver.devices[0]["L2_CACHE_SIZE"]
+
+
+@pytest.mark.parametrize(("measured", "fused"), [((2.0, 1.0), True), ((1.0, 2.0), False), (None, True)])
+def test_the_clock_chooses_between_them_and_else_the_model(monkeypatch, measured, fused):
+    monkeypatch.setattr(finals.Finals, "seconds", lambda self, key, rivals: measured)
+    graph, _ = trace(lambda x: x.cumsum(-1).exp(), X)
+    assert compile_graph(graph, Options(device="cuda:emulated", budget=0)).plan.megakernel == fused
 
 
 @pytest.mark.parametrize("target", ["metal:m2", "webgpu:baseline"])

@@ -4,9 +4,11 @@ import ctypes.util
 import gc
 import re
 import sys
+import tomllib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import gpu_plans
 import mock_cuda
@@ -15,15 +17,16 @@ import numpy as np
 import pytest
 import wgpu
 from gpu_plans import BYTES, SIZE, call, place, plan
+from packaging.requirements import Requirement
 
 from satura.cost.device import described
 from satura.errors import DeviceError, OptionError, ToolchainError, UnsupportedError
 from satura.options import TARGETS
-from satura.runtime.gpu import cuda, devices, executable, nvrtc, webgpu
+from satura.runtime.gpu import cuda, devices, executable, nvrtc, timing, webgpu
 from satura.runtime.gpu.devices import build, describe, open_queue
 from satura.runtime.gpu.emulator import EmulatedQueue
 from satura.runtime.gpu.executable import GpuExecutable
-from satura.runtime.gpu.queue import DeviceMemory, Dispatch, Range
+from satura.runtime.gpu.queue import Copy, DeviceMemory, Dispatch, Range
 from satura.runtime.plan import Library
 
 X, W, V = np.random.default_rng(0).integers(0, 100, (3, SIZE), np.int32)
@@ -35,9 +38,10 @@ def driver():
     if sys.platform != "linux" or ctypes.util.find_library("cuda"):
         pytest.skip("the mock cannot take the place of a real driver")
     mock = mock_cuda.install()
-    mock.present = True
+    mock.present, mock.release, mock.head_start = True, 13000, 0
     mock.libraries[gpu_plans.library("cuda:h100").code] = gpu_plans.library("cuda:emulated")
     mock.calls.clear()
+    mock.log.clear()
     yield mock
     mock.captures.clear()
     mock.finish()
@@ -115,6 +119,13 @@ def test_poison_shows_what_a_plan_fails_to_write(target):
     assert run(program, X) == [(3 * X[:32]).tolist() + [0x7F7F7F7F] * (SIZE - 32)]
 
 
+def test_poison_shows_what_the_folding_fails_to_write(target):
+    lazy = replace(call("once triple x1 t0"), tasks=1), replace(call("once first t0 x1 k0"), tasks=2)
+    program = GpuExecutable(plan(target, *lazy, "first k0 x0 y0"), {place("x1"): W})
+    program.poison(0x7F)
+    assert run(program, X) == [(3 * W[:32]).tolist() + [0x7F7F7F7F] * (SIZE - 32)]
+
+
 def test_bundled_arguments(target):
     made = plan(target, "triple x0 t0", "bundled x0 x1 t0 x2 t1", "bundled t1 x0 x1 x2 y0", inputs=(0, 1, 2))
     assert run(GpuExecutable(made, {}), X, W, V) == lists(12 * X + 5 * W + 8 * V)
@@ -145,7 +156,7 @@ def test_threads_take_turns(target):
 def test_timing_is_of_one_call_and_changes_no_result(target):
     program = GpuExecutable(plan(target, *CHAIN), {})
     run(program, X)
-    if target in ("cuda:h100", "metal:m2"):  # On the mocks' clocks, a kernel takes 10 microseconds.
+    if target in ("cuda:h100", "metal:m2"):  # The mocks' clocks count 10 microseconds a kernel, and evictions too.
         assert program.seconds() == pytest.approx(4e-5)
     assert program.seconds() > 0
     assert run(program, W) == lists(36 * W)
@@ -237,6 +248,30 @@ def test_a_grid_wider_than_webgpu_allows():
     assert (seen == np.arange(len(seen))).all()
 
 
+@pytest.mark.parametrize("lines", [CHAIN, ("bundled x0 x0 x0 x0 y0",)])
+def test_webgpu_is_timed_by_the_devices_clock(lines, monkeypatch):
+    if not webgpu._tick_seconds(open_queue("webgpu")._device):
+        pytest.skip("there are no timestamps")
+    monkeypatch.setattr(webgpu, "host_seconds", None)
+    program = GpuExecutable(plan("webgpu", *lines), {})
+    run(program, X)
+    timer, spans = program.queue.timer(program._commands, []), []
+    whole = timing.host_seconds(lambda: spans.append(timer()))
+    assert 0 < spans[0] < whole  # A span in another unit, or from a stamp that was never written, would not fit.
+
+
+def test_without_timestamps_webgpu_reads_nothing_back_while_it_is_timed(monkeypatch):
+    program, done = GpuExecutable(plan("webgpu", *CHAIN), {}), []
+    run(program, X)
+    queue = program.queue._device.queue
+    for name in ("submit", "on_submitted_work_done_sync", "read_buffer"):
+        real = getattr(queue, name)
+        monkeypatch.setattr(queue, name, lambda *x, name=name, real=real: done.append(name) or real(*x))
+    monkeypatch.setattr(webgpu, "_tick_seconds", lambda device: 0)
+    assert program.queue.timer(program._commands, [])() > 0
+    assert done == ["submit", "on_submitted_work_done_sync"] * 2
+
+
 # NVRTC.
 
 HUNGRY = """
@@ -288,6 +323,67 @@ def test_absent_cuda_devices(driver):
     driver.present = False
     with pytest.raises(DeviceError, match="install its driver"):
         describe("cuda")
+
+
+@pytest.mark.parametrize(
+    ("release", "compiler", "bindings", "complaint"),
+    [
+        (12040, "12.8", "12.9.4", None),
+        (13000, "12.6", "12.9.4", None),
+        (13000, "13.5", "13.5.1", None),
+        (12080, "13.0", "12.9.4", r"supports CUDA 12\.8, which is too old for NVRTC 13\.0\. .*cuda-bindings<13"),
+        (12080, "12.8", "13.0.3", r"too old for cuda-bindings 13\.0\.3\."),
+        (11080, "12.6", "12.9.4", r"CUDA 11\.8, .* and NVRTC 12\.6\. Update the driver$"),
+    ],
+)
+def test_the_driver_must_be_of_the_same_major_release_or_later(
+    driver, monkeypatch, release, compiler, bindings, complaint
+):
+    driver.release = release
+    monkeypatch.setattr(nvrtc, "version", lambda: compiler)
+    monkeypatch.setattr(cuda.bindings, "__version__", bindings)
+    if complaint:
+        with pytest.raises(DeviceError, match=complaint):
+            describe("cuda")
+    else:
+        assert describe("cuda").name == "Mock GPU"
+
+
+def test_a_cubin_that_the_driver_refuses_is_explained(driver):
+    made = plan("cuda:h100", *CHAIN)
+    with pytest.raises(DeviceError, match=r"supports CUDA 13\.0, refused a cubin .* compile it again"):
+        run(GpuExecutable(replace(made, libraries=(Library("", bytes(64)),)), {}), X)
+
+
+def test_cuda_empties_l2_before_each_timed_call(driver):
+    program = GpuExecutable(plan("cuda:h100", *CHAIN), {})
+    run(program, X)
+    driver.log.clear()
+    program.seconds()
+    evicted = driver.log[0]
+    assert evicted >= mock_cuda.H100["L2_CACHE_SIZE"]
+    once = [evicted, "event", "triple", "triple", "add", "triple", "event"]
+    assert driver.log == once * max(2, len(driver.log) // len(once))
+
+
+def test_a_slow_host_is_not_timed(driver):
+    program = GpuExecutable(plan("cuda:h100", *CHAIN), {})
+    run(program, X)
+    driver.head_start = 2
+    assert program.seconds() == pytest.approx(4e-5)
+
+
+def test_rivals_share_the_memory_that_empties_l2_and_give_it_back(driver):
+    def large():
+        gc.collect()
+        driver.finish()
+        return sum(data.size > 1 << 20 for data in driver.memory.values())
+
+    rivals = [GpuExecutable(plan("cuda:h100", *CHAIN), {}) for _ in range(2)]
+    assert all(run(rival, X) and rival.seconds() for rival in rivals)
+    assert large() == 2
+    rivals.clear()
+    assert large() == 0
 
 
 def test_a_kernel_may_have_more_than_48_kb_of_shared_memory(driver):
@@ -396,6 +492,52 @@ def test_metal_is_described_by_its_device_and_needs_apple_silicon(mac):
 def test_a_call_is_one_command_buffer(mac):
     run(GpuExecutable(plan("metal:m2", *CHAIN, "bundled y0 x0 x0 x0 y1"), {}), X)
     assert len(mac.committed) == 1
+
+
+def test_metal_empties_its_caches_before_each_timed_call(mac):
+    program = GpuExecutable(plan("metal:m2", *CHAIN), {})
+    run(program, X)
+    program.seconds()
+    evictions, calls = mac.committed[1::2], mac.committed[2::2]
+    assert {tuple(map(type, x.commands)) for x in evictions} == {(Copy,)}
+    assert all(x.commands[0].source.nbytes >= described("m2").caches[-1] for x in evictions)
+    assert [len(x.commands) for x in calls] == [len(CHAIN)] * len(evictions)
+
+
+def test_metals_buffers_go_with_their_plan(mac, monkeypatch):
+    alive, make = weakref.WeakSet(), mac.newBufferWithLength_options_
+    monkeypatch.setattr(mac, "newBufferWithLength_options_", lambda *x: alive.add(made := make(*x)) or made)
+    program = GpuExecutable(plan("metal:m2", *CHAIN), {})
+    run(program, X)
+    program.seconds()
+    assert alive
+    del program
+    gc.collect()
+    assert not alive
+
+
+def test_a_pyobjc_that_leaks_buffers_is_named(mac, monkeypatch):
+    monkeypatch.setattr(mock_metal, "__version__", "12.2.2")
+    with pytest.warns(RuntimeWarning, match=r"PyObjC 12\.2\.2 never frees"):
+        describe("metal")
+
+
+@pytest.mark.parametrize(
+    ("extra", "package", "release", "accepted"),
+    [
+        ("metal", "pyobjc-framework-Metal", "12.2.2", False),
+        ("metal", "pyobjc-framework-Metal", "13.0", True),
+        # What PyTorch's builds for CUDA 12.6 and 13.0 pin.
+        ("cuda", "cuda-bindings", "12.9.4", True),
+        ("cuda", "cuda-toolkit", "12.6.3", True),
+        ("cuda", "cuda-bindings", "13.0.3", True),
+        ("cuda", "cuda-toolkit", "13.0.2", True),
+    ],
+)
+def test_the_releases_that_an_extra_accepts(extra, package, release, accepted):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    [wanted] = (x for x in map(Requirement, project["optional-dependencies"][extra]) if x.name == package)
+    assert (release in wanted.specifier) == accepted
 
 
 def test_metals_errors_are_reported(mac):

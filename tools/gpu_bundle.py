@@ -6,8 +6,8 @@ Take the checkout along with that folder in it, and run there:
 
     make gpu-check
 
-That machine must have PyTorch for CUDA 13, which brings Jinja, cuda-bindings and NVRTC, and also NumPy, SciPy, pytest
-and transformers, which brings safetensors and tqdm. `--also` adds a package, without those that it depends on.
+That machine must have PyTorch for CUDA 12 or 13, which brings Jinja, cuda-bindings and NVRTC, and also NumPy, SciPy,
+pytest and transformers, which brings safetensors and tqdm. `--also` adds a package, without those that it depends on.
 """
 
 import argparse

@@ -8,16 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from cuda import bindings
 from cuda.bindings import driver
 
 from satura.cost.device import Device, described
 from satura.errors import DeviceError
+from satura.runtime.gpu import nvrtc
 from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
 
 _DEFAULT_SHARED = 48 << 10  # A kernel has to ask for more.
 _GRAPH_KERNELS = 3  # Fewer are launched sooner one by one.
 _REACHED_BANDWIDTH = 0.9  # of what the bus could carry
-_ADVICE = "It takes an NVIDIA GPU: install its driver, release 580 or later."
+_MOST_LEAD = 64  # runs of the commands that come before timed ones
+_ADVICE = "It takes an NVIDIA GPU: install its driver, release 525 or later for CUDA 12, and 580 or later for CUDA 13."
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
@@ -33,6 +36,40 @@ def _count() -> int:
         return int(checked(driver.cuDeviceGetCount()))
     except RuntimeError as error:  # The bindings load the driver at their first call.
         raise DeviceError(f"there is no CUDA device ({str(error).splitlines()[0]}). {_ADVICE}") from error
+
+
+def _driver_release() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    major, rest = divmod(int(checked(driver.cuDriverGetVersion())), 1000)
+    return major, rest // 10
+
+
+def _check_releases() -> None:
+    """A driver serves its own major release of CUDA, whatever the minor one, and all that are older."""
+    major, minor = _driver_release()
+    installed = {"cuda-bindings": bindings.__version__}
+    with contextlib.suppress(DeviceError):  # A saved plan runs without NVRTC.
+        installed["NVRTC"] = nvrtc.version()
+    if newer := [f"{name} {release}" for name, release in installed.items() if int(release.split(".")[0]) > major]:
+        older = (
+            ", or use CUDA 12: `pip uninstall nvidia-cuda-nvrtc`, "
+            "and then `pip install 'cuda-bindings<13' 'cuda-toolkit[nvrtc]<13'`"
+        )
+        raise DeviceError(
+            f"the NVIDIA driver supports CUDA {major}.{minor}, which is too old for {' and '.join(newer)}. "
+            f"Update the driver{older if major == 12 else ''}"
+        )
+
+
+def _load(cubin: bytes) -> Any:
+    status, module = driver.cuModuleLoadData(cubin)
+    if status in (driver.CUresult.CUDA_ERROR_INVALID_IMAGE, driver.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU):
+        major, minor = _driver_release()
+        raise DeviceError(
+            f"the NVIDIA driver, which supports CUDA {major}.{minor}, refused a cubin with {status.name}. "
+            "If the plan was saved with a later CUDA, compile it again here or update the driver"
+        )
+    return checked((status, module))
 
 
 def _attribute(number: int, name: str) -> int:
@@ -60,6 +97,7 @@ def find(model: Device) -> int:
 def open_queue(number: int) -> "CudaQueue":
     if number >= (count := _count()):
         raise DeviceError(f"there is no CUDA device {number}, since this machine has {count}. {_ADVICE}")
+    _check_releases()
     return CudaQueue(number)
 
 
@@ -74,7 +112,7 @@ class CudaQueue:
     def __init__(self, number: int) -> None:
         self.number = number
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(number))))
-        self._module = functools.cache(lambda code: checked(driver.cuModuleLoadData(code)))
+        self._module = functools.cache(_load)
         self.describe = functools.cache(self._describe)
         with self.current():
             self.stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -152,17 +190,28 @@ class CudaQueue:
 
         return submit
 
-    def timer(self, commands: Sequence[Command]) -> Callable[[], float]:
-        recording = Recording(self, commands)
+    def timer(self, commands: Sequence[Command], before: Sequence[Command]) -> Callable[[], float]:
+        """The device must still be busy with `before` when the host has queued the rest.
+
+        Otherwise the time includes the host's, which differs between a graph, a cooperative launch and plain ones.
+        """
+        recording, preparation, lead = Recording(self, commands), Recording(self, before), 1
         start, end = (self.event(recording, driver.CUevent_flags.CU_EVENT_DEFAULT) for _ in range(2))
 
         def timer() -> float:
+            nonlocal lead
             with self.current():
-                checked(driver.cuEventRecord(start, self.stream))
-                recording.launch(self.stream)
-                checked(driver.cuEventRecord(end, self.stream))
-                checked(driver.cuEventSynchronize(end))
-                return float(checked(driver.cuEventElapsedTime(start, end))) / 1e3
+                while True:
+                    for _ in range(lead):
+                        preparation.launch(self.stream)
+                    checked(driver.cuEventRecord(start, self.stream))
+                    recording.launch(self.stream)
+                    checked(driver.cuEventRecord(end, self.stream))
+                    was_ahead = driver.cuEventQuery(start)[0] == driver.CUresult.CUDA_ERROR_NOT_READY
+                    checked(driver.cuEventSynchronize(end))
+                    if was_ahead or lead >= _MOST_LEAD:
+                        return float(checked(driver.cuEventElapsedTime(start, end))) / 1e3
+                    lead *= 2
 
         return timer
 

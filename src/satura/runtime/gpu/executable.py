@@ -3,8 +3,7 @@
 import ctypes
 import functools
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from satura.errors import DeviceError
 from satura.runtime.gpu.devices import describe, open_queue
 from satura.runtime.gpu.faults import FaultWord
 from satura.runtime.gpu.layout import Workspace, check_sizes, sizes_of
-from satura.runtime.gpu.queue import Bytes, Command, Described, DeviceMemory, Queue, Range, Timed
+from satura.runtime.gpu.queue import Bytes, Command, DeviceMemory, DeviceQueue, Queue, Range
+from satura.runtime.gpu.timing import Stopwatch
 from satura.runtime.memory import OutputPool
 from satura.runtime.plan import Call, Place, Plan
 
@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from satura.runtime.gpu.streams import StreamRunner
 
 Array = NDArray[Any]
-
-_TIMED_SECONDS = 0.002  # Far more than it takes to start a submission and to see its end.
-_TIMED_COMMANDS = 512
 
 
 class GpuExecutable:
@@ -42,6 +39,7 @@ class GpuExecutable:
         self._outputs = [Place("output", position) for position in range(len(plan.outputs))]
         self._state = {Place("input", position) for position in plan.updated}
         self._runner: StreamRunner | None = None
+        self._poison: int | None = None
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -52,7 +50,7 @@ class GpuExecutable:
     def _calls(self) -> list[Call]:
         """A megakernel needs a multiprocessor for each worker, which a smaller card of its architecture lacks."""
         fused = self.plan.cooperative if self.plan.megakernel else None
-        if fused and (not isinstance(self.queue, Described) or fused.tasks <= self.queue.describe().cores):
+        if fused and (not isinstance(self.queue, DeviceQueue) or fused.tasks <= self.queue.describe().cores):
             return [fused]
         return [call for call in self.plan.calls if not call.once]
 
@@ -95,20 +93,27 @@ class GpuExecutable:
             self._runner([*inputs, *outputs], stream)
 
     def seconds(self) -> float:
-        """The device's time for one call, on the inputs of the last `run` and without the copies to and from it."""
+        """The device's time for one call with cold caches, on the inputs of the last `run`, without any transfer."""
         with self._lock:
-            timer, repeats = self._timer
-            seconds = timer() / repeats
+            seconds = self._stopwatch.seconds()
             if self._faults.possible:
                 self._faults.clear()
         return seconds
 
     def poison(self, byte: int) -> None:
-        """Fill what `run` writes on the device. New memory there may hold the right answer of another plan."""
+        """Fill what the next `run` writes on the device: outputs, intermediates, and at first the folded weights.
+
+        That memory holds the answer of the last call, and new memory may hold that of another plan.
+        """
         with self._lock:
+            self._poison = byte
             outputs = [self._varying[place] for place in self._outputs if place in self._varying]
-            for target in (*outputs, *self._space.ranges.values()):
-                self.queue.upload(target, np.full(target.nbytes, byte, np.uint8))
+            self._fill([*outputs, *self._space.ranges.values()])
+
+    def _fill(self, targets: Iterable[Range]) -> None:
+        if self._poison is not None:
+            for target in targets:
+                self.queue.upload(target, np.full(target.nbytes, self._poison, np.uint8))
 
     def host_memory(self) -> dict[Place, Array]:
         """`memory`, with a copy on the host of whatever is on the device."""
@@ -127,12 +132,12 @@ class GpuExecutable:
         check_sizes(self.plan.calls, describe(self.plan.target))
         sizes = sizes_of(self.plan.calls)
         ranges = {place: self._frozen(place, n) for place, n in sizes.items() if place in self.memory}
-        ranges |= {
-            place: self._new(n) for place, n in sizes.items() if place.kind == "constant" and place not in ranges
-        }
+        made = {place: self._new(n) for place, n in sizes.items() if place.kind == "constant" and place not in ranges}
+        ranges |= made
         if once := [call for call in self.plan.calls if call.once]:
-            faults = FaultWord(self.queue, once)
-            submit = self.queue.record(self._workspace(once).commands(ranges, faults.range))
+            faults, space = FaultWord(self.queue, once), self._workspace(once)
+            self._fill([*made.values(), *space.ranges.values()])
+            submit = self.queue.record(space.commands(ranges, faults.range))
             submit()
             faults.check()  # Also waits, so that the constants are ready for any stream.
         return {place: ranges[place] for place in sizes_of(self._calls) if place in ranges}
@@ -185,30 +190,8 @@ class GpuExecutable:
         return self.queue.record(self._commands)
 
     @functools.cached_property
-    def _timer(self) -> tuple[Callable[[], float], int]:
-        """A timer of several calls in a row, and their number."""
-        single = self._timer_of(self._commands)
-        single()  # The first run may compile, and finds nothing in the caches.
-        most = _TIMED_COMMANDS // max(1, len(self._commands))
-        repeats = min(most, int(_TIMED_SECONDS / max(single(), 1e-9)))
-        if repeats < 2:
-            return single, 1
-        several = self._timer_of(self._commands * repeats)
-        several()
-        return several, repeats
-
-    def _timer_of(self, commands: Sequence[Command]) -> Callable[[], float]:
-        if isinstance(self.queue, Timed):
-            return self.queue.timer(commands)
-        submit, faults = self.queue.record(commands), self._faults
-
-        def timer() -> float:
-            start = time.perf_counter()
-            submit()
-            faults.read()
-            return time.perf_counter() - start
-
-        return timer
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.queue, self._commands)
 
     def _open_runner(self, stream: int) -> "StreamRunner":
         self._require_cuda()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from satura.errors import DeviceError
 from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
 
 _SHARED_UNIT = 16  # Metal takes threadgroup memory in multiples of it.
+_FREEING_PYOBJC = 13  # Earlier releases retain the result of every `new...` method once too often.
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class _Bound:
 
 @functools.cache
 def open_queue() -> "MetalQueue":
+    # Releasing such objects here instead would crash wherever PyObjC counts them rightly.
+    if int(objc.__version__.split(".")[0]) < _FREEING_PYOBJC:
+        message = f"PyObjC {objc.__version__} never frees Metal's buffers: run `pip install --upgrade 'satura[metal]'`"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     with objc.autorelease_pool():
         # The default device would need CoreGraphics to be loaded. Apple7, the M1's family, brought SIMD-group matrices.
         devices = [device for device in Metal.MTLCopyAllDevices() if device.supportsFamily_(Metal.MTLGPUFamilyApple7)]
@@ -86,11 +92,13 @@ class MetalQueue:
 
         return submit
 
-    def timer(self, commands: Sequence[Command]) -> Callable[[], float]:
-        steps = self._steps(commands)
+    def timer(self, commands: Sequence[Command], before: Sequence[Command]) -> Callable[[], float]:
+        steps, preparation = self._steps(commands), self._steps(before)
 
         def timer() -> float:
             with objc.autorelease_pool():
+                self._commit(preparation)
+                self._wait()  # Command buffers that touch different memory may overlap.
                 buffer = self._commit(steps)
                 self._wait()
                 return float(buffer.GPUEndTime() - buffer.GPUStartTime())

@@ -66,18 +66,13 @@ class Queue(Protocol):
 
 
 @runtime_checkable
-class Timed(Protocol):
-    """A queue that can tell the device's time from the host's."""
-
-    def timer(self, commands: Sequence[Command]) -> Callable[[], float]:
-        """A function that runs the commands to their end, and gives the seconds that they took."""
-
-
-@runtime_checkable
-class Described(Protocol):
-    """The queue of a real device."""
+class DeviceQueue(Queue, Protocol):
+    """The queue of a real device, as opposed to an emulator."""
 
     def describe(self) -> Device: ...
+
+    def timer(self, commands: Sequence[Command], before: Sequence[Command]) -> Callable[[], float]:
+        """A function that runs `before` and then `commands` to their end, and gives the seconds of the latter alone."""
 
 
 def whole_words(nbytes: int) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +16,7 @@ from satura.codegen.gpu.wgsl import GRID_WIDTH
 from satura.cost.device import Device, described, host
 from satura.errors import DeviceError
 from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
+from satura.runtime.gpu.timing import host_seconds
 
 _LLVMPIPE_TURNS = 65535  # It counts the turns of all loops of an invocation together, and ends any loop past this.
 _LARGEST_TENSOR = 2**31 - 4  # Kernels index with i32.
@@ -65,12 +65,28 @@ def _reported() -> Iterator[None]:
         raise DeviceError(f"WebGPU failed: {str(error)[:4000]}") from error
 
 
+def _tick_seconds(device: Any) -> float:
+    """The unit of the device's timestamps, or 0 if it has none or this release of wgpu cannot tell their unit."""
+    if "timestamp-query" not in device.features:
+        return 0.0
+    try:
+        # Unlike a browser, wgpu leaves timestamps in the device's ticks, and only its C library knows their length.
+        from wgpu.backends.wgpu_native._ffi import lib  # type: ignore[import-untyped]
+
+        return float(lib.wgpuQueueGetTimestampPeriod(device.queue._internal)) / 1e9
+    except (ImportError, AttributeError):
+        return 0.0
+
+
 class WebGpuQueue:
     def __init__(self, adapter: Any, limits: dict[str, int] | None = None) -> None:
         """The device has the adapter's own limits, but for those that `limits` lowers."""
         self._info = adapter.info
         with _reported():
-            self._device = adapter.request_device_sync(required_limits=adapter.limits | (limits or {}))
+            self._device = adapter.request_device_sync(
+                required_features=list({"timestamp-query"} & set(adapter.features)),
+                required_limits=adapter.limits | (limits or {}),
+            )
         # Group 1 is the prelude's: zeros that the shader's compiler cannot see. A new buffer is filled with them.
         zeros = self._device.create_buffer(size=16, usage=wgpu.BufferUsage.UNIFORM)
         self._zeros_layout = self._layout(1, "uniform")
@@ -124,23 +140,44 @@ class WebGpuQueue:
 
         def submit() -> None:
             with _reported():
-                self._device.queue.submit([self._encode(steps)])
+                self._device.queue.submit([self._encode(steps).finish()])
 
         return submit
 
-    def timer(self, commands: Sequence[Command]) -> Callable[[], float]:
-        steps, word = self._steps(commands), self.allocate(4)
+    def timer(self, commands: Sequence[Command], before: Sequence[Command]) -> Callable[[], float]:
+        """By the device's timestamps if it has any, and else by the host's clock. Neither span holds a read-back."""
+        steps, prepare, tick = self._steps(commands), self.record(before), _tick_seconds(self._device)
+        measure = self._device_timer(steps, tick) if tick else functools.partial(self._host_seconds, steps)
 
         def timer() -> float:
+            prepare()
             with _reported():
-                encoded = self._encode(steps)
-                self._device.queue.read_buffer(word)  # Earlier work ends first.
-                start = time.perf_counter()
-                self._device.queue.submit([encoded])
-                self._device.queue.read_buffer(word)
-                return time.perf_counter() - start
+                self._device.queue.on_submitted_work_done_sync()  # Work on different buffers may overlap.
+                return measure()
 
         return timer
+
+    def _device_timer(self, steps: Sequence[_Bound | Copy], tick: float) -> Callable[[], float]:
+        with _reported():
+            stamps = self._device.create_query_set(type="timestamp", count=2)
+            ticks = self._device.create_buffer(
+                size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+            )
+
+        def timer() -> float:
+            queue, resolver = self._device.queue, self._device.create_command_encoder()
+            queue.submit([self._encode(steps, stamps).finish()])
+            queue.on_submitted_work_done_sync()
+            resolver.resolve_query_set(stamps, 0, 2, ticks, 0)
+            queue.submit([resolver.finish()])
+            start, end = np.frombuffer(queue.read_buffer(ticks), np.uint64).tolist()
+            return float(end - start) * tick
+
+        return timer
+
+    def _host_seconds(self, steps: Sequence[_Bound | Copy]) -> float:
+        queue, encoded = self._device.queue, self._encode(steps).finish()
+        return host_seconds(lambda: (queue.submit([encoded]), queue.on_submitted_work_done_sync()))
 
     def _steps(self, commands: Sequence[Command]) -> list[_Bound | Copy]:
         with _reported():
@@ -152,23 +189,31 @@ class WebGpuQueue:
         grid = min(dispatch.groups, GRID_WIDTH), -(-dispatch.groups // GRID_WIDTH)
         return _Bound(pipeline, self._group(self._storage_layout(count), dispatch.bindings), grid)
 
-    def _encode(self, steps: Sequence[Any]) -> Any:
-        """A command buffer, which WebGPU lets run only once."""
+    def _encode(self, steps: Sequence[Any], stamps: Any = None) -> Any:
+        """An encoder, whose commands WebGPU lets run only once. Two `stamps` get the times of their start and end."""
         encoder = self._device.create_command_encoder()
-        for kind, run in itertools.groupby(steps, type):
+        runs = [(kind, list(run)) for kind, run in itertools.groupby(steps, type)]
+        if stamps:  # Only passes write timestamps, so copies at either end need an empty one beside them.
+            runs = [(_Bound, [])] * (not runs or runs[0][0] is Copy) + runs
+            runs += [(_Bound, [])] * (runs[-1][0] is Copy)
+        for number, (kind, run) in enumerate(runs):
             if kind is Copy:
                 for source, target in ((copy.source, copy.target) for copy in run):
                     nbytes = whole_words(source.nbytes)
                     encoder.copy_buffer_to_buffer(source.buffer, source.offset, target.buffer, target.offset, nbytes)
                 continue
-            compute = encoder.begin_compute_pass()
+            writes = {"beginning_of_pass_write_index": 0} if number == 0 else {}
+            writes |= {"end_of_pass_write_index": 1} if number == len(runs) - 1 else {}
+            compute = encoder.begin_compute_pass(
+                timestamp_writes={"query_set": stamps, **writes} if stamps and writes else None
+            )
             compute.set_bind_group(1, self._zeros)
             for bound in run:  # Each dispatch sees what those before it wrote.
                 compute.set_pipeline(bound.pipeline)
                 compute.set_bind_group(0, bound.group)
                 compute.dispatch_workgroups(*bound.grid)
             compute.end()
-        return encoder.finish()
+        return encoder
 
     def _new_module(self, source: str) -> Any:
         return self._device.create_shader_module(code=prelude("wgsl") + source)
