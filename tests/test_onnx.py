@@ -1,5 +1,6 @@
 """ONNX models through the public interface: calls, shapes that vary, control flow, files and their faults."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import satura
 from satura import pipeline
 from satura.cli import main
 from satura.errors import DTypeError, FileFormatError, OptionError, ShapeError, UnsupportedError
+from satura.frontends.onnx.model import read
 
 rng = np.random.default_rng(0)
 WEIGHT = rng.standard_normal((4, 3), np.float32)
@@ -230,6 +232,58 @@ def test_a_model_and_its_data_may_both_be_links_into_one_folder(external):
         link.symlink_to(link.rename(blobs / str(number)))
     x, b = floats(2, 4), floats(3)
     close(satura.compile(external, budget=0)(x, b), x @ WEIGHT - b)
+
+
+def into_hub_cache(file, name, shared, repository="models--owner--linear"):
+    """Move a file into a cache with huggingface_hub's own functions, as a download does. Gives its snapshot's link."""
+    cache, digest = file.parent.with_name("hub"), hashlib.sha256(file.read_bytes()).hexdigest()
+    blob, link = cache / repository / "blobs" / digest, cache / repository / "snapshots" / ("7" * 40) / name
+    for path in (blob, link):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    file.rename(blob)
+    if shared:
+        store = pytest.importorskip("huggingface_hub.utils._shared_blobs")
+        size = blob.stat().st_size
+        store.publish_blob_to_shared_store(blob_path=str(blob), xet_hash=digest, cache_dir=cache, expected_size=size)
+        assert blob.is_symlink()
+    pytest.importorskip("huggingface_hub.file_download")._create_symlink(str(blob), str(link))
+    return link
+
+
+@pytest.mark.parametrize("folder", ["", "onnx/fp32/"])
+@pytest.mark.parametrize("data_is_shared", [False, True])
+@pytest.mark.parametrize("model_is", ["a blob", "shared", "a plain file", "linked from outside"])
+def test_external_data_in_hugging_faces_cache(external, folder, data_is_shared, model_is):
+    data = into_hub_cache(external.with_name("weights.bin"), f"{folder}weights.bin", data_is_shared)
+    if model_is == "a plain file":
+        model = external.rename(data.with_name("model.onnx"))
+    else:
+        model = into_hub_cache(external, f"{folder}model.onnx", model_is != "a blob")
+    if model_is == "linked from outside":
+        external.with_name("weights.bin").symlink_to(data)
+        external.symlink_to(model)
+        model = external
+    np.testing.assert_array_equal(read(model).weights["w"], WEIGHT)
+
+
+@pytest.mark.parametrize(
+    "way", ["outside", "beyond the store", "another's blob", "another's entry", "unmarked", "loop"]
+)
+def test_links_in_hugging_faces_cache_lead_nowhere_else(external, way):
+    owner = "models--other--linear" if way.startswith("another") else "models--owner--linear"
+    data = into_hub_cache(external.with_name("weights.bin"), "weights.bin", way != "another's blob", owner)
+    model, real = into_hub_cache(external, "model.onnx", shared=True), data.resolve()
+    blob = data.parent / data.readlink()
+    if way.startswith("another"):
+        model.with_name("weights.bin").symlink_to(blob)
+    elif way == "unmarked":
+        (real.parents[1] / ".huggingface-shared-blobs").unlink()
+    else:
+        outside, link = real.rename(external.with_name("outside.bin")), real if way == "beyond the store" else blob
+        link.unlink(missing_ok=True)
+        link.symlink_to(data if way == "loop" else outside)
+    with pytest.raises(FileFormatError, match="leads to itself" if way == "loop" else "leaves the model's folder"):
+        satura.compile(model)
 
 
 def test_a_git_lfs_pointer_is_named(tmp_path):

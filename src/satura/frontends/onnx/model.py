@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import uses_external_data
 
 from satura.errors import FileFormatError, UnsupportedError
-from satura.frontends.onnx import limits
+from satura.frontends.onnx import external, limits
 from satura.frontends.onnx.table import element_type
 from satura.ir.arithmetic import Array
 from satura.ir.dtypes import DType
@@ -123,17 +123,10 @@ def array_of(tensor: onnx.TensorProto, path: Path | None) -> Array:
 
 
 def _located(tensor: onnx.TensorProto, location: str, path: Path | None) -> tuple[onnx.TensorProto, str]:
-    """The tensor with the true name of its data, and the folder that holds that. ONNX's own reader follows no link.
-
-    Hugging Face's cache makes both files links into one other folder, so the model's true folder counts as its own.
-    """
+    """The tensor with the true name of its data, and the folder that holds that. ONNX's own reader follows no link."""
     if path is None:
         raise ValueError("it is not loaded: give the model's path, or load its data first")
-    data = (path.parent / location).resolve()
-    if not any(data.is_relative_to(folder) for folder in (path.parent.resolve(), path.resolve().parent)):
-        raise ValueError(f"it leaves the model's folder, for {data}")
-    if not data.is_file():
-        raise ValueError(f"there is no file {data}")
+    data = external.locate(path, location)
     located = onnx.TensorProto()
     located.CopyFrom(tensor)
     for entry in located.external_data:
