@@ -201,6 +201,62 @@ def test_bad_arguments():
         satura.jax.jit(layer, bugdet=0)
     with pytest.raises(UnsupportedError, match="takes a function"):
         satura.jax.jit(X)
+    with pytest.raises(OptionError, match=r"'donate'.*budget.*donate_argnums"):
+        satura.jax.jit(donate=0)
+    for elsewhere in ({"backend": "tpu"}, {"device": "cuda:h100"}):
+        with pytest.raises(OptionError, match="must be 'cpu'"):
+            satura.jax.jit(layer, **elsewhere)
+
+
+def update(state, x, unused, rate=0.5):
+    return {"w": state["w"] - rate * x.T @ layer(state["w"], x), "before": state["w"]}
+
+
+CPU = jax.devices("cpu")[0]
+ON_CPU = jax.sharding.SingleDeviceSharding(CPU)
+
+
+@pytest.mark.filterwarnings("ignore:backend and device argument", "ignore:Some donated buffers")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"donate_argnums": 0},
+        {"donate_argnames": ["state", "unused"], "static_argnames": "rate", "keep_unused": True},
+        {"inline": True, "compiler_options": {"xla_cpu_enable_fast_math": False}},
+        {"in_shardings": ON_CPU, "out_shardings": {"w": ON_CPU, "before": None}},
+        {"device": CPU},
+        {"backend": "cpu", "device": None},
+    ],
+    ids="-".join,
+)
+def test_the_arguments_of_jax_jit(arguments):
+    def observed(function):
+        args = [{"w": W + 0, "before": W + 1}, X + 0, W + 2]
+        result = function(*args)
+        deleted = [x.is_deleted() for x in jax.tree.leaves(args)]
+        return function(result, X, W + 2), deleted, result["w"].committed
+
+    fast = jit(**arguments)(update)
+    (found, *facts), (expected, *wanted) = observed(fast), observed(jax.jit(update, **arguments))
+    assert_close(found, expected)
+    assert facts == wanted
+    assert "Nothing has been compiled" not in fast.explain()
+
+
+def test_the_methods_of_a_jitted_function():
+    traces = []
+
+    @satura.jax.jit(static_argnames="times", budget=0)
+    def repeated(x, times):
+        traces.append(times)
+        return jnp.tile(x, times)
+
+    assert repeated.eval_shape(X, 2).shape == (3, 8)
+    assert_close(repeated.trace(X, times=2).lower().compile()(X), jnp.tile(X, 2))
+    repeated(X, 3), repeated(X, 3)
+    repeated.clear_cache()
+    repeated(X, 3)
+    assert traces.count(3) == 2
 
 
 def test_explain():

@@ -1,18 +1,25 @@
 """`satura.jax.jit`: a block inside a JAX program."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from dataclasses import fields
 from functools import partial, wraps
-from typing import Any, Protocol, cast
+from inspect import signature
+from typing import Any, Protocol, cast, overload
 
 import jax
 
-from satura.errors import UnsupportedError
+from satura.errors import OptionError, UnsupportedError
 from satura.jax import ffi
 from satura.jax.compiler import Compiler
 from satura.jax.primitive import call
 from satura.options import Options
 
 __all__ = ["jit"]
+
+_OPTIONS = [field.name for field in fields(Options)]
+_JIT_ARGUMENTS = [x.name for x in signature(jax.jit).parameters.values() if x.kind is x.KEYWORD_ONLY]
+_JIT_METHODS = ("lower", "trace", "eval_shape", "clear_cache")
+_NO_FUNCTION: Any = object()
 
 
 class Jitted(Protocol):
@@ -26,27 +33,38 @@ class Jitted(Protocol):
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As for `jax.jit`."""
 
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As for `jax.jit`."""
 
-def jit(
-    fn: Callable[..., Any],
-    *,
-    static_argnums: int | Sequence[int] | None = None,
-    static_argnames: str | Iterable[str] | None = None,
-    **options: Any,
-) -> Jitted:
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+
+    def clear_cache(self) -> None:
+        """Have the next call trace the function again. A graph that comes out the same is not searched again."""
+
+
+@overload
+def jit(fn: Callable[..., Any], **keywords: Any) -> Jitted: ...
+@overload
+def jit(**keywords: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(fn: Callable[..., Any] = _NO_FUNCTION, **keywords: Any) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Like `jax.jit`, but Satura compiles the function, and its derivatives and batches too.
 
-    The options are those of `satura.compile`. `freeze` is on, and applies to the arrays that `fn` closes over.
+    The keywords are those of `jax.jit` and the options of `satura.compile`. `freeze` is on, and applies to the arrays
+    that `fn` closes over. With no `fn`, it gives a decorator.
     """
-    compiler = Compiler(Options.parse({"freeze": True} | options))
+    options, arguments = _separated(keywords)
+    if fn is _NO_FUNCTION:
+        return partial(jit, **keywords)
     if not callable(fn):
         raise UnsupportedError(f"satura.jax.jit takes a function, not {type(fn).__name__}")
+    compiler = Compiler(options)
 
     @wraps(fn, updated=())
     def traced(*args: Any, **kwargs: Any) -> Any:
         return call(compiler, partial(fn, *args, **kwargs))
 
-    jitted = jax.jit(traced, static_argnums=static_argnums, static_argnames=static_argnames)
+    jitted = jax.jit(traced, **arguments)
 
     @wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -54,5 +72,28 @@ def jit(
             ffi.refuse_forked()
         return jitted(*args, **kwargs)
 
-    vars(run).update(explain=compiler.explain, lower=jitted.lower)
+    vars(run).update({name: getattr(jitted, name) for name in _JIT_METHODS}, explain=compiler.explain)
     return cast(Jitted, run)
+
+
+def _separated(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Satura's options, and the arguments for `jax.jit`."""
+    for name in keywords:
+        if name not in (*_OPTIONS, *_JIT_ARGUMENTS):
+            raise OptionError(
+                f"unknown option {name!r}; the options are {', '.join(_OPTIONS)}, "
+                f"and jax.jit's {', '.join(_JIT_ARGUMENTS)}"
+            )
+    arguments = {name: value for name, value in keywords.items() if name in _JIT_ARGUMENTS}
+    # Both have a `device`. Satura's is a name, and JAX's is an object.
+    if not isinstance(arguments.get("device"), jax.Device):
+        arguments.pop("device", None)
+    _require_cpu(arguments)
+    return Options.parse({"freeze": True} | {k: v for k, v in keywords.items() if k not in arguments}), arguments
+
+
+def _require_cpu(arguments: dict[str, Any]) -> None:
+    """Asking for another platform would leave Satura nothing to compile."""
+    for name in ("device", "backend"):
+        if (given := arguments.get(name)) is not None and (platform := getattr(given, "platform", given)) != "cpu":
+            raise OptionError(f"inside JAX the {name} must be 'cpu', not {platform!r}")
