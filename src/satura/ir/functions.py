@@ -41,6 +41,9 @@ BINARY = (
 # For processors with bfloat16 products. The bits of a float32 hold two numbers that are rounded to bfloat16:
 # `pair_bf16` makes such a word, and `dot_bf16` multiplies two of them half by half and adds the products.
 ON_PAIRS = _taking(frozenset({DType.float32}), "pair_bf16 dot_bf16")
+# The unary function `reinterpret` keeps the bits of its operand, and gives them the type that is listed for it here.
+REINTERPRETED = {DType.float32: DType.int32, DType.float64: DType.int64}
+REINTERPRETED |= {integer: real for real, integer in REINTERPRETED.items()}
 # The associative and commutative functions, which Reduce, Scan and Scatter may carry.
 FOLDS = {name: BINARY[name] for name in ("add", "mul", "max", "min", "and", "or")}
 DIVISIONS = frozenset({"floordiv", "mod", "truncdiv", "fmod"})

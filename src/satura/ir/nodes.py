@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from satura.ir.dtypes import DType
-from satura.ir.functions import COMPARISONS
+from satura.ir.functions import COMPARISONS, REINTERPRETED
 from satura.ir.index import Index, Var, const
 from satura.ir.interned import Interned, postorder
 from satura.ir.sizes import Size, Symbol, Symbolic, hint, symbols_in
@@ -105,7 +105,8 @@ class Unary(Node):
     x: Node
 
     def __post_init__(self) -> None:
-        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x,))
+        dtype = REINTERPRETED.get(self.x.dtype, self.x.dtype) if self.fn == "reinterpret" else self.x.dtype
+        self.derive(shape=self.x.shape, dtype=dtype, operands=(self.x,))
 
 
 class Binary(Node):

@@ -151,6 +151,8 @@ def _compute(node: Node, box: Box, read: list[_Value]) -> Any:
             return _view(node, box, read[0])
         case Cast(_, dtype):
             return read[0].on(box).astype(dtype.numpy)
+        case Unary("reinterpret", x):
+            return read[0].on(box).astype(x.dtype.numpy).view(node.dtype.numpy)
         case Unary(fn):
             return ufunc(fn)(read[0].on(box))
         case Binary(fn):

@@ -2,7 +2,7 @@
 
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
-from satura.ir.functions import BINARY, FOLDS, ON_PAIRS, UNARY
+from satura.ir.functions import BINARY, FOLDS, ON_PAIRS, REINTERPRETED, UNARY
 from satura.ir.index import Index, Var
 from satura.ir.nodes import (
     Binary,
@@ -52,7 +52,7 @@ def verify_node(node: Node) -> None:
         case View():
             _check_view(node)
         case Unary(fn, x):
-            _check_function("unary function", UNARY, fn, x.dtype)
+            _check_function("unary function", UNARY | {"reinterpret": frozenset(REINTERPRETED)}, fn, x.dtype)
         case Binary(fn, x, y):
             _check_alike(fn, x, y)
             _check_function("binary function", BINARY | ON_PAIRS, fn, x.dtype)

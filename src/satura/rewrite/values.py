@@ -12,7 +12,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from satura.ir.dtypes import DType
-from satura.ir.functions import COMPARISONS
+from satura.ir.functions import COMPARISONS, REINTERPRETED
 from satura.ir.index import Index, Var
 from satura.ir.interned import Interned, postorder
 from satura.ir.nodes import Constant, constant
@@ -116,6 +116,8 @@ class Apply(Value):
     def __post_init__(self) -> None:
         if self.fn in CASTS:
             dtype = CASTS[self.fn].widened
+        elif self.fn == "reinterpret":
+            dtype = REINTERPRETED[self.operands[0].dtype]
         else:
             dtype = DType.bool if self.fn in COMPARISONS else self.operands[-1].dtype
         self.follow(dtype, *self.operands)

@@ -94,6 +94,11 @@ INLINE packed_f16 pack_f16(vf32 v) {
 #endif
 INLINE vf32 cast_f32_f16(vf32 v) { return unpack_f16(pack_f16(v)); }
 
+INLINE vi32 reinterpret_f32(vf32 a) { return (vi32)a; }
+INLINE vf32 reinterpret_i32(vi32 a) { return (vf32)a; }
+INLINE vi64 reinterpret_f64(vf64 a) { return (vi64)a; }
+INLINE vf64 reinterpret_i64(vi64 a) { return (vf64)a; }
+
 #define CAST(S, T, V, result) \
     INLINE V cast_##S##_##T(v##S a) { return result; }
 #define CONVERTED(S, T) CAST(S, T, v##T, CONVERT(a, v##T))

@@ -21,6 +21,8 @@ STORED(i64, i64)
 STORED(f32, f32)
 
 // bfloat16 is the upper half of a float32. Rounding could carry a NaN into an infinity, so it gets a fixed one.
+INLINE i32 reinterpret_f32(f32 a) { return i32(to_bits_f32(a)); }
+INLINE f32 reinterpret_i32(i32 a) { return from_bits_f32(u32(a)); }
 INLINE f32 unpack_bf16(bf16_t a) { return from_bits_f32(u32(a) << 16); }
 #ifndef HAS_EXTREMES_AND_BF16
 INLINE bf16_t pack_bf16(f32 a) {

@@ -25,6 +25,8 @@ INLINE f32 from_bits_f32(u32 bits) { return __uint_as_float(bits); }
 INLINE f64 from_bits_f64(u64 bits) { return __longlong_as_double((i64)bits); }
 INLINE u32 to_bits_f32(f32 a) { return __float_as_uint(a); }
 INLINE u64 to_bits_f64(f64 a) { return (u64)__double_as_longlong(a); }
+INLINE i64 reinterpret_f64(f64 a) { return __double_as_longlong(a); }
+INLINE f64 reinterpret_i64(i64 a) { return __longlong_as_double(a); }
 
 #ifndef EMULATED
 INLINE f32 unpack_f16(unsigned short bits) {

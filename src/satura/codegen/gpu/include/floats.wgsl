@@ -10,6 +10,8 @@ const SIGN_BIT = 0x80000000u;
 const INFINITY_BITS = 0x7f800000u;
 
 fn from_bits_f32(bits: u32) -> f32 { return bitcast<f32>(bits ^ unseen_zeros.x); }
+fn reinterpret_f32(a: f32) -> i32 { return bitcast<i32>(a); }
+fn reinterpret_i32(a: i32) -> f32 { return from_bits_f32(bitcast<u32>(a)); }
 fn hidden(a: f32) -> f32 { return from_bits_f32(bitcast<u32>(a)); }
 // Not even known to equal hidden(a).
 fn hidden_apart(a: f32) -> f32 { return bitcast<f32>(bitcast<u32>(a) ^ unseen_zeros.y); }
