@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import satura
 from satura import Tensor
-from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.errors import DTypeError, ShapeError
 from satura.frontends import views
 from satura.frontends.gradient import gradients
 from satura.frontends.transposition import transposed
@@ -136,8 +136,6 @@ def test_torch_func(fast):
         return torch.func.vmap(gradient, (None, 1))(torch.tensor(W), torch.tensor(np.stack([X, -X], 1)))
 
     torch.testing.assert_close(per_sample(fast), per_sample(in_torch))
-    with pytest.raises(UnsupportedError, match="reverse mode only"):
-        torch.func.jvp(lambda x: fast(x, W)["soft"], (torch.tensor(X),), (torch.tensor(X),))
 
 
 @pytest.mark.slow

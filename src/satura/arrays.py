@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -39,7 +41,9 @@ def to_numpy(value: Any, position: int) -> Array:
     try:
         if not _is_torch(value):
             return _from_dlpack(value)
-        torch, value = sys.modules["torch"], value.detach().resolve_neg()
+        torch = sys.modules["torch"]
+        if value.requires_grad or value.is_neg():
+            value = value.detach().resolve_neg()
         if value.dtype is torch.bfloat16:  # NumPy's DLPack does not know it.
             return np.from_dlpack(value.view(torch.int16)).view(DType.bfloat16.numpy)
         return np.from_dlpack(value)
@@ -113,17 +117,23 @@ def dense(array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def to_torch(array: Array) -> Any:
-    """Like `torch.from_numpy`, but it knows bfloat16."""
+    """Like `torch.from_numpy`, but it knows bfloat16. The tensor cannot grow, so it is not for a result."""
     torch = sys.modules["torch"]
     if array.dtype.type.__name__ == "bfloat16":  # By name, so that other types need no ml_dtypes.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
+@cache
+def _torch_converter() -> Callable[[Array], Any]:
+    convert: Callable[[Array], Any] = import_module("satura.torch_results").adopted
+    return convert
+
+
 def converter_like(value: Any) -> Callable[[Array], Any]:
     """From NumPy to the kind of array that `value` is. A kind that has no namespace to ask gets NumPy's."""
     if _is_torch(value):
-        return to_torch
+        return _torch_converter()
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__array_namespace__"):
         return np.asarray
     namespace = value.__array_namespace__()

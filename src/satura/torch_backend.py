@@ -8,9 +8,13 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 from torch._dynamo import config, symbolic_convert
+from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
+from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout, scaled_dot_product_attention
@@ -18,9 +22,19 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from satura import torch_training
 from satura.errors import OptionError
 from satura.options import Options
-from satura.torch_program import Program, refuse
+from satura.torch_fallback import refuse
+from satura.torch_program import Program
 
 Compiled = Callable[..., Any]
+
+# With these a back end tells Dynamo to trace again, or to break the graph.
+_FOR_DYNAMO = (
+    TorchDynamoException,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedFakeTensorException,
+    fake_tensor.UnsupportedOperatorException,
+)
 
 # Tracing would take attention apart, with guards between its steps. As an op of ours it stays whole.
 torch.library.define(
@@ -46,13 +60,43 @@ def backend(
         parsed = Options.parse(options or {})
     except OptionError as error:
         return _raising(error)
+    _omit_profiler_range()
+    if not any(isinstance(x, list | tuple | dict) for x in example_inputs):
+        return _compile(gm, example_inputs, parsed)
+
+    # Compiled autograd passes its tensors in a list. PyTorch's wrapper flattens that, and calls with one list.
+    def compile_flat(flat: Any, inputs: Sequence[Any]) -> Compiled:
+        compiled = _compile(flat, inputs, parsed)
+        return lambda args: compiled(*args)
+
+    return flatten_graph_inputs(_with_stand_ins(gm), example_inputs, compile_flat)
+
+
+def _compile(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
     try:
-        compiled, mutates = _trace(gm, example_inputs, parsed)
+        compiled, mutates = _trace(gm, inputs, options)
     except GuardOnDataDependentSymNode as error:
         op = re.search(r"While executing .*?target=([\w.]+)", str(error))
-        return _eager(gm, f"a graph with {op[1] if op else 'an op'} (sizes that depend on data)", parsed)
-    _omit_profiler_range()
-    return _by_sharing(gm, example_inputs, compiled, parsed) if mutates else compiled
+        return _eager(gm, f"a graph with {op[1] if op else 'an op'} (sizes that depend on data)", options)
+    except _FOR_DYNAMO:
+        raise
+    except Exception as fault:
+        return _eager(gm, "a graph", options, fault)
+    if mutates:
+        compiled = _by_sharing(gm, inputs, compiled, options)
+    dual = _eager(gm, "a graph whose arguments carry forward-mode tangents", options)
+
+    # Dynamo neither sees a tangent nor guards against one, and compiled code would drop it.
+    def run(*args: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+            return dual(*args)
+        return compiled(*args)
+
+    return run
+
+
+def _has_tangent(arg: Any) -> bool:
+    return isinstance(arg, torch.Tensor) and forward_ad.unpack_dual(arg).tangent is not None
 
 
 def _omit_profiler_range() -> None:
@@ -70,17 +114,27 @@ def _raising(error: Exception) -> Compiled:
     return run
 
 
-def _eager(gm: fx.GraphModule, what: str, options: Options) -> Compiled:
+def _eager(gm: fx.GraphModule, what: str, options: Options, fault: Exception | None = None) -> Compiled:
     told = False
 
     def run(*args: Any) -> Any:
         nonlocal told
         if not told:
-            refuse(what, options)
+            refuse(what, options, fault=fault)
             told = True
         return gm(*args)
 
     return run
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    """Whether only its values matter. Our op has no rule for a derivative, for a batch or for a subclass.
+
+    Under a transform, `requires_grad` speaks only for the innermost level, and says nothing of tangents.
+    """
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    return not (torch.is_grad_enabled() and x.requires_grad) and not hasattr(x, "__tensor_flatten__")
 
 
 def _attention(*args: Any, **kwargs: Any) -> Any:
@@ -89,8 +143,7 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
     device = tensors[0].device.type
     if device not in ("cpu", "cuda") or any(t.is_nested for t in tensors):
         return scaled_dot_product_attention(*args, **kwargs)
-    trains = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-    if not (trains or drops or torch.is_autocast_enabled(device)):
+    if all(map(_is_plain, tensors)) and not (drops or torch.is_autocast_enabled(device)):
         return torch.ops.satura.attention(*args, **kwargs)
     # CUDA's fused kernels pass private state from the forward op to the backward one.
     with sdpa_kernel(SDPBackend.MATH) if device == "cuda" else nullcontext():
@@ -159,7 +212,7 @@ def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple
     }
     trains = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
     wrapped = aot_module_simplified(
-        _with_stand_ins(gm),
+        _with_stand_ins(gm) if isinstance(gm, fx.GraphModule) else gm,
         inputs,
         partition_fn=torch_training.split,
         keep_inference_input_mutations=not trains,  # They end the graph as copies, which become the core's updates.

@@ -78,7 +78,8 @@ class CompiledModule:
         for position in self._written:
             if isinstance(given[position], np.ndarray) and not given[position].flags.writeable:
                 raise UnsupportedError(f"input {position} is written to, but is read-only")
-        buffers = [_memory(self._source.weights[n], n) for n in self._source.written if n < len(self._source.weights)]
+        weights = self._source.weights
+        buffers = [_memory(weights[n], n) for n in self._source.written if n < len(weights)]
         _check_apart([*given, *buffers], {*self._written, *range(len(given), len(given) + len(buffers))})
 
 

@@ -1,12 +1,10 @@
 """A compiled piece of an ATen graph, called on PyTorch's tensors where they lie."""
 
 import copy
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import ctypes
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,21 +13,18 @@ from torch import fx
 from torch.autograd.graph import increment_version
 
 from satura import pipeline
-from satura.arrays import to_torch
 from satura.errors import ShapeError
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec
 from satura.frontends.torch.steps import Piece
 from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
-from satura.ir.nodes import Shape
-from satura.ir.specialise import shape_at
 from satura.options import Options
 from satura.runtime.gpu.queue import DeviceMemory
+from satura.torch_frozen import Snapshot
+from satura.torch_results import Layout, TensorPool, adopted
 
 HOST = torch.device("cpu")
 _CUDA_ALIGNMENT = 16
 _address = torch.Tensor.data_ptr
-_version = attrgetter("_version")
 
 
 @dataclass(frozen=True)
@@ -54,8 +49,7 @@ class _Binding:
     """An executable, and the state of the frozen tensors that were folded into it."""
 
     executable: Any
-    stamp: list[int] | None
-    watchers: list[weakref.ref[torch.Tensor]]
+    snapshot: Snapshot
 
 
 class CompiledPiece:
@@ -80,38 +74,37 @@ class CompiledPiece:
         self.frozen = [self.reads[position] for position in self._frozen_positions]
         self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
         self._updated = [self.variable.index(self.reads[position]) for _, position in piece.graph.updates]
-        self._shapes = [x.shape for x in piece.graph.outputs[: len(piece.outputs)]]
+        self._pools = [TensorPool(TORCH_DTYPES[spec.dtype]) for _, spec in piece.outputs]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._sizes: Sequence[int] = ()
-        self._wrappers: list[Callable[[Array], torch.Tensor]] = []
+        self._layouts: list[Layout] = []
 
     def at(self, sizes: Sequence[int]) -> "CompiledPiece":
         """One that can be run, given the value of each symbol. It shares this one's code and packed weights."""
         sized = copy.copy(self)
         sized.specs = {node: spec.at(sizes) for node, spec in self.specs.items()}
         sized.outputs = tuple((node, spec.at(sizes)) for node, spec in self.outputs)
-        shapes = [shape_at(shape, sizes) for shape in self._shapes]
-        sized._wrappers = [_wrapper(spec, shape) for (_, spec), shape in zip(sized.outputs, shapes, strict=True)]
+        sized._layouts = [(spec.shape, spec.strides) for _, spec in sized.outputs]
         used = {symbol.number for symbol in self.compiled.plan.symbols}
         sized._sizes = tuple(size if number in used else 0 for number, size in enumerate(sizes))
         return sized
 
     def run(self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`variable` must be laid out as traced, and lie in the piece's own memory, where the results are too."""
-        key = tuple(map(id, frozen))
-        try:
-            stamp = [*map(_address, frozen), *map(_version, frozen)]
-        except RuntimeError:  # An inference tensor has no version, so it is bound anew each time.
-            stamp = None
+        key = tuple(map(_address, frozen))
         binding = self._bindings.get(key)
-        if binding is None or stamp is None or binding.stamp != stamp:
-            binding = self._bind(key, stamp, frozen)
+        if binding is None or (frozen and not binding.snapshot.holds_for(frozen)):
+            binding = self._bind(key, frozen)
         if self._updated:
             increment_version([variable[n] for n in self._updated])
         if self.place.on_stream:
             return self._queue(binding, variable)
-        arrays = binding.executable.run(list(map(_address, variable)), self._sizes)
-        return [wrap(array) for wrap, array in zip(self._wrappers, arrays, strict=False)]
+        if self.place.target != "cpu":
+            arrays = binding.executable.run(list(map(_address, variable)), self._sizes)
+            return [adopted(x).as_strided_(*layout) for x, layout in zip(arrays, self._layouts, strict=False)]
+        results = list(map(TensorPool.take, self._pools, self._layouts))
+        binding.executable.run_into(map(_address, variable), map(_address, results), self._sizes)
+        return results
 
     def run_anywhere(self, values: Mapping[fx.Node, Any]) -> list[torch.Tensor]:
         """Like `run`, for tensors of any layout on any device."""
@@ -133,29 +126,37 @@ class CompiledPiece:
         binding.executable.run_on_device(list(map(_address, held)), list(map(_address, results)), stream)
         return results
 
-    def _bind(self, key: tuple[int, ...], stamp: list[int] | None, frozen: Sequence[torch.Tensor]) -> _Binding:
+    def _bind(self, key: tuple[int, ...], frozen: Sequence[torch.Tensor]) -> _Binding:
         bindings = self._bindings
-        bindings.pop(key, None)
-        memory = partial(_on_device, device=self.place.memory) if self.place.on_stream else on_host
-        arrays: dict[int, Any] = {
-            position: memory(tensor, self.specs[node])
+        for stale in [
+            key,
+            *(other for other, found in list(bindings.items()) if found.snapshot.is_outdated_by(frozen)),
+        ]:
+            bindings.pop(stale, None)
+        memory = {
+            position: self._borrowed(tensor, self.specs[node])
             for position, node, tensor in zip(self._frozen_positions, self.frozen, frozen, strict=True)
         }
-        watchers = [weakref.ref(tensor, lambda _: bindings.pop(key, None)) for tensor in frozen]
-        bindings[key] = binding = _Binding(self.compiled.bind(arrays), stamp, watchers)
+        snapshot = Snapshot(frozen, lambda: bindings.pop(key, None))
+        bindings[key] = binding = _Binding(self.compiled.bind(memory), snapshot)
         return binding
+
+    def _borrowed(self, tensor: torch.Tensor, spec: Spec) -> Any:
+        """The buffer for a frozen tensor, which it does not keep alive: a binding runs only for tensors that are."""
+        if self.place.on_stream:
+            flat = _flat(_aligned(laid_out(tensor.data, spec, self.place.memory), spec), spec)
+            return DeviceMemory(flat.data_ptr(), flat.nbytes, None if flat.data_ptr() == tensor.data_ptr() else flat)
+        array = on_host(tensor, spec)
+        if not array.size or array.ctypes.data != tensor.data_ptr():
+            return array
+        return np.ndarray(array.shape, array.dtype, (ctypes.c_char * array.nbytes).from_address(array.ctypes.data))
 
 
 def on_host(tensor: torch.Tensor, spec: Spec) -> Array:
     """The buffer that a piece reads for `tensor`, shared if it can be."""
-    # Through `data`, the array keeps the storage alive but not the tensor, whose end drops a binding.
+    # Unlike `numpy`, DLPack leaves the storage free to grow.
     flat = _flat(laid_out(tensor.data, spec, HOST), spec)
     return np.from_dlpack(flat.view(torch.uint8)).view(spec.dtype.numpy).reshape(spec.memory_shape)
-
-
-def _on_device(tensor: torch.Tensor, spec: Spec, device: torch.device) -> DeviceMemory:
-    flat = _flat(_aligned(laid_out(tensor.data, spec, device), spec), spec)
-    return DeviceMemory(flat.data_ptr(), flat.nbytes, flat)
 
 
 def laid_out(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
@@ -185,16 +186,3 @@ def _aligned(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
 
 def _flat(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
     return tensor.as_strided((prod(spec.memory_shape),), (1,))
-
-
-def _wrapper(spec: Spec, shape: Shape) -> Callable[[Array], torch.Tensor]:
-    """How a result's buffer, of `shape`, becomes a tensor with eager's strides."""
-    row_major = tuple(prod(spec.shape[dim + 1 :]) for dim in range(len(spec.shape)))
-    if (spec.shape, spec.strides) == (shape, row_major) and 0 not in spec.shape and spec.dtype is not DType.bfloat16:
-        return torch.from_numpy
-    return partial(_restrided, spec)
-
-
-def _restrided(spec: Spec, array: Array) -> torch.Tensor:
-    tensor: torch.Tensor = to_torch(array)
-    return tensor.as_strided_(spec.shape, spec.strides)

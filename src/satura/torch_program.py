@@ -1,7 +1,6 @@
 """Runs a functional ATen graph on PyTorch tensors: compiled pieces, and between them what PyTorch must do."""
 
 import logging
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,29 +12,24 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from satura.errors import UnsupportedError
+from satura.errors import ShapeError
 from satura.frontends.torch import trained
 from satura.frontends.torch.addresses import reads_by_address
-from satura.frontends.torch.partition import partition
-from satura.frontends.torch.specs import Describer, Spec
+from satura.frontends.torch.partition import all_left, leaving, partition
+from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Spec
 from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, draw
 from satura.frontends.torch.symbols import Symbols
+from satura.frontends.torch.writes import is_write
 from satura.ir.nodes import walk
 from satura.options import Options
 from satura.runtime.locks import Lock
+from satura.torch_fallback import is_for_the_user, refuse
 from satura.torch_piece import CompiledPiece, laid_out, placement
 
 logger = logging.getLogger("satura")
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 _REMEMBERED_SIZES = 256
-
-
-def refuse(what: str, options: Options) -> None:
-    """Say that PyTorch runs `what`, or raise if that is not allowed."""
-    if options.strict:
-        raise UnsupportedError(f"Satura cannot compile {what}; without strict=True, PyTorch would run it")
-    warnings.warn(f"Satura cannot compile {what}, so PyTorch runs it", stacklevel=2)
 
 
 @dataclass(frozen=True)
@@ -96,23 +90,50 @@ class Program:
         traced = tree_leaves([node.meta.get("val") for node in self._module.graph.nodes])
         devices = {x.device for x in traced if isinstance(x, torch.Tensor)}
         on_cpu = placement(devices, self._options.device).target == "cpu"
-        parts = partition(self._module, args, frozen, symbolic=on_cpu, in_place=on_cpu)
-        for op, complaint in parts.complaints.items():
+        left: dict[fx.Node, Fallback] = {}
+        while True:
+            try:
+                parts = partition(self._module, args, frozen, on_cpu, in_place=on_cpu and not left, left=left)
+            except Exception as fault:
+                parts = all_left(self._module, values, fault)
+            if self._options.strict:
+                self._complain(parts)
+            steps, failed = self._build(parts, args, values)
+            if not failed:
+                self._complain(parts)
+                return Variant(parts, steps)
+            left |= failed
+
+    def _complain(self, parts: Partition) -> None:
+        for op, step in parts.complaints.items():
             if op not in self._warned:
-                refuse(complaint, self._options)
+                refuse(step.complaint, self._options, step.node, step.fault)
                 self._warned.add(op)
+
+    def _build(
+        self, parts: Partition, args: Sequence[Any], values: Sequence[Any]
+    ) -> tuple[tuple[CompiledPiece | Alias | Fallback, ...], dict[fx.Node, Fallback]]:
+        """The steps with their pieces compiled, and the steps that must take the place of pieces which failed."""
         nodes = {id(step): len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
         share = self._options.budget / max(sum(nodes.values()), 1)
         given = parts.known | dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
         # A tolerance is for the whole graph, and can only be held where that is one piece with nothing after it.
         examples = given if len(nodes) == 1 and not parts.complaints else {}
-        steps = [
-            CompiledPiece(step, replace(self._options, budget=share * nodes[id(step)]), examples, values)
-            if isinstance(step, Piece)
-            else step
-            for step in parts.steps
-        ]
-        return Variant(parts, tuple(steps))
+        steps: list[CompiledPiece | Alias | Fallback] = []
+        failed: dict[fx.Node, Fallback] = {}
+        for step in parts.steps:
+            if not isinstance(step, Piece):
+                steps.append(step)
+                continue
+            options = replace(self._options, budget=share * nodes[id(step)])
+            try:
+                steps.append(CompiledPiece(step, options, examples, values))
+            except Exception as fault:
+                if options.strict or is_for_the_user(fault):
+                    raise
+                # A piece with no ops of its own only writes to arguments.
+                failed |= leaving(step.nodes or list(filter(is_write, self._module.graph.nodes)), fault)
+        return tuple(steps), failed
 
 
 class Plan:
@@ -171,8 +192,7 @@ class Plan:
                         values.update(zip(step.writes, step.run_anywhere(values), strict=True))
                     case Alias(node, spec, base, base_spec):
                         tensor = values[base] = laid_out(values[base], base_spec, base_spec.device)
-                        start = tensor.storage_offset() + spec.offset - base_spec.offset
-                        values[node] = tensor.as_strided(spec.shape, spec.strides, start)
+                        values[node] = _view(tensor, base_spec, spec)
                     case Fallback(fx.Node(args=(Spec() as spec, float(chance))) as node):
                         values[node] = draw(spec.at(self.sizes), chance)
                     case Fallback(node):
@@ -181,6 +201,18 @@ class Plan:
                 for node in spent:
                     del values[node]
         return list(fx.node.map_arg(self.results, values.__getitem__))
+
+
+def _view(base: torch.Tensor, traced: Spec, spec: Spec) -> torch.Tensor:
+    """The view of `base` that `spec` describes. `base` may lie at another offset than when it was `traced`."""
+    shift = int(base.storage_offset()) - traced.offset
+    if spec.dtype is traced.dtype:
+        return base.as_strided(spec.shape, spec.strides, spec.offset + shift)
+    shift, rest = divmod(shift * traced.dtype.itemsize, spec.dtype.itemsize)
+    if rest:
+        raise ShapeError(f"a tensor at offset {base.storage_offset()} cannot be viewed as {spec.dtype.name}")
+    empty = base.new_empty(0, dtype=TORCH_DTYPES[spec.dtype])
+    return empty.set_(base.untyped_storage(), spec.offset + shift, spec.shape, spec.strides)
 
 
 def _offset(arg: Any) -> int:

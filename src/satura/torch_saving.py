@@ -21,7 +21,7 @@ def save(path: saved.Path, plan: Plan, source: Functional) -> None:
     """The file serves all the sizes that the plan's variant serves."""
     steps, parts = plan.variant.steps, plan.variant.parts
     if fallback := next((step for step in steps if isinstance(step, Fallback)), None):
-        raise _refusal(f"PyTorch runs {fallback.complaint or 'a check or a random draw'}")
+        raise _refusal(f"PyTorch runs {fallback.complaint or 'a check, a view or a random draw'}")
     pieces = [step for step in steps if isinstance(step, CompiledPiece)]
     if len(pieces) != 1:
         raise _refusal("it computes nothing")
@@ -41,6 +41,8 @@ def save(path: saved.Path, plan: Plan, source: Functional) -> None:
     views = {node: saved.Result(at, x.shape, x.strides, 0) for at, (node, x) in enumerate(piece.outputs)}
     for step in steps:
         if isinstance(step, Alias) and (base := views.get(step.base)):
+            if step.spec.dtype is not step.base_spec.dtype:
+                raise _refusal(f"it returns a view of {step.base_spec.dtype.name} as {step.spec.dtype.name}")
             offset = base.offset + step.spec.offset - step.base_spec.offset
             views[step.node] = saved.Result(base.output, step.spec.shape, step.spec.strides, offset)
 

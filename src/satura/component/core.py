@@ -51,6 +51,7 @@ class Component:
         self._expected = [(x.shape, x.dtype.numpy) for x in graph.inputs if not x.frozen]
         self._derived: dict[Graph, Component] = {}
         self._gradients: dict[tuple[int, ...], Component] = {}
+        self._tangents: dict[tuple[int, ...], Component] = {}
         _by_key[self.key] = self
 
     def __repr__(self) -> str:
@@ -96,6 +97,26 @@ class Component:
             results = gradients(list(pairs), list(compress(arguments, wanted)))
             self._gradients[key] = self._derive(Graph((*arguments, *cotangents, *weights), tuple(results)))
         return self._gradients[key]
+
+    def tangent(self, given: Sequence[bool], sizes: Sequence[int] = ()) -> "Component":
+        """From the arguments and the tangents of the `given` ones, to the tangents of the outputs that are floats.
+
+        A gradient is linear in its cotangents, so its own gradient with respect to them is the forward derivative.
+        """
+        key = (*given, *sizes)
+        if key not in self._tangents:
+            graph, count = self._at(sizes), len(self.arguments)
+            arguments = graph.inputs[:count]
+            varied = list(compress(arguments, given))
+            tangents = [Input(position, x.shape, x.dtype, False) for position, x in enumerate(varied, count)]
+            weights = [Input(x.position + len(varied), x.shape, x.dtype, x.frozen) for x in graph.inputs[count:]]
+            inputs = (*arguments, *tangents, *weights)
+            outputs = [y for y in self.apply([*arguments, *weights]) if y.dtype.is_float]
+            cotangents = [Input(position, y.shape, y.dtype, False) for position, y in enumerate(outputs, len(inputs))]
+            pulled = gradients(list(zip(outputs, cotangents, strict=True)), varied)
+            results = gradients(list(zip(pulled, tangents, strict=True)), cotangents)
+            self._tangents[key] = self._derive(Graph(inputs, tuple(results)))
+        return self._tangents[key]
 
     def giving(self, dtypes: Sequence[DType], sizes: Sequence[int]) -> "Component":
         """The same at these sizes, with its outputs cast."""

@@ -1,11 +1,15 @@
-"""A component as an op of PyTorch, with its gradient."""
+"""A component as an op of PyTorch, with rules for derivatives in both modes and for batches."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from satura import arrays
 from satura.component.core import Component, find
@@ -14,6 +18,7 @@ from satura.frontends.torch.specs import TORCH_DTYPES
 from satura.frontends.torch.table import lowers
 from satura.ir.nodes import Node
 from satura.ir.specialise import shape_at
+from satura.torch_results import adopted
 
 _NUMPY_DTYPES = {theirs: ours.numpy for ours, theirs in TORCH_DTYPES.items()}
 # A traced graph names a component without holding it, and nothing tells when the last such graph is gone.
@@ -28,24 +33,21 @@ def is_watching(inputs: Sequence[Any]) -> bool:
 
 
 def call(component: Component, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-    return _call(component.key, [torch.as_tensor(x) for x in inputs])
-
-
-def _call(key: str, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    # A graph needs an op. Outside one, only a Function works with torch.func, and refuses forward mode.
-    apply: Any = _Function.apply
-    outputs: Sequence[torch.Tensor] = _op(key, inputs) if torch.compiler.is_compiling() else apply(key, *inputs)
+    outputs: Sequence[torch.Tensor] = _op(component.key, [torch.as_tensor(x) for x in inputs])
     return outputs
 
 
 def _run(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(map(arrays.to_torch, find(key).run(inputs)))
+    return list(map(adopted, find(key).run(inputs)))
 
 
-_op = torch.library.custom_op("satura::component", _run, mutates_args=())
+_library = torch.library.Library("satura", "FRAGMENT")
+_library.define("component(str key, Tensor[] inputs) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
+_library.impl("component", _disable_dynamo(_run), "CompositeExplicitAutograd")
+_op = torch.ops.satura.component.default
 
 
-@_op.register_fake
+@torch.library.register_fake(_op, lib=_library)
 def _describe(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     component = find(key)
     _traced.add(component)
@@ -74,49 +76,71 @@ def _lower(out: Any, key: str, inputs: list[Node], hold: Callable[[torch.Tensor,
     return component.apply([*inputs, *weights])
 
 
-def _remember(ctx: Any, inputs: tuple[str, Sequence[torch.Tensor]], output: Any) -> None:
-    key, tensors = inputs
-    ctx.component = find(key)
-    ctx.sizes = ctx.component.sizes([tuple(map(int, x.shape)) for x in tensors])
-    ctx.save_for_backward(*tensors)
-    ctx.set_materialize_grads(False)
+class _Derivatives(_SingleLevelFunction):
+    """The op's derivatives at one level of differentiation.
 
+    The dispatcher comes here once for each level, as it does for PyTorch's own ops, so transforms nest in any order.
+    The rules that `torch.library.custom_op` takes fail under `torch.func`, and give no tangents.
+    """
 
-def _gradients(ctx: Any, wanted: Sequence[bool], cotangents: Sequence[torch.Tensor | None], apply: Any) -> list[Any]:
-    outputs = ctx.component.graph.outputs
-    given = [g is not None and y.dtype.is_float for g, y in zip(cotangents, outputs, strict=True)]
-    tensors = [*ctx.saved_tensors, *(g for g, is_given in zip(cotangents, given, strict=True) if is_given)]
-    found = iter(apply(ctx.component.gradient(wanted, given, ctx.sizes).key, tensors))
-    return [next(found) if is_wanted else None for is_wanted in wanted]
-
-
-def _backward(ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> tuple[None, list[Any]]:
-    return None, _gradients(ctx, ctx.needs_input_grad[1], cotangents, _op)
-
-
-_op.register_autograd(_backward, setup_context=_remember)
-
-
-class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(key: str, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(_run(key, list(inputs)))
+    def forward(call: tuple[str, Callable[..., Any]], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(call[1]())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _remember(ctx, (inputs[0], inputs[1:]), output)
+        (key, _), *tensors = inputs
+        ctx.component = find(key)
+        ctx.sizes = ctx.component.sizes([tuple(map(int, x.shape)) for x in tensors])
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        return None, *_gradients(ctx, ctx.needs_input_grad[1:], cotangents, _call)
+        wanted, outputs = ctx.needs_input_grad[1:], ctx.component.graph.outputs
+        given = [g is not None and y.dtype.is_float for g, y in zip(cotangents, outputs, strict=True)]
+        gradient = ctx.component.gradient(wanted, given, ctx.sizes)
+        return None, *_spread(_op(gradient.key, [*ctx.saved_tensors, *compress(cotangents, given)]), wanted)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise UnsupportedError("a function from satura.compile has derivatives in reverse mode only")
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
+        given = [tangent is not None for tangent in tangents]
+        # PyTorch turns forward mode off here, but an outer level has to differentiate this rule too.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
+            found = _op(ctx.component.tangent(given, ctx.sizes).key, [*primals, *compress(tangents, given)])
+        return _spread(found, [y.dtype.is_float for y in ctx.component.graph.outputs])
 
-    @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], key: str, *inputs: torch.Tensor) -> tuple[Any, int]:
-        """The code is for one shape, so it runs on each member of the batch."""
-        pairs = list(zip(inputs, dims[1:], strict=True))
-        rows = [_call(key, [x if d is None else x.select(d, n) for x, d in pairs]) for n in range(info.batch_size)]
-        return tuple(map(torch.stack, zip(*rows, strict=True))), 0
+
+def _spread(found: Sequence[torch.Tensor], places: Sequence[bool]) -> tuple[torch.Tensor | None, ...]:
+    rest = iter(found)
+    return tuple(next(rest) if is_filled else None for is_filled in places)
+
+
+def _differentiated(keys: Any, key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    backward, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def below() -> Any:
+        # A Function turns both modes off, which would hide the call from the outer levels.
+        with (
+            torch.set_grad_enabled(backward),
+            forward_ad._set_fwd_grad_enabled(forward),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return _op.redispatch(keys & torch._C._after_autograd_keyset, key, inputs)
+
+    with enable_single_level_autograd_function():
+        return list(_Derivatives.apply((key, below), *inputs))
+
+
+def _batched(info: Any, dims: tuple[Any, ...], key: str, inputs: list[torch.Tensor]) -> tuple[Any, list[int]]:
+    """The code is for one shape, so it runs on each member of the batch."""
+    pairs = list(zip(inputs, dims[1], strict=True))
+    rows = [_op(key, [x if d is None else x.select(d, n) for x, d in pairs]) for n in range(info.batch_size)]
+    outputs = list(map(torch.stack, zip(*rows, strict=True)))
+    return outputs, [0] * len(outputs)
+
+
+_library.impl("component", _disable_dynamo(_differentiated), "Autograd", with_keyset=True)
+torch.library.register_vmap(_op, _disable_dynamo(_batched), lib=_library)

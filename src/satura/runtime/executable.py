@@ -1,7 +1,7 @@
 """A plan with its frozen inputs bound, ready to be called."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -70,6 +70,15 @@ class Executable:
         with self._lock.current:
             self.launcher(bases)
         return outputs
+
+    def run_into(self, addresses: Iterable[int], outputs: Iterable[int], sizes: Sequence[int] = ()) -> None:
+        """Like `run`, for a caller that has its own memory for the outputs, at these addresses."""
+        with self._lock.current:
+            if self._sizing:
+                self._sizing.resize(sizes, self.launcher)
+                self.launcher([0, *addresses, *outputs, *self._sizing.bases])
+            else:
+                self.launcher([0, *addresses, *outputs])
 
     def _run_sized(self, sizing: Sizing, addresses: Sequence[int], sizes: Sequence[int]) -> list[Array]:
         with self._lock.current:

@@ -7,7 +7,7 @@ import ctypes
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from satura.runtime.locks import Lock
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
-_POOL_BLOCKS = 4
+POOL_BLOCKS = 4
 
 
 def aligned(nbytes: int) -> NDArray[np.uint8]:
@@ -36,6 +36,14 @@ def aligned(nbytes: int) -> NDArray[np.uint8]:
     return block[-block.ctypes.data % alignment :][:nbytes]
 
 
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For a large block that another allocator made. A kernel without huge pages refuses, which does no harm."""
+    if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+
+
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
     copy = aligned(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
@@ -46,29 +54,42 @@ class OutputPool:
     """Arrays of one shape and dtype. Fresh pages can cost more than the kernel that fills them, so it recycles.
 
     Each array is built on a lease: a new object that is not an array, and so stays the base of every view and is
-    kept alive by every tensor made from one. A block is free once its lease has died.
+    kept alive by every tensor made from one. A block is free once its lease has died. A lease also has a weak
+    reference to its `pool`, and the `owner` of its memory if that was borrowed.
     """
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
-        self._shape = tuple(shape)
+        self.shape = tuple(shape)
         self._dtype = np.dtype(dtype)
-        self._nbytes = math.prod(self._shape) * self._dtype.itemsize
-        self._lease_on = (ctypes.c_char * self._nbytes).from_buffer
+        self._nbytes = math.prod(self.shape) * self._dtype.itemsize
+        fields = {"_type_": ctypes.c_char, "_length_": self._nbytes, "pool": weakref.ref(self), "owner": None}
+        self._lease: Any = type("Lease", (ctypes.Array,), fields)
+        self._lender: Callable[[], tuple[object, int]] | None = None
         self._blocks: list[tuple[memoryview, weakref.ref[Any]]] = []  # The one used last comes last.
         self._lock = Lock()
 
     def take(self) -> tuple[NDArray[Any], int]:
         """An uninitialised, writable, C-contiguous array that nothing else refers to, and its address."""
+        if self._lender:
+            owner, address = self._lender()
+            lease = self._lease.from_address(address)
+            lease.owner = owner
+            return np.ndarray(self.shape, self._dtype, lease), address
         with self._lock.current:
             block = self._free_block()
-            lease: Any = self._lease_on(block)  # NumPy's stubs do not know that this is a buffer.
+            lease = self._lease.from_buffer(block)
             self._blocks.append((block, weakref.ref(lease)))
-        return np.ndarray(self._shape, self._dtype, lease), ctypes.addressof(lease)
+        return np.ndarray(self.shape, self._dtype, lease), ctypes.addressof(lease)
+
+    def borrow_from(self, lender: Callable[[], tuple[object, int]]) -> None:
+        """Use another library's memory from now on. `lender` gives an object that owns a block, and its address."""
+        with self._lock.current:
+            self._lender, self._blocks = lender, []
 
     def _free_block(self) -> memoryview:
         for position in reversed(range(len(self._blocks))):  # The latest is the likeliest to be in cache.
             if self._blocks[position][1]() is None:
                 return self._blocks.pop(position)[0]
-        if len(self._blocks) == _POOL_BLOCKS:
+        if len(self._blocks) == POOL_BLOCKS:
             del self._blocks[0]  # Its lease keeps it for as long as the caller needs it.
         return aligned(self._nbytes).data

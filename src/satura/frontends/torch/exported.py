@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from torch.utils._pytree import TreeSpec, tree_map_only
 from satura.errors import DTypeError, ShapeError, UnsupportedError
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.symbols import Retracing
+from satura.frontends.torch.weights import Weights, with_aliases
 from satura.ir.sizes import guarding
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -27,11 +29,16 @@ class Functional:
     """The graph's arguments are the weights and then the inputs. It ends by copying into those that it writes to."""
 
     module: fx.GraphModule
-    weights: tuple[torch.Tensor, ...]
+    find_weights: Weights
     written: tuple[int, ...]  # positions among the arguments
     results: TreeSpec
     program: ExportedProgram
     assume: Callable[..., None] | None  # It asserts of the inputs what the trace took for granted, beyond ranges.
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        """As the module has them now."""
+        return self.find_weights()
 
     @property
     def constant(self) -> list[int]:
@@ -40,8 +47,9 @@ class Functional:
 
     def check(self, inputs: Sequence[Any]) -> None:
         """Raise unless the program was exported for such inputs."""
-        nodes = self.module.graph.find_nodes(op="placeholder")[len(self.weights) :]
-        specs = self.program.graph_signature.input_specs[len(self.weights) :]
+        first = len(self.find_weights)
+        nodes = self.module.graph.find_nodes(op="placeholder")[first:]
+        specs = self.program.graph_signature.input_specs[first:]
         if len(inputs) != len(nodes):
             raise ShapeError(f"the program was exported for {len(nodes)} inputs, but was given {len(inputs)}")
         fits = partial(_fits, self.program, {})
@@ -86,7 +94,8 @@ class Functional:
 
 
 def functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ...] = ()) -> Functional:
-    with torch.no_grad(), warnings.catch_warnings():
+    owner = None if isinstance(program, ExportedProgram) else program
+    with torch.no_grad(), warnings.catch_warnings(), nullcontext() if owner is None else with_aliases(owner):
         warnings.simplefilter("ignore", FutureWarning)  # Export warns of its own use of deprecated parts.
         if not isinstance(program, ExportedProgram):
             # Copies, or export would take two examples that are one tensor for one input.
@@ -94,7 +103,11 @@ def functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ..
         assume = getattr(program.module(), "_guards_fn", None) if program._guards_code else None
         exported = program.run_decompositions({})
     specs = exported.graph_signature.input_specs
-    weights = tuple(_weight(exported, spec) for spec in specs if spec.kind is not InputKind.USER_INPUT)
+    named = () if owner is None else (*owner.named_parameters("", True, False), *owner.named_buffers("", True, False))
+    names, held = dict(named).keys(), [spec for spec in specs if spec.kind is not InputKind.USER_INPUT]
+    weights = Weights(owner, [spec.target if spec.target in names else _weight(exported, spec) for spec in held])
+    for name in names:  # The aliases must not keep the memory of weights that are replaced later.
+        exported.state_dict.pop(name, None)
     position = {spec.target or spec.arg.name: n for n, spec in enumerate(specs)}
 
     graph, written, results = exported.graph, [], []

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from satura.errors import UnsupportedError
-from satura.frontends import indexing, views
+from satura.frontends import bits, indexing, views
 from satura.frontends import pointwise as pw
 from satura.frontends.pointwise import Operand
 from satura.frontends.reductions import checked_fold
@@ -69,6 +69,13 @@ def _same(out: Spec, x: Node, *_: Any, **__: Any) -> Node:
 @lowers("view.default _unsafe_view view_copy.default squeeze squeeze_copy unsqueeze unsqueeze_copy")
 def _reshape(out: Spec, x: Node, *_: Any) -> Node:
     return views.reshape(x, out.shape)
+
+
+@lowers("view.dtype view_copy.dtype")
+def _view_as_type(out: Spec, x: Node, _: Any) -> Node:
+    if (count := out.dtype.itemsize // x.dtype.itemsize) > 1:
+        x = views.reshape(x, (*out.shape, count))
+    return views.reshape(bits.bitcast(x, out.dtype), out.shape)
 
 
 lowers("expand expand_copy")(lambda out, x, *_, **__: views.broadcast(x, out.shape))

@@ -7,7 +7,7 @@ something else that the caller can see is made as such a view.
 
 import operator
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -25,6 +25,7 @@ from satura.frontends.torch.specs import Describer, Foreign, Spec
 from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, Step, draw
 from satura.frontends.torch.symbols import SYMBOLIC, Symbols
 from satura.frontends.torch.writes import is_write, last_writes, windows
+from satura.ir.dtypes import DType
 from satura.ir.index import flatten
 from satura.ir.nodes import Graph, Input, Node, View, substituted, walk
 from satura.ir.sizes import at_most, guarding, hint, symbols_in
@@ -43,12 +44,14 @@ def partition(
     symbolic: bool = False,
     in_place: bool = False,
     at: Sequence[int] = (),
+    left: Mapping[fx.Node, Fallback] | None = None,
 ) -> Partition:
     """`frozen` lists the positions of the arguments that are the same in every call.
 
     With `symbolic`, sizes that were traced as symbols stay so where they can, and the arguments give their hints.
     With `in_place`, the copies into arguments that end the graph become updates of the last piece.
     With `at`, each of the trace's symbols has the size that is given there, which may be symbolic.
+    `left` has the steps of nodes that are not to be lowered.
     """
     symbols = Symbols(module.graph.find_nodes(op="placeholder"))
     values = symbols.values(args)
@@ -56,7 +59,10 @@ def partition(
 
     def attempt(opened: Sequence[Any]) -> Partition:
         with guarding() as found:
-            parts = _Partitioner(module, args, frozen, Describer(symbols.at(opened)), in_place and not by_address).run()
+            describe = Describer(symbols.at(opened))
+            parts = _Partitioner(module, args, frozen, describe, in_place and not by_address).run(left or {})
+            if any(isinstance(step, Piece) and _reads_what_it_updates(step) for step in parts.steps):
+                parts = _Partitioner(module, args, frozen, describe, False).run(left or {})
         pieces = [step.graph for step in parts.steps if isinstance(step, Piece)]
         guards = tuple(dict.fromkeys([*found, *(guard for graph in pieces for guard in all_guards(graph))]))
         steps = [replace(x, graph=replace(x.graph, guards=guards)) if isinstance(x, Piece) else x for x in parts.steps]
@@ -80,6 +86,31 @@ def partition(
         else:
             return general
     return attempt(values)
+
+
+def all_left(module: fx.GraphModule, values: Sequence[Any], fault: Exception) -> Partition:
+    """The partition in which PyTorch runs everything. It asks nothing of the graph that could fail."""
+    known = {node: operator.attrgetter(node.target)(module) for node in module.graph.nodes if node.op == "get_attr"}
+    ops = [node for node in module.graph.nodes if node.op == "call_function"]
+    return Partition(tuple(leaving(ops, fault).values()), known, (), (), tuple(values))
+
+
+def leaving(nodes: Sequence[fx.Node], fault: Exception) -> dict[fx.Node, Fallback]:
+    """Steps for ops that failed together, with one complaint for them all."""
+    ops = [node for node in nodes if isinstance(node.target, OpOverload)]
+    steps = {node: Fallback(node, "") for node in nodes}
+    if ops:
+        others = f" and the {len(ops) - 1} ops after it" if len(ops) > 1 else ""
+        steps[ops[0]] = Fallback(ops[0], f"{ops[0].target}{others}", fault)
+    return steps
+
+
+def _reads_what_it_updates(piece: Piece) -> bool:
+    """Whether it reads an argument that it updates through a view as well, which the core would take for apart."""
+    nodes = [node for node, _ in piece.inputs]
+    updated = {nodes[position].meta["val"].untyped_storage()._cdata for _, position in piece.graph.updates}
+    made = [node.meta.get("val") for node in nodes if node.op == "call_function"] if updated else []
+    return any(isinstance(x, torch.Tensor) and x.untyped_storage()._cdata in updated for x in made)
 
 
 def _is_pinned(x: int, guards: Collection[int]) -> bool:
@@ -128,20 +159,18 @@ class _Partitioner:
         whole = self.specs.get(node.all_input_nodes[0]) if node.target is operator.getitem else None
         return isinstance(whole, list) and self.specs[node] is None and whole[node.args[1]] is None  # type: ignore[index]
 
-    def run(self) -> Partition:
+    def run(self, left: Mapping[fx.Node, Fallback]) -> Partition:
         for node in self.module.graph.nodes:
             if node.op != "call_function" or not self._needs_tensor(node):
                 continue
             if node.target is aten._assert_async.msg:
                 self.assertions.append(Fallback(node, ""))
                 continue
-            try:
-                self.lowered |= self._lower(node)
-            except UnsupportedError as error:
+            if step := left.get(node) or self._try_to_lower(node):
                 # An op that needs nothing from the open piece runs ahead of it, and does not cut it.
                 if is_write(node) or not self.lowered.keys().isdisjoint(node.all_input_nodes):
                     self._close()
-                self.steps.append(Fallback(node, _complaint(node, str(error))))
+                self.steps.append(step)
         targets = {write: write.all_input_nodes[0] for write in self.writes}
         changed = {write: target for write, target in targets.items() if 0 not in self.specs[target].shape}
         self._close({target: self._written(write) for write, target in changed.items()})
@@ -149,6 +178,22 @@ class _Partitioner:
         users = [self.module.graph.output_node(), *(step.node for step in self.steps if isinstance(step, Fallback))]
         needed = dict.fromkeys(node for user in users for node in user.all_input_nodes if node in self.numbers)
         return Partition(tuple(self.steps), self.known, tuple(needed), tuple(map(self.specs.get, self.placeholders)))
+
+    def _try_to_lower(self, node: fx.Node) -> Fallback | None:
+        """Adds `node` to the open piece, or gives the step in which PyTorch runs it."""
+        if node.target is aten.view.dtype and self._holds_halves(self._base(node.all_input_nodes[0])):
+            return Fallback(node, "")  # A kernel's load would change the bits of some NaNs, and a view costs nothing.
+        try:
+            self.lowered |= self._lower(node)
+        except UnsupportedError as error:
+            return Fallback(node, _complaint(node, str(error)))
+        except Exception as fault:
+            return Fallback(node, str(node.target), fault)
+        return None
+
+    def _holds_halves(self, node: fx.Node) -> bool:
+        """Whether `node` is a float16 tensor from outside the open piece."""
+        return node not in self.lowered and getattr(self.specs.get(node), "dtype", None) is DType.float16
 
     def _written(self, write: fx.Node) -> Node:
         old, new = (self._read(side) for side in write.args[:2])  # type: ignore[arg-type]
@@ -236,13 +281,17 @@ class _Partitioner:
         source = node.args[0]
         assert isinstance(source, fx.Node)
         base, specs = self._base(source), self.specs
+        if isinstance(specs[base], Spec) and specs[base].dtype is not args[0].dtype:
+            raise UnsupportedError("of a view as another dtype")
         return lower_by_address(
             node.target, specs[node], args, specs[source], specs[base], self._read(base), self.moved
         )
 
     def _close(self, updates: dict[fx.Node, Node] | None = None) -> None:
         """End the open piece, and give it as results all that later steps need."""
-        needed = [node for node in self.lowered if any(self._needs_tensor(user) for user in node.users)]
+        # Only the last piece has updates. What an earlier one computes for them must last until then.
+        waiting = set(self.writes if updates is None else ())
+        needed = [node for node in self.lowered if any(x in waiting or self._needs_tensor(x) for x in node.users)]
         bases = {node: self._base(node) for node in needed}
         sharing = Counter(bases.values())
         stored: dict[fx.Node, None] = {}
@@ -250,7 +299,9 @@ class _Partitioner:
         for node, base in bases.items():
             spec = self.specs[node]
             alone = base in self.lowered and sharing[base] == 1 and not self.by_address
-            if node is base or (alone and spec.is_dense):
+            # A kernel that stored other bits as 16-bit floats would change those that make a NaN.
+            exact = spec.dtype is spec.dtype.widened or spec.dtype is self.specs[base].dtype
+            if node is base or (alone and spec.is_dense and exact):
                 stored[node] = None
             else:
                 aliases.append(Alias(node, spec, base, self.specs[base]))
@@ -281,7 +332,7 @@ class _Partitioner:
         read = tuple((node, self.specs[node]) for node in used)
         written = tuple((node, self.specs[node].packed()) for node in stored)
         replaced = tuple((at, inputs[used[node]].position) for at, node in enumerate(updates, len(stored)))
-        return Piece(Graph(tuple(inputs.values()), tuple(roots), (), replaced), read, written)
+        return Piece(Graph(tuple(inputs.values()), tuple(roots), (), replaced), read, written, tuple(self.lowered))
 
 
 def _drops_some(x: Any, p: Any, train: bool | None) -> bool:

@@ -95,6 +95,7 @@ for _name in ("lgamma", "digamma", "erfinv", "special_ndtri", "special_erfcx"):
     lowers(_name)(partial(_composite, getattr(special, _name.removeprefix("special_"))))
 
 lowers("hypot")(lambda out, x, y: special.hypot(operand(out, x), operand(out, y)))
+lowers("prims::fma")(lambda out, x, y, z: pw.add(pw.mul(operand(out, x), operand(out, y)), operand(out, z)))
 lowers("sgn")(partial(_composite, pw.sign))
 lowers("isnan")(lambda out, x: pw.isnan(x))
 lowers("isinf")(lambda out, x: pw.isinf(x))

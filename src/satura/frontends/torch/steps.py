@@ -19,6 +19,7 @@ class Piece:
     graph: Graph
     inputs: tuple[tuple[fx.Node, Spec], ...]
     outputs: tuple[tuple[fx.Node, Spec], ...]
+    nodes: tuple[fx.Node, ...]  # The ops that it stands for.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Fallback:
 
     node: fx.Node
     complaint: str
+    fault: Exception | None = None  # What went wrong, if Satura should have been able to compile it.
 
 
 Step = Piece | Alias | Fallback
@@ -61,9 +63,10 @@ class Partition:
         return all(evaluate(guard, values) >= 0 for guard in self.guards)
 
     @property
-    def complaints(self) -> dict[str, str]:
-        """By the name of each op that PyTorch must run."""
-        return {str(x.node.target): x.complaint for x in self.steps if isinstance(x, Fallback) and x.complaint}
+    def complaints(self) -> dict[str, Fallback]:
+        """The first step for each op that PyTorch must run, by the op's name."""
+        left = [x for x in self.steps if isinstance(x, Fallback) and x.complaint]
+        return {str(x.node.target): x for x in reversed(left)}
 
 
 def draw(spec: Spec, chance: float) -> torch.Tensor:
