@@ -13,7 +13,14 @@ from satura.ir.reference import Box, evaluate_boxes, folded_box, grid, sources, 
 
 
 def sample(node: Node, inputs: Sequence[Array], positions: Sequence[Array]) -> Array:
-    """`result[np.ix_(*positions)]`, where `result` is the whole of `node`.
+    """`result[np.ix_(*positions)]`, where `result` is the whole of `node`."""
+    return sample_with(node, inputs, positions, ())[0]
+
+
+def sample_with(
+    node: Node, inputs: Sequence[Array], positions: Sequence[Array], inner: Sequence[Node]
+) -> tuple[Array, list[Array]]:
+    """As `sample`, and also those elements of some nodes inside `node` that went into it.
 
     The positions are pulled back through the graph, dim by dim, and every node is then computed
     once, on the smallest box that holds what its readers need.
@@ -25,9 +32,9 @@ def sample(node: Node, inputs: Sequence[Array], positions: Sequence[Array]) -> A
         if ((along < 0) | (along >= size)).any():
             raise IndexError(f"a position is out of range for dim {dim} of size {size}")
     boxes = _boxes(node, wanted)
-    [array] = evaluate_boxes([node], inputs, boxes)
+    array, *others = evaluate_boxes([node, *inner], inputs, boxes)
     ranks = [np.searchsorted(held, along) for held, along in zip(boxes[node], wanted, strict=True)]
-    return np.asarray(array[np.ix_(*ranks)])
+    return np.asarray(array[np.ix_(*ranks)]), others
 
 
 def _boxes(root: Node, positions: Sequence[Array]) -> dict[Node, Box]:
