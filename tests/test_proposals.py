@@ -1,6 +1,5 @@
 """Rewrites of whole graphs: each is right, is proposed where it applies, and is taken where it pays."""
 
-from contextlib import suppress
 from dataclasses import replace
 from random import Random
 
@@ -13,7 +12,6 @@ from torch.nn import functional
 import satura
 from satura import Tensor
 from satura.cost.device import host
-from satura.errors import ShapeError
 from satura.frontends import convolution
 from satura.frontends.tensor import node_of
 from satura.ir.nodes import Input
@@ -91,7 +89,7 @@ def assert_close(proposal, found, wanted):
     for got, exact in zip(found, wanted, strict=True):
         tolerance = 3e-2 if "bfloat16-products" in proposal.rules else 1e-5
         assert got.shape == exact.shape
-        assert np.linalg.norm(got - exact) <= tolerance * max(np.linalg.norm(exact), 1)
+        assert np.linalg.norm(got - exact) <= tolerance * np.linalg.norm(exact)
 
 
 def compiled_results(graph, inputs):
@@ -128,12 +126,22 @@ def test_a_transposed_convolution_multiplies_each_input_once():
 def random_layers(random):
     """Convolutions of every kind and products with weights, which share inputs and are added up."""
 
+    def fitting(length, transposed):
+        """The size, stride, padding and dilation of a window that leaves at least one element along a dim."""
+        while True:
+            options = [1, 2, 3, 3, 3, 4], [1, 1, 1, 2], [0, 1, 1, 2], [1, 1, 1, 2]
+            size, stride, padding, dilation = map(random.choice, options)
+            room = dilation * (size - 1) - 2 * padding
+            if (stride * (length - 1) + room >= 0) if transposed else room < length:
+                return size, stride, padding, dilation
+
     def window(x):
-        sizes = [random.choice([1, 2, 3, 3, 3, 4]) for _ in "hw"]
-        fields = ([random.choice(options) for _ in "hw"] for options in ([1, 1, 1, 2], [0, 1, 1, 2], [1, 1, 1, 2]))
-        along = convolution.windows(2, *([[3, 3], 1, 1, 1] if random.random() < 0.4 else [sizes, *fields]))
-        groups, kernel = random.choice([1, 1, 1, 2]), [w.size for w in along]
-        if random.random() < 0.2:
+        transposed = random.random() < 0.2
+        along = [fitting(length, transposed) for length in x.shape[2:]]
+        sizes, *fields = [[3, 3], 1, 1, 1] if random.random() < 0.4 else map(list, zip(*along, strict=True))
+        along, groups = convolution.windows(2, sizes, *fields), random.choice([1, 1, 1, 2])
+        kernel = [w.size for w in along]
+        if transposed:
             w = weight(16, 16 // groups, *kernel)
             return lambda: Tensor(convolution.conv_transpose(node_of(x), node_of(w), None, along, (0, 0), groups))
         return lambda: Tensor(
@@ -159,8 +167,7 @@ def random_layers(random):
 def test_every_proposal_on_random_layers_keeps_the_results(seeds):
     seen = set()
     for seed in seeds:
-        with suppress(ShapeError):  # A window that does not fit.
-            graph, inputs = trace(*random_layers(Random(seed)))
+        graph, inputs = trace(*random_layers(Random(seed)))
         for proposal in proposals(graph):
             seen.add(proposal.rules[-1])
             assert_close(proposal, evaluate(rewritten(graph, proposal.replacements), inputs), evaluate(graph, inputs))

@@ -1,18 +1,23 @@
 """A property test for each rule: on random sizes, the programs that need it match the reference."""
 
 import math
+import re
 from dataclasses import replace
+from importlib import resources
 from random import Random
 
 import numpy as np
 import pytest
 from extraction import LIMITS, assert_matches_reference, random_program, random_term, run, trace
+from test_predefined import centred, offer  # noqa: F401
 
 from satura import Tensor
+from satura.ops import calls_in
 from satura.rewrite.naming import name_axes
 from satura.rewrite.regions import partition
-from satura.rewrite.saturate import Limits, Stop, rule_names
+from satura.rewrite.saturate import Limits, Stop, rule_names, saturate
 from satura.rewrite.space import Space
+from satura.search.choices import Choices
 from satura.search.extract import DeadEndError, extract
 
 
@@ -60,6 +65,7 @@ LOOPS = dict.fromkeys(["inline", "stage", "fuse", "lift", "whole", "fold", "tile
 LOOPS |= dict.fromkeys(["apply0", "apply1", "apply2", "apply3"], "layer")
 LOOPS |= {"scan": "scanned", "update": "scattered", "carry": "weighted", "stream": "weighted"}
 LOOPS |= {"stream-maximum": "logsumexp"}
+CALLS = {"call": "layer"}  # These apply only where a predefined op fits.
 
 
 def example(name, random):
@@ -73,7 +79,11 @@ def without(space, rule):
 
 
 def test_every_rule_has_a_property_test():
-    assert sorted(rule_names()) == sorted(ALGEBRA | LOOPS)
+    """The names come from the files, so that a rule counts even if only some regions load it."""
+    files = [x for x in resources.files("satura.rewrite").joinpath("rules").iterdir() if x.name.endswith(".egg")]
+    text = re.sub(r";.*", "", "\n".join(x.read_text(encoding="utf-8") for x in files))
+    assert sorted(re.findall(r':name\s+"([^"]+)"', text)) == sorted(ALGEBRA | LOOPS | CALLS)
+    assert set(rule_names()) >= set(ALGEBRA | LOOPS)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -120,6 +130,39 @@ def test_terms_that_need_a_rule_match_the_reference(rule, seed):
 
     assert_matches_reference(graph, inputs, run(graph, inputs, pick))
     assert needing
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("rule", CALLS)
+def test_terms_that_call_an_op_need_a_rule_and_match_the_reference(offer, rule, seed):  # noqa: F811
+    offer("product")
+    random = Random(f"{rule} {seed}")
+    graph, inputs = example(CALLS[rule], random)
+    (region,), _ = partition(graph)
+    calls = calls_in(region.body)
+    ops = [call.site.op for call in calls]
+    space, rest = (Space(name_axes(region.body), replace(LIMITS, without=frozenset(x)), calls) for x in ([], [rule]))
+    choices, term = random_term(space, random, [form for form in space.forms(ops) if form.ops])
+    assert rule in term.rules
+    assert_matches_reference(graph, inputs, run(graph, inputs, lambda _: random_program(choices, term, random)))
+    form = next(form for form in rest.forms(ops) if form.ops)
+    with pytest.raises(DeadEndError):
+        extract(rest, Choices(form))
+
+
+def test_no_loop_around_a_call_may_cut_an_axis_that_its_op_reduces(offer):  # noqa: F811
+    offer("centre")
+    (region,), _ = partition(trace(lambda x: centred(x).tanh(), np.ones((9, 20), np.float32))[0])
+    calls = calls_in(region.body)
+    grown = saturate(name_axes(region.body), LIMITS, calls)
+    steps = {nest: (outer, grown.bands[band]) for (outer, band), nest in grown.tables["Inside"]}
+
+    def opened(nest):
+        return {*steps[nest][1], *opened(steps[nest][0])} if nest in steps else set()
+
+    around_calls = {axis for (nest, _), _ in grown.tables["Call"] for axis in opened(nest)}
+    assert {axis.size for nest in steps for axis in opened(nest)} == {9, 20}
+    assert {axis.size for axis in around_calls} == {9}
 
 
 def space_of(function, *shapes, limits=LIMITS):
