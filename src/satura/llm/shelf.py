@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import tempfile
 import warnings
 import zipfile
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import msgspec
 
 from satura.llm.compiled import Compiled, Contents
 from satura.llm.text import Language
+from satura.runtime.files import replacing
 from satura.runtime.memory import aligned
 from satura.search import store
 from satura.search.keys import digest
@@ -74,15 +74,12 @@ def fetch_language(wanted: Label) -> Language | None:
 def keep(label: Label, language: Language, model: Compiled) -> None:
     """Replace the model's file whole, or leave it as it was. A failure only costs time, so it is a warning."""
     try:
-        for folder in (_folder().parent, _folder()):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_folder()) as work:
-            with zipfile.ZipFile(Path(work, "model"), "w") as file:
-                file.writestr("label", msgspec.json.encode(label))
-                file.writestr("language", msgspec.msgpack.encode(language))
-                file.writestr("contents", msgspec.msgpack.encode(model.contents))
-                file.writestr("weights", model.weights.data)
-            Path(work, "model").replace(label.path)
+        _folder().mkdir(parents=True, exist_ok=True)
+        with replacing(label.path) as draft, zipfile.ZipFile(draft, "w") as file:
+            file.writestr("label", msgspec.json.encode(label))
+            file.writestr("language", msgspec.msgpack.encode(language))
+            file.writestr("contents", msgspec.msgpack.encode(model.contents))
+            file.writestr("weights", model.weights.data)
     except OSError as error:
         warnings.warn(f"the compiled model cannot be kept ({error}); set SATURA_CACHE", stacklevel=2)
 

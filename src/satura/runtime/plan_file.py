@@ -1,7 +1,6 @@
 """Plan files: a safetensors file whose tensors are the weights and the native code, and whose header is JSON."""
 
 import os
-import tempfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from satura.cost.device import Device, instruction_set
 from satura.errors import FileFormatError, ToolchainError
 from satura.runtime.binding import Runnable, build_for
 from satura.runtime.executable import Array, Executable
+from satura.runtime.files import replacing
 from satura.runtime.gpu.devices import describe, is_emulated
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.launch import build_driver
@@ -51,13 +51,11 @@ def write(path: str | os.PathLike[str], plan: Plan, memory: Mapping[Place, Array
     bare = replace(plan, libraries=tuple(Library(library.source, b"") for library in plan.libraries))
     header = msgspec.json.encode(_Header(device.name, _features(device), bare, tuple(memory), interface)).decode()
     metadata = {"format": FORMAT, "version": str(VERSION), "header": header, "checksum": _checksum(header, tensors)}
-    target = Path(path)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".satura-") as work:
+    with replacing(Path(path)) as draft:
         try:
-            safetensors.numpy.save_file(tensors, Path(work, "plan"), metadata)
+            safetensors.numpy.save_file(tensors, draft, metadata)
         except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write {target}: {error}") from error
-        Path(work, "plan").replace(target)
+            raise OSError(f"cannot write {path}: {error}") from error
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Runnable, Any]:

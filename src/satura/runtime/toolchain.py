@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
 import functools
@@ -22,6 +21,7 @@ from typing import Literal
 
 from satura.cost.device import host
 from satura.errors import ToolchainError
+from satura.runtime.files import scratch
 
 INCLUDE = Path(__file__).parent.parent / "codegen" / "include"
 # Never fast-math, and no multiply-add that the source does not spell out: the numerics rest on both.
@@ -52,8 +52,6 @@ _COMPILERS: dict[Language, _Compilers] = {
     "C": _Compilers("CC", ("cc", "gcc", "clang"), "gcc", "c", ("-Werror=implicit-function-declaration",)),
     "C++": _Compilers("CXX", ("c++", "g++", "clang++"), "gcc-c++", "cpp"),
 }
-
-_folders: dict[int, Path] = {}
 
 
 def require_compiler(language: Language = "C") -> list[str]:
@@ -86,7 +84,7 @@ def build(source: str, *, timeout: float | None = None, flags: Sequence[str] = (
     known = _COMPILERS[language]
     command = [*require_compiler(language), *FLAGS, *target_flags(), *_LIBRARY_FLAGS, *known.flags]
     command += [f"-I{INCLUDE}", *flags]
-    library = _folder() / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
+    library = scratch() / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
     if not library.exists():
         # Built aside and then renamed, so that no other thread sees half a library.
         with tempfile.TemporaryDirectory(dir=library.parent, ignore_cleanup_errors=True) as work:
@@ -118,7 +116,7 @@ def _version(command: tuple[str, ...]) -> str:
 def load(code: bytes) -> ctypes.CDLL:
     """A shared library from its bytes. It stays loaded as long as the process lasts."""
     # The loader takes two files of one name for one library, so the name comes from the content.
-    with tempfile.TemporaryDirectory(dir=_folder()) as work:
+    with tempfile.TemporaryDirectory(prefix="satura-") as work:
         path = Path(work, f"{hashlib.sha256(code).hexdigest()[:32]}.so")
         path.write_bytes(code)
         return ctypes.CDLL(str(path))
@@ -158,22 +156,3 @@ def _run(command: list[str], work: str, timeout: float | None, language: Languag
             f"{messages[:4000].strip()}\n"
             f"If the compiler or its headers are at fault: {_COMPILERS[language].advice}"
         )
-
-
-def _folder() -> Path:
-    """The folder of this process. A forked child has its own, inside its parent's while that exists."""
-    pid = os.getpid()
-    if pid not in _folders:
-        # Many children leave by os._exit and cannot tidy up, so the parent does it for them.
-        parent = next((folder for folder in list(_folders.values()) if folder.is_dir()), None)
-        made = Path(tempfile.mkdtemp(prefix="satura-", dir=parent))
-        if _folders.setdefault(pid, made) is not made:  # Another thread came first.
-            made.rmdir()
-    _folders[pid].mkdir(mode=0o700, parents=True, exist_ok=True)  # The parent may have ended since.
-    return _folders[pid]
-
-
-@atexit.register
-def _remove_folder() -> None:
-    if folder := _folders.get(os.getpid()):
-        shutil.rmtree(folder, ignore_errors=True)

@@ -2,16 +2,16 @@
 
 import os
 import sqlite3
-import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 from satura.errors import FileFormatError
+from satura.runtime.files import replacing
 from satura.search.keys import digest
 
 VERSION = 1
@@ -49,7 +49,9 @@ def seal(key: tuple[Any, ...], outcome: Any) -> str:
 @contextmanager
 def writing(path: Path) -> Iterator[sqlite3.Connection]:
     """One transaction, on a file that is made if need be."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):  # A file that SQLite made would not follow a umask that lets the group write.
+        path.touch(exist_ok=False)
     with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)) as database:
         database.execute("BEGIN IMMEDIATE")
         if not database.execute("PRAGMA user_version").fetchone()[0]:
@@ -82,10 +84,8 @@ def clear() -> None:
 
 def export(target: Path) -> int:
     """Replace `target` by a copy of the memo. Gives the number of regions."""
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".satura-") as work:
-        count = _merge(location(), Path(work, "memo"))
-        Path(work, "memo").replace(target)
-    return count
+    with replacing(target) as draft:
+        return _merge(location(), draft)
 
 
 def absorb(source: Path) -> int:
