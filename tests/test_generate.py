@@ -20,6 +20,7 @@ from satura.llm import shelf
 from satura.llm.decoder import Decoder
 from satura.llm.loading import Model
 from satura.llm.sampling import Sampler
+from satura.llm.settings import Settings
 from satura.llm.text import Language
 
 
@@ -205,7 +206,7 @@ def test_a_model_with_other_state_is_refused(tmp_path, capsys):
 
 
 def language(template=None):
-    return Language(byte_tokenizer().backend_tokenizer.to_str(), template, {}, (END,), END + 1, 96)
+    return Language(byte_tokenizer().backend_tokenizer.to_str(), template, {}, Settings(), END + 1, 96)
 
 
 def test_streamed_pieces_are_whole_characters():

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -59,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     generate = command("generate", "generate text with a language model")
     generate.add_argument("model", help="a Hugging Face name, or a folder")
     generate.add_argument("--prompt", help="the text to answer or to continue (default: standard input)")
-    generate.add_argument("--tokens", type=int, default=256, help="the most tokens to generate (default: 256)")
+    generate.add_argument(
+        "--tokens", type=int, help="the most tokens to generate (default: 256, or the model's own limit if less)"
+    )
     generate.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     generate.add_argument(
         "--weights", choices=("f32", "bf16", "int8", "int4"), help="(default: bf16 if published so, else f32)"
@@ -88,6 +91,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     from satura.commands import COMMANDS  # Late, so that --help does not wait for the compiler to load.
 
+    # SIGTERM unwinds as Ctrl-C does, so that workers and temporary files are gone by the time the command has ended.
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"satura: warning: {message}", file=sys.stderr)
@@ -98,6 +103,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("satura: interrupted", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     if given.json or text:
         try:
             print(json.dumps(data, indent=1) if given.json else text, flush=True)

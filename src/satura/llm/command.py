@@ -3,19 +3,22 @@
 import os
 import sys
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
 from satura.errors import ModelError, OptionError
+from satura.ir.arithmetic import Array
 from satura.llm.decoder import Decoder, positions
 from satura.llm.loading import Model
+from satura.llm.penalties import adjusted
 from satura.llm.sampling import Sampler
 
 
 def generate(given: Namespace) -> tuple[Any, str]:
     """Without --json the text is printed as it comes, and not returned."""
-    if given.tokens < 1:
+    if given.tokens is not None and given.tokens < 1:
         raise OptionError(f"--tokens must be 1 or more, not {given.tokens}")
     temperature = float(given.top_p is not None) if given.temperature is None else given.temperature
     sampler = Sampler(temperature, 1 if given.top_p is None else given.top_p, given.seed)
@@ -23,20 +26,28 @@ def generate(given: Namespace) -> tuple[Any, str]:
     model = Model(given.model, given.weights, given.device, given.budget)
     language = model.language
     prompt = [0] if text is None else language.prompt(text, given.raw)
-    compiled = model.compiled(len(prompt), positions(len(prompt), given.tokens, language.context))
+    count = given.tokens or language.settings.tokens(len(prompt))
+    compiled = model.compiled(len(prompt), positions(len(prompt), count, language.context))
     if given.explain:
         return {"explanation": compiled.contents.step.explanation}, compiled.contents.step.explanation
-    decoder, tokens, times = Decoder(compiled, language), list[int](), [time.perf_counter()]
+    if unheeded := language.settings.unheeded(given.temperature, given.top_p):
+        warnings.warn(f"these settings of the model are ignored: {', '.join(unheeded)}", stacklevel=1)
+    decoder, sequence, times = Decoder(compiled, language), list(prompt), [time.perf_counter()]
+
+    def choose(logits: Array) -> int:
+        return sampler(adjusted(logits, language.settings.honoured, sequence, len(prompt), count))
 
     def timed() -> Iterator[int]:
-        for token in decoder.generate(prompt, given.tokens, sampler):
-            tokens.append(token)
+        for token in decoder.generate(prompt, count, choose):
+            sequence.append(token)
             times.append(time.perf_counter())
             yield token
+            if language.has_stopped(sequence):
+                return
 
     written = ""
     try:
-        for piece in language.stream(timed()):
+        for piece in language.stream(timed(), prompt):
             written += piece
             if not given.json:
                 _show(piece)
@@ -45,7 +56,9 @@ def generate(given: Namespace) -> tuple[Any, str]:
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would report it at the exit.
         return None, ""
-    stop = "end" if tokens[-1] in language.ends else "tokens" if len(tokens) == given.tokens else "context"
+    tokens = sequence[len(prompt) :]
+    has_ended = tokens[-1] in language.ends or language.has_stopped(sequence)
+    stop = "end" if has_ended else "tokens" if len(tokens) == count else "context"
     if stop == "context":
         print(f"satura: stopped, as the model's context of {language.context} tokens is full", file=sys.stderr)
     steps = times[1:] if len(tokens) > 1 else times

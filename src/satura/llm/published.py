@@ -1,7 +1,9 @@
 """A model and its tokenizer, as transformers loads them."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,11 +11,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from satura.errors import ModelError, UnsupportedError
+from satura.llm.settings import Settings
 from satura.llm.sources import Source
 from satura.llm.text import Language
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 _UNSTATED_CONTEXT = 2048  # for a model whose positions have no limit of their own
+_GENERATION = "generation_config.json"
+_SAMPLE = "It isn't  far , Zoë:\n12 km. 東京"
 
 
 def load_language(source: Source) -> Language:
@@ -35,19 +40,59 @@ def load_language(source: Source) -> Language:
         described = tokenizer.backend_tokenizer.to_str()
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # Transformers makes one up where files are missing.
         raise ModelError(f"{source.name} has no tokenizer files")
-    try:
-        generation = GenerationConfig.from_pretrained(source.name, revision=source.revision or "main")
-    except OSError:
-        generation = GenerationConfig.from_model_config(config)
-    ends = tokenizer.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
-    return Language(
+    with _reading(source, "generation settings"):
+        settings = Settings.parse(_generation(source), text.vocab_size)
+    language = Language(
         described,
         template,
         {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
-        () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends),
+        settings,
         text.vocab_size,
         getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", _UNSTATED_CONTEXT),
+        bool(tokenizer.split_special_tokens),
+        _cleans_up(tokenizer),
+        _markers(tokenizer),
     )
+    if _agrees(language, tokenizer):
+        return language
+    ignored = settings.ignored | {"tokenizer_class": repr(type(tokenizer).__name__)}
+    return replace(language, settings=replace(settings, ignored=ignored))
+
+
+def _generation(source: Source) -> dict[str, Any]:
+    """The settings that a model of transformers starts with. Older models have them in config.json."""
+    try:
+        generation = GenerationConfig.from_pretrained(source.name, revision=source.revision or "main")
+    except OSError as error:
+        generation = GenerationConfig.from_model_config(json.loads((source.folder / "config.json").read_bytes()))
+        written = {_GENERATION: str(error)} if (source.folder / _GENERATION).exists() else {}
+    else:
+        # Transformers may drop the fields that it does not know, and a warning is to name them.
+        written = json.loads((source.folder / _GENERATION).read_bytes())
+    return {**written, **generation.to_diff_dict()}
+
+
+def _cleans_up(tokenizer: Any) -> bool:
+    """Recent releases of transformers leave a BPE tokenizer's spaces alone, unless a second setting insists."""
+    insists = getattr(tokenizer, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", True)
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    return bool(tokenizer.clean_up_tokenization_spaces and (insists or not is_bpe))
+
+
+def _markers(tokenizer: Any) -> dict[str, str]:
+    sanitised = tokenizer.get_added_vocab() if getattr(tokenizer, "sanitize_control_tokens", False) else ()
+    fill = tokenizer.init_kwargs.get("fill_token")
+    return dict.fromkeys(sanitised, "sanitize_control_tokens") | ({str(fill): "fill_token"} if fill else {})
+
+
+def _agrees(language: Language, tokenizer: Any) -> bool:
+    """A tokenizer's class may do more than its tokenizer.json says. One sample shows most of what does."""
+    try:
+        tokens = tokenizer.encode(_SAMPLE)
+    except Exception:  # A vocabulary with no unknown token may not spell the sample.
+        return True
+    text = tokenizer.decode(tokens, skip_special_tokens=True)
+    return bool(language.encode(_SAMPLE) == tokens and "".join(language.stream(tokens)) == text)
 
 
 def load_model(source: Source) -> Any:
