@@ -2,8 +2,10 @@
 
 #ifdef _OPENMP
 
-#include <omp.h>
 #include <string.h>
+
+// Declared here because Apple's clang has no omp.h.
+int omp_get_thread_num(void), omp_get_num_threads(void), omp_get_max_threads(void);
 
 enum { STOP = 1, NEXT_ROUND = 2 };
 

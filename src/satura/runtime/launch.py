@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from satura.errors import ToolchainError
+from satura.runtime import openmp as omp
 from satura.runtime.memory import aligned
 from satura.runtime.toolchain import build, load
 
@@ -132,12 +132,7 @@ def driver_source() -> str:
 @functools.cache
 def build_driver(openmp: bool) -> bytes | None:
     """The native code of driver.c, or None if the compiler has no OpenMP."""
-    try:
-        return build(driver_source(), flags=["-fopenmp"] * openmp).read_bytes()
-    except ToolchainError:
-        if openmp:
-            return None
-        raise
+    return omp.build(driver_source()) if openmp else build(driver_source()).read_bytes()
 
 
 @functools.cache
@@ -145,10 +140,11 @@ def _driver(prebuilt: tuple[bytes, ...]) -> Callable[[bytes, bytes, int], int]:
     # With no argtypes, ctypes passes bytes as pointers and ints as ints, and does so fastest.
     with contextlib.suppress(OSError):
         if parallel := prebuilt[0] if prebuilt else build_driver(openmp=True):
-            return load(parallel).satura_launch
+            return omp.load(parallel).satura_launch
     serial = load(prebuilt[1] if prebuilt else build_driver(openmp=False))
     warnings.warn(
-        "there is no OpenMP, so Satura runs on one core; install gcc or libgomp, or libomp for clang",
+        "there is no OpenMP, so Satura runs on one core; install gcc or libgomp, or libomp for clang "
+        "(on a Mac: brew install libomp)",
         RuntimeWarning,
         stacklevel=3,
     )
