@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zlib
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
@@ -202,3 +203,28 @@ def test_a_reader_that_has_left_is_no_error():
         command = [sys.executable, "-m", "satura", "cache", "list"]
         done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=buffered, check=False)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_run_and_bench_read_narrow_inputs_as_they_are_saved(tmp_path, capsys, monkeypatch, dtype):
+    def doubled(array):
+        np.save("x.npy", array)
+        assert main(["bench", "plan", "x.npy", "--seconds", "0"]) == 0
+        assert main(["run", "plan", "x.npy", "-o", "y.npy"]) == 0
+        return np.load("y.npy")
+
+    monkeypatch.chdir(tmp_path)
+    x = X.astype(dtype)
+    x[0, :2] = np.nan, np.inf
+    exact = x.astype(np.float32)
+    satura.compile(lambda x: x + x, x, budget=0).save("plan")
+    for saved in (x, np.asfortranarray(x), exact, exact.astype(">f4")):
+        np.testing.assert_array_equal(doubled(saved), 2 * exact)
+    np.testing.assert_array_equal(doubled(doubled(x)), 4 * exact)
+    assert not capsys.readouterr().err
+    np.testing.assert_array_equal(doubled(X), 2 * X.astype(dtype).astype(np.float32))
+    assert f"x.npy are rounded to {np.dtype(dtype).name}" in capsys.readouterr().err
+    for wrong, cause in ((x.view(np.uint16), "uint16"), (X.astype(ml_dtypes.float8_e4m3fn), "float8")):
+        np.save("x.npy", wrong)
+        assert main(["run", "plan", "x.npy"]) == 1
+        assert cause in capsys.readouterr().err

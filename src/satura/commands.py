@@ -2,8 +2,9 @@
 
 import statistics
 import time
+import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ import numpy as np
 
 import satura
 from satura.cost.device import Device, host
-from satura.errors import FileFormatError, OptionError, UnsupportedError
+from satura.errors import DTypeError, FileFormatError, OptionError, UnsupportedError
 from satura.ir.arithmetic import Array
+from satura.ir.dtypes import DType
 from satura.ir.sizes import hint
 from satura.llm import shelf
 from satura.page import render
 from satura.report import in_bytes, in_seconds
 from satura.runtime.gpu.devices import is_described, survey
-from satura.saved import load
+from satura.saved import LoadedProgram, load
 from satura.search import store
 
 Answer = tuple[Any, str]
@@ -60,7 +62,8 @@ def _exported(path: Path) -> Any:
 
 def _run(given: Namespace) -> Answer:
     output = given.output and _apart(given.output, given.plan, *given.inputs)
-    results = dict(_named(load(given.plan)(*map(_array, given.inputs)), "output"))
+    program = load(given.plan)
+    results = dict(_named(program(*_inputs(program, given.inputs)), "output"))
     if output:
         # NumPy's format has no bfloat16, and float32 holds it exactly.
         widened: dict[str, Any] = {k: x.astype(np.float32) if x.dtype.kind == "V" else x for k, x in results.items()}
@@ -80,7 +83,7 @@ def _bench(given: Namespace) -> Answer:
     if not 0 <= given.seconds < float("inf"):
         raise OptionError(f"--seconds must be a finite number, 0 or more, not {given.seconds}")
     program, numbers = load(given.plan), np.random.default_rng(0)
-    inputs = list(map(_array, given.inputs)) or [
+    inputs = _inputs(program, given.inputs) or [
         np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.dtype.numpy)
         for x in program.interface.arguments
     ]
@@ -172,13 +175,34 @@ def _cache_import(given: Namespace) -> Answer:
     return {"regions": count}, f"read {count} regions from {given.file}"
 
 
+def _inputs(program: LoadedProgram, paths: Sequence[Path]) -> list[Array]:
+    """A float32 file serves for a 16-bit input: `run` writes bfloat16 so, and PyTorch has no other way to save it."""
+    arrays = [_array(path) for path in paths]
+    for at, (path, array, argument) in enumerate(zip(paths, arrays, program.interface.arguments, strict=False)):
+        wanted = argument.dtype
+        if wanted.widened is not wanted and array.dtype.name == wanted.widened.name:
+            with np.errstate(over="ignore"):
+                arrays[at] = array.astype(wanted.numpy)
+            if not np.array_equal(arrays[at].astype(np.float32), array, equal_nan=True):
+                warnings.warn(f"the float32 values of {path} are rounded to {wanted.name}", stacklevel=1)
+        elif wanted is DType.bfloat16 and array.dtype.name in ("int16", "uint16"):
+            advice = "if those are its bits, save `array.view('V2')`"
+            raise DTypeError(f"{path} holds {array.dtype.name}, but the plan takes bfloat16; {advice}")
+    return arrays
+
+
 def _array(path: Path) -> Array:
     with path.open("rb") as file:
         try:
             array: Array = np.lib.format.read_array(file, allow_pickle=False)
         except (ValueError, EOFError, MemoryError) as error:
             raise FileFormatError(f"{path} is not a .npy array of numbers: {error}") from error
-    return array
+    if array.dtype.kind != "V":
+        return array
+    # The format has no names for the types of ml_dtypes, and keeps only their size. Just one of them has two bytes.
+    if array.dtype.names or array.itemsize != DType.bfloat16.itemsize:
+        raise DTypeError(f"{path} holds records or a type such as float8 ({array.dtype}), which no plan takes")
+    return array.view(DType.bfloat16.numpy)
 
 
 def _apart(output: Path, *inputs: Path) -> Path:
