@@ -8,7 +8,6 @@ not. A shared machine drifts, so each ratio is taken within a round, and the tab
 """
 
 import argparse
-import ctypes
 import json
 import statistics
 import subprocess
@@ -17,58 +16,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from roofs import Shares, bytes_per_second
 
 from satura.cost.device import host
 from satura.llm import sources
 from satura.llm.decoder import Decoder
 from satura.llm.loading import Model
 from satura.llm.sampling import Sampler
-from satura.runtime import toolchain
-from satura.runtime.memory import aligned
 
 TOKENS = 128
 PEERS = {"f32": "F32", "bf16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 BITS = {"f32": 32, "bf16": 16, "int8": 8.25, "int4": 4.5, "F32": 32, "F16": 16, "Q8_0": 8.5, "Q4_0": 4.5}
-
-READ = """
-#include <omp.h>
-typedef int Line __attribute__((vector_size(64)));
-int read_all(const Line *lines, long count, int threads, int streams) {
-    int total = 0;
-#pragma omp parallel num_threads(threads) reduction(| : total)
-    {
-        const long length = count / threads / streams;
-        const Line *own = lines + omp_get_thread_num() * streams * length;
-        Line seen = {0};
-        for (long i = 0; i < length; i++)
-            for (int s = 0; s < streams; s++) {
-                __builtin_prefetch(own + s * length + i + 64 / streams, 0, 2);
-                seen |= own[s * length + i];
-            }
-        for (int lane = 0; lane < 16; lane++) total |= seen[lane];
-    }
-    return total;
-}
-"""
-
-
-class Bus:
-    """Reads 512 MiB on all cores, in as many streams as is fastest."""
-
-    def __init__(self):
-        self.read = ctypes.CDLL(toolchain.build(READ, flags=["-fopenmp"])).read_all
-        self.read.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_int, ctypes.c_int]
-        self.block = aligned(512 << 20)
-        self.block[:] = 1
-
-    def bytes_per_second(self):
-        def rate(streams, passes=6):
-            start = time.perf_counter()
-            for _ in range(passes):
-                self.read(self.block.ctypes.data, self.block.size // 64, host().cores, streams)
-            return passes * self.block.size / (time.perf_counter() - start)
-
-        return max(map(rate, (1, 2, 4)))
 
 
 def write_gguf(name, path):
@@ -165,7 +123,7 @@ def main():
     files = {peer: given.work / f"{Path(source.name).name}.{peer}.gguf" for peer in PEERS.values()}
     if not files["F32"].exists():
         write_gguf(source.name, files["F32"])
-    bus = Bus()
+    shares = Shares()
     print(f"{source.name} on {host().cores} cores of {host().name}\n")
     print(
         "| weights | tokens/s | of bandwidth | llama.cpp | tokens/s | of bandwidth | speed-up | over barriers | GB/s |"
@@ -178,19 +136,21 @@ def main():
             subprocess.run(command, capture_output=True, check=True)
         decoder = Decoder(model.compiled(1, 1 + TOKENS), model.language)
         apart = with_barriers(decoder)
-        rounds = []
+        step_bytes = {name: numbers * BITS[name] / 8 for name in (format, peer)}
+        size, rounds = min(step_bytes.values()), []
         for _ in range(given.rounds):
-            before, ours, theirs = bus.bytes_per_second(), satura_rate(decoder), llama_rate(given.llama, files[peer])
-            rounds.append((ours, theirs, (before + bus.bytes_per_second()) / 2, gain(decoder, apart)))
+            before, ours, theirs = bytes_per_second(size), satura_rate(decoder), llama_rate(given.llama, files[peer])
+            rounds.append((ours, theirs, (before + bytes_per_second(size)) / 2, gain(decoder, apart)))
         ours, theirs, bandwidth, gains = np.array(rounds).T
         cells = []
         for name, rates in ((format, ours), (peer, theirs)):
-            share = statistics.median(rates * numbers * BITS[name] / 8 / bandwidth)
-            cells += [name, f"{statistics.median(rates):.0f}", f"{share:.0%}"]
+            share = statistics.median(rates * step_bytes[name] / bandwidth)
+            cells += [name, f"{statistics.median(rates):.0f}", shares.text(name, share)]
         ratios = ours / theirs
         cells += [f"{statistics.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"]
         cells += [f"{statistics.median(gains):.2f}x", f"{statistics.median(bandwidth) / 1e9:.0f}"]
         print("|", " | ".join(cells), "|", flush=True)
+    shares.check()
 
 
 if __name__ == "__main__":
