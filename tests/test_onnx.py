@@ -266,9 +266,7 @@ def test_external_data_in_hugging_faces_cache(external, folder, data_is_shared, 
     np.testing.assert_array_equal(read(model).weights["w"], WEIGHT)
 
 
-@pytest.mark.parametrize(
-    "way", ["outside", "beyond the store", "another's blob", "another's entry", "unmarked", "loop"]
-)
+@pytest.mark.parametrize("way", ["outside", "past the store", "another's blob", "another's entry", "unmarked", "loop"])
 def test_links_in_hugging_faces_cache_lead_nowhere_else(external, way):
     owner = "models--other--linear" if way.startswith("another") else "models--owner--linear"
     data = into_hub_cache(external.with_name("weights.bin"), "weights.bin", way != "another's blob", owner)
@@ -279,7 +277,7 @@ def test_links_in_hugging_faces_cache_lead_nowhere_else(external, way):
     elif way == "unmarked":
         (real.parents[1] / ".huggingface-shared-blobs").unlink()
     else:
-        outside, link = real.rename(external.with_name("outside.bin")), real if way == "beyond the store" else blob
+        outside, link = real.rename(external.with_name("outside.bin")), real if way == "past the store" else blob
         link.unlink(missing_ok=True)
         link.symlink_to(data if way == "loop" else outside)
     with pytest.raises(FileFormatError, match="leads to itself" if way == "loop" else "leaves the model's folder"):

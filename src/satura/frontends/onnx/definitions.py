@@ -17,6 +17,7 @@ from satura.frontends.onnx import (  # noqa: F401
     quantised_rules,
     recurrent_rules,
     reduction_rules,
+    resize_rules,
     sampling_rules,
     window_rules,
 )
