@@ -10,6 +10,8 @@ from satura.cost.arrange import arrange, pin_key
 from satura.cost.device import host
 from satura.frontends.tensor import Tensor, node_of
 from satura.frontends.tracing import tracing
+from satura.ir import nodes
+from satura.ir.dtypes import DType
 from satura.ir.nodes import Graph
 from satura.ir.reference import evaluate
 from satura.ir.specialise import symbols
@@ -124,10 +126,35 @@ def run(graph, inputs, pick, device=None):
     return executable.run(addresses)
 
 
+def rounding_noise(graph, inputs, seed):
+    """How far each output moves if every float on the way is off by a rounding error.
+
+    Where terms cancel, as in `x - x.mean()` of equal elements, that is large beside the output itself.
+    """
+    numbers, given, errors, noisy = np.random.default_rng(seed), list(inputs), [], {}
+    for node in nodes.walk(graph.outputs):
+        noisy[node] = nodes.with_operands(node, tuple(noisy[x] for x in node.operands))
+        rounds = isinstance(node, nodes.Reduce | nodes.Scan | nodes.Unary | nodes.Binary)
+        if rounds and node.dtype in (DType.float32, DType.float64):
+            errors.append(nodes.Input(len(given), node.shape, node.dtype, False))
+            given.append((1 + numbers.choice([-1, 1], node.shape) * 2.0**-23).astype(node.dtype.numpy))
+            noisy[node] = nodes.Binary("mul", noisy[node], errors[-1])
+    moved = evaluate(Graph((*graph.inputs, *errors), tuple(noisy[x] for x in graph.outputs)), given)
+    with np.errstate(invalid="ignore"):
+        return [largest(a.astype(np.float64) - b) for a, b in zip(moved, evaluate(graph, inputs), strict=True)]
+
+
+def largest(array):
+    return np.abs(array).max(where=np.isfinite(array), initial=0)
+
+
 def assert_matches_reference(graph, inputs, found):
-    for got, wanted in zip(found, evaluate(graph, inputs), strict=True):
+    """The error is relative to each output's own largest element, however small that is."""
+    for at, (got, wanted) in enumerate(zip(found, evaluate(graph, inputs), strict=True)):
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-        exact = wanted.astype(np.float64)
-        scale = np.abs(exact).max(where=np.isfinite(exact), initial=1)
+        got, exact = got.astype(np.float64), wanted.astype(np.float64)  # noqa: PLW2901
         tolerance = 0 if wanted.dtype.kind in "biu" else 2e-4 if wanted.dtype.itemsize >= 4 else 2e-2
-        np.testing.assert_allclose(got.astype(np.float64), exact, rtol=0, atol=tolerance * scale)
+        allowed = tolerance * largest(exact)
+        if tolerance and not np.allclose(got, exact, rtol=0, atol=allowed, equal_nan=True):
+            allowed += 8 * max(rounding_noise(graph, inputs, seed)[at] for seed in range(4))
+        np.testing.assert_allclose(got, exact, rtol=0, atol=allowed)

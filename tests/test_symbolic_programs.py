@@ -2,26 +2,23 @@
 
 import math
 from random import Random
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 from extraction import assert_matches_reference, bound, random_program, random_term
-from programs import Builder
+from symbolic_programs import random_graph
 
 import satura
-from satura import Tensor, saved
+from satura import saved
 from satura.cost.device import host
 from satura.errors import ShapeError
-from satura.frontends import indexing, linalg, reductions, views
+from satura.frontends import linalg, reductions, views
 from satura.frontends import pointwise as pw
-from satura.frontends.tensor import node_of
-from satura.frontends.tracing import tracing
+from satura.ir import nodes
 from satura.ir.dtypes import DType
-from satura.ir.index import const, flatten
 from satura.ir.nodes import Binary, Graph, Input, Iota, Scatter, number
-from satura.ir.sizes import guarding, hint, symbol, symbols_in
-from satura.ir.specialise import all_guards, shape_at, specialised
+from satura.ir.sizes import evaluate, symbol, symbols_in
+from satura.ir.specialise import all_guards, hints, shape_at, specialised
 from satura.options import Options
 from satura.pipeline import compile_graph
 from satura.rewrite.naming import name_axes
@@ -33,106 +30,19 @@ from satura.search.extract import extract
 from satura.search.targets import scheduled, written
 
 F32 = DType.float32
-POOL = 997
 
 
-class SymbolicBuilder(Builder):
-    """Its steps write their views in positions, so that a size stays symbolic through them."""
-
-    def __init__(self, random, x, pool, sizes):
-        super().__init__(random, x, pool)
-        self.sizes = sizes
-
-    def size(self):
-        return self.random.choice(self.sizes) if self.random.random() < 0.3 else super().size()
-
-    def operand(self, *shape):
-        if not symbols_in(*shape):
-            return super().operand(*shape)
-        same = [x for x in self.made if x.shape == shape]
-        if same and self.random.random() < 0.7:
-            return self.random.choice(same)
-        return Tensor(views.view(node_of(self.pool), shape, [flatten(views.positions(shape), shape) % POOL]))
-
-    def along(self, x, size, position, valid=lambda here, size: ()):
-        dim = self.dim(x)
-        shape = views.resized(x.shape, dim, size(x.shape[dim]))
-        index = views.positions(shape)
-        tests = valid(index[dim], x.shape[dim])
-        index[dim] = position(index[dim], x.shape[dim])
-        return Tensor(views.view(node_of(x), shape, index, tests, 0.5))
-
-    def slice(self, x):
-        return self.along(x, lambda n: (n + 1) // 2, lambda here, n: here * 2)
-
-    def flip(self, x):
-        return self.along(x, lambda n: n, lambda here, n: const(n - 1) - here)
-
-    def pad(self, x):
-        return self.along(x, lambda n: n + 3, lambda here, n: here - 1, lambda here, n: (here - 1, const(n) - here))
-
-    def repeat(self, x):
-        return self.along(x, lambda n: 2 * n, self.random.choice([lambda here, n: here // 2, lambda here, n: here % n]))
-
-    def reshape(self, x):
-        sizes = self.random.sample(x.shape, x.ndim)
-        return Tensor(views.reshape(node_of(x), sizes if x.ndim < 3 else (sizes[0] * sizes[1], *sizes[2:])))
-
-    def reduce(self, x):
-        dim = self.dim(x)
-        total = x.sum(dim, keepdim=True) / Tensor(number(x.shape[dim], F32))
-        folded = self.random.choice([total, x.max(dim, keepdim=True), x.logsumexp(dim, keepdim=True)])
-        return folded if self.random.random() < 0.4 else x - folded
-
-    def normalise(self, x):
-        return x.softmax(self.dim(x)) * 3
-
-    def scan(self, x):
-        return x.cumsum(self.dim(x)) / 4
-
-    def linear(self, x):
-        return x @ self.operand(x.shape[-1], self.size()) / 4
-
-    def attend(self, x):
-        keys = self.size()
-        scores = x @ self.operand(*x.shape[:-2], keys, x.shape[-1]).mT / 4
-        if self.random.random() < 0.5:
-            row, column = (Tensor(Iota(scores.shape, scores.ndim - back)) for back in (2, 1))
-            scores = scores.masked_fill(column > row + Tensor(number(keys // 2, DType.int64)), -math.inf)
-        return scores.softmax(-1) @ self.operand(*x.shape[:-2], keys, self.size())
-
-    def index(self, x):
-        dim = self.dim(x)
-        chosen = node_of((x.abs() * 100).astype(np.int64) % Tensor(number(x.shape[dim], DType.int64)))
-        indices = tuple(chosen if at == dim else Iota(x.shape, at) for at in range(x.ndim))
-        return Tensor(indexing.gather(node_of(x), indices)) if x is self.made[0] else x
-
-    def step(self):
-        x = self.made[-1] if self.random.random() < 0.85 else self.random.choice(self.made)
-        often = [self.pointwise, self.combine, self.reduce, self.linear, self.attend, self.normalise, self.permute]
-        others = [self.reshape, self.reshape, self.slice, self.flip, self.pad, self.repeat, self.scan, self.index]
-        made = self.random.choice(often + others)(x)
-        if hint(math.prod(made.shape)) <= 20_000 and len(made.shape) >= 2:
-            self.made.append(made)
-
-
-@patch("satura.frontends.tensor.shown", lambda size: size)  # The builder hands shapes to the composites.
-def random_graph(random):
-    a, b = (symbol(at, random.choice([1, 2, 3, 8, 17, 33])) for at in range(2))
-    shape = tuple(random.sample([a, b, random.choice([3, 16, 20, a + 1, a + b])], random.choice([2, 3])))
-    with guarding() as guards, tracing([np.zeros(0, np.float32), np.zeros(POOL, np.float32)], freeze=True) as traced:
-        traced.inputs[0] = Input(0, shape, F32, False)
-        builder = SymbolicBuilder(random, Tensor(traced.inputs[0]), Tensor(traced.inputs[1]), [a, b])
-        for _ in range(random.randint(1, 5)):
-            builder.step()
-        output = node_of(builder.made[-1])
-    return Graph(tuple(traced.inputs), (output,), tuple(guards)), traced.captured
+def ten_times(graph):
+    """Both hints at once, or one at a time where the reference could not hold the tensors."""
+    a, b = (max(1, x) for x in [*hints(graph), 1, 1][:2])
+    largest = max(evaluate(node.size, (10 * a, 10 * b)) for node in nodes.walk(graph.outputs))
+    return [(10 * a, 10 * b)] if largest < 1 << 24 else [(10 * a, b), (a, 10 * b)]
 
 
 def assert_right_at_many_sizes(graph, frozen, executable, random):
     assert not all_guards(graph)
     numbers = np.random.default_rng(0)
-    for sizes in [(1, 1), (2, 37), (19, 3), (16, 16), *([random.randint(1, 40) for _ in "ab"] for _ in range(2))]:
+    for sizes in [(1, 1), (2, 37), (19, 3), (16, 16), [random.randint(1, 40) for _ in "ab"], *ten_times(graph)]:
         given = [numbers.standard_normal(shape_at(x.shape, sizes), np.float32) for x in graph.inputs[:2]]
         found = executable.run([array.ctypes.data for array in given], sizes)
         assert_matches_reference(specialised(graph, sizes), [*given, *frozen], found)
@@ -142,7 +52,7 @@ def seeds(quick, every):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, every))]
 
 
-@pytest.mark.parametrize("seed", seeds(16, 400))
+@pytest.mark.parametrize("seed", seeds(16, 900))
 def test_a_randomly_extracted_program_is_right_at_other_sizes(seed):
     random = Random(seed)
     graph, frozen = random_graph(random)

@@ -6,6 +6,7 @@ indices their axes are unified, so that the node becomes one shared value.
 
 from collections import defaultdict
 from functools import cache, lru_cache, reduce
+from math import prod
 
 from satura.ir import nodes
 from satura.ir.dtypes import DType
@@ -92,7 +93,7 @@ class _Naming:
             self.axes.pinned.update(self.own[node])
             return
         at = self.axes.resolve(asked[0])
-        if len(asked) > 1 or not all(position.is_affine for position in at):
+        if len(asked) > 1 or any(map(_may_repeat, at, node.shape)):
             raise RepeatedWorkError(node)
         free = frozenset[Var]().union(*(position.vars for position in at))
         self.own[node] = self._open(tuple(node.x.shape[dim] for dim in node.dims), free)
@@ -162,6 +163,13 @@ class _Naming:
 
     def _load(self, node: nodes.Input, address: Index) -> Load:
         return Load(node.position, address, node.size, node.dtype, node.frozen, node in self.padded)
+
+
+def _may_repeat(position: Index, size: int) -> bool:
+    """Whether many values of its axes may give one position, as those of a sliding window do."""
+    if not position.is_affine:
+        return True
+    return len(position.vars) > 1 and not at_most(prod(axis.length for axis in position.vars), size)
 
 
 def in_memory(node: Node) -> tuple[Node, Index]:

@@ -139,7 +139,7 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined]
     run(source)
     for number, call in enumerate(calls):
         labels[f"!{number}"] = call
-        run(_propose(call, f"!{number}", values))
+        run(_propose(call, f"!{number}", values, groups))
     if limits.lossy:
         run("(run-schedule (saturate facts) lossy)")
     algebra = Stop.ROUNDS
@@ -173,7 +173,7 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined]
 
 def _is_tileable(band: Band, values: Iterable[Value], limits: Limits) -> bool:
     """A short sum gains nothing from a loop. A maximum needs one to stream."""
-    if volume(band) >= limits.shortest_fold or any(axis.is_symbolic for axis in band):
+    if volume(band) >= limits.shortest_fold or _is_symbolic(band):
         return True
     return any(band[0] in x.axes if isinstance(x, Write) else _is_maximum(x, band) for x in values)
 
@@ -191,7 +191,7 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
     """The commands that add `values`. Anything with an address of its own gets a numbered label."""
     numbers = {value: number for number, value in enumerate(values)}
     labels: dict[str, Value] = {}
-    lines = []
+    lines = [_limit_repeats(band_name(band), band, groups) for band in groups]
     for value, number in numbers.items():
         operands = " ".join(_global(numbers[x]) for x in value.operands)
         if isinstance(value, Reduction | Prefix):
@@ -199,8 +199,8 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
         else:
             label = value.fn if isinstance(value, Apply) else f"#{number}"
             labels[label] = value
-            spanned = "".join(f' "{band_name(band)}"' for band in groups if band[0] in _spans(value))
-            lines.append(f'(set (spans "{label}") ({f"set-of{spanned}" if spanned else "set-empty"}))')
+            spanned = (band_name(band) for band in groups if band[0] in _spans(value))
+            lines.append(f'(set (spans "{label}") {_set_of(spanned)})')
             constructor = "Update" if isinstance(value, Update) else f"Map{len(value.operands)}"
             head = f'{constructor} "{label}"'
         lines.append(f"(let {_global(number)} ({head} {operands}))")
@@ -211,11 +211,25 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
     return "\n".join(lines), labels
 
 
-def _propose(call: Predefined, label: str, values: Sequence[Value]) -> str:
-    reduced = "".join(f' "{axis.name}"' for axis in call.site.whole)
-    lines = [f'(set (reduces "{label}") ({f"set-of{reduced}" if reduced else "set-empty"}))']
+def _propose(call: Predefined, label: str, values: Sequence[Value], groups: Sequence[Band]) -> str:
+    lines = [f'(set (reduces "{label}") {_set_of(axis.name for axis in call.site.whole)})']
+    lines.append(_limit_repeats(label, call.site.whole, groups))
     lines += [f'(Feeds "{label}" {_global(values.index(x))})' for x in call.operands]
     return "\n".join([*lines, f'(union {_global(values.index(call.site.covered[-1]))} (Predefined "{label}"))'])
+
+
+def _limit_repeats(label: str, folded: Band, groups: Sequence[Band]) -> str:
+    symbolic = [band_name(band) for band in groups if _is_symbolic(band) and _is_symbolic(folded)]
+    return f'(set (may-not-repeat "{label}") {_set_of(symbolic)})'
+
+
+def _is_symbolic(band: Band) -> bool:
+    return any(axis.is_symbolic for axis in band)
+
+
+def _set_of(names: Iterable[str]) -> str:
+    members = "".join(f' "{name}"' for name in names)
+    return f"(set-of{members})" if members else "(set-empty)"
 
 
 def _spans(value: Value) -> frozenset[Var]:
