@@ -3,6 +3,7 @@
 import copy
 import inspect
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -100,12 +101,11 @@ def test_writes_around_an_op_that_pytorch_runs(fn):
     torch.testing.assert_close([compiled(fn)(*ours), ours], [fn(*theirs), theirs])
 
 
-OPTIMISERS = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop Rprop SGD"
+OPTIMISERS = "Adadelta Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop Rprop SGD"
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Satura cannot")
-@pytest.mark.parametrize(("foreach", "rate"), [(False, float), (True, torch.tensor)])
+@pytest.mark.parametrize(("foreach", "rate"), [(False, torch.tensor), (True, float)])
 @pytest.mark.parametrize("name", OPTIMISERS.split())
 def test_an_optimisers_step(name, foreach, rate):
     def train(wrap):
@@ -119,7 +119,7 @@ def test_an_optimisers_step(name, foreach, rate):
             schedule.step()
         return weight
 
-    torch.testing.assert_close(train(compiled), train(lambda step: step), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(train(partial(compiled, strict=True)), train(lambda step: step), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -80,6 +80,20 @@ def test_binary(name):
     check(lambda x, y, odd: (op(x, y[0]), op(odd, odd.T)), X, Y, ODD)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: (torch._foreach_add(x, y, alpha=2), torch._foreach_mul(x, [2, 3]), torch._foreach_pow(0.5, x)),
+        lambda x, y: (torch._foreach_addcdiv(x, x, y, [2, 3]), torch._foreach_addcmul(x, y, y, 0.5)),
+        lambda x, y: (torch._foreach_maximum(x, 0.5), torch._foreach_minimum(x, y), torch._foreach_norm(x, 1)),
+        lambda x, y: (torch._foreach_lerp(x, y, 0.3), torch._foreach_div(x, y[1][0]), torch._foreach_sign(x)),
+        lambda x, y: torch._foreach_copy_([part.double() for part in x], y),
+    ],
+)
+def test_ops_on_lists(fn):
+    check(lambda x, y: fn([x, x[0, 0]], [y, y[1, 1]]), X, Y)
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS.split())
 def test_activation(name):
     check(getattr(F, name), X * 4)

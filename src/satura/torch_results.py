@@ -5,6 +5,7 @@ that fills them, so allocating in each call will not do either.
 """
 
 import ctypes
+from functools import cache
 from math import prod
 from sys import getrefcount
 from typing import Any
@@ -35,7 +36,7 @@ class _Block:
 
     def arrange(self, dtype: torch.dtype, form: tuple[Layout, bool]) -> None:
         """Only while nothing else uses the storage, so that the counts of references are those of an idle block."""
-        self.template, self.form = _on(self.storage, dtype, 0, *form[0]), form
+        self.template, self.form = torch.empty(0, dtype=dtype, device="cpu").set_(self.storage, 0, *form[0]), form
         self.idle = _storage_Use_Count(self.handle), getrefcount(self.storage)
 
 
@@ -94,20 +95,30 @@ def adopted(array: Array) -> torch.Tensor:
     lease: Any = array.base
     while isinstance(lease, np.ndarray):
         lease = lease.base
-    dtype = getattr(torch, array.dtype.type.__name__, None) or getattr(torch, array.dtype.name)
-    if not array.size or not hasattr(lease, "owner") or min(array.strides, default=0) < 0:
-        made = torch.empty(array.shape, dtype=dtype, device="cpu")
-        dense = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-        ctypes.memmove(made.data_ptr(), dense.ctypes.data, array.nbytes)
-        return made
+    if not array.size or not hasattr(lease, "owner"):
+        return _copied(array)
     if lease.owner is None:
-        lease.owner = _lend(lease, dtype)
+        lease.owner = _lend(lease, _dtype(array.dtype))
     owner: torch.Tensor = lease.owner
-    if array.base is lease and owner.dtype is dtype and owner.shape == array.shape:
+    if array.flags.c_contiguous and owner.shape == array.shape and owner.dtype is _dtype(array.dtype):
         return owner
-    start = (array.ctypes.data - ctypes.addressof(lease)) // array.itemsize
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    return _on(owner.untyped_storage(), dtype, start, array.shape, strides).data
+    if owner.dtype is not _dtype(array.dtype) or min(array.strides, default=0) < 0:
+        return _copied(array)
+    start = 0 if array.nbytes == len(lease) else (array.ctypes.data - ctypes.addressof(lease)) // array.itemsize
+    return owner.data.as_strided_(array.shape, [stride // array.itemsize for stride in array.strides], start).data
+
+
+@cache
+def _dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def _copied(array: Array) -> torch.Tensor:
+    made = torch.empty(array.shape, dtype=_dtype(array.dtype), device="cpu")
+    dense = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    ctypes.memmove(made.data_ptr(), dense.ctypes.data, array.nbytes)
+    return made
 
 
 def _lend(lease: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -125,7 +136,3 @@ def _lend(lease: Any, dtype: torch.dtype) -> torch.Tensor:
     copy, address = lender()
     ctypes.memmove(address, lease, len(lease))
     return copy
-
-
-def _on(storage: torch.UntypedStorage, dtype: torch.dtype, start: int, shape: Any, strides: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, start, shape, strides)

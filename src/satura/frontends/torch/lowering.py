@@ -25,6 +25,7 @@ from satura.frontends.torch import (  # noqa: F401
     pointwise_rules,
     reduction_rules,
 )
+from satura.frontends.torch.foreach import member_by_member
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec, dtype_of
 from satura.frontends.torch.symbols import SYMBOLIC, Retracing
 from satura.frontends.torch.table import rule_for
@@ -80,7 +81,7 @@ def _conformed(result: Any, out: Any) -> Any:
 def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
     if torch._C._dispatch_has_kernel(op._name) and op._can_decompose():
         return op.decompose
-    return decomposition_table.get(op)
+    return decomposition_table.get(op) or member_by_member(op)
 
 
 def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int) -> Any:
