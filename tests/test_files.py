@@ -109,9 +109,10 @@ def busy_worker(parent):
 
 @on_linux
 @pytest.mark.parametrize(
-    ("number", "status"), [pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow), (signal.SIGTERM, 143)]
+    ("number", "status"), [pytest.param(signal.SIGINT, 0, marks=pytest.mark.slow), (signal.SIGTERM, 143)]
 )
 def test_an_interrupted_command_has_tidied_up_when_it_ends(tmp_path, number, status):
+    """Ctrl-C only ends the search, so the command goes on to write the best plan so far."""
     with started(tmp_path, "-m", "satura", "compile", "model.onnx", "--budget", "600") as (process, temporary):
         wait_for(lambda: busy_worker(process.pid))
         os.killpg(process.pid, number)
