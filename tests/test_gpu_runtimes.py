@@ -18,6 +18,7 @@ import pytest
 import wgpu
 from gpu_plans import BYTES, SIZE, call, place, plan
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from satura.cost.device import described
 from satura.errors import DeviceError, OptionError, ToolchainError, UnsupportedError
@@ -288,6 +289,8 @@ extern "C" __global__ void dynamic(float *p) { extern __shared__ float d[]; d[th
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_120"])
 def test_usage_is_what_ptxas_reports(architecture):
+    if architecture == "sm_120" and Version(nvrtc.version()) < Version("12.8"):
+        pytest.skip("this NVRTC is older than the architecture")
     cubin, log = nvrtc.compile_text(HUNGRY, architecture, ["--ptxas-options=-v"])
     reported = {}
     for part in log.split("Compiling entry function '")[1:]:

@@ -77,7 +77,7 @@ def usage(cubin: bytes) -> dict[str, Usage]:
             symbol, value = struct.unpack("<II", payload)
             facts.setdefault(sections[".symtab"].get_symbol(symbol).name, {})[attribute] = value
     # From sm_90 on, a kernel's section starts with the bytes that the driver reserves.
-    reserved = _RESERVED_SHARED if ".nv.shared.reserved.0" in sections else 0
+    reserved = _RESERVED_SHARED if _capability(elf) >= 90 else 0
 
     def shared(name: str) -> int:
         section = sections.get(f".nv.shared.{name}")
@@ -85,6 +85,11 @@ def usage(cubin: bytes) -> dict[str, Usage]:
 
     kernels = {name: found for name, found in facts.items() if _REGISTERS in found}
     return {name: Usage(found[_REGISTERS], found.get(_STACK, 0), shared(name)) for name, found in kernels.items()}
+
+
+def _capability(elf: Any) -> int:
+    """The number of a cubin's architecture. It is the first byte of the header's flags, and from ABI 8 the second."""
+    return int(elf["e_flags"]) >> (8 if elf["e_ident"]["EI_ABIVERSION"] >= 8 else 0) & 0xFF
 
 
 def _records(data: bytes) -> Iterator[tuple[int, bytes]]:
