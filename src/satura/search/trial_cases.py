@@ -27,6 +27,7 @@ _EXTREME = 1e30  # A sum beyond this, or under its reciprocal, may overflow in o
 # How far inputs are moved to see what rounding can do: a few steps of a narrow type, and a long sum's error in others.
 _NUDGE = {DType.float16: 2.0**-8, DType.bfloat16: 2.0**-5, DType.float32: 2.0**-16, DType.float64: 2.0**-45}
 _NUDGE_MARGIN = 4
+_MOST_WEIGHTS = 1 << 20  # elements of a weight that wide cases may copy. An embedding table can take gigabytes.
 _NOISE_PERIOD = 10_007  # A prime, so that no two rows are moved alike.
 
 
@@ -46,9 +47,9 @@ class Cases:
         self._tolerances = [_by_narrowest_type(_TOLERANCE, output) for output in region.outputs]
         self._has_pairs = any(isinstance(x, Binary) and x.fn == "dot_bf16" for x in self._nodes)
         self._integers = Integers(region, generator)
-        # Weights stay as they are where that is enough, which spares packing them again.
+        # Weights are varied only for want of other floats, since each candidate then has to pack them again.
         floats = [x for x in region.inputs if x.dtype.is_float]
-        self._varied = [x for x in floats if not x.frozen] or floats
+        self._varied = [x for x in floats if not x.frozen] or [x for x in floats if x.size <= _MOST_WEIGHTS]
         self.ordinary, numbers = self._ordinary(floats)
         self.wide = [case for case in self._wide(numbers) if case]
 
@@ -65,7 +66,8 @@ class Cases:
         """The case with the fewest NaNs, and the numbers in its varied inputs."""
         best: tuple[int, Case, dict[Input, Array]] | None = None
         for lo, hi in _DOMAINS:
-            arrays, numbers = [np.empty(0)] * len(self._region.inputs), {}
+            arrays: list[Array] = [np.empty(0)] * len(self._region.inputs)
+            numbers: dict[Input, Array] = {}
             for x in floats:
                 drawn = np.asarray(self._generator.random(x.shape, np.float32) * (hi - lo) + lo)
                 arrays[x.position] = self._stored(x, drawn)
@@ -110,7 +112,9 @@ class Cases:
             case = self._case(arrays) if self._integers.allows(arrays, numbers) else None
             return case if case and case.extremes <= self.ordinary.extremes else None
 
-        if not ((case := moved(0)) and (up := moved(1)) and (down := moved(-1))):
+        if not (case := moved(0)) or not numbers:
+            return case
+        if not ((up := moved(1)) and (down := moved(-1))):
             return None
         return replace(case, slack=list(map(_slack, case.expected, up.expected, down.expected)))
 
@@ -174,7 +178,7 @@ def _close(found: Array, expected: Array, tolerance: float, slack: Array | float
     found, expected = (np.asarray(x, dtype.widened.numpy) for x in (found, expected))
     scale = float(np.abs(expected).max(where=np.isfinite(expected), initial=0))
     # Denormal results have few digits, and a GPU may flush them to zero.
-    limits = ml_dtypes.finfo(dtype.numpy)
+    limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     floor = float(2 * limits.smallest_subnormal if dtype is DType.float16 else limits.smallest_normal / limits.eps)
     with np.errstate(all="ignore"):
         return bool(np.allclose(found, expected, rtol=0, atol=max(tolerance * scale, floor) + slack, equal_nan=True))
