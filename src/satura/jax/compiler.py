@@ -102,6 +102,8 @@ def _in_jax(step: Equation, call: Callable[..., Any], args: Sequence[Any]) -> Se
     params = step.eqn.params
     if name := _BODIES.get(primitive.name):
         params = params | {name: compiled(params[name])}
+    bound = primitive.get_bind_params(params)
+    functions, params = bound if isinstance(bound, tuple) else ((), bound)  # Older releases pass functions apart.
     with step.eqn.ctx.manager:
-        results = primitive.bind(*args, **primitive.get_bind_params(params))
+        results = primitive.bind(*functions, *args, **params)
     return results if primitive.multiple_results else [results]

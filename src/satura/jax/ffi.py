@@ -75,9 +75,12 @@ def _handler() -> ctypes.CDLL:
     source = Path(__file__).with_name("handler.c").read_text(encoding="utf-8")
     library = load(build(source, flags=["-pthread", f"-I{jax.ffi.include_dir()}"]).read_bytes())
     capsule: Any = jax.ffi.pycapsule
-    jax.ffi.register_ffi_type(
-        _TARGET, {"type_id": capsule(library.satura_type_id), "type_info": capsule(library.satura_type_info)}
-    )
+    if hasattr(library, "satura_type_info"):
+        jax.ffi.register_ffi_type(
+            _TARGET, {"type_id": capsule(library.satura_type_id), "type_info": capsule(library.satura_type_info)}
+        )
+    else:  # In jax 0.8.0 a type is only a number.
+        jax.ffi.register_ffi_type_id(_TARGET, capsule(library.satura_type_id))
     jax.ffi.register_ffi_target(_TARGET, dict.fromkeys(("instantiate", "execute"), capsule(library.satura_handler)))
     os.register_at_fork(after_in_child=_note_fork)
     return library

@@ -66,7 +66,20 @@ static void drop_user(void *program) {
 
 // A program is the state of each call site. XLA gives the type its number, and drops the state with its executable.
 XLA_FFI_TypeId satura_type_id;
+
+// Version 0.1 of the FFI (jax 0.8.0) takes the deleter with each state, and later ones take it with the type.
+// From 0.3 (jax 0.9.1) on, a call site has a state for each stage.
+#if XLA_FFI_API_MAJOR == 0 && XLA_FFI_API_MINOR < 2
+#define DELETER .deleter = drop_user,
+#else
+#define DELETER
 XLA_FFI_TypeInfo satura_type_info = {.struct_size = XLA_FFI_TypeInfo_STRUCT_SIZE, .deleter = drop_user};
+#endif
+#if XLA_FFI_API_MAJOR == 0 && XLA_FFI_API_MINOR < 3
+#define STAGE
+#else
+#define STAGE .stage = XLA_FFI_ExecutionStage_INSTANTIATE,
+#endif
 
 static XLA_FFI_Error *fail(XLA_FFI_CallFrame *frame, XLA_FFI_Error_Code code, const char *message) {
     XLA_FFI_Error_Create_Args args = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, .message = message, .errc = code};
@@ -80,17 +93,16 @@ static XLA_FFI_Error *instantiate(XLA_FFI_CallFrame *frame) {
     if (program) program->users++;
     pthread_mutex_unlock(&registry);
     if (!program) return fail(frame, XLA_FFI_Error_Code_NOT_FOUND, "this calls Satura code that is not in this process");
-    XLA_FFI_State_Set_Args args = {XLA_FFI_State_Set_Args_STRUCT_SIZE, .ctx = frame->ctx,
-                                   .stage = XLA_FFI_ExecutionStage_INSTANTIATE, .type_id = &satura_type_id,
-                                   .state = program};
+    XLA_FFI_State_Set_Args args = {XLA_FFI_State_Set_Args_STRUCT_SIZE, .ctx = frame->ctx, .type_id = &satura_type_id,
+                                   .state = program, STAGE DELETER};
     XLA_FFI_Error *error = frame->api->XLA_FFI_State_Set(&args);
     if (error) drop_user(program);
     return error;
 }
 
 static XLA_FFI_Error *execute(XLA_FFI_CallFrame *frame) {
-    XLA_FFI_State_Get_Args args = {XLA_FFI_State_Get_Args_STRUCT_SIZE, .ctx = frame->ctx,
-                                   .stage = XLA_FFI_ExecutionStage_INSTANTIATE, .type_id = &satura_type_id};
+    XLA_FFI_State_Get_Args args = {XLA_FFI_State_Get_Args_STRUCT_SIZE, .ctx = frame->ctx, .type_id = &satura_type_id,
+                                   STAGE};
     XLA_FFI_Error *error = frame->api->XLA_FFI_State_Get(&args);
     if (error) return error;
     Program *program = args.state;

@@ -33,8 +33,10 @@ class _Cache(Cache):
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self.past
 
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.seen[0].shape[0] if self.seen else query_length, 0
+    def get_mask_sizes(self, query_length: int | torch.Tensor, layer_idx: int) -> tuple[int, int]:
+        # Early releases of transformers 5 pass the queries' positions in place of their number.
+        new = query_length.shape[0] if isinstance(query_length, torch.Tensor) else query_length
+        return self.seen[0].shape[0] if self.seen else new, 0
 
 
 class _Step(torch.nn.Module):

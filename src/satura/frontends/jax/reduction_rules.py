@@ -71,7 +71,8 @@ def _sort(_: Spec, *operands: Node, dimension: int, is_stable: bool, num_keys: i
 
 
 @lowers("top_k")
-def _top_k(_: Spec, x: Node, *, k: int, axis: int) -> Sequence[Node]:
+def _top_k(_: Spec, x: Node, *, k: int, axis: int = -1) -> Sequence[Node]:
+    axis %= len(x.shape)  # jax 0.8.0 gives none, and means the last.
     key = x
     if x.dtype is DType.float64:
         raise UnsupportedError("on float64")
