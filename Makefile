@@ -2,11 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 # A file stays in one process, so that what its fixtures compile is compiled once.
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST_FLAGS := --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 # The release that the dev extra pins.
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+# Each lower bound in pyproject.toml as a pin. PyTorch stays at the release above, since each other one takes gigabytes.
+FLOORS = $(shell grep -oE '"[A-Za-z0-9_-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"([^[>]+).*>=/\1==/; /^torch==/d')
+# Between them, these use every dependency.
+FLOOR_TESTS := api cluster component generate gpu_runtimes jax jax_ops memo onnx onnx_ops onnx_rounding page plan_files
 
-.PHONY: system test test-slow suites gpu-check bench lint demo check-install
+.PHONY: system test test-slow test-floors suites gpu-check bench lint demo check-install
 
 # Where the packages cannot be installed, the tests that need them say so.
 system:
@@ -17,6 +22,10 @@ test: system $(READY)
 
 test-slow: system $(READY)
 	$(PYTEST) -m slow
+
+# With the oldest release of each dependency that the package accepts. For example: make test-floors FLOOR_TESTS=jax.
+test-floors: build/floors/.ready
+	build/floors/bin/pytest $(PYTEST_FLAGS) $(FLOOR_TESTS:%=tests/test_%.py)
 
 # The frameworks' own tests. A run that was stopped goes on where it was; one with a wrong answer stops here.
 suites: $(READY)
@@ -66,4 +75,11 @@ check-install: $(READY)
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+build/floors/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	printf '%s\n' $(FLOORS:%='%') > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt '$(TORCH)'
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[dev]'
 	touch $@
