@@ -63,12 +63,16 @@ def report(executable, summary, addresses, shown, shares):
 def compiled(module, inputs, options):
     """The module as one graph: its executable, its summary, and the addresses of its inputs."""
     fast = torch.compile(module.eval(), backend="satura", fullgraph=True, options={"freeze": True, **options})
-    with mock.patch.object(CompiledGraph, "bind", autospec=True, side_effect=CompiledGraph.bind) as bind:
+    with (
+        mock.patch.object(CompiledGraph, "bind", autospec=True, side_effect=CompiledGraph.bind) as bind,
+        mock.patch.object(Executable, "__init__", autospec=True, side_effect=Executable.__init__) as made,
+    ):
         fast(*inputs)
-    with mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run) as run:
+    with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as launch:
         fast(*inputs)
-    executable, addresses, _ = run.call_args.args
-    return executable, bind.call_args.args[0].summary, addresses
+    launcher, bases = launch.call_args.args
+    executable = next(call.args[0] for call in made.call_args_list if call.args[0].launcher is launcher)
+    return executable, bind.call_args.args[0].summary, bases[1 : 1 + len(executable.plan.inputs)]
 
 
 def main():
