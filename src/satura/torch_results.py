@@ -29,7 +29,7 @@ class _Block:
     """A storage, and a tensor on it that is never handed out, and of which results are shallow copies."""
 
     def __init__(self, nbytes: int) -> None:
-        self.storage, self.nbytes = torch.UntypedStorage(nbytes, device="cpu"), nbytes
+        self.storage, self.nbytes = torch.UntypedStorage(nbytes, device="cpu"), nbytes  # type: ignore[no-untyped-call]
         prefer_huge_pages(self.storage.data_ptr(), nbytes)
         self.handle = self.storage._cdata
         self.form: tuple[Layout, bool] | None = None
