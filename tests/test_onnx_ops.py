@@ -171,6 +171,7 @@ def attention():
     yield case("Attention", 23, q, k, v, is_causal=1)
     yield case("Attention", 23, q, k, v, floats(3, 8), past, past + 1, outputs=3, scale=0.2)
     yield case("Attention", 23, q, k, v, softcap=2.0)
+    yield case("Attention", 23, q, k, v, floats(3, 8), past, past + 1, outputs=3, is_causal=1)
 
 
 CASES = [each for kind in (older_opsets, edges, windows, sampling, recurrent, quantised, attention) for each in kind()]
