@@ -97,7 +97,7 @@ def close(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("transform", transforms("vmap"))
+@pytest.mark.parametrize("transform", transforms("vmap", "dual"))
 def test_attention_in_a_compiled_transform(transform):
     if transform is dual:  # PyTorch itself cannot take a gradient through the tangent of its softmax there.
         close(compiled(dual(attention))(X), dual(attention)(X))

@@ -167,8 +167,12 @@ _STAND_INS: dict[Any, Compiled] = {
 
 
 def _with_stand_ins(gm: fx.GraphModule) -> fx.GraphModule:
+    stand_ins = dict(_STAND_INS)
+    # A graph opens a dual level without telling `forward_ad`, so `_is_plain` would not know of its tangents.
+    if any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in gm.graph.nodes):
+        del stand_ins[scaled_dot_product_attention]
     for node in list(gm.graph.nodes):
-        if node.op in ("call_function", "call_method") and (stand_in := _STAND_INS.get(node.target)):
+        if node.op in ("call_function", "call_method") and (stand_in := stand_ins.get(node.target)):
             with gm.graph.inserting_after(node):
                 call = gm.graph.call_function(stand_in, node.args, node.kwargs)
             node.replace_all_uses_with(call, propagate_meta=True)
