@@ -96,7 +96,7 @@ def _compile(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Com
 
 
 def _has_tangent(arg: Any) -> bool:
-    return isinstance(arg, torch.Tensor) and forward_ad.unpack_dual(arg).tangent is not None
+    return isinstance(arg, torch.Tensor) and forward_ad.unpack_dual(arg).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _omit_profiler_range() -> None:

@@ -149,7 +149,7 @@ class CompiledPiece:
         array = on_host(tensor, spec)
         if not array.size or array.ctypes.data != tensor.data_ptr():
             return array
-        return np.ndarray(array.shape, array.dtype, (ctypes.c_char * array.nbytes).from_address(array.ctypes.data))
+        return np.ndarray(array.shape, array.dtype, (ctypes.c_char * array.nbytes).from_address(array.ctypes.data))  # type: ignore[arg-type]
 
 
 def on_host(tensor: torch.Tensor, spec: Spec) -> Array:

@@ -41,13 +41,13 @@ def _run(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(map(adopted, find(key).run(inputs)))
 
 
-_library = torch.library.Library("satura", "FRAGMENT")
+_library: Any = torch.library.Library("satura", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("component(str key, Tensor[] inputs) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
 _library.impl("component", _disable_dynamo(_run), "CompositeExplicitAutograd")
 _op = torch.ops.satura.component.default
 
 
-@torch.library.register_fake(_op, lib=_library)
+@torch.library.register_fake(_op, lib=_library)  # type: ignore[untyped-decorator]
 def _describe(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     component = find(key)
     _traced.add(component)
@@ -108,7 +108,7 @@ class _Derivatives(_SingleLevelFunction):
         given = [tangent is not None for tangent in tangents]
         # PyTorch turns forward mode off here, but an outer level has to differentiate this rule too.
         with forward_ad._set_fwd_grad_enabled(True):
-            primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
+            primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]  # type: ignore[no-untyped-call]
             found = _op(ctx.component.tangent(given, ctx.sizes).key, [*primals, *compress(tangents, given)])
         return _spread(found, [y.dtype.is_float for y in ctx.component.graph.outputs])
 
@@ -131,7 +131,7 @@ def _differentiated(keys: Any, key: str, inputs: list[torch.Tensor]) -> list[tor
             return _op.redispatch(keys & torch._C._after_autograd_keyset, key, inputs)
 
     with enable_single_level_autograd_function():
-        return list(_Derivatives.apply((key, below), *inputs))
+        return list(_Derivatives.apply((key, below), *inputs))  # type: ignore[attr-defined]
 
 
 def _batched(info: Any, dims: tuple[Any, ...], key: str, inputs: list[torch.Tensor]) -> tuple[Any, list[int]]:
