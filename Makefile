@@ -9,7 +9,7 @@ TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 # Each lower bound in pyproject.toml as a pin. PyTorch stays at the release above, since each other one takes gigabytes.
 FLOORS = $(shell grep -oE '"[A-Za-z0-9_-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"([^[>]+).*>=/\1==/; /^torch==/d')
 # Between them, these use every dependency.
-FLOOR_TESTS := api cluster component generate gpu_runtimes jax jax_ops memo onnx onnx_ops onnx_rounding page plan_files
+FLOOR_TESTS := api cluster component generate gpu_runtimes jax jax_ops memo onnx onnx_ops onnx_rounding html plan_files
 
 .PHONY: system test test-slow test-floors suites gpu-check bench lint demo check-install
 
@@ -25,7 +25,7 @@ test-slow: system $(READY)
 
 # With the oldest release of each dependency that the package accepts. For example: make test-floors FLOOR_TESTS=jax.
 test-floors: build/floors/.ready
-	build/floors/bin/pytest $(PYTEST_FLAGS) $(FLOOR_TESTS:%=tests/test_%.py)
+	build/floors/bin/pytest $(PYTEST_FLAGS) $(wildcard $(FLOOR_TESTS:%=tests/*/test_%.py))
 
 # The frameworks' own tests. A run that was stopped goes on where it was; one with a wrong answer stops here.
 suites: $(READY)

@@ -13,13 +13,13 @@ import matplotlib.pyplot as plt
 from programs import HELD_OUT, SEEN, problem
 from scipy.stats import spearmanr
 
-from satura.cost.arrange import arrange
-from satura.cost.model import predict
-from satura.cost.traffic import traffic
-from satura.runtime.linking import link_alone
-from satura.search.modelled import Search
-from satura.search.targets import built, written
-from satura.search.trial import Trial
+from satura.cost.cpu.model import predict
+from satura.cost.cpu.traffic import traffic
+from satura.plan.linking import link_alone
+from satura.schedule.cpu.arrange import arrange
+from satura.search.backends import build_binary, generate_source
+from satura.search.measured.harness import Harness
+from satura.search.modelled.evolution import ModelledSearch
 
 SLOWEST = 5  # Candidates predicted this many times slower than the pick are left out, to bound the run.
 NONE, ALL = (0, 0, 0), (1, 1, 1)
@@ -51,7 +51,7 @@ def variants(candidate, task):
 def measure(name, count):
     """The model's pick first, then a random sample of the distinct programs that the search came across."""
     task = problem(name)
-    search, body = Search(task.body, task.device, task.weights), task.body
+    search, body = ModelledSearch(task.body, task.device, task.weights), task.body
     pick = search.run()
     for _ in range(2 * count):  # Small searches see too few.
         search.neighbour(search.random.choice(list(search.seen.values())), pins=True)
@@ -60,10 +60,10 @@ def measure(name, count):
     chosen = {}
     for candidate in (pick, *pool):
         if len(chosen) < count:
-            chosen.setdefault(written(candidate.program, task.arguments, task.device), candidate)
+            chosen.setdefault(generate_source(candidate.program, task.arguments, task.device), candidate)
     with ThreadPoolExecutor(task.device.cores) as threads:
-        binaries = list(threads.map(lambda binary: built(binary, task.device), chosen))
-    trial = Trial(body, task.device, task.weights)
+        binaries = list(threads.map(lambda binary: build_binary(binary, task.device), chosen))
+    trial = Harness(body, task.device, task.weights)
     names = [str(number) for number in range(len(binaries))]
     for key, binary in zip(names, binaries, strict=True):
         if not trial.check(key, link_alone(body, binary, task.device.target)):

@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 from roofs import Shares, bytes_per_second
 
-from satura.cost.device import host
 from satura.llm import sources
 from satura.llm.decoder import Decoder
 from satura.llm.loading import Model
 from satura.llm.sampling import Sampler
+from satura.targets.host import host
 
 TOKENS = 128
 PEERS = {"f32": "F32", "bf16": "F16", "int8": "Q8_0", "int4": "Q4_0"}

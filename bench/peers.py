@@ -23,7 +23,7 @@ sys.modules["openvino_telemetry"] = None
 import torch  # noqa: E402
 from workloads import EVERY, GROUPS  # noqa: E402
 
-from satura.cost.device import host  # noqa: E402
+from satura.targets.host import host  # noqa: E402
 
 PEERS = ("eager", "Inductor", "ONNX Runtime", "OpenVINO")
 TURNS, TURN_SECONDS = 7, 0.1

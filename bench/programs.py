@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from satura import Tensor
-from satura.cost.device import host
-from satura.frontends.tensor import node_of
-from satura.frontends.tracing import tracing
-from satura.ir.nodes import Graph
-from satura.rewrite.naming import name_axes
-from satura.rewrite.regions import partition
-from satura.rewrite.values import volume, walk
+from satura.frontends.tensor.tensor import node_of
+from satura.frontends.tensor.tracing import tracing
+from satura.ir.graph.nodes import Graph
+from satura.ir.values.nodes import volume, walk
+from satura.partition.naming import name_axes
+from satura.partition.regions import partition
 from satura.search.problem import Problem
+from satura.targets.host import host
 
 
 def weight(*shape):

@@ -16,10 +16,10 @@ import torch
 from roofs import MOST_BYTES, Shares, bytes_per_second, operations_per_second, seconds
 from workloads import EVERY
 
-from satura.cost.device import host
-from satura.pipeline import CompiledGraph
-from satura.runtime.executable import Executable
-from satura.runtime.launch import Launcher
+from satura.compiler.pipeline import CompiledGraph
+from satura.runtime.cpu.executable import Executable
+from satura.runtime.cpu.launch import Launcher
+from satura.targets.host import host
 
 CALLS = 15
 
@@ -33,7 +33,7 @@ def timed(executable, addresses):
     return list(map(statistics.median, zip(*calls, strict=True)))
 
 
-def report(executable, summary, addresses, shown, shares):
+def print_shares(executable, summary, addresses, shown, shares):
     plan, peak, bandwidth = executable.plan, operations_per_second(), functools.cache(bytes_per_second)
     kernels = defaultdict(list)
     for call, took in zip(plan.calls, timed(executable, addresses), strict=True):
@@ -44,14 +44,14 @@ def report(executable, summary, addresses, shown, shares):
     print("|" + " --- |" * 8)
     least = 0
     for rank, ((region, number), times) in enumerate(sorted(kernels.items(), key=lambda pair: -sum(pair[1]))):
-        account, each = summary.accounts[region], statistics.mean(times)
-        kernel = account.kernels[number]
+        report, each = summary.reports[region], statistics.mean(times)
+        kernel = report.kernels[number]
         # A kernel's bytes may be in a cache, so their roof is the rate at which a block of that size can be read.
         bound = max(kernel.operations / peak, kernel.far_bytes / bandwidth(kernel.far_bytes))
         share = shares.text(f"region {region + 1}, kernel {number}", bound / each)
         least += bound * len(times)
         if rank < shown:
-            axes = " x ".join(str(size) for _, size in account.axes)
+            axes = " x ".join(str(size) for _, size in report.axes)
             took = f"{1e3 * sum(times):.3f} | {1e3 * kernel.predicted * len(times):.3f}"
             rates = f"{kernel.operations / each / 1e9:.0f} | {kernel.far_bytes / each / 1e9:.1f}"
             print(f"| {region + 1}, {number} | {axes} | {len(times)} | {took} | {rates} | {share} |")
@@ -88,7 +88,7 @@ def main():
         print(name)
         module, inputs = EVERY[name]()
         torch.compiler.reset()
-        report(*compiled(module, inputs, {"budget": args.budget, "tolerance": args.tolerance}), args.rows, shares)
+        print_shares(*compiled(module, inputs, {"budget": args.budget, "tolerance": args.tolerance}), args.rows, shares)
     shares.check()
 
 

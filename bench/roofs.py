@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 
-from satura.cost.device import host
-from satura.runtime.launch import Launcher, Step
+from satura.runtime.cpu.launch import Launcher, Step
 from satura.runtime.memory import aligned
 from satura.runtime.toolchain import build
+from satura.targets.host import host
 
 CALLS = 5
 STEPS, CHAINS = 200_000, 12

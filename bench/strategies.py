@@ -10,15 +10,15 @@ from contextlib import closing
 
 from programs import problem
 
-from satura.runtime.linking import link_alone
-from satura.search.account import History
-from satura.search.judge import Judge
-from satura.search.measured import Contest
-from satura.search.modelled import Search
+from satura.plan.linking import link_alone
+from satura.search.backends import build_binary, generate_source
+from satura.search.measured.checker import Checker
+from satura.search.measured.harness import Harness
+from satura.search.measured.strategies import BeamSearch, RandomSearch, TreeSearch
+from satura.search.measured.tuner import Tuner
+from satura.search.modelled.evolution import ModelledSearch
 from satura.search.outcome import outcome_of
-from satura.search.strategies import BeamSearch, RandomSearch, TreeSearch
-from satura.search.targets import built, written
-from satura.search.trial import Trial
+from satura.search.reports import TimingHistory
 
 STRATEGIES = {"tree": TreeSearch, "beam": BeamSearch, "random": RandomSearch}
 NAMES = ["ragged matmul", "convolution", "batched matmul", "matvec", "strided convolution", "depthwise convolution"]
@@ -27,20 +27,20 @@ NAMES += ["column variance", "transpose and add"]
 
 def speed_ups(name, budget):
     task = problem(name)
-    search, body = Search(task.body, task.device, task.weights), task.body
+    search, body = ModelledSearch(task.body, task.device, task.weights), task.body
     pick = search.run()
-    binary = built(written(pick.program, task.arguments, task.device), task.device)
-    first, modelled = outcome_of(search, pick, binary, History()), search.seen
+    binary = build_binary(generate_source(pick.program, task.arguments, task.device), task.device)
+    first, modelled = outcome_of(search, pick, binary, TimingHistory()), search.seen
     winners = {"model": first.binary}
     for label, strategy in STRATEGIES.items():
         search.seen = dict(modelled)  # None learns from those before it.
         end = time.monotonic() + budget
-        with closing(Judge()) as judge:
-            contest = Contest(task, search, first, set(), strategy)
-            while not contest.is_over and (left := end - time.monotonic()) > 0:
-                contest.round(judge.run, 1, left + 1)
-        winners[label] = contest.outcome.binary
-    trial = Trial(body, task.device, task.weights)
+        with closing(Checker()) as checker:
+            tuner = Tuner(task, search, first, set(), strategy)
+            while not tuner.is_over and (left := end - time.monotonic()) > 0:
+                tuner.round(checker.run, 1, left + 1)
+        winners[label] = tuner.outcome.binary
+    trial = Harness(body, task.device, task.weights)
     for label, binary in winners.items():
         if not trial.check(label, link_alone(body, binary, task.device.target)):
             raise SystemExit(f"the winner of {label} search on {name} gives a wrong answer")

@@ -25,9 +25,9 @@ from satura.errors import UnsupportedError
 from satura.frontends.onnx.definitions import check_ops
 from satura.frontends.onnx.lowering import arranged, lower
 from satura.frontends.onnx.model import read
-from satura.ir.reference import evaluate
-from satura.ir.verify import verify
-from satura.onnx import Backend
+from satura.ir.graph.reference import evaluate
+from satura.ir.graph.verify import verify
+from satura.onnx.backend import Backend
 
 METHOD = (
     "Each test is compiled for the CPU with `budget=0` through `satura.onnx.Backend`, and compared by ONNX's own "

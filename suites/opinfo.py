@@ -33,13 +33,13 @@ from torch._functorch.aot_autograd import aot_function
 from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from satura import pipeline
+from satura.compiler import pipeline
 from satura.errors import UnsupportedError
-from satura.ir.reference import evaluate
-from satura.ir.specialise import specialised, symbols
-from satura.ir.verify import verify
+from satura.ir.graph.reference import evaluate
+from satura.ir.graph.specialise import specialised, symbols
+from satura.ir.graph.verify import verify
 from satura.options import Options
-from satura.torch_program import Program
+from satura.torch.program import Program
 
 OUTCOMES = ["pass", "refused", "crash", "wrong"]  # from best to worst
 OPTIONS = {"budget": 0, "strict": True}
@@ -272,7 +272,7 @@ def heading(args):
 
 def digest(args):
     """Of the source code that decides a result."""
-    lowering = ["torch_*.py", "ir/*.py", "frontends/*.py", "frontends/torch/*.py"]
+    lowering = ["torch/*.py", "ir/**/*.py", "composite/*.py", "frontends/torch/*.py"]
     return source_code.digest(__file__, source_code.EVERYTHING if args.compiled else lowering)
 
 

@@ -8,8 +8,8 @@ tries every STEP-th bit pattern. The default is 101; 1 tries them all, which tak
 import ctypes
 import sys
 
-from satura.cost.device import host
 from satura.runtime.toolchain import build
+from satura.targets.host import host
 
 SWEEP = """
 double sweep_{fn}(int step, float *worst_at) {{

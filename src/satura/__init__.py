@@ -3,20 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from satura import moved  # noqa: F401
+
 if TYPE_CHECKING:
     from satura.api import compile
-    from satura.frontends.tensor import Tensor
-    from satura.ops import register_op
-    from satura.saved import load
+    from satura.compiler.predefined import register_op
+    from satura.compiler.saved import load
+    from satura.frontends.tensor.tensor import Tensor
 
 __version__ = "0.1.0"
 __all__ = ["Tensor", "__version__", "compile", "load", "register_op"]
 
 _HOMES = {
     "compile": "satura.api",
-    "Tensor": "satura.frontends.tensor",
-    "load": "satura.saved",
-    "register_op": "satura.ops",
+    "Tensor": "satura.frontends.tensor.tensor",
+    "load": "satura.compiler.saved",
+    "register_op": "satura.compiler.predefined",
 }
 _EXTRAS = ("jax", "onnx")  # Each is a module here, an extra, and the package that the extra installs.
 

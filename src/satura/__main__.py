@@ -1,5 +1,5 @@
 """`python -m satura`."""
 
-from satura.cli import main
+from satura.cli.arguments import main
 
 raise SystemExit(main())

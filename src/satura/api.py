@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from typing import Any, Protocol
 
-from satura import saved
+from satura.compiler import saved
 from satura.component.function import CompiledFunction, Shapes
 from satura.errors import OptionError, UnsupportedError
 from satura.options import Options
@@ -40,7 +40,7 @@ def compile(program: Any, *example_inputs: Any, shapes: Shapes | None = None, **
     if shapes is not None and (from_torch or not callable(program)):
         raise OptionError("shapes is for a function over satura.Tensor; a model's own dims may be symbolic")
     if from_torch:
-        from satura.torch_export import CompiledModule
+        from satura.torch.export import CompiledModule
 
         return CompiledModule(program, example_inputs, parsed)
     onnx = sys.modules.get("onnx")

@@ -42,4 +42,4 @@ class OpError(SaturaError, ValueError):
 
 
 class ScheduleError(SaturaError, RuntimeError):
-    """A megakernel's schedule could deadlock, or could let two tasks race."""
+    """A schedule fails its static check, as a megakernel that could deadlock does. It is a bug in Satura."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))  # for its programs
+sys.path += [str(Path(__file__).parents[2] / "tests" / x) for x in ("support", "codegen")]  # for their programs
 
 Row = dict[str, Any]
 

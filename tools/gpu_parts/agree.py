@@ -13,10 +13,10 @@ from programs import random_function
 from test_gpu_programs import CONTRACTIONS, PROGRAMS, drawn, example, searched
 
 from gpu_parts import Row, Setting, workloads
+from satura.compiler.pipeline import compile_graph
 from satura.ir.dtypes import DType
-from satura.ir.nodes import walk
+from satura.ir.graph.nodes import walk
 from satura.options import Options
-from satura.pipeline import compile_graph
 from satura.runtime.binding import bind
 
 COLUMNS = ("programs", "error against float64")

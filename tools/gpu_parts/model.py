@@ -13,19 +13,19 @@ from scipy.stats import spearmanr
 from test_gpu_programs import attention
 
 from gpu_parts import Row, Setting, verdict
-from satura.cost.device import Device
 from satura.cost.gpu.occupancy import resident
-from satura.ir.nodes import Graph
-from satura.rewrite.naming import name_axes
-from satura.rewrite.regions import partition
-from satura.rewrite.values import volume, walk
+from satura.ir.graph.nodes import Graph
+from satura.ir.values.nodes import volume, walk
+from satura.partition.naming import name_axes
+from satura.partition.regions import partition
+from satura.plan.linking import link_alone
+from satura.plan.plan import Binary, Library
 from satura.runtime.gpu.devices import describe, open_queue
 from satura.runtime.gpu.queue import Dispatch
-from satura.runtime.linking import link_alone
-from satura.runtime.plan import Binary, Library
-from satura.search.modelled import Candidate, Search
-from satura.search.targets import built, written
-from satura.search.trial import Trial
+from satura.search.backends import build_binary, generate_source
+from satura.search.measured.harness import Harness
+from satura.search.modelled.evolution import Candidate, ModelledSearch
+from satura.targets.device import Device
 
 COLUMNS = ("candidates", "rank correlation", "pick over best", "predicted over measured", "occupancies as the driver's")
 TIMES = True
@@ -65,8 +65,8 @@ def proof(setting: Setting, name: str) -> Row:
     device = describe(setting.device)
     chosen = _sample(body, device, setting.size(30, 3))
     with ThreadPoolExecutor() as threads:
-        binaries = list(threads.map(lambda binary: built(binary, device), chosen))
-    trial, names = Trial(body, device, 0), [str(number) for number in range(len(binaries))]
+        binaries = list(threads.map(lambda binary: build_binary(binary, device), chosen))
+    trial, names = Harness(body, device, 0), [str(number) for number in range(len(binaries))]
     for key, binary in zip(names, binaries, strict=True):
         assert trial.check(key, link_alone(body, binary, device.target)), f"candidate {key} gives a wrong answer"
     measured, predicted = trial.time(names, setting.size(5, 1)), [x.seconds for x in chosen.values()]
@@ -86,7 +86,7 @@ def proof(setting: Setting, name: str) -> Row:
 
 def _sample(body: Graph, device: Device, count: int) -> dict[Binary, Candidate]:
     """The model's pick first, then a random sample of the distinct programs that the search came across."""
-    search = Search(body, device)
+    search = ModelledSearch(body, device)
     pick = search.run()
     for _ in range(2 * count):  # Small searches see too few.
         search.neighbour(search.random.choice(search.ranked()[:count]), pins=True)
@@ -95,7 +95,7 @@ def _sample(body: Graph, device: Device, count: int) -> dict[Binary, Candidate]:
     chosen: dict[Binary, Candidate] = {}
     for candidate in (pick, *pool):
         if len(chosen) < count:
-            chosen.setdefault(written(candidate.program, len(body.inputs + body.outputs), device), candidate)
+            chosen.setdefault(generate_source(candidate.program, len(body.inputs + body.outputs), device), candidate)
     return chosen
 
 
@@ -103,8 +103,8 @@ def occupancies_agree(binary: Binary, device: Device) -> list[bool]:
     """For each kernel, whether the model and the driver find room for as many groups on a multiprocessor."""
     from cuda.bindings import driver
 
-    from satura.runtime.gpu.cuda import checked
-    from satura.runtime.gpu.nvrtc import usage
+    from satura.runtime.cuda.driver import checked
+    from satura.runtime.cuda.nvrtc import usage
 
     queue, library, used, same = open_queue(device.target), Library("", binary.code), usage(binary.code), []
     for kernel in binary.source.functions:

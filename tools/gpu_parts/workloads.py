@@ -12,7 +12,7 @@ from torch.nn import functional as F  # noqa: N812
 
 from gpu_parts import Setting
 from satura.runtime.gpu.devices import open_queue
-from satura.torch_backend import backend
+from satura.torch.backend import backend
 
 Shape = tuple[int, ...]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # on the norm of the error, relative

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from satura.ir.sizes import Size
 
 FAULTS = {"below": 1, "nonzero": 2}  # the bit that each check raises
-EVERYTHING = 2**60  # bytes: the limit of an argument whose size is symbolic
+UNBOUNDED = 2**60  # bytes: the limit of an argument whose size is symbolic
 SIZES = -1  # the slot of the symbols' values, which are int64
 
 
@@ -30,7 +30,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Reach:
+class Footprint:
     """Bytes of an argument that a task may touch: from `start` up to `end`, within `0..limit`.
 
     Both move by the matching one of `steps` for each unit of each digit of the task's number.
@@ -56,7 +56,7 @@ class Function:
     launch: Launch | None = None
     copies: bool = False  # It only copies its first argument to its second, so has nothing to do if they are one.
     grid: tuple[int, ...] = ()  # the bases of the digits of a task's number, unless one is symbolic
-    reaches: tuple[Reach, ...] = ()
+    footprints: tuple[Footprint, ...] = ()
 
 
 @dataclass(frozen=True)

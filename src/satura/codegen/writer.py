@@ -6,8 +6,8 @@ from itertools import count
 from math import isinf, isnan
 
 from satura.ir.dtypes import DType
+from satura.ir.graph.nodes import Constant
 from satura.ir.index import Atom, Index, Quotient, Var
-from satura.ir.nodes import Constant
 from satura.ir.sizes import Symbol, Symbolic, at_most
 
 

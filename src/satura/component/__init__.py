@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from satura import arrays
+from satura.compiler import arrays
 from satura.component.core import Component
-from satura.frontends.tensor import Tensor, node_of
+from satura.frontends.tensor.tensor import Tensor, node_of
 
 
 def call(component: Component, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-from satura import arrays, pipeline
+from satura.compiler import arrays, pipeline
+from satura.composite import pointwise as pw
+from satura.composite.gradient import gradients
 from satura.errors import UnsupportedError
-from satura.frontends import pointwise as pw
-from satura.frontends.gradient import gradients
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
-from satura.ir.nodes import Graph, Input, Node, Shape, substituted
-from satura.ir.specialise import shape_at, specialised
+from satura.ir.dag import rewrite
+from satura.ir.dtypes import Array, DType
+from satura.ir.graph.nodes import Graph, Input, Node, Shape
+from satura.ir.graph.specialise import shape_at, specialised
 from satura.options import Options
 
 _by_key: weakref.WeakValueDictionary[str, "Component"] = weakref.WeakValueDictionary()
@@ -80,7 +80,7 @@ class Component:
     def apply(self, inputs: Sequence[Node]) -> list[Node]:
         """The outputs, with other nodes in place of the arguments and the weights."""
         graph = self._at(self.sizes([x.shape for x in inputs[: len(self.arguments)]]))
-        return substituted(graph.outputs, zip(graph.inputs, inputs, strict=True))
+        return rewrite(graph.outputs, done=dict(zip(graph.inputs, inputs, strict=True)))
 
     def gradient(self, wanted: Sequence[bool], given: Sequence[bool], sizes: Sequence[int] = ()) -> "Component":
         """From the arguments and the cotangents of the `given` outputs, to the cotangents of the `wanted` arguments.

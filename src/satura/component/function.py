@@ -5,16 +5,17 @@ from contextlib import suppress
 from math import prod
 from typing import Any
 
-from satura import arrays, component, saved
+from satura import component
+from satura.compiler import arrays, saved
 from satura.component.core import Component, dense
 from satura.errors import DTypeError, OptionError, ShapeError
-from satura.frontends.named_sizes import HINT_FLOORS, is_tight, with_names
-from satura.frontends.tensor import Tensor, node_of
-from satura.frontends.tracing import tracing
-from satura.ir.arithmetic import Array
-from satura.ir.nodes import Graph, Node, Shape
+from satura.frontends.tensor.named_sizes import HINT_FLOORS, is_tight, with_names
+from satura.frontends.tensor.tensor import Tensor, node_of
+from satura.frontends.tensor.tracing import tracing
+from satura.ir.dtypes import Array
+from satura.ir.graph.nodes import Graph, Node, Shape
+from satura.ir.graph.specialise import all_guards
 from satura.ir.sizes import Floor, Symbolic, evaluate, guarding, symbol
-from satura.ir.specialise import all_guards
 from satura.options import Options
 
 Shapes = Sequence[Sequence[int | str] | None]

@@ -16,7 +16,7 @@ from satura.component.core import Component, dense
 from satura.ir.dtypes import DType
 from satura.jax import ffi
 from satura.jax.compiler import require_cpu
-from satura.runtime.executable import Executable
+from satura.runtime.cpu.executable import Executable
 
 component_p: Any = Primitive("satura_component")
 component_p.multiple_results = True

@@ -11,14 +11,14 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from satura import arrays
+from satura.compiler import arrays
 from satura.component.core import Component, find
 from satura.errors import DTypeError, UnsupportedError
 from satura.frontends.torch.specs import TORCH_DTYPES
 from satura.frontends.torch.table import lowers
-from satura.ir.nodes import Node
-from satura.ir.specialise import shape_at
-from satura.torch_results import adopted
+from satura.ir.graph.nodes import Node
+from satura.ir.graph.specialise import shape_at
+from satura.torch.results import adopted
 
 _NUMPY_DTYPES = {theirs: ours.numpy for ours, theirs in TORCH_DTYPES.items()}
 # A traced graph names a component without holding it, and nothing tells when the last such graph is gone.

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from satura.rewrite.values import (
+from satura.ir.values.nodes import (
     Apply,
     Horner,
-    Part,
+    IndexTest,
+    PartialFold,
     Position,
     Prefix,
     Reduction,
-    Running,
-    Test,
+    RunningMax,
     Value,
+    expands_weights,
     volume,
     walk,
-    widens,
 )
 
 _INSTRUCTIONS = {
@@ -50,17 +50,17 @@ def instructions(value: Value) -> float:
     match value:
         case (
             Reduction("add", _, Apply("mul" | "dot_bf16"))
-            | Part("add", _, Apply("mul" | "dot_bf16"))
+            | PartialFold("add", _, Apply("mul" | "dot_bf16"))
             | Horner(_, _, Apply("mul"))
         ):
             count = 0  # The multiply's instruction adds too.
-        case Apply(fn) | Reduction(fn) | Part(fn) | Prefix(fn):
+        case Apply(fn) | Reduction(fn) | PartialFold(fn) | Prefix(fn):
             count = _INSTRUCTIONS.get(fn, 1)
-        case Running():
+        case RunningMax():
             count = _INSTRUCTIONS["max"]
         case Horner():
             count = 1
-        case Test() | Position():
+        case IndexTest() | Position():
             count = 2
         case _:
             count = 0
@@ -72,5 +72,5 @@ def least_work(roots: Sequence[Value]) -> float:
     return sum(
         instructions(value) * volume(value.axes.union(*(x.axes for x in value.operands)))
         for value in walk(roots)
-        if not value.fixed or widens(value)
+        if not value.fixed or expands_weights(value)
     )

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from satura.errors import DTypeError
 
@@ -54,3 +55,6 @@ class DType(Enum):
 
     def __repr__(self) -> str:
         return self.name
+
+
+Array = NDArray[Any]

@@ -1,11 +1,8 @@
 """Hash-consing: equal terms are one object, so comparing and hashing them costs nothing."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast, dataclass_transform
+from typing import Any, cast, dataclass_transform
 from weakref import WeakValueDictionary
-
-T = TypeVar("T")
 
 _instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
@@ -34,19 +31,3 @@ class Interned(metaclass=_Interning):
     def derive(self, **attributes: Any) -> None:
         """Record what follows from the fields. Done on construction, it needs no recursion."""
         self.__dict__.update(attributes)
-
-
-def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
-    """Everything under `roots`, once, children first. Depth is not limited by Python's stack."""
-    order: list[T] = []
-    seen: set[T] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        item, expanded = stack.pop()
-        if expanded:
-            order.append(item)
-        elif item not in seen:
-            seen.add(item)
-            stack.append((item, True))
-            stack.extend((child, False) for child in reversed(list(children(item))))
-    return order

@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from satura.errors import ShapeError
 
-LARGEST = 2**29  # a symbol's usual limit, under which a sum of a few positions fits 32 bits
+SYMBOL_LIMIT = 2**29  # a symbol's usual limit, under which a sum of a few positions fits 32 bits
 _HUGE = 2**44
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ _guards: ContextVar[dict[int, None] | None] = ContextVar("guards", default=None)
 
 
 def symbol(number: int, hint: int, lo: int = 1, hi: int | None = None) -> int:
-    hi = min(hi or _HUGE, LARGEST if hint <= LARGEST else _HUGE)
+    hi = min(hi or _HUGE, SYMBOL_LIMIT if hint <= SYMBOL_LIMIT else _HUGE)
     if not lo <= hint <= hi:
         raise ShapeError(f"a size of {hint} is outside its range, {lo} to {hi}")
     return _sum([((Symbol(number, hint, lo, hi),), 1)])

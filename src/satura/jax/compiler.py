@@ -11,13 +11,13 @@ import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from satura import pipeline
+from satura.compiler import pipeline
 from satura.errors import OptionError, UnsupportedError
 from satura.frontends.jax.partition import Equation, Piece, Value, partition
-from satura.ir.nodes import Graph, walk
+from satura.ir.graph.nodes import Graph, walk
 from satura.jax import ffi
 from satura.options import Options
-from satura.runtime.executable import Executable
+from satura.runtime.cpu.executable import Executable
 
 logger = logging.getLogger("satura")
 

@@ -19,7 +19,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from satura.errors import DeviceError
-from satura.runtime.executable import Executable
+from satura.runtime.cpu.executable import Executable
 from satura.runtime.locks import Lock
 from satura.runtime.toolchain import build, load
 

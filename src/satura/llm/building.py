@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
+from satura.compiler.pipeline import compile_graph
+from satura.composite import quantised
 from satura.errors import UnsupportedError
-from satura.frontends import quantised
-from satura.ir.arithmetic import Array
-from satura.ir.nodes import Graph
+from satura.ir.dtypes import Array
+from satura.ir.graph.nodes import Graph
+from satura.ir.graph.specialise import all_guards
 from satura.ir.sizes import evaluate
-from satura.ir.specialise import all_guards
 from satura.llm import published, tracing
 from satura.llm.compiled import Compiled, Contents, Phase, pooled
 from satura.llm.graphs import Graphs
 from satura.llm.sources import Source
 from satura.llm.text import Language
 from satura.options import Options
-from satura.pipeline import compile_graph
+from satura.plan.plan import Place, Plan
 from satura.runtime.binding import host_memory
-from satura.runtime.launch import build_driver
-from satura.runtime.plan import Place, Plan
+from satura.runtime.cpu.launch import build_driver
 
 _STEP_SHARE = 0.75  # of the budget. Most of a generation's time goes to its steps.
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from satura.ir.arithmetic import Array
-from satura.ir.nodes import Shape
+from satura.ir.dtypes import Array
+from satura.ir.graph.nodes import Shape
+from satura.plan.plan import Place, Plan
 from satura.runtime.memory import ALIGNMENT, aligned
-from satura.runtime.plan import Place, Plan
 
 Places = tuple[tuple[Place, int, int], ...]  # each with its start and its end in a model's weights
 

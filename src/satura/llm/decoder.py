@@ -6,13 +6,13 @@ from math import prod
 
 import numpy as np
 
-from satura.cost.device import host
-from satura.ir.arithmetic import Array
+from satura.ir.dtypes import Array
 from satura.llm.compiled import Compiled, Phase
 from satura.llm.text import Language
 from satura.runtime.binding import Runnable
-from satura.runtime.executable import Executable
+from satura.runtime.cpu.executable import Executable
 from satura.runtime.gpu.executable import GpuExecutable
+from satura.targets.host import host
 
 
 class Decoder:

@@ -8,16 +8,15 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from satura import arrays
+from satura.compiler import arrays
+from satura.composite import indexing, views
 from satura.errors import UnsupportedError
-from satura.frontends import indexing, views
 from satura.frontends.torch.partition import partition
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.steps import Fallback, Piece
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
-from satura.ir.interned import postorder
-from satura.ir.nodes import Gather, Graph, Input, Node, Shape, View, constant, number, with_operands
+from satura.ir.dag import rewrite
+from satura.ir.dtypes import Array, DType
+from satura.ir.graph.nodes import Gather, Graph, Input, Node, Shape, View, constant, number
 from satura.ir.sizes import hint, symbol
 
 # The lengths that programs are tuned for.
@@ -113,24 +112,19 @@ class Graphs:
         logits, *entries = (written[node] for node in results)
         # A layer's entries depend only on what the layers before it have seen.
         for at, (node, entry) in enumerate(zip(self._seen, entries, strict=True)):
-            whole = seen(at, _rebuilt(entry, new))
+            whole = seen(at, rewrite([entry], _simplified, new)[0])
             if node in read:
                 new[read[node]] = whole
-        return [_rebuilt(x, new) for x in (logits, *entries)]
+        return rewrite([logits, *entries], _simplified, new)
 
 
-def _rebuilt(root: Node, new: dict[Node, Node]) -> Node:
-    """`root` with the replacements in `new`, which gains every node on the way."""
-    for node in postorder([root], lambda node: () if node in new else node.operands):
-        match node:
-            case _ if node in new:
-                pass
-            case Input():
-                raise UnsupportedError("it reads its cache before it has written it")
-            case View(x, shape, index, ()):
-                new[node] = views.view(new[x], shape, index)
-            case Gather(x, indices):
-                new[node] = indexing.gather(new[x], tuple(new[index] for index in indices))
-            case _:
-                new[node] = with_operands(node, tuple(new[x] for x in node.operands))
-    return new[root]
+def _simplified(_: Node, node: Node) -> Node:
+    """Views merge and gathers fold once the symbolic inputs under them are replaced."""
+    match node:
+        case Input():
+            raise UnsupportedError("it reads its cache before it has written it")
+        case View(x, shape, index, ()):
+            return views.view(x, shape, index)
+        case Gather(x, indices):
+            return indexing.gather(x, indices)
+    return node

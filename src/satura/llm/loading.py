@@ -6,12 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from satura.errors import UnsupportedError
-from satura.llm import shelf, sources
+from satura.llm import model_cache, sources
 from satura.llm.compiled import Compiled
 from satura.llm.text import Language
 from satura.options import Options
 from satura.runtime.gpu.devices import describe
-from satura.search.keys import compiler_key, digest, hardware_key
+from satura.search.cache.keys import compiler_key, digest, hardware_key
 
 _LEAST_PROMPT, _LEAST_CACHE = 32, 256  # positions, in plans of fixed sizes
 
@@ -27,11 +27,11 @@ class Model:
         version = digest(repr((source.version, compiler_key(self._device), _front_end())))
         self.format = format or source.format
         hardware = hardware_key(self._device)
-        self._label = shelf.Label(source.name, self.format, device, hardware, None, version, budget or 0)
+        self._label = model_cache.Label(source.name, self.format, device, hardware, None, version, budget or 0)
 
     @cached_property
     def language(self) -> Language:
-        if found := shelf.fetch_language(self._label):
+        if found := model_cache.fetch_language(self._label):
             return found
         _require_pytorch()
         from satura.llm.published import load_language
@@ -43,13 +43,13 @@ class Model:
         context = self.language.context
         sizes = (_bucket(prompt, _LEAST_PROMPT, context), _bucket(capacity, _LEAST_CACHE, context))
         label = replace(self._label, sizes=sizes if self._device.gpu else None)
-        if found := shelf.fetch(label):
+        if found := model_cache.fetch(label):
             return found
         _require_pytorch()
         from satura.llm.building import build
 
         model = build(self._source, self.language, self.format, label.sizes, self._options)
-        shelf.keep(replace(label, budget=self._options.budget), self.language, model)
+        model_cache.keep(replace(label, budget=self._options.budget), self.language, model)
         return model
 
 
@@ -60,7 +60,7 @@ def _bucket(length: int, least: int, most: int) -> int:
 def _front_end() -> str:
     """The memo's key covers the stages after a graph. A model's file depends on those before it too."""
     package = Path(__file__).parent.parent
-    files = sorted(path for part in ("frontends", "llm") for path in (package / part).rglob("*.py"))
+    files = sorted(path for part in ("composite", "frontends", "llm") for path in (package / part).rglob("*.py"))
     return digest(b"".join(path.read_bytes() for path in files))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from satura.ir.arithmetic import Array
+from satura.ir.dtypes import Array
 from satura.llm.settings import Honoured
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from satura.errors import ModelError, OptionError
-from satura.ir.arithmetic import Array
+from satura.ir.dtypes import Array
 
 
 class Sampler:

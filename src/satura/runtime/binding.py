@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from satura.cost.device import Device
-from satura.runtime import executable, toolchain
-from satura.runtime.executable import Array, Executable
+from satura.ir.dtypes import Array
+from satura.plan.plan import Place, Plan
+from satura.runtime import toolchain
+from satura.runtime.cpu import executable
+from satura.runtime.cpu.executable import Executable
 from satura.runtime.gpu import devices
 from satura.runtime.gpu.executable import GpuExecutable
-from satura.runtime.plan import Place, Plan
+from satura.targets.device import Device
 
 Runnable = Executable | GpuExecutable
 

@@ -19,11 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from satura.cost.device import host
 from satura.errors import ToolchainError
 from satura.runtime.files import scratch
+from satura.targets.host import host
 
-INCLUDE = Path(__file__).parent.parent / "codegen" / "include"
+INCLUDE = Path(__file__).parent.parent / "codegen" / "cpu" / "include"
 # Never fast-math, and no multiply-add that the source does not spell out: the numerics rest on both.
 FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-Wno-psabi")

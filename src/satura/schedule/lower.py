@@ -8,35 +8,11 @@ from math import inf, nan
 import numpy as np
 
 from satura.ir.functions import identity
-from satura.rewrite.values import (
-    Lookup,
-    Part,
-    Running,
-    Update,
-    Value,
-    Write,
-    apply,
-    literal,
-    walk,
-)
-from satura.schedule.masks import needed
-from satura.schedule.program import Block, For, Kernel, Memory, Statement
-from satura.schedule.terms import (
-    SHARE,
-    SHARES,
-    Buffer,
-    Compute,
-    FinalLoop,
-    FoldLoop,
-    HornerLoop,
-    Level,
-    Loop,
-    Nest,
-    Term,
-    Tile,
-    turn_axis,
-    turns,
-)
+from satura.ir.tiles.nests import SHARE, SHARES, Buffer, Level, Nest, trip_count, turn_axis
+from satura.ir.tiles.program import Block, For, Kernel, MemoryRef, Statement
+from satura.ir.tiles.terms import Compute, FinalMaxLoop, FoldLoop, HornerLoop, Loop, Term, Tile
+from satura.ir.values.nodes import Lookup, PartialFold, RunningMax, Update, Value, Write, apply, literal, walk
+from satura.schedule.masks import skip_conditions
 
 _MOST_SHARES = 256
 
@@ -46,7 +22,7 @@ class _Job:
     """Make `tile`, which is a tile of `value`, and put it in `target` or fold it in by `fn`."""
 
     tile: Tile
-    target: Memory
+    target: MemoryRef
     value: Value
     fn: str | None = None
     decay: Buffer | None = None  # What is in `target` is multiplied by this first.
@@ -118,12 +94,12 @@ class _Lowering:
             case Update(fn, place, order, offset, x):
                 slot = Lookup(place, offset)
                 return [Block(nest, slot, order, x if fn == "set" else apply(fn, slot, x))]
-            case Running(band, x):
+            case RunningMax(band, x):
                 assert isinstance(target, Buffer)
                 peak, decay = _state(target)
                 finite = apply("max", peak, _lowest(target))
                 return [
-                    _block(nest, peak, apply("max", peak, Part("max", band, x))),
+                    _block(nest, peak, apply("max", peak, PartialFold("max", band, x))),
                     _block(nest, decay, apply("exp", apply("sub", target, finite))),
                     _block(nest, target, finite),
                 ]
@@ -140,7 +116,7 @@ class _Lowering:
             share, shares = (Buffer((level,), job.value, role) for role in (SHARE, SHARES))
             apart.append(_Job(Loop(level, job.tile.body), share, job.value))
             together.append(_Job(FoldLoop(level, job.tile.fn, Compute(share)), job.target, share))
-            at_once.append(_Job(Compute(Part(job.tile.fn, (turn_axis(share.nest),), shares)), job.target, share))
+            at_once.append(_Job(Compute(PartialFold(job.tile.fn, (turn_axis(share.nest),), shares)), job.target, share))
         after = [self.compute((), job) for job in at_once] if self.many_threads else [self.loop((), together)]
         return [self.loop((), apart), *after]
 
@@ -166,7 +142,7 @@ class _Lowering:
                     # With a true maximum of -inf, the program as written takes -inf from -inf.
                     empty = apply("eq", peak, literal(-inf, dtype))
                     after.append(_block(nest, target, apply("select", empty, literal(nan, dtype), target)))
-                case FinalLoop(_, running):
+                case FinalMaxLoop(_, running):
                     carried[running] = None
                     after.append(_block(nest, target, _state(running)[0]))
         for running in carried:
@@ -179,7 +155,7 @@ class _Lowering:
         statements = tuple(statement for step in steps for statement in step.body)
         independent = all(isinstance(job.tile, Loop) for job in group)
         folds = not any(isinstance(job.tile, Loop) for job in group)
-        tests = needed(tuple(job.value for job in group), inner[-1].band) if folds else ()
+        tests = skip_conditions(tuple(job.value for job in group), inner[-1].band) if folds else ()
         return [*before, For(inner, statements, independent, tests), *after]
 
 
@@ -194,7 +170,7 @@ def _next_group(ready: Sequence[_Job], waiting: Sequence[_Job]) -> list[_Job]:
 
 def _can_split(group: Sequence[_Job]) -> bool:
     folds = all(isinstance(job.tile, FoldLoop) for job in group)
-    return folds and not _is_once(group[0]) and turns((_level(group[0].tile),)) <= _MOST_SHARES
+    return folds and not _is_once(group[0]) and trip_count((_level(group[0].tile),)) <= _MOST_SHARES
 
 
 def _is_once(job: _Job) -> bool:
@@ -202,7 +178,7 @@ def _is_once(job: _Job) -> bool:
 
 
 def _level(tile: Tile) -> Level:
-    assert isinstance(tile, Loop | FoldLoop | HornerLoop | FinalLoop)
+    assert isinstance(tile, Loop | FoldLoop | HornerLoop | FinalMaxLoop)
     return tile.level
 
 
@@ -215,11 +191,11 @@ def _reads(tile: Tile) -> list[Buffer]:
             return _reads(body)
         case HornerLoop(_, running, body):
             return [running, *_reads(body)]
-    assert isinstance(tile, FinalLoop)
+    assert isinstance(tile, FinalMaxLoop)
     return [tile.running]
 
 
-def _block(nest: Nest, target: Memory, expression: Value) -> Block:
+def _block(nest: Nest, target: MemoryRef, expression: Value) -> Block:
     return Block(nest, target, tuple(sorted(target.axes, key=lambda axis: axis.name)), expression)
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.index import Index
-from satura.rewrite.values import Apply, Band, Final, Horner, Literal, Reduction, Running, Test, Value, walk
+from satura.ir.values.nodes import Apply, Band, FinalMax, Horner, IndexTest, Literal, Reduction, RunningMax, Value, walk
 
 
 @lru_cache(maxsize=1 << 10)
-def needed(folds: tuple[Value, ...], band: Band) -> tuple[Index, ...]:
+def skip_conditions(folds: tuple[Value, ...], band: Band) -> tuple[Index, ...]:
     """Indices such that no fold gets anything from a position where one of them is negative."""
-    tests = [x for x in walk(folds) if isinstance(x, Test) and x.index.is_affine and not x.axes.isdisjoint(band)]
+    tests = [x for x in walk(folds) if isinstance(x, IndexTest) and x.index.is_affine and not x.axes.isdisjoint(band)]
     return tuple(
         -1 - test.index if holds else test.index
         for test in tests
@@ -25,7 +25,7 @@ def needed(folds: tuple[Value, ...], band: Band) -> tuple[Index, ...]:
 class _Assuming:
     """The values that are constants wherever a test has a given outcome."""
 
-    def __init__(self, test: Test, holds: bool) -> None:
+    def __init__(self, test: IndexTest, holds: bool) -> None:
         self.known: dict[Value, Any] = {test: holds}
 
     def __call__(self, value: Value) -> Any:
@@ -58,7 +58,7 @@ class _Assuming:
                 return float(x)
             case "add", _, _ if -inf in masked:
                 return -inf
-            case "sub", x, _ if x == -inf and isinstance(value.operands[1], Running):
+            case "sub", x, _ if x == -inf and isinstance(value.operands[1], RunningMax):
                 return -inf
             case "mul" | "div", x, y if x == -inf and isinstance(y, float) and 0 < y < inf:
                 return -inf
@@ -73,8 +73,8 @@ def _is_idle(fold: Value, constant: _Assuming) -> bool:
     match fold:
         case Reduction(fn, _, x):
             return not isinstance(x, Literal) and bool(constant(x) == identity(fn, x.dtype))
-        case Horner(_, Running(_, x), term):
+        case Horner(_, RunningMax(_, x), term):
             return bool(constant(x) == -inf and constant(term) == 0)
-        case Final(_, Running(_, x)):
+        case FinalMax(_, RunningMax(_, x)):
             return bool(constant(x) == -inf)
     return False

@@ -3,46 +3,46 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from satura.cost.device import Device
-from satura.cost.gpu.model import demand
+from satura.cost.common import compulsory_bytes, operations
+from satura.cost.gpu.model import resources
 from satura.cost.gpu.occupancy import resident
-from satura.cost.model import far_bytes, operations
-from satura.ir.nodes import Node
-from satura.rewrite.bands import bands
-from satura.runtime.plan import Binary
-from satura.schedule.gpu.program import GpuProgram
-from satura.schedule.printing import Names, describe_kernel
-from satura.search.account import Account, History, KernelAccount
-from satura.search.modelled import Candidate, Search
-from satura.search.recipes import Recipe, recipe_of
-from satura.search.targets import register_counts
+from satura.ir.graph.nodes import Node
+from satura.ir.tiles.gpu.program import GpuProgram
+from satura.ir.tiles.printing import Names, describe_kernel
+from satura.ir.values.bands import bands
+from satura.plan.plan import Binary
+from satura.search.backends import register_counts
+from satura.search.modelled.evolution import Candidate, ModelledSearch
+from satura.search.modelled.saved_choices import SavedChoices, save_choices
+from satura.search.reports import KernelReport, RegionReport, TimingHistory
+from satura.targets.device import Device
 
 
 @dataclass(frozen=True)
 class Outcome:
-    account: Account
+    report: RegionReport
     binary: Binary
-    recipe: Recipe  # for a later search to go on from
+    saved_choices: SavedChoices  # for a later search to go on from
     granted: float = 0.0  # seconds of budget that the measured search has had to its end
     settled: bool = False  # It ran out of ideas before it ran out of time.
 
 
-def outcome_of(search: Search, best: Candidate, binary: Binary, history: History) -> Outcome:
+def outcome_of(search: ModelledSearch, best: Candidate, binary: Binary, history: TimingHistory) -> Outcome:
     body, program, names = search.region, best.program, Names(best.program.kernels)
     kernels = tuple(
-        KernelAccount(
+        KernelReport(
             tuple(describe_kernel(x, program, names)),
             x.once,
             seconds,
             operations(x),
-            sum(far_bytes(x).values()),
+            sum(compulsory_bytes(x).values()),
             launch,
         )
         for x, seconds, launch in zip(
             program.kernels, best.kernel_seconds, _launches(best, binary, search.device), strict=True
         )
     )
-    account = Account(
+    report = RegionReport(
         _tensors(body.inputs, 0),
         _tensors(body.outputs, len(body.inputs)),
         tuple(sorted((axis.name, axis.size) for band in bands(search.space.roots) for axis in band)),
@@ -53,16 +53,16 @@ def outcome_of(search: Search, best: Candidate, binary: Binary, history: History
         kernels,
         history,
     )
-    return Outcome(account, binary, recipe_of(best.choices))
+    return Outcome(report, binary, save_choices(best.choices))
 
 
 def _launches(best: Candidate, binary: Binary, device: Device) -> list[str]:
     program, gpu = best.program, device.gpu
     if not (gpu and isinstance(program, GpuProgram)):
         return [""] * len(program.kernels)
-    counts, threads, lines = register_counts(binary, device), program.crew.threads, []
+    counts, threads, lines = register_counts(binary, device), program.config.threads, []
     for at, kernel in enumerate(program.kernels):
-        groups, estimate, shared, _ = demand(kernel, program, gpu)
+        groups, estimate, shared, _ = resources(kernel, program, gpu)
         registers = counts[at] if counts else estimate
         needs = f"{shared:,} shared bytes, {'' if counts else 'about '}{registers} registers"
         lines.append(f"{groups:,} groups of {threads}; {needs}; {resident(gpu, threads, registers, shared)} resident")

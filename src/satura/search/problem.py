@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from satura.cost.device import Device
-from satura.ir.nodes import Graph
-from satura.rewrite.values import Predefined
+from satura.ir.graph.nodes import Graph
+from satura.ir.values.nodes import Predefined
+from satura.targets.device import Device
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from satura.codegen.gpu.dialect import both
 from satura.codegen.gpu.matrices import Sums, multiply
 from satura.codegen.gpu.threads import Group, Point, Thread, spell
 from satura.codegen.gpu.warps import combined, fold_across, neutral, scan_across
-from satura.codegen.tiles import Span
+from satura.codegen.loops import Span
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
-from satura.rewrite.values import Apply, Band, Load, Part, Prefix
-from satura.schedule.gpu.deals import carried, phases
-from satura.schedule.gpu.program import copy_pack, far_home
-from satura.schedule.program import Block
-from satura.schedule.terms import Buffer, extent
+from satura.ir.tiles.gpu.layouts import carried, phases
+from satura.ir.tiles.gpu.program import copy_pack, global_allocation
+from satura.ir.tiles.nests import Buffer, extent
+from satura.ir.tiles.program import Block
+from satura.ir.values.nodes import Apply, Band, Load, PartialFold, Prefix
 
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is made of shorter ones.
 _CHAIN = 512
@@ -32,7 +32,7 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
             _copy(thread)
             return
         points = thread.points(free)
-        folds = [fold for fold in block.folds if isinstance(fold, Part)]
+        folds = [fold for fold in block.folds if isinstance(fold, PartialFold)]
         for band in dict.fromkeys(fold.band for fold in folds):
             _fold(thread, band, [fold for fold in folds if fold.band == band], points)
         # All loads come before the first store, which the compiler could not move them past.
@@ -43,7 +43,7 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
             thread.store(block.expression, point)
 
 
-def _fold(thread: Thread, band: Band, folds: Sequence[Part], points: Sequence[Point]) -> None:
+def _fold(thread: Thread, band: Band, folds: Sequence[PartialFold], points: Sequence[Point]) -> None:
     """Run the folds over one band together, and make their results known to `thread`."""
     block, out, earlier = thread.block, thread.out, carried(thread.block, thread.deal)
     sums: Sums = {}
@@ -61,7 +61,7 @@ def _fold(thread: Thread, band: Band, folds: Sequence[Part], points: Sequence[Po
             thread.define(block.expression if earlier else fold, point, name)
 
 
-def _step(thread: Thread, band: Band, folds: Sequence[Part], points: Sequence[Point], sums: Sums) -> None:
+def _step(thread: Thread, band: Band, folds: Sequence[PartialFold], points: Sequence[Point], sums: Sums) -> None:
     """Each thread folds its own positions."""
     out = thread.out
     _hoist(thread, band, points)
@@ -95,9 +95,9 @@ def _hoist(thread: Thread, band: Band, points: Sequence[Point]) -> None:
             thread.value(x, point)
 
 
-def _accumulated(thread: Thread, fold: Part, point: Point, total: str) -> str:
+def _accumulated(thread: Thread, fold: PartialFold, point: Point, total: str) -> str:
     match fold:
-        case Part("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
+        case PartialFold("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
             return f"fma_{fold.dtype.value}({thread.value(x, point)}, {thread.value(y, point)}, {total})"
     return f"{fold.fn}_{fold.dtype.value}({total}, {thread.value(fold.x, point)})"
 
@@ -127,7 +127,7 @@ def _copy(thread: Thread) -> None:
     overhangs = [axis for axis in block.axes if extent(block.nest, axis) % thread.spreads[axis].step]
     for point in thread.points(block.axes):
         if (together := thread.pack(point, pack))[0] == point:
-            pointer, at, ok = thread.place(source, far_home(source), point)
+            pointer, at, ok = thread.place(source, global_allocation(source), point)
             where = f"{group.pointers[target].name}, {spell(thread.address(target, home, point))}"
             with thread.out.when(both(thread.inside(overhangs, point), thread.owns)):
                 size = len(together) * home.stored.itemsize

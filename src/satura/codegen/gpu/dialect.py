@@ -9,7 +9,7 @@ import numpy as np
 
 from satura.codegen.writer import Writer
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Constant
+from satura.ir.graph.nodes import Constant
 
 TRUE = "true"
 

@@ -4,26 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from math import prod
 
+from satura.codegen.footprints import footprint, grid
 from satura.codegen.gpu.blocks import emit_block
 from satura.codegen.gpu.cpp import Cuda, Metal
 from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer, both
 from satura.codegen.gpu.threads import SMALL, Group, spell
 from satura.codegen.gpu.wgsl import Wgsl
-from satura.codegen.reach import grid, reach
-from satura.codegen.source import FAULTS, Function, Launch, Reach, Source
-from satura.codegen.tiles import Span, counters, largest
-from satura.cost.device import Gpu
-from satura.cost.gpu.model import cycles_alone, demand, few_resident
+from satura.codegen.loops import Span, counters, largest
+from satura.codegen.source import FAULTS, Footprint, Function, Launch, Source
+from satura.cost.gpu.model import cycles_alone, few_resident, resources
 from satura.errors import UnsupportedError
 from satura.ir.index import Var
-from satura.rewrite.values import Apply, Load
+from satura.ir.tiles.gpu.program import Allocation, GpuProgram, global_allocation
+from satura.ir.tiles.nests import Buffer
+from satura.ir.tiles.printing import Names, describe_block
+from satura.ir.tiles.program import Block, For, Kernel, Statement, blocks, copied_slots, storage
+from satura.ir.values.nodes import Apply, Load
 from satura.schedule.gpu.barriers import barriers
-from satura.schedule.gpu.program import GpuProgram, Home, far_home
-from satura.schedule.gpu.shared import shared_layout
-from satura.schedule.gpu.stages import copied_slots
-from satura.schedule.printing import Names, describe_block
-from satura.schedule.program import Block, For, Kernel, Statement, blocks, storage
-from satura.schedule.terms import Buffer
+from satura.schedule.gpu.shared_memory import shared_layout
+from satura.targets.device import Gpu
 
 DIALECTS: dict[str, type[Dialect]] = {"cuda": Cuda, "metal": Metal, "wgsl": Wgsl}
 _ALIGNMENT = 16
@@ -40,11 +39,11 @@ def generate(program: GpuProgram, arguments: int, gpu: Gpu) -> Source:
         _Kernel(out, kernel, program, names, gpu).function(f"kernel{number}", slots)
         for number, kernel in enumerate(program.kernels)
     ]
-    buffers = tuple((_nbytes(far_home(buffer)), buffer.fixed) for buffer in top)
+    buffers = tuple((_nbytes(global_allocation(buffer)), buffer.fixed) for buffer in top)
     return Source("\n".join(out.lines), tuple(functions), buffers, 0)
 
 
-def _nbytes(home: Home) -> int:
+def _nbytes(home: Allocation) -> int:
     return home.length * home.stored.itemsize
 
 
@@ -54,8 +53,8 @@ class _Kernel:
         self.waits, self.blocks = barriers(kernel, program), blocks(kernel.body)
         memories = list(dict.fromkeys(x for block in self.blocks for x in block.memories))
         self.far = {storage(x): home for x in memories if (home := program.home(x)) and not home.shared}
-        self.shared, self.needs = shared_layout(kernel, program), demand(kernel, program, gpu)
-        self.cycles = round(cycles_alone(self.needs, program.crew.threads, gpu))
+        self.shared, self.needs = shared_layout(kernel, program), resources(kernel, program, gpu)
+        self.cycles = round(cycles_alone(self.needs, program.config.threads, gpu))
         self.bundle = _bundle(self.far, gpu.bindings)
         pointers: dict[Buffer | str | int, Pointer] = {
             key: Pointer(self.name(key), home.stored, False, key in kernel.written, offset=self.bundle.get(key))
@@ -69,7 +68,7 @@ class _Kernel:
             *(home.length for home in self.far.values()),
             *(x.size for y in self.blocks for x in y.axes + y.fold_axes),
         ]
-        out.wide, out.resident = max(sizes) >= SMALL, few_resident(self.needs, program.crew.threads, gpu)
+        out.wide, out.resident = max(sizes) >= SMALL, few_resident(self.needs, program.config.threads, gpu)
         if out.wide and gpu.dialect == "wgsl":
             raise UnsupportedError(f"WebGPU counts positions in 32 bits, which is too few for {max(sizes):,}")
 
@@ -79,7 +78,7 @@ class _Kernel:
         return f"arg{key}" if isinstance(key, int) else key
 
     def function(self, name: str, slots: Mapping[Buffer, int]) -> Function:
-        out, kernel, threads = self.out, self.kernel, self.program.crew.threads
+        out, kernel, threads = self.out, self.kernel, self.program.config.threads
         groups = _turns(kernel.parallel)
         with out.kernel(name, list(self.group.pointers.values()), threads, groups):
             for buffer, array in self.group.registers.items():
@@ -99,18 +98,22 @@ class _Kernel:
         )
         args = tuple(slots[key] if isinstance(key, Buffer) else key for key in self.far)
         copies, digits = copied_slots(kernel) is not None, tuple(counter.size for *_, counter in grid(kernel))
-        return Function(name, args, groups, kernel.once, launch, copies, digits, tuple(dict.fromkeys(self.reaches())))
+        return Function(
+            name, args, groups, kernel.once, launch, copies, digits, tuple(dict.fromkeys(self.footprints()))
+        )
 
-    def reaches(self) -> Iterator[Reach]:
+    def footprints(self) -> Iterator[Footprint]:
         numbers = {key: number for number, key in enumerate(self.far)}
         for block in self.blocks:
             for memory in (x for x in block.memories if storage(x) in numbers):
                 home, known = (
-                    far_home(memory),
+                    global_allocation(memory),
                     isinstance(memory, Load) or (isinstance(memory, Buffer) and not memory.nest),
                 )
                 address, writes = home.address if known else None, memory is block.target
-                yield reach(self.kernel, numbers[storage(memory)], writes, address, home.length, home.stored.itemsize)
+                yield footprint(
+                    self.kernel, numbers[storage(memory)], writes, address, home.length, home.stored.itemsize
+                )
 
     @contextmanager
     def turn(self, loops: Sequence[For], number: str, outer: Spans) -> Iterator[Spans]:
@@ -147,7 +150,7 @@ class _Kernel:
 
     def pipeline(self, loop: For, copies: Sequence[Block], spans: Spans) -> None:
         """A loop whose stages are filled some turns ahead. A loop before it starts the first copies."""
-        out, ahead, turns = self.out, self.program.crew.stages - 1, _turns([loop])
+        out, ahead, turns = self.out, self.program.config.stages - 1, _turns([loop])
         first, current = Var(out.name("turn"), 0, ahead), Var(out.name("turn"), 0, turns)
         later = Var(out.name("turn"), 0, turns + ahead)
 
@@ -185,7 +188,7 @@ def _turns(loops: Sequence[For]) -> int:
     return prod(counter.size for loop in loops for *_, counter in counters(loop.nest))
 
 
-def _bundle(far: dict[Buffer | int, Home], bindings: int) -> dict[Buffer | int, int]:
+def _bundle(far: dict[Buffer | int, Allocation], bindings: int) -> dict[Buffer | int, int]:
     """The offsets of the smallest tensors in one binding, if there are too many for one each. They move to the end."""
     offsets: dict[Buffer | int, int] = {}
     if len(far) >= bindings:

@@ -6,25 +6,25 @@ from dataclasses import replace
 from satura.codegen.gpu.dialect import TRUE
 from satura.codegen.gpu.threads import Point, Thread, spell
 from satura.ir.index import Index, Var, const
-from satura.rewrite.values import Band, Part, Value
-from satura.schedule.gpu.deals import PIECE, WARP, WARP_BITS
-from satura.schedule.gpu.program import loads_as_matrix
-from satura.schedule.gpu.shared import SQUARES
-from satura.schedule.terms import Buffer
+from satura.ir.tiles.gpu.layouts import FRAGMENT, WARP, WARP_BITS
+from satura.ir.tiles.gpu.program import loads_as_matrix
+from satura.ir.tiles.nests import Buffer
+from satura.ir.values.nodes import Band, PartialFold, Value
+from satura.schedule.gpu.shared_memory import SQUARES
 
 Sums = dict[tuple[Value, tuple[int, ...]], str]  # an accumulator for each fold and each point of the block's axes
 
 
-def multiply(thread: Thread, band: Band, folds: Sequence[Part], sums: Sums) -> None:
+def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sums) -> None:
     """Add the products over the current tile of `band` to `sums`."""
     matrix, out, axes = thread.deal.matrix, thread.out, thread.block.axes
     assert matrix
     rows, columns, depth = matrix.rows, matrix.columns, next(axis for axis in matrix.depths if axis in band)
-    corners = [x for x in thread.points(axes) if x[rows] % matrix.side == 0 and x[columns] % PIECE == 0]
-    opaque = matrix.side == PIECE
+    corners = [x for x in thread.points(axes) if x[rows] % matrix.side == 0 and x[columns] % FRAGMENT == 0]
+    opaque = matrix.side == FRAGMENT
 
-    def results(fold: Part, corner: Point) -> list[str]:
-        steps = [(down, right) for down in range(0, matrix.side, PIECE) for right in (0, 1)]
+    def results(fold: PartialFold, corner: Point) -> list[str]:
+        steps = [(down, right) for down in range(0, matrix.side, FRAGMENT) for right in (0, 1)]
         points = [{**corner, rows: corner[rows] + down, columns: corner[columns] + right} for down, right in steps]
         return [sums[fold, tuple(point[axis] for axis in axes)] for point in points]
 
@@ -39,8 +39,8 @@ def multiply(thread: Thread, band: Band, folds: Sequence[Part], sums: Sums) -> N
                 if opaque:
                     out.line(f"multiply_matrices({name}, {left.matrix(a, at)}, {right.matrix(b, at, turned=True)});")
                     continue
-                parts = [left.square(a, at, down, along) for along in (0, PIECE) for down in (0, PIECE)]
-                parts += [right.square(b, at, 0, along) for along in (0, PIECE)]
+                parts = [left.square(a, at, down, along) for along in (0, FRAGMENT) for down in (0, FRAGMENT)]
+                parts += [right.square(b, at, 0, along) for along in (0, FRAGMENT)]
                 out.line(f"mma_{matrix.dtype.value}({', '.join([*results(fold, corner), *parts])});")
     for fold, corner, name in work if opaque else ():
         _add_elements(thread, name, results(fold, corner))
@@ -49,7 +49,7 @@ def multiply(thread: Thread, band: Band, folds: Sequence[Part], sums: Sums) -> N
 def _add_elements(thread: Thread, matrix: str, sums: Sequence[str]) -> None:
     """Metal does not say which thread holds which element, so they go through memory."""
     out, room, tid = thread.out, thread.group.pointers[SQUARES], thread.group.tid
-    out.line(f"store_matrix({room.name}, {spell(tid // WARP * PIECE**2)}, {PIECE}, {matrix});")
+    out.line(f"store_matrix({room.name}, {spell(tid // WARP * FRAGMENT**2)}, {FRAGMENT}, {matrix});")
     out.line("warp_barrier();")
     for total, element in zip(sums, out.load(room, spell(tid * 2), 2, TRUE), strict=True):
         out.line(f"{total} = add_f32({total}, {element});")
@@ -94,7 +94,7 @@ class _Side:
         if self._key(factor, point) not in self.made:
             home = thread.group.program.home(factor) if isinstance(factor, Buffer) else None
             if loads_as_matrix(factor, home, self.outer, self.depth, thread.deal, thread.block.nest):
-                self._load_four(factor, self._moved(point, -(point[self.outer] % (2 * PIECE)), -along))
+                self._load_four(factor, self._moved(point, -(point[self.outer] % (2 * FRAGMENT)), -along))
             else:
                 self._gather(factor, point)
         return self.made[self._key(factor, point)]
@@ -120,7 +120,10 @@ class _Side:
         assert matrix
         # The registers of one operand must be neighbours, or the compiler has to move them.
         order = 1 if self.outer is matrix.rows else -1
-        row, (down, along) = group.tid % PIECE, (group.tid // 8 % 2 * PIECE, group.tid // 16 % 2 * PIECE)[::order]
+        row, (down, along) = (
+            group.tid % FRAGMENT,
+            (group.tid // 8 % 2 * FRAGMENT, group.tid // 16 % 2 * FRAGMENT)[::order],
+        )
         turned = group.program.shared[factor].address.stride(self.depth) != 1
         at = self._address(factor, corner, *((down, along + row) if turned else (down + row, along)))
         name = group.out.name("squares")
@@ -128,5 +131,5 @@ class _Side:
             f"const auto {name} = load_matrices<4, {str(turned).lower()}>({group.pointers[factor].name}, {at});"
         )
         for number in range(4):
-            point = self._moved(corner, *(number % 2 * PIECE, number // 2 * PIECE)[::order])
+            point = self._moved(corner, *(number % 2 * FRAGMENT, number // 2 * FRAGMENT)[::order])
             self._keep(factor, point, f"{name}.at[{number}]")

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer, both
+from satura.codegen.loops import Span, turn_number
 from satura.codegen.source import FAULTS
-from satura.codegen.tiles import Span, turn_number
 from satura.codegen.writer import c_index
 from satura.ir.dtypes import DType
 from satura.ir.functions import DIVISIONS
+from satura.ir.graph.nodes import constant
 from satura.ir.index import Index, Quotient, Var, const
-from satura.ir.nodes import constant
-from satura.rewrite.values import CASTS, Apply, Literal, Load, Lookup, Position, Test, Value
-from satura.schedule.gpu.deals import Deal, Spread, by_name
-from satura.schedule.gpu.program import GpuProgram, Home, packed
-from satura.schedule.program import Block, Memory, behind, storage
-from satura.schedule.terms import SHARE, Buffer
+from satura.ir.tiles.gpu.layouts import AxisLayout, ThreadLayout, by_name
+from satura.ir.tiles.gpu.program import Allocation, GpuProgram, packed
+from satura.ir.tiles.nests import SHARE, Buffer
+from satura.ir.tiles.program import Block, MemoryRef, base_of, storage
+from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
 
 Point = Mapping[Var, int]  # for each axis, how far a position lies from the thread's first
 SMALL = 2**30  # Positions under this fit an `int`, overhanging tiles included.
@@ -39,7 +39,7 @@ class Group:
 
     @property
     def tid(self) -> Index:
-        return Var("tid", 0, self.program.crew.threads - 1).index
+        return Var("tid", 0, self.program.config.threads - 1).index
 
 
 def spell(index: Index) -> str:
@@ -53,7 +53,7 @@ class Thread:
     group: Group
     block: Block
     spans: Mapping[Var, Span]
-    spreads: Mapping[Var, Spread]
+    spreads: Mapping[Var, AxisLayout]
     firsts: Mapping[Var, Index]  # its first position in one step of each axis
     steps: Mapping[Var, Index] = field(default_factory=dict)  # where in the tile that step starts
     known: ChainMap[object, str] = field(default_factory=ChainMap)
@@ -63,10 +63,10 @@ class Thread:
         return self.group.out
 
     @property
-    def deal(self) -> Deal:
+    def deal(self) -> ThreadLayout:
         return self.group.program.tilings[self.block]
 
-    def dealt(self, spreads: Mapping[Var, Spread]) -> Thread:
+    def dealt(self, spreads: Mapping[Var, AxisLayout]) -> Thread:
         """The same thread, holding the positions that `spreads` give it."""
         firsts = dict(self.firsts)
         for axis, spread in spreads.items():
@@ -121,7 +121,7 @@ class Thread:
     @property
     def owns(self) -> str:
         """Of the threads that have the same result, one stores it."""
-        mask = self.group.program.crew.threads - 1 - sum(1 << bit for bit in self.deal.bits(self.block.axes))
+        mask = self.group.program.config.threads - 1 - sum(1 << bit for bit in self.deal.bits(self.block.axes))
         return f"(tid & {mask}) == 0" if mask else TRUE
 
     def define(self, value: Value, point: Point, name: str) -> None:
@@ -154,7 +154,7 @@ class Thread:
                 if _is_small(located) and not out.wide:
                     return out.let(dtype, spell(located) if dtype is DType.int32 else f"cast_i32_i64({spell(located)})")
                 return out.let(dtype, f"cast_i64_{dtype.value}({self._long(located)})")
-            case Test(index):
+            case IndexTest(index):
                 located = self.locate(index, point)
                 small = _is_small(located)
                 return out.let(
@@ -202,7 +202,7 @@ class Thread:
             number = number * len(spread.offsets) + spread.offsets.index(point[axis])
         return f"{self.group.registers[buffer]}[{number}]"
 
-    def address(self, memory: Memory, home: Home, point: Point) -> Index:
+    def address(self, memory: MemoryRef, home: Allocation, point: Point) -> Index:
         if not isinstance(memory, Buffer):
             return self.locate(home.address, point)
         address = self.locate(home.address, point, len(memory.nest) if home.shared else 0)
@@ -210,10 +210,10 @@ class Thread:
             address += turn_number(memory.nest[0], self.spans) * (home.address.hi + 1)
         return address + self.group.copy.get(memory, const(0)) * home.length
 
-    def place(self, memory: Memory, home: Home, point: Point) -> tuple[Pointer, str, str]:
+    def place(self, memory: MemoryRef, home: Allocation, point: Point) -> tuple[Pointer, str, str]:
         """The pointer and index of an element, and the condition under which it may be touched."""
         address = self.address(memory, home, point)
-        pointer, at, base = self.group.pointers[storage(memory)], spell(address), behind(memory)
+        pointer, at, base = self.group.pointers[storage(memory)], spell(address), base_of(memory)
         if (
             home.shared
             and isinstance(memory, Buffer)
@@ -237,10 +237,10 @@ class Thread:
             return [point]
         return [{**point, axis: point[axis] // count * count + number} for number in range(count)]
 
-    def _neighbours(self, memory: Memory, home: Home, point: Point) -> list[Point]:
+    def _neighbours(self, memory: MemoryRef, home: Allocation, point: Point) -> list[Point]:
         return self.pack(point, packed(memory, home, self.spreads, self.block, self.group.vector_bytes))
 
-    def _load(self, memory: Memory, point: Point) -> str:
+    def _load(self, memory: MemoryRef, point: Point) -> str:
         if (home := self.group.program.home(memory)) is None:
             assert isinstance(memory, Buffer)
             held, dtype = self.register(memory, point), _rounding(memory.value)

@@ -6,22 +6,22 @@ from functools import reduce
 from satura.codegen.gpu.dialect import TRUE
 from satura.codegen.gpu.threads import Thread, from_words, to_words
 from satura.ir.functions import identity
-from satura.rewrite.values import Part, Prefix
-from satura.schedule.gpu.deals import WARP_BITS
-from satura.schedule.gpu.shared import BITS_AT_ONCE, PASSED_AT_ONCE, room_for
+from satura.ir.tiles.gpu.layouts import WARP_BITS
+from satura.ir.values.nodes import PartialFold, Prefix
+from satura.schedule.gpu.shared_memory import BITS_AT_ONCE, PASSED_AT_ONCE, room_for
 
 Member = tuple[str, str]  # another thread's value, and the condition that it comes earlier along the axis
 
 
-def combined(thread: Thread, fold: Part | Prefix, *names: str) -> str:
+def combined(thread: Thread, fold: PartialFold | Prefix, *names: str) -> str:
     return reduce(lambda x, y: thread.out.let(fold.dtype, f"{fold.fn}_{fold.dtype.value}({x}, {y})"), names)
 
 
-def neutral(thread: Thread, fold: Part | Prefix) -> str:
+def neutral(thread: Thread, fold: PartialFold | Prefix) -> str:
     return thread.number(identity(fold.fn, fold.dtype), fold.dtype)
 
 
-def fold_across(thread: Thread, fold: Part, parts: list[str]) -> list[str]:
+def fold_across(thread: Thread, fold: PartialFold, parts: list[str]) -> list[str]:
     """Each part, folded over all threads along the band. They all get the same bits."""
     for bits in _rounds(thread, sorted(thread.deal.bits(fold.band))):
         parts = [combined(thread, fold, *(x for x, _ in members)) for members in _exchange(thread, fold, parts, bits)]
@@ -57,13 +57,15 @@ def _rounds(thread: Thread, bits: Sequence[int]) -> Iterator[list[int]]:
         yield taken
 
 
-def _exchange(thread: Thread, fold: Part | Prefix, names: Sequence[str], bits: Sequence[int]) -> list[list[Member]]:
+def _exchange(
+    thread: Thread, fold: PartialFold | Prefix, names: Sequence[str], bits: Sequence[int]
+) -> list[list[Member]]:
     """For each of `names`, its value in every thread whose number differs only in `bits`."""
     out, dtype, mask = thread.out, fold.dtype, sum(1 << bit for bit in bits)
     if _shuffles(thread, bits[0]):
         others = [out.let(dtype, f"shuffle_xor_{dtype.value}({name}, {mask})") for name in names]
         return [[(other, f"(tid & {mask}) != 0"), (own, "")] for other, own in zip(others, names, strict=True)]
-    room, threads, teams = thread.group.pointers[room_for(dtype)], thread.group.program.crew.threads, []
+    room, threads, teams = thread.group.pointers[room_for(dtype)], thread.group.program.config.threads, []
     numbers = [number for number in range(mask + 1) if number & mask == number]
     for first in range(0, len(names), PASSED_AT_ONCE):
         batch = names[first : first + PASSED_AT_ONCE]

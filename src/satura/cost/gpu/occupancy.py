@@ -1,7 +1,7 @@
 """How many groups of a kernel a multiprocessor holds at once, by NVIDIA's rules."""
 
-from satura.cost.device import Gpu
-from satura.schedule.gpu.deals import WARP
+from satura.ir.tiles.gpu.layouts import WARP
+from satura.targets.device import Gpu
 
 _PARTITIONS = 4  # Each has its own registers, and a warp lives in one.
 _REGISTER_UNIT = 256  # for a warp

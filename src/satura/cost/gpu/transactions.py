@@ -8,11 +8,11 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from satura.ir.index import Var
-from satura.rewrite.values import Lookup
-from satura.schedule.gpu.deals import WARP, WARP_BITS, Spread, by_name
-from satura.schedule.gpu.program import Home
-from satura.schedule.program import Memory
-from satura.schedule.terms import Nest, cuts, pieces
+from satura.ir.tiles.gpu.layouts import WARP, WARP_BITS, AxisLayout, by_name
+from satura.ir.tiles.gpu.program import Allocation
+from satura.ir.tiles.nests import Nest, cuts, tile_lengths
+from satura.ir.tiles.program import MemoryRef
+from satura.ir.values.nodes import Lookup
 
 SECTOR = 32  # bytes
 _LINE = 128
@@ -35,7 +35,7 @@ class _Pattern(NamedTuple):
 
 
 def accesses(
-    memory: Memory, home: Home, spreads: Mapping[Var, Spread], nest: Nest, pack: tuple[Var, int] | None
+    memory: MemoryRef, home: Allocation, spreads: Mapping[Var, AxisLayout], nest: Nest, pack: tuple[Var, int] | None
 ) -> Accesses:
     """For one sweep over all tiles of the memory's axes, by the warps that differ along them."""
     itemsize = home.stored.itemsize
@@ -64,7 +64,7 @@ def accesses(
 
 @lru_cache(maxsize=1 << 13)
 def _corners(
-    spread: Spread, size: int, tiles: tuple[int, ...], pack: int
+    spread: AxisLayout, size: int, tiles: tuple[int, ...], pack: int
 ) -> tuple[tuple[tuple[int, int], ...], list[tuple[int, int]], int]:
     """Along one axis: the lanes, how many instructions have each length left, and what divides all of their starts."""
     lanes = tuple((bit, stride) for bit, stride in spread.bits.items() if bit < WARP_BITS)
@@ -72,7 +72,7 @@ def _corners(
     for stride in (stride for bit, stride in spread.bits.items() if bit >= WARP_BITS):
         corners = [*corners, *(corner + stride for corner in corners)]
     lefts: Counter[int] = Counter()
-    for length, count in pieces(size, tiles):
+    for length, count in tile_lengths(size, tiles):
         lefts[reach] += count * (length // spread.step) * len(corners)
         for corner in corners:
             lefts[min(reach, max(0, length % spread.step - corner))] += count

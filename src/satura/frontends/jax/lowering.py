@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from satura.composite import views
 from satura.errors import SaturaError, UnsupportedError
-from satura.frontends import views
 from satura.frontends.jax import movement_rules, pointwise_rules, reduction_rules  # noqa: F401
 from satura.frontends.jax.table import RULES, Spec
-from satura.ir.nodes import Constant, Graph, Input, Node, constant
-from satura.ir.reference import evaluate
+from satura.ir.graph.nodes import Constant, Graph, Input, Node, constant
+from satura.ir.graph.reference import evaluate
 
 # Parameters that repeat the type of the result, or that only give the compiler a hint. Any other one must
 # be taken by the rule, so that one which a later JAX adds is refused and never overlooked.

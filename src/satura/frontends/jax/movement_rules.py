@@ -6,14 +6,14 @@ from typing import Any
 
 from jax import lax
 
+from satura.composite import indexing, views
+from satura.composite import pointwise as pw
+from satura.composite.reductions import checked_fold
 from satura.errors import UnsupportedError
-from satura.frontends import indexing, views
-from satura.frontends import pointwise as pw
 from satura.frontends.jax.table import RULES, Spec, lowers
-from satura.frontends.reductions import checked_fold
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
-from satura.ir.nodes import Constant, Iota, Node, Shape, constant
+from satura.ir.graph.nodes import Constant, Iota, Node, Shape, constant
 
 Dims = Sequence[int]
 Mode = lax.GatherScatterMode

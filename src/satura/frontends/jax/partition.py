@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from satura.frontends import pointwise as pw
+from satura.composite import pointwise as pw
 from satura.frontends.jax.lowering import complaint, lower
 from satura.frontends.jax.table import Spec
-from satura.ir.arithmetic import Array
-from satura.ir.nodes import Graph, Input, Node, constant
+from satura.ir.dtypes import Array
+from satura.ir.graph.nodes import Graph, Input, Node, constant
 
 # Primitives that only call a jaxpr, and the parameter that holds it. Derivatives were taken before lowering.
 _CALLS = {

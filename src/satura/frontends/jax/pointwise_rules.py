@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
-from satura.frontends import pointwise as pw
 from satura.frontends.jax.table import RULES, Rule, Spec, lowers
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
-from satura.ir.nodes import Constant, Node, constant
+from satura.ir.graph.nodes import Constant, Node, constant
 
 
 def _on_one(op: Callable[[Node], Node]) -> Rule:

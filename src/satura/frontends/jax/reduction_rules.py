@@ -7,15 +7,15 @@ from typing import Any
 
 from jax import lax
 
+from satura.composite import convolution, indexing, linalg, reductions, sorting, views
+from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
-from satura.frontends import convolution, indexing, linalg, reductions, sorting, views
-from satura.frontends import pointwise as pw
 from satura.frontends.jax.movement_rules import Dims, padded
 from satura.frontends.jax.pointwise_rules import convert, is_finite
 from satura.frontends.jax.table import RULES, Spec, lowers
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
-from satura.ir.nodes import Binary, Iota, Node, Shape, Unary
+from satura.ir.graph.nodes import Binary, Iota, Node, Shape, Unary
 
 _FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
-from satura.frontends import pointwise as pw
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Node, Shape
+from satura.ir.graph.nodes import Node, Shape
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)

@@ -6,11 +6,11 @@ from typing import Any
 
 import onnx
 
+from satura.composite import indexing, views
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends import indexing, views
 from satura.frontends.onnx.table import Op, Value, element_type, lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Node, constant
+from satura.ir.graph.nodes import Node, constant
 
 Tensors = tuple[Node, ...]
 

@@ -8,22 +8,9 @@ import onnx
 from onnx.defs import OpSchema
 
 from satura.errors import FileFormatError, UnsupportedError
-from satura.frontends.onnx import (  # noqa: F401
-    control_rules,
-    indexing_rules,
-    layer_rules,
-    movement_rules,
-    pointwise_rules,
-    quantised_rules,
-    recurrent_rules,
-    reduction_rules,
-    resize_rules,
-    sampling_rules,
-    window_rules,
-)
 from satura.frontends.onnx.model import nested
 from satura.frontends.onnx.table import NEWEST_OPSET, RULES, Rule, Value
-from satura.ir.nodes import Node
+from satura.ir.graph.nodes import Node
 
 Opsets = Mapping[str, int]
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from satura.composite import indexing, resampling, views
+from satura.composite import pointwise as pw
+from satura.composite.indexing import Indices
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends import indexing, resampling, views
-from satura.frontends import pointwise as pw
-from satura.frontends.indexing import Indices
 from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Iota, Node, constant
+from satura.ir.graph.nodes import Iota, Node, constant
 
 _FOLDS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "add"}
 

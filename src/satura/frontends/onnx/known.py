@@ -15,11 +15,10 @@ import numpy as np
 from satura.errors import UnsupportedError
 from satura.frontends.onnx import limits
 from satura.frontends.onnx.sizes import Elements, PinnedError
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
-from satura.ir.interned import postorder
-from satura.ir.nodes import Constant, Input, Node, Shape, constant, number, substituted, symbols_of
-from satura.ir.reference import evaluate_boxes
+from satura.ir.dag import postorder, rewrite
+from satura.ir.dtypes import Array, DType
+from satura.ir.graph.nodes import Constant, Input, Node, Shape, constant, number, symbols_of
+from satura.ir.graph.reference import evaluate_boxes
 from satura.ir.sizes import Symbol, at_most, guarding, hint, symbols_in
 
 _CHEAP = 1 << 12  # A single number is folded unasked if no tensor on the way to it is larger.
@@ -80,10 +79,10 @@ class Known:
             return self._values[x]
         order = postorder([x], lambda node: () if node in self._values else node.operands)
         given = [node for node in order if node in self._values]
-        inputs = [Input(at, node.shape, node.dtype, True) for at, node in enumerate(given)]
+        inputs: list[Node] = [Input(at, node.shape, node.dtype, True) for at, node in enumerate(given)]
         # A 16-bit float would be rounded by being kept.
         kept = [y for y in order if y not in self._values and y.size <= _CHEAP and y.dtype.widened is y.dtype]
-        wanted = substituted([*kept, x], zip(given, inputs, strict=True))
+        wanted = rewrite([*kept, x], done=dict(zip(given, inputs, strict=True)))
         *found, result = evaluate_boxes(wanted, [self._values[y] for y in given], {})
         self._values.update(zip(kept, found, strict=True))
         return result

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from satura.composite import indexing, linalg, reductions, views
+from satura.composite import pointwise as pw
+from satura.composite.reductions import Dims
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends import indexing, linalg, reductions, views
-from satura.frontends import pointwise as pw
 from satura.frontends.onnx.pointwise_rules import as_float
 from satura.frontends.onnx.table import Op, element_type, lowers
-from satura.frontends.reductions import Dims
-from satura.ir.nodes import Iota, Node
+from satura.ir.graph.nodes import Iota, Node
 
 
 @lowers("MatMul")

@@ -15,8 +15,8 @@ from satura.frontends.onnx.known import Known
 from satura.frontends.onnx.model import Model, array_of, initializers
 from satura.frontends.onnx.precision import refined
 from satura.frontends.onnx.table import Op, Rule, Value
-from satura.ir.arithmetic import Array
-from satura.ir.nodes import Graph, Node, Shape
+from satura.ir.dtypes import Array
+from satura.ir.graph.nodes import Graph, Node, Shape
 from satura.ir.sizes import Symbolic, hint
 
 T = TypeVar("T")

@@ -13,8 +13,7 @@ from onnx.external_data_helper import uses_external_data
 from satura.errors import FileFormatError, UnsupportedError
 from satura.frontends.onnx import external, limits
 from satura.frontends.onnx.table import element_type
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
+from satura.ir.dtypes import Array, DType
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 _LFS = b"version https://git-lfs."

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from satura.composite import indexing, resampling, views
+from satura.composite import pointwise as pw
 from satura.errors import ShapeError
-from satura.frontends import indexing, resampling, views
-from satura.frontends import pointwise as pw
 from satura.frontends.onnx import limits
 from satura.frontends.onnx.table import Ints, Op, Value, choose, element_type, lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Constant, Iota, Node, constant, number
+from satura.ir.graph.nodes import Constant, Iota, Node, constant, number
 from satura.ir.sizes import equal, symbols_in
 
 

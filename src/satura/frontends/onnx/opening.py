@@ -10,15 +10,15 @@ from dataclasses import replace
 import numpy as np
 
 from satura.errors import SaturaError, ShapeError
-from satura.frontends.named_sizes import HINT_FLOORS, is_tight
 from satura.frontends.onnx.known import NeedsValuesError
 from satura.frontends.onnx.lowering import Feeds, Lowered, lower
 from satura.frontends.onnx.model import Model
 from satura.frontends.onnx.sizes import PinnedError
-from satura.ir.nodes import Shape
+from satura.frontends.tensor.named_sizes import HINT_FLOORS, is_tight
+from satura.ir.graph.nodes import Shape
+from satura.ir.graph.specialise import all_guards, shape_at
+from satura.ir.graph.verify import verify
 from satura.ir.sizes import Symbolic, divide, equal, evaluate, guarding, hint, symbol, symbols_in
-from satura.ir.specialise import all_guards, shape_at
-from satura.ir.verify import verify
 
 _BATCH, _ROWS = 2, 32  # guesses for an open first dim: of anything, and of a matrix in which nothing else is open
 _LENGTHS = 128, 32  # for other dims, in the order of trying, since a model's table of positions may be short

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
+from satura.composite import pointwise as pw
+from satura.composite import views
+from satura.composite.pointwise import Operand, widening
 from satura.errors import UnsupportedError
-from satura.frontends import pointwise as pw
-from satura.frontends import views
 from satura.frontends.onnx.table import Op, choose, element_type, lowers
-from satura.frontends.pointwise import Operand, widening
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Constant, Node, constant
+from satura.ir.graph.nodes import Constant, Node, constant
 
 _SAME_NAME = (
     "Abs Neg Floor Ceil Round Sqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"

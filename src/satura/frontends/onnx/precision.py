@@ -2,30 +2,33 @@
 
 from collections.abc import Collection, Sequence
 
-from satura.frontends import pointwise as pw
-from satura.frontends import views
-from satura.frontends.pointwise import widening
-from satura.frontends.reductions import Dims, below_peak, fold, keep_dims, spread
+from satura.composite import pointwise as pw
+from satura.composite import views
+from satura.composite.pointwise import widening
+from satura.composite.reductions import Dims, below_peak, fold, keep_dims, spread
+from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Binary, Cast, Node, Reduce, Select, Unary, View, walk, with_operands
+from satura.ir.graph.nodes import Binary, Cast, Node, Reduce, Select, Unary, View
 
 
 def refined(outputs: Sequence[Node], written: Collection[Node]) -> list[Node]:
     """`written` holds the casts that the model asks for, which always round."""
     new: dict[Node, Node] = {}
     exact: dict[Node, Node] = {}  # for a 16-bit float, the float32 that it was rounded from
-    for node in walk(outputs):
-        new[node] = _whole_log_softmax(with_operands(node, tuple(new[x] for x in node.operands)))
-        match node:
+
+    def rule(old: Node, node: Node) -> Node:
+        match old:
             case Cast(x, DType.float32) if x in exact:
-                new[node] = exact[x]
-            case Cast(x, dtype) if dtype.widened is x.dtype and node not in written:
-                exact[node] = new[x]
+                return exact[x]
+            case Cast(x, dtype) if dtype.widened is x.dtype and old not in written:
+                exact[old] = new[x]
             case View(x, shape, index, valid, fill) if x in exact:
-                exact[node] = views.view(exact[x], shape, index, valid, fill.value if fill else 0)
+                exact[old] = views.view(exact[x], shape, index, valid, fill.value if fill else 0)
             case Select(condition, x, y) if x in exact or y in exact:
-                exact[node] = pw.where(new[condition], *(exact.get(side) or pw.widen(new[side]) for side in (x, y)))
-    return [new[output] for output in outputs]
+                exact[old] = pw.where(new[condition], *(exact.get(side) or pw.widen(new[side]) for side in (x, y)))
+        return _whole_log_softmax(node)
+
+    return rewrite(outputs, rule, new)
 
 
 @widening

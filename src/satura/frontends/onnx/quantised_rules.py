@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from satura.composite import linalg, views
+from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
-from satura.frontends import linalg, views
-from satura.frontends import pointwise as pw
 from satura.frontends.onnx.table import Op, element_type, lowers
 from satura.frontends.onnx.window_rules import GEOMETRY, conv
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Node
+from satura.ir.graph.nodes import Node
 
 
 def _spread(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:

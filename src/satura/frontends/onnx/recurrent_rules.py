@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from satura.composite import indexing, linalg, views
+from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
-from satura.frontends import indexing, linalg, views
-from satura.frontends import pointwise as pw
 from satura.frontends.onnx.pointwise_rules import elu, hard_sigmoid, softplus, softsign, thresholded_relu
 from satura.frontends.onnx.table import Op, choose, lowers
-from satura.ir.nodes import Node, constant
+from satura.ir.graph.nodes import Node, constant
 
 Activation = Callable[[Node], Node]
 _OPS_IN_A_STEP = 16

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 
-from satura.frontends import pointwise as pw
-from satura.frontends import reductions, sorting, views
+from satura.composite import pointwise as pw
+from satura.composite import reductions, sorting, views
+from satura.composite.reductions import Dims, fold
 from satura.frontends.onnx.pointwise_rules import as_float, divide
 from satura.frontends.onnx.precision import log_softmax
 from satura.frontends.onnx.table import Ints, Op, lowers
-from satura.frontends.reductions import Dims, fold
 from satura.ir.functions import identity
-from satura.ir.nodes import Iota, Node
+from satura.ir.graph.nodes import Iota, Node
 
 _FOLDS: dict[str, Callable[[Node, Dims], Node]] = {
     "ReduceSum": lambda x, over: fold(x, "add", over),

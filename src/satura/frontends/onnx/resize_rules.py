@@ -11,16 +11,15 @@ from functools import partial
 
 import numpy as np
 
+from satura.composite import pointwise as pw
+from satura.composite import reductions, resampling, views
 from satura.errors import ShapeError
-from satura.frontends import pointwise as pw
-from satura.frontends import reductions, resampling, views
 from satura.frontends.onnx import limits
 from satura.frontends.onnx.pointwise_rules import as_float
 from satura.frontends.onnx.sizes import concrete
 from satura.frontends.onnx.table import Op, choose, lowers
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
-from satura.ir.nodes import Iota, Node, constant
+from satura.ir.dtypes import Array, DType
+from satura.ir.graph.nodes import Iota, Node, constant
 from satura.ir.sizes import divide
 
 Kernel = Callable[[Node], Node]

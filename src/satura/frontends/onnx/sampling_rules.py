@@ -2,14 +2,14 @@
 
 import math
 
+from satura.composite import linalg, resampling, views
+from satura.composite import pointwise as pw
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends import linalg, resampling, views
-from satura.frontends import pointwise as pw
 from satura.frontends.onnx import limits
 from satura.frontends.onnx.pointwise_rules import as_float
 from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Iota, Node
+from satura.ir.graph.nodes import Iota, Node
 
 
 @lowers("GridSample")

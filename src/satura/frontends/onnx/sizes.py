@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from satura.ir.arithmetic import Array
-from satura.ir.dtypes import DType
-from satura.ir.nodes import (
+from satura.ir.dtypes import Array, DType
+from satura.ir.graph.nodes import (
     Binary,
     Cast,
     Constant,
@@ -26,9 +25,8 @@ from satura.ir.nodes import (
     View,
     constant,
     dims,
-    with_operands,
 )
-from satura.ir.reference import evaluate_boxes
+from satura.ir.graph.reference import evaluate_boxes
 from satura.ir.sizes import Symbol, Symbolic, equal, hint, symbols_in
 
 Position = tuple[int, ...]
@@ -125,7 +123,7 @@ def _applied(x: Node, operands: list[Any]) -> Any:
             case Unary(fn) | Binary(fn) if fn in _EXACT:
                 return _unwrapped(_EXACT[fn](*operands), x.dtype)
     numbers = tuple(constant(concrete(value), y.dtype) for value, y in zip(operands, x.operands, strict=True))
-    return evaluate_boxes([with_operands(x, numbers)], [], {})[0].item()
+    return evaluate_boxes([x.with_operands(numbers)], [], {})[0].item()
 
 
 def _unwrapped(value: Any, dtype: DType) -> Any:

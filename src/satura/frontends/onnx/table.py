@@ -18,7 +18,7 @@ from satura.errors import ShapeError, UnsupportedError
 from satura.frontends.onnx.known import Known, dtype_of
 from satura.frontends.onnx.sizes import concrete
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Node
+from satura.ir.graph.nodes import Node
 
 Value = Node | tuple[Node, ...] | None  # a tensor, a sequence, or an optional that is empty
 Ints = Node | Sequence[int]  # as an input or as an attribute

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from satura.composite import convolution, indexing, reductions, views
+from satura.composite import pointwise as pw
+from satura.composite.convolution import Window
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends import convolution, indexing, reductions, views
-from satura.frontends import pointwise as pw
-from satura.frontends.convolution import Window
 from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.functions import identity
+from satura.ir.graph.nodes import Iota, Node, Shape, constant
 from satura.ir.index import flatten
-from satura.ir.nodes import Iota, Node, Shape, constant
 from satura.ir.sizes import symbols_in
 
 Sizes = Sequence[int]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from satura.composite import indexing, views
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends import indexing, views
 from satura.frontends.torch.specs import Foreign, Spec
-from satura.ir.nodes import Iota, Node
+from satura.ir.graph.nodes import Iota, Node
 
 aten = torch.ops.aten
 BY_ADDRESS = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}

@@ -5,12 +5,12 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from satura.frontends import adaptive, convolution, indexing, linalg, reductions, views
-from satura.frontends import pointwise as pw
+from satura.composite import adaptive, convolution, indexing, linalg, reductions, views
+from satura.composite import pointwise as pw
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Iota, Node, constant
+from satura.ir.graph.nodes import Iota, Node, constant
 
 Sizes = Sequence[int]
 

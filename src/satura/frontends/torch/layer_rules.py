@@ -6,12 +6,12 @@ from functools import partial
 from string import ascii_lowercase
 from typing import Any
 
+from satura.composite import adaptive, convolution, indexing, linalg, reductions, sorting, views
+from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
-from satura.frontends import adaptive, convolution, indexing, linalg, reductions, sorting, views
-from satura.frontends import pointwise as pw
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
-from satura.ir.nodes import Iota, Node, Shape, constant
+from satura.ir.graph.nodes import Iota, Node, Shape, constant
 
 Sizes = Sequence[int]
 

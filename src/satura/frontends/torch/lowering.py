@@ -14,22 +14,14 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from satura.composite import pointwise as pw
+from satura.composite import views
 from satura.errors import SaturaError, UnsupportedError
-from satura.frontends import pointwise as pw
-from satura.frontends import views
-from satura.frontends.torch import (  # noqa: F401
-    gradient_rules,
-    layer_rules,
-    movement_rules,
-    order_rules,
-    pointwise_rules,
-    reduction_rules,
-)
 from satura.frontends.torch.foreach import member_by_member
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec, dtype_of
 from satura.frontends.torch.symbols import SYMBOLIC, Retracing
 from satura.frontends.torch.table import rule_for
-from satura.ir.nodes import Node, constant
+from satura.ir.graph.nodes import Node, constant
 from satura.ir.sizes import Symbolic
 
 # Decompositions are written in terms of each other, now and then in a circle.

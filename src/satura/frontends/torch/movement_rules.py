@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from satura.composite import bits, indexing, views
+from satura.composite import pointwise as pw
+from satura.composite.pointwise import Operand
+from satura.composite.reductions import checked_fold
 from satura.errors import UnsupportedError
-from satura.frontends import bits, indexing, views
-from satura.frontends import pointwise as pw
-from satura.frontends.pointwise import Operand
-from satura.frontends.reductions import checked_fold
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
-from satura.ir.nodes import Iota, Node, Scatter, constant
+from satura.ir.graph.nodes import Iota, Node, Scatter, constant
 from satura.ir.sizes import at_most
 
 _FOLDS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}

@@ -3,15 +3,15 @@
 from functools import partial
 from typing import Any
 
+from satura.composite import indexing, reductions, sorting, views
+from satura.composite import pointwise as pw
+from satura.composite.pointwise import Operand
 from satura.errors import UnsupportedError
-from satura.frontends import indexing, reductions, sorting, views
-from satura.frontends import pointwise as pw
-from satura.frontends.pointwise import Operand
 from satura.frontends.torch.pointwise_rules import promoted
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Iota, Node, constant
+from satura.ir.graph.nodes import Iota, Node, constant
 
 
 def _flat(x: Node) -> Node:

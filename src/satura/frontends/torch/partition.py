@@ -16,20 +16,21 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from satura.composite import pointwise as pw
+from satura.composite import views
 from satura.errors import SaturaError, UnsupportedError
-from satura.frontends import pointwise as pw
-from satura.frontends import views
 from satura.frontends.torch.addresses import BY_ADDRESS, lower_by_address, reads_by_address
 from satura.frontends.torch.lowering import as_constant, lower
 from satura.frontends.torch.specs import Describer, Foreign, Spec
 from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, Step, draw
 from satura.frontends.torch.symbols import SYMBOLIC, Symbols
 from satura.frontends.torch.writes import is_write, last_writes, windows
+from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
+from satura.ir.graph.nodes import Graph, Input, Node, View, walk
+from satura.ir.graph.specialise import all_guards
 from satura.ir.index import flatten
-from satura.ir.nodes import Graph, Input, Node, View, substituted, walk
 from satura.ir.sizes import at_most, guarding, hint, symbols_in
-from satura.ir.specialise import all_guards
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
@@ -328,7 +329,7 @@ class _Partitioner:
         used = {node: memory for node, memory in self.inputs.items() if memory in reached}
         inputs = {x: Input(position, x.shape, x.dtype, x.frozen) for position, x in enumerate(used.values())}
         if len(used) < len(self.inputs):
-            roots = substituted(roots, inputs.items())
+            roots = rewrite(roots, done=dict(inputs.items()))
         read = tuple((node, self.specs[node]) for node in used)
         written = tuple((node, self.specs[node].packed()) for node in stored)
         replaced = tuple((at, inputs[used[node]].position) for at, node in enumerate(updates, len(stored)))

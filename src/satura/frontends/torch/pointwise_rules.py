@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from satura.composite import pointwise as pw
+from satura.composite import special, views
+from satura.composite.pointwise import Operand
 from satura.errors import UnsupportedError
-from satura.frontends import pointwise as pw
-from satura.frontends import special, views
-from satura.frontends.pointwise import Operand
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec, dtype_of
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Node, constant
+from satura.ir.graph.nodes import Node, constant
 from satura.ir.sizes import hint
 
 

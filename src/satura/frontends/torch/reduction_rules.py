@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from satura.frontends import indexing, reductions, views
-from satura.frontends import pointwise as pw
+from satura.composite import indexing, reductions, views
+from satura.composite import pointwise as pw
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Iota, Node, constant
+from satura.ir.graph.nodes import Iota, Node, constant
 
 Dim = int | Sequence[int] | None
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from satura.composite import views
 from satura.errors import UnsupportedError
-from satura.frontends import views
 from satura.frontends.torch.symbols import SYMBOLIC, Values, translated
 from satura.ir.dtypes import DType
-from satura.ir.nodes import Input, Node, Shape, constant
+from satura.ir.graph.nodes import Input, Node, Shape, constant
+from satura.ir.graph.specialise import shape_at
 from satura.ir.sizes import Symbolic, evaluate, symbols_in
-from satura.ir.specialise import shape_at
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}

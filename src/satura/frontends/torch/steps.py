@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec
-from satura.ir.nodes import Graph
+from satura.ir.graph.nodes import Graph
 from satura.ir.sizes import evaluate, symbols_in
 
 

@@ -12,9 +12,9 @@ from torch import fx
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from satura.composite import views
 from satura.errors import UnsupportedError
-from satura.frontends import views
-from satura.ir.sizes import LARGEST, Symbol, Symbolic, equal, symbol
+from satura.ir.sizes import SYMBOL_LIMIT, Symbol, Symbolic, equal, symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Values = Mapping[sympy.Symbol, Any]
@@ -49,7 +49,9 @@ class Symbols:
         # Export may give a size only as a multiple of a symbol, plus a number.
         self._readers[found] = read if expr == found else partial(_solved, read, int(factor), int(offset))
         known = traced.node.shape_env.var_to_range.get(found) if isinstance(traced, torch.SymInt) else None
-        lower, upper = (known.lower, min(known.upper, LARGEST)) if known and known.is_int else (least, LARGEST)
+        lower, upper = (
+            (known.lower, min(known.upper, SYMBOL_LIMIT)) if known and known.is_int else (least, SYMBOL_LIMIT)
+        )
         self._ranges.append((int(lower) if lower > 2 else least, int(upper)))  # Tracing takes a size for at least 2.
 
     def values(self, args: Sequence[Any]) -> tuple[Any, ...]:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from satura.cost.device import Device, described, host
 from satura.errors import DeviceError, OptionError
 from satura.options import DESCRIBED, EMULATED, check_target
 from satura.runtime.gpu.queue import Queue
+from satura.targets.device import Device, described
+from satura.targets.host import host
 
 _INSTALL = {
     "cuda": "on Linux, run `pip install 'satura[cuda]'`",
@@ -18,6 +19,7 @@ _INSTALL = {
     "metal": "on macOS, run `pip install 'satura[metal]'`",
 }
 
+_MODULES = {"cuda": "cuda.driver", "nvrtc": "cuda.nvrtc"}
 _opening = threading.Lock()  # so that a device has one queue
 
 
@@ -69,7 +71,7 @@ def build(source: str, device: Device, timeout: float | None = None) -> bytes:
     """The code of a library. Metal and WebGPU have none: they compile its source when they load it."""
     assert device.gpu
     if is_emulated(device.target):
-        from satura.runtime.gpu import emulator
+        from satura.runtime.emulator import queue as emulator
 
         return emulator.build(source, device.gpu.dialect, timeout)
     if device.gpu.dialect == "cuda":
@@ -84,7 +86,7 @@ def open_queue(target: str) -> Queue:
     if target == "cpu":
         raise OptionError("the device 'cpu' is not a GPU")
     if is_emulated(target):
-        from satura.runtime.gpu.emulator import EmulatedQueue
+        from satura.runtime.emulator.queue import EmulatedQueue
 
         return EmulatedQueue()
     queue: Queue = _real_queue(target)
@@ -104,6 +106,6 @@ def _real_queue(target: str) -> Any:
 
 def _runtime(name: str, target: str) -> ModuleType:
     try:
-        return importlib.import_module(f"satura.runtime.gpu.{name}")
+        return importlib.import_module(f"satura.runtime.{_MODULES.get(name, name)}")
     except ImportError as error:
         raise DeviceError(f"device {target!r} needs a package that is missing ({error}): {_INSTALL[name]}") from error

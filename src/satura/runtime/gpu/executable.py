@@ -4,24 +4,22 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from satura.errors import DeviceError
+from satura.ir.dtypes import Array
+from satura.plan.plan import Call, Place, Plan, sizes_of
 from satura.runtime.gpu.devices import describe, open_queue
 from satura.runtime.gpu.faults import FaultWord
-from satura.runtime.gpu.layout import Workspace, check_sizes, sizes_of
 from satura.runtime.gpu.queue import Bytes, Command, DeviceMemory, DeviceQueue, Queue, Range
 from satura.runtime.gpu.timing import Stopwatch
+from satura.runtime.gpu.workspace import Workspace, check_sizes
 from satura.runtime.memory import OutputPool
-from satura.runtime.plan import Call, Place, Plan
 
 if TYPE_CHECKING:
-    from satura.runtime.gpu.streams import StreamRunner
-
-Array = NDArray[Any]
+    from satura.runtime.cuda.streams import StreamRunner
 
 
 class GpuExecutable:
@@ -196,8 +194,8 @@ class GpuExecutable:
     def _open_runner(self, stream: int) -> "StreamRunner":
         self._require_cuda()
         queue = self.queue  # Its errors say what to install, so it comes before the imports.
-        from satura.runtime.gpu.cuda import CudaQueue
-        from satura.runtime.gpu.streams import StreamRunner
+        from satura.runtime.cuda.driver import CudaQueue
+        from satura.runtime.cuda.streams import StreamRunner
 
         assert isinstance(queue, CudaQueue)
         queue.wait_for(stream)  # It may still be writing the frozen inputs.

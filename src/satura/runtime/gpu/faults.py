@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from satura.runtime.gpu.layout import launch_of
+from satura.plan.plan import Call, launch_of
+from satura.runtime.cpu.launch import DIVISION_FAULT, INDEX_FAULT
 from satura.runtime.gpu.queue import Queue, Range
-from satura.runtime.launch import DIVISION_FAULT, INDEX_FAULT
-from satura.runtime.plan import Call
 
 
 class FaultWord:

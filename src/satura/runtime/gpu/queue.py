@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from satura.cost.device import Device
-from satura.runtime.plan import Library
+from satura.plan.plan import Library
+from satura.targets.device import Device
 
 Bytes = NDArray[np.uint8]
 

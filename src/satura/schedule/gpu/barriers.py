@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from satura.schedule.gpu.program import GpuProgram
-from satura.schedule.program import Block, For, Kernel, Statement, storage
-from satura.schedule.terms import Buffer
+from satura.ir.tiles.gpu.program import GpuProgram
+from satura.ir.tiles.nests import Buffer
+from satura.ir.tiles.program import Block, For, Kernel, Statement, storage
 
 Touches = frozenset[tuple[Buffer | int, bool]]  # since the last barrier: each memory, and whether it was written
 

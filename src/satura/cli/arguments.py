@@ -1,0 +1,113 @@
+"""The command line."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from satura import __version__
+from satura.errors import SaturaError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="satura", description="A tensor compiler that finds its kernels by search.")
+    parser.add_argument("--version", action="version", version=f"satura {__version__}")
+    parser.set_defaults(json=False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, under: str = "") -> argparse.ArgumentParser:
+        added = (actions if under else commands).add_parser(name, help=summary, description=summary)
+        added.set_defaults(command=f"{under}_{name}".lstrip("_"))
+        if name != "demo":  # With no default, so that an action keeps the --json that its command was given.
+            added.add_argument(
+                "--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON"
+            )
+        return added
+
+    demo = command("demo", "derive an attention kernel, and race a published model against PyTorch")
+    demo.add_argument("--budget", type=float, default=5, help="seconds of measured search for each (default: 5)")
+
+    compiler = command("compile", "compile an ONNX model, or a program that torch.export.save wrote, to a plan file")
+    compiler.add_argument("model", type=Path, help="an .onnx file, or a .pt2 file that you trust")
+    compiler.add_argument("inputs", type=Path, nargs="*", help=".npy examples (default: the shapes in the file)")
+    compiler.add_argument("-o", "--output", type=Path, help="the plan file (default: the model's name, as .satura)")
+    compiler.add_argument("--device", default="cpu", help="the device that the plan runs on (default: cpu)")
+    compiler.add_argument("--budget", type=float, default=10, help="seconds of measured search (default: 10)")
+    compiler.add_argument("--tolerance", type=float, default=0, help="relative error to trade for speed (default: 0)")
+    compiler.add_argument("--cluster", help="the address of a Dask scheduler whose workers time candidates")
+
+    run, bench = command("run", "run a plan on .npy inputs"), command("bench", "time a plan")
+    explain = command("explain", "show a plan's loop nests, the rules behind them, and their times")
+    for each in (run, bench, explain):
+        each.add_argument("plan", type=Path, help="a plan file that you trust: it holds native code")
+    run.add_argument("inputs", type=Path, nargs="*", help="one .npy file for each input")
+    run.add_argument("-o", "--output", type=Path, help="write the results to this .npz file, or the only one to a .npy")
+    bench.add_argument(
+        "inputs",
+        type=Path,
+        nargs="*",
+        help=".npy inputs (default: random floats, and zeros)",
+    )
+    bench.add_argument("--seconds", type=float, default=2, help="how long to run (default: 2)")
+    explain.add_argument(
+        "--html", type=Path, nargs="?", const=Path(), metavar="PAGE", help="write one self-contained page"
+    )
+
+    generate = command("generate", "generate text with a language model")
+    generate.add_argument("model", help="a Hugging Face name, or a folder")
+    generate.add_argument("--prompt", help="the text to answer or to continue (default: standard input)")
+    generate.add_argument(
+        "--tokens", type=int, help="the most tokens to generate (default: 256, or the model's own limit if less)"
+    )
+    generate.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
+    generate.add_argument(
+        "--weights", choices=("f32", "bf16", "int8", "int4"), help="(default: bf16 if published so, else f32)"
+    )
+    generate.add_argument("--device", default="cpu", help="the device that the model runs on (default: cpu)")
+    generate.add_argument("--budget", type=float, help="seconds of measured search (default: 10, when compiling)")
+    generate.add_argument("--temperature", type=float, help="0 is greedy (default: 0, or 1 with --top-p)")
+    generate.add_argument("--top-p", type=float, help="draw from the likeliest tokens that have this chance together")
+    generate.add_argument("--seed", type=int, help="makes the draws repeatable")
+    generate.add_argument("--explain", action="store_true", help="show the plan of a decode step, and generate nothing")
+
+    command("devices", "list the devices, as the cost model sees them")
+
+    cache = command("cache", "list, clear, export or import what searches have found (default: list)")
+    cache.set_defaults(command="cache_list")
+    actions = cache.add_subparsers(metavar="ACTION")
+    command("list", "list the remembered regions and the compiled language models", "cache")
+    command("clear", "forget everything", "cache")
+    command("export", "write the cache to a file", "cache").add_argument("file", type=Path)
+    command("import", "add an exported cache that you trust to this one", "cache").add_argument("file", type=Path)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = _parser().parse_args(arguments)
+
+    from satura.cli.commands import COMMANDS  # Late, so that --help does not wait for the compiler to load.
+
+    # SIGTERM unwinds as Ctrl-C does, so that workers and temporary files are gone by the time the command has ended.
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"satura: warning: {message}", file=sys.stderr)
+            data, text = COMMANDS[given.command](given)
+    except (SaturaError, OSError, IndexError, ZeroDivisionError, MemoryError) as error:
+        print(f"satura: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("satura: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    if given.json or text:
+        try:
+            print(json.dumps(data, indent=1) if given.json else text, flush=True)
+        except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would flush again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

@@ -1,0 +1,237 @@
+"""What each command does. It gives its result twice: as data for --json, and as text."""
+
+import statistics
+import time
+import warnings
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+import satura
+from satura.compiler.saved import LoadedProgram, load
+from satura.errors import DTypeError, FileFormatError, OptionError, UnsupportedError
+from satura.explain.html import render
+from satura.explain.summary import in_bytes, in_seconds
+from satura.ir.dtypes import Array, DType
+from satura.ir.sizes import hint
+from satura.llm import model_cache
+from satura.runtime.gpu.devices import is_described, survey
+from satura.search.cache import store
+from satura.targets.device import Device
+from satura.targets.host import host
+
+Answer = tuple[Any, str]
+
+
+def _demo(given: Namespace) -> Answer:
+    from satura.cli.demo import run_demo  # Late, as is `satura.compile`: the other commands need no compiler.
+
+    run_demo(given.budget)
+    return None, ""
+
+
+def _compile(given: Namespace) -> Answer:
+    given.model.open("rb").close()  # The system's own error names a missing file best.
+    output = _apart(given.output or given.model.with_suffix(".satura"), given.model, *given.inputs)
+    extra = "onnx" if given.model.suffix.lower() == ".onnx" else "torch"
+    if not find_spec(extra):
+        needed = "an ONNX model needs onnx" if extra == "onnx" else "an exported program needs PyTorch"
+        raise UnsupportedError(f"compiling {needed}: install Satura with its extra `{extra}`")
+    program = given.model if extra == "onnx" else _exported(given.model)
+    start = time.perf_counter()
+    options = {name: getattr(given, name) for name in ("device", "budget", "tolerance", "cluster")}
+    satura.compile(program, *map(_array, given.inputs), strict=True, **options).save(output)
+    seconds = time.perf_counter() - start
+    return {"plan": str(output), "seconds": seconds}, f"wrote {output} in {seconds:.1f} s"
+
+
+def _exported(path: Path) -> Any:
+    import torch
+
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:  # PyTorch raises many kinds for a file that is not its own.
+        raise FileFormatError(f"{path} is not a program that torch.export.save wrote: {error}") from error
+
+
+def _run(given: Namespace) -> Answer:
+    output = given.output and _apart(given.output, given.plan, *given.inputs)
+    program = load(given.plan)
+    results = dict(_named(program(*_inputs(program, given.inputs)), "output"))
+    if output:
+        # NumPy's format has no bfloat16, and float32 holds it exactly.
+        widened: dict[str, Any] = {k: x.astype(np.float32) if x.dtype.kind == "V" else x for k, x in results.items()}
+        if (bare := output.suffix.lower() == ".npy") and len(results) != 1:
+            raise OptionError(f"{output} can hold one array, and the plan gives {len(results)}: name a .npz file")
+        with output.open("wb") as file:
+            if bare:
+                np.save(file, *widened.values())
+            else:
+                np.savez(file, **widened)
+    data = {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in results.items()}
+    lines = [f"{name}: {x.dtype.name}{list(x.shape)}" + ("" if output else f"\n{x}") for name, x in results.items()]
+    return data, "\n".join(lines)
+
+
+def _bench(given: Namespace) -> Answer:
+    if not 0 <= given.seconds < float("inf"):
+        raise OptionError(f"--seconds must be a finite number, 0 or more, not {given.seconds}")
+    program, numbers = load(given.plan), np.random.default_rng(0)
+    inputs = _inputs(program, given.inputs) or [
+        np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.dtype.numpy)
+        for x in program.interface.arguments
+    ]
+    program(*inputs)
+    times: list[float] = []
+    end = time.perf_counter() + given.seconds
+    while (start := time.perf_counter()) < end or len(times) < 3:
+        program(*inputs)
+        times.append(time.perf_counter() - start)
+    seconds = {
+        "median": statistics.median(times),
+        "least": min(times),
+        "predicted": program.interface.summary.predicted,
+    }
+    text = ", ".join(f"{name} {in_seconds(value)}" for name, value in seconds.items())
+    shapes = [list(x.shape) for x in inputs]
+    data = {"calls": len(times), "shapes": shapes} | {f"{name}_seconds": x for name, x in seconds.items()}
+    return data, f"{len(times):,} calls on {', '.join(map(str, shapes)) or 'no inputs'}: {text}"
+
+
+def _explain(given: Namespace) -> Answer:
+    summary = load(given.plan).interface.summary
+    if given.html is None:
+        return msgspec.to_builtins(summary), str(summary)
+    page = _apart(given.html if given.html.name else given.plan.with_suffix(".html"), given.plan)
+    page.write_text(render(summary, given.plan.name), encoding="utf-8", errors="replace")
+    return {"page": str(page)}, f"wrote {page}"
+
+
+def _generate(given: Namespace) -> Answer:
+    if not (find_spec("tokenizers") and find_spec("huggingface_hub")):
+        raise UnsupportedError("generating text needs transformers: install Satura with its extra `llm`")
+    from satura.cli.generate import generate
+
+    return generate(given)
+
+
+def _devices(_: Namespace) -> Answer:
+    cpu, gpus = msgspec.to_builtins(host()), survey()
+    facts = {name: value for name, value in cpu.items() if name not in ("rates", "gpu", "target")} | cpu["rates"]
+    lines = ["cpu", *(f"  {name}: {value}" for name, value in facts.items())]
+    data = {"cpu": cpu}
+    for target, device in gpus.items():
+        if isinstance(device, str):
+            data[target], about = {"absent": device}, [f"absent: {device}"]
+        else:
+            data[target] = {name: value for name, value in msgspec.to_builtins(device).items() if name != "rates"}
+            about = [f"{device.name}{', as its data file describes it' * is_described(target)}", _traits(device)]
+        lines += [target, *(f"  {line}" for line in about)]
+    return data, "\n".join(lines)
+
+
+def _traits(device: Device) -> str:
+    assert device.gpu
+    gpu = device.gpu
+    group = f"groups of up to {gpu.group_threads} threads and {in_bytes(gpu.group_shared)}"
+    matrices = f"; matrices of {', '.join(gpu.matrix)}" if gpu.matrix else ""
+    return f"{gpu.architecture}; {device.cores} multiprocessors; {group}; {gpu.bandwidth / 1e9:,.0f} GB/s{matrices}"
+
+
+def _cache_list(_: Namespace) -> Answer:
+    entries = store.listing()
+    lines, scope = [f"{store.location()}: {len(entries)} regions"], None
+    for entry in entries:
+        if scope != (scope := f"{entry['hardware']}; {entry['compiler']}"):
+            lines += ["", scope]
+        lines.append(f"  {in_seconds(entry['seconds']) if entry['seconds'] else 'not timed':>10}  {entry['label']}")
+    if models := model_cache.listing():
+        lines += ["", "language models"]
+    for model in models:
+        sizes = " for {} and {} positions".format(*model["sizes"]) if model["sizes"] else ""
+        lines.append(f"  {model['bytes'] / 1e6:7.1f} MB  {model['model']}, {model['format']}, {model['device']}{sizes}")
+    return {"path": str(store.location()), "regions": entries, "models": models}, "\n".join(lines)
+
+
+def _cache_clear(_: Namespace) -> Answer:
+    store.clear()
+    model_cache.clear()
+    return {"path": str(store.location())}, f"cleared {store.location()}"
+
+
+def _cache_export(given: Namespace) -> Answer:
+    count = store.export_file(_apart(given.file))
+    return {"regions": count}, f"wrote {count} regions to {given.file}"
+
+
+def _cache_import(given: Namespace) -> Answer:
+    count = store.import_file(given.file)
+    return {"regions": count}, f"read {count} regions from {given.file}"
+
+
+def _inputs(program: LoadedProgram, paths: Sequence[Path]) -> list[Array]:
+    """A float32 file serves for a 16-bit input: `run` writes bfloat16 so, and PyTorch has no other way to save it."""
+    arrays = [_array(path) for path in paths]
+    for at, (path, array, argument) in enumerate(zip(paths, arrays, program.interface.arguments, strict=False)):
+        wanted = argument.dtype
+        if wanted.widened is not wanted and array.dtype.name == wanted.widened.name:
+            with np.errstate(over="ignore"):
+                arrays[at] = array.astype(wanted.numpy)
+            if not np.array_equal(arrays[at].astype(np.float32), array, equal_nan=True):
+                warnings.warn(f"the float32 values of {path} are rounded to {wanted.name}", stacklevel=1)
+        elif wanted is DType.bfloat16 and array.dtype.name in ("int16", "uint16"):
+            advice = "if those are its bits, save `array.view('V2')`"
+            raise DTypeError(f"{path} holds {array.dtype.name}, but the plan takes bfloat16; {advice}")
+    return arrays
+
+
+def _array(path: Path) -> Array:
+    with path.open("rb") as file:
+        try:
+            array: Array = np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, EOFError, MemoryError) as error:
+            raise FileFormatError(f"{path} is not a .npy array of numbers: {error}") from error
+    if array.dtype.kind != "V":
+        return array
+    # The format has no names for the types of ml_dtypes, and keeps only their size. Just one of them has two bytes.
+    if array.dtype.names or array.itemsize != DType.bfloat16.itemsize:
+        raise DTypeError(f"{path} holds records or a type such as float8 ({array.dtype}), which no plan takes")
+    return array.view(DType.bfloat16.numpy)
+
+
+def _apart(output: Path, *inputs: Path) -> Path:
+    """Checked before the work, which may be long."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise OptionError(f"the output {output} {'is a folder' if output.is_dir() else 'is in no folder that exists'}")
+    if output.exists() and any(map(output.samefile, inputs)):
+        raise OptionError(f"the output {output} is also an input, and would overwrite it")
+    return output
+
+
+def _named(result: Any, name: str) -> Iterator[tuple[str, Array]]:
+    if isinstance(result, np.ndarray):
+        yield name, result
+    elif isinstance(result, Mapping | list | tuple):
+        for key, part in result.items() if isinstance(result, Mapping) else enumerate(result):
+            yield from _named(part, f"{name}.{key}")
+
+
+COMMANDS: dict[str, Callable[[Namespace], Answer]] = {
+    "demo": _demo,
+    "compile": _compile,
+    "run": _run,
+    "bench": _bench,
+    "explain": _explain,
+    "generate": _generate,
+    "devices": _devices,
+    "cache_list": _cache_list,
+    "cache_clear": _cache_clear,
+    "cache_export": _cache_export,
+    "cache_import": _cache_import,
+}

@@ -1,0 +1,167 @@
+"""The C for values at the points of one register tile. What several points share is computed once."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+
+from satura.codegen.cpu import access
+from satura.codegen.cpu.access import Access
+from satura.codegen.loops import Span, turn_number
+from satura.codegen.source import FAULTS
+from satura.codegen.writer import Writer, c_index, c_number
+from satura.ir.dag import postorder
+from satura.ir.dtypes import DType
+from satura.ir.index import Index, Var, const
+from satura.ir.sizes import at_most
+from satura.ir.tiles.nests import SHARE, Buffer
+from satura.ir.tiles.program import MemoryRef, Program, RegisterTile, buffer_address
+from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
+
+# Where in its register tile a vector lies: the row, the first lane, and how many lanes are in use.
+Point = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One pair of braces in a block: where its loops stand, and the variables that it can see."""
+
+    out: Writer
+    program: Program
+    pointer: Callable[[Buffer | int], str]
+    tiling: RegisterTile
+    spans: Mapping[Var, Span]
+    height: int = 1  # of the register tile
+    width: int = 1  # in numbers
+    used: str = ""  # a variable that says how much of that width is in use, on a symbolic axis
+    known: ChainMap[tuple[Value, Point], str] = field(default_factory=ChainMap)
+
+    def inside(self, axis: Var, span: Span, length: int, used: str = "") -> Scope:
+        """The scope of a loop's body, which covers `length` positions of `axis`."""
+        return replace(
+            self,
+            spans={**self.spans, axis: span},
+            height=length if axis is self.tiling.rows else self.height,
+            width=length if axis is self.tiling.lanes else self.width,
+            used=used if axis is self.tiling.lanes else self.used,
+            known=self.known.new_child(),
+        )
+
+    def points(self) -> list[Point]:
+        lanes = self.program.lanes
+        vectors = [(first, min(lanes, self.width - first)) for first in range(0, self.width, lanes)]
+        return [(row, first, count) for row in range(self.height) for first, count in vectors]
+
+    def _within(self, value: Value, point: Point) -> Point:
+        """A point, less what `value` does not vary with."""
+        row, first, count = point
+        row = row if self.tiling.rows in value.axes else 0
+        return (row, first, count) if self.tiling.lanes in value.axes else (row, 0, 1)
+
+    def define(self, value: Value, point: Point, name: str) -> None:
+        self.known[value, self._within(value, point)] = name
+
+    def value(self, value: Value, point: Point) -> str:
+        point = self._within(value, point)
+        if (value, point) not in self.known:
+            self.known[value, point] = self._emit(value, point)
+        return self.known[value, point]
+
+    def together(self, values: Sequence[Value], points: Sequence[Point]) -> None:
+        """Compute each op at a few points before the next op, so that the processor can overlap their chains."""
+        for value in postorder(values, lambda x: x.operands if isinstance(x, Apply) else ()):
+            for point in points:
+                self.value(value, point)
+
+    def active(self, point: Point) -> str | None:
+        """The mask of the lanes in use, unless all are."""
+        count = self._used(point) or point[2]
+        return None if count == self.program.lanes else f"lt_i32(lane_i32(), splat_i32({count}))"
+
+    def _used(self, point: Point) -> str:
+        return self.used if point[2] > 1 else ""
+
+    def store(self, target: MemoryRef, point: Point, vector: str) -> None:
+        where = self.access(target, self._within(target, point))
+        # The target may be the caller's state, where the stand-in for a bad index would not be harmless.
+        with self.out.braces("if (!faults)") if isinstance(target, Lookup) else nullcontext():
+            access.store(self.out, where, self.program.lanes, vector)
+
+    def locate(self, index: Index, point: Point, depth: int = 0) -> tuple[Index, Var]:
+        """An index of axes as one of loop counters and the lane."""
+        row, first, count = point
+        lane = Var("lane", 0, count - 1)
+        extra = {self.tiling.rows: const(row), self.tiling.lanes: lane.index + first}
+        return index.substitute({x: self.spans[x].start(depth) + extra.get(x, 0) for x in index.vars}), lane
+
+    def access(self, memory: MemoryRef, point: Point) -> Access:
+        match memory:
+            case Buffer(nest):
+                address, length = buffer_address(memory, self.program.layouts[memory], self.program.lanes)
+                address, lane = self.locate(address, point, len(nest))
+                if memory.role == SHARE:
+                    address += turn_number(nest[0], self.spans) * length
+                return Access(self.pointer(memory), memory.stored, address, lane, used=self._used(point))
+            case Load(slot, address, size, stored):
+                bound, used = size if memory.may_stray else None, self._used(point)
+                return Access(self.pointer(slot), stored, *self.locate(address, point), bound=bound, used=used)
+            case Lookup(base, offset):
+                varies = self.tiling.lanes in offset.axes
+                return replace(self.access(base, point), offset=self.value(offset, point), offset_varies=varies)
+
+    def _emit(self, value: Value, point: Point) -> str:
+        out, suffix = self.out, value.dtype.value
+        match value:
+            case Literal(number):
+                return f"splat_{suffix}({c_number(number)})"
+            case Buffer() | Load() | Lookup():
+                return self._transposed(value, point) or access.load(out, self.access(value, point), self.program.lanes)
+            case Position(index, dtype):
+                return access.positions(out, *self.locate(index, point), dtype)
+            case IndexTest(index):
+                located, lane = self.locate(index, point)
+                if lane not in located.vars:
+                    return out.let(DType.bool, f"splat_bool({c_index(located)} >= 0)")
+                narrow = at_most(1 - 2**31, index.lo) and at_most(index.hi, 2**31 - 1)
+                dtype = DType.int32 if narrow else DType.int64
+                numbers = access.positions(out, located, lane, dtype)
+                return out.let(DType.bool, f"lt_{dtype.value}(splat_{dtype.value}(-1), {numbers})")
+            case Apply(fn, operands):
+                names = [self.value(x, point) for x in operands]
+                if fn in FAULTS:
+                    return self._checked(value, names, point)
+                source = operands[-1].dtype.value
+                function = f"cast_{source}_{fn}" if fn in CASTS else f"{fn}_{source}"
+                return out.let(value.dtype, f"{function}({', '.join(names)})")
+        raise AssertionError(f"{value} is not computed before it is used")
+
+    def _checked(self, check: Apply, names: list[str], point: Point) -> str:
+        suffix, x = check.dtype.value, names[0]
+        zero = f"splat_{suffix}(0)"
+        below = check.fn == "below"
+        test = f"lt_{suffix}({x}, {zero}) | le_{suffix}({names[-1]}, {x})" if below else f"eq_{suffix}({x}, {zero})"
+        bad = self.out.let(DType.bool, test)
+        mask = self.active(point)
+        self.out.line(f"if (any_bool({f'{bad} & {mask}' if mask else bad})) faults |= {FAULTS[check.fn]};")
+        return self.out.let(check.dtype, f"select_{suffix}({bad}, splat_{suffix}({int(not below)}), {x})")
+
+    def _transposed(self, memory: MemoryRef, point: Point) -> str | None:
+        """Load a whole square along its rows and turn it in registers, if that is how it lies in memory."""
+        lanes, (row, first, count) = self.program.lanes, point
+        if isinstance(memory, Lookup) or memory.dtype is not DType.float32 or not self.height == count == lanes:
+            return None
+        starts = [self.access(memory, (each, first, count)) for each in range(lanes)]
+        corner = starts[0]
+        if corner.stride in (0, 1) or corner.bound is not None or corner.used:
+            return None
+        if any(start.address is not corner.address + each for each, start in enumerate(starts)):
+            return None
+        square = self.out.name("square")
+        loads = (f"load_{corner.dtype.value}(&{corner.pointer}[{corner.at(lane)}])" for lane in range(lanes))
+        self.out.line(f"vf32 {square}[LANES] = {{{', '.join(loads)}}};")
+        self.out.line(f"transpose_f32({square});")
+        for each in range(lanes):
+            self.known[memory, (each, first, count)] = f"{square}[{each}]"
+        return f"{square}[{row}]"

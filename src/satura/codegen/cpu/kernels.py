@@ -1,0 +1,171 @@
+"""A tile program as a C file, with one function for each kernel."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from math import prod
+
+from satura.codegen.cpu.blocks import emit_block
+from satura.codegen.cpu.expressions import Scope
+from satura.codegen.cpu.predefined import Ops
+from satura.codegen.footprints import footprint
+from satura.codegen.loops import Span, counters, largest
+from satura.codegen.source import SIZES, Footprint, Function, Source
+from satura.codegen.writer import Writer, c_index, c_size
+from satura.ir.dtypes import DType
+from satura.ir.index import Var
+from satura.ir.sizes import Symbol, symbols_in
+from satura.ir.tiles.nests import Buffer
+from satura.ir.tiles.printing import Names, describe_block
+from satura.ir.tiles.program import (
+    Block,
+    For,
+    Kernel,
+    Program,
+    Statement,
+    base_of,
+    blocks,
+    buffer_address,
+    nbytes,
+    statements,
+)
+from satura.ir.values.nodes import IndexTest, Load, Position, Predefined
+from satura.schedule.cpu.prefetch import streams
+
+_ALIGNMENT = 64
+
+
+def generate(program: Program, arguments: int) -> Source:
+    """The C for a program whose region has this many inputs and outputs."""
+    out, names = Writer(), Names(program.kernels)
+    out.line(f"#define LANES {program.lanes}")
+    out.line('#include "vector.h"')
+    ops = Ops([x.expression.site.op for x in program.tilings if isinstance(x.expression, Predefined)])
+    out.lines += ops.declarations()
+    top = [buffer for buffer in names.buffers if not buffer.is_local]
+    slots = {buffer: arguments + number for number, buffer in enumerate(top)}
+    functions, scratches = [], []
+    for number, kernel in enumerate(program.kernels):
+        writer = _Kernel(out, program, names, ops)
+        functions.append(writer.function(f"kernel{number}", kernel, slots))
+        scratches.append(writer.scratch)
+    scratch = sum(scratches) if symbols_in(*scratches) else max(scratches)
+    buffers = tuple((nbytes(program, buffer), buffer.fixed) for buffer in top)
+    return Source("\n".join([*out.lines, *ops.definitions()]) + "\n", tuple(functions), buffers, scratch)
+
+
+def _symbols(kernel: Kernel) -> frozenset[Symbol]:
+    sizes, indices = [], [x for loop in statements(kernel.body) if isinstance(loop, For) for x in loop.needed]
+    for block in blocks(kernel.body):
+        sizes += [axis.length for axis in (*block.axes, *block.fold_axes, *(x for at in block.nest for x in at.band))]
+        sizes += [axis.length for memory in block.memories for axis in memory.axes]
+        loads = [x for x in map(base_of, block.memories) if isinstance(x, Load)]
+        sizes += [x.size for x in loads if x.may_stray]
+        indices += [x.address for x in loads] + [x.index for x in block.values if isinstance(x, Position | IndexTest)]
+    return symbols_in(*sizes).union(*(index.symbols for index in indices))
+
+
+def _copies(kernel: Kernel) -> bool:
+    match blocks(kernel.body):
+        case [Block(_, Load() as new, _, Load() as old)]:
+            return (new.address, new.size, new.stored) == (old.address, old.size, old.stored)
+    return False
+
+
+class _Kernel:
+    def __init__(self, out: Writer, program: Program, names: Names, ops: Ops) -> None:
+        self.out, self.program, self.names, self.ops = out, program, names, ops
+        self.scratch = 0
+
+    def pointer(self, memory: Buffer | int) -> str:
+        return f"arg{memory}" if isinstance(memory, int) else self.names.buffers[memory]
+
+    def function(self, name: str, kernel: Kernel, slots: dict[Buffer, int]) -> Function:
+        out = self.out
+        out.line("")
+        with out.braces(f"int {name}(void *const *args, char *scratch, int64_t task)"):
+            args = self.declare(kernel, slots)
+            out.line("int faults = 0;")
+            spans: dict[Var, Span] = {}
+            digits = [(loop, *each) for loop in kernel.parallel for each in counters(loop.nest)]
+            counts = [counter.length for *_, counter in digits]
+            for at, (loop, axis, size, counter) in enumerate(digits):
+                span = spans.get(axis) or Span.whole(axis)
+                out.line(f"const int64_t {counter} = task / {c_size(prod(counts[at + 1 :]))} % {c_size(counts[at])};")
+                if len(span.lengths) != 1:
+                    out.line(f"if ({size} * {counter} >= {span.length}) return 0;")
+                spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
+            self.body(kernel.inside, spans)
+            out.line("return faults;")
+        grid, footprints = () if symbols_in(*counts) else tuple(counts), self.footprints(kernel, slots, args)
+        return Function(name, args, prod(counts), kernel.once, None, _copies(kernel), grid, footprints)
+
+    def footprints(self, kernel: Kernel, slots: dict[Buffer, int], args: tuple[int, ...]) -> tuple[Footprint, ...]:
+        found = []
+        for block in blocks(kernel.body):
+            for memory in block.memories:
+                base, writes = base_of(memory), memory is block.target
+                if isinstance(base, Load):
+                    slot, size, address = base.slot, base.size, base.address if memory is base else None
+                elif base.is_local:
+                    continue
+                else:
+                    slot, size = slots[base], nbytes(self.program, base) // base.stored.itemsize
+                    address = (
+                        None if base.nest else buffer_address(base, self.program.layouts[base], self.program.lanes)[0]
+                    )
+                found.append(footprint(kernel, args.index(slot), writes, address, size, base.stored.itemsize))
+        return tuple(dict.fromkeys(found))
+
+    def declare(self, kernel: Kernel, slots: dict[Buffer, int]) -> tuple[int, ...]:
+        """A pointer for each memory that the kernel touches. Buffers inside loops live in the thread's scratch."""
+        types: dict[Buffer | int, DType] = {}
+        for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
+            base = base_of(memory)
+            types[base.slot if isinstance(base, Load) else base] = base.stored
+        args: list[int] = []
+        symbols, far = _symbols(kernel), sum(not (isinstance(key, Buffer) and key.is_local) for key in types)
+        for symbol in sorted(symbols, key=repr):
+            self.out.line(f"const int64_t {symbol} = ((const int64_t *)args[{far}])[{symbol.number}];")
+        for key, dtype in types.items():
+            if isinstance(key, Buffer) and key.is_local:
+                where = f"(void *)(scratch + {c_size(self.scratch)})"
+                self.scratch += (nbytes(self.program, key) + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+            else:
+                where = f"args[{len(args)}]"
+                args.append(slots[key] if isinstance(key, Buffer) else key)
+            self.out.line(f"{dtype.value}_t *const {self.pointer(key)} = {where};")
+        return (*args, SIZES) if symbols else tuple(args)
+
+    def least(self, name: str, left: str, size: int) -> None:
+        self.out.line(f"const int64_t {name} = {left} < {size} ? {left} : {size};")
+
+    def body(self, body: Sequence[Statement], spans: dict[Var, Span]) -> None:
+        ahead = streams(body, self.program)
+        for statement in body:
+            if isinstance(statement, For):
+                self.loop(statement, dict(spans))
+            else:
+                self.block(statement, spans, ahead.get(statement, ()))
+
+    def loop(self, loop: For, spans: dict[Var, Span]) -> None:
+        with ExitStack() as braces:
+            for axis, size, counter in counters(loop.nest):
+                span = spans.get(axis) or Span.whole(axis)
+                head = f"for (int64_t {counter} = 0; {size} * {counter} < {span.length}; {counter}++)"
+                braces.enter_context(self.out.braces(head))
+                spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
+            if loop.needed:
+                tests = " && ".join(f"{largest(index, spans, c_index)} >= 0" for index in loop.needed)
+                braces.enter_context(self.out.braces(f"if ({tests})"))
+            self.body(loop.body, spans)
+
+    def block(self, block: Block, spans: dict[Var, Span], ahead: Sequence[tuple[Load, int]]) -> None:
+        whole = {axis: Span.whole(axis) for axis in (*block.axes, *block.fold_axes)}
+        self.out.line(f"// {describe_block(block, self.names)}")
+        if isinstance(block.expression, Predefined):
+            self.ops.emit(self.out, self.program, block, whole | spans, self.pointer)
+            return
+        with self.out.braces():
+            emit_block(
+                Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block, ahead
+            )

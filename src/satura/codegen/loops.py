@@ -1,0 +1,73 @@
+"""Where the loops over tiles stand: their counters, and the tile of each axis. Every back end counts them alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from satura.codegen.writer import c_size
+from satura.ir.index import Index, Var, const
+from satura.ir.sizes import hint
+from satura.ir.tiles.nests import Level, Nest, longest
+
+
+@dataclass(frozen=True)
+class Span:
+    """The current tile of one axis."""
+
+    offsets: tuple[tuple[int, Index], ...]  # What each enclosing loop adds to the position, with the loop's depth.
+    length: str  # as source code
+    lengths: frozenset[int]  # All that it can be. On a symbolic axis none are listed: it is any up to `limit`.
+    limit: int = 0
+
+    @staticmethod
+    def whole(axis: Var) -> Span:
+        if axis.is_symbolic:
+            return Span((), c_size(axis.length), frozenset(), axis.length)
+        return Span((), str(axis.size), frozenset([axis.size]))
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths, default=self.limit)
+
+    def start(self, depth: int = 0) -> Index:
+        """Where the tile starts, counted from the start of the tile `depth` loops deep."""
+        return sum((offset for level, offset in self.offsets if level >= depth), const(0))
+
+    def shifted(self, depth: int, offset: Index) -> Span:
+        return replace(self, offsets=(*self.offsets, (depth, offset)))
+
+    def narrowed(self, depth: int, size: int, counter: Var, least: Callable[[str, str, int], None]) -> Span:
+        """The tile that `counter` stands at. If its length varies, `least(name, a, b)` has to declare that."""
+        lengths = frozenset(piece for whole in self.lengths for piece in (min(size, whole), whole % size) if piece)
+        lengths = frozenset([1]) if size == 1 else lengths
+        length = str(max(lengths, default=size))
+        if len(lengths) != 1:
+            length = f"{counter}_length"
+            least(length, f"{self.length} - {size} * {counter}", size)
+        return Span(self.shifted(depth, counter.index * size).offsets, length, lengths, size)
+
+
+def counters(nest: Nest) -> list[tuple[Var, int, Var]]:
+    """For each axis that the innermost loop of a nest cuts: the tile size, and the loop's counter."""
+    level, depth = nest[-1], len(nest) - 1
+    lasts = [(x, size, (longest(nest[:-1], x) - 1) // size) for x, size in zip(level.band, level.sizes, strict=True)]
+    return [(axis, size, Var(f"{axis}_tile{depth}", 0, last)) for axis, size, last in lasts if last != 0]
+
+
+def largest(index: Index, spans: Mapping[Var, Span], spell: Callable[[Index], str]) -> str:
+    """The largest value of an affine index within the current tile."""
+    tiles = {axis: spans.get(axis) or Span.whole(axis) for axis in sorted(index.vars, key=repr)}
+    corner = spell(index.substitute({axis: span.start() for axis, span in tiles.items()}))
+    steps = [(index.stride(axis) or 0, span) for axis, span in tiles.items()]
+    rising = [f"{c_size(step)} * ({span.length} - 1)" for step, span in steps if hint(step) > 0]
+    return " + ".join([corner, *rising])
+
+
+def turn_number(level: Level, spans: Mapping[Var, Span]) -> Index:
+    """The number of the current turn of the outermost loop."""
+    turn = const(0)
+    for axis, size in zip(level.band, level.sizes, strict=True):
+        if (last := (axis.length - 1) // size) != 0:
+            turn = turn * (last + 1) + spans[axis].offsets[0][1] // size
+    return turn

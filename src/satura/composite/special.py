@@ -1,0 +1,124 @@
+"""Special functions. Their terms cancel, so they are computed in float64 and rounded once."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce, wraps
+
+from satura.composite import pointwise as pw
+from satura.ir.dtypes import DType
+from satura.ir.graph.nodes import Node, constant
+
+# The Bernoulli numbers B2, B4, ... make the asymptotic series of the gamma family exact to float64 from _FAR on.
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+_FAR = 10
+
+
+def _in_float64(op: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    @wraps(op)
+    def run(x: Node) -> Node:
+        return pw.cast(op(pw.cast(x, DType.float64)), x.dtype)
+
+    return run
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """The lowest power comes first."""
+    highest: Node = constant(coefficients[-1], x.dtype)
+    return reduce(lambda total, factor: pw.add(pw.mul(total, x), factor), coefficients[-2::-1], highest)
+
+
+def _reflected(x: Node) -> tuple[Node, Node]:
+    """`1 - x` in place of a negative `x`, and the angle of the reflection formulas, reduced without error."""
+    return pw.where(pw.lt(x, 0), pw.sub(1, x), x), pw.mul(pw.sub(x, pw.unary("round", x)), math.pi)
+
+
+@_in_float64
+def lgamma(x: Node) -> Node:
+    y, angle = _reflected(x)
+    near = pw.lt(y, _FAR)
+    z = pw.where(near, pw.add(y, _FAR), y)
+    series = _polynomial(pw.power(z, -2), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)])
+    result = pw.mul(pw.sub(z, 0.5), pw.sub(pw.log(z), 1))
+    result = pw.add(result, pw.add(pw.div(series, z), (math.log(math.tau) - 1) / 2))
+    result = pw.sub(result, pw.log(pw.where(near, reduce(pw.mul, (pw.add(y, k) for k in range(_FAR))), 1)))
+    mirrored = pw.sub(pw.sub(math.log(math.pi), pw.log(pw.absolute(pw.unary("sin", angle)))), result)
+    result = pw.where(pw.lt(x, 0), mirrored, pw.where(pw.either(pw.eq(x, 1), pw.eq(x, 2)), 0, result))
+    return pw.where(pw.either(pw.eq(x, 0), pw.both(pw.lt(x, 0), pw.eq(x, pw.unary("round", x)))), math.inf, result)
+
+
+@_in_float64
+def digamma(x: Node) -> Node:
+    """NaN at the negative integers."""
+    y, angle = _reflected(x)
+    z = pw.add(y, _FAR)
+    series = _polynomial(pw.power(z, -2), [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
+    steps = reduce(pw.add, (pw.recip(pw.add(y, k)) for k in range(1, _FAR)), pw.recip(y))
+    result = pw.sub(pw.sub(pw.log(z), pw.add(pw.div(0.5, z), series)), steps)
+    mirrored = pw.where(pw.eq(angle, 0), math.nan, pw.sub(result, pw.div(math.pi, pw.unary("tan", angle))))
+    return pw.where(pw.lt(x, 0), mirrored, result)
+
+
+@_in_float64
+def trigamma(x: Node) -> Node:
+    y, angle = _reflected(x)
+    small = pw.recip(pw.add(y, _FAR))
+    series = pw.add(_polynomial(pw.power(small, 2), [1, *_BERNOULLI]), pw.mul(small, 0.5))
+    result = reduce(pw.add, (pw.power(pw.add(y, k), -2) for k in range(_FAR)), pw.mul(series, small))
+    return pw.where(pw.lt(x, 0), pw.sub(pw.power(pw.div(math.pi, pw.unary("sin", angle)), 2), result), result)
+
+
+def _inverse_erf(value: Node, rest: Node) -> Node:
+    """The `y >= 0` with `erf(y) = value` and `erfc(y) = rest`. The smaller of the two holds the digits."""
+    central = pw.lt(value, 0.5)
+    # Winitzki's approximation, good to 0.2%, and then Halley's method.
+    log = pw.log(pw.mul(rest, pw.add(value, 1)))
+    middle = pw.add(pw.mul(log, 0.5), 2 / (math.pi * 0.147))
+    y = pw.sqrt(pw.sub(pw.sqrt(pw.sub(pw.power(middle, 2), pw.div(log, 0.147))), middle))
+    y = pw.where(central, pw.mul(value, math.sqrt(math.pi) / 2), y)
+    for _ in range(3):
+        miss = pw.where(central, pw.sub(pw.unary("erf", y), value), pw.sub(rest, pw.unary("erfc", y)))
+        root = pw.exp(pw.mul(pw.power(y, 2), 0.5))  # Its square could overflow.
+        step = pw.mul(pw.mul(pw.mul(miss, root), root), math.sqrt(math.pi) / 2)
+        y = pw.sub(y, pw.div(step, pw.add(pw.mul(y, step), 1)))
+    return pw.where(pw.eq(rest, 0), math.inf, y)
+
+
+@_in_float64
+def erfinv(x: Node) -> Node:
+    return pw.binary("copysign", _inverse_erf(pw.absolute(x), pw.sub(1, pw.absolute(x))), x)
+
+
+@_in_float64
+def ndtri(p: Node) -> Node:
+    """The quantiles of the standard normal distribution."""
+    centred = pw.sub(pw.mul(p, 2), 1)
+    y = _inverse_erf(pw.absolute(centred), pw.mul(pw.minimum(p, pw.sub(1, p)), 2))
+    return pw.binary("copysign", pw.mul(y, math.sqrt(2)), centred)
+
+
+@_in_float64
+def erfcx(x: Node) -> Node:
+    """`exp(x * x) * erfc(x)`, by its asymptotic series where the factors would leave the range."""
+    terms = [math.prod(range(1, 2 * k, 2)) * (-0.5) ** k / math.sqrt(math.pi) for k in range(8)]
+    far = pw.div(_polynomial(pw.power(x, -2), terms), x)
+    return pw.where(pw.lt(25, x), far, pw.mul(pw.exp(pw.power(x, 2)), pw.unary("erfc", x)))
+
+
+def scaled_bessel(x: Node, order: int) -> Node:
+    """`exp(-abs(x))` times the modified Bessel function of the first kind, of order 0 or 1."""
+    y = pw.absolute(pw.cast(x, DType.float64))
+    rising = [1 / (math.factorial(k) * math.factorial(k + order) * 2 ** (2 * k + order)) for k in range(36)]
+    near = pw.mul(pw.mul(_polynomial(pw.power(y, 2), rising), pw.power(y, order)), pw.exp(pw.neg(y)))
+    falling = [math.prod(((2 * j + 1) ** 2 - 4 * order) / (8 * j + 8) for j in range(k)) for k in range(20)]
+    far = pw.div(_polynomial(pw.recip(y), falling), pw.sqrt(pw.mul(y, math.tau)))
+    result = pw.cast(pw.where(pw.lt(y, 20), near, far), x.dtype)
+    return pw.binary("copysign", result, x) if order else result
+
+
+@pw.widening
+def hypot(x: Node, y: Node) -> Node:
+    """No square overflows, and an infinity wins over a NaN."""
+    x, y = pw.absolute(x), pw.absolute(y)
+    large = pw.maximum(x, y)
+    result = pw.mul(large, pw.sqrt(pw.add(pw.power(pw.div(pw.minimum(x, y), large), 2), 1)))
+    return pw.where(pw.either(pw.isinf(x), pw.isinf(y)), math.inf, pw.where(pw.eq(large, 0), 0, result))

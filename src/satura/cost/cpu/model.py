@@ -1,0 +1,64 @@
+"""The predicted time of a tile program: data movement, overlapped with arithmetic, shared among cores."""
+
+from math import inf, prod
+
+from satura.cost.common import SETUP_WEIGHT, miss_rate, takes_too_much_memory, unmasked_blocks
+from satura.cost.cpu.traffic import Flow, traffic
+from satura.ir.sizes import hint
+from satura.ir.tiles.nests import Buffer, extent, trip_count
+from satura.ir.tiles.program import Block, Kernel, Program, is_prefetched, nbytes
+from satura.ir.values.nodes import Load, expands_weights
+from satura.schedule.cpu.prefetch import row_streams
+from satura.targets.device import Device, Rates
+
+_WRITE_BACK = 1.5  # A line that is written comes in and goes back.
+
+
+def predict(program: Program, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
+    """The seconds that each kernel takes in a call, in a graph whose frozen tensors have `weights` bytes."""
+    memories = {memory for block in program.tilings for memory in block.memories}
+    arguments = {x.slot: hint(x.size) * x.stored.itemsize for x in memories if isinstance(x, Load)}
+    buffers = {buffer: hint(nbytes(program, buffer)) for buffer in program.layouts}
+    if takes_too_much_memory(buffers.values(), arguments.values()) or any(
+        x.fixed and expands_weights(x.value) for x in buffers
+    ):
+        return [inf]
+    ordinary = sum(arguments.values()) + sum(size for x, size in buffers.items() if not x.nest and not x.fixed)
+    cold = (miss_rate(ordinary, device.caches[2]), miss_rate(max(ordinary, weights), device.caches[2]))
+    seconds = []
+    for kernel in program.kernels:
+        shares = dict(unmasked_blocks(kernel.body, 1.0))
+        flows = traffic(kernel, program, device, cold)
+        total = sum(
+            shares[block] * _overlapped(block, cycles[block], own, program, device.rates) for block, own in flows
+        )
+        seconds.append(
+            _elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (SETUP_WEIGHT if kernel.once else 1)
+        )
+    kernels = sum(not kernel.once for kernel in program.kernels)
+    return [each * (1 + device.rates.hand_over * (kernels - 1)) for each in seconds]
+
+
+def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program, rates: Rates) -> float:
+    movement = exposed = 0.0
+    streamed = {load for band in block.phases[0] for load, _ in row_streams(block, program.tilings[block], band)}
+    for memory, moved, run in flows:
+        packed = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
+        prefetched = packed or memory in streamed
+        shares = rates.exposed_if_prefetched if prefetched else rates.exposed
+        for amount, rate, share, wait in zip(moved, rates.per_byte, shares, rates.per_run, strict=True):
+            cycles = amount * rate * (_WRITE_BACK if memory is block.target else 1)
+            movement += cycles + amount / run * wait
+            exposed += cycles * share + amount / run * wait
+    return max(arithmetic + exposed, movement + 0.2 * arithmetic)
+
+
+def _elapsed(kernel: Kernel, cycles: float, device: Device) -> float:
+    if not kernel.parallel:
+        return cycles + device.rates.per_barrier / 2
+    nest = kernel.parallel[-1].nest
+    tasks = trip_count(nest)
+    largest = prod(extent(nest, axis) / axis.size for axis in {axis for level in nest for axis in level.band})
+    busiest = min(-(-tasks // device.cores) * largest, (1 - largest) / device.cores + largest)
+    # Smaller tasks also even out cores that run at different speeds.
+    return (cycles + tasks * device.rates.per_task) * (busiest + 0.04 * largest) + device.rates.per_barrier

@@ -1,0 +1,182 @@
+"""The bytes that each block of a kernel moves between the levels of memory, in whole lines."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from satura.cost.common import miss_rate
+from satura.ir.index import Index, Var
+from satura.ir.sizes import hint
+from satura.ir.tiles.nests import Buffer, Nest, extent, shared_depth
+from satura.ir.tiles.program import (
+    Block,
+    Kernel,
+    Layout,
+    MemoryRef,
+    Program,
+    RegisterTile,
+    base_of,
+    blocks,
+    buffer_address,
+    storage,
+)
+from satura.ir.values.nodes import Load, Lookup
+from satura.targets.device import CACHE_LINE, Device
+
+_PAGE = 4096  # Addresses this far apart share a set of the cache.
+_WAYS = 8
+_USABLE_L2 = 0.5  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
+_STREAM = 1024  # bytes that a block must cover before its order shows in how it meets the prefetcher
+
+
+class Flow(NamedTuple):
+    """What one block moves of one memory."""
+
+    memory: MemoryRef
+    moved: list[float]  # bytes into L1, L2 and L3
+    run: float  # bytes that it touches in a row, which is as far as the hardware can prefetch
+
+
+class _Footprint(NamedTuple):
+    size: float  # bytes, in whole lines
+    pressure: float  # the cache that it takes, given that its stride may crowd it into a few sets
+    run: float
+
+
+class _Walk(NamedTuple):
+    """A block's loops from the innermost outward, and what each memory covers before and after each."""
+
+    trips: list[float]
+    depths: list[int]  # The depth of the nest around each loop's body. A block's own loops have none: -1.
+    footprints: list[list[_Footprint]]
+
+
+def traffic(
+    kernel: Kernel, program: Program, device: Device, cold: tuple[float, float]
+) -> Iterator[tuple[Block, list[Flow]]]:
+    """Each block of a kernel, with its flows.
+
+    `cold` is the share of ordinary tensors, and of frozen ones, that is not in L3 at the start.
+    """
+    walks, caches = [], (device.caches[0], _USABLE_L2 * device.caches[1], device.caches[2])
+    working: dict[Nest, dict[object, float]] = defaultdict(dict)
+    for block in blocks(kernel.body):
+        layouts = tuple(program.layouts.get(x) if isinstance(x, Buffer) else None for x in block.memories)
+        walk = _walk(block, program.tilings[block], layouts, device.lanes)
+        walks.append((block, walk))
+        for step, depth in enumerate([*walk.depths, 0]):
+            if depth >= 0:
+                held = working[block.nest[:depth]]
+                for memory, footprints in zip(block.memories, walk.footprints, strict=True):
+                    held[storage(memory)] = max(held.get(storage(memory), 0), footprints[step].size)
+    totals = {nest: sum(held.values()) for nest, held in working.items()}
+    touched: dict[object, Nest] = {}
+    for block, walk in walks:
+        sets = [
+            totals[block.nest[:depth]] if depth >= 0 else sum(each[step].size for each in walk.footprints)
+            for step, depth in enumerate(walk.depths)
+        ]
+        misses = [[miss_rate(size, capacity) for size in sets] for capacity in caches]
+        flows = []
+        for memory, footprints in zip(block.memories, walk.footprints, strict=True):
+            earlier = touched.get(storage(memory))
+            touched[storage(memory)] = block.nest
+            moved = [_reloaded(walk, footprints, *each) for each in zip(misses, caches, strict=True)]
+            if earlier is None:
+                moved[-1] -= (1 - cold[memory.fixed]) * footprints[-1].size
+            else:
+                between = totals[earlier[: shared_depth(earlier, block.nest)]]
+                moved = [amount * miss_rate(between, size) for amount, size in zip(moved, caches, strict=True)]
+            flows.append(Flow(memory, moved, next((x for x in footprints if x.size >= _STREAM), footprints[-1]).run))
+        yield block, flows
+
+
+def _reloaded(walk: _Walk, footprints: list[_Footprint], misses: list[float], capacity: float) -> float:
+    """A loop moves what its first turn moves, and in later turns whatever is new or was not kept."""
+    amount = footprints[0].size
+    for trips, usual, before, after in zip(walk.trips, misses, footprints, footprints[1:], strict=False):
+        miss = max(usual, miss_rate(before.pressure, capacity)) if before.pressure > before.size else usual
+        amount *= miss * trips + (1 - miss) * after.size / before.size
+    return amount
+
+
+@lru_cache(maxsize=1 << 13)
+def _walk(block: Block, tiling: RegisterTile, layouts: tuple[Layout | None, ...], lanes: int) -> _Walk:
+    lengths = dict.fromkeys(block.axes, 1) | {axis: extent(block.nest, axis) for axis in block.fold_axes}
+    for axis, length in ((tiling.lanes, tiling.vectors * lanes), (tiling.rows, tiling.height)):
+        if axis in tiling.order:
+            lengths[axis] = min(length, extent(block.nest, axis))
+    stages, trips, depths = [dict(lengths)], [], []
+    for axis in reversed(tiling.order):
+        if (length := extent(block.nest, axis)) > lengths[axis]:
+            trips.append(length / lengths[axis])
+            depths.append(-1)
+            lengths[axis] = length
+            stages.append(dict(lengths))
+    for depth in range(len(block.nest), 0, -1):
+        outer, inner, band = block.nest[: depth - 1], block.nest[:depth], block.nest[depth - 1].band
+        ratios = [extent(outer, axis) / extent(inner, axis) for axis in band]
+        trips.append(
+            prod(ratio if axis in lengths else -(-ratio // 1) for axis, ratio in zip(band, ratios, strict=True))
+        )
+        depths.append(depth)
+        lengths |= {axis: extent(outer, axis) for axis in band if axis in lengths}
+        stages.append(dict(lengths))
+    footprints = []
+    for memory, layout in zip(block.memories, layouts, strict=True):
+        strides = _strides(memory, layout, lanes)
+        # Outside its own nest a buffer is the same memory at every turn.
+        last = len(stages) - 1 - (min(len(memory.nest), len(block.nest)) if isinstance(memory, Buffer) else 0)
+        spans = (tuple((step, stages[min(n, last)][axis]) for step, axis in strides) for n in range(len(stages)))
+        footprints.append([_footprint(span, base_of(memory).stored.itemsize) for span in spans])
+    return _Walk(trips, depths, footprints)
+
+
+@lru_cache(maxsize=1 << 13)
+def _strides(memory: MemoryRef, layout: Layout | None, lanes: int) -> list[tuple[int, Var]]:
+    """Each axis with its stride in elements, smallest first. Zero stands for whatever keeps a tile dense."""
+    address: Index
+    match memory:
+        case Buffer():
+            assert layout is not None
+            if layout.panel:
+                return [(0, axis) for axis in layout.order]
+            address = buffer_address(memory, layout, lanes)[0]
+        case Lookup(base, offset):
+            scattered = [(hint(base.size) + 1, axis) for axis in offset.axes - base.axes]
+            return [*_strides(base, None, lanes), *scattered]
+        case Load():
+            address = memory.address
+    steps = [(abs(hint(address.stride(axis) or 0)), axis) for axis in address.vars]
+    return sorted(steps, key=lambda step: (step[0], step[1].name))
+
+
+@lru_cache(maxsize=1 << 14)
+def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
+    run, runs, gap, reach = 1.0, 1.0, 0, 0.0
+    for step, length in span:
+        if length == 1:
+            continue
+        if not step:
+            run *= length
+        elif not gap and step * itemsize <= max(run * itemsize, CACHE_LINE):
+            run += step * (length - 1)
+        elif gap and step <= reach:  # A window: these runs are mostly those already counted.
+            runs *= (reach + step * (length - 1)) / reach
+            reach += step * (length - 1)
+        else:
+            gap = gap or step * itemsize
+            runs, reach = runs * length, step * length
+    size = -(-run * itemsize // CACHE_LINE) * CACHE_LINE
+    followed = size * min(runs, max(1, _PAGE // gap) if gap else 1)  # Within a page, strides are prefetched too.
+    if runs <= _WAYS:
+        return _Footprint(runs * size, runs * size, followed)
+    starts = {number * gap % _PAGE // CACHE_LINE for number in range(min(int(runs), 128))}
+    sets = {
+        (start + line) % (_PAGE // CACHE_LINE)
+        for start in starts
+        for line in range(int(min(size, _PAGE)) // CACHE_LINE)
+    }
+    return _Footprint(runs * size, runs * size * _PAGE / CACHE_LINE / len(sets), followed)

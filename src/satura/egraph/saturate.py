@@ -1,0 +1,255 @@
+"""Growing the e-graph of one region on egglog, within bounds."""
+
+import ctypes
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from egglog import bindings
+
+from satura.errors import DeviceError
+from satura.ir.index import Var
+from satura.ir.values.bands import bands
+from satura.ir.values.nodes import (
+    Apply,
+    Band,
+    Literal,
+    Lookup,
+    Predefined,
+    Prefix,
+    Reduction,
+    Update,
+    Value,
+    Write,
+    band_name,
+    volume,
+    walk,
+)
+
+ClassId = bindings.Value
+_FILES = ("values", "algebra", "lossy", "loops")
+# egglog starts its threads when it is imported: one, unless this variable asks for more.
+_IMPORTER, _IS_PARALLEL = os.getpid(), os.environ.get("RAYON_NUM_THREADS", "1") != "1"
+
+# egglog reports every step at INFO, which would flood a program that logs at that level.
+if logging.getLogger("egglog").level == logging.NOTSET:
+    logging.getLogger("egglog").setLevel(logging.WARNING)
+
+
+@dataclass(frozen=True)
+class Limits:
+    rounds: int = 16  # of algebra
+    value_nodes: int = 1_500
+    depth: int = 4  # of nests
+    tile_nodes: int = 60_000
+    shortest_fold: int = 128  # An axis that is only ever reduced is tiled if it has this many positions.
+    without: frozenset[str] = frozenset()  # rules to leave out, by name
+    lossy: bool = False
+
+
+class StopReason(Enum):
+    """Why a phase stopped growing."""
+
+    SATURATED = "saturated"
+    ROUNDS = "round limit"
+    NODES = "node limit"
+    DEPTH = "depth limit"
+
+
+@dataclass(frozen=True)
+class Saturation:
+    nodes: int
+    algebra: StopReason
+    loops: StopReason
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{self.nodes:,} nodes; algebra: {self.algebra.value}; loops: {self.loops.value}, {self.depth} deep"
+
+
+@dataclass(frozen=True)
+class EGraphTables:
+    """The tables of a finished e-graph, and what its strings stand for."""
+
+    tables: dict[str, list[tuple[tuple[Any, ...], ClassId]]]  # Strings are decoded; other fields are classes.
+    written: dict[Value, ClassId]  # the class of each value of the region as it was written
+    labels: dict[str, Value]  # a value that has this label
+    bands: dict[str, Band]
+    growth: Saturation
+
+
+def _egraph() -> bindings.EGraph:
+    """Freeing an e-graph waits for egglog's threads, which a forked child lacks. So there it is never freed."""
+    is_forked = os.getpid() != _IMPORTER
+    if is_forked and _IS_PARALLEL:
+        raise DeviceError("with RAYON_NUM_THREADS set, a forked child cannot search; spawn the process instead")
+    egraph = bindings.EGraph()
+    if is_forked:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(egraph))
+    return egraph
+
+
+@cache
+def _rules(files: tuple[str, ...] = _FILES) -> list[Any]:
+    folder = resources.files("satura.egraph") / "rules"
+    text = "\n".join((folder / f"{name}.egg").read_text(encoding="utf-8") for name in files)
+    return _egraph().parse_program(text)
+
+
+def _rule_name(command: Any) -> str:
+    match command:
+        case bindings.RuleCommand():
+            return command.rule.name if command.rule.ruleset != "facts" else ""
+        case bindings.RewriteCommand():
+            return command.rewrite.name
+    return ""
+
+
+def rule_names() -> list[str]:
+    """Every rule that can be left out. Those that only derive facts have no name."""
+    return [name for name in map(_rule_name, _rules()) if name]
+
+
+@cache
+def lossy_rules() -> frozenset[str]:
+    return frozenset(x.rule.name for x in _rules() if isinstance(x, bindings.RuleCommand) and x.rule.ruleset == "lossy")
+
+
+def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined] = ()) -> EGraphTables:
+    """The e-graph of a region: its algebra first, then the loops of every form that the algebra found.
+
+    Each of `calls` joins the class of the value that it computes.
+    """
+    egraph, rules = _egraph(), _rules((*_FILES, "predefined")) if calls else _rules()
+    egraph.run_program(*(command for command in rules if _rule_name(command) not in limits.without))
+
+    def run(text: str) -> list[Any]:
+        return egraph.run_program(*egraph.parse_program(text))
+
+    def size() -> int:
+        return sum(count for name, count in run("(print-size)")[0].sizes if name[0].isupper())
+
+    values, groups = walk(roots), bands(roots)
+    source, labels = _encode(values, groups)
+    run(source)
+    for number, call in enumerate(calls):
+        labels[f"!{number}"] = call
+        run(_propose(call, f"!{number}", values, groups))
+    if limits.lossy:
+        run("(run-schedule (saturate facts) lossy)")
+    algebra = StopReason.ROUNDS
+    for _ in range(limits.rounds):
+        if not run("(run-schedule (saturate facts)) (run algebra 1)")[-1].report.updated:
+            algebra = StopReason.SATURATED
+            break
+        if size() > limits.value_nodes:
+            algebra = StopReason.NODES
+            break
+
+    tileable = [band for band in groups if _is_tileable(band, values, limits)]
+    run("".join(f'(Tileable "{band_name(band)}")' for band in tileable))
+    run("".join(f"(Make (Top) {_global(values.index(root))})" for root in roots))
+    grow = "(run-schedule (saturate (saturate facts) loops))"
+    run(grow)
+    loops, depth, nodes, last = StopReason.DEPTH, 0, size(), 0
+    while depth < limits.depth:
+        # One more depth multiplies the nests by the number of axes that can open.
+        if depth > 1 and nodes + (nodes - last) * (len(tileable) - 1) > limits.tile_nodes:
+            loops = StopReason.NODES
+            break
+        run(f"(Grows {depth}) {grow}")
+        depth, nodes, last = depth + 1, size(), nodes
+
+    tables = _tables(egraph)
+    written = {value: tables[_global(number)][0][1] for number, value in enumerate(values)}
+    named = {band_name(band): band for band in groups}
+    return EGraphTables(tables, written, labels, named, Saturation(nodes, algebra, loops, depth))
+
+
+def _is_tileable(band: Band, values: Iterable[Value], limits: Limits) -> bool:
+    """A short sum gains nothing from a loop. A maximum needs one to stream."""
+    if volume(band) >= limits.shortest_fold or _is_symbolic(band):
+        return True
+    return any(band[0] in x.axes if isinstance(x, Write) else _is_maximum(x, band) for x in values)
+
+
+def _is_maximum(value: Value, band: Band) -> bool:
+    return isinstance(value, Reduction) and value.fn == "max" and value.band == band
+
+
+def _global(number: int) -> str:
+    """egglog names its temporaries by appending a count, and would take the second use of `$v1` for `$v11`."""
+    return f"$v{number}_"
+
+
+def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[str, Value]]:
+    """The commands that add `values`. Anything with an address of its own gets a numbered label."""
+    numbers = {value: number for number, value in enumerate(values)}
+    labels: dict[str, Value] = {}
+    lines = [_limit_repeats(band_name(band), band, groups) for band in groups]
+    for value, number in numbers.items():
+        operands = " ".join(_global(numbers[x]) for x in value.operands)
+        if isinstance(value, Reduction | Prefix):
+            head = f'{type(value).__name__} "{value.fn}" "{band_name(value.band)}"'
+        else:
+            label = value.fn if isinstance(value, Apply) else f"#{number}"
+            labels[label] = value
+            spanned = (band_name(band) for band in groups if band[0] in _spans(value))
+            lines.append(f'(set (spans "{label}") {_set_of(spanned)})')
+            constructor = "Update" if isinstance(value, Update) else f"Map{len(value.operands)}"
+            head = f'{constructor} "{label}"'
+        lines.append(f"(let {_global(number)} ({head} {operands}))")
+        if value.dtype.is_float:
+            lines.append(f"(Real {_global(number)})")
+        if isinstance(value, Literal) and value.number.value == 0:
+            lines.append(f"(Zero {_global(number)})")
+    return "\n".join(lines), labels
+
+
+def _propose(call: Predefined, label: str, values: Sequence[Value], groups: Sequence[Band]) -> str:
+    lines = [f'(set (reduces "{label}") {_set_of(axis.name for axis in call.site.whole)})']
+    lines.append(_limit_repeats(label, call.site.whole, groups))
+    lines += [f'(Feeds "{label}" {_global(values.index(x))})' for x in call.operands]
+    return "\n".join([*lines, f'(union {_global(values.index(call.site.covered[-1]))} (Predefined "{label}"))'])
+
+
+def _limit_repeats(label: str, folded: Band, groups: Sequence[Band]) -> str:
+    symbolic = [band_name(band) for band in groups if _is_symbolic(band) and _is_symbolic(folded)]
+    return f'(set (may-not-repeat "{label}") {_set_of(symbolic)})'
+
+
+def _is_symbolic(band: Band) -> bool:
+    return any(axis.is_symbolic for axis in band)
+
+
+def _set_of(names: Iterable[str]) -> str:
+    members = "".join(f' "{name}"' for name in names)
+    return f"(set-of{members})" if members else "(set-empty)"
+
+
+def _spans(value: Value) -> frozenset[Var]:
+    if isinstance(value, Lookup):
+        return value.base.axes
+    return frozenset() if isinstance(value, Apply) else value.axes
+
+
+def _tables(egraph: bindings.EGraph) -> dict[str, list[tuple[tuple[Any, ...], ClassId]]]:
+    text = cache(egraph.value_to_string)
+    tables = {}
+    for name, function in egraph.freeze().functions.items():
+        if name[0].islower():
+            continue
+        strings = [place for place, sort in enumerate(function.input_sorts) if sort == "String"]
+        rows = []
+        for row in function.rows:
+            fields: list[Any] = row.inputs
+            for place in strings:
+                fields[place] = text(fields[place])
+            rows.append((tuple(fields), row.output))
+        tables[name] = rows
+    return tables

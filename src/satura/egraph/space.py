@@ -1,0 +1,109 @@
+"""The tile classes of an e-graph, as extraction reads them: which nodes each class offers to a form."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from satura.egraph.forms import Form, forms, partial_fold
+from satura.egraph.saturate import ClassId, Limits, saturate
+from satura.ir.values.nodes import (
+    Apply,
+    Band,
+    FinalMax,
+    Horner,
+    PartialFold,
+    Predefined,
+    Prefix,
+    Reduction,
+    RunningMax,
+    Value,
+)
+from satura.ir.values.predefined import OpSpec
+from satura.ir.values.verify import verify
+
+# The rule that adds each kind of tile node.
+RULES = {
+    "Inline": "inline", "Read": "stage", "Store": "fuse", "Slice": "lift",
+    "Apply0": "apply0", "Apply1": "apply1", "Apply2": "apply2", "Apply3": "apply3",
+    "Fold": "fold", "Scan": "scan", "Carry": "carry", "Call": "call",
+    "Loop": "tile", "FoldLoop": "tile-fold", "HornerLoop": "stream", "FinalMaxLoop": "stream-maximum",
+}  # fmt: skip
+
+# A kind of node, and the band of the loop that it opens if it opens one. They map to the nest that it leads to.
+Alternatives = dict[tuple[str, Band | None], ClassId]
+
+
+class SearchSpace:
+    """Every program that the rules found for one region."""
+
+    def __init__(self, roots: Sequence[Value], limits: Limits = Limits(), calls: Sequence[Predefined] = ()) -> None:  # noqa: B008
+        verify(roots)
+        self.roots = tuple(roots)
+        self._grown = grown = saturate(roots, limits, calls)
+        self.growth = grown.growth
+        self.top = grown.tables["Top"][0][1]
+        self._names = {kind: dict(grown.tables[kind]) for kind in ("Use", "Held", "Make")}
+        steps = grown.tables["Inside"] + grown.tables["Along"]
+        self._bands = {nest: grown.bands[band] for (_, band), nest in steps}
+        self._outer = {nest: outer for (outer, _), nest in steps}
+        self._nodes: dict[ClassId, list[tuple[str, tuple[Any, ...]]]] = defaultdict(list)
+        for kind in RULES:
+            for fields, owner in grown.tables.get(kind, ()):
+                self._nodes[owner].append((kind, fields))
+        self._ways: dict[tuple[str, ClassId, Value], Alternatives] = {}
+
+    def forms(self, ops: Collection[OpSpec] = ()) -> Iterator[Form]:
+        return forms(self._grown, self.roots, ops)
+
+    def ways(self, name: str, nest: ClassId, value: Value, form: Form) -> Alternatives:
+        """The nodes of the class `(name nest value)` that stay within `form`."""
+        key = (name, nest, value)
+        if key not in self._ways:
+            ways: Alternatives = {}
+            for kind, fields in self._nodes.get(self._class(name, nest, value, form), ()):
+                if kind.endswith("Loop"):
+                    if self._continues(kind, fields, value, form):
+                        ways[kind, self._bands[fields[0]]] = fields[0]
+                elif name != "Make" or self._computes(kind, fields, value, form):
+                    ways[kind, None] = self._outer[nest] if kind == "Slice" else nest
+            self._ways[key] = dict(sorted(ways.items(), key=lambda way: repr(way[0])))
+        return self._ways[key]
+
+    def _class(self, name: str, nest: ClassId, value: Value, form: Form) -> Any:
+        return self._names[name].get((nest, form.classes.get(value)))
+
+    def _computes(self, kind: str, fields: tuple[Any, ...], value: Value, form: Form) -> bool:
+        nest, *rest = fields
+        match value:
+            case Reduction(fn) | PartialFold(fn):
+                fits = kind == "Fold" and rest[0] == fn and self._grown.bands[rest[1]] == value.band
+            case Predefined(site):
+                return kind == "Call" and getattr(self._grown.labels[rest[0]], "site", None) is site
+            case Prefix() | RunningMax():
+                fits = kind in ("Scan", "Carry")
+            case Apply(fn):
+                fits = kind.startswith("Apply") and rest[0] == fn
+            case _:
+                fits = kind.startswith("Apply") and not isinstance(value, Horner | FinalMax)
+        operands = [self._class("Use", nest, x, form) for x in value.operands]
+        return fits and _same([field for field in rest if not isinstance(field, str)], operands)
+
+    def _continues(self, kind: str, fields: tuple[Any, ...], value: Value, form: Form) -> bool:
+        inner = fields[0]
+        match kind, value:
+            case "Loop", Predefined(site):
+                return self._bands[inner][0] not in site.whole
+            case "Loop", _:
+                # Such a loop would never reach a node that computes a running maximum, or a scan along it.
+                scanned = isinstance(value, Prefix) and value.band == self._bands[inner]
+                return not scanned and not isinstance(value, RunningMax)
+            case ("FoldLoop", Reduction() | PartialFold()) | ("HornerLoop", Horner()):
+                assert isinstance(value, Reduction | PartialFold | Horner)
+                return _same([fields[2]], [self._class("Make", inner, partial_fold(value), form)])
+            case "FinalMaxLoop", FinalMax(_, running):
+                return _same([fields[1]], [self._class("Held", inner, running, form)])
+        return False
+
+
+def _same(found: list[Any], wanted: list[Any]) -> bool:
+    return None not in wanted and found == wanted

@@ -1,0 +1,146 @@
+"""`satura explain --html`: one page with no scripts and no links to elsewhere. This lays out its drawings."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import ceil, floor, log10
+from typing import Any
+
+import jinja2
+
+from satura.explain.summary import Summary, bar_title, facts, in_seconds, kernel_titles
+from satura.search.reports import Timeline, TimingHistory
+
+_WIDTH, _HEIGHT, _MARGIN = 640, 300, 48
+_ROW, _COLUMN = 30, 110  # of the graph
+_LANGUAGES = {"cuda": "CUDA", "metal": "Metal", "wgsl": "WGSL"}
+
+
+@dataclass(frozen=True)
+class _Scale:
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def __call__(self, value: float) -> float:
+        return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
+
+
+def render(summary: Summary, name: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("satura.explain"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    regions = [
+        {
+            "title": summary.title(number),
+            "facts": facts(report),
+            "kernels": zip(kernel_titles(report), report.kernels, strict=True),
+            "source": summary.sources[number],
+            "progress": _progress(report.history),
+        }
+        for number, report in enumerate(summary.reports)
+    ]
+    sizes = {"width": _WIDTH, "height": _HEIGHT, "margin": _MARGIN}
+    template = environment.get_template("explain.html")
+    return template.render(
+        name=name,
+        language=_LANGUAGES[summary.device.gpu.dialect] if summary.device.gpu else "C",
+        headlines=summary.headlines(),
+        regions=regions,
+        graph=_graph(summary),
+        roofline=_roofline(summary),
+        timeline=_timeline(summary.timeline) if summary.timeline and summary.timeline.wins else None,
+        **sizes,
+    )
+
+
+def _graph(summary: Summary) -> dict[str, Any]:
+    """The regions of a call, each one row below the last that it reads."""
+    places: dict[int, tuple[int, int]] = {}
+    taken: Counter[int] = Counter()
+    for at, use in enumerate(summary.uses):
+        if not use.once:
+            row = max((places[x][1] + 1 for x in use.after if x in places), default=0)
+            places[at] = taken[row], row
+            taken[row] += 1
+    centres = {at: (_COLUMN * column + _COLUMN, _ROW * row + _ROW // 2) for at, (column, row) in places.items()}
+    slowest = max((report.predicted for report in summary.reports), default=0) or 1
+    nodes = [
+        (*centre, summary.uses[at].report + 1, summary.reports[summary.uses[at].report].predicted / slowest)
+        for at, centre in centres.items()
+    ]
+    # An edge that passes rows bows out to the left of them.
+    edges = [
+        (*centres[x], *centre, 0 if centre[1] - centres[x][1] == _ROW else 90)
+        for at, centre in centres.items()
+        for x in summary.uses[at].after
+        if x in centres
+    ]
+    size = _COLUMN * (max(taken.values(), default=0) + 1), _ROW * len(taken)
+    return {"nodes": nodes, "edges": edges, "size": size}
+
+
+def _roofline(summary: Summary) -> dict[str, Any]:
+    """Operations for each byte against operations for each second, both in logarithms."""
+    device, points = summary.device, []
+    hertz = device.gigahertz * 1e9 * device.cores
+    if gpu := device.gpu:
+        # The roof is that of matrix instructions only if some kernel has them.
+        matrices = any("matrices" in line for x in summary.reports for kernel in x.kernels for line in kernel.lines)
+        products = gpu.matrix_rate if matrices else gpu.issue_rate * device.lanes
+        peak, bandwidth = log10(hertz * products * 2), log10(gpu.bandwidth)
+    else:
+        peak, bandwidth = log10(hertz * device.lanes * 4), log10(hertz / sum(device.rates.per_byte))
+    for number, report in enumerate(summary.reports):
+        measured = report.history.seconds
+        for at, kernel in enumerate(report.kernels):
+            if summary.runs(number) and not kernel.once and kernel.operations and kernel.far_bytes:
+                # A region is timed whole, and its time is shared among its kernels as predicted.
+                seconds = kernel.predicted * (measured / report.predicted if measured else 1)
+                rate = log10(kernel.operations / seconds)
+                label = f"region {number + 1}, kernel {at}: {in_seconds(seconds)}, {10 ** (rate - 9):.1f} Gop/s"
+                points.append((log10(kernel.operations / kernel.far_bytes), rate, number + 1, bool(measured), label))
+    left, right = floor(min([-1, *(p[0] for p in points)])), ceil(max([2, peak - bandwidth, *(p[0] for p in points)]))
+    low, high = floor(min([left + bandwidth, *(p[1] for p in points)])), ceil(max([peak, *(p[1] for p in points)]))
+    x, y = _Scale(left, right, _MARGIN, _WIDTH - 16), _Scale(low, high, _HEIGHT - _MARGIN, 12)
+    unit, prefix = (12, "T") if high > 13 else (9, "G")
+    return {
+        "unit": f"{prefix}op/s",
+        "roof": [(x(left), y(left + bandwidth)), (x(peak - bandwidth), y(peak)), (x(right), y(peak))],
+        "points": [(x(intensity), y(rate), *rest) for intensity, rate, *rest in points],
+        "across": [(x(power), f"{10.0**power:g}") for power in range(left, right + 1)],
+        "up": [(y(power), f"{10.0 ** (power - unit):g}") for power in range(low, high + 1)],
+    }
+
+
+def _timeline(timeline: Timeline) -> dict[str, Any]:
+    """A row for each worker, and in it a bar for each of its first tasks."""
+    shown = timeline.bars[: _ROW * (1 + max(bar.worker for bar in timeline.bars))]
+    end, rows = max(bar.end for bar in shown), sorted({bar.worker for bar in shown})
+    x, height = _Scale(0, end, 2 * _MARGIN, 2 * _WIDTH), max(3, min(_ROW, _HEIGHT // len(rows)))
+    bars = [
+        (
+            x(bar.start),
+            max(x(bar.end) - x(bar.start), 1),
+            height * rows.index(bar.worker),
+            bar.library + 1,
+            bar_title(bar),
+        )
+        for bar in shown
+    ]
+    labels = [(height * at, f"worker {worker}") for at, worker in enumerate(rows) if at % -(-14 // height) == 0]
+    caption = f"{len(shown):,} of {timeline.tasks:,} tasks, over {in_seconds(end)} as predicted."
+    return {"bars": bars, "labels": labels, "row": height, "size": (2 * _WIDTH, height * len(rows)), "caption": caption}
+
+
+def _progress(history: TimingHistory) -> dict[str, Any] | None:
+    """The best time so far, as steps."""
+    if not history.progress:
+        return None
+    end, times = history.progress[-1][0], [seconds for _, seconds in history.progress]
+    x, y = _Scale(0, end, 2 * _MARGIN, _WIDTH - 32), _Scale(min(times) * 0.98, max(times) * 1.02, 90, 10)
+    line = [(x(0), y(times[0]))]
+    for spent, seconds in history.progress:
+        line += [(x(spent), line[-1][1]), (x(spent), y(seconds))]
+    up = [(y(seconds), in_seconds(seconds)) for seconds in {max(times), min(times)}]
+    return {"line": line, "across": [(x(0), "0 s"), (x(end), f"{end:.1f} s")], "up": up}

@@ -1,0 +1,181 @@
+"""What `explain()` knows of a compiled graph, and its text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from satura.ir.graph.nodes import Graph
+from satura.ir.sizes import hint
+from satura.partition.regions import Region
+from satura.plan.plan import Plan
+from satura.search.reports import RegionReport, RewriteReport, TaskSpan, Timeline
+from satura.targets.device import Device
+
+if TYPE_CHECKING:
+    from satura.search.outcome import Outcome
+
+_SHOWN, _COLUMNS = 40, 50  # tasks in the text's timeline, and its width
+
+
+class RegionUse(Struct, frozen=True, rename={"report": "account"}):
+    """One region of the graph."""
+
+    report: int
+    after: tuple[int, ...]  # the uses whose results it reads
+    once: bool
+
+
+class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
+    """Plain data, which a plan file keeps."""
+
+    device: Device
+    uses: tuple[RegionUse, ...]
+    reports: tuple[RegionReport, ...]  # for each distinct region
+    sources: tuple[str, ...]  # likewise
+    kernels: int  # in a call
+    arena: int
+    lossy: tuple[str, ...]  # the rules that a tolerance admitted
+    error: float | None  # that they make on the example inputs
+    timeline: Timeline | None = None  # A bar's `library` is the number of an account.
+    seconds: float | None = None  # for a call, as predicted
+    rewrites: tuple[RewriteReport, ...] = ()
+
+    def runs(self, report: int) -> int:
+        return sum(use.report == report and not use.once for use in self.uses)
+
+    @property
+    def predicted(self) -> float:
+        return self.seconds or sum(self.reports[use.report].predicted for use in self.uses if not use.once)
+
+    def headlines(self) -> list[str]:
+        device, caches = self.device, " / ".join(map(in_bytes, self.device.caches))
+        regions = f"{_count(len(self.uses), 'region')}, {len(self.reports)} distinct"
+        traits = f"{device.cores} cores, {device.lanes} lanes, {device.registers} registers, caches {caches}"
+        if gpu := device.gpu:
+            traits = f"{device.cores} multiprocessors, {in_bytes(gpu.group_shared)} shared by a group, in {gpu.dialect}"
+        lines = [
+            f"{device.name}: {traits}",
+            f"{regions}; {_count(self.kernels, 'kernel')} in a call",
+            f"arena {in_bytes(self.arena)}; predicted {in_seconds(self.predicted)}",
+        ]
+        for x in self.rewrites:
+            lines.append(f"rewritten by {', '.join(x.rules)} in {_count(x.places, 'place')}")
+            for how, pair in (("its regions are predicted at", x.predicted), ("the graph is measured at", x.measured)):
+                lines += [f"  {how} {in_seconds(pair[1])}, from {in_seconds(pair[0])}"] if pair else []
+        if self.timeline:
+            lines += _launch_lines(self.timeline)
+        if self.error is not None:
+            lines.append(f"lossy forms: {', '.join(self.lossy)}; relative error {self.error:.1e} on the example inputs")
+        return lines
+
+    def title(self, number: int) -> str:
+        runs = f"{_count(self.runs(number), 'time')} in a call" if self.runs(number) else "once, on constants"
+        return f"region {number + 1} (runs {runs})"
+
+    def __str__(self) -> str:
+        lines = self.headlines()
+        if self.timeline and self.timeline.wins:
+            lines += ["", *_timeline_lines(self.timeline)]
+        for number, report in enumerate(self.reports):
+            lines += ["", self.title(number), *(f"  {name + ':':9} {fact}" for name, fact in facts(report))]
+            for title, kernel in zip(kernel_titles(report), report.kernels, strict=True):
+                lines += [f"  {title}", *(f"    {line}" for line in kernel.lines)]
+        return "\n".join(lines)
+
+
+def summarise(
+    device: Device,
+    plan: Plan,
+    regions: Sequence[Region],
+    outcomes: Mapping[Graph, "Outcome"],
+    error: float | None,
+    timeline: Timeline | None,
+    rewrites: Sequence[RewriteReport],
+) -> Summary:
+    from satura.egraph.saturate import lossy_rules  # Late, so that loading a plan does not import egglog.
+
+    # A copy of state is left out where the state is made in its place.
+    called = {plan.libraries[call.library].source for call in plan.calls}
+    regions = [region for region in regions if outcomes[region.body].binary.source.text in called]
+    numbers = {body: number for number, body in enumerate(dict.fromkeys(region.body for region in regions))}
+    makers = {x: at for at, region in enumerate(regions) for x in region.outputs}
+    uses = tuple(
+        RegionUse(numbers[region.body], tuple(sorted({makers[x] for x in region.inputs if x in makers})), region.fixed)
+        for region in regions
+    )
+    reports = tuple(outcomes[body].report for body in numbers)
+    sources = tuple(outcomes[body].binary.source.text for body in numbers)
+    lossy = sorted({rule for x in reports for rule in x.algebra} & lossy_rules()) if error is not None else []
+    lossy += dict.fromkeys(rule for x in rewrites if x.lossy for rule in x.rules)
+    kernels = sum(not call.once for call in plan.calls)
+    seconds = None
+    if timeline:
+        bars = (replace(x, library=sources.index(plan.libraries[x.library].source)) for x in timeline.bars)
+        timeline, seconds = replace(timeline, bars=tuple(bars)), timeline.predicted[timeline.wins]
+    arena = plan.arena + sum(max(map(hint, slot)) for slot in plan.slots)
+    return Summary(
+        device, uses, reports, sources, kernels, arena, tuple(lossy), error, timeline, seconds, tuple(rewrites)
+    )
+
+
+def _launch_lines(timeline: Timeline) -> Iterator[str]:
+    if timeline.wins:
+        yield f"one launch: a megakernel of {_count(timeline.tasks, 'task')}, with {_count(timeline.waits, 'wait')}"
+    else:
+        yield "one launch, with a barrier after each kernel"
+    for how, pair in (("predicted", timeline.predicted), ("measured", timeline.measured)):
+        if pair:
+            yield f"  {how} {in_seconds(pair[1])} as a megakernel, and {in_seconds(pair[0])} with barriers"
+
+
+def _timeline_lines(timeline: Timeline) -> Iterator[str]:
+    bars = timeline.bars[:_SHOWN]
+    end = max(bar.end for bar in bars)
+    yield f"timeline of {len(bars)} of {timeline.tasks:,} tasks, over {in_seconds(end)} as predicted"
+    for bar in sorted(bars, key=lambda bar: (bar.worker, bar.start)):
+        first = min(int(bar.start / end * _COLUMNS), _COLUMNS - 1)
+        drawn = " " * first + "#" * max(1, round(bar.end / end * _COLUMNS) - first)
+        yield f"  worker {bar.worker:<2} |{drawn:{_COLUMNS}}| {bar_title(bar)}"
+
+
+def bar_title(bar: TaskSpan) -> str:
+    others = f"worker {bar.after[0]}" if len(bar.after) == 1 else f"{len(bar.after)} workers"
+    return (
+        f"region {bar.library + 1} {bar.function.replace('kernel', 'kernel ')}{f', after {others}' * bool(bar.after)}"
+    )
+
+
+def facts(report: RegionReport) -> list[tuple[str, str]]:
+    history = report.history
+    dropped = "".join(f", {count} {why}" for why, count in history.dropped.items())
+    measured = "not measured" if history.seconds is None else f"measured {in_seconds(history.seconds)}"
+    return [
+        ("reads", ", ".join(report.reads) or "nothing"),
+        ("writes", ", ".join(report.writes)),
+        ("axes", ", ".join(f"{name} < {size}" for name, size in report.axes) or "none"),
+        ("e-graph", report.growth),
+        ("algebra", ", ".join(report.algebra) or "as written"),
+        ("loops", ", ".join(report.loops)),
+        ("search", f"{_count(report.ranked, 'program')} ranked, {history.timed} timed{dropped}"),
+        ("time", f"predicted {in_seconds(report.predicted)}, {measured}"),
+    ]
+
+
+def kernel_titles(report: RegionReport) -> Iterator[str]:
+    for at, kernel in enumerate(report.kernels):
+        when = "once, when weights are bound" if kernel.once else f"predicted {in_seconds(kernel.predicted)}"
+        yield f"kernel {at} ({'; '.join(filter(None, (when, kernel.launch)))})"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def in_seconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def in_bytes(size: int) -> str:
+    return f"{size / 2**20:.3g} MiB" if size >= 1000 << 10 else f"{size / 2**10:.3g} KiB"

@@ -1,0 +1,48 @@
+"""The one traversal and the one rewriter of DAGs, which every pass over graphs or over values uses."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+
+class Rewritable(Protocol):
+    @property
+    def operands(self) -> tuple[Any, ...]: ...
+    def with_operands(self, operands: tuple[Any, ...]) -> Any: ...
+
+
+T = TypeVar("T")
+N = TypeVar("N", bound=Rewritable)
+
+
+def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
+    """Everything under `roots`, once, children first. Depth is not limited by Python's stack."""
+    order: list[T] = []
+    seen: set[T] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        item, expanded = stack.pop()
+        if expanded:
+            order.append(item)
+        elif item not in seen:
+            seen.add(item)
+            stack.append((item, True))
+            stack.extend((child, False) for child in reversed(list(children(item))))
+    return order
+
+
+def rewrite(
+    roots: Sequence[N],
+    rule: Callable[[N, N], N] = lambda _, new: new,
+    done: dict[N, N] | None = None,
+    is_leaf: Callable[[N], bool] = lambda _: False,
+) -> list[N]:
+    """`roots`, rebuilt from the leaves up.
+
+    `rule(old, new)` is given each node as it was and on its rewritten operands, and returns what takes its place.
+    `done` has replacements that are settled already, and gains all others. Nothing under those or a leaf is visited.
+    """
+    done = {} if done is None else done
+    for old in postorder(roots, lambda node: () if node in done or is_leaf(node) else node.operands):
+        if old not in done:
+            done[old] = rule(old, old if is_leaf(old) else old.with_operands(tuple(done[x] for x in old.operands)))
+    return [done[root] for root in roots]

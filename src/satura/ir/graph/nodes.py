@@ -1,0 +1,263 @@
+"""The twelve primitives. A node is a whole tensor; nothing broadcasts or promotes by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from satura.ir.dag import postorder
+from satura.ir.dtypes import DType
+from satura.ir.functions import COMPARISONS, REINTERPRETED
+from satura.ir.index import Index, Var, const
+from satura.ir.interned import Interned
+from satura.ir.sizes import Size, Symbol, Symbolic, hint, symbols_in
+
+Shape = tuple[Size, ...]
+
+
+class Node(Interned):
+    """A tensor, as a function of the tensors in `operands`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> Shape: ...
+        @property
+        def dtype(self) -> DType: ...
+        @property
+        def operands(self) -> tuple[Node, ...]: ...
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def with_operands(self, operands: tuple[Node, ...]) -> Node:
+        """The same op on other operands."""
+        match self:
+            case View(_, shape, index, valid, fill):
+                return View(operands[0], shape, index, valid, fill)
+            case Cast(_, dtype):
+                return Cast(operands[0], dtype)
+            case Unary(fn) | Binary(fn):
+                return type(self)(fn, *operands)
+            case Select():
+                return Select(*operands)
+            case Reduce(fn, _, over):
+                return Reduce(fn, operands[0], over)
+            case Scan(fn, _, dim):
+                return Scan(fn, operands[0], dim)
+            case Gather():
+                return Gather(operands[0], operands[1:])
+            case Scatter(fn):
+                return Scatter(fn, operands[0], operands[1:-1], operands[-1])
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.dtype.value}{list(self.shape)}>"
+
+
+class Input(Node):
+    """The graph's argument at `position`, dense and row-major. A frozen one is the same in every call."""
+
+    position: int
+    shape: Shape
+    dtype: DType
+    frozen: bool
+
+    operands = ()
+
+
+class Constant(Node):
+    """One number everywhere. It is kept as bytes, so that -0.0 is not 0.0 and NaN is itself."""
+
+    data: bytes
+    shape: Shape
+    dtype: DType
+
+    operands = ()
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.data, self.dtype.numpy)[0].item()
+
+
+class Iota(Node):
+    """Each element's position along `dim`."""
+
+    shape: Shape
+    dim: int
+
+    dtype = DType.int64
+    operands = ()
+
+
+class View(Node):
+    """`x[index]`, where `index` is written in the variables `dims(shape)`.
+
+    Where an entry of `valid` is negative the element is the scalar `fill`, and `x` is not read.
+    `fill` is None exactly if `valid` is empty.
+    """
+
+    x: Node
+    shape: Shape
+    index: tuple[Index, ...]
+    valid: tuple[Index, ...]
+    fill: Constant | None
+
+    def __post_init__(self) -> None:
+        self.derive(dtype=self.x.dtype, operands=(self.x,))
+
+
+class Cast(Node):
+    """`x` in another type. A float truncates to an integer, and anything but zero is true."""
+
+    x: Node
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, operands=(self.x,))
+
+
+class Unary(Node):
+    fn: str
+    x: Node
+
+    def __post_init__(self) -> None:
+        dtype = REINTERPRETED.get(self.x.dtype, self.x.dtype) if self.fn == "reinterpret" else self.x.dtype
+        self.derive(shape=self.x.shape, dtype=dtype, operands=(self.x,))
+
+
+class Binary(Node):
+    fn: str
+    x: Node
+    y: Node
+
+    def __post_init__(self) -> None:
+        dtype = DType.bool if self.fn in COMPARISONS else self.x.dtype
+        self.derive(shape=self.x.shape, dtype=dtype, operands=(self.x, self.y))
+
+
+class Select(Node):
+    """`x` where `condition` holds, and `y` elsewhere."""
+
+    condition: Node
+    x: Node
+    y: Node
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.condition, self.x, self.y))
+
+
+class Reduce(Node):
+    """`x` folded over `dims`, which are in rising order and leave the shape."""
+
+    fn: str
+    x: Node
+    dims: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        shape = tuple(size for dim, size in enumerate(self.x.shape) if dim not in self.dims)
+        self.derive(shape=shape, dtype=self.x.dtype, operands=(self.x,))
+
+
+class Scan(Node):
+    """The fold of each prefix of `x` along `dim`, the element itself included."""
+
+    fn: str
+    x: Node
+    dim: int
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x,))
+
+
+class Gather(Node):
+    """`x[indices]`, with one int64 tensor of the result's shape for each dimension of `x`.
+
+    An index that is negative or too large raises IndexError.
+    """
+
+    x: Node
+    indices: tuple[Node, ...]
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.indices[0].shape, dtype=self.x.dtype, operands=(self.x, *self.indices))
+
+
+class Scatter(Node):
+    """A copy of `x` with `updates` folded in at `indices`, one by one in row-major order.
+
+    `fn` is a fold or "set". The indices are as for `Gather`, and have the shape of `updates`.
+    """
+
+    fn: str
+    x: Node
+    indices: tuple[Node, ...]
+    updates: Node
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x, *self.indices, self.updates))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A program. `inputs[n].position` is `n`."""
+
+    inputs: tuple[Input, ...]
+    outputs: tuple[Node, ...]
+    guards: tuple[Size, ...] = ()  # It is right for those values of its symbols at which none of these is negative.
+    # State: pairs of positions, an output and the input whose memory it replaces. Such an output is not returned.
+    updates: tuple[tuple[int, int], ...] = ()
+
+
+def constant(value: float, dtype: DType, shape: Shape = ()) -> Constant:
+    """`value` rounded to `dtype`. An integer that does not fit wraps around."""
+    value = int(value) if isinstance(value, Symbolic) else value
+    with np.errstate(over="ignore"):
+        return Constant(np.array(value).astype(dtype.numpy).tobytes(), shape, dtype)
+
+
+def number(value: float, dtype: DType, shape: Shape = ()) -> Node:
+    """As `constant`, but a symbolic size stays symbolic: it is the last element of an Iota."""
+    if not isinstance(value, Symbolic):
+        return constant(value, dtype, shape)
+    if hint(value) < 0:
+        size: Node = Unary("neg", number(-value, DType.int64, shape))
+    else:
+        size = View(Iota((value + 1,), 0), shape, (const(value),), (), None)
+    return size if dtype is DType.int64 else Cast(size, dtype)
+
+
+def symbols_of(node: Node) -> frozenset[Symbol]:
+    """Those in its own shape and indices, apart from its operands."""
+    indices = (*node.index, *node.valid) if isinstance(node, View) else ()
+    return symbols_in(*node.shape).union(*(index.symbols for index in indices))
+
+
+def dims(shape: Shape) -> tuple[Var, ...]:
+    """The variables in which a view of this shape writes its index."""
+    return tuple(Var(f"d{dim}", 0, size - 1 if size else 0) for dim, size in enumerate(shape))
+
+
+def walk(roots: Iterable[Node]) -> list[Node]:
+    """Every node that `roots` need, operands first."""
+    return postorder(roots, lambda node: node.operands)
+
+
+def is_plain_view(node: Node) -> bool:
+    return isinstance(node, View) and not node.valid
+
+
+def is_materialised(node: Node) -> bool:
+    """A cast to a tensor's own type says that it is to be stored."""
+    return isinstance(node, Cast) and node.dtype is node.x.dtype
+
+
+def behind_views(node: Node) -> Node:
+    while is_plain_view(node):
+        node = node.operands[0]
+    return node

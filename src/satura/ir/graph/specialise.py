@@ -1,0 +1,79 @@
+"""A graph with symbolic sizes: for which values it holds, and what it is at one of them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from satura.ir.dag import rewrite
+from satura.ir.graph.nodes import Constant, Graph, Input, Iota, Node, Shape, View, symbols_of, walk
+from satura.ir.index import Index, Quotient, Var, const
+from satura.ir.sizes import Symbol, Symbolic, at_most, evaluate, symbols_in
+
+Values = Sequence[int] | Mapping[int, int]
+
+
+def symbols(graph: Graph) -> tuple[Symbol, ...]:
+    found = symbols_in(*graph.guards).union(*map(symbols_of, walk([*graph.inputs, *graph.outputs])))
+    return tuple(sorted(found, key=lambda symbol: symbol.number))
+
+
+def all_guards(graph: Graph) -> tuple[int, ...]:
+    """Its own, and that no symbolic size is zero, which the later stages take for granted."""
+    sizes = dict.fromkeys(size for node in walk(graph.outputs) for size in node.shape if symbols_in(size))
+    return tuple(x for x in dict.fromkeys([*graph.guards, *(size - 1 for size in sizes)]) if not at_most(0, x))
+
+
+def hints(graph: Graph) -> list[int]:
+    """The typical value of each symbol, by number."""
+    known = {symbol.number: symbol.hint for symbol in symbols(graph)}
+    return [known.get(number, 0) for number in range(max(known, default=-1) + 1)]
+
+
+def solve(declared: Iterable[Shape], given: Iterable[Shape]) -> list[int]:
+    """The value of each symbol, by number, from the first size that is a multiple of it plus a number.
+
+    The caller then compares the shapes, at those values, with the given ones.
+    """
+    values: dict[int, int] = {}
+    for shape, found in zip(declared, given, strict=True):
+        for size, actual in zip(shape, found, strict=False):
+            match size:
+                case Symbolic(terms=[((Symbol() as symbol,), factor), *rest]) if not any(x for x, _ in rest):
+                    values.setdefault(symbol.number, (actual - sum(n for _, n in rest)) // factor)
+        values |= {x.number: x.hint for x in symbols_in(*shape) if len(shape) != len(found) and x.number not in values}
+    return [values.get(number, 0) for number in range(max(values, default=-1) + 1)]
+
+
+def shape_at(shape: Shape, values: Values) -> Shape:
+    return tuple(evaluate(size, values) for size in shape)
+
+
+def specialised(graph: Graph, values: Values) -> Graph:
+    """The graph at the given value of each symbol."""
+
+    def rule(old: Node, new: Node) -> Node:
+        shape = shape_at(old.shape, values)
+        match new:
+            case Input(position, _, dtype, frozen):
+                return Input(position, shape, dtype, frozen)
+            case Constant(data, _, dtype):
+                return Constant(data, shape, dtype)
+            case Iota(_, dim):
+                return Iota(shape, dim)
+            case View(x, _, index, valid, fill):
+                index, valid = (tuple(_index(each, values) for each in part) for part in (index, valid))
+                return View(x, shape, index, valid, fill)
+        return new
+
+    inputs = tuple(Input(x.position, shape_at(x.shape, values), x.dtype, x.frozen) for x in graph.inputs)
+    return Graph(inputs, tuple(rewrite(graph.outputs, rule)), (), graph.updates)
+
+
+def _index(index: Index, values: Values) -> Index:
+    total = const(evaluate(index.offset, values))
+    for atom, factor in index.terms:
+        if isinstance(atom, Var):
+            term = Var(atom.name, atom.lo, evaluate(atom.hi, values)).index
+        else:
+            x, by = _index(atom.x, values), evaluate(atom.by, values)
+            term = x // by if isinstance(atom, Quotient) else x % by
+        total += term * evaluate(factor, values)
+    return total

@@ -1,0 +1,136 @@
+"""Checks that a graph is well formed, so that later stages need not."""
+
+from satura.errors import DTypeError, ShapeError
+from satura.ir.dtypes import DType
+from satura.ir.functions import BINARY, FOLDS, ON_PAIRS, REINTERPRETED, UNARY
+from satura.ir.graph.nodes import (
+    Binary,
+    Constant,
+    Gather,
+    Graph,
+    Input,
+    Iota,
+    Node,
+    Reduce,
+    Scan,
+    Scatter,
+    Select,
+    Unary,
+    View,
+    dims,
+    walk,
+)
+from satura.ir.index import Index, Var
+from satura.ir.sizes import Symbolic, at_most, hint
+
+
+def verify(graph: Graph) -> None:
+    """Raise ShapeError or DTypeError for the first fault in `graph`."""
+    for position, node in enumerate(graph.inputs):
+        if node.position != position:
+            raise ShapeError(f"input {position} says that its position is {node.position}")
+    declared = set(graph.inputs)
+    for used in walk([*graph.inputs, *graph.outputs]):
+        if isinstance(used, Input) and used not in declared:
+            raise ShapeError(f"{used} at position {used.position} is not an input of the graph")
+        verify_node(used)
+    for output, position in graph.updates:
+        new, old = graph.outputs[output], graph.inputs[position]
+        if old.frozen or (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise ShapeError(f"{new} cannot replace {'frozen ' * old.frozen}input {position}, {old}")
+
+
+def verify_node(node: Node) -> None:
+    """Check one node against its operands."""
+    if not all(type(size) in (int, Symbolic) and hint(size) >= 0 for size in node.shape):
+        raise ShapeError(f"the sizes of {node} must be integers, 0 or more")
+    match node:
+        case Constant(data, _, dtype) if len(data) != dtype.itemsize:
+            raise DTypeError(f"a {dtype.name} constant has {dtype.itemsize} bytes, not {len(data)}")
+        case Iota(shape, dim):
+            _check_dims("Iota", (dim,), len(shape))
+        case View():
+            _check_view(node)
+        case Unary(fn, x):
+            _check_function("unary function", UNARY | {"reinterpret": frozenset(REINTERPRETED)}, fn, x.dtype)
+        case Binary(fn, x, y):
+            _check_alike(fn, x, y)
+            _check_function("binary function", BINARY | ON_PAIRS, fn, x.dtype)
+        case Select(condition, x, y):
+            _check_alike("Select", x, y)
+            if condition.dtype is not DType.bool:
+                raise DTypeError(f"the condition of a Select must be bool, not {condition.dtype.name}")
+            if condition.shape != x.shape:
+                raise ShapeError(f"the condition of a Select has shape {condition.shape}, but its sides {x.shape}")
+        case Reduce(fn, x, over):
+            _check_function("fold", FOLDS, fn, x.dtype)
+            _check_dims("Reduce", over, len(x.shape))
+        case Scan(fn, x, dim):
+            _check_function("fold", FOLDS, fn, x.dtype)
+            _check_dims("Scan", (dim,), len(x.shape))
+        case Gather(x, indices):
+            _check_indices("Gather", x, indices, node)
+        case Scatter(fn, x, indices, updates):
+            if fn != "set":
+                _check_function("fold", FOLDS, fn, x.dtype)
+            if updates.dtype is not x.dtype:
+                raise DTypeError(f"Scatter cannot put {updates.dtype.name} updates into a {x.dtype.name} tensor")
+            _check_indices("Scatter", x, indices, updates)
+
+
+def _check_function(kind: str, table: dict[str, frozenset[DType]], fn: str, dtype: DType) -> None:
+    if fn not in table:
+        raise DTypeError(f"there is no {kind} {fn!r}")
+    if dtype not in table[fn]:
+        raise DTypeError(f"{fn} does not take {dtype.name}")
+
+
+def _check_alike(op: str, x: Node, y: Node) -> None:
+    if x.shape != y.shape:
+        raise ShapeError(f"{op} needs operands of one shape, not {x.shape} and {y.shape}")
+    if x.dtype is not y.dtype:
+        raise DTypeError(f"{op} needs operands of one dtype, not {x.dtype.name} and {y.dtype.name}")
+
+
+def _check_dims(op: str, over: tuple[int, ...], rank: int) -> None:
+    if list(over) != sorted(set(over)) or not all(0 <= dim < rank for dim in over):
+        raise ShapeError(f"{op} needs distinct dims in rising order, each below the rank {rank}, not {over}")
+
+
+def _check_indices(op: str, x: Node, indices: tuple[Node, ...], elements: Node) -> None:
+    if not indices or len(indices) != len(x.shape):
+        raise ShapeError(f"{op} needs one index tensor for each of the {len(x.shape)} dims, not {len(indices)}")
+    for index in indices:
+        if index.dtype is not DType.int64:
+            raise DTypeError(f"the indices of a {op} must be int64, not {index.dtype.name}")
+        if index.shape != elements.shape:
+            raise ShapeError(f"the indices of a {op} must have shape {elements.shape}, not {index.shape}")
+
+
+def _check_view(view: View) -> None:
+    if len(view.index) != len(view.x.shape):
+        raise ShapeError(f"a View of {view.x} needs {len(view.x.shape)} indices, not {len(view.index)}")
+    if (view.fill is None) != (not view.valid):
+        raise ShapeError("a View has a fill exactly if it has a predicate")
+    if view.fill is not None and view.fill.dtype is not view.dtype:
+        raise DTypeError(f"a View of {view.dtype.name} cannot be filled with {view.fill.dtype.name}")
+    variables = dims(view.shape)
+    for index in view.index + view.valid:
+        if strangers := index.vars.difference(variables):
+            raise ShapeError(f"index {index} uses {min(map(repr, strangers))}, not a dim of shape {view.shape}")
+    if view.size == 0:
+        return
+    for dim, (index, size) in enumerate(zip(view.index, view.x.shape, strict=True)):
+        if at_most(0, index.lo) and at_most(index.hi, size - 1):
+            continue
+        # Bounds on divisions are loose, so only an element that is really read counts as a fault.
+        for corner in _corners(index, variables):
+            position = hint(index.evaluate(corner))
+            if not 0 <= position < hint(size) and all(hint(test.evaluate(corner)) >= 0 for test in view.valid):
+                raise ShapeError(f"index {index} reaches {position}, outside dim {dim} of shape {view.x.shape}")
+
+
+def _corners(index: Index, variables: tuple[Var, ...]) -> list[dict[Var, int]]:
+    """The points at which `index` is least and greatest, if it is affine."""
+    falling = {var for var in variables if hint(index.stride(var) or 0) < 0}
+    return [{var: var.hi if (var in falling) == least else var.lo for var in variables} for least in (True, False)]

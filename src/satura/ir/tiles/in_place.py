@@ -1,0 +1,31 @@
+"""Which outputs of a tile program may be written over its inputs."""
+
+from satura.ir.tiles.program import Program, blocks, storage
+from satura.ir.values.nodes import Load, Predefined
+
+
+def overwritable(program: Program) -> list[tuple[int, int]]:
+    """Pairs of slots, an output and an input, that may be the same memory.
+
+    They may if, once the kernel that writes the output starts, the input is read only by the block
+    that writes, and only at the element that it is about to replace.
+    """
+    pairs = []
+    per_kernel = [blocks(kernel.body) for kernel in program.kernels]
+    for number, own in enumerate(per_kernel):
+        for block in own:
+            # A predefined op reads and writes in an order of its own.
+            if not isinstance(target := block.target, Load) or isinstance(block.expression, Predefined):
+                continue
+            touches = [(other, x) for later in per_kernel[number:] for other in later for x in other.memories]
+            for read in block.memories[:-1]:
+                if not isinstance(read, Load) or read.frozen:
+                    continue
+                same = (read.address, read.size, read.stored.itemsize) == (
+                    target.address,
+                    target.size,
+                    target.stored.itemsize,
+                )
+                if same and all((other, x) == (block, read) for other, x in touches if storage(x) == read.slot):
+                    pairs.append((target.slot, read.slot))
+    return pairs

@@ -1,0 +1,87 @@
+"""Tile programs as text."""
+
+from collections.abc import Iterable, Iterator
+
+from satura.ir.index import Var
+from satura.ir.tiles.gpu.layouts import WARP_BITS
+from satura.ir.tiles.gpu.program import GpuProgram
+from satura.ir.tiles.nests import Buffer, extent
+from satura.ir.tiles.program import Block, For, Kernel, Program, Statement, blocks, storage
+from satura.ir.values.nodes import Load, Predefined, RunningMax, Value
+from satura.ir.values.printing import show
+
+
+class Names:
+    """A name for each buffer of a program, in the order in which they are filled."""
+
+    def __init__(self, kernels: Iterable[Kernel]) -> None:
+        self.buffers: dict[Buffer, str] = {}
+        for block in blocks(statement for kernel in kernels for statement in kernel.body):
+            if isinstance(buffer := block.target, Buffer) and buffer not in self.buffers:
+                kind = {Load: "packed", RunningMax: "running"}.get(type(buffer.value), "tile")
+                self.buffers[buffer] = f"{buffer.role or kind}{len(self.buffers)}"
+
+    def __call__(self, value: Value) -> str | None:
+        if not isinstance(value, Buffer | Load):
+            return None
+        key = storage(value)
+        return f"{self.buffers[key] if isinstance(key, Buffer) else f'arg{key}'}[{_axes(value.axes)}]"
+
+
+def _axes(axes: Iterable[Var]) -> str:
+    return ",".join(sorted(axis.name for axis in axes))
+
+
+def describe_block(block: Block, names: Names) -> str:
+    return f"{show(block.target, names)} = {show(block.expression, names)}"
+
+
+def describe_kernel(kernel: Kernel, program: Program | GpuProgram, names: Names) -> Iterator[str]:
+    """The loop nest of a kernel, with the register tile of each block."""
+
+    def lines(body: Iterable[Statement], indent: str) -> Iterator[str]:
+        for x in body:
+            if isinstance(x, For):
+                yield indent + _head(x, any(x is loop for loop in kernel.parallel))
+                yield from lines(x.body, indent + "  ")
+            else:
+                note = _registers(x, program) if isinstance(program, Program) else _threads(x, program)
+                yield f"{indent}{describe_block(x, names)}{f'    # {note}' if note else ''}"
+
+    return lines(kernel.body, "")
+
+
+def _head(loop: For, parallel: bool) -> str:
+    level = loop.level
+    lengths = [(axis, extent(loop.nest[:-1], axis), size) for axis, size in zip(level.band, level.sizes, strict=True)]
+    ranges = ", ".join(f"{axis} < {length} by {size}" for axis, length, size in lengths)
+    word = "parallel" if parallel else "stream" if level.carried else "for"
+    skips = " and ".join(f"{index} >= 0" for index in loop.needed)
+    return f"{word} {ranges}{f', where some {skips}' if skips else ''}:"
+
+
+def _registers(block: Block, program: Program) -> str:
+    if isinstance(block.expression, Predefined):
+        site = block.expression.site
+        return ", ".join(f"its {x} is {axis or 'absent'}" for x, axis in zip(site.op.letters, site.dims, strict=True))
+    tiling = program.tilings[block]
+    if tiling.lanes is None:
+        return ""
+    rows = f"{tiling.height} {tiling.rows} x " if tiling.rows else ""
+    panel = program.layouts[block.target].panel if isinstance(block.target, Buffer) else 0
+    return f"{rows}{tiling.vectors * program.lanes} {tiling.lanes}{f', in panels of {panel}' if panel else ''}"
+
+
+def _threads(block: Block, program: GpuProgram) -> str:
+    """For each axis its warps, lanes and registers, and then where the result goes."""
+    deal, notes = program.tilings[block], []
+    for axis, spread in deal.spreads:
+        warps = sum(bit >= WARP_BITS for bit in spread.bits)
+        counts = {"w": 2**warps, "l": 2 ** (len(spread.bits) - warps), "r": len(spread.offsets)}
+        if spread.step > 1:
+            notes.append(f"{axis} {' '.join(f'{count}{unit}' for unit, count in counts.items() if count > 1)}")
+    notes += [f"{deal.matrix.dtype.value} matrices"] if deal.matrix else []
+    if isinstance(target := block.target, Buffer) and target.is_local:
+        ahead = f", {program.config.stages - 1} ahead" * (block in program.ahead)
+        notes.append("to registers" if target in program.registers else f"to shared{ahead}")
+    return ", ".join(notes)

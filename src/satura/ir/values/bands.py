@@ -1,0 +1,139 @@
+"""The canonical axes of a region: neighbours in memory merged, the rest grouped in bands and renamed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import permutations
+
+from satura.ir.dag import rewrite
+from satura.ir.index import Index, Var, const
+from satura.ir.sizes import hint
+from satura.ir.values.nodes import (
+    Band,
+    IndexTest,
+    Load,
+    Lookup,
+    Position,
+    Predefined,
+    Prefix,
+    Reduction,
+    Update,
+    Value,
+    Write,
+    walk,
+)
+
+_LETTERS = "ijklmnpqrsuvwxyz"
+
+
+def canonicalise(roots: Sequence[Value]) -> tuple[Value, ...]:
+    """The same roots with as few axes as possible, and one band to each reduction."""
+    while pair := _mergeable(roots):
+        outer, inner = pair
+        roots = _rename(roots, {outer: None, inner: Var(inner.name, 0, outer.length * inner.length - 1)})
+    axes = _axes(walk(roots))
+    names = (_LETTERS[n] if n < len(_LETTERS) else f"z{n}" for n in range(len(axes)))
+    roots = _rename(roots, {axis: Var(name, 0, axis.hi) for axis, name in zip(axes, names, strict=True)})
+    groups = bands(roots)
+
+    def split_by_band(_: Value, new: Value) -> Value:
+        if isinstance(new, Reduction):
+            fn, over, new = new.fn, new.band, new.x
+            for band in reversed([band for band in groups if band[0] in over]):
+                new = Reduction(fn, band, new)
+        return new
+
+    return tuple(rewrite(roots, split_by_band))
+
+
+def bands(roots: Sequence[Value]) -> list[Band]:
+    """The axes of a region, grouped so that each value has all of a band or none of it."""
+    values = walk(roots)
+    sets = [index.vars for value in values for index in _indices(value)] + [set(_own(value)) for value in values]
+    sets += [{axis} for value in values if isinstance(value, Predefined) for axis in value.site.whole]
+    groups: dict[tuple[bool, ...], list[Var]] = defaultdict(list)
+    for axis in _axes(values):
+        groups[tuple(axis in axes for axes in sets)].append(axis)
+    return [tuple(sorted(group, key=lambda axis: axis.name)) for group in groups.values()]
+
+
+def _indices(value: Value) -> list[Index]:
+    match value:
+        case Load(_, index) | Position(index) | IndexTest(index):
+            return [index]
+        case Lookup(Load() as load) | Write(Load() as load) | Update(_, Load() as load):
+            return [load.address]
+    return []
+
+
+def _own(value: Value) -> tuple[Var, ...]:
+    match value:
+        case Reduction(_, axes) | Prefix(_, axes) | Update(_, _, axes):
+            return axes
+        case Predefined(site):
+            return site.whole
+    return ()
+
+
+def _axes(values: Sequence[Value]) -> list[Var]:
+    """Every axis, from the roots inward and from the largest stride to the smallest."""
+    axes: list[Var] = []
+    for value in reversed(values):
+        if isinstance(value, Write):
+            axes += _by_stride(value.target.address)
+        axes += _in_memory_order(value) if isinstance(value, Reduction) else _own(value)
+    return list(dict.fromkeys(axes))
+
+
+def _in_memory_order(fold: Reduction) -> Sequence[Var]:
+    """Frozen operands are packed to suit the fold. If just one other has all its axes, the fold follows that."""
+    loads = [x for x in walk([fold.x]) if isinstance(x, Load) and not x.frozen and x.axes.issuperset(fold.band)]
+    if len(loads) != 1:
+        return fold.band
+    return sorted(fold.band, key=lambda axis: -abs(hint(loads[0].address.stride(axis) or 0)))
+
+
+def _by_stride(address: Index) -> list[Var]:
+    return sorted(address.vars, key=lambda axis: (-hint(address.stride(axis) or 0), axis.name))
+
+
+def _mergeable(roots: Sequence[Value]) -> tuple[Var, Var] | None:
+    """Two axes that every index walks as one."""
+    values = walk(roots)
+    indices = [index for value in values for index in _indices(value)]
+    ordered = {axis for value in values if isinstance(value, Prefix | Update) for axis in _own(value)}
+
+    def adjoin(outer: Var, inner: Var) -> bool:
+        strides = ((index.stride(outer), index.stride(inner)) for index in indices)
+        return all(small is not None and large == small * inner.length for large, small in strides)
+
+    pairs = (pair for band in bands(roots) if ordered.isdisjoint(band) for pair in permutations(band, 2))
+    return next((pair for pair in pairs if adjoin(*pair)), None)
+
+
+def _rename(roots: Sequence[Value], names: dict[Var, Var | None]) -> list[Value]:
+    """Replace axes by others. One that is replaced by None is dropped."""
+    change = {old: new.index if new else const(0) for old, new in names.items()}
+
+    def axes(old: Iterable[Var]) -> tuple[Var, ...]:
+        return tuple(new for axis in old if (new := names.get(axis, axis)))
+
+    def load(old: Load) -> Load:
+        return old.at(old.address.substitute(change))
+
+    def rule(_: Value, new: Value) -> Value:
+        match new:
+            case Load():
+                return load(new)
+            case Position(index, dtype):
+                return Position(index.substitute(change), dtype)
+            case IndexTest(index):
+                return IndexTest(index.substitute(change))
+            case Lookup(place, x) | Write(place, x):
+                return type(new)(load(place), x)
+            case Reduction(fn, band, x) | Prefix(fn, band, x):
+                return type(new)(fn, axes(band), x)
+            case Update(fn, place, order, offset, x):
+                return Update(fn, load(place), axes(order), offset, x)
+        return new
+
+    return rewrite(roots, rule)

@@ -1,0 +1,333 @@
+"""Values: functions of named axes, as in index notation.
+
+Broadcasting is by name, so no view stands between two ops: views live in the addresses of loads.
+Arithmetic is in widened types. Only loads and writes know 16-bit floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from math import prod
+from typing import TYPE_CHECKING
+
+from satura.ir.dag import postorder
+from satura.ir.dtypes import DType
+from satura.ir.functions import COMPARISONS, REINTERPRETED
+from satura.ir.graph.nodes import Constant, constant
+from satura.ir.index import Index, Var
+from satura.ir.interned import Interned
+from satura.ir.sizes import at_most
+from satura.ir.values.predefined import OpSpec
+
+# Axes that no value tells apart. They share one loop, and one name in the e-graph.
+Band = tuple[Var, ...]
+# Constants that are no larger may grow by being computed ahead of time. Weights may be narrow on purpose.
+SMALL_BYTES = 4 << 10
+
+
+class Value(Interned):
+    """One number for each position on `axes`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def axes(self) -> frozenset[Var]: ...
+        @property
+        def dtype(self) -> DType: ...
+        @property
+        def operands(self) -> tuple[Value, ...]: ...
+        @property
+        def fixed(self) -> bool:
+            """Whether it is the same in every call."""
+
+    def follow(self, dtype: DType, *operands: Value, own: Iterable[Var] = (), bound: Band = ()) -> None:
+        axes = frozenset(own).union(*(x.axes for x in operands)).difference(bound)
+        fixed = all(x.fixed for x in operands) and not any(axis.is_symbolic for axis in (*axes, *bound))
+        self.derive(dtype=dtype, operands=operands, axes=axes, fixed=fixed)
+
+    def with_operands(self, operands: tuple[Value, ...]) -> Value:
+        """The same op on other operands, which are always a value's last fields."""
+        if isinstance(self, Apply):
+            return Apply(self.fn, operands)
+        if isinstance(self, Predefined):
+            return Predefined(self.site, operands)
+        kind, fields = self.__reduce__()
+        rebuilt: Value = kind(*fields[: len(fields) - len(operands)], *operands)
+        return rebuilt
+
+    def __repr__(self) -> str:
+        from satura.ir.values.printing import show
+
+        return show(self)
+
+
+class Load(Value):
+    """An element of the region's argument `slot`, which has `size` of them.
+
+    An address outside the argument gives zero. Only positions that padding replaces have one, so only
+    a load that is `padded`.
+    """
+
+    slot: int
+    address: Index
+    size: int
+    stored: DType
+    frozen: bool
+    padded: bool
+
+    def __post_init__(self) -> None:
+        self.follow(self.stored.widened, own=self.address.vars)
+        self.derive(fixed=self.frozen and not self.address.symbols)
+
+    def at(self, address: Index) -> Load:
+        return Load(self.slot, address, self.size, self.stored, self.frozen, self.padded)
+
+    @property
+    def may_stray(self) -> bool:
+        return self.padded and not (at_most(0, self.address.lo) and at_most(self.address.hi, self.size - 1))
+
+
+class Literal(Value):
+    number: Constant
+
+    def __post_init__(self) -> None:
+        self.follow(self.number.dtype)
+
+
+class Position(Value):
+    """An index as a number, of an integer type that holds it."""
+
+    index: Index
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.follow(self.dtype, own=self.index.vars)
+        self.derive(fixed=not self.index.symbols)
+
+
+class IndexTest(Value):
+    """`index >= 0`. Bounds on it tell which tiles a mask empties."""
+
+    index: Index
+
+    def __post_init__(self) -> None:
+        self.follow(DType.bool, own=self.index.vars)
+        self.derive(fixed=not self.index.symbols)
+
+
+class Apply(Value):
+    """A scalar function: one of the IR's table, "select", a cast named by its type, or a check.
+
+    `below(x, n)` is `x` if it is in `0..n-1`, and `nonzero(x)` is `x` if it is not zero. Otherwise
+    they raise, and give a harmless number until the kernel ends. `exp_nonpositive` is `exp`.
+    """
+
+    fn: str
+    operands: tuple[Value, ...]
+
+    def __post_init__(self) -> None:
+        if self.fn in CASTS:
+            dtype = CASTS[self.fn].widened
+        elif self.fn == "reinterpret":
+            dtype = REINTERPRETED[self.operands[0].dtype]
+        else:
+            dtype = DType.bool if self.fn in COMPARISONS else self.operands[-1].dtype
+        self.follow(dtype, *self.operands)
+
+
+class Lookup(Value):
+    """The element `offset` places after `base`."""
+
+    base: Load
+    offset: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.base.dtype, self.offset, own=self.base.axes)
+        self.derive(fixed=self.base.fixed and self.offset.fixed)
+
+
+class Reduction(Value):
+    fn: str
+    band: Band
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, bound=self.band)
+
+
+class PartialFold(Value):
+    """A reduction over the current tile of `band` only."""
+
+    fn: str
+    band: Band
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, bound=self.band)
+
+
+class Prefix(Value):
+    """A scan along `band`, which is a single axis."""
+
+    fn: str
+    band: Band
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, own=self.band)
+
+
+class RunningMax(Value):
+    """The maximum of `x` over the tiles of `band` so far, and at least the lowest finite number."""
+
+    band: Band
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, bound=self.band)
+
+
+class FinalMax(Value):
+    """The true maximum, which the loop behind a running one knows when it ends."""
+
+    band: Band
+    running: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.running.dtype, self.running)
+
+
+class Horner(Value):
+    """The sum over `band` of `x * exp(running - true maximum)`, in one pass."""
+
+    band: Band
+    running: Value
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.running, self.x, bound=self.band)
+
+
+class Write(Value):
+    """A root of a region: `x` goes where `target` would be loaded from."""
+
+    target: Load
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.x, own=self.target.axes)
+
+
+class Update(Value):
+    """A root that folds `x` into `Lookup(target, offset)`, position by position along `order`."""
+
+    fn: str
+    target: Load
+    order: tuple[Var, ...]
+    offset: Value
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.follow(self.x.dtype, self.offset, self.x, own=self.order)
+
+
+class CallSite(Interned):
+    """Where a predefined op fits a region. Its tensors go by number, and the last is its result."""
+
+    op: OpSpec
+    dims: tuple[Var | None, ...]  # The axis of each of its letters. One that has none has a length of 1.
+    covered: tuple[Value, ...]  # the values as written that it computes, its result last
+
+    @property
+    def whole(self) -> tuple[Var, ...]:
+        return tuple(axis for x, axis in zip(self.op.letters, self.dims, strict=True) if axis and x in self.op.whole)
+
+    def axes_of(self, number: int) -> list[Var | None]:
+        return [self.dims[self.op.letters.index(letter)] for letter in self.op.tensors[number][0]]
+
+    def contiguous(self, number: int) -> Var | None:
+        return (None, *self.axes_of(number))[-1]
+
+    def order(self, number: int, x: Value) -> tuple[Var, ...]:
+        """The axes of `x` as that tensor, outermost first."""
+        own = [axis for axis in self.axes_of(number) if axis and axis in x.axes]
+        return (*sorted(x.axes.difference(own), key=repr), *own)
+
+    def step(self, axis: Var) -> int | None:
+        """The most positions of an axis that one call takes, unless it takes any number."""
+        if axis not in self.dims:
+            return 1
+        lengths = self.op.lengths(self.op.letters[self.dims.index(axis)])
+        return lengths[-1] if lengths and axis not in self.whole else None
+
+    def takes(self, number: int, load: Load) -> bool:
+        """Whether a pointer and strides can stand for `load`, as that tensor."""
+        last, strided = self.contiguous(number), load.address.is_affine and not load.may_stray
+        return strided and load.stored is self.op.tensors[number][1] and (not last or load.address.stride(last) == 1)
+
+
+class Predefined(Value):
+    """What a user's C function computes. It is a block of its own, between tensors in memory."""
+
+    site: CallSite
+    operands: tuple[Value, ...]
+
+    def __post_init__(self) -> None:
+        written = self.site.covered[-1]
+        self.derive(dtype=written.dtype, axes=written.axes, fixed=written.fixed)
+
+
+CASTS = {dtype.value: dtype for dtype in DType}
+
+
+def literal(number: float, dtype: DType) -> Literal:
+    return Literal(constant(number, dtype))
+
+
+def apply(fn: str, *operands: Value) -> Apply:
+    return Apply(fn, operands)
+
+
+def volume(axes: Iterable[Var]) -> int:
+    return prod(axis.size for axis in axes)
+
+
+def walk(roots: Iterable[Value]) -> list[Value]:
+    """Every value that `roots` need, operands first."""
+    return postorder(roots, lambda value: value.operands)
+
+
+def with_known_range(value: Value) -> Value:
+    """A cheaper function with the same results, if its operand is a value less its own maximum."""
+    match value:
+        case Apply(
+            "exp", (Apply("sub", (x, Reduction("max", _, y) | RunningMax(_, y) | FinalMax(_, RunningMax(_, y)))),)
+        ):
+            if x is y and value.dtype is DType.float32:
+                return Apply("exp_nonpositive", value.operands)
+    return value
+
+
+def is_contraction(value: Value) -> bool:
+    """Whether a fold uses some operand's elements many times over, as a matmul does."""
+    if not isinstance(value, Reduction | PartialFold | Horner):
+        return False
+    body = postorder([value.x], lambda x: x.operands if isinstance(x, Apply) else ())
+    along = {
+        x.axes for x in body if not isinstance(x, Apply | IndexTest | Position) and not x.axes.isdisjoint(value.band)
+    }
+    is_product = isinstance(value.x, Apply) and value.x.fn in ("mul", "dot_bf16")
+    return len(along) > 1 and (is_product or frozenset[Var]().union(*along) not in along)
+
+
+@lru_cache(maxsize=1 << 12)
+def expands_weights(value: Value) -> bool:
+    """Whether it would take far more memory than the weights that it is computed from, as unpacked ones do."""
+    loads = [x for x in walk([value]) if isinstance(x, Load)]
+    read = sum(volume(x.axes) * x.stored.itemsize for x in loads)
+    return value not in loads and read > SMALL_BYTES and volume(value.axes) * value.dtype.itemsize > 1.5 * read
+
+
+def band_name(band: Band) -> str:
+    return ",".join(axis.name for axis in band)

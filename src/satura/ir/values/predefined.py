@@ -1,0 +1,28 @@
+"""A predefined op as plain data: all that the stages past matching know of it."""
+
+from dataclasses import dataclass
+
+from satura.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """Its axes are letters, as in an einsum. Its tensors are its operands and then its result."""
+
+    name: str
+    source: str
+    tensors: tuple[tuple[str, DType], ...]  # the letters of each, outermost first, and its type in memory
+    whole: str  # The letters that its meaning reduces over. One call covers all of such an axis.
+    footprint: tuple[tuple[str, range], ...]  # the lengths that a call may be given, for the letters that have a limit
+    cycles: float | None  # for each combination of positions on its axes
+
+    @property
+    def letters(self) -> str:
+        return "".join(dict.fromkeys("".join(letters for letters, _ in self.tensors)))
+
+    def lengths(self, letter: str) -> range | None:
+        return dict(self.footprint).get(letter)
+
+    def __str__(self) -> str:
+        """Quoted, so that whatever its name is, it stays one piece of text on one line."""
+        return f"op {self.name!r}"

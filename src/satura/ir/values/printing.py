@@ -1,0 +1,82 @@
+"""Values as text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from satura.ir.values.nodes import (
+    Apply,
+    FinalMax,
+    Horner,
+    IndexTest,
+    Literal,
+    Load,
+    Lookup,
+    PartialFold,
+    Position,
+    Predefined,
+    Prefix,
+    Reduction,
+    RunningMax,
+    Update,
+    Value,
+    band_name,
+    walk,
+)
+
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+    "and": "&",
+    "or": "|",
+}
+_FOLDS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
+_WIDEST = 400  # An expression with much sharing is far longer as text than as a graph.
+
+
+def show(value: Value, name: Callable[[Any], str | None] = lambda _: None) -> str:
+    """A value in index notation, cut short if it is long. Where `name` gives a text for a part, that text stands."""
+    texts: dict[Value, str] = {}
+    for x in walk([value]):
+        text = name(x) or _spell(x, texts)
+        texts[x] = text if len(text) <= _WIDEST else text[:_WIDEST] + " ..."
+    return texts[value]
+
+
+def _spell(value: Value, texts: dict[Value, str]) -> str:
+    def inner(x: Value) -> str:
+        return f"({texts[x]})" if isinstance(x, IndexTest) or (isinstance(x, Apply) and x.fn in _INFIX) else texts[x]
+
+    match value:
+        case Load(slot, address):
+            return f"arg{slot}[{address}]"
+        case Literal(number):
+            return f"{number.value:.6g}" if number.dtype.is_float else str(number.value)
+        case Position(index):
+            return f"({index})"
+        case IndexTest(index):
+            return f"{index} >= 0"
+        case Apply(fn, (x, y)) if fn in _INFIX:
+            return f"{inner(x)} {_INFIX[fn]} {inner(y)}"
+        case Lookup(base, offset):
+            return f"arg{base.slot}[{base.address} + {inner(offset)}]"
+        case Reduction(fn, band) | PartialFold(fn, band):
+            head = f"{_FOLDS.get(fn, fn)}<{band_name(band)}>"
+        case Prefix(fn, band):
+            head = f"cumulative_{_FOLDS.get(fn, fn)}<{band_name(band)}>"
+        case RunningMax(band) | FinalMax(band) | Horner(band):
+            head = f"{type(value).__name__.lower()}<{band_name(band)}>"
+        case Apply(fn) | Update(fn):
+            head = fn
+        case Predefined(site):
+            head = str(site.op)
+        case _:
+            head = type(value).__name__.lower()
+    return f"{head}({', '.join(texts[x] for x in value.operands)})"

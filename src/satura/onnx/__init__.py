@@ -1,0 +1,6 @@
+"""ONNX."""
+
+from satura.onnx.backend import Backend
+from satura.onnx.compiled import CompiledModel
+
+__all__ = ["Backend", "CompiledModel"]

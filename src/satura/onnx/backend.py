@@ -1,0 +1,62 @@
+"""`satura.onnx.Backend`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from onnx.backend import base
+
+from satura.compiler import arrays
+from satura.ir.dtypes import DType
+from satura.onnx.compiled import CompiledModel
+from satura.options import Options
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: CompiledModel) -> None:
+        self.model = model
+        self._outputs: Any = base.namedtupledict("Outputs", model.output_names)
+
+    def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+        """`inputs` is a list, a dict by name, or one array. The results can be indexed by position or by name."""
+        results: tuple[Any, ...] = self._outputs(
+            *self.model.run(inputs if isinstance(inputs, list | tuple) else [inputs], {})
+        )
+        return results
+
+
+class Backend(base.Backend):
+    """ONNX's interface for runtimes. Keyword arguments are the options of `satura.compile`."""
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> _Prepared:
+        # ONNX's test runner passes its tolerances along with the options.
+        options = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
+        return _Prepared(CompiledModel(model, (), Options.parse({"device": _device(device)} | options)))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
+    ) -> tuple[Any, ...]:
+        helper, names = onnx.helper, [name for name in node.input if name]
+        given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
+        dtypes = {name: DType.of(arrays.to_numpy(x, at).dtype).numpy for at, (name, x) in enumerate(given.items())}
+        graph = helper.make_graph(
+            [node],
+            "node",
+            [
+                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x), None)
+                for name, x in dtypes.items()
+            ],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        opset = helper.make_opsetid(node.domain, options.pop("opset_version", onnx.defs.onnx_opset_version()))
+        return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **options).run(given)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return _device(device) == "cpu"
+
+
+def _device(name: str) -> str:
+    return name.lower().removesuffix(":0")

@@ -1,0 +1,122 @@
+"""Where a graph must be cut, and where it may be: the nodes whose tensors can end up in memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from satura.ir.functions import DIVISIONS
+from satura.ir.graph import nodes
+from satura.ir.graph.constants import constant_nodes
+from satura.ir.graph.nodes import Node, behind_views, is_materialised, is_plain_view
+from satura.ir.sizes import hint, symbols_in
+from satura.ir.values.nodes import SMALL_BYTES
+from satura.partition.naming import in_memory
+
+MAX_OPS = 64  # in one expression
+MAX_REDUCTIONS = 3
+MAX_FOLDED_BYTES = 4 << 20  # A small constant may grow to this size by being computed ahead of time.
+
+
+@dataclass(frozen=True)
+class Cuts:
+    required: set[Node]  # Stored, and read by later regions only.
+    optional: set[Node]  # Shared or broadcast. Stored unless it joins its users in one region.
+
+
+def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
+    """The cuts among `order`, which lists operands first."""
+    fixed, (free, weight) = constant_nodes(order), _cheap_and_largest(order)
+    cuts, unpacked = Cuts(set(), set(outputs)), _unpacked(order, fixed)
+
+    def cut(node: Node, kind: set[Node]) -> None:
+        node = behind_views(node)
+        # A cut of constants runs once and is kept, so none is made by choice where it would undo narrow weights.
+        if node not in free and node.size and not (kind is cuts.optional and widens(node) and node not in outputs):
+            kind.add(node)
+
+    def widens(node: Node) -> bool:
+        return node in unpacked and SMALL_BYTES < weight[node] < node.size * node.dtype.itemsize / 1.5
+
+    users = Counter(x for node in order for x in set(node.operands))
+    users.update(outputs)
+    for node in order:
+        if users[node] > 1:
+            cut(node, cuts.optional)
+        match node:
+            case nodes.Scan() | nodes.Scatter():
+                cut(node, cuts.required)
+                # A scatter reads a sum from memory anyway, and apart the sum is searched and timed on its own.
+                if isinstance(node, nodes.Scatter) and isinstance(behind_views(node.updates), nodes.Reduce):
+                    cut(node.updates, cuts.required)
+            case nodes.Cast() if is_materialised(node):
+                cuts.required.add(node)
+            case nodes.Gather(x):
+                cuts.required.add(in_memory(x)[0])
+            case nodes.View(x, _, index, ()):
+                # A window or a repeat reads elements again in a way that no loop order can reuse.
+                read = prod(axis.length for axis in frozenset().union(*(position.vars for position in index)))
+                if hint(read) > hint(x.size):
+                    cut(x, cuts.required)
+                elif hint(node.size) > hint(x.size) or symbols_in(node.size) > symbols_in(x.size):
+                    cut(x, cuts.optional)
+        for x in map(behind_views, node.operands) if node not in fixed else ():
+            if x in fixed and x.size * x.dtype.itemsize <= (weight[x] if weight[x] > SMALL_BYTES else MAX_FOLDED_BYTES):
+                cut(x, cuts.required)
+    _bound_expressions(order, cuts)
+    for kind in (cuts.required, cuts.optional):
+        kind -= {node for node in kind if isinstance(node, nodes.Input)}
+    return cuts
+
+
+def _cheap_and_largest(order: Sequence[Node]) -> tuple[set[Node], dict[Node, int]]:
+    """The nodes that cost less to compute than to load, and the bytes of the largest input under each node."""
+    steps: dict[Node, int] = {}
+    weight: dict[Node, int] = {}
+    for node in order:
+        if isinstance(node, nodes.Input):
+            weight[node] = hint(node.size) * node.dtype.itemsize
+            continue
+        weight[node] = max((weight[x] for x in node.operands), default=0)
+        costly = isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter) or is_materialised(node)
+        costly |= isinstance(node, nodes.Unary) and node.dtype.is_float
+        if not costly and all(x in steps for x in node.operands):
+            depth = 1 + max((steps[x] for x in node.operands), default=0)
+            if depth <= MAX_OPS // 4:
+                steps[node] = depth
+    return set(steps), weight
+
+
+def _unpacked(order: Sequence[Node], fixed: set[Node]) -> set[Node]:
+    """The constants that come from narrower ones by views and pointwise ops, with no more elements than are packed."""
+    bits: dict[Node, int] = {}  # of the largest input under each
+    for node in order:
+        if node in fixed and not isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter):
+            if isinstance(node, nodes.Input):
+                bits[node] = 8 * node.size * node.dtype.itemsize
+            elif all(x in bits for x in node.operands):
+                bits[node] = max((bits[x] for x in node.operands), default=0)
+    return {node for node in bits if node.size <= bits[node]}
+
+
+def _bound_expressions(order: Sequence[Node], cuts: Cuts) -> None:
+    """Cut expressions that grow too long, and keep from padding what is costly or may raise."""
+    ops: dict[Node, int] = {}
+    reductions: dict[Node, int] = {}
+    delicate: set[Node] = set()  # These must not be evaluated at the positions that padding replaces.
+    for node in order:
+        if isinstance(node, nodes.View) and node.valid and node.x in delicate:
+            cuts.required.add(behind_views(node.x))
+        while True:
+            inline = [x for x in dict.fromkeys(node.operands) if x not in cuts.required and x not in cuts.optional]
+            ops[node] = (not is_plain_view(node)) + sum(ops[x] for x in inline)
+            reductions[node] = isinstance(node, nodes.Reduce) + sum(reductions[x] for x in inline)
+            if ops[node] <= MAX_OPS and reductions[node] <= MAX_REDUCTIONS:
+                break
+            largest = max(inline, key=lambda x: ops[x] + MAX_OPS * reductions[x])
+            cuts.required.add(behind_views(largest))
+            ops[largest] = reductions[largest] = 0
+        raises = isinstance(node, nodes.Binary) and node.fn in DIVISIONS and node.dtype.is_integer
+        below = any(x in delicate and x not in cuts.required for x in node.operands)
+        if raises or below or isinstance(node, nodes.Reduce | nodes.Gather):
+            delicate.add(node)

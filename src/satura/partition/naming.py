@@ -1,0 +1,202 @@
+"""From a region of primitives to values over named axes.
+
+Indices are pulled from the outputs back to the inputs. Where two users ask one node for different
+indices their axes are unified, so that the node becomes one shared value.
+"""
+
+from collections import defaultdict
+from functools import cache, lru_cache, reduce
+from math import prod
+
+from satura.ir.dag import postorder
+from satura.ir.dtypes import DType
+from satura.ir.functions import identity
+from satura.ir.graph import nodes
+from satura.ir.graph.nodes import Graph, Node
+from satura.ir.index import Index, Var, const, flatten
+from satura.ir.sizes import at_most
+from satura.ir.values import scalars
+from satura.ir.values.bands import canonicalise
+from satura.ir.values.nodes import Load, Lookup, Prefix, Reduction, Update, Value, Write, apply, literal
+from satura.partition.unify import AxisUnifier
+
+At = tuple[Index, ...]
+
+
+class RepeatedWorkError(Exception):
+    """In one region, a reduction or a long index would be computed many times. The node has to be stored."""
+
+
+@lru_cache(maxsize=1024)
+def name_axes(region: Graph) -> tuple[Value, ...]:
+    """The roots of a region. Its inputs are the first slots, and its outputs are the slots after them."""
+    return canonicalise(_Naming(region).roots())
+
+
+class _Naming:
+    def __init__(self, region: Graph) -> None:
+        self.region = region
+        self.axes = AxisUnifier()
+        self.own: dict[Node, list[Var]] = {}  # The axes that a reduction or a scatter runs over.
+        self.values: dict[tuple[Node, At], Value] = {}
+        self.padded = set(nodes.walk(x for x in nodes.walk(region.outputs) if isinstance(x, nodes.View) and x.valid))
+        self.starts = [self._open(output.shape) for output in region.outputs]
+
+    def roots(self) -> list[Value]:
+        self._pull()
+        roots: list[Value] = []
+        for number, (output, start) in enumerate(zip(self.region.outputs, self.starts, strict=True)):
+            at = self.axes.resolve([axis.index for axis in start])
+            slot = len(self.region.inputs) + number
+            target = Load(slot, flatten(at, output.shape), output.size, output.dtype, False, False)
+            roots.append(Write(target, self._value(output, at)))
+            if isinstance(output, nodes.Scatter) and output.updates.size:
+                at = tuple(axis.index for axis in self.own[output])
+                indices = [self._value(index, at) for index in output.indices]
+                place = _lookup(target, in_memory(output)[1], output.shape, indices)
+                order = self.axes.parts(self.own[output])
+                roots.append(Update(output.fn, place.base, order, place.offset, self._value(output.updates, at)))
+        return roots
+
+    def _open(self, shape: nodes.Shape, beside: frozenset[Var] = frozenset()) -> list[Var]:
+        fresh = [self.axes.fresh(size) for size in shape]
+        self.axes.keep_apart([*beside, *fresh])
+        return fresh
+
+    def _pull(self) -> None:
+        """Settle the axes. Nodes above a reduction go first, since only they must be shared."""
+        order = nodes.walk(self.region.outputs)
+        rank: dict[Node, int] = {}
+        for node in order:
+            own = 2 if isinstance(node, nodes.Reduce | nodes.Scatter) else isinstance(node, nodes.Input)
+            rank[node] = max([own, *(rank[x] for x in node.operands)])
+        asked: dict[Node, list[At]] = defaultdict(list)
+        for output, start in zip(self.region.outputs, self.starts, strict=True):
+            asked[output].append(tuple(axis.index for axis in start))
+            if isinstance(output, nodes.Scan):
+                self.axes.pinned.add(start[output.dim])
+        for node in sorted(order, key=rank.__getitem__)[::-1]:
+            kept: list[At] = []
+            for at in asked[node] if rank[node] else ():
+                if not any(self.axes.unify(other, at) for other in kept):
+                    kept.append(at)
+            if kept and isinstance(node, nodes.Reduce | nodes.Scatter):
+                self._bind(node, kept)
+            for at in kept:
+                for operand, index in self._reads(node, self.axes.resolve(at)):
+                    self.axes.split_divisions(index)
+                    asked[operand].append(index)
+
+    def _bind(self, node: nodes.Reduce | nodes.Scatter, asked: list[At]) -> None:
+        if isinstance(node, nodes.Scatter):
+            self.own[node] = self._open(node.updates.shape)
+            self.axes.pinned.update(self.own[node])
+            return
+        at = self.axes.resolve(asked[0])
+        if len(asked) > 1 or any(map(_may_repeat, at, node.shape)):
+            raise RepeatedWorkError(node)
+        free = frozenset[Var]().union(*(position.vars for position in at))
+        self.own[node] = self._open(tuple(node.x.shape[dim] for dim in node.dims), free)
+
+    def _reads(self, node: Node, at: At) -> list[tuple[Node, At]]:
+        """The elements of its operands that the element `at` of a node is made of."""
+        match node:
+            case nodes.View(x, shape, index):
+                if any(position.is_long for position in at) and not all(position.is_affine for position in index):
+                    raise RepeatedWorkError(node)
+                values = dict(zip(nodes.dims(shape), at, strict=True))
+                return [(x, tuple(position.substitute(values) for position in index))] if x.size else []
+            case nodes.Reduce(_, x, over):
+                free, bound = iter(at), (axis.index for axis in self.own[node])
+                return [(x, tuple(next(bound if dim in over else free) for dim in range(len(x.shape))))] * bool(x.size)
+            case nodes.Gather(_, indices):
+                return [(index, at) for index in indices]
+            case nodes.Scatter(_, x, indices, updates):
+                own = tuple(axis.index for axis in self.own[node])
+                return [(x, at), *((y, own) for y in (*indices, updates) if updates.size)]
+        return [(x, at) for x in node.operands]
+
+    def _value(self, node: Node, at: At) -> Value:
+        @cache
+        def reads(element: tuple[Node, At]) -> list[tuple[Node, At]]:
+            return [(x, self.axes.resolve(index)) for x, index in self._reads(*element)]
+
+        root = (node, self.axes.resolve(at))
+        for element in postorder([root], lambda element: () if element in self.values else reads(element)):
+            if element not in self.values:
+                self.values[element] = self._build(*element, [self.values[x] for x in reads(element)])
+        return self.values[root]
+
+    def _build(self, node: Node, at: At, operands: list[Value]) -> Value:
+        match node:
+            case nodes.Input():
+                return self._load(node, flatten(at, node.shape))
+            case nodes.Constant():
+                return literal(node.value, node.dtype.widened)
+            case nodes.Iota(_, dim):
+                return scalars.wide(at[dim])
+            case nodes.View(_, shape, _, valid, fill) if fill is not None:
+                values = dict(zip(nodes.dims(shape), at, strict=True))
+                tests = [scalars.at_least_zero(test.substitute(values)) for test in valid]
+                inside = reduce(lambda a, b: scalars.binary("and", a, b), tests)
+                outside = literal(fill.value, node.dtype.widened)
+                return scalars.select(inside, operands[0], outside) if operands else outside
+            case nodes.Cast(_, dtype):
+                return scalars.cast(operands[0], dtype)
+            case nodes.Unary(fn):
+                return scalars.unary(fn, *operands)
+            case nodes.Binary(fn):
+                return scalars.binary(fn, *operands)
+            case nodes.Select():
+                return scalars.select(*operands)
+            case nodes.Reduce(fn):
+                if not operands:
+                    return literal(identity(fn, node.dtype), node.dtype.widened)
+                band = self.axes.parts(self.own[node])
+                return Reduction(fn, band, operands[0]) if band else operands[0]
+            case nodes.Scan(fn, _, dim) if at[dim].vars:
+                return Prefix(fn, tuple(at[dim].vars), operands[0])
+            case nodes.Gather(x):
+                source, address = _source(x)
+                return _lookup(self._load(source, address), address, x.shape, operands)
+        return operands[0]
+
+    def _load(self, node: nodes.Input, address: Index) -> Load:
+        return Load(node.position, address, node.size, node.dtype, node.frozen, node in self.padded)
+
+
+def _may_repeat(position: Index, size: int) -> bool:
+    """Whether many values of its axes may give one position, as those of a sliding window do."""
+    if not position.is_affine:
+        return True
+    return len(position.vars) > 1 and not at_most(prod(axis.length for axis in position.vars), size)
+
+
+def in_memory(node: Node) -> tuple[Node, Index]:
+    """The tensor behind a strided view, and the address of the view's elements. Other nodes are their own."""
+    if isinstance(node, nodes.View) and not node.valid:
+        address = flatten(node.index, node.x.shape)
+        if address.is_affine:
+            return node.x, address
+    return node, flatten([dim.index for dim in nodes.dims(node.shape)], node.shape)
+
+
+def _source(node: Node) -> tuple[nodes.Input, Index]:
+    source, address = in_memory(node)
+    assert isinstance(source, nodes.Input), "the source of a gather ends a region"
+    return source, address
+
+
+def _lookup(argument: Load, address: Index, shape: nodes.Shape, indices: list[Value]) -> Lookup:
+    """An indexed element. Indices that are known to be in range go into the address; the rest are checked."""
+    start = const(address.offset)
+    steps: list[Value] = []
+    for dim, size, index in zip(nodes.dims(shape), shape, indices, strict=True):
+        stride, known = address.stride(dim) or 0, scalars.as_index(index)
+        if known is not None and at_most(0, known.lo) and at_most(known.hi, size - 1):
+            start += known * stride
+        else:
+            checked = apply("below", index, scalars.wide(const(size)))
+            steps.append(checked if stride == 1 else apply("mul", checked, scalars.wide(const(stride))))
+    base = argument.at(start)
+    return Lookup(base, reduce(lambda a, b: apply("add", a, b), steps) if steps else literal(0, DType.int64))

@@ -1,0 +1,199 @@
+"""A graph as a sequence of regions, each of about a sub-layer and searched on its own.
+
+Every cut starts as a region. Regions then merge across the largest tensors first, since those
+cost the most to store, for as long as the result stays small and repeats no reduction.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from satura.ir.dag import postorder, rewrite
+from satura.ir.graph import nodes
+from satura.ir.graph.constants import constant_nodes
+from satura.ir.graph.nodes import Graph, Node
+from satura.ir.sizes import hint
+from satura.ir.values import nodes as values
+from satura.ir.values.bands import bands
+from satura.partition.cuts import find_cuts
+from satura.partition.naming import RepeatedWorkError, name_axes
+
+MAX_CUTS = 12
+MAX_VALUES = 100
+MAX_REDUCTIONS = 6
+MAX_CONTRACTIONS = 2
+MAX_BANDS = 6
+
+Group = frozenset[Node]
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of a graph. Equal parts have equal bodies, whatever tensors they read and write."""
+
+    body: Graph
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    fixed: bool  # It reads nothing that changes and writes no output, so it runs once.
+
+
+def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
+    """The regions in an order that can run, and the distinct tensors that hold the graph's outputs."""
+    outputs: list[Node] = []
+    for output in graph.outputs:
+        copy = _copy(output) if isinstance(output, nodes.Input) else output
+        while copy in outputs:
+            copy = _copy(copy)
+        outputs.append(copy)
+    return _Grouping([output for output in outputs if output.size]).regions(), tuple(outputs)
+
+
+def copy_region(node: Node) -> Region:
+    """The region that makes a copy of a tensor. The copy is two casts to its own type, as no other node is."""
+    source = nodes.Input(0, node.shape, node.dtype, False)
+    copy = nodes.Cast(nodes.Cast(node, node.dtype), node.dtype)
+    return Region(Graph((source,), (_copy(source),)), (node,), (copy,), fixed=False)
+
+
+def _copy(node: Node) -> Node:
+    return nodes.View(node, node.shape, tuple(dim.index for dim in nodes.dims(node.shape)), (), None)
+
+
+class _Grouping:
+    def __init__(self, outputs: list[Node]) -> None:
+        self.outputs = set(outputs)
+        order = nodes.walk(outputs)
+        self.position = {node: number for number, node in enumerate(order)}
+        self.cuts = find_cuts(order, outputs)
+        self.stored = self.cuts.required | self.cuts.optional
+        self.users: dict[Node, set[Node]] = defaultdict(set)
+        # Each call needs outputs of its own, so those are computed anew even if they never change.
+        self.once = constant_nodes(order, varying=self.outputs)
+        self.contracting: set[Node] = set()
+        settled: set[Node] = set()
+        while settled != self.stored:  # A new cut may lie inside a region that was settled before it.
+            settled = set(self.stored)
+            self.users.clear()
+            self.contracting.clear()
+            for node in order:
+                if node in settled:
+                    self._settle(node)
+        self.group = {node: frozenset([node]) for node in self.stored}
+        # A group's rank is above that of every group that it reads.
+        self.rank = {self.group[node]: self.position[node] for node in self.stored}
+
+    def regions(self) -> list[Region]:
+        mergeable = self.cuts.optional - self.cuts.required
+        largest_first = sorted(mergeable, key=lambda node: (-hint(node.size), self.position[node]))
+        # A norm is made whole before a contraction on either side can claim a half of it.
+        for with_contractions in (False, True):
+            for node in largest_first:
+                self._merge_users(node, with_contractions)
+        groups = sorted(self.rank, key=lambda group: (self.rank[group], max(map(self.position.__getitem__, group))))
+        return [region for group in groups if (region := self._region(group)).outputs]
+
+    def _settle(self, node: Node) -> None:
+        """Make a cut a region that can be named, by storing the work that it would repeat."""
+        group = frozenset([node])
+        while True:
+            region, origins = self._cut_out(group, [node])
+            try:
+                roots = name_axes(region.body)
+                break
+            except RepeatedWorkError as error:
+                repeated = origins[error.args[0]]
+                self.stored.add(repeated)
+                self.cuts.required.add(repeated)
+                self._settle(repeated)
+        for source in region.inputs:
+            self.users[source].add(node)
+        if _contractions(roots):
+            self.contracting.add(node)
+
+    def _region(self, group: Group) -> Region:
+        members = sorted(group, key=self.position.__getitem__)
+        return self._cut_out(group, [x for x in members if x in self.outputs or not self.users[x] <= group])[0]
+
+    def _cut_out(self, group: Group, roots: list[Node]) -> tuple[Region, dict[Node, Node]]:
+        """The region of a group, and the node of the graph behind each node of its body."""
+
+        def is_outside(node: Node) -> bool:
+            return isinstance(node, nodes.Input) or (node in self.stored and node not in group)
+
+        inputs: dict[Node, nodes.Input] = {}
+        inside: dict[Node, Node] = {}
+
+        def rule(old: Node, new: Node) -> Node:
+            if not old.size:
+                return nodes.constant(0, old.dtype, old.shape)
+            if is_outside(old):
+                return inputs.setdefault(old, nodes.Input(len(inputs), old.shape, old.dtype, old in self.once))
+            return new
+
+        outputs = rewrite(roots, rule, inside, is_leaf=lambda node: not node.size or is_outside(node))
+        body, fixed = Graph(tuple(inputs.values()), tuple(outputs)), self.once.issuperset(roots or group)
+        return Region(body, tuple(inputs), tuple(roots), fixed), {new: old for old, new in inside.items()}
+
+    def _readers(self, group: Group) -> set[Group]:
+        return {self.group[user] for node in group for user in self.users[node]} - {group}
+
+    def _with_paths_between(self, groups: set[Group]) -> set[Group]:
+        """A region runs as a whole, so it must take in whatever leaves it and comes back."""
+        last = max(self.rank[group] for group in groups)
+        reached = postorder(groups, lambda group: [x for x in self._readers(group) if self.rank[x] <= last])
+        closed = set(groups)
+        for group in reached:
+            if not closed.isdisjoint(self._readers(group)):
+                closed.add(group)
+        return closed
+
+    def _merge_users(self, node: Node, with_contractions: bool) -> None:
+        groups = {self.group[x] for x in (node, *self.users[node])}
+        if not 1 < len(groups) <= MAX_CUTS:
+            return
+        groups = self._with_paths_between(groups)
+        merged = frozenset[Node]().union(*groups)
+        if len(merged) > MAX_CUTS or not (with_contractions or self.contracting.isdisjoint(merged)):
+            return
+        if not self._is_worth_it(node, groups, merged):
+            return
+        self.group.update(dict.fromkeys(merged, merged))
+        self._raise_rank(merged, max(self.rank.pop(group) for group in groups))
+
+    def _raise_rank(self, group: Group, rank: int) -> None:
+        pending = [(group, rank)]
+        while pending:
+            group, rank = pending.pop()
+            if self.rank.get(group, -1) < rank:
+                self.rank[group] = rank
+                pending += [(reader, rank + 1) for reader in self._readers(group)]
+
+    def _is_worth_it(self, across: Node, groups: set[Group], merged: Group) -> bool:
+        if any(not merged.isdisjoint(self.users[x]) for x in merged & self.cuts.required):
+            return False
+        if any(isinstance(x, nodes.Scan | nodes.Scatter) for x in merged) or len({x in self.once for x in merged}) > 1:
+            return False
+        region = self._region(merged)
+        try:
+            roots = name_axes(region.body)
+        except RepeatedWorkError:
+            return False
+        named = values.walk(roots)
+        reductions = sum(isinstance(value, values.Reduction) for value in named)
+        if len(named) > MAX_VALUES or reductions > MAX_REDUCTIONS or len(bands(roots)) > MAX_BANDS:
+            return False
+        parts = [name_axes(self._region(group).body) for group in groups]
+        if _contractions(roots) <= max(map(_contractions, parts)):
+            return True
+        # Joining contractions doubles the search. It pays if they run over the same axes, or across a
+        # tensor that rivals what is left to move, or that dwarfs what it was made from.
+        smallest_output = min(hint(x.size) for x in region.outputs)
+        largest_input = max((hint(x.size) for x in region.inputs), default=0)
+        alike = len(bands(roots)) <= max(len(bands(part)) for part in parts)
+        sources = max((hint(x.size) for x in self._region(self.group[across]).inputs), default=0)
+        pays = alike or hint(across.size) > min(4 * sources, max(smallest_output, largest_input // 8))
+        return pays and _contractions(roots) <= MAX_CONTRACTIONS
+
+
+def _contractions(roots: Iterable[values.Value]) -> int:
+    return sum(map(values.is_contraction, values.walk(roots)))

@@ -1,0 +1,91 @@
+"""A plan's calls as one cooperative launch on CUDA, with a worker on each multiprocessor."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from satura.codegen.gpu.megakernel import LINE, NAME, Entry, Routine, Step, generate
+from satura.codegen.source import Launch
+from satura.ir.tiles.gpu.layouts import WARP
+from satura.plan.megakernel import parts_of, stages_of, weights_of
+from satura.plan.plan import Call, Library, Plan, launch_of, sizes_of
+from satura.plan.tasks import Task, schedule
+from satura.plan.verify import verify_tasks
+from satura.runtime.gpu.devices import build
+from satura.targets.device import Device
+
+_NAMED_BARRIERS = 15
+_MOST_PLACES = 4000  # Their addresses must fit the 32 KiB of a kernel's parameters.
+_MOST_CALLS, _MOST_ARGUMENTS = 1500, 12_000  # Their tables must fit the 64 KiB of constant memory.
+_OWN_REGISTERS = 16  # for walking the queue
+_FEW_WAITS = 8
+_PREFETCHED = 1 / 4  # of L2, by all workers together
+
+
+def threads_for(calls: Sequence[Call], device: Device) -> int:
+    """Those of a worker: as many as are of use and have registers. It is 0 if the calls cannot be one kernel."""
+    gpu, launches = device.gpu, list(map(launch_of, calls))
+    assert gpu
+    places = [place for call in calls for place in call.args]
+    small = len(set(places)) <= _MOST_PLACES and len(calls) <= _MOST_CALLS and len(places) <= _MOST_ARGUMENTS
+    if not small or any(launch.bundle or not all(launch.sizes) for launch in launches):
+        return 0
+    registers = min(device.registers, max(launch.registers for launch in launches) + _OWN_REGISTERS)
+    possible = 1 << min(gpu.group_threads, gpu.core_registers // registers).bit_length() - 1
+    useful = max(launch_of(call).threads * -(-call.tasks // device.cores) for call in calls)
+    threads = min(possible, 1 << (useful - 1).bit_length())
+    return threads if threads >= max(launch.threads for launch in launches) else 0
+
+
+def teams_of(call: Call, threads: int, device: Device) -> int:
+    """How many of a call's groups a worker runs at once."""
+    assert device.gpu
+    launch = launch_of(call)
+    most = min(threads // launch.threads, device.gpu.group_shared // max(launch.shared, 1))
+    return min(most, -(-call.tasks // device.cores), most if launch.threads == WARP else _NAMED_BARRIERS)
+
+
+def checked_tasks(calls: Sequence[Call], workers: int, latency: float) -> list[Task]:
+    """Those of a kernel that wait for many workers all get the same waits, which keeps the table of waits short."""
+    stages, tasks = stages_of(calls, workers), []
+    for _, own in groupby(schedule(stages, workers, latency), lambda task: task.stage):
+        parts = list(own)
+        # Of each worker, the dict keeps the largest count.
+        common = tuple(dict(sorted({wait for x in parts if len(x.waits) > _FEW_WAITS for wait in x.waits})).items())
+        tasks += [replace(x, waits=common) if len(x.waits) > _FEW_WAITS else x for x in parts]
+    verify_tasks(stages, tasks, workers)
+    return tasks
+
+
+def fused(plan: Plan, calls: Sequence[Call], tasks: Sequence[Task], threads: int, device: Device) -> Plan:
+    """The plan with one more library, and a call of it that does all that `calls` do."""
+    sizes, workers = sizes_of(calls), 1 + max(task.worker for task in tasks)
+    written = {x for call in calls for x, writes in zip(call.args, launch_of(call).written, strict=True) if writes}
+    numbers = {place: at for at, place in enumerate(sorted(sizes, key=written.__contains__))}
+    fixed, most_lines = sizes.keys() - written, int(device.caches[-1] * _PREFETCHED) // device.cores // LINE
+    routines: dict[Routine, int] = {}
+    steps = []
+    for call in calls:
+        launch, source = launch_of(call), plan.libraries[call.library].source
+        routine = Routine(source, call.name, launch.threads, launch.shared, teams_of(call, threads, device))
+        places = tuple(numbers[place] for place in call.args)
+        weights = places[weights_of(call, 0, device.cores, fixed)[0]]
+        parts = parts_of(call, device.cores)
+        steps.append(Step(routines.setdefault(routine, len(routines)), call.tasks, parts, places, weights))
+    queues: list[list[Entry]] = [[] for _ in range(workers)]
+    for task in tasks:
+        arg, start, nbytes = weights_of(calls[task.stage], task.part, device.cores, fixed)
+        step = steps[task.stage]
+        lines = range(start // LINE, -(-(start + nbytes) // LINE) if nbytes and step.places[arg] == step.weights else 0)
+        queues[task.worker].append(Entry(task.stage, task.part, task.waits, lines[:most_lines]))
+    source = generate(list(routines), steps, queues, len(fixed), threads)
+    launch = Launch(
+        threads,
+        max(routine.teams * routine.shared for routine in routines),
+        tuple(sizes[place] for place in numbers),
+        tuple(place in written for place in numbers),
+        any(launch_of(call).faults for call in calls),
+        cooperative=True,
+    )
+    call = Call(len(plan.libraries), NAME, tuple(numbers), workers, False, launch)
+    return replace(plan, libraries=(*plan.libraries, Library(source, build(source, device))), cooperative=call)

@@ -1,0 +1,95 @@
+"""A plan: the kernel calls of a whole graph, with a place in memory for each argument."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from satura.codegen.source import Footprint, Launch, Source
+from satura.ir.dtypes import DType
+from satura.ir.graph.nodes import Shape
+from satura.ir.sizes import Size, Symbol, evaluate
+
+
+class Place(NamedTuple):
+    """An input or an output by position, a constant or a slot by number, an offset in the arena, or the sizes."""
+
+    kind: Literal["input", "output", "constant", "arena", "slot", "sizes"]
+    at: int
+
+
+class Call(Struct, frozen=True):
+    library: int
+    name: str
+    args: tuple[Place, ...]
+    tasks: Size
+    once: bool  # when the frozen inputs are bound
+    launch: Launch | None = None  # on a GPU
+    grid: tuple[int, ...] = ()
+    footprints: tuple[Footprint, ...] = field(default=(), name="reaches")  # `name` is its key in plan files.
+    seconds: float = 0.0  # as the search expects
+
+
+@dataclass(frozen=True)
+class Library:
+    source: str
+    code: bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Plain data, so that it can go to a worker or a file."""
+
+    inputs: tuple[int, ...]  # the positions of those that each call is given
+    outputs: tuple[tuple[Shape, DType], ...]
+    libraries: tuple[Library, ...]
+    calls: tuple[Call, ...]
+    constants: tuple[int, ...]  # the bytes of each
+    arena: int
+    scratch: int
+    target: str = "cpu"  # the option `device` that it was made for
+    symbols: tuple[Symbol, ...] = ()
+    guards: tuple[Size, ...] = ()  # It serves those values of its symbols at which none of these is negative.
+    slots: tuple[tuple[Size, ...], ...] = ()  # for tensors of symbolic size: the bytes of each that a slot holds
+    scratches: tuple[Size, ...] = ()  # `scratch`, for the kernels where it is symbolic
+    updated: tuple[int, ...] = ()  # the positions of the inputs that it writes
+    megakernel: bool = False  # Tasks wait for the tasks that they need, and no barrier follows a kernel.
+    cooperative: Call | None = None  # On CUDA, the megakernel: a call that does all that those of each run do.
+
+
+@dataclass(frozen=True)
+class Binary:
+    """The native code of one region."""
+
+    source: Source
+    code: bytes
+    overwritable: tuple[tuple[int, int], ...]
+    seconds: tuple[float, ...] = ()  # that each function is expected to take
+
+
+def launch_of(call: Call) -> Launch:
+    if call.launch is None:
+        raise ValueError(f"{call.name} is not a kernel for a GPU")
+    return call.launch
+
+
+def sizes_of(calls: Iterable[Call]) -> dict[Place, int]:
+    """The bytes that these calls touch at each place, if any."""
+    sizes: dict[Place, int] = {}
+    for call in calls:
+        for place, nbytes in zip(call.args, launch_of(call).sizes, strict=True):
+            if nbytes > sizes.get(place, 0):
+                sizes[place] = nbytes
+    return sizes
+
+
+def why_unserved(plan: Plan, sizes: Sequence[int]) -> str:
+    """Why a plan does not serve these values of its symbols. It is empty if the plan does."""
+    for symbol in plan.symbols:
+        if not symbol.lo <= sizes[symbol.number] <= symbol.hi:
+            return f"{symbol} is {sizes[symbol.number]}, outside its range of {symbol.lo} to {symbol.hi}"
+    for guard in plan.guards:
+        if evaluate(guard, sizes) < 0:
+            return f"it needs {guard} >= 0, at {', '.join(f'{x} = {sizes[x.number]}' for x in plan.symbols)}"
+    return ""

@@ -1,0 +1,130 @@
+"""Rules for products with frozen weights: merged where they share an input, and folded where they add up."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from satura.composite import indexing, views
+from satura.composite import pointwise as pw
+from satura.ir.dag import rewrite
+from satura.ir.dtypes import DType
+from satura.ir.graph.nodes import Binary, Constant, Input, Node, View, is_plain_view
+from satura.ir.sizes import hint
+from satura.rewrites.products import contract, count, flat, product
+from satura.rewrites.proposal import MatchContext, Proposal, materialised, tidied
+
+_SLENDER = 8  # A product is joined to another's fold if that is this many times as long.
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A node as `x @ w.T` of two matrices. A convolution is one too, with its windows for rows."""
+
+    x: Node
+    w: Node
+    placing: Node  # the node, as a view of `hole`
+    rules: tuple[str, ...] = ()  # that lead here from the node as it was written
+
+    @property
+    def hole(self) -> Node:
+        return _hole(self.x.shape[0], self.w.shape[0])
+
+    @property
+    def work(self) -> int:
+        return hint(self.x.size * self.w.shape[0])
+
+    def placed(self, result: Node) -> Node:
+        return rewrite([self.placing], tidied, {self.hole: result})[0]
+
+
+def _hole(rows: int, columns: int) -> Node:
+    return Input(-1, (rows, columns), DType.float32, False)
+
+
+def _times(x: Node, w: Node) -> Node:
+    return contract(x, "rk", materialised(w), "nk", "rn")
+
+
+def as_written(node: Node, context: MatchContext) -> Linear | None:
+    found = product(node, context)
+    if not found or found.batch or not found.columns or not context.is_weight(found.w.node):
+        return None
+    rows, columns, depth = found.rows, found.columns, count(found.folded)
+    x = views.reshape(found.x.laid_out([*rows, *found.folded]), (count(rows), depth))
+    w = views.reshape(found.w.laid_out([*columns, *found.folded]), (count(columns), depth))
+    return Linear(x, w, found.read(_hole(x.shape[0], w.shape[0]), [flat(rows), flat(columns)]))
+
+
+def linear_forms(node: Node, context: MatchContext, depth: int = 4) -> Iterator[Linear]:
+    """The ways to write a node as one product with frozen weights."""
+    if depth == 0:
+        return
+    match node:
+        case View(x, shape, index) if is_plain_view(node):
+            for inner in linear_forms(x, context, depth - 1):
+                yield replace(inner, placing=views.view(inner.placing, shape, index))
+        case Binary("mul", x, Constant() as scale) | Binary("mul", Constant() as scale, x):
+            for inner in linear_forms(x, context, depth - 1):
+                yield replace(inner, w=pw.mul(inner.w, scale.value), rules=(*inner.rules, "fold-scale"))
+        case _ if outer := as_written(node, context):
+            yield outer
+            # (x @ A.T) @ B.T is x @ (B @ A).T.
+            for inner in linear_forms(outer.x, context, depth - 1):
+                if inner.placing is inner.hole:
+                    w = contract(outer.w, "nm", inner.w, "mk", "nk")
+                    yield Linear(inner.x, w, outer.placing, (*inner.rules, "reassociate"))
+
+
+def merge_products(context: MatchContext) -> Iterator[Proposal]:
+    """`x @ A, x @ B` are two slices of `x @ [A B]`."""
+    sharing: dict[Node, dict[Node, Linear]] = defaultdict(dict)
+    for node in context.order:
+        if found := as_written(node, context):
+            sharing[found.x][node] = found
+    for x, group in sharing.items():
+        if len(group) > 1:
+            widths = [each.w.shape[0] for each in group.values()]
+            whole = materialised(_times(x, indexing.concatenate([each.w for each in group.values()], 0)))
+            parts = (
+                views.narrow(whole, 1, start, width)
+                for start, width in zip([0, *accumulate(widths)], widths, strict=False)
+            )
+            replacements = {node: each.placed(part) for (node, each), part in zip(group.items(), parts, strict=True)}
+            yield Proposal(("merge-products",), replacements, (x.shape, *widths), hint(x.size) * sum(widths))
+
+
+def reassociate(context: MatchContext) -> Iterator[Proposal]:
+    """A chain of frozen weights is one weight, if that is no larger."""
+    for node in context.order:
+        written = as_written(node, context)
+        for found in linear_forms(node, context) if written else ():
+            between = written.w.shape[1] if written else 0
+            if found.rules and found.w.size < between * sum(found.w.shape):
+                yield Proposal(found.rules, {node: found.placed(_times(found.x, found.w))}, found.w.shape, found.work)
+
+
+def add_products(context: MatchContext) -> Iterator[Proposal]:
+    """`x @ A + x @ B` is `x @ (A + B)`, and `x @ A + y @ B` is `[x y] @ [A; B]`. A third term stays as it is."""
+    for node in context.order:
+        for first, second, rest in _terms(node):
+            for a in linear_forms(first, context):
+                for b in (b for b in linear_forms(second, context) if b.placing is a.placing and a.hole is b.hole):
+                    depths = sorted([a.x.shape[1], b.x.shape[1]])
+                    if a.x is b.x:
+                        rule, total = "add-weights", _times(a.x, pw.add(a.w, b.w))
+                    elif not a.rules and "reassociate" not in b.rules and _SLENDER * depths[0] <= depths[1]:
+                        x, w = (indexing.concatenate(pair, 1) for pair in ([a.x, b.x], [a.w, b.w]))
+                        rule, total = "join-folds", _times(materialised(x), w)
+                    else:
+                        continue
+                    result = a.placed(total) if rest is None else pw.add(a.placed(total), rest)
+                    yield Proposal((*a.rules, *b.rules, rule), {node: result}, (a.x.shape, b.w.shape), a.work + b.work)
+
+
+def _terms(node: Node) -> Iterator[tuple[Node, Node, Node | None]]:
+    if isinstance(node, Binary) and node.fn == "add":
+        yield node.x, node.y, None
+        for inner, other in ((node.x, node.y), (node.y, node.x)):
+            if isinstance(inner, Binary) and inner.fn == "add":
+                yield inner.x, other, inner.y

@@ -1,0 +1,56 @@
+"""What a rule over a whole graph sees and gives, and how a graph is rewritten."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from satura.composite import views
+from satura.ir.dag import rewrite
+from satura.ir.graph.constants import constant_nodes
+from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, is_materialised, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """Nodes with equal ones to put in their places. A replacement may be made from the node that it replaces."""
+
+    rules: tuple[str, ...]
+    replacements: Mapping[Node, Node]
+    kind: Hashable  # Proposals of the same rules and kind, as in repeated layers, are taken or left together.
+    work: int  # multiply-adds that it bears on
+
+
+class MatchContext:
+    """A graph, and what all rules need to know of it."""
+
+    def __init__(self, graph: Graph, stored: frozenset[Node]) -> None:
+        self.graph, self.order = graph, walk(graph.outputs)
+        self.stored = stored  # the tensors that pass from region to region
+        self.fixed = constant_nodes(self.order)
+
+    def is_weight(self, node: Node) -> bool:
+        """Whether it is frozen and lies in memory as it is, so that folding it takes no more."""
+        source = behind_views(node)
+        return node in self.fixed and (isinstance(source, Input) or is_materialised(source))
+
+
+Rule = Callable[[MatchContext], Iterator[Proposal]]
+
+
+def materialised(node: Node) -> Node:
+    """The same tensor, stored in row-major order."""
+    return node if isinstance(node, Input) or is_materialised(node) else Cast(node, node.dtype)
+
+
+def tidied(old: Node, new: Node) -> Node:
+    """The rule for `rewrite` under which a view of a new view is one view, and nothing is materialised twice."""
+    if isinstance(new, View) and new is not old:
+        return views.view(new.x, new.shape, new.index, new.valid, new.fill.value if new.fill else 0)
+    return materialised(new.operands[0]) if is_materialised(old) else new
+
+
+def rewritten(graph: Graph, replacements: Mapping[Node, Node]) -> Graph:
+    """A replacement may be made from the node that it replaces, so each is rewritten in its turn."""
+    done: dict[Node, Node] = {}
+    for node in (x for x in walk(graph.outputs) if x in replacements):
+        done[node] = rewrite([node, replacements[node]], tidied, done)[1]
+    return replace(graph, outputs=tuple(rewrite(graph.outputs, tidied, done)))

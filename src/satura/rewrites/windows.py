@@ -1,0 +1,113 @@
+"""Changes of index that turn a product over sliding windows into a dense one."""
+
+from collections.abc import Iterator
+from math import gcd, prod
+
+from satura.composite import views
+from satura.ir.graph.nodes import Binary, Node, Reduce, View, dims
+from satura.ir.index import Index, Var, const
+from satura.ir.sizes import symbols_in
+from satura.rewrites.products import Factor, Product, lengths, products
+from satura.rewrites.proposal import MatchContext, Proposal, materialised
+
+_BLOCKS = (16, 8)  # rows of a band that become one dense product
+_MORE_WORK = 1.3  # at most, for the dense product
+
+
+def multiply_first(context: MatchContext) -> Iterator[Proposal]:
+    """`sum over c, t of x[c, y + t] * w[c, t]` is `sum over t of z[y + t, t]`, with `z = sum over c of x * w`.
+
+    The padding moves from `x` to `z`, so no zero is multiplied, be it at an edge or between a transposed
+    convolution's inputs.
+    """
+    for found in products(context):
+        x, w, source = found.x, found.w, found.x.source
+        padding = (
+            source if isinstance(source, View) and source.valid and source.fill and not source.fill.value else None
+        )
+        index, valid = x.index, tuple[Index, ...]()
+        if padding:
+            outer = dict(zip(dims(padding.shape), x.index, strict=True))
+            index, valid = (tuple(at.substitute(outer) for at in part) for part in (padding.index, padding.valid))
+            x = Factor(x.node, padding.x, index)
+        tested = frozenset[Var]().union(*(test.vars for test in valid))
+        places = {axis: (_own_dim(x, axis), _own_dim(w, axis)) for axis in found.folded if axis not in tested}
+        shared = {axis: (a, b) for axis, (a, b) in places.items() if a is not None and b is not None}
+        taps = [axis for axis in found.folded if axis not in shared]
+        if not shared or not taps or symbols_in(found.node.x.size):
+            continue
+        x_dims, w_dims = (
+            [at for at in range(len(f.index)) if at not in {p[n] for p in shared.values()}]
+            for n, f in enumerate((x, w))
+        )
+        shape = [*(x.source.shape[at] for at in x_dims), *(w.source.shape[at] for at in w_dims)]
+        full = [*shape, *lengths(list(shared))]
+        # It only pays where many windows hang over an edge.
+        if prod(full) > found.work or 3 * x.source.size > 2 * source.size:
+            continue
+        here = views.positions(full)
+        sides = []
+        for side, (factor, own, first) in enumerate(((x, x_dims, 0), (w, w_dims, len(x_dims)))):
+            at = {dim: here[first + n] for n, dim in enumerate(own)}
+            at |= {pair[side]: here[len(shape) + n] for n, pair in enumerate(shared.values())}
+            sides.append(views.view(factor.source, full, [at[dim] for dim in sorted(at)]))
+        z = materialised(Reduce("add", Binary("mul", *sides), tuple(range(len(shape), len(full)))))
+        outer_shape = (*found.node.shape, *lengths(taps))
+        moved = dict(zip([*found.results, *taps], views.positions(outer_shape), strict=True))
+        read = [*(x.index[at] for at in x_dims), *(w.index[at] for at in w_dims)]
+        terms = views.view(z, outer_shape, [at.substitute(moved) for at in read], [x.substitute(moved) for x in valid])
+        total = Reduce("add", terms, tuple(range(len(found.node.shape), len(outer_shape))))
+        yield Proposal(("multiply-first",), {found.node: total}, (x.source.shape, found.node.x.shape), found.work)
+
+
+def _own_dim(factor: Factor, axis: Var) -> int | None:
+    """The dim of the source that is this axis and no other, if the axis stands nowhere else."""
+    found = [dim for dim, position in enumerate(factor.index) if axis in position.vars]
+    plain = len(found) == 1 and factor.index[found[0]] is axis.index and factor.source.shape[found[0]] == axis.length
+    return found[0] if plain else None
+
+
+def dense_band(context: MatchContext) -> Iterator[Proposal]:
+    """`sum over k of x[m, k] * w[m + d * j, k]`, for a block of the `m` that are `d` apart, is a skewed slice of a
+    dense product: they all read nearly the same rows of `w`."""
+    for found in products(context):
+        for x, w in ((found.x, found.w), (found.w, found.x)):
+            for position in w.index:
+                match _band(position, x, w, found):
+                    case m, j, dilation if not symbols_in(found.node.x.size):
+                        rows = next((n for n in _BLOCKS if m.length % (n * dilation) == 0), 0)
+                        if rows and rows + j.length - 1 <= _MORE_WORK * j.length:
+                            dense = _dense(found, x, w, m, j, dilation, rows)
+                            yield Proposal(("dense-band",), {found.node: dense}, found.node.x.shape, found.work)
+
+
+def _band(position: Index, x: Factor, w: Factor, found: Product) -> tuple[Var, Var, int] | None:
+    """The axes `m` and `j`, and the `d`, of a position `c * (m + d * j)`, if no other of `w` has either."""
+    if not position.is_affine or len(position.terms) != 2 or position.symbols:
+        return None
+    m, j = sorted(position.vars, key=lambda axis: axis not in x.axes)
+    step, jump = position.stride(m) or 0, position.stride(j) or 0
+    alone = sum(not at.vars.isdisjoint((m, j)) for at in w.index) == 1
+    fits = alone and m in x.axes and j not in x.axes and {m, j} <= set(found.results) and step > 0 < jump
+    return (m, j, jump // step) if fits and gcd(step, jump) == step else None
+
+
+def _dense(found: Product, x: Factor, w: Factor, m: Var, j: Var, dilation: int, rows: int) -> Node:
+    others = [axis for axis in found.results if axis not in (m, j)]
+    shape = [*lengths(others), m.length // (rows * dilation), dilation, rows, rows + j.length - 1]
+    full = [*shape, *lengths(found.folded)]
+    here = views.positions(full)
+    block, phase, row, column = here[len(others) : len(shape)]
+    moved = dict(zip([*others, *found.folded], here[: len(others)] + here[len(shape) :], strict=True))
+    first = block * (rows * dilation) + phase
+    changes = moved | {m: first + row * dilation}, moved | {m: first + column * dilation, j: const(0)}
+    sides = [
+        views.view(f.source, full, [at.substitute(change) for at in f.index])
+        for f, change in zip((x, w), changes, strict=True)
+    ]
+    z = materialised(Reduce("add", Binary("mul", *sides), tuple(range(len(shape), len(full)))))
+    inside = m.index // dilation % rows
+    return found.read(
+        z,
+        [*(axis.index for axis in others), m.index // (rows * dilation), m.index % dilation, inside, inside + j.index],
+    )

@@ -1,0 +1,66 @@
+"""What a plan with symbolic sizes needs at the sizes of one call."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from satura.errors import ShapeError
+from satura.ir.sizes import Symbolic, evaluate
+from satura.plan.plan import Plan, why_unserved
+from satura.runtime.cpu.launch import Launcher
+from satura.runtime.memory import OutputPool, aligned
+
+
+class Sizing:
+    """The memory and the task counts for the latest sizes. Slots only grow, so a size that returns costs nothing."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        counts = list(dict.fromkeys(call.tasks for call in plan.calls))
+        self._counts, self._count_of_call = counts, np.array([counts.index(x.tasks) for x in plan.calls], np.intp)
+        needs = [*counts, *plan.scratches, *(x for slot in plan.slots for x in slot)]
+        needs += [size for shape, _ in plan.outputs for size in shape]
+        self._symbolic: list[int] = [x for x in dict.fromkeys(needs) if isinstance(x, Symbolic)]
+        self._sizes = np.zeros(1 + max(symbol.number for symbol in plan.symbols), np.int64)
+        self._slots = [aligned(0) for _ in plan.slots]
+        self._pools = [(0, OutputPool((0,), dtype.numpy)) for _, dtype in plan.outputs]
+        self._latest: tuple[int, ...] | None = None
+        self._shapes: list[tuple[int, ...]] = []
+        self._work: tuple[list[int], int] | None = None  # the launcher's distinct task counts, and its scratch
+        self.bases = [self._sizes.ctypes.data, *(slot.ctypes.data for slot in self._slots)]
+
+    def resize(self, sizes: Sequence[int], launcher: Launcher) -> None:
+        plan, sizes = self._plan, tuple(sizes)[: len(self._sizes)]
+        if sizes == self._latest:
+            return
+        if len(sizes) < len(self._sizes):
+            raise ShapeError(f"the plan needs the values of {len(self._sizes)} symbols, but was given {len(sizes)}")
+        if why := why_unserved(plan, sizes):
+            raise ShapeError(f"the plan does not serve these sizes: {why}")
+        self._latest, known = None, {x: evaluate(x, sizes) for x in self._symbolic}
+        for at, slot in enumerate(plan.slots):
+            if (nbytes := max(known[x] for x in slot)) > self._slots[at].nbytes:
+                self._slots[at] = aligned(_roomy(nbytes))
+                self.bases[1 + at] = self._slots[at].ctypes.data
+        self._shapes = [tuple(known.get(x, x) for x in shape) for shape, _ in plan.outputs]
+        for at, (shape, (_, dtype)) in enumerate(zip(self._shapes, plan.outputs, strict=True)):
+            if not prod(shape) <= self._pools[at][0] <= 2 * prod(shape):  # A small output must not pin a large block.
+                self._pools[at] = _roomy(prod(shape)), OutputPool((_roomy(prod(shape)),), dtype.numpy)
+        self._sizes[:] = sizes
+        # A call that streams weights leaves the interpreter cold, so nothing is done again for sizes that creep up.
+        work = [known.get(x, x) for x in self._counts], max([plan.scratch, *(known[x] for x in plan.scratches)])
+        if work != self._work:
+            launcher.resize(np.array(work[0], np.int64)[self._count_of_call], work[1])
+        self._latest, self._work = sizes, work
+
+    def outputs(self) -> list[tuple[NDArray[Any], int]]:
+        taken = [pool.take() for _, pool in self._pools]
+        return [(x[: prod(shape)].reshape(shape), at) for (x, at), shape in zip(taken, self._shapes, strict=True)]
+
+
+def _roomy(count: int) -> int:
+    """Sizes that creep up, as the length of a text does, should seldom need new memory."""
+    return count + count // 4

@@ -1,0 +1,120 @@
+"""The memo's SQLite file: where it is, its tables, and moving it between machines."""
+
+import os
+import sqlite3
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from satura.errors import FileFormatError
+from satura.runtime.files import replacing
+from satura.search.cache.keys import digest
+
+VERSION = 1
+_APPLICATION = 0x53415455  # "SATU"
+_WAIT_SECONDS = 30
+# SQLite's message about a damaged schema may quote bytes that are no text.
+FAULTS = (sqlite3.Error, UnicodeDecodeError)
+
+# An outcome is opaque here, and only the compiler named in its row reads it. The tables outlive releases.
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS winners (
+        region TEXT, hardware TEXT, compiler TEXT, label TEXT, effort REAL, seconds REAL, outcome BLOB, digest TEXT,
+        PRIMARY KEY (region, hardware, compiler))""",
+    """CREATE TABLE IF NOT EXISTS timings (
+        region TEXT, hardware TEXT, compiler TEXT, program TEXT, seconds REAL,
+        PRIMARY KEY (region, hardware, compiler, program))""",
+)
+# Of two winners, the one from the longer search stays.
+PUT_WINNER = """INSERT INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    effort = excluded.effort, seconds = excluded.seconds, outcome = excluded.outcome, digest = excluded.digest
+    WHERE excluded.effort >= winners.effort"""
+PUT_TIMING = "INSERT OR REPLACE INTO timings VALUES (?, ?, ?, ?, ?)"
+
+
+def location() -> Path:
+    folder = os.environ.get("SATURA_CACHE") or platformdirs.user_cache_dir("satura")
+    return Path(folder).expanduser() / f"memo-{VERSION}.sqlite"
+
+
+def checksum(key: tuple[Any, ...], outcome: Any) -> str:
+    """It covers the key too: a damaged index must not hand one region the code of another."""
+    return digest(repr(key).encode() + outcome) if isinstance(outcome, bytes) else ""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[sqlite3.Connection]:
+    """One transaction, on a file that is made if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):  # A file that SQLite made would not follow a umask that lets the group write.
+        path.touch(exist_ok=False)
+    with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        if not database.execute("PRAGMA user_version").fetchone()[0]:
+            for statement in (*_TABLES, f"PRAGMA application_id = {_APPLICATION}", f"PRAGMA user_version = {VERSION}"):
+                database.execute(statement)
+        yield database
+        database.execute("COMMIT")
+
+
+def rows(path: Path, query: str, *values: Any) -> list[Any]:
+    """The answer to a query. A file that is missing, or that nothing was committed to, has no rows."""
+    if not path.exists():
+        return []
+    with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as database:
+        started = database.execute("PRAGMA user_version").fetchone()[0]
+        return database.execute(query, values).fetchall() if started else []
+
+
+def listing() -> list[dict[str, Any]]:
+    names = ("label", "seconds", "effort", "hardware", "compiler")
+    with _explained(location(), "; `satura cache clear` starts a new one"):
+        found = rows(location(), f"SELECT {', '.join(names)} FROM winners ORDER BY hardware, compiler, label")
+    return [dict(zip(names, row, strict=True)) for row in found]
+
+
+def clear() -> None:
+    for suffix in ("-journal", ""):
+        Path(f"{location()}{suffix}").unlink(missing_ok=True)
+
+
+def export_file(target: Path) -> int:
+    """Replace `target` by a copy of the memo. Gives the number of regions."""
+    with replacing(target) as draft:
+        return _merge(location(), draft)
+
+
+def import_file(source: Path) -> int:
+    """Add an exported memo to this one. Gives the number of regions in it."""
+    source.open("rb").close()  # The system's own error names a missing file or a folder best.
+    with _explained(source):
+        marks = [rows(source, f"PRAGMA {name}") for name in ("application_id", "user_version")]
+    if marks[0] != [(_APPLICATION,)]:
+        raise FileFormatError(f"{source} is not an exported Satura cache")
+    if marks[1] != [(VERSION,)]:
+        raise FileFormatError(f"{source} has format version {marks[1][0][0]}, and this Satura reads {VERSION}")
+    return _merge(source, location())
+
+
+def _merge(source: Path, target: Path) -> int:
+    with _explained(source):
+        winners, timings = (rows(source, f"SELECT * FROM {table}") for table in ("winners", "timings"))
+    sound = [row for row in winners if row[-1] and row[-1] == checksum(row[:3], row[-2])]
+    if len(sound) < len(winners):  # One of those could take the place of a good entry.
+        warnings.warn(f"left out {len(winners) - len(sound)} damaged entries of {source}", RuntimeWarning, stacklevel=1)
+    with _explained(target), writing(target) as database:
+        database.executemany(PUT_WINNER, sound)
+        database.executemany(PUT_TIMING, timings)
+    return len(sound)
+
+
+@contextmanager
+def _explained(path: Path, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except FAULTS as error:
+        raise FileFormatError(f"cannot use {path} as a Satura cache: {error}{advice}") from error

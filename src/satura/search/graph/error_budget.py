@@ -1,0 +1,67 @@
+"""The error budget: which lossy rewrites a graph may have, and which regions may use their lossy programs."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from satura.ir.dtypes import Array
+from satura.ir.graph.nodes import Graph, walk
+from satura.search.graph.partitioned import Examples, PartitionedGraph
+from satura.search.graph.regions import RegionSearch
+from satura.search.outcome import Outcome
+
+_ROUNDINGS = 64  # units in the last place of the narrowest type, which a stable program is taken to stay within
+
+
+class ErrorBudget:
+    """The stable programs stand in for the exact result. A part of the tolerance is left for their own rounding."""
+
+    def __init__(
+        self, tolerance: float, stable: PartitionedGraph, region_search: RegionSearch, examples: Examples
+    ) -> None:
+        self._stable, self._finder, self._examples = stable, region_search, examples
+        floats = {node.dtype for node in walk(stable.graph.outputs) if node.dtype.is_float}
+        rounding = _ROUNDINGS * max((float(np.spacing(dtype.numpy.type(1))) for dtype in floats), default=0)
+        self._limit = tolerance - min(max(rounding, tolerance / 10), tolerance / 2)
+        self.error: float | None = None  # of the whole graph, with all that has been admitted
+
+    def admits(self, whole: PartitionedGraph, programs: Mapping[Graph, Outcome] | None = None) -> bool:
+        found = whole.results(self._examples, programs or self._stable_programs(whole))
+        error = max(map(_relative_error, found, self._exact))
+        self.error = error if error <= self._limit else self.error
+        return error <= self._limit
+
+    def programs(self, whole: PartitionedGraph) -> dict[Graph, Outcome]:
+        """For each region. Those that gain the most by a lossy one are served first."""
+        chosen = self._stable_programs(whole)
+        lossy = self._finder.programs(whole.problem(body, lossy=True) for body in whole.uses)
+        gains = {body: whole.uses[body] * _gain(chosen[body], outcome) for body, outcome in lossy.items()}
+        for body in sorted((body for body in gains if gains[body] > 0), key=lambda body: -gains[body]):
+            if self.admits(whole, trial := chosen | {body: lossy[body]}):
+                chosen = trial
+        return chosen
+
+    @cached_property
+    def _exact(self) -> list[Array]:
+        return self._stable.results(self._examples, self._stable_programs(self._stable))
+
+    def _stable_programs(self, whole: PartitionedGraph) -> dict[Graph, Outcome]:
+        self._finder.predict(whole.problems())
+        return self._finder.programs(whole.problems())
+
+
+def _gain(stable: Outcome, lossy: Outcome) -> float:
+    before, after = stable.report.history.seconds, lossy.report.history.seconds
+    return before - after if before and after else stable.report.predicted - lossy.report.predicted
+
+
+def _relative_error(found: Any, exact: Any) -> float:
+    """Infinite if an element that is not finite has changed at all."""
+    found, exact = np.asarray(found, np.float64), np.asarray(exact, np.float64)
+    finite = np.isfinite(exact)
+    if not np.array_equal(found[~finite], exact[~finite], equal_nan=True) or not np.isfinite(found[finite]).all():
+        return np.inf
+    distance, size = np.linalg.norm(found[finite] - exact[finite]), np.linalg.norm(exact[finite])
+    return float(distance / size) if size else np.inf if distance else 0.0

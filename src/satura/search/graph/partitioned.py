@@ -1,0 +1,66 @@
+"""A whole graph as the search sees it: its regions, and the plan that a program for each makes."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from satura.errors import UnsupportedError
+from satura.ir.dtypes import Array
+from satura.ir.graph.nodes import Graph, Scatter
+from satura.ir.graph.specialise import all_guards, hints, symbols
+from satura.ir.values.nodes import Predefined
+from satura.partition.regions import copy_region, partition
+from satura.plan.linking import link
+from satura.plan.plan import Plan
+from satura.runtime.binding import Runnable, bind
+from satura.runtime.memory import aligned_copy
+from satura.search.graph import launch_mode
+from satura.search.outcome import Outcome
+from satura.search.problem import Problem
+from satura.targets.device import Device
+
+Examples = Callable[[], Sequence[Array]]
+
+
+class PartitionedGraph:
+    def __init__(self, graph: Graph, device: Device, calls_in: Callable[[Graph], tuple[Predefined, ...]]) -> None:
+        """`calls_in` gives the calls of predefined ops that fit a region."""
+        self.graph, self.device, self.calls_in = graph, device, calls_in
+        self.symbols, self.guards = symbols(graph), all_guards(graph)
+        if device.gpu and self.symbols:
+            raise UnsupportedError(f"a plan for {device.target} has concrete sizes; specialise the graph first")
+        regions, made = partition(graph)
+        state = {made[at]: graph.inputs[position] for at, position in graph.updates}
+        self.outputs = [x for x in made if x not in state]
+        self.copies = [(copy_region(new), old) for new, old in state.items() if new.size]
+        self.regions = regions + [region for region, _ in self.copies]
+        # Timing a scatter into state would time a copy that the plan leaves out.
+        scatters = {x for x in state if isinstance(x, Scatter)}
+        self.uses = Counter(x.body for x in regions if not x.fixed and scatters.isdisjoint(x.outputs))
+        self._weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
+
+    def problem(self, body: Graph, lossy: bool = False) -> Problem:
+        calls = () if lossy or self.device.gpu else self.calls_in(body)
+        return Problem(body, self.device, self._weights, lossy, calls)
+
+    def problems(self) -> list[Problem]:
+        return [self.problem(body) for body in dict.fromkeys(region.body for region in self.regions)]
+
+    def plan(self, outcomes: Mapping[Graph, Outcome]) -> Plan:
+        binaries = {body: launch_mode.with_seconds(outcome, self.device) for body, outcome in outcomes.items()}
+        steps = [(region, binaries[region.body]) for region in self.regions]
+        updates = [(region.outputs[0], old) for region, old in self.copies]
+        plan = link(self.graph.inputs, self.outputs, steps, self.device.target, updates)
+        return replace(plan, symbols=self.symbols, guards=self.guards)
+
+    def on(self, arrays: Sequence[Array], plan: Plan) -> tuple[Runnable, Callable[[Runnable], list[Array]]]:
+        """The plan bound to example weights, and a function that calls it, or its like, on a copy of the state."""
+        frozen, sizes = {x.position: arrays[x.position] for x in self.graph.inputs if x.frozen}, hints(self.graph)
+        held = {at: aligned_copy(arrays[at]) if at in plan.updated else arrays[at] for at in plan.inputs}
+        addresses = [array.ctypes.data for array in held.values()]
+        bound = bind(plan, frozen, self.device.cores)
+        return bound, lambda runnable: [*runnable.run(addresses, sizes), *(held[at] for at in plan.updated)]
+
+    def results(self, examples: Examples, outcomes: Mapping[Graph, Outcome]) -> list[Array]:
+        bound, call = self.on(examples(), self.plan(outcomes))
+        return call(bound)

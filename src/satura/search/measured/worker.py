@@ -1,0 +1,94 @@
+"""The process in which candidates run, so that one which crashes or hangs takes nothing else with it."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+from satura.runtime.files import scratch
+from satura.search.measured.harness import Harness
+
+# Not multiprocessing: its spawn would run the user's script again, and its fork would inherit OpenMP's threads.
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; from satura.search.measured.worker import serve; serve(int(sys.argv[1]))"
+)
+
+
+class WorkerError(Exception):
+    """The worker crashed, raised or ran out of time. It is gone, with its trial."""
+
+
+class Worker:
+    """Calls `Trial`, and then its methods, in another process. It starts when first needed."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], Connection, str] | None = None
+
+    def start(self) -> Connection:
+        if self._running is None:
+            # A worker always ends by being killed, so its temporary files go where `close` can remove them.
+            folder = tempfile.mkdtemp(dir=scratch())
+            near, far = socket.socketpair()
+            with far:
+                command = [sys.executable, "-c", _START, str(far.fileno()), *map(str, sys.path)]
+                process = subprocess.Popen(
+                    command,
+                    pass_fds=[far.fileno()],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=os.environ | {"TMPDIR": folder},
+                )
+            self._running = process, Connection(near.detach()), folder
+        return self._running[1]
+
+    def call(self, method: str, *args: Any, timeout: float) -> Any:
+        connection = self.start()
+        try:
+            connection.send((method, args))
+            failure, result = connection.recv() if connection.poll(timeout) else ("ran out of time", None)
+        except (EOFError, OSError):
+            failure, result = "crashed", None
+        if failure:
+            self.close()
+            raise WorkerError(failure)
+        return result
+
+    def close(self) -> None:
+        if self._running:
+            process, connection, folder = self._running
+            self._running = None
+            process.kill()
+            process.communicate()
+            connection.close()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _end_with_parent() -> None:
+    """Standard input closes when the parent dies. A candidate that hangs would otherwise spin for ever."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def serve(descriptor: int) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    connection, trial = Connection(descriptor), None
+    with contextlib.suppress(EOFError):
+        while True:
+            method, args = connection.recv()
+            try:
+                if method == "begin":
+                    del trial  # Its inputs may be large.
+                    trial, result = Harness(*args), None
+                else:
+                    result = getattr(trial, method)(*args)
+            except Exception as error:
+                connection.send((f"raised {error!r}", None))
+            else:
+                connection.send((None, result))

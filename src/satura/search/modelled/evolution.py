@@ -1,0 +1,217 @@
+"""The search that needs no device: an evolution of choices, ranked by the cost model."""
+
+import gc
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from math import inf
+from random import Random
+from typing import Any
+
+from satura.cost.arithmetic import least_work
+from satura.egraph.choices import Choices, simplifications
+from satura.egraph.extract import DeadEndError, extract
+from satura.egraph.forms import Form
+from satura.egraph.saturate import Limits, lossy_rules
+from satura.egraph.space import SearchSpace
+from satura.ir.graph.nodes import Graph
+from satura.ir.tiles.gpu.program import GpuProgram
+from satura.ir.tiles.program import Program
+from satura.ir.values.nodes import FinalMax, Horner, Predefined, Reduction, is_contraction, walk
+from satura.ir.values.predefined import OpSpec
+from satura.partition.naming import name_axes
+from satura.search.backends import schedule_term
+from satura.search.modelled.gpu_moves import GpuMoves
+from satura.search.modelled.moves import Moves
+from satura.targets.device import Device
+
+_FORMS_RANKED = 200
+_FORMS_SEARCHED = 4
+_FORMS_WITH_OPS = 2  # for each set of predefined ops
+_WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is not searched.
+_FAMILIES = 6  # that are climbed from. Each later stage keeps the better half.
+_TIE = 1.0005
+_GAIN = 1.003  # A climb ends once half of its steps in a row have gained less.
+_NEGLIGIBLE = 3e-6  # seconds
+_BRIEF = 3e-4  # seconds of one core. A shorter region has less to gain, and is climbed half as far.
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A search makes many small objects and no cycles. Collecting meanwhile would rescan the user's whole model."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    choices: Choices
+    program: Program | GpuProgram
+    rules: tuple[str, ...]  # of loops. Those of algebra are the form's.
+    kernel_seconds: list[float]  # predicted
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.kernel_seconds)
+
+    @property
+    def family(self) -> object:
+        """Programs that differ in this are far apart: moves seldom lead from a good one to the other."""
+        kernels = sum(not kernel.once for kernel in self.program.kernels)
+        return self.choices.form, frozenset(self.choices.lanes.items()), kernels
+
+
+def _carried_over(choices: Choices, form: Form) -> Choices:
+    """The same preferences in another form, so that an op is first tried amid the best code that does without it."""
+    own = {form.classes[x]: x for x in walk(form.roots)}
+    new: dict[Any, Any] = {x: own[owner] for x, owner in choices.form.classes.items() if owner in own} | {None: None}
+
+    def moved(table: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {new[x]: each for x, each in table.items() if x in new}
+
+    return Choices(form, moved(choices.loops), moved(choices.places), choices.lanes, moved(choices.pins))
+
+
+class ModelledSearch:
+    """The candidates of one region. It is seeded, so the same region on the same device gives the same ones."""
+
+    def __init__(
+        self,
+        region: Graph,
+        device: Device,
+        weights: int = 0,
+        limits: Limits = Limits(),  # noqa: B008
+        calls: Sequence[Predefined] = (),
+    ) -> None:
+        self.region, self.device, self.weights = region, device, weights
+        self.lossy = limits.lossy
+        self.space = SearchSpace(name_axes(region), limits, calls)
+        self.random = Random(0)
+        alone, forms = [frozenset([call.site.op]) for call in calls], self._promising_forms()
+        # Together they may be fewer, where one covers all that another could compute.
+        together = [next(self.space.forms([call.site.op for call in calls])).ops] if calls else []
+        for some in dict.fromkeys([*alone, *together]):
+            forms += self._promising_forms(some)[:_FORMS_WITH_OPS]
+        self.moves = {form: moves_for(form, device, self.random) for form in forms}
+        self.seen: dict[object, Candidate] = {}
+
+    def _promising_forms(self, ops: frozenset[OpSpec] = frozenset()) -> list[Form]:
+        """The region as written, and the leanest form for each of a few sets of rules. Or only lossy ones, if any."""
+        written, *others = islice(self.space.forms(ops), _FORMS_RANKED)
+        others = [form for form in others if not ops or form.ops == ops]
+        others = [form for form in others if not self.lossy or not lossy_rules().isdisjoint(form.rules)]
+        work = {form: least_work(form.roots) for form in (written, *others)}
+        lean: dict[frozenset[str], Form] = {}
+        for form in sorted(others, key=work.__getitem__):
+            kinds = set(map(type, walk(form.roots)))
+            # A maximum that streams with no sum beside it is only a slower maximum.
+            if work[form] <= _WORK_SLACK * min(work.values()) and (FinalMax not in kinds or Horner in kinds):
+                lean.setdefault(frozenset(form.rules), form)
+        return [*([] if self.lossy else [written]), *lean.values()][:_FORMS_SEARCHED]
+
+    def evaluate(self, choices: Choices) -> Candidate | None:
+        """The program that some choices lead to, with its predicted time."""
+        try:
+            term = extract(self.space, choices)
+        except DeadEndError:
+            return None
+        key = (
+            term.roots,
+            frozenset(term.stores.items()),
+            frozenset(choices.lanes.items()),
+            frozenset(choices.pins.items()),
+            choices.config,
+        )
+        if key not in self.seen:
+            program, seconds = schedule_term(term, choices, self.device, self.weights)
+            self.seen[key] = Candidate(choices, program, term.rules, seconds)
+        return replace(self.seen[key], choices=choices)
+
+    def neighbour(self, candidate: Candidate, pins: bool = False) -> Candidate | None:
+        return self.evaluate(self.moves[candidate.choices.form].neighbour(candidate.choices, candidate.program, pins))
+
+    def ranked(self) -> list[Candidate]:
+        return sorted(self.seen.values(), key=lambda candidate: candidate.seconds)
+
+    def leaders(self, ops: frozenset[OpSpec] | None = None) -> list[Candidate]:
+        """The best candidate of each family, best first. With `ops`, of those that call just these."""
+        best: dict[object, Candidate] = {}
+        for candidate in self.ranked():
+            if ops is None or candidate.choices.form.ops == ops:
+                best.setdefault(candidate.family, candidate)
+        return list(best.values())
+
+    def rivals(self) -> list[Candidate]:
+        """If predefined ops fit, the best for each set of them. Their prices are guesses, so all deserve the clock."""
+        sets = dict.fromkeys(form.ops for form in self.moves)
+        return [x for ops in sets for x in self.leaders(ops)[:1] if x.seconds < inf] if len(sets) > 1 else []
+
+    def forbid(self, ops: Collection[OpSpec]) -> None:
+        """Forget every program that calls one of `ops`."""
+        self.moves = {form: moves for form, moves in self.moves.items() if form.ops.isdisjoint(ops)}
+        self.seen = {key: x for key, x in self.seen.items() if x.choices.form in self.moves}
+
+    @_without_collection()
+    def run(self) -> Candidate:
+        """The best program. Generated code is searched first, and then each set of predefined ops on its own."""
+        found = [self._run(ops) for ops in dict.fromkeys(form.ops for form in self.moves)]
+        return min(filter(None, found), key=lambda candidate: candidate.seconds)
+
+    def _run(self, ops: frozenset[OpSpec]) -> Candidate | None:
+        """Draw starting points, then climb from the best of several families, and from fewer as it goes on."""
+        values = walk(self.space.roots)
+        folds = sum(isinstance(x, Reduction) for x in values)
+        effort = 12 + 6 * min(folds, 3) + 36 * min(sum(map(is_contraction, values)), 2)
+        own = [moves for form, moves in self.moves.items() if form.ops == ops]
+        self.evaluate(own[0].plainest())
+        for leader in self.leaders(frozenset())[:_FAMILIES] if ops else ():
+            for moves in own:
+                self.evaluate(_carried_over(leader.choices, moves.form))
+        if self.leaders(ops) and self.leaders(ops)[0].seconds < _NEGLIGIBLE:
+            return self.leaders(ops)[0]
+        for _ in range(2 * effort // len(own) + 1):
+            for moves in own:
+                self.evaluate(moves.seed())
+        if not self.leaders(ops):
+            return None
+        if self.leaders(ops)[0].seconds * self.device.cores < _BRIEF:
+            effort //= 2
+        width = _FAMILIES
+        while width:
+            leaders = self.leaders(ops)[:width]
+            for leader in leaders:
+                if leader.seconds <= (1 + width / 4) * leaders[0].seconds:
+                    self._climb(leader, 2 * effort // width)
+            width //= 2
+        return self._simplify(self.leaders(ops)[0])
+
+    def _climb(self, current: Candidate, steps: int) -> None:
+        start, stale = current, 0
+        for _ in range(steps):
+            found = self.neighbour(current)
+            stale = 0 if found and found.seconds * _GAIN < current.seconds else stale + 1
+            # Sideways steps cross the plateaus between one gain and the next.
+            if found and found.seconds <= current.seconds:
+                current = found
+            if stale > steps // 2:
+                break
+        if current is not start:
+            self._simplify(current)
+
+    def _simplify(self, current: Candidate) -> Candidate:
+        """Take back whatever came along with a gain and gained nothing itself."""
+        for edit in simplifications(current.choices):
+            found = self.evaluate(edit(current.choices))
+            if found and found.seconds <= current.seconds * _TIE:
+                current = found
+        return current
+
+
+def moves_for(form: Form, device: Device, random: Random) -> Moves:
+    return (GpuMoves if device.gpu else Moves)(form, device, random)

@@ -1,0 +1,144 @@
+"""The starting points and steps of a search for a GPU: a grid over all results, short folds, and a crew."""
+
+from dataclasses import replace
+from math import prod
+from random import Random
+
+from satura.egraph.choices import Choices, Tiles, tile
+from satura.egraph.forms import Form
+from satura.ir.index import Var
+from satura.ir.tiles.gpu.layouts import WARP
+from satura.ir.tiles.gpu.program import GpuProgram, LaunchConfig, contiguous_axis
+from satura.ir.tiles.program import Program
+from satura.ir.values.nodes import Band, Horner, Reduction, Value, Write, volume, walk
+from satura.search.modelled.moves import Moves
+from satura.targets.device import Device
+
+_SIDES = (16, 32, 32, 64, 64, 64, 128, 128, 128, 256)  # of a contraction's tile
+_DEPTHS = (16, 32, 32, 64, 64, 128)
+_WORK = (256, 1024, 2048, 4096, 8192, 32768)  # positions of a group with no contraction
+
+
+class GpuMoves(Moves):
+    sizes = tuple(2**power for power in range(21))
+    folding = (0, 1, 1, 1, 1)
+
+    def __init__(self, form: Form, device: Device, random: Random) -> None:
+        super().__init__(form, device, random)
+        assert device.gpu
+        self.gpu = device.gpu
+        # Lanes along a streamed axis leave a product's results where the next product wants its left factor.
+        self.streamed = list(dict.fromkeys(x.band for x in self.values if isinstance(x, Horner)))
+        self.bands = [*self.bands, *(band for band in self.streamed if band not in self.bands)]
+
+    def plainest(self) -> Choices:
+        return Choices(self.form, config=LaunchConfig())
+
+    def seed(self) -> Choices:
+        choices = super().seed()
+        loops = dict(choices.loops)
+        for value, own in choices.loops.items():
+            # A contraction that is split along its fold needs a grid and short folds inside each share too.
+            split = choices.places.get(value) == 0 if value else False
+            if split and isinstance(value, Reduction) and own and own[0][0] == value.band:
+                inner = [self._fold_loop(value.band)] * (value in self.contractions)
+                loops[value] = (own[0], *self._outer_loops(value), *inner)
+        usual = self.random.random() < 0.6
+        lanes = {fold.band: self._usual_lanes(fold) for fold in self.contractions} if usual else choices.lanes
+        config = self._crew()
+        if usual and self.contractions:
+            # Warps that share no row of a stream need not meet to agree on its maximum.
+            config = replace(
+                config, threads=self._threads_for(loops[None]), across=2 if self.streamed else config.across
+            )
+        return replace(choices, loops=loops, lanes=lanes, config=config)
+
+    def _threads_for(self, loops: tuple[Tiles, ...]) -> int:
+        """As many as give each a useful share of a tile's results."""
+        sizes = {axis: size for band, own in loops for axis, size in zip(band, own, strict=True)}
+        results = prod(min(axis.size, sizes.get(axis, axis.size)) for axis in self.root_axes)
+        threads = max(results // self.random.choice((32, 64, 64, 128)), 64)
+        return min(1 << threads.bit_length() - 1, 256, self.gpu.group_threads)
+
+    def _usual_lanes(self, fold: Reduction | Horner) -> Var:
+        """Along what a later contraction folds, or else along what the results are stored by."""
+        later = [x.band[-1] for x in self.contractions if x.band[-1] in fold.axes and fold in walk([x])]
+        stored = [contiguous_axis(root.target, ()) for root in self.form.roots if isinstance(root, Write)]
+        return next((axis for axis in (*later, *stored) if axis and axis in fold.axes), fold.band[-1])
+
+    def neighbour(self, choices: Choices, program: Program | GpuProgram, pins: bool = False) -> Choices:
+        if self.random.random() < 0.15:
+            return self._rescale(choices)
+        if self.random.random() < 0.25:
+            assert choices.config
+            name = self.random.choice(("threads", "threads", "across", "stages") if self.contractions else ("threads",))
+            choices = replace(choices, config=replace(choices.config, **{name: getattr(self._crew(), name)}))
+            if self.random.random() < 0.6:
+                return choices
+        return super().neighbour(choices, program, pins)
+
+    def _rescale(self, choices: Choices) -> Choices:
+        """Twice or half the tile along one axis, and the threads with it, so that each keeps its share."""
+        assert choices.config
+        loops, factor = list(choices.loops.get(None, ())), self.random.choice((0.5, 2, 2))
+        cut = [(at, n) for at, (_, sizes) in enumerate(loops) for n, size in enumerate(sizes) if size > 1]
+        threads = int(choices.config.threads * factor)
+        if not cut or not WARP <= threads <= self.gpu.group_threads:
+            return choices
+        at, n = self.random.choice(cut)
+        band, sizes = loops[at]
+        loops[at] = band, (*sizes[:n], int(sizes[n] * factor), *sizes[n + 1 :])
+        return replace(self._with_loops(choices, None, loops), config=replace(choices.config, threads=threads))
+
+    def _crew(self) -> LaunchConfig:
+        random, gpu = self.random, self.gpu
+        threads = min(random.choice((32, 64, 128, 128, 128, 256, 256, 256, 512)), gpu.group_threads)
+        if not self.contractions:
+            return LaunchConfig(threads)
+        across = random.choice((2, 2, 2, 3, 4) if self.streamed else (2, 3, 3, 4, 4, 5))
+        stages = random.choice((1, 2, 3, 3, 4)) if gpu.copies_async else 1
+        return LaunchConfig(threads, across, stages)
+
+    def _size(self, length: int) -> int:
+        return self.random.choice([size for size in self.sizes if length // 512 <= size < length] or [1])
+
+    def _fold_loop(self, band: Band) -> Tiles:
+        return self._tile(band, self.random.choice(_DEPTHS))
+
+    def _tile(self, band: Band, positions: int) -> Tiles:
+        """Whole along the innermost axes, or all along the longest, or about as long along each."""
+        longest, kind = max(reversed(band), key=lambda axis: axis.size), self.random.randrange(3)
+        if len(band) == 1 or kind == 0:
+            return tile(band, positions)
+        if kind == 1:
+            return band, tuple(min(axis.size, positions) if axis is longest else 1 for axis in band)
+        sizes = dict.fromkeys(band, 1)
+        while positions > 1 and (short := [axis for axis in band[-3:] if sizes[axis] < axis.size]):
+            sizes[self.random.choice(short)] *= 2
+            positions //= 2
+        return band, tuple(min(size, axis.size) for axis, size in sizes.items())
+
+    def _outer_loops(self, owner: Value | None) -> tuple[Tiles, ...]:
+        random = self.random
+        own = [band for band in self.bands if band[0] in (owner.axes if owner else self.root_axes)]
+        folds = [x for x in (walk([owner]) if owner else self.values) if isinstance(x, Reduction | Horner)]
+        factors = [x for fold in folds if fold in self.contractions for x in fold.x.operands]
+        # Where a fold is shared along a band, each tile of that band repeats the fold.
+        tiled = [
+            band for band in own if all(band[0] in x.axes for x in folds) or random.random() < (0.5 if factors else 0.1)
+        ]
+        if factors:
+            batch = [band for band in tiled if all(band[0] in x.axes for x in factors)]
+            sides = _SIDES if len(tiled) - len(batch) > 1 or len(folds) > 1 else (1, 2, 4, 8, 16, 32, 64, 128)
+            others = (self._tile(band, random.choice(sides)) for band in tiled if band not in batch)
+            return *(tile(band, 1) for band in batch), *others
+        whole = {axis for band in own if band not in tiled for axis in band}.union(*(x.band for x in folds))
+        positions, loops = max(1, random.choice(_WORK) // volume(whole)), []
+        positions = max(positions, random.choice((1, 1, 8, 32)))
+        for band in reversed(tiled):
+            share = (
+                positions if band is tiled[0] or random.random() < 0.5 else min(positions, random.choice((32, 64, 256)))
+            )
+            loops.append(self._tile(band, share))
+            positions = max(1, positions // min(share, volume(band)))
+        return tuple(reversed(loops))

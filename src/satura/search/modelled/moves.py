@@ -1,0 +1,201 @@
+"""Starting points for a search, and the steps from one set of choices to a neighbour."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from random import Random
+
+from satura.egraph.choices import INLINE, NEAR, Choices, Tiles, default_places, from_memory, tile
+from satura.egraph.forms import Form
+from satura.ir.dag import postorder
+from satura.ir.index import Var
+from satura.ir.tiles.gpu.program import GpuProgram
+from satura.ir.tiles.program import Program
+from satura.ir.values.bands import bands
+from satura.ir.values.nodes import (
+    Band,
+    FinalMax,
+    Horner,
+    Load,
+    Reduction,
+    RunningMax,
+    Update,
+    Value,
+    Write,
+    is_contraction,
+    volume,
+    walk,
+)
+from satura.schedule.order import pin_key
+from satura.targets.device import Device
+
+_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 16384, 65536)
+_FOLD_SIZES = (64, 128, 256, 384)
+
+
+class Moves:
+    """The moves within one form."""
+
+    sizes: tuple[int, ...] = _SIZES
+    folding: tuple[float, ...] = (0, 0, 0.5, 1)  # chances that a seed gives a contraction a loop along its fold
+
+    def __init__(self, form: Form, device: Device, random: Random) -> None:
+        self.form, self.device, self.random = form, device, random
+        self.values = walk(form.roots)
+        self.bands = bands(form.roots)
+        self.contractions = [x for x in self.values if isinstance(x, Reduction | Horner) and is_contraction(x)]
+        self.movable = [x for x in from_memory(form) if not isinstance(x, RunningMax | Write | Update)]
+        self.root_axes = frozenset[Var]().union(*(root.axes for root in form.roots if isinstance(root, Write)))
+
+    def plainest(self) -> Choices:
+        return Choices(self.form)
+
+    def seed(self) -> Choices:
+        """A plausible program: one vector axis wherever it fits, all in one kernel or cut around contractions."""
+        random = self.random
+        favourite = random.choice([axis for fold in self.contractions for axis in self._lane_axes(fold)] or [None])
+        lanes = {}
+        for fold in self.contractions:
+            axes = self._lane_axes(fold)
+            lanes[fold.band] = favourite if favourite and favourite in axes else random.choice(axes)
+        defaults = default_places(self.form, frozenset(lanes.items()), self.device.gpu is not None)
+        eagerness = random.choice((0, 0, 0.5, 1))
+        places = {x: 0 for x in self._seams(defaults) if random.random() < eagerness}
+        loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._outer_loops(None)}
+        folding = random.choice(self.folding)
+        for value in self.values:
+            if isinstance(value, RunningMax):
+                loops[value] = (self._fold_loop(value.band),)
+            elif not value.fixed:
+                loops[value] = self._outer_loops(value) if value in places else ()
+                if isinstance(value, Reduction) and value in self.contractions and random.random() < folding:
+                    loops[value] += (self._fold_loop(value.band),)
+            if isinstance(value, Reduction) and volume(value.band) > volume(value.axes) and random.random() < 0.15:
+                places[value], loops[value] = 0, (tile(value.band, self._size(volume(value.band))),)
+        return Choices(self.form, loops, places, lanes)
+
+    def neighbour(self, choices: Choices, program: Program | GpuProgram, pins: bool = False) -> Choices:
+        moves: list[Callable[[Choices], Choices]] = [self._close, self._swap, self._reloop]
+        moves += [self._resize] * 4 + [self._open, self._place] * 2
+        moves += [self._turn] * bool(self.contractions)
+        moves += [lambda choices: self._pin(choices, program)] * (4 if pins else 1)
+        choices = self.random.choice(moves)(choices)
+        return self.neighbour(choices, program, pins) if self.random.random() < 0.3 else choices
+
+    def _seams(self, defaults: dict[Value, int]) -> list[Value]:
+        """The stored values on either side of a contraction, where one kernel could end and the next begin."""
+
+        def sources(value: Value) -> list[Value]:
+            inlined = postorder([value], lambda x: x.operands if x is value or defaults[x] == INLINE else ())
+            return inlined[:-1]
+
+        stored = [x for x in self.movable if defaults[x] == NEAR and not isinstance(x, Horner | FinalMax)]
+        before = {x for fold in self.contractions for x in sources(fold)}
+        after = {x for x in stored if any(y in self.contractions and defaults[y] == INLINE for y in sources(x))}
+        return [x for x in stored if x in before or x in after or x in self.contractions]
+
+    def _lane_axes(self, fold: Reduction | Horner) -> list[Var]:
+        """The innermost axes of each band: those of its results, and once its own."""
+        own = [band for band in self.bands if band[0] in fold.axes]
+        axes = [axis for band in own for axis in {band[-1], max(band, key=lambda axis: axis.size)}]
+        wide = [axis for axis in axes if 2 * axis.size > self.device.lanes]
+        return [*sorted(wide, key=repr) * 2, fold.band[-1]]
+
+    def _fold_loop(self, band: Band) -> Tiles:
+        return tile(band, self.random.choice(_FOLD_SIZES))
+
+    def _size(self, length: int) -> int:
+        """A tile size: a round number, or what gives each core the same number of tiles."""
+        if self.random.random() < 0.6:
+            return self.random.choice([size for size in _SIZES if size < length] or [1])
+        unit = self.random.choice((1, 6, self.device.lanes, 2 * self.device.lanes, 6 * self.device.lanes))
+        tiles = self.device.cores * self.random.choice((1, 1, 2, 4, 8))
+        return -(-length // (tiles * unit)) * unit
+
+    def _outer_loops(self, owner: Value | None) -> tuple[Tiles, ...]:
+        """Batch axes one position at a time, and then tiles of one or two of the others."""
+        random = self.random
+        own = [band for band in self.bands if band[0] in (owner.axes if owner else self.root_axes)]
+        folds = [x for x in (walk([owner]) if owner else self.values) if isinstance(x, Reduction | Horner)]
+        factors = [x for fold in folds if fold in self.contractions for x in fold.x.operands]
+        batch = [band for band in own if factors and all(band[0] in x.axes for x in factors)]
+        others = [band for band in own if band not in batch]
+        # Where a fold is shared along a band, opening that band first would repeat the fold.
+        others.sort(key=lambda band: random.random() - 0.5 * all(band[0] in x.axes for x in folds))
+        chosen = others[: random.choice((0, 1, 1, 1, 1, 2, 2) if batch else (1, 1, 2))]
+        return (*(tile(band, 1) for band in batch), *(tile(band, self._size(volume(band))) for band in chosen))
+
+    def _with_loops(self, choices: Choices, owner: Value | None, loops: Sequence[Tiles]) -> Choices:
+        return replace(choices, loops={**choices.loops, owner: tuple(loops)})
+
+    def _looped(self, choices: Choices) -> tuple[Value | None, list[Tiles]]:
+        owners = [owner for owner, loops in choices.loops.items() if loops]
+        owner = self.random.choice([*owners, None])
+        return owner, list(choices.loops.get(owner, ()))
+
+    def _resize(self, choices: Choices) -> Choices:
+        owner, loops = self._looped(choices)
+        if not loops:
+            return choices
+        at = self.random.randrange(len(loops))
+        band, sizes = loops[at]
+        if len(band) > 1 and self.random.random() < 0.4:
+            loops[at] = tile(band, self._size(volume(band)))
+        else:
+            axis = self.random.randrange(len(band))
+            near = sorted(self.sizes, key=lambda size: max(size / sizes[axis], sizes[axis] / size))[1:5]
+            size = self.random.choice(near) if self.random.random() < 0.6 else self._size(band[axis].size)
+            loops[at] = (band, (*sizes[:axis], size, *sizes[axis + 1 :]))
+        return self._with_loops(choices, owner, loops)
+
+    def _bands_of(self, owner: Value | None) -> list[Band]:
+        axes = self.root_axes if owner is None else owner.axes.union(owner.band if isinstance(owner, Reduction) else ())
+        return [band for band in self.bands if band[0] in axes]
+
+    def _open(self, choices: Choices) -> Choices:
+        folds = [x for x in self.values if isinstance(x, Reduction)]
+        owner = self.random.choice(
+            [None, *folds, *(x for x, place in choices.places.items() if place == 0 and not x.fixed)]
+        )
+        if not (own := self._bands_of(owner)):
+            return choices
+        band, loops = self.random.choice(own), list(choices.loops.get(owner, ()))
+        loops.insert(self.random.randint(0, len(loops)), tile(band, self._size(volume(band))))
+        return self._with_loops(choices, owner, loops)
+
+    def _close(self, choices: Choices) -> Choices:
+        owner, loops = self._looped(choices)
+        if loops:
+            del loops[self.random.randrange(len(loops))]
+        return self._with_loops(choices, owner, loops)
+
+    def _swap(self, choices: Choices) -> Choices:
+        owner, loops = self._looped(choices)
+        self.random.shuffle(loops)
+        return self._with_loops(choices, owner, loops)
+
+    def _reloop(self, choices: Choices) -> Choices:
+        return self._with_loops(choices, None, self._outer_loops(None))
+
+    def _place(self, choices: Choices) -> Choices:
+        if not self.movable:
+            return choices
+        value = self.random.choice(self.movable)
+        place = self.random.choice((INLINE, INLINE, NEAR, NEAR, 0, 0, 1, 2, 3))
+        moved = replace(choices, places={**choices.places, value: place})
+        # A kernel of its own needs loops of its own to share among the cores.
+        return self._with_loops(moved, value, self._outer_loops(value) if place == 0 and not value.fixed else ())
+
+    def _turn(self, choices: Choices) -> Choices:
+        """Another vector axis for a contraction, with the packing that suits it."""
+        fold = self.random.choice(self.contractions)
+        lanes = {**choices.lanes, fold.band: self.random.choice(self._lane_axes(fold))}
+        return replace(
+            choices, lanes=lanes, places={x: at for x, at in choices.places.items() if not isinstance(x, Load)}
+        )
+
+    def _pin(self, choices: Choices, program: Program | GpuProgram) -> Choices:
+        """Another register tile for a block, most often for one that folds."""
+        every = list(program.tilings)
+        block = self.random.choices(every, [10 if block.folds else 1 for block in every])[0]
+        axis = self.random.choice([None, None, *block.axes, *block.fold_axes])
+        return replace(choices, pins={**choices.pins, pin_key(block): (axis, self.random.choice((0, 1, 1, 2, 3)))})

@@ -1,0 +1,86 @@
+"""Device descriptions, and the one of this machine."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The cost model's constants. `devices/cpu.toml` explains each."""
+
+    per_byte: tuple[float, float, float]
+    per_run: tuple[float, float, float]
+    exposed: tuple[float, float, float]
+    exposed_if_prefetched: tuple[float, float, float]
+    per_task: float
+    per_barrier: float
+    hand_over: float
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a GPU has beside a processor's traits. `devices/h100.toml` explains each."""
+
+    dialect: Literal["cuda", "metal", "wgsl"]
+    architecture: str
+    shuffles: bool
+    matrix: tuple[str, ...]
+    copies_async: bool
+    vector_bytes: int
+    group_threads: int
+    group_shared: int
+    bindings: int
+    tensor_bytes: int
+    loop_turns: int
+    core_threads: int
+    core_groups: int
+    core_registers: int
+    core_shared: int
+    shared_reserve: int
+    issue_rate: float
+    matrix_rate: float
+    l2_rate: float
+    bandwidth: float
+    latency: float
+    launch: float
+
+
+@dataclass(frozen=True)
+class Device:
+    """What the cost model and the code generator need to know about a processor.
+
+    On a GPU a core is a multiprocessor, the lanes are the threads of a warp, and the registers are a thread's.
+    """
+
+    name: str
+    cores: int
+    lanes: int
+    """float32 lanes in a vector register."""
+    registers: int
+    """The number of vector registers."""
+    caches: tuple[int, int, int]
+    """Bytes of L1 data cache and of L2 for each core, and of the shared L3."""
+    gigahertz: float
+    rates: Rates = field(default_factory=lambda: _usual_rates())  # noqa: PLW0108 (it is defined below)
+    gpu: Gpu | None = None
+    target: str = "cpu"
+    """The value of the option `device` that stands for it."""
+
+
+@functools.cache
+def described(name: str) -> Device:
+    """The device in the data file of this name."""
+    return msgspec.toml.decode((Path(__file__).parent / "devices" / f"{name}.toml").read_bytes(), type=Device)
+
+
+def _usual_rates() -> Rates:
+    return described("cpu").rates
+
+
+CACHE_LINE = 64

@@ -1,0 +1,188 @@
+"""A compiled piece of an ATen graph, called on PyTorch's tensors where they lie."""
+
+import copy
+import ctypes
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.autograd.graph import increment_version
+
+from satura.compiler import pipeline
+from satura.errors import ShapeError
+from satura.frontends.torch.specs import TORCH_DTYPES, Spec
+from satura.frontends.torch.steps import Piece
+from satura.ir.dtypes import Array
+from satura.options import Options
+from satura.runtime.gpu.queue import DeviceMemory
+from satura.torch.frozen import Snapshot
+from satura.torch.results import Layout, TensorPool, adopted
+
+HOST = torch.device("cpu")
+_CUDA_ALIGNMENT = 16
+_address = torch.Tensor.data_ptr
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a piece runs, and where it wants its tensors. A GPU that is given the host's memory copies it itself."""
+
+    target: str
+    memory: torch.device
+    on_stream: bool
+
+
+def placement(devices: Iterable[torch.device], asked: str | None) -> Placement:
+    """For tensors on `devices`, under the option `device`."""
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    if gpu is not None and asked in (None, "cuda", str(gpu)):
+        return Placement(str(gpu), gpu, on_stream=True)
+    return Placement(asked or "cpu", HOST, on_stream=False)
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """An executable, and the state of the frozen tensors that were folded into it."""
+
+    executable: Any
+    snapshot: Snapshot
+
+
+class CompiledPiece:
+    """A piece, with one executable for each live set of frozen tensors.
+
+    Dynamo shares a graph between instances of a module, and weights can be loaded anew, so the
+    frozen tensors are looked at in every call.
+    """
+
+    def __init__(self, piece: Piece, options: Options, examples: Mapping[fx.Node, Any], sizes: Sequence[int]) -> None:
+        """`examples` are tensors for a tolerance to be held on, and `sizes` are the values of the symbols in them."""
+        self.specs, self.outputs = dict(piece.inputs), piece.outputs
+        devices = [spec.device for _, spec in (*piece.inputs, *piece.outputs)]
+        self.place = placement(devices, options.device)
+        self.moves = any(device != self.place.memory for device in devices)
+        self.reads = list(self.specs)
+        known = all(node in examples for node in self.reads)
+        arrays = (lambda: [on_host(examples[node], spec.at(sizes)) for node, spec in piece.inputs]) if known else None
+        self.compiled = pipeline.compile_graph(piece.graph, replace(options, device=self.place.target), arrays)
+        self.writes = [node for node, _ in piece.outputs]
+        self._frozen_positions = [memory.position for memory in piece.graph.inputs if memory.frozen]
+        self.frozen = [self.reads[position] for position in self._frozen_positions]
+        self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
+        self._updated = [self.variable.index(self.reads[position]) for _, position in piece.graph.updates]
+        self._pools = [TensorPool(TORCH_DTYPES[spec.dtype]) for _, spec in piece.outputs]
+        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._sizes: Sequence[int] = ()
+        self._layouts: list[Layout] = []
+
+    def at(self, sizes: Sequence[int]) -> "CompiledPiece":
+        """One that can be run, given the value of each symbol. It shares this one's code and packed weights."""
+        sized = copy.copy(self)
+        sized.specs = {node: spec.at(sizes) for node, spec in self.specs.items()}
+        sized.outputs = tuple((node, spec.at(sizes)) for node, spec in self.outputs)
+        sized._layouts = [(spec.shape, spec.strides) for _, spec in sized.outputs]
+        used = {symbol.number for symbol in self.compiled.plan.symbols}
+        sized._sizes = tuple(size if number in used else 0 for number, size in enumerate(sizes))
+        return sized
+
+    def run(self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """`variable` must be laid out as traced, and lie in the piece's own memory, where the results are too."""
+        key = tuple(map(_address, frozen))
+        binding = self._bindings.get(key)
+        if binding is None or (frozen and not binding.snapshot.holds_for(frozen)):
+            binding = self._bind(key, frozen)
+        if self._updated:
+            increment_version([variable[n] for n in self._updated])
+        if self.place.on_stream:
+            return self._queue(binding, variable)
+        if self.place.target != "cpu":
+            arrays = binding.executable.run(list(map(_address, variable)), self._sizes)
+            return [adopted(x).as_strided_(*layout) for x, layout in zip(arrays, self._layouts, strict=False)]
+        results = list(map(TensorPool.take, self._pools, self._layouts))
+        binding.executable.run_into(map(_address, variable), map(_address, results), self._sizes)
+        return results
+
+    def run_anywhere(self, values: Mapping[fx.Node, Any]) -> list[torch.Tensor]:
+        """Like `run`, for tensors of any layout on any device."""
+        variable = [laid_out(values[node], self.specs[node], self.place.memory) for node in self.variable]
+        results = self.run(variable, [values[node] for node in self.frozen])
+        for n in self._updated:
+            if variable[n] is not values[self.variable[n]]:
+                values[self.variable[n]].copy_(variable[n])
+        if not self.moves:
+            return results
+        return [laid_out(result, spec, spec.device) for result, (_, spec) in zip(results, self.outputs, strict=True)]
+
+    def _queue(self, binding: _Binding, variable: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """PyTorch's allocator reuses memory in the order of the stream, so nothing need outlive the call."""
+        device = self.place.memory
+        held = [_aligned(tensor, self.specs[node]) for node, tensor in zip(self.variable, variable, strict=True)]
+        results = [_empty(spec, device) for _, spec in self.outputs]
+        stream = torch.cuda.current_stream(device).cuda_stream
+        binding.executable.run_on_device(list(map(_address, held)), list(map(_address, results)), stream)
+        return results
+
+    def _bind(self, key: tuple[int, ...], frozen: Sequence[torch.Tensor]) -> _Binding:
+        bindings = self._bindings
+        for stale in [
+            key,
+            *(other for other, found in list(bindings.items()) if found.snapshot.is_outdated_by(frozen)),
+        ]:
+            bindings.pop(stale, None)
+        memory = {
+            position: self._borrowed(tensor, self.specs[node])
+            for position, node, tensor in zip(self._frozen_positions, self.frozen, frozen, strict=True)
+        }
+        snapshot = Snapshot(frozen, lambda: bindings.pop(key, None))
+        bindings[key] = binding = _Binding(self.compiled.bind(memory), snapshot)
+        return binding
+
+    def _borrowed(self, tensor: torch.Tensor, spec: Spec) -> Any:
+        """The buffer for a frozen tensor, which it does not keep alive: a binding runs only for tensors that are."""
+        if self.place.on_stream:
+            flat = _flat(_aligned(laid_out(tensor.data, spec, self.place.memory), spec), spec)
+            return DeviceMemory(flat.data_ptr(), flat.nbytes, None if flat.data_ptr() == tensor.data_ptr() else flat)
+        array = on_host(tensor, spec)
+        if not array.size or array.ctypes.data != tensor.data_ptr():
+            return array
+        return np.ndarray(array.shape, array.dtype, (ctypes.c_char * array.nbytes).from_address(array.ctypes.data))  # type: ignore[arg-type]
+
+
+def on_host(tensor: torch.Tensor, spec: Spec) -> Array:
+    """The buffer that a piece reads for `tensor`, shared if it can be."""
+    # Unlike `numpy`, DLPack leaves the storage free to grow.
+    flat = _flat(laid_out(tensor.data, spec, HOST), spec)
+    return np.from_dlpack(flat.view(torch.uint8)).view(spec.dtype.numpy).reshape(spec.memory_shape)
+
+
+def laid_out(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
+    """PyTorch's kernels do not always give the strides or the dtype that tracing foretold."""
+    if tensor.shape != spec.shape:
+        raise ShapeError(f"a tensor has shape {tuple(tensor.shape)}, but was traced with shape {spec.shape}")
+    if tensor.dtype is TORCH_DTYPES[spec.dtype] and tensor.device == device:
+        steps = zip(tensor.stride(), spec.strides, spec.shape, strict=True)
+        if tensor.stride() == spec.strides or all(found == wanted or size == 1 for found, wanted, size in steps):
+            return tensor
+    return _copied(tensor, spec, device)
+
+
+def _empty(spec: Spec, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=TORCH_DTYPES[spec.dtype], device=device)
+
+
+def _copied(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
+    made, once = _empty(spec, device), tuple(slice(None) if step else slice(1) for step in spec.strides)
+    made[once] = tensor.detach()[once]
+    return made
+
+
+def _aligned(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
+    return _copied(tensor, spec, tensor.device) if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor
+
+
+def _flat(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
+    return tensor.as_strided((prod(spec.memory_shape),), (1,))

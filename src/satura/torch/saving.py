@@ -1,0 +1,72 @@
+"""Saving a compiled module, so that it can be loaded without PyTorch."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+from torch.utils._pytree import tree_unflatten
+
+from satura.compiler import saved
+from satura.errors import UnsupportedError
+from satura.frontends.torch.exported import Functional
+from satura.frontends.torch.specs import Spec
+from satura.frontends.torch.steps import Alias, Fallback
+from satura.ir.graph.specialise import solve
+from satura.ir.sizes import symbols_in
+from satura.torch.piece import CompiledPiece, on_host
+from satura.torch.program import Plan
+
+
+def save(path: saved.Path, plan: Plan, source: Functional) -> None:
+    """The file serves all the sizes that the plan's variant serves."""
+    steps, parts = plan.variant.steps, plan.variant.parts
+    if fallback := next((step for step in steps if isinstance(step, Fallback)), None):
+        raise _refusal(f"PyTorch runs {fallback.complaint or 'a check, a view or a random draw'}")
+    pieces = [step for step in steps if isinstance(step, CompiledPiece)]
+    if len(pieces) != 1:
+        raise _refusal("it computes nothing")
+    (piece,) = pieces
+    values = parts.known | dict(zip(plan.placeholders, source.weights, strict=False))
+    memory = {at: on_host(values[node], piece.specs[node]) for at, node in enumerate(piece.reads) if node in values}
+    frozen = {piece.reads.index(node) for node in piece.frozen}
+
+    arguments, first = [], len(source.weights)
+    for node, spec in zip(plan.placeholders[first:], parts.arguments[first:], strict=True):
+        if isinstance(spec, Spec):
+            if node in piece.specs and not spec.is_dense:
+                raise _refusal("it was exported for an input with gaps")
+            position = piece.reads.index(node) if node in piece.specs else None
+            arguments.append(saved.Argument(spec.shape, spec.dtype, position, tuple(spec.order)))
+
+    views = {node: saved.Result(at, x.shape, x.strides, 0) for at, (node, x) in enumerate(piece.outputs)}
+    for step in steps:
+        if isinstance(step, Alias) and (base := views.get(step.base)):
+            if step.spec.dtype is not step.base_spec.dtype:
+                raise _refusal(f"it returns a view of {step.base_spec.dtype.name} as {step.spec.dtype.name}")
+            offset = base.offset + step.spec.offset - step.base_spec.offset
+            views[step.node] = saved.Result(base.output, step.spec.shape, step.spec.strides, offset)
+
+    def result(node: fx.Node) -> Any:
+        if node in parts.numbers and symbols_in(*parts.values):
+            raise _refusal("it returns a symbolic size as a number")
+        if node not in views and not isinstance(plan.known.get(node), int | float):
+            raise _refusal("it returns a view of an input or a weight")
+        return views.get(node) or plan.known[node]
+
+    # A loaded program has only its plan to check its inputs by, so that takes every symbol and every guard.
+    shapes = [argument.shape for argument in arguments]
+    symbols = symbols_in(*(size for shape in shapes for size in shape)).union(piece.compiled.plan.symbols)
+    solved = solve(shapes, [x.at(plan.sizes).shape for x in parts.arguments[first:] if isinstance(x, Spec)])
+    if any(x.number >= len(solved) or solved[x.number] != plan.sizes[x.number] for x in symbols):
+        raise _refusal("it has a symbolic size that no input's shape gives")
+    guards = (*parts.guards, *source.guards_on(parts.arguments[first:]))
+    whole = replace(piece.compiled.plan, symbols=tuple(sorted(symbols, key=lambda x: x.number)), guards=guards)
+
+    executable = replace(piece.compiled, plan=whole).bind({at: array for at, array in memory.items() if at in frozen})
+    live = {at: array for at, array in memory.items() if at not in frozen}
+    results = tree_unflatten([result(x) if isinstance(x, fx.Node) else x for x in plan.results], source.results)
+    saved.save(path, executable, live, arguments, results, piece.compiled.summary)
+
+
+def _refusal(cause: str) -> UnsupportedError:
+    return UnsupportedError(f"the program cannot be saved, because {cause}")

@@ -1,0 +1,73 @@
+"""The tuning of a block's C: each is taken where it pays, at every vector width, and leaves the answer right."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from extraction import run, trace
+from numpy.lib.stride_tricks import sliding_window_view
+
+from satura import Tensor
+from satura.codegen.cpu.kernels import generate
+from satura.ir.tiles.program import blocks, is_prefetched
+from satura.partition.regions import partition
+from satura.search.modelled.evolution import ModelledSearch
+from satura.targets.device import described
+
+NUMBERS = np.random.default_rng(0)
+pytestmark = pytest.mark.parametrize(("lanes", "registers"), [(8, 16), (16, 32)], ids=["AVX2", "AVX-512"])
+
+
+def normal(*shape):
+    return NUMBERS.standard_normal(shape, np.float32)
+
+
+def chosen(function, x, expected, lanes, registers):
+    """The model's program and its C, after it has given `expected`."""
+    graph, inputs = trace(function, x)
+    (region,), _ = partition(graph)
+    program = (
+        ModelledSearch(region.body, replace(described("cpu"), cores=2, lanes=lanes, registers=registers)).run().program
+    )
+    [found] = run(graph, inputs, lambda _: program)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+    return program, generate(program, len(region.inputs + region.outputs)).text
+
+
+def folding(program):
+    [block] = [x for kernel in program.kernels for x in blocks(kernel.body) if x.folds]
+    return block
+
+
+def weight_panel(program):
+    [weight] = [x for x in program.layouts if is_prefetched(x, program)]
+    return program.layouts[weight].panel
+
+
+def test_a_short_window_is_written_out_in_full(lanes, registers):
+    x, w = normal(1, 24, 16, 34), normal(64, 24, 3, 3)
+    expected = np.einsum("nchwij,ocij->nohw", sliding_window_view(x.astype(float), (3, 3), (2, 3)), w)
+    _, source = chosen(lambda x: x.conv(w), x, expected, lanes, registers)
+    assert "unroll 9" in source
+    assert "fma_in_place_f32" in source
+
+
+def test_a_fold_follows_the_memory_of_its_varying_operand(lanes, registers):
+    x, w = normal(1, 12, 12, 32), normal(48, 32, 3, 3)
+    expected = np.einsum("nhwcij,ocij->nohw", sliding_window_view(x.astype(float), (3, 3), (1, 2)), w)
+    program, _ = chosen(lambda x: x.permute(0, 3, 1, 2).conv(w), x, expected, lanes, registers)
+    assert [axis.size for axis in folding(program).fold_axes] == [3, 3, 32]
+
+
+def test_weights_that_are_used_once_come_in_several_streams(lanes, registers):
+    x, w = normal(1, 1000), normal(1000, 1536)
+    program, _ = chosen(lambda x: x @ Tensor(w), x, x.astype(float) @ w, lanes, registers)
+    assert weight_panel(program) == 16 < program.tilings[folding(program)].vectors * lanes
+
+
+def test_a_reused_strip_is_prefetched_no_faster_than_it_is_used_up(lanes, registers):
+    x, w = normal(96, 6000), normal(6000, 384)
+    program, source = chosen(lambda x: x @ Tensor(w), x, x.astype(float) @ w, lanes, registers)
+    strides = [int(n) for n in re.findall(r"ahead\w* \+= (\d+);", source)]
+    assert 0 < max(strides) < 4 * weight_panel(program)

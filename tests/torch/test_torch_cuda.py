@@ -1,0 +1,103 @@
+"""PyTorch's CUDA tensors. There may be no GPU, so the host's tensors stand in for them, on the mock of the driver."""
+
+import ctypes.util
+import sys
+from types import SimpleNamespace
+
+import mock_cuda
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from satura.frontends.torch.partition import partition
+from satura.frontends.torch.steps import Piece
+from satura.plan.plan import Library
+from satura.runtime.cuda import driver as cuda
+from satura.runtime.cuda import nvrtc
+from satura.runtime.emulator import queue
+from satura.torch import piece as torch_piece
+from satura.torch.piece import HOST, Placement, placement
+
+STREAM = 11
+GPU = torch.device("cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("devices", "asked", "expected"),
+    [
+        ([HOST], None, Placement("cpu", HOST, False)),
+        ([HOST, GPU], None, Placement("cuda:1", GPU, True)),
+        ([GPU], "cuda", Placement("cuda:1", GPU, True)),
+        ([GPU], "cuda:0", Placement("cuda:0", HOST, False)),
+        ([GPU], "cpu", Placement("cpu", HOST, False)),
+        ([HOST], "cuda", Placement("cuda", HOST, False)),
+    ],
+)
+def test_the_device_is_where_the_tensors_are_unless_one_is_asked_for(devices, asked, expected):
+    assert placement(devices, asked) == expected
+
+
+def test_a_graph_on_cuda_with_a_scalar_from_the_host_is_one_piece():
+    with FakeTensorMode():
+        args = torch.empty(3, 4, device=GPU), torch.empty(())
+    module = make_fx(lambda x, scale: (torch.ops.aten.mul(x, scale),), tracing_mode="fake")(*args)
+    [piece] = partition(module, args, ()).steps
+    assert isinstance(piece, Piece)
+    assert [spec.device for _, spec in (*piece.inputs, *piece.outputs)] == [GPU, HOST, GPU]
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """It takes each tensor whose address is asked for as the device's memory, and keeps it in `seen`."""
+    if sys.platform != "linux" or ctypes.util.find_library("cuda"):
+        pytest.skip("the mock cannot take the place of a real driver")
+    mock, build, seen = mock_cuda.install(), nvrtc.build, []
+
+    def built(source, *args):
+        cubin = build(source, *args)
+        mock.libraries[cubin] = Library(source, queue.build(source, "cuda"))
+        return cubin
+
+    def address(tensor):
+        seen.append(tensor)
+        whole = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        monkeypatch.setitem(mock.memory, whole.data_ptr(), np.from_dlpack(whole))
+        return tensor.data_ptr()
+
+    monkeypatch.setattr(nvrtc, "build", built)
+    monkeypatch.setattr(torch_piece, "_address", address)
+    monkeypatch.setattr(torch_piece, "placement", lambda *_: Placement("cuda:0", HOST, on_stream=True))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=STREAM))
+    monkeypatch.setattr(mock, "present", True)
+    monkeypatch.setattr(mock, "seen", seen, raising=False)
+    torch.compiler.reset()
+    yield mock
+    mock.finish()
+    cuda.open_queue.cache_clear()
+    violations, mock.violations = mock.violations, []
+    assert not violations, "\n".join(violations)
+
+
+@torch.no_grad()
+def test_a_call_is_queued_on_the_callers_stream_and_copies_nothing(driver):
+    model = nn.Sequential(nn.Linear(8, 4), nn.ReLU())
+    fast = torch.compile(model, backend="satura", options={"budget": 0, "strict": True, "freeze": True})
+    fast(torch.zeros(2, 8))
+    driver.finish()
+    driver.calls.clear()
+
+    x, late = torch.zeros(2, 8), torch.randn(2, 8)
+    driver.streams[STREAM].append(lambda: np.copyto(x.numpy(), late.numpy()))  # The caller's own kernel.
+    result = fast(x)
+    assert any(tensor is x for tensor in driver.seen)
+    assert not [name for name in driver.calls if "Memcpy" in name or "Synchronize" in name or "Alloc" in name]
+    driver.finish()
+    torch.testing.assert_close(result, model(late))
+
+    unaligned = torch.randn(17)[1:].view(2, 8)
+    result = fast(unaligned)
+    driver.finish()
+    torch.testing.assert_close(result, model(unaligned))
