@@ -17,6 +17,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from satura.composite import pointwise as pw
 from satura.composite import views
 from satura.errors import SaturaError, UnsupportedError
+from satura.frontends.torch import (  # noqa: F401  Importing them fills the table of rules.
+    gradient_rules,
+    layer_rules,
+    movement_rules,
+    order_rules,
+    pointwise_rules,
+    reduction_rules,
+)
 from satura.frontends.torch.foreach import member_by_member
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec, dtype_of
 from satura.frontends.torch.symbols import SYMBOLIC, Retracing
