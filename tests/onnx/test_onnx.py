@@ -85,7 +85,7 @@ def test_sizes_that_no_plan_serves_are_compiled_once_whatever_the_threads(compil
 
 
 def test_the_oldest_plan_is_dropped_with_a_warning(monkeypatch, compiles):
-    monkeypatch.setattr(satura.onnx, "MAX_PLANS", 1)
+    monkeypatch.setattr("satura.onnx.compiled.MAX_PLANS", 1)
     fast, x, b = satura.compile(linear(), floats(1, 4), floats(3), budget=0), floats(1, 4), floats(3)
     for rows in (floats(0, 4), x):
         with pytest.warns(UserWarning, match="fewer sizes"):

@@ -8,6 +8,19 @@ import onnx
 from onnx.defs import OpSchema
 
 from satura.errors import FileFormatError, UnsupportedError
+from satura.frontends.onnx import (  # noqa: F401 (importing them fills RULES)
+    control_rules,
+    indexing_rules,
+    layer_rules,
+    movement_rules,
+    pointwise_rules,
+    quantised_rules,
+    recurrent_rules,
+    reduction_rules,
+    resize_rules,
+    sampling_rules,
+    window_rules,
+)
 from satura.frontends.onnx.model import nested
 from satura.frontends.onnx.table import NEWEST_OPSET, RULES, Rule, Value
 from satura.ir.graph.nodes import Node
