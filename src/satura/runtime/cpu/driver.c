@@ -1,4 +1,4 @@
-// Runs a plan inside one OpenMP parallel region: as a megakernel, or with a barrier after each step.
+// `satura_launch` runs a plan in one OpenMP parallel region: as a megakernel, or with a barrier after each step.
 
 #ifdef _OPENMP
 
@@ -9,10 +9,11 @@ int omp_get_thread_num(void), omp_get_num_threads(void), omp_get_max_threads(voi
 
 enum { STOP = 1, NEXT_ROUND = 2 };
 
-// How many tasks of one thread's range are taken: from the front in the low half, from the back in the high half.
+// What `take` has claimed of one thread's share of a step. It counts from the whole share, so zero means that all
+// is left, and thieves can start before the owner arrives.
 typedef struct {
     APART _Atomic uint64_t taken;
-} Range;
+} Share;
 
 typedef struct {
     APART atomic_int arrived;
@@ -22,7 +23,7 @@ typedef struct {
 
 // Waits for the whole team, and says whether to go on. The last to arrive decides for all: a thread that read
 // the faults itself might see one of the next step, and leave the others waiting for it there.
-static int meet(Barrier *barrier, int team) {
+static int wait_at(Barrier *barrier, int team) {
     const unsigned round = atomic_load_explicit(&barrier->round, memory_order_relaxed);
     unsigned next;
     if (atomic_fetch_add_explicit(&barrier->arrived, 1, memory_order_acq_rel) == team - 1) {
@@ -36,52 +37,37 @@ static int meet(Barrier *barrier, int team) {
     return !(next & STOP);
 }
 
-// Runs what is left of the range of `owner`. The owner takes from the front and thieves from the back, which keeps
-// the owner's streams through memory whole. Taking an eighth at a time needs few atomics, and ends in single tasks.
-static int drain(const Plan *plan, const Step *step, Range *range, int owner, int thread, int team) {
-    const int64_t begin = (step->tasks * owner + team - 1) / team, end = (step->tasks * (owner + 1) + team - 1) / team;
-    int faults = 0;
-    for (;;) {
-        uint64_t taken = atomic_load_explicit(&range->taken, memory_order_relaxed);
-        const int64_t front = begin + (uint32_t)taken, back = end - (int64_t)(taken >> 32);
-        if (front >= back) return faults;
-        const int64_t count = (back - front + 7) / 8, first = owner == thread ? front : back - count;
-        const uint64_t claim = taken + ((uint64_t)count << (owner == thread ? 0 : 32));
-        if (atomic_compare_exchange_weak_explicit(&range->taken, &taken, claim, memory_order_relaxed,
-                                                  memory_order_relaxed))
-            faults |= run_tasks(plan, step, thread, first, first + count);
-    }
-}
-
-static void work(const Plan *plan, Barrier *barrier, Range (*ranges)[2], int thread, int team) {
-    int turn = 0;  // Steps use the two ranges of a thread in turns, so that the idle one can be reset safely.
+static void run_steps(const Plan *plan, Barrier *barrier, Share (*shares)[2], int thread, int team) {
+    int turn = 0;  // Steps use a thread's two shares in turns, so that the idle one can be reset safely.
     for (const Step *step = plan->steps, *last = step + plan->step_count - 1;; step++) {
         int faults = 0;
         if (step->tasks <= 1) {
             // Nothing to share, so the first thread does a whole run of such steps with no barrier inside it.
             for (;; step++) {
-                if (thread == 0 && !faults) faults = run_tasks(plan, step, thread, 0, step->tasks);
+                if (thread == 0 && !faults) faults = run_tasks(plan, step, thread, (Span){0, step->tasks});
                 if (step == last || step[1].tasks > 1) break;
             }
         } else {
-            atomic_store_explicit(&ranges[thread][!turn].taken, 0, memory_order_relaxed);
+            atomic_store_explicit(&shares[thread][!turn].taken, 0, memory_order_relaxed);
             for (int visited = 0; visited < team; visited++) {
                 const int owner = (thread + visited) % team;
-                faults |= drain(plan, step, &ranges[owner][turn], owner, thread, team);
+                Span span = {(step->tasks * owner + team - 1) / team, (step->tasks * (owner + 1) + team - 1) / team};
+                for (const uint64_t whole = pack(span); take(&shares[owner][turn].taken, whole, visited > 0, &span);)
+                    faults |= run_tasks(plan, step, thread, span);
             }
             turn = !turn;
         }
         if (faults) atomic_fetch_or_explicit(&barrier->faults, faults, memory_order_relaxed);
-        if (step == last || !meet(barrier, team)) return;
+        if (step == last || !wait_at(barrier, team)) return;
     }
 }
 
 static int run_with_barriers(const Plan *plan, int threads) {
     Barrier barrier = {0};
-    Range ranges[threads][2];
-    for (int thread = 0; thread < threads; thread++) atomic_init(&ranges[thread][0].taken, 0);
+    Share shares[threads][2];
+    for (int thread = 0; thread < threads; thread++) atomic_init(&shares[thread][0].taken, 0);
 #pragma omp parallel num_threads(threads)
-    work(plan, &barrier, ranges, omp_get_thread_num(), omp_get_num_threads());
+    run_steps(plan, &barrier, shares, omp_get_thread_num(), omp_get_num_threads());
     return atomic_load(&barrier.faults);
 }
 
@@ -105,6 +91,6 @@ int satura_launch(const Plan *plan, char *const *bases, int threads) {
 #endif
     int faults = 0;
     for (int64_t i = 0; i < plan->step_count && !faults; i++)
-        faults = run_tasks(plan, &plan->steps[i], 0, 0, plan->steps[i].tasks);
+        faults = run_tasks(plan, &plan->steps[i], 0, (Span){0, plan->steps[i].tasks});
     return faults;
 }

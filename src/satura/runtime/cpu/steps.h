@@ -1,5 +1,5 @@
-// What both ways of running a plan share. launch.py fills in the structures, and puts this file, queues.h and
-// driver.c together.
+// The plan that launch.py fills in, and the work stealing that both launch modes use. launch.py joins this file,
+// queues.h and driver.c. Plan files hold old builds of the driver, so the layout of the structures must not change.
 
 #include <sched.h>
 #include <stdatomic.h>
@@ -21,13 +21,14 @@ typedef struct {
     int64_t base, offset;
 } Arg;
 
-// Part `part` of `parts` of a step. With no parts it only waits. It will read `fetch_bytes` of weights.
+// An entry of a worker's queue: slice `part` of the `parts` into which a step's tasks are cut. If `parts` is 0, it
+// only waits. While it waits, it prefetches `fetch_bytes` of the weights that it will read.
 typedef struct {
     int64_t step, part, parts, worker, first_wait, wait_count, fetch_arg, fetch_offset, fetch_bytes;
 } Part;
 
 typedef struct {
-    int64_t worker, done;
+    int64_t worker, done;  // The wait ends when that worker has finished this many parts.
 } Wait;
 
 typedef struct {
@@ -36,20 +37,43 @@ typedef struct {
     void **addresses;  // Room for the address of every arg.
     char *scratch;
     int64_t step_count, arg_count, scratch_stride;
-    const Part *parts;  // Of a megakernel. With none, a barrier follows each step.
+    const Part *parts;  // A megakernel's queues. If there are none, a barrier follows each step.
     const Wait *waits;
     int64_t part_count, workers;
 } Plan;
 
-static int run_tasks(const Plan *plan, const Step *step, int thread, int64_t begin, int64_t end) {
+// The tasks from `begin` up to `end` of one step.
+typedef struct {
+    int64_t begin, end;
+} Span;
+
+// A span as one word, which can be changed atomically. launch.py sees to it that a step has fewer than 2^32 tasks.
+static inline uint64_t pack(Span span) { return (uint64_t)span.end << 32 | span.begin; }
+
+// Claims an eighth of the tasks that are left, which needs few atomics and ends in single tasks. Says if there was any.
+// The owner takes from the front and thieves from the back, which keeps the owner's streams through memory whole.
+// The tasks that are left are the packed span `*word + origin`.
+static inline int take(_Atomic uint64_t *word, uint64_t origin, int stealing, Span *taken) {
+    uint64_t seen = atomic_load_explicit(word, memory_order_relaxed), next;
+    do {
+        const int64_t front = (uint32_t)(seen + origin), back = (seen + origin) >> 32, count = (back - front + 7) / 8;
+        if (!count) return 0;
+        *taken = stealing ? (Span){back - count, back} : (Span){front, front + count};
+        next = stealing ? seen - ((uint64_t)count << 32) : seen + count;
+    } while (!atomic_compare_exchange_weak_explicit(word, &seen, next, memory_order_acquire, memory_order_relaxed));
+    return 1;
+}
+
+static int run_tasks(const Plan *plan, const Step *step, int thread, Span span) {
     const Kernel kernel = step->kernel;
     void *const *args = plan->addresses + step->first_arg;
     char *scratch = plan->scratch + thread * plan->scratch_stride;
     int faults = 0;
-    for (int64_t task = begin; task < end; task++) faults |= kernel(args, scratch, task);
+    for (int64_t task = span.begin; task < span.end; task++) faults |= kernel(args, scratch, task);
     return faults;
 }
 
+// One turn of a spin wait.
 static inline void relax(int *spins) {
     if (*spins == SPINS_BEFORE_YIELD) {
         sched_yield();  // The thread that is late may be waiting for this core.
