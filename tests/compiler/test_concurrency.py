@@ -6,7 +6,6 @@ Whatever forks or measures memory does so in a process of its own, which runs a 
 import gc
 import os
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import in_new_process
 
 import satura
 from satura.errors import DeviceError
@@ -68,12 +68,9 @@ def check(y, x):
     np.testing.assert_allclose(y, chain(x, W, np.tanh), atol=1e-4)
 
 
-def in_new_process(function, *args):
-    module = Path(__file__)
-    command = [sys.executable, "-c", f"import {module.stem}; {module.stem}.{function.__name__}(*{args!r})"]
-    result = subprocess.run(command, cwd=module.parent, capture_output=True, text=True, timeout=600, check=False)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+def printed_by(function, *args):
+    """The words that a function of this file prints, in a process of its own."""
+    return in_new_process(f"import test_concurrency as t; t.{function.__name__}(*{args!r})").stdout.split()
 
 
 @pytest.mark.parametrize("way", ["compile", *(pytest.param(x, marks=pytest.mark.slow) for x in WAYS if x != "compile")])
@@ -151,7 +148,7 @@ def fork_during_calls(way):
     ],
 )
 def test_a_child_forked_while_other_threads_are_in_calls(way, outcome):
-    assert in_new_process(fork_during_calls, way).split() == [outcome]
+    assert printed_by(fork_during_calls, way) == [outcome]
 
 
 def compile_in_child(busy):
@@ -172,7 +169,7 @@ def compile_in_child(busy):
 )
 def test_a_child_forked_from_a_process_that_compiles(monkeypatch, busy, threads, outcome):
     monkeypatch.setenv("RAYON_NUM_THREADS", str(threads))
-    assert set() < set(in_new_process(compile_in_child, busy).split()) <= set(outcome.split())
+    assert set() < set(printed_by(compile_in_child, busy)) <= set(outcome.split())
 
 
 def print_growth(way):
@@ -195,6 +192,6 @@ def print_growth(way):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("way", WAYS)
 def test_100000_calls_leak_no_memory(way):
-    resident_bytes, python_objects = map(int, in_new_process(print_growth, way).split())
+    resident_bytes, python_objects = map(int, printed_by(print_growth, way))
     assert resident_bytes < 1 << 20  # The smallest allocation, lost in each call, would come to 3 MB.
     assert python_objects < 1000

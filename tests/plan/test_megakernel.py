@@ -8,8 +8,8 @@ from random import Random
 import numpy as np
 import pytest
 from extraction import assert_matches_reference, bound, random_program, random_term, trace
+from processes import in_new_process
 from programs import random_function
-from test_launch import in_new_process
 
 from satura import Tensor
 from satura.compiler.pipeline import compile_graph
@@ -175,7 +175,7 @@ def run_many(steps):
     ("steps", "limit"), [(300, "8"), (300, "3"), pytest.param(10_000, "8", marks=pytest.mark.slow)]
 )
 def test_any_number_of_workers_gives_the_same_bits(steps, limit):
-    script = f" import test_megakernel as t; t.run_many({steps})"
+    script = f"import test_megakernel as t; t.run_many({steps})"
     in_new_process(script, OMP_NUM_THREADS="8", OMP_THREAD_LIMIT=limit, OMP_WAIT_POLICY="passive")
 
 
@@ -206,7 +206,7 @@ int main(void) {
 """
 
 
-def sanitized(plan, inputs, parts, workers, folder):
+def sanitized(plan, inputs, rows, waits, workers, folder):
     """Runs the plan's own kernels and queues on plain threads, since ThreadSanitizer cannot see into OpenMP."""
     command = [*toolchain.require_compiler(), "-fsanitize=thread", "-O1", "-w", "-Wno-psabi", f"-I{toolchain.INCLUDE}"]
     objects = [folder / f"{number}.o" for number in range(len(plan.libraries))]
@@ -223,7 +223,6 @@ def sanitized(plan, inputs, parts, workers, folder):
     names = [f"library{call.library}_{call.name}" for call in plan.calls]
     firsts = np.cumsum([0, *(len(call.args) for call in plan.calls)])
     args = [f"arena + {x.at}" if x.kind == "arena" else f"{x.kind}{x.at}" for call in plan.calls for x in call.args]
-    rows, waits = launch.tables_of(parts, workers)
     lines = [launch.driver_source(), f"#define WORKERS {workers}"]
     lines += [f"static _Alignas(64) char {name}[{size}];" for name, size in sizes.items()]
     lines += [f"int {name}(void *const *, char *, int64_t);" for name in set(names)]
@@ -243,7 +242,8 @@ def test_thread_sanitizer_finds_no_race_until_the_waits_are_removed(workers, tmp
     _, inputs, compiled = layers()
     plan = replace(compiled.plan, calls=tuple(call for call in compiled.plan.calls if not call.once))
     assert any(stage.parts > 1 for stage in stages_of(plan.calls, workers))
-    parts = executable.parts(plan, set(), workers)
-    clean = sanitized(plan, inputs, parts, workers, tmp_path)
+    parts, waits = launch.queues_of(plan.calls, set(), workers)
+    clean = sanitized(plan, inputs, parts, waits, workers, tmp_path)
     assert (clean.returncode, clean.stderr) == (0, "")
-    assert "data race" in sanitized(plan, inputs, [replace(x, waits=()) for x in parts], workers, tmp_path).stderr
+    parts[:-workers, 5] = 0  # wait_count, in all but the last entry of each queue
+    assert "data race" in sanitized(plan, inputs, parts, waits, workers, tmp_path).stderr

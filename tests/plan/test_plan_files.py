@@ -17,7 +17,7 @@ import torch
 import satura
 from satura.cli import main
 from satura.errors import FileFormatError, ShapeError, UnsupportedError
-from satura.plan import file as plan_file
+from satura.runtime import plan_files
 
 NUMBERS = np.random.default_rng(0)
 X, W = NUMBERS.standard_normal((2, 70, 70), np.float32)
@@ -90,7 +90,7 @@ def test_loading_needs_no_compiler_and_no_pytorch(plan, tmp_path):
 
 
 def test_a_plan_for_other_hardware_is_rebuilt_or_refused(plan, monkeypatch):
-    monkeypatch.setattr(plan_file, "instruction_set", lambda: ("linux", "riscv64"))
+    monkeypatch.setattr(plan_files, "instruction_set", lambda: ("linux", "riscv64"))
     np.testing.assert_allclose(satura.load(plan)(X), expected(), atol=1e-5)
     monkeypatch.setenv("CC", "no-such-cc")
     with pytest.raises(FileFormatError, match=r"was built for .* this machine lacks"):

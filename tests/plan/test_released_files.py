@@ -11,7 +11,7 @@ import pytest
 
 import satura
 from satura.cli import main
-from satura.plan import file
+from satura.runtime import plan_files
 
 FOLDER = Path(__file__).with_name("released")
 WEIGHT = (np.arange(48 * 20, dtype=np.float32).reshape(48, 20) % 13 - 6) / 16
@@ -45,7 +45,7 @@ def test_a_plan_runs_explains_itself_and_can_be_saved_again(name, rows, tmp_path
 
 @pytest.mark.parametrize("name", ["plan-1", "plan-2", "plan-2-symbolic"])
 def test_the_source_in_a_plan_builds_with_todays_headers(name, monkeypatch):
-    monkeypatch.setattr(file, "instruction_set", lambda: ())
+    monkeypatch.setattr(plan_files, "instruction_set", lambda: ())
     assert_right(satura.load(FOLDER / f"{name}.satura"), 24)
 
 

@@ -9,7 +9,7 @@ import pytest
 from gpu_kernels import DIALECTS, cuda_copy, cuda_product, download, library, run, upload
 
 from satura.errors import DeviceError, ToolchainError
-from satura.runtime.emulator.queue import EmulatedQueue, build
+from satura.runtime.emulator import EmulatedQueue, build
 from satura.runtime.gpu.queue import Copy, Dispatch, Range
 
 X = np.arange(1024, dtype=np.float32)

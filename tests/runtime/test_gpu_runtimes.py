@@ -27,8 +27,8 @@ from satura.plan.plan import Library
 from satura.runtime import webgpu
 from satura.runtime.cuda import driver as cuda
 from satura.runtime.cuda import nvrtc
-from satura.runtime.emulator.queue import EmulatedQueue
-from satura.runtime.gpu import devices, executable, timing
+from satura.runtime.emulator import EmulatedQueue
+from satura.runtime.gpu import devices, timing, workspace
 from satura.runtime.gpu.devices import build, describe, open_queue
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.gpu.queue import Copy, DeviceMemory, Dispatch, Range
@@ -233,7 +233,7 @@ def test_an_arena_may_exceed_the_largest_buffer_and_a_tensor_may_not(monkeypatch
     limits = {"max-buffer-size": 1024, "max-storage-buffer-binding-size": 1024}
     queue = webgpu.WebGpuQueue(wgpu.gpu.request_adapter_sync(), limits)
     made = plan("webgpu", *CHAIN)
-    monkeypatch.setattr(executable, "describe", lambda _: queue.describe())
+    monkeypatch.setattr(workspace, "describe", lambda _: queue.describe())
     assert run(GpuExecutable(made, {}, queue), X) == lists(36 * X)
     with pytest.raises(UnsupportedError, match=r"1028 bytes .* at most 1024"):
         run(GpuExecutable(replace(made, calls=(call("triple x0 y0", (1028, BYTES)),)), {}, queue), X)
@@ -380,16 +380,16 @@ def test_a_slow_host_is_not_timed(driver):
     assert program.seconds() == pytest.approx(4e-5)
 
 
-def test_rivals_share_the_memory_that_empties_l2_and_give_it_back(driver):
+def test_executables_share_the_memory_that_empties_l2_and_give_it_back(driver):
     def large():
         gc.collect()
         driver.finish()
         return sum(data.size > 1 << 20 for data in driver.memory.values())
 
-    rivals = [GpuExecutable(plan("cuda:h100", *CHAIN), {}) for _ in range(2)]
-    assert all(run(rival, X) and rival.seconds() for rival in rivals)
+    programs = [GpuExecutable(plan("cuda:h100", *CHAIN), {}) for _ in range(2)]
+    assert all(run(program, X) and program.seconds() for program in programs)
     assert large() == 2
-    rivals.clear()
+    programs.clear()
     assert large() == 0
 
 

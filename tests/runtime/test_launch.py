@@ -1,14 +1,13 @@
 import ctypes
 import functools
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import in_new_process
 
-from satura.runtime.cpu.launch import DIVISION_FAULT, INDEX_FAULT, Launcher, Step
+from satura.runtime.cpu.launch import Launcher, Step
+from satura.runtime.faults import DIVISION_FAULT, INDEX_FAULT
 from satura.runtime.toolchain import build, require_compiler
 
 SOURCE = """
@@ -20,7 +19,7 @@ KERNEL(count) { __atomic_fetch_add(ARG(0) + task, 1, __ATOMIC_RELAXED); return 0
 KERNEL(mirror) { ARG(0)[task] = ARG(1)[-task] + 1; return 0; }
 KERNEL(fault) { return ARG(0)[task]; }
 KERNEL(note_scratch) { ARG(0)[task] = (int64_t)scratch; sched_yield(); return 0; }
-// Tasks 0 and 1 are in one thread's range, and each ends only after the other has begun.
+// Tasks 0 and 1 are in one thread's share, and each ends only after the other has begun.
 KERNEL(wait_for_next) {
     __atomic_store_n(ARG(0) + task, (int64_t)scratch, __ATOMIC_RELAXED);
     while (task < 2 && !__atomic_load_n(ARG(0) + 1 - task, __ATOMIC_RELAXED)) sched_yield();
@@ -84,25 +83,9 @@ def check_all(threads):
     check_faults(threads)
 
 
-def in_new_process(script, **environment):
-    """OpenMP reads its settings once, so each set of them needs a process."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
-    result = subprocess.run(
-        [sys.executable, "-c", f"if True:\n{script}"],
-        cwd=Path(__file__).parent,
-        env=inherited | {"OMP_NUM_THREADS": "2"} | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-        check=False,
-    )
-    assert result.returncode == 0, result.stderr
-    return result
-
-
 @functools.cache
 def has_openmp():
-    return "no OpenMP" not in in_new_process(" import test_launch as t; t.run('count', 1, 1)").stderr
+    return "no OpenMP" not in in_new_process("import test_launch as t; t.run('count', 1, 1)").stderr
 
 
 @pytest.fixture
@@ -118,7 +101,7 @@ def test_tasks_run_once_and_steps_in_order_until_a_fault(threads):
 
 @pytest.mark.parametrize("limit", ["3", "9"], ids=["fewer than asked", "more than cores"])
 def test_any_size_of_team(limit):
-    in_new_process(" import test_launch as t; t.check_all(9)", OMP_NUM_THREADS="9", OMP_THREAD_LIMIT=limit)
+    in_new_process("import test_launch as t; t.check_all(9)", OMP_NUM_THREADS="9", OMP_THREAD_LIMIT=limit)
 
 
 def test_no_steps():
@@ -132,7 +115,7 @@ def test_too_many_tasks_are_refused():
 
 @pytest.mark.usefixtures("_openmp")
 def test_an_idle_thread_steals_and_has_scratch_of_its_own():
-    printed = in_new_process(" import test_launch as t; print(*t.run('wait_for_next', 4, 2))").stdout
+    printed = in_new_process("import test_launch as t; print(*t.run('wait_for_next', 4, 2))").stdout
     stuck, stolen, *_ = map(int, printed.split())
     assert abs(stuck - stolen) >= 100
     assert stuck % 64 == stolen % 64 == 0
@@ -182,7 +165,7 @@ def test_beside_pytorch():
 def test_without_openmp_it_warns_once_and_runs_on_one_thread(tmp_path):
     compiler = tmp_path / "cc"
     compiler.write_text(f'case "$*" in *-fopenmp*) exit 1;; esac\nexec {" ".join(require_compiler())} "$@"\n')
-    script = " import test_launch as t; t.check_all(2); print(t.threads_used(2))"
+    script = "import test_launch as t; t.check_all(2); print(t.threads_used(2))"
     result = in_new_process(script, CC=f"sh {compiler}", PYTHONWARNINGS="always")
     assert result.stderr.count("no OpenMP") == 1
     assert result.stdout.split() == ["1"]

@@ -67,7 +67,7 @@ def test_apples_clang_gives_all_cores_with_just_one_runtime(tmp_path, installed,
         "CC": shlex.join([sys.executable, str(tmp_path / "clang.py")]),
         "HOMEBREW_PREFIX": str(tmp_path / "brew"),
         "OMP_NUM_THREADS": "2",
-        "PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parent)]),
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]),
     }
     command = [sys.executable, "-c", SCRIPT, *(runtimes[name] for name in loaded)]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)

@@ -1,11 +1,10 @@
 import ctypes
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from processes import in_new_process
 
 from satura.errors import ToolchainError
 from satura.runtime.toolchain import build, require_compiler
@@ -81,7 +80,7 @@ def test_a_timeout_kills_the_compilers_children(monkeypatch, tmp_path):
 
 
 def test_the_folder_outlives_a_forked_child_but_not_its_process():
-    script = """if True:
+    script = """
         import os, sys
         from satura.runtime.toolchain import build
         library = build("int one;")
@@ -90,6 +89,6 @@ def test_the_folder_outlives_a_forked_child_but_not_its_process():
         assert os.wait()[1] == 0 and library.exists()
         print(library.parent)
     """
-    folder = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.strip()
+    folder = in_new_process(script).stdout.strip()
     assert "satura-" in folder
     assert not Path(folder).exists()

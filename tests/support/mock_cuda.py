@@ -18,8 +18,7 @@ from types import SimpleNamespace
 
 from cuda.bindings import driver
 
-from satura.runtime import toolchain
-from satura.runtime.emulator import queue as emulator
+from satura.runtime import emulator, toolchain
 from satura.runtime.gpu.queue import Dispatch, Range
 
 OUT_OF_MEMORY, NO_DEVICE, NO_BINARY, NOT_FOUND, NOT_READY, UNKNOWN = 2, 100, 209, 500, 600, 999

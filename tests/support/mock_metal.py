@@ -13,7 +13,7 @@ from typing import NamedTuple
 from satura.codegen.gpu.prelude import prelude
 from satura.errors import DeviceError, ToolchainError
 from satura.plan.plan import Library
-from satura.runtime.emulator import queue
+from satura.runtime import emulator
 from satura.runtime.gpu.queue import Copy, Dispatch, Range
 
 MTLGPUFamilyApple7 = 1007
@@ -24,7 +24,7 @@ COMPLETED = 4
 __version__ = "13.0"
 
 _thread = threading.local()
-_emulator = queue.EmulatedQueue()
+_emulator = emulator.EmulatedQueue()
 devices = []
 
 
@@ -126,7 +126,7 @@ class Device:
         assert text.startswith(prelude("metal"))
         source = text.removeprefix(prelude("metal"))
         try:
-            library = Library(source, queue.build(source, "metal"))
+            library = Library(source, emulator.build(source, "metal"))
         except ToolchainError as failure:
             return None, _error(str(failure))
         return SimpleNamespace(newFunctionWithName_=lambda x: (library, x) if f"void {x}(" in source else None), None

@@ -1,4 +1,5 @@
-"""A compiled program in a file: how its plan is called, `save`, and `satura.load`."""
+"""Saves an executable with its calling convention, and loads it as a callable program.
+The `save` methods of compiled programs and `satura.load` call it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,8 +16,8 @@ from satura.ir.dtypes import Array, DType
 from satura.ir.graph.nodes import Shape
 from satura.ir.graph.specialise import shape_at
 from satura.ir.sizes import Size, evaluate
-from satura.plan import file
 from satura.plan.plan import Place
+from satura.runtime import plan_files
 from satura.runtime.binding import Runnable, host_memory
 
 Path = str | os.PathLike[str]
@@ -42,7 +43,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Names:
-    """What the program's source calls them, if anything."""
+    """The names that the source program gave to its inputs and symbols, if it gave any."""
 
     inputs: tuple[str, ...] = ()
     symbols: tuple[str, ...] = ()
@@ -53,6 +54,8 @@ UNNAMED = Names()
 
 @dataclass(frozen=True)
 class Interface:
+    """How a saved plan is called. It is stored as JSON in the file's header."""
+
     arguments: tuple[Argument, ...]
     results: tuple[Result, ...]
     structure: Any  # [kind, content], where the kind is result, value, float, tuple, list or dict
@@ -74,10 +77,11 @@ def save(
     structure = _skeleton(results, found)
     plan = replace(plan, inputs=tuple(position for position in plan.inputs if position not in weights))
     memory = host_memory(executable) | {Place("input", position): array for position, array in weights.items()}
-    file.write(path, plan, memory, Interface(tuple(arguments), tuple(found), structure, summary, names))
+    plan_files.save(path, plan, memory, Interface(tuple(arguments), tuple(found), structure, summary, names))
 
 
 def _skeleton(value: Any, found: list[Result]) -> Any:
+    """The nesting of a program's results as JSON. Each `Result` goes to `found`, and leaves its number there."""
     match value:
         case Result():
             found.append(value)
@@ -108,7 +112,7 @@ def _filled(skeleton: Any, results: Sequence[Any]) -> Any:
 
 def load(path: Path) -> "LoadedProgram":
     """Open a plan that `save` wrote. It holds native code, which will run: open only files that you trust."""
-    executable, described = file.read(path)
+    executable, described = plan_files.load(path)
     try:
         return LoadedProgram(executable, msgspec.convert(described, Interface))
     except msgspec.ValidationError as error:
@@ -116,7 +120,7 @@ def load(path: Path) -> "LoadedProgram":
 
 
 class LoadedProgram:
-    """It takes the arrays of the example inputs in order, without their nesting. Those of an ONNX model have names."""
+    """A saved program. Call it with the arrays of its inputs in order and unnested, or by name if it is from ONNX."""
 
     def __init__(self, executable: Runnable, interface: Interface) -> None:
         self._executable, self.interface = executable, interface
@@ -141,7 +145,7 @@ class LoadedProgram:
         return str(self.interface.summary)
 
     def save(self, path: Path) -> None:
-        file.write(path, self._executable.plan, host_memory(self._executable), self.interface)
+        plan_files.save(path, self._executable.plan, host_memory(self._executable), self.interface)
 
 
 def _view(outputs: Sequence[Array], result: Result, sizes: Sequence[int]) -> Array:

@@ -1,8 +1,8 @@
-"""Plan files: a safetensors file whose tensors are the weights and the native code, and whose header is JSON."""
+"""The format of plan files: safetensors whose tensors are the weights and the native code, with a JSON header.
+`runtime.plan_files` writes and reads them through this."""
 
-import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,95 +12,65 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from satura.errors import FileFormatError, ToolchainError
+from satura.errors import FileFormatError
 from satura.ir.dtypes import Array
 from satura.plan.plan import Library, Place, Plan
-from satura.runtime.binding import Runnable, build_for
-from satura.runtime.cpu.executable import Executable
-from satura.runtime.cpu.launch import build_driver
-from satura.runtime.files import replacing
-from satura.runtime.gpu.devices import describe, is_emulated
-from satura.runtime.gpu.executable import GpuExecutable
-from satura.runtime.memory import aligned_copy
-from satura.targets.device import Device
-from satura.targets.host import instruction_set
 
 FORMAT = "satura-plan"
 VERSION = 2
 _READABLE = ("1", "2")  # Version 1 lacks only what has a default: the fields for GPUs.
+_DRIVERS = ("driver.parallel", "driver.serial")  # builds of the CPU's driver, with OpenMP and without
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     processor: str
-    instruction_set: tuple[str, ...]
-    plan: Plan  # with no native code, which is in the tensors
-    places: tuple[Place, ...]
-    interface: Any
+    instruction_set: tuple[str, ...]  # the features of the hardware that the native code relies on
+    plan: Plan  # On disk its libraries have only their source, and their code is in the tensors.
+    places: tuple[Place, ...]  # those whose contents are in the tensors
+    interface: Any  # JSON that says how the plan is called
 
 
-def write(path: str | os.PathLike[str], plan: Plan, memory: Mapping[Place, Array], interface: Any) -> None:
-    """Replace the file at `path` whole, or leave it as it was. `interface` is any JSON that a reader needs."""
-    blobs = {f"library.{number}": library.code for number, library in enumerate(plan.libraries)}
-    if plan.target == "cpu":
-        blobs |= {
-            "driver.parallel": build_driver(openmp=True) or b"",
-            "driver.serial": build_driver(openmp=False) or b"",
-        }
-    device = describe(plan.target)
-    tensors = {name: np.frombuffer(code, np.uint8) for name, code in blobs.items()}
+def write(path: Path, header: Header, memory: Mapping[Place, Array], drivers: tuple[bytes, ...], name: str) -> None:
+    """Write straight to `path`. An error calls the file `name`, since `path` may be a temporary one."""
+    libraries = header.plan.libraries
+    blobs = {f"library.{number}": library.code for number, library in enumerate(libraries)}
+    blobs |= zip(_DRIVERS, drivers, strict=False)
+    tensors = {key: np.frombuffer(code, np.uint8) for key, code in blobs.items()}
     tensors |= {_name(place): array.reshape(-1).view(np.uint8) for place, array in memory.items()}
-    bare = replace(plan, libraries=tuple(Library(library.source, b"") for library in plan.libraries))
-    header = msgspec.json.encode(_Header(device.name, _features(device), bare, tuple(memory), interface)).decode()
-    metadata = {"format": FORMAT, "version": str(VERSION), "header": header, "checksum": _checksum(header, tensors)}
-    with replacing(Path(path)) as draft:
-        try:
-            safetensors.numpy.save_file(tensors, draft, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from error
+    bare = with_code(header.plan, [b""] * len(libraries))
+    text = msgspec.json.encode(replace(header, plan=bare)).decode()
+    metadata = {"format": FORMAT, "version": str(VERSION), "header": text, "checksum": _checksum(text, tensors)}
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {name}: {error}") from error
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Runnable, Any]:
-    """The executable in a plan file, and the interface that was written with it."""
-    header, tensors = _parse(Path(path))
-    plan, device = header.plan, describe(header.plan.target)
-    if missing := [feature for feature in header.instruction_set if feature not in _features(device)]:
-        try:
-            codes = [build_for(device, library.source) for library in plan.libraries]
-        except ToolchainError as error:
-            cause = f"{path} was built for {header.processor}, and this machine lacks {', '.join(missing)}"
-            raise FileFormatError(f"{cause}. It cannot be built again here: {error}") from error
-    else:
-        codes = [tensors[f"library.{number}"].tobytes() for number in range(len(plan.libraries))]
-    libraries = tuple(Library(library.source, code) for library, code in zip(plan.libraries, codes, strict=True))
-    plan, memory = replace(plan, libraries=libraries), {place: tensors[_name(place)] for place in header.places}
-    if device.gpu:
-        return GpuExecutable(plan, memory), header.interface
-    drivers = () if missing else (tensors["driver.parallel"].tobytes(), tensors["driver.serial"].tobytes())
-    return Executable(plan, memory, device.cores, drivers), header.interface
-
-
-def _features(device: Device) -> tuple[str, ...]:
-    """What code that is built for a device may rely on."""
-    return (device.gpu.architecture,) if device.gpu and not is_emulated(device.target) else instruction_set()
-
-
-def _parse(path: Path) -> tuple[_Header, dict[str, Array]]:
+def read(path: Path, copy: Callable[[Array], Array]) -> tuple[Header, dict[Place, Array], tuple[bytes, ...]]:
+    """The header, memory and drivers that were written. `copy` moves each tensor to where the caller wants it."""
     path.open("rb").close()  # The system's own error names a missing file or a folder best.
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise FileFormatError(f"{path} is a safetensors file, but not a Satura plan")
-            if metadata.get("version") not in _READABLE:
-                found = metadata.get("version")
+            if (found := metadata.get("version")) not in _READABLE:
                 raise FileFormatError(f"{path} has format version {found}, and this Satura reads {VERSION}; upgrade it")
-            tensors = {name: aligned_copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         if metadata.get("checksum") != _checksum(metadata.get("header", ""), tensors):
             raise FileFormatError(f"{path} is damaged: its checksum does not match")
-        return msgspec.json.decode(metadata["header"], type=_Header), tensors
+        header = msgspec.json.decode(metadata["header"], type=Header)
     except (safetensors.SafetensorError, msgspec.DecodeError, TypeError) as error:
         raise FileFormatError(f"{path} is damaged, or is not a Satura plan: {error}") from error
+    plan = with_code(header.plan, [tensors[f"library.{n}"].tobytes() for n in range(len(header.plan.libraries))])
+    drivers = tuple(tensors[name].tobytes() for name in _DRIVERS if name in tensors)
+    return replace(header, plan=plan), {place: tensors[_name(place)] for place in header.places}, drivers
+
+
+def with_code(plan: Plan, codes: list[bytes]) -> Plan:
+    """The plan with other native code for each of its libraries."""
+    return replace(plan, libraries=tuple(Library(x.source, y) for x, y in zip(plan.libraries, codes, strict=True)))
 
 
 def _name(place: Place) -> str:

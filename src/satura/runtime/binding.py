@@ -1,4 +1,4 @@
-"""From source to code, and from a plan to something that can be called, on whichever device they are for."""
+"""Builds source into code, and binds a plan into an executable, on any device. The pipeline and the search call it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,9 +18,10 @@ Runnable = Executable | GpuExecutable
 
 
 def build_for(device: Device, source: str, timeout: float | None = None) -> bytes:
-    return (
-        devices.build(source, device, timeout) if device.gpu else toolchain.build(source, timeout=timeout).read_bytes()
-    )
+    """The native code of a library."""
+    if device.gpu:
+        return devices.build(source, device, timeout)
+    return toolchain.build(source, timeout=timeout).read_bytes()
 
 
 def bind(plan: Plan, frozen: Mapping[int, Any], threads: int) -> Runnable:

@@ -1,7 +1,5 @@
-"""Compiling in a child that was forked while another thread was compiling. It is refused, since it could hang.
-
-That thread may have held a lock of SQLite's or of Python's own, and is not there to release it.
-"""
+"""Each compilation runs inside `compiling`, which refuses in a child that was forked while another thread compiled.
+That thread may have held a lock of SQLite's or of Python's own, so the child could hang."""
 
 import os
 import threading
@@ -10,8 +8,8 @@ from contextlib import contextmanager
 
 from satura.errors import DeviceError
 
-_threads: list[int] = []  # that are compiling
-_lost: list[int] = []  # likewise, but in a parent
+_threads: list[int] = []  # the threads that are compiling
+_lost: list[int] = []  # those that were compiling in a parent when it forked this process
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Locks that a forked child can take."""
+"""A lock that a forked child can take, for the state that executables and compiled programs share among threads."""
 
 import os
 import threading

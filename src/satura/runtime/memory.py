@@ -1,6 +1,4 @@
-"""Aligned memory, and outputs that reuse the memory of those that were dropped."""
-
-from __future__ import annotations
+"""Host memory for executables and the search: aligned blocks, and output arrays that reuse those that were dropped."""
 
 import contextlib
 import ctypes
@@ -37,7 +35,7 @@ def aligned(nbytes: int) -> NDArray[np.uint8]:
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
-    """For a large block that another allocator made. A kernel without huge pages refuses, which does no harm."""
+    """Ask for huge pages for a large block of another allocator's. A system that has none refuses, harmlessly."""
     if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)

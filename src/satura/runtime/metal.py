@@ -1,4 +1,4 @@
-"""Metal on Apple silicon, through PyObjC."""
+"""The Metal queue: it compiles source and runs commands on Apple silicon, through PyObjC. `gpu.devices` opens it."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ class _Bound:
 
 @functools.cache
 def open_queue() -> "MetalQueue":
-    # Releasing such objects here instead would crash wherever PyObjC counts them rightly.
+    # We only warn of the leak, since releasing the objects ourselves would crash wherever PyObjC counts correctly.
     if int(objc.__version__.split(".")[0]) < _FREEING_PYOBJC:
         message = f"PyObjC {objc.__version__} never frees Metal's buffers: run `pip install --upgrade 'satura[metal]'`"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -113,7 +113,7 @@ class MetalQueue:
             ]
 
     def _commit(self, steps: Sequence[_Bound | Copy]) -> Any:
-        """One command buffer. Metal orders its encoders by the buffers that they touch, and dispatches in turn."""
+        """Submit one command buffer. Metal orders encoders that touch the same buffer, and the dispatches in each."""
         buffer = _made(self._queue.commandBuffer(), "a command buffer")
         for kind, run in itertools.groupby(steps, type):
             encoder = buffer.blitCommandEncoder() if kind is Copy else buffer.computeCommandEncoder()

@@ -1,6 +1,5 @@
-"""C and C++ source to shared libraries, through the system compiler."""
-
-from __future__ import annotations
+"""Compiles C and C++ source to shared libraries with the system's compiler, and loads them.
+CPU kernels, the driver and the emulator are all built here."""
 
 import contextlib
 import ctypes
@@ -33,7 +32,7 @@ Language = Literal["C", "C++"]
 
 @dataclass(frozen=True)
 class _Compilers:
-    variable: str  # of the environment, which names one
+    variable: str  # the environment variable that chooses a compiler
     names: tuple[str, str, str]  # the system's, GNU's and LLVM's
     fedora_package: str
     suffix: str
@@ -55,7 +54,7 @@ _COMPILERS: dict[Language, _Compilers] = {
 
 
 def require_compiler(language: Language = "C") -> list[str]:
-    """The command that runs the compiler: `CC`, or else the first of cc, gcc and clang on the path. Likewise `CXX`."""
+    """The command that runs the compiler: that in `CC` or `CXX`, or else the first of the usual ones on the path."""
     known = _COMPILERS[language]
     setting = os.environ.get(known.variable, "")
     try:
@@ -147,7 +146,7 @@ def _run(command: list[str], work: str, timeout: float | None, language: Languag
             raise ToolchainError(f"the {language} compiler {command[0]} timed out after {timeout:g} s") from None
         finally:
             if process.returncode is None:
-                # The whole group, because the driver's children do the work.
+                # The whole process group is killed, because the compiler's children do the work.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:

@@ -1,4 +1,4 @@
-"""WebGPU, through wgpu."""
+"""The WebGPU queue: it compiles WGSL and runs commands, through wgpu. `gpu.devices` opens it."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from satura.runtime.gpu.timing import host_seconds
 from satura.targets.device import Device, described
 from satura.targets.host import host
 
-_LLVMPIPE_TURNS = 65535  # It counts the turns of all loops of an invocation together, and ends any loop past this.
+_LLVMPIPE_TURNS = 65535  # llvmpipe ends any loop once all loops of an invocation have made this many turns together.
 _LARGEST_TENSOR = 2**31 - 4  # Kernels index with i32.
 _ADVICE = (
     "Install a Vulkan, Metal or Direct3D 12 driver for the GPU. On Debian and Ubuntu, "
@@ -88,7 +88,7 @@ class WebGpuQueue:
                 required_features=list({"timestamp-query"} & set(adapter.features)),
                 required_limits=adapter.limits | (limits or {}),
             )
-        # Group 1 is the prelude's: zeros that the shader's compiler cannot see. A new buffer is filled with them.
+        # The prelude needs zeros that the shader compiler cannot fold, in bind group 1. New buffers start as zeros.
         zeros = self._device.create_buffer(size=16, usage=wgpu.BufferUsage.UNIFORM)
         self._zeros_layout = self._layout(1, "uniform")
         self._zeros = self._group(self._zeros_layout, [Range(zeros, 0, 16)])
@@ -146,7 +146,7 @@ class WebGpuQueue:
         return submit
 
     def timer(self, commands: Sequence[Command], before: Sequence[Command]) -> Callable[[], float]:
-        """By the device's timestamps if it has any, and else by the host's clock. Neither span holds a read-back."""
+        """It uses the device's timestamps if there are any, and else the host's clock. No read-back is timed."""
         steps, prepare, tick = self._steps(commands), self.record(before), _tick_seconds(self._device)
         measure = self._device_timer(steps, tick) if tick else functools.partial(self._host_seconds, steps)
 

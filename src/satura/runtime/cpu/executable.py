@@ -1,4 +1,5 @@
-"""A plan with its frozen inputs bound, ready to be called."""
+"""Binds a CPU plan to its frozen inputs, and runs it on the addresses of the others. `binding` and `plan_files`
+make executables, and every compiled program calls one."""
 
 import ctypes
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,9 +7,8 @@ from dataclasses import replace
 
 from satura.ir.dtypes import Array
 from satura.ir.sizes import hint
-from satura.plan.megakernel import parts_of, tasks_of, weights_of
 from satura.plan.plan import Call, Place, Plan
-from satura.runtime.cpu.launch import Launcher, QueueEntry, Step
+from satura.runtime.cpu.launch import Launcher, Step, queues_of
 from satura.runtime.cpu.sizing import Sizing
 from satura.runtime.locks import Lock
 from satura.runtime.memory import OutputPool, aligned
@@ -16,7 +16,7 @@ from satura.runtime.toolchain import load
 
 
 def bind(plan: Plan, frozen: Mapping[int, Array], threads: int) -> "Executable":
-    """Fold and pack the frozen inputs, which are given by position."""
+    """Compute the plan's constants from the frozen inputs, which are given by position."""
     memory = {Place("constant", number): aligned(nbytes) for number, nbytes in enumerate(plan.constants)}
     memory |= {Place("input", position): array for position, array in frozen.items()}
     once = tuple(call for call in plan.calls if call.once)
@@ -33,7 +33,8 @@ class Executable:
         self.plan = plan
         self.memory = {place: memory[place] for call in plan.calls for place in call.args if place in memory}
         self._arena = aligned(plan.arena)
-        # Base 0 is the null pointer, for addresses that never change. Then come those of each call.
+        # An argument is a base address plus an offset. Each call supplies a base for each place that may move.
+        # All other places have base 0, the null pointer, and their whole address as the offset.
         varying = [Place("input", position) for position in plan.inputs]
         varying += [Place("output", position) for position in range(len(plan.outputs))]
         varying += [Place("sizes", 0), *(Place("slot", number) for number in range(len(plan.slots)))]
@@ -45,8 +46,8 @@ class Executable:
             return 0, self._arena.ctypes.data + place.at if place.kind == "arena" else memory[place].ctypes.data
 
         self.steps = [Step(_address(plan, x), tuple(map(locate, x.args)), hint(x.tasks)) for x in plan.calls]
-        queued = parts(plan, set(self.memory), threads) if plan.megakernel and threads > 1 else ()
-        self.launcher = Launcher(self.steps, plan.scratch, threads, drivers, queued)
+        queues = queues_of(plan.calls, set(self.memory), threads) if plan.megakernel and threads > 1 else None
+        self.launcher = Launcher(self.steps, plan.scratch, threads, drivers, queues)
         self._sizing = Sizing(plan) if plan.symbols else None
         self._pools = [] if plan.symbols else [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._lock = Lock()
@@ -56,8 +57,12 @@ class Executable:
 
         The caller has checked the inputs, and that none which is updated overlaps another.
         """
-        if self._sizing:
-            return self._run_sized(self._sizing, addresses, sizes)
+        if sizing := self._sizing:
+            with self._lock.current:
+                sizing.resize(sizes, self.launcher)
+                taken = sizing.outputs()
+                self.launcher([0, *addresses, *(address for _, address in taken), *sizing.bases])
+            return [output for output, _ in taken]
         bases, outputs = [0, *addresses], []
         for pool in self._pools:
             output, address = pool.take()
@@ -75,23 +80,6 @@ class Executable:
                 self.launcher([0, *addresses, *outputs, *self._sizing.bases])
             else:
                 self.launcher([0, *addresses, *outputs])
-
-    def _run_sized(self, sizing: Sizing, addresses: Sequence[int], sizes: Sequence[int]) -> list[Array]:
-        with self._lock.current:
-            sizing.resize(sizes, self.launcher)
-            outputs = sizing.outputs()
-            self.launcher([0, *addresses, *(address for _, address in outputs), *sizing.bases])
-        return [output for output, _ in outputs]
-
-
-def parts(plan: Plan, fixed: set[Place], workers: int) -> list[QueueEntry]:
-    """The tasks of the plan's megakernel. While one waits, it prefetches what it will read of the `fixed` places."""
-    found = []
-    for task in tasks_of(plan.calls, workers):
-        call = plan.calls[task.stage]
-        weights = weights_of(call, task.part, workers, fixed) if task.waits else (0, 0, 0)
-        found.append(QueueEntry(task.stage, task.part, parts_of(call, workers), task.worker, task.waits, weights))
-    return found
 
 
 def _address(plan: Plan, call: Call) -> int:

@@ -1,6 +1,5 @@
-"""Runs a sequence of compiled kernels on all cores, in one call to driver.c."""
-
-from __future__ import annotations
+"""Takes the addresses of kernels and of their arguments, and runs them on all cores in one call to driver.c.
+Each CPU executable has one launcher."""
 
 import contextlib
 import functools
@@ -15,40 +14,27 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from satura.plan.megakernel import parts_of, tasks_of, weights_of
+from satura.plan.plan import Call, Place
 from satura.runtime.cpu import openmp as omp
+from satura.runtime.faults import raise_faults
 from satura.runtime.memory import aligned
 from satura.runtime.toolchain import build, load
 
-INDEX_FAULT = 1
-DIVISION_FAULT = 2
-_MAX_TASKS = 2**32 - 1  # The driver counts the tasks of a range in half a word.
-_FETCHED = 128 << 10  # bytes of weights, at most, which must stay in L2 until their part starts
+_MAX_TASKS = 2**32 - 1  # The driver packs both ends of a span of tasks into one word.
+_MAX_PREFETCH = 128 << 10  # Prefetched weights must stay in L2 until the part that reads them starts.
 _SCRATCH_SPACING = 128  # Threads share no cache line, nor a pair of lines that is fetched together.
+
+Queues = tuple[NDArray[np.int64], NDArray[np.int64]]  # a megakernel's tables of Part and of Wait: see steps.h
 
 
 @dataclass(frozen=True)
 class Step:
     """One kernel, `int kernel(void *const *args, char *scratch, int64_t task)`, run for each task in any order."""
 
-    function: int
-    """The kernel's address. It returns a mask of INDEX_FAULT and DIVISION_FAULT."""
-    args: tuple[tuple[int, int], ...]
-    """For each argument, an index into the table of base addresses, and an offset in bytes."""
+    function: int  # the kernel's address. It returns a mask of faults.
+    args: tuple[tuple[int, int], ...]  # for each, an index into the table of base addresses, and an offset in bytes
     tasks: int
-
-
-@dataclass(frozen=True)
-class QueueEntry:
-    """One task of a megakernel: the tasks of a step from `tasks * part // parts` on."""
-
-    step: int
-    part: int
-    parts: int
-    worker: int
-    waits: tuple[tuple[int, int], ...]
-    """Workers, each with the number of its parts that must be done first."""
-    weights: tuple[int, int, int] = (0, 0, 0)
-    """What to prefetch while it waits: an argument, an offset and a number of bytes."""
 
 
 class Launcher:
@@ -60,11 +46,11 @@ class Launcher:
         scratch_bytes: int,
         threads: int,
         drivers: tuple[bytes, ...] = (),
-        parts: Sequence[QueueEntry] = (),
+        queues: Queues | None = None,
     ) -> None:
         """`drivers` are builds of driver.c with OpenMP and without, for a machine that may have no compiler.
 
-        With `parts`, for `threads` workers, the steps run as a megakernel.
+        With `queues`, which are for `threads` workers, the steps run as a megakernel.
         """
         rows: list[tuple[int, int, int]] = []
         args: list[tuple[int, int]] = []
@@ -76,10 +62,10 @@ class Launcher:
         self._most_threads = max(threads, 1)
         self._base_count = max((base + 1 for base, _ in args), default=0)
         self._pack = struct.Struct(f"{self._base_count}P").pack
-        # The plan only points to these, so they are kept here.
+        # The driver's plan holds only pointers to these tables, so they are kept alive here.
         self._steps = np.array(rows, np.int64).reshape(-1, 3)
         self._args, self._addresses = np.array(args, np.int64), np.zeros(len(args), np.int64)
-        self._parts, self._waits = tables_of(parts, self._most_threads)
+        self._parts, self._waits = queues or (np.zeros(0, np.int64),) * 2
         self._scratch, self._threads, self._plan = aligned(0), 1, b""
         self.resize(self._steps[:, 2], scratch_bytes)
         self._launch = _driver(drivers)
@@ -105,23 +91,24 @@ class Launcher:
 
     def __call__(self, bases: Sequence[int]) -> None:
         """Run the steps in order. After a step with a fault, raise and run no more."""
-        faults = self._launch(self._plan, self._pack(*bases[: self._base_count]), 1 if _forked else self._threads)
-        if faults & INDEX_FAULT:
-            raise IndexError("index out of range in a gather or scatter")
-        if faults & DIVISION_FAULT:
-            raise ZeroDivisionError("integer division by zero")
+        if faults := self._launch(self._plan, self._pack(*bases[: self._base_count]), 1 if _forked else self._threads):
+            raise_faults(faults)
 
 
-def tables_of(parts: Sequence[QueueEntry], workers: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The Part and Wait structures. A worker that has run out of parts waits for the others, and so helps them."""
-    totals = Counter(part.worker for part in parts)
-    ends = [QueueEntry(0, 0, 0, worker, tuple(totals.items())) for worker in range(workers if parts else 0)]
-    rows, waits = [], list[tuple[int, int]]()
-    for x in (*parts, *ends):
-        arg, offset, nbytes = x.weights
-        rows.append((x.step, x.part, x.parts, x.worker, len(waits), len(x.waits), arg, offset, min(nbytes, _FETCHED)))
-        waits += x.waits
-    return np.array(rows, np.int64), np.array(waits, np.int64)
+def queues_of(calls: Sequence[Call], constant: set[Place], workers: int) -> Queues:
+    """Schedule the calls as a megakernel. While a part waits, it prefetches what it reads of the `constant` places."""
+    tasks = tasks_of(calls, workers)
+    parts, waits = [], list[tuple[int, int]]()
+    for task in tasks:
+        call = calls[task.stage]
+        arg, offset, nbytes = weights_of(call, task.part, workers, constant) if task.waits else (0, 0, 0)
+        part = task.stage, task.part, parts_of(call, workers), task.worker
+        parts.append((*part, len(waits), len(task.waits), arg, offset, min(nbytes, _MAX_PREFETCH)))
+        waits += task.waits
+    # Each queue ends with a wait for all workers, so that a thread which has finished steals from the others.
+    totals = Counter(task.worker for task in tasks)
+    parts += [(0, 0, 0, worker, len(waits), len(totals), 0, 0, 0) for worker in range(workers if tasks else 0)]
+    return np.array(parts, np.int64), np.array([*waits, *totals.items()], np.int64)
 
 
 def driver_source() -> str:
@@ -131,7 +118,7 @@ def driver_source() -> str:
 
 @functools.cache
 def build_driver(openmp: bool) -> bytes | None:
-    """The native code of driver.c, or None if the compiler has no OpenMP."""
+    """The native code of driver.c. It is None if OpenMP is asked for and the compiler has none."""
     return omp.build(driver_source()) if openmp else build(driver_source()).read_bytes()
 
 

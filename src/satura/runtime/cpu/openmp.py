@@ -1,4 +1,4 @@
-"""Building and loading code that uses OpenMP, also with Apple's clang, which comes without a runtime for it."""
+"""Builds and loads C that uses OpenMP, for launch.py. It also serves Apple's clang, which has no OpenMP runtime."""
 
 import ctypes
 import os
@@ -36,7 +36,7 @@ def load(code: bytes) -> ctypes.CDLL:
 
 
 def _runtimes() -> list[Path]:
-    """PyTorch's comes first even if it is not imported, because it may be later. Then conda's, and Homebrew's."""
+    """Where libomp may be. PyTorch's comes first, since an import of it may follow; then conda's and Homebrew's."""
     torch = find_spec("torch")
     brews = filter(None, (os.environ.get("HOMEBREW_PREFIX"), "/opt/homebrew", "/usr/local"))
     prefixes = [*((torch and torch.submodule_search_locations) or ()), sys.prefix, *(f"{x}/opt/libomp" for x in brews)]

@@ -1,4 +1,5 @@
-"""What a plan with symbolic sizes needs at the sizes of one call."""
+"""Takes the values of a plan's symbols in one call, and gives the buffers, output shapes and task counts for them.
+The CPU executable calls it."""
 
 from collections.abc import Sequence
 from math import prod
@@ -15,7 +16,7 @@ from satura.runtime.memory import OutputPool, aligned
 
 
 class Sizing:
-    """The memory and the task counts for the latest sizes. Slots only grow, so a size that returns costs nothing."""
+    """The memory and the task counts for the latest sizes. Slots only grow, so earlier sizes allocate nothing."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -26,7 +27,7 @@ class Sizing:
         self._symbolic: list[int] = [x for x in dict.fromkeys(needs) if isinstance(x, Symbolic)]
         self._sizes = np.zeros(1 + max(symbol.number for symbol in plan.symbols), np.int64)
         self._slots = [aligned(0) for _ in plan.slots]
-        self._pools = [(0, OutputPool((0,), dtype.numpy)) for _, dtype in plan.outputs]
+        self._pools = [OutputPool((0,), dtype.numpy) for _, dtype in plan.outputs]
         self._latest: tuple[int, ...] | None = None
         self._shapes: list[tuple[int, ...]] = []
         self._work: tuple[list[int], int] | None = None  # the launcher's distinct task counts, and its scratch
@@ -43,24 +44,25 @@ class Sizing:
         self._latest, known = None, {x: evaluate(x, sizes) for x in self._symbolic}
         for at, slot in enumerate(plan.slots):
             if (nbytes := max(known[x] for x in slot)) > self._slots[at].nbytes:
-                self._slots[at] = aligned(_roomy(nbytes))
+                self._slots[at] = aligned(_with_slack(nbytes))
                 self.bases[1 + at] = self._slots[at].ctypes.data
         self._shapes = [tuple(known.get(x, x) for x in shape) for shape, _ in plan.outputs]
         for at, (shape, (_, dtype)) in enumerate(zip(self._shapes, plan.outputs, strict=True)):
-            if not prod(shape) <= self._pools[at][0] <= 2 * prod(shape):  # A small output must not pin a large block.
-                self._pools[at] = _roomy(prod(shape)), OutputPool((_roomy(prod(shape)),), dtype.numpy)
+            count = prod(shape)
+            if not count <= self._pools[at].shape[0] <= 2 * count:  # A small output must not pin a large block.
+                self._pools[at] = OutputPool((_with_slack(count),), dtype.numpy)
         self._sizes[:] = sizes
-        # A call that streams weights leaves the interpreter cold, so nothing is done again for sizes that creep up.
+        # Python is slow after kernels have flushed the caches, so the launcher is resized only if its work changed.
         work = [known.get(x, x) for x in self._counts], max([plan.scratch, *(known[x] for x in plan.scratches)])
         if work != self._work:
             launcher.resize(np.array(work[0], np.int64)[self._count_of_call], work[1])
         self._latest, self._work = sizes, work
 
     def outputs(self) -> list[tuple[NDArray[Any], int]]:
-        taken = [pool.take() for _, pool in self._pools]
+        taken = [pool.take() for pool in self._pools]
         return [(x[: prod(shape)].reshape(shape), at) for (x, at), shape in zip(taken, self._shapes, strict=True)]
 
 
-def _roomy(count: int) -> int:
+def _with_slack(count: int) -> int:
     """Sizes that creep up, as the length of a text does, should seldom need new memory."""
     return count + count // 4

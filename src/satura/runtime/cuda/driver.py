@@ -1,10 +1,11 @@
-"""CUDA, through its driver API. The context is the device's primary one, which PyTorch and JAX use too."""
+"""The CUDA queue: it takes commands and launches them through the driver API. `gpu.devices` opens it.
+It uses the device's primary context, as PyTorch and JAX do."""
 
 import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,20 @@ from cuda import bindings
 from cuda.bindings import driver
 
 from satura.errors import DeviceError
+from satura.options import DESCRIBED
 from satura.runtime.cuda import nvrtc
 from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
 from satura.targets.device import Device, described
 
-_DEFAULT_SHARED = 48 << 10  # A kernel has to ask for more.
-_GRAPH_KERNELS = 3  # Fewer are launched sooner one by one.
-_REACHED_BANDWIDTH = 0.9  # of what the bus could carry
-_MOST_LEAD = 64  # runs of the commands that come before timed ones
+_DEFAULT_SHARED = 48 << 10  # A kernel that needs more shared memory has to opt in.
+_GRAPH_KERNELS = 3  # With fewer kernels than this, separate launches are faster than a graph.
+_BUS_EFFICIENCY = 0.9  # the share of the memory bus's peak rate that kernels achieve
+_MOST_LEAD = 64  # how often a timer may repeat its `before` commands, to keep the device busy
 _ADVICE = "It takes an NVIDIA GPU: install its driver, release 525 or later for CUDA 12, and 580 or later for CUDA 13."
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
-    """The last result of a call to the driver."""
+    """Raise if a call to the driver failed, and otherwise give its last result."""
     if answer[0]:
         raise DeviceError(f"CUDA failed with {answer[0].name}")
     return answer[-1]
@@ -81,8 +83,11 @@ def _capability(number: int) -> int:
     return 10 * _attribute(number, "COMPUTE_CAPABILITY_MAJOR") + _attribute(number, "COMPUTE_CAPABILITY_MINOR")
 
 
-def find(model: Device) -> int:
-    """The number of the first device that has the architecture, and so the limits, of this one."""
+def find(target: str) -> int:
+    """The number of a target's device. For a described target, it is the first that has the same architecture."""
+    if target not in DESCRIBED:
+        return int(target.partition(":")[2] or 0)
+    model = described(DESCRIBED[target])
     assert model.gpu
     found = [f"sm_{_capability(number)}" for number in range(_count())]
     if model.gpu.architecture not in found:
@@ -101,9 +106,9 @@ def open_queue(number: int) -> "CudaQueue":
     return CudaQueue(number)
 
 
-class _Buffer:
-    def __init__(self, address: int) -> None:
-        self.address = address
+@dataclass(eq=False)
+class Buffer:
+    address: int
 
 
 class CudaQueue:
@@ -119,7 +124,7 @@ class CudaQueue:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Make this thread use the context, and let it allocate and wait though some stream is being captured."""
+        """Make this thread use the context, and let it allocate and wait even while some stream is being captured."""
         checked(driver.cuCtxPushCurrent(self._context))
         _, mode = driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
@@ -130,6 +135,8 @@ class CudaQueue:
             driver.cuCtxPopCurrent()
 
     def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
+        """Release a handle of the driver's when `owner` is collected."""
+
         def finish() -> None:
             with contextlib.suppress(DeviceError), self.current():  # The context may have failed since.
                 release(handle)
@@ -153,7 +160,7 @@ class CudaQueue:
             core_registers=ask("MAX_REGISTERS_PER_MULTIPROCESSOR"),
             core_shared=ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
             shared_reserve=ask("RESERVED_SHARED_MEMORY_PER_BLOCK"),
-            bandwidth=_REACHED_BANDWIDTH * bus or model.gpu.bandwidth,
+            bandwidth=_BUS_EFFICIENCY * bus or model.gpu.bandwidth,
         )
         name = checked(driver.cuDeviceGetName(256, checked(driver.cuDeviceGet(self.number))))
         return replace(
@@ -165,9 +172,9 @@ class CudaQueue:
             gpu=gpu,
         )
 
-    def allocate(self, nbytes: int) -> _Buffer:
+    def allocate(self, nbytes: int) -> Buffer:
         with self.current():
-            buffer = _Buffer(int(checked(driver.cuMemAlloc(whole_words(max(nbytes, 1))))))
+            buffer = Buffer(int(checked(driver.cuMemAlloc(whole_words(max(nbytes, 1))))))
         self.release_with(buffer, driver.cuMemFree, buffer.address)  # That waits for the work that is in flight.
         return buffer
 
@@ -222,13 +229,13 @@ class CudaQueue:
         return event
 
     def wait_for(self, stream: int) -> None:
-        """Until the work on a caller's stream is done. One that is being captured has none."""
+        """Wait for the work on a caller's stream, unless that stream is being captured."""
         with self.current():
             if not checked(driver.cuStreamIsCapturing(stream)):
                 checked(driver.cuStreamSynchronize(stream))
 
     def function(self, dispatch: Dispatch) -> Any:
-        """The context must be current."""
+        """The driver's handle of a kernel, whose library is loaded if need be. The context must be current."""
         function = checked(driver.cuModuleGetFunction(self._module(dispatch.library.code), dispatch.name.encode()))
         if dispatch.shared > _DEFAULT_SHARED:
             most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -267,7 +274,7 @@ class Recording:
     """
 
     def __init__(self, queue: CudaQueue, commands: Sequence[Command]) -> None:
-        self._queue, self._commands = queue, commands
+        self._queue, self._commands = queue, commands  # The commands keep their buffers allocated.
         with queue.current():
             self._steps = [x if isinstance(x, Copy) else _Kernel(queue.function(x), x) for x in commands]
         self._uses: dict[object, list[tuple[_Kernel, int, int]]] = {}
@@ -275,7 +282,7 @@ class Recording:
             if isinstance(step, _Kernel) and isinstance(command, Dispatch):
                 for number, span in enumerate(command.bindings):
                     self._uses.setdefault(span.buffer, []).append((step, number, span.offset))
-        # Copies come only with kernels of hundreds of parameters.
+        # Copies come only with kernels of hundreds of parameters, which are too rare to need a graph.
         self._wants_graph = len(commands) >= _GRAPH_KERNELS and not any(
             isinstance(x, Copy) or x.cooperative for x in commands
         )
@@ -283,7 +290,8 @@ class Recording:
         self._nodes: dict[_Kernel, Any] = {}
         self._stale: set[_Kernel] = set()
 
-    def move(self, buffer: Any, address: int) -> None:
+    def move(self, buffer: Buffer, address: int) -> None:
+        """Make later launches use another address for a buffer."""
         buffer.address = address
         for kernel, number, offset in self._uses.get(buffer, ()):
             kernel.values[number] = address + offset

@@ -1,4 +1,5 @@
-"""CUDA source to cubins through NVRTC, which needs neither a toolkit nor a driver."""
+"""Compiles CUDA source to cubins for `gpu.devices`, and tells the search what registers and shared memory they use.
+NVRTC needs neither a toolkit nor a driver."""
 
 import io
 import struct
@@ -13,18 +14,21 @@ from elftools.elf.elffile import ELFFile
 from satura.codegen.gpu.prelude import prelude
 from satura.errors import DeviceError, ToolchainError
 
+NAME = "NVRTC"
 # Never fast-math, and no multiply-add that the source does not spell out: the numerics rest on both.
 FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 
 # A record of the section .nv.info has a format, an attribute and two more bytes. In one format, those are a length.
 _HEADER = struct.Struct("<BBH")
 _WITH_LENGTH = 4
-_REGISTERS, _STACK = 0x2F, 0x12  # Each holds the number of a symbol, and a value.
+_REGISTERS, _STACK = 0x2F, 0x12  # attributes whose payload is the number of a symbol, and a value
 _RESERVED_SHARED = 1024
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The resources that a compiled kernel needs."""
+
     registers: int  # of one thread
     spilled_bytes: int  # of one thread's stack, which also holds any array that could not be kept in registers
     shared: int  # bytes that are declared with a size, beside those that a launch asks for

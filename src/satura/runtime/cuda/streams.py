@@ -1,44 +1,29 @@
-"""Calls on tensors that are on a CUDA device already, in the order of the caller's stream."""
+"""Takes the device addresses of a caller's tensors, and queues a plan's kernels on the caller's CUDA stream.
+`GpuExecutable.run_on_device` calls it."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from cuda.bindings import driver
 
-from satura.plan.plan import Place
-from satura.runtime.cuda.driver import CudaQueue, Recording, checked
-from satura.runtime.gpu.faults import FaultWord
+from satura.plan.plan import Call, Place, Plan
+from satura.runtime.cuda.driver import Buffer, CudaQueue, Recording, checked
 from satura.runtime.gpu.queue import Range
-from satura.runtime.gpu.workspace import Workspace
+from satura.runtime.gpu.workspace import FaultWord, Workspace
 
 _ALIGNMENT = 16  # of a kernel's widest access
 
 
-class _Pointer:
-    """A buffer that is wherever the caller's tensor is."""
-
-    address = 0
-
-
+@dataclass(frozen=True)
 class _Instance:
-    """The kernels of a call, with a workspace of their own."""
+    """The recorded kernels of a call, with a workspace of their own."""
 
-    def __init__(
-        self,
-        queue: CudaQueue,
-        workspace: Callable[[], Workspace],
-        weights: Mapping[Place, Range],
-        places: Sequence[Place],
-        faults: Range,
-    ) -> None:
-        space = workspace()
-        self._pointers = [_Pointer() for _ in places]
-        varying = {place: Range(pointer, 0, 0) for place, pointer in zip(places, self._pointers, strict=True)}
-        self.recording = Recording(queue, space.commands({**weights, **varying}, faults))
-        self.has_workspace = not space.is_empty
+    recording: Recording
+    pointers: list[Buffer]  # one for each input and output, which moves to wherever the caller's tensor is
+    has_workspace: bool
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        for pointer, address in zip(self._pointers, addresses, strict=True):
+        for pointer, address in zip(self.pointers, addresses, strict=True):
             if pointer.address != address:
                 if address % _ALIGNMENT:
                     raise ValueError(f"the device address {address:#x} is not a multiple of {_ALIGNMENT}")
@@ -46,18 +31,13 @@ class _Instance:
 
 
 class StreamRunner:
-    """Calls must not overlap on the host. On the device, it keeps apart those that share a workspace."""
+    """Calls must not overlap on the host. On the device, an event orders those that share a workspace."""
 
     def __init__(
-        self,
-        queue: CudaQueue,
-        workspace: Callable[[], Workspace],
-        weights: Mapping[Place, Range],
-        places: Sequence[Place],
-        faults: FaultWord,
+        self, queue: CudaQueue, plan: Plan, calls: Sequence[Call], weights: Mapping[Place, Range], places: list[Place]
     ) -> None:
-        self._queue, self._faults = queue, faults
-        self._new_instance = functools.partial(_Instance, queue, workspace, weights, places, faults.range)
+        self._queue, self._plan, self._calls, self._weights, self._places = queue, plan, calls, weights, places
+        self._faults = FaultWord(queue, calls)
         self._eager: _Instance | None = None
         self._captured: dict[tuple[int, int], _Instance] = {}
         self._done = queue.event(self, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -72,11 +52,17 @@ class StreamRunner:
                 checked(driver.cuStreamSynchronize(stream))
                 self._faults.check()
 
+    def _new_instance(self) -> _Instance:
+        space = Workspace(self._plan, self._calls, self._queue)
+        varying = {place: Range(Buffer(0), 0, 0) for place in self._places}
+        recording = Recording(self._queue, space.commands({**self._weights, **varying}, self._faults.range))
+        return _Instance(recording, [span.buffer for span in varying.values()], not space.is_empty)
+
     def _launch(self, addresses: Sequence[int], stream: int) -> None:
         instance = self._eager = self._eager or self._new_instance()
         instance.point_at(addresses)
         if instance.has_workspace:
-            # Even if the handle is that of the last call: it may be a new stream's by now, or mean this thread's own.
+            # The same handle as in the last call proves nothing: it may have been reused, or name a per-thread stream.
             checked(driver.cuStreamWaitEvent(stream, self._done, 0))
         instance.recording.launch(stream)
         if instance.has_workspace:

@@ -1,6 +1,5 @@
-"""CUDA and Metal kernels on the CPU, with every access to memory checked. docs/emulators.md tells what is caught."""
-
-from __future__ import annotations
+"""Builds GPU source as C++ for this machine, and runs commands on the engine in include/. `gpu.devices` calls it.
+docs/emulators.md says which errors it catches."""
 
 import ctypes
 import functools
@@ -36,18 +35,14 @@ _METAL_ARGUMENTS = {
     "[[thread_position_in_threadgroup]]": "engine.member()",
 }
 
-_lock = threading.Lock()  # The engine keeps a launch in global variables, which are the fastest to reach.
+_lock = threading.Lock()  # The engine keeps a launch in global variables, which are the fastest to access.
 
 
 def build(source: str, dialect: str, timeout: float | None = None) -> bytes:
-    """A library for this machine of the kernels in `source`, which follows the prelude of its dialect."""
-    match dialect:
-        case "cuda":
-            head = '#include "cuda_builtins.h"\n' + prelude("cuda")
-        case "metal":
-            head = prelude("metal")
-        case _:
-            raise DeviceError(f"the emulator runs cuda and metal, not {dialect!r}")
+    """Compile the prelude of a dialect and the kernels in `source`, as C++, to a library that the engine can run."""
+    if dialect not in ("cuda", "metal"):
+        raise DeviceError(f"the emulator runs cuda and metal, not {dialect!r}")
+    head = ('#include "cuda_builtins.h"\n' if dialect == "cuda" else "") + prelude(dialect)
     exports = map(_export, _KERNEL.finditer(re.sub(r"//.*", "", source)))
     text = "\n".join([head, '#line 1 "kernels"', source, *exports, ""])
     return toolchain.build(text, timeout=timeout, flags=_KERNEL_FLAGS, language="C++").read_bytes()
@@ -101,7 +96,7 @@ def _copy(source: Bytes, target: Bytes) -> None:
 
 
 class EmulatedQueue:
-    """A `Queue` whose device is this machine. Work is done by the time that the call which submits it returns."""
+    """A `Queue` whose device is this machine. It is synchronous: work is done when `submit` returns."""
 
     def __init__(self) -> None:
         self.transactions: dict[str, int] | None = None

@@ -1,1 +1,1 @@
-"""Building, loading and launching on GPUs, and on their emulators."""
+"""What all GPU back ends share: devices.py finds the back end of a target, and executable.py runs a plan on it."""

@@ -1,25 +1,21 @@
-"""A plan for a GPU with its frozen inputs bound, ready to be called."""
+"""Binds a GPU plan to its frozen inputs, and runs it on a queue of any back end. `binding` and `plan_files` make
+executables, and every compiled program calls one."""
 
 import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from satura.errors import DeviceError
 from satura.ir.dtypes import Array
 from satura.plan.plan import Call, Place, Plan, sizes_of
-from satura.runtime.gpu.devices import describe, open_queue
-from satura.runtime.gpu.faults import FaultWord
-from satura.runtime.gpu.queue import Bytes, Command, DeviceMemory, DeviceQueue, Queue, Range
+from satura.runtime.gpu.devices import open_queue
+from satura.runtime.gpu.queue import Bytes, Command, DeviceMemory, DeviceQueue, Queue, Range, new_range
 from satura.runtime.gpu.timing import Stopwatch
-from satura.runtime.gpu.workspace import Workspace, check_sizes
+from satura.runtime.gpu.workspace import FaultWord, Workspace, check_sizes
 from satura.runtime.memory import OutputPool
-
-if TYPE_CHECKING:
-    from satura.runtime.cuda.streams import StreamRunner
 
 
 class GpuExecutable:
@@ -35,8 +31,8 @@ class GpuExecutable:
         self._pools = [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._inputs = [Place("input", position) for position in plan.inputs]
         self._outputs = [Place("output", position) for position in range(len(plan.outputs))]
-        self._state = {Place("input", position) for position in plan.updated}
-        self._runner: StreamRunner | None = None
+        self._updated = {Place("input", position) for position in plan.updated}
+        self._runner: Callable[[Sequence[int], int], None] | None = None
         self._poison: int | None = None
         self._lock = threading.Lock()
 
@@ -46,7 +42,7 @@ class GpuExecutable:
 
     @functools.cached_property
     def _calls(self) -> list[Call]:
-        """A megakernel needs a multiprocessor for each worker, which a smaller card of its architecture lacks."""
+        """The calls of each run. A card with fewer multiprocessors than the megakernel has workers cannot use it."""
         fused = self.plan.cooperative if self.plan.megakernel else None
         if fused and (not isinstance(self.queue, DeviceQueue) or fused.tasks <= self.queue.describe().cores):
             return [fused]
@@ -63,14 +59,14 @@ class GpuExecutable:
             given = {
                 place: _bytes_at(address, varying[place].nbytes)
                 for place, address in zip(self._inputs, addresses, strict=True)
-                if place in varying and (address or place not in self._state)
+                if place in varying and (address or place not in self._updated)
             }
             for place, data in given.items():
                 self.queue.upload(varying[place], data)
             submit()
             if self._faults.possible:
                 self._faults.check()
-            for place in self._state.intersection(given):
+            for place in self._updated.intersection(given):
                 self.queue.download(varying[place], given[place])
             outputs = [pool.take()[0] for pool in self._pools]
             for place, output in zip(self._outputs, outputs, strict=True):
@@ -101,7 +97,7 @@ class GpuExecutable:
     def poison(self, byte: int) -> None:
         """Fill what the next `run` writes on the device: outputs, intermediates, and at first the folded weights.
 
-        That memory holds the answer of the last call, and new memory may hold that of another plan.
+        Otherwise a kernel that fails to write could pass a check, with the answer of an earlier call or plan.
         """
         with self._lock:
             self._poison = byte
@@ -126,14 +122,14 @@ class GpuExecutable:
 
     @functools.cached_property
     def _weights(self) -> dict[Place, Range]:
-        """The frozen inputs and the constants that each call reads. What only the `once` calls read is let go."""
-        check_sizes(self.plan.calls, describe(self.plan.target))
+        """The frozen inputs and the constants that each call reads. What only the `once` calls read is freed."""
+        check_sizes(self.plan)
         sizes = sizes_of(self.plan.calls)
         ranges = {place: self._frozen(place, n) for place, n in sizes.items() if place in self.memory}
-        made = {place: self._new(n) for place, n in sizes.items() if place.kind == "constant" and place not in ranges}
+        made = {x: new_range(self.queue, n) for x, n in sizes.items() if x.kind == "constant" and x not in ranges}
         ranges |= made
         if once := [call for call in self.plan.calls if call.once]:
-            faults, space = FaultWord(self.queue, once), self._workspace(once)
+            faults, space = FaultWord(self.queue, once), Workspace(self.plan, once, self.queue)
             self._fill([*made.values(), *space.ranges.values()])
             submit = self.queue.record(space.commands(ranges, faults.range))
             submit()
@@ -146,7 +142,7 @@ class GpuExecutable:
             raise ValueError(f"{place.kind} {place.at} has {value.nbytes} bytes, and the plan reads {nbytes}")
         if isinstance(value, DeviceMemory):
             return self._borrowed(value)
-        target = self._new(nbytes)
+        target = new_range(self.queue, nbytes)
         self.queue.upload(target, _bytes_of(value)[:nbytes])
         return target
 
@@ -158,17 +154,11 @@ class GpuExecutable:
         if not self.plan.target.startswith("cuda") or self.plan.target == "cuda:emulated":
             raise DeviceError(f"a plan for {self.plan.target} takes arrays on the host, and none on a CUDA device")
 
-    def _new(self, nbytes: int) -> Range:
-        return Range(self.queue.allocate(nbytes), 0, nbytes)
-
-    def _workspace(self, calls: Sequence[Call]) -> Workspace:
-        return Workspace(self.plan, calls, self.queue, describe(self.plan.target))
-
     @functools.cached_property
     def _varying(self) -> dict[Place, Range]:
         """The device's copies of the inputs and outputs of `run`."""
         sizes = sizes_of(self._calls)
-        return {place: self._new(sizes[place]) for place in self._inputs + self._outputs if place in sizes}
+        return {place: new_range(self.queue, sizes[place]) for place in self._inputs + self._outputs if place in sizes}
 
     @functools.cached_property
     def _faults(self) -> FaultWord:
@@ -176,7 +166,7 @@ class GpuExecutable:
 
     @functools.cached_property
     def _space(self) -> Workspace:
-        return self._workspace(self._calls)
+        return Workspace(self.plan, self._calls, self.queue)
 
     @functools.cached_property
     def _commands(self) -> list[Command]:
@@ -191,7 +181,7 @@ class GpuExecutable:
     def _stopwatch(self) -> Stopwatch:
         return Stopwatch(self.queue, self._commands)
 
-    def _open_runner(self, stream: int) -> "StreamRunner":
+    def _open_runner(self, stream: int) -> Callable[[Sequence[int], int], None]:
         self._require_cuda()
         queue = self.queue  # Its errors say what to install, so it comes before the imports.
         from satura.runtime.cuda.driver import CudaQueue
@@ -199,9 +189,7 @@ class GpuExecutable:
 
         assert isinstance(queue, CudaQueue)
         queue.wait_for(stream)  # It may still be writing the frozen inputs.
-        workspace = functools.partial(Workspace, self.plan, self._calls, queue, describe(self.plan.target))
-        faults = FaultWord(queue, self._calls)
-        return StreamRunner(queue, workspace, self._weights, self._inputs + self._outputs, faults)
+        return StreamRunner(queue, self.plan, self._calls, self._weights, self._inputs + self._outputs)
 
 
 def _bytes_of(array: Array) -> Bytes:

@@ -1,4 +1,4 @@
-"""What each GPU runtime offers. All that is the same for every one is in executable.py."""
+"""The interface between a GPU executable and the back ends: commands go into a queue, which each of them implements."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,13 +23,15 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Dispatch:
+    """One launch of a kernel."""
+
     library: Library
     name: str
-    bindings: tuple[Range, ...]  # the kernel's parameters, the word for faults last
+    bindings: tuple[Range, ...]  # the kernel's parameters, the fault word last
     groups: int
     threads: int
     shared: int
-    cooperative: bool = False  # All groups are resident at once, and the bindings are one parameter.
+    cooperative: bool = False  # If so, all groups are resident at once, and the bindings are one parameter.
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class DeviceMemory:
 
 
 class Queue(Protocol):
-    """One device. Whatever is asked of it happens in order."""
+    """A device's command queue. Transfers and commands take effect in the order in which they are submitted."""
 
     def allocate(self, nbytes: int) -> Any:
         """A buffer, which is freed with its last reference. Its size is rounded up to whole words."""
@@ -73,6 +75,10 @@ class DeviceQueue(Queue, Protocol):
 
     def timer(self, commands: Sequence[Command], before: Sequence[Command]) -> Callable[[], float]:
         """A function that runs `before` and then `commands` to their end, and gives the seconds of the latter alone."""
+
+
+def new_range(queue: Queue, nbytes: int) -> Range:
+    return Range(queue.allocate(nbytes), 0, nbytes)
 
 
 def whole_words(nbytes: int) -> int:

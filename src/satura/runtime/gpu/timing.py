@@ -1,4 +1,5 @@
-"""The device's time for one call that finds nothing in the caches, as when a model's other layers ran since."""
+"""Takes the commands of a GPU executable, and gives the device's time for them with cold caches, as when a model's
+other layers have run in between."""
 
 import functools
 import statistics
@@ -6,14 +7,14 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 
-from satura.runtime.gpu.queue import Command, Copy, DeviceQueue, Queue, Range
+from satura.runtime.gpu.queue import Command, Copy, DeviceQueue, Queue, new_range
 
 # Only CUDA tells the size of its last cache, so others get a size that covers large ones.
 _LEAST_EVICTION = 64 << 20
 _MOST_CALLS = 16
-_PATIENCE = 0.01  # seconds for the calls of one measurement, evictions included
+_MOST_SECONDS = 0.01  # for all calls of one measurement, evictions included
 
-# Rivals share one, and its memory is freed with the last of them.
+# The stopwatches of a queue share one evicting copy, whose memory is freed with the last of them.
 _evictions: weakref.WeakValueDictionary[Queue, Copy] = weakref.WeakValueDictionary()
 
 
@@ -35,7 +36,7 @@ class Stopwatch:
 
     def seconds(self) -> float:
         """The mean of the middle half of some calls. A median would be as coarse as the device's clock."""
-        end, times = time.monotonic() + _PATIENCE, [self._once()]
+        end, times = time.monotonic() + _MOST_SECONDS, [self._once()]
         while len(times) < _MOST_CALLS and time.monotonic() < end:
             times.append(self._once())
         outliers = len(times) // 4
@@ -54,4 +55,4 @@ def _eviction(queue: DeviceQueue) -> Copy:
     assert device.gpu
     nbytes = max(device.caches[-1], _LEAST_EVICTION)
     nbytes = min(nbytes, device.gpu.tensor_bytes or nbytes)
-    return Copy(Range(queue.allocate(nbytes), 0, nbytes), Range(queue.allocate(nbytes), 0, nbytes))
+    return Copy(new_range(queue, nbytes), new_range(queue, nbytes))

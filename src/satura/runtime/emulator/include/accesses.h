@@ -1,4 +1,4 @@
-// Part of the engine: the hooks through which kernels reach memory.
+// Part of the engine: the hooks that check each access of a kernel to memory.
 
 struct Range {
     char *start;
@@ -10,7 +10,7 @@ struct Binding : Range {
     int64_t shadow_offset;
 };
 
-// A kernel's pointer to global memory is no address, but a binding's number and an offset. So an access that strays
+// A kernel's pointer to global memory is not an address, but a binding's number and an offset. So an access that strays
 // into the next tensor of an arena is still out of range.
 static const int OFFSET_BITS = 40;
 static const uint64_t FIRST_HANDLE = 0xa5ull << 56, HANDLE_BIAS = 1ull << (OFFSET_BITS - 1);
@@ -23,36 +23,37 @@ static Clock global_clock, shared_clock;  // Warp barriers order shared memory o
 static Sectors sectors;
 static bool counting;
 
-struct Attempt {
+struct Request {
     const char *verb;
     int binding;  // or -1 for shared memory
     int64_t offset;
     int bytes, line;
 };
 
-[[noreturn]] static __attribute__((cold)) void refuse(Attempt attempt, int lane, const char *fault, const char *why) {
+[[noreturn]] static __attribute__((cold)) void report(Request request, int lane, const char *fault, const char *why) {
     char place[32] = "shared memory";
-    if (attempt.binding >= 0) snprintf(place, sizeof place, "binding %d", attempt.binding);
-    fail("%s at line %d: %s %u of group %u %s %d bytes at offset %lld of %s, %s", fault, attempt.line,
-         lane == WHOLE_WARP ? "warp" : "thread", lane == WHOLE_WARP ? member / WARP : member, group, attempt.verb,
-         attempt.bytes, (long long)attempt.offset, place, why);
+    if (request.binding >= 0) snprintf(place, sizeof place, "binding %d", request.binding);
+    fail("%s at line %d: %s %u of group %u %s %d bytes at offset %lld of %s, %s", fault, request.line,
+         lane == WHOLE_WARP ? "warp" : "thread", lane == WHOLE_WARP ? member / WARP : member, group, request.verb,
+         request.bytes, (long long)request.offset, place, why);
 }
 
-[[noreturn]] static __attribute__((cold)) void refuse_address(Attempt attempt, int lane, int64_t size) {
-    if (attempt.offset >= 0 && attempt.offset <= size - attempt.bytes)
-        refuse(attempt, lane, "misaligned access", "which is no multiple of that size");
+[[noreturn]] static __attribute__((cold)) void report_address(Request request, int lane, int64_t size) {
+    if (request.offset >= 0 && request.offset <= size - request.bytes)
+        report(request, lane, "misaligned access", "which is no multiple of that size");
     char why[48];
     snprintf(why, sizeof why, "which has %lld bytes", (long long)size);
-    refuse(attempt, lane, "out of range", why);
+    report(request, lane, "out of range", why);
 }
 
-[[noreturn]] static __attribute__((cold)) void refuse_race(Attempt attempt, int lane, Race race) {
-    if (race.rival == COPY) refuse(attempt, lane, "missing wait", "to which an asynchronous copy is still under way");
-    const char *const rivals[] = {"", "another thread of its warp", "another warp", "another group"};
+[[noreturn]] static __attribute__((cold)) void report_race(Request request, int lane, Race race) {
+    if (race.conflict == COPY)
+        report(request, lane, "missing wait", "to which an asynchronous copy is still under way");
+    const char *const others[] = {"", "another thread of its warp", "another warp", "another group"};
     char why[96];
-    snprintf(why, sizeof why, "which %s %s%s", rivals[race.rival], race.deed,
-             race.rival == OTHER_GROUP ? " in this launch" : " with no barrier between");
-    refuse(attempt, lane, "race", why);
+    snprintf(why, sizeof why, "which %s %s%s", others[race.conflict], race.verb,
+             race.conflict == OTHER_GROUP ? " in this launch" : " with no barrier between");
+    report(request, lane, "race", why);
 }
 
 static inline bool fits(int64_t offset, int bytes, int64_t size) {
@@ -61,10 +62,10 @@ static inline bool fits(int64_t offset, int bytes, int64_t size) {
 
 template <bool WRITES> static inline char *touch_shared(int64_t offset, int bytes, int lane, int line) {
     const char *const verb = WRITES ? "writes" : "reads";
-    if (!fits(offset, bytes, shared.bytes)) refuse_address({verb, -1, offset, bytes, line}, lane, shared.bytes);
+    if (!fits(offset, bytes, shared.bytes)) report_address({verb, -1, offset, bytes, line}, lane, shared.bytes);
     const Race race = WRITES ? shared_shadow.write(offset, bytes, shared_clock, lane)
                              : shared_shadow.read(offset, bytes, shared_clock, lane);
-    if (race.rival) refuse_race({verb, -1, offset, bytes, line}, lane, race);
+    if (race.conflict) report_race({verb, -1, offset, bytes, line}, lane, race);
     return shared.start + offset;
 }
 
@@ -75,12 +76,12 @@ static void *access_shared(const volatile void *pointer, long long offset, int b
     return ok ? touch_shared<WRITES>(shared_offset(pointer) + offset, bytes, member % WARP, line) : nullptr;
 }
 
-static inline Attempt resolve(const char *verb, const volatile void *pointer, int64_t offset, int bytes, int line) {
+static inline Request resolve(const char *verb, const volatile void *pointer, int64_t offset, int bytes, int line) {
     const uint64_t number = (uintptr_t(pointer) - FIRST_HANDLE) >> OFFSET_BITS;
     if (number >= bindings.size()) fail("out of range at line %d: the pointer is not to global memory", line);
-    const Attempt attempt = {verb, int(number), offset + (intptr_t(pointer) - intptr_t(handle(number))), bytes, line};
-    if (!fits(attempt.offset, bytes, bindings[number].bytes)) refuse_address(attempt, 0, bindings[number].bytes);
-    return attempt;
+    const Request request = {verb, int(number), offset + (intptr_t(pointer) - intptr_t(handle(number))), bytes, line};
+    if (!fits(request.offset, bytes, bindings[number].bytes)) report_address(request, 0, bindings[number].bytes);
+    return request;
 }
 
 template <bool WRITES>
@@ -88,28 +89,28 @@ static void *access_global(const volatile void *pointer, long long offset, int b
     const int lane = member % WARP;
     char *address = nullptr;
     if (ok) {
-        const Attempt attempt = resolve(WRITES ? "writes" : "reads", pointer, offset, bytes, line);
-        const Binding &binding = bindings[attempt.binding];
+        const Request request = resolve(WRITES ? "writes" : "reads", pointer, offset, bytes, line);
+        const Binding &binding = bindings[request.binding];
         if (binding.shadow) {
-            const int64_t at = binding.shadow_offset + attempt.offset;
+            const int64_t at = binding.shadow_offset + request.offset;
             const Race race = WRITES ? binding.shadow->write(at, bytes, global_clock, lane)
                                      : binding.shadow->read(at, bytes, global_clock, lane);
-            if (race.rival) refuse_race(attempt, lane, race);
+            if (race.conflict) report_race(request, lane, race);
         } else if (WRITES) {
-            refuse(attempt, lane, "write to a constant", "which the kernel declares const");
+            report(request, lane, "write to a constant", "which the kernel declares const");
         }
-        address = binding.start + attempt.offset;
+        address = binding.start + request.offset;
     }
     if (counting) sectors.note(line, lane, address);
     return address;
 }
 
 static void atomic_or(const void *pointer, unsigned bits, int line) {
-    const Attempt attempt = resolve("updates", pointer, 0, sizeof bits, line);
-    *(unsigned *)(bindings[attempt.binding].start + attempt.offset) |= bits;
+    const Request request = resolve("updates", pointer, 0, sizeof bits, line);
+    *(unsigned *)(bindings[request.binding].start + request.offset) |= bits;
 }
 
-// Asynchronous copies. The bytes move at once, which nobody can tell: to touch them before the wait is an error.
+// Asynchronous copies. The bytes move at once. No kernel can tell, since touching them before the wait is an error.
 
 struct Copy {
     int offset, bytes;

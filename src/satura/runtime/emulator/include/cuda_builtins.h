@@ -17,8 +17,8 @@ struct Position {
 #define blockIdx (Position{engine.group()})
 #define threadIdx (Position{engine.member()})
 
-#define __syncthreads() engine.meet(Meeting::barrier, nullptr, line)
-#define __syncwarp() engine.meet(Meeting::warp_barrier, nullptr, line)
+#define __syncthreads() engine.arrive(Collective::barrier, nullptr, line)
+#define __syncwarp() engine.arrive(Collective::warp_barrier, nullptr, line)
 #define __shfl_xor_sync(lanes, value, mask) exchange_in_warp(value, mask, line)
 #define atomicOr(pointer, bits) engine.atomic_or(pointer, bits, line)
 

@@ -4,7 +4,7 @@ INLINE char *global(char *p) { return p; }
 
 template <int THREADS> ACCESSOR void team_barrier(HERE) {
     int threads = THREADS;
-    engine.meet(Meeting::team_barrier, &threads, line);
+    engine.arrive(Collective::team_barrier, &threads, line);
 }
 
 INLINE void publish_count(u64 *counters, int i, u64 count AND_HERE) { engine.publish(counters + i, count, line); }

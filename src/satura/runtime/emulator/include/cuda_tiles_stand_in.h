@@ -11,10 +11,10 @@ template <int N> INLINE void wait_copies() { engine.wait_copies(N); }
 template <int N, bool TRANSPOSED, typename T, typename I>
 ACCESSOR Pack<unsigned, N> load_matrices(const T *p, I i AND_HERE) {
     static_assert(N == 2 || N == 4, "ldmatrix is used for 2 or 4 matrices");
-    Rows part = {p + i, N, TRANSPOSED, {}};
-    engine.meet(Meeting::load_rows, &part, line);
+    Rows operand = {p + i, N, TRANSPOSED, {}};
+    engine.arrive(Collective::load_rows, &operand, line);
     Pack<unsigned, N> out;
-    __builtin_memcpy(&out, part.pairs, sizeof out);
+    __builtin_memcpy(&out, operand.pairs, sizeof out);
     return out;
 }
 
@@ -22,9 +22,9 @@ ACCESSOR Pack<unsigned, N> load_matrices(const T *p, I i AND_HERE) {
     INLINE u32 pair_##T(f32 low, f32 high) { return pack_##T(low) | u32(pack_##T(high)) << 16; } \
     ACCESSOR void mma_##T(f32 &d0, f32 &d1, f32 &d2, f32 &d3, u32 a0, u32 a1, u32 a2, u32 a3,    \
                           u32 b0, u32 b1 AND_HERE) {                                             \
-        Fragments part = {{d0, d1, d2, d3}, {a0, a1, a2, a3}, {b0, b1}};                         \
-        engine.meet(Meeting::mma_##T, &part, line);                                              \
-        d0 = part.d[0], d1 = part.d[1], d2 = part.d[2], d3 = part.d[3];                          \
+        Fragments operand = {{d0, d1, d2, d3}, {a0, a1, a2, a3}, {b0, b1}};                      \
+        engine.arrive(Collective::mma_##T, &operand, line);                                      \
+        d0 = operand.d[0], d1 = operand.d[1], d2 = operand.d[2], d3 = operand.d[3];              \
     }
 TENSOR_CORE(f16)
 TENSOR_CORE(bf16)

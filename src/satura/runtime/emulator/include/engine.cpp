@@ -1,7 +1,7 @@
-// Runs one launch of a GPU kernel on the CPU, and stops at its first fault. Calls must not overlap.
+// Runs one launch of a GPU kernel on the CPU for queue.py, and stops at its first fault. Calls must not overlap.
 //
-// Each thread is a fiber, which runs until it must meet others. When all lanes of a warp have arrived, the scheduler
-// does what they met for. A warp goes on like this up to a barrier, and then the next one has its turn.
+// Each thread is a fiber, which runs up to a collective, such as a shuffle. When all lanes of a warp have arrived,
+// the scheduler performs it. A warp goes on like this up to a barrier, and then the next one has its turn.
 //
 // A group of a cooperative launch that has to wait for another is dropped, and later starts again from the top. So its
 // kernel must find its place again from what it has published, as a megakernel does.
@@ -31,7 +31,7 @@ static unsigned group, member;  // the thread that is running
 static jmp_buf failure;
 static char message[512];
 
-// Nothing on the stacks that it abandons has a destructor.
+// Ends the launch with a message. The jump is safe because nothing on the abandoned stacks has a destructor.
 [[noreturn]] static __attribute__((cold, format(printf, 1, 2))) void fail(const char *format, ...) {
     va_list values;
     va_start(values, format);
@@ -49,7 +49,7 @@ static char message[512];
 #include "warps.h"
 
 struct Arrival {
-    Meeting meeting;
+    Collective collective;
     int line;
 };
 
@@ -60,20 +60,20 @@ static bool starting;  // whether the threads of this warp have yet to run
 static bool cooperative, blocked, published;
 static jmp_buf scheduler;
 static Arrival arrivals[MOST_THREADS];
-static void *parts[MOST_THREADS];
+static void *operands[MOST_THREADS];
 
 static jmp_buf &resumption(unsigned thread) { return starting ? fibers[thread].start : fibers[thread].paused; }
 
-static void meet(Meeting meeting, void *part, int line) {
+static void arrive(Collective collective, void *operand, int line) {
     const unsigned self = member;
-    arrivals[self] = {meeting, line}, parts[self] = part;
+    arrivals[self] = {collective, line}, operands[self] = operand;
     switch_fiber(fibers[self].paused, self % WARP == WARP - 1 ? scheduler : resumption(++member));
 }
 
 static unsigned long long *counter_at(const void *pointer, int line) {
     if (!cooperative) fail("a wait at line %d: only in a cooperative launch are all groups sure to run", line);
-    const Attempt attempt = resolve("counts in", pointer, 0, 8, line);
-    return (unsigned long long *)(bindings[attempt.binding].start + attempt.offset);
+    const Request request = resolve("counts in", pointer, 0, 8, line);
+    return (unsigned long long *)(bindings[request.binding].start + request.offset);
 }
 
 static void publish(void *pointer, unsigned long long count, int line) {
@@ -92,18 +92,18 @@ static void run_thread() {
     kernel->run(handles.data());
     commit_copies();
     wait_copies(0);
-    meet(Meeting::exit, nullptr, 0);
+    arrive(Collective::exit, nullptr, 0);
 }
 
 static void require_together(unsigned one, unsigned other) {
-    if (arrivals[one].meeting == arrivals[other].meeting && arrivals[one].line == arrivals[other].line) return;
+    if (arrivals[one].collective == arrivals[other].collective && arrivals[one].line == arrivals[other].line) return;
     const char *const names[] = {"", "barrier", "warp barrier", "shuffle", "matrix load", "matrix product",
                                  "matrix product", "matrix load", "matrix store", "matrix product", "team's barrier"};
     char states[2][64] = {"has ended", "has ended"};
     for (int i = 0; i < 2; i++) {
         const Arrival &at = arrivals[i ? other : one];
-        if (at.meeting != Meeting::exit)
-            snprintf(states[i], sizeof *states, "waits at the %s of line %d", names[int(at.meeting)], at.line);
+        if (at.collective != Collective::exit)
+            snprintf(states[i], sizeof *states, "waits at the %s of line %d", names[int(at.collective)], at.line);
     }
     fail("divergence in group %u: thread %u %s, but thread %u %s", group, one, states[0], other, states[1]);
 }
@@ -113,27 +113,27 @@ static Stamp tick(Clock &clock) {
     return clock.now += TICK;
 }
 
-// Up to its next barrier, or its end.
+// Runs a warp up to its next barrier, or to its end.
 static void run_warp(unsigned first, bool from_start) {
     global_clock.turn = tick(global_clock), shared_clock.turn = tick(shared_clock);
     for (starting = from_start;; starting = false) {
         switch_fiber(scheduler, resumption(member = first));
-        sectors.lanes_met();
+        sectors.at_collective();
         if (blocked) return;
         for (unsigned other = first + 1; other < first + WARP; other++) require_together(first, other);
         const int line = arrivals[first].line;
-        switch (arrivals[first].meeting) {
-            case Meeting::exit:
-            case Meeting::team_barrier:
-            case Meeting::barrier: return;
-            case Meeting::warp_barrier: tick(shared_clock); break;
-            case Meeting::shuffle: shuffle({parts + first}, line); break;
-            case Meeting::load_rows: load_rows({parts + first}, line); break;
-            case Meeting::mma_f16: mma<from_half>({parts + first}); break;
-            case Meeting::mma_bf16: mma<from_bfloat>({parts + first}); break;
-            case Meeting::load_tile: move_tile<false>({parts + first}, line); break;
-            case Meeting::store_tile: move_tile<true>({parts + first}, line); break;
-            case Meeting::multiply: multiply({parts + first}); break;
+        switch (arrivals[first].collective) {
+            case Collective::exit:
+            case Collective::team_barrier:
+            case Collective::barrier: return;
+            case Collective::warp_barrier: tick(shared_clock); break;
+            case Collective::shuffle: shuffle({operands + first}, line); break;
+            case Collective::load_rows: load_rows({operands + first}, line); break;
+            case Collective::mma_f16: mma<from_half>({operands + first}); break;
+            case Collective::mma_bf16: mma<from_bfloat>({operands + first}); break;
+            case Collective::load_tile: move_tile<false>({operands + first}, line); break;
+            case Collective::store_tile: move_tile<true>({operands + first}, line); break;
+            case Collective::multiply: multiply({operands + first}); break;
         }
     }
 }
@@ -142,24 +142,25 @@ static void begin(Stamp Clock::*what) {
     for (Clock *clock : {&global_clock, &shared_clock}) clock->*what = clock->now + TICK;
 }
 
-// The first warp of a team has reached a barrier of the team. They all go on up to one of the group. Gives their end.
+// A team is some warps of a megakernel's group that have a barrier of their own. Once its first warp waits there,
+// this runs the team up to the next barrier of the whole group. Gives the first thread after the team.
 static unsigned run_team(unsigned first, unsigned threads, bool from_start) {
-    const unsigned size = *(int *)parts[first], end = first + size;
+    const unsigned size = *(int *)operands[first], end = first + size;
     if (!cooperative || first % size || end > threads) fail("divergence in group %u: a team is not whole", group);
     for (unsigned warp = first + WARP; warp < end; warp += WARP)
         run_warp(warp, from_start), require_together(first, warp);
-    while (arrivals[first].meeting == Meeting::team_barrier) {
+    while (arrivals[first].collective == Collective::team_barrier) {
         begin(&Clock::span);
         for (unsigned warp = first; warp < end; warp += WARP) run_warp(warp, false), require_together(first, warp);
     }
     return end;
 }
 
-// Says whether it came to its end.
+// Gives false if the group is blocked, because it waits for another.
 static bool run_group(unsigned threads) {
     memset(shared.start, 0xff, shared.bytes);
     blocked = false;
-    for (bool from_start = true; from_start || arrivals[0].meeting != Meeting::exit; from_start = false) {
+    for (bool from_start = true; from_start || arrivals[0].collective != Collective::exit; from_start = false) {
         if (from_start || cooperative) begin(&Clock::phase);
         if (cooperative) progress.begin_phase(global_clock.phase, !from_start);
         for (unsigned first = 0, end; first < threads; first = end) {
@@ -167,7 +168,7 @@ static bool run_group(unsigned threads) {
             if (cooperative || !first) begin(&Clock::span);
             run_warp(first, from_start);
             if (blocked) return false;
-            const bool in_team = arrivals[first].meeting == Meeting::team_barrier;
+            const bool in_team = arrivals[first].collective == Collective::team_barrier;
             end = in_team ? run_team(first, threads, from_start) : first + WARP;
             require_together(0, first);
         }
@@ -192,7 +193,7 @@ static void run_groups(unsigned groups, unsigned threads) {
 
 static std::vector<Shadow> shadows;
 
-// Each stretch of overlapping bindings gets a shadow, if the kernel can write to any of them.
+// Each run of overlapping bindings gets one shadow memory, if the kernel can write to any of them.
 static void bind(const Range *ranges, size_t count) {
     bindings.assign(count, {}), handles.resize(count), shadows.assign(count, {});
     for (size_t i = 0; i < count; i++) (Range &)bindings[i] = ranges[i], handles[i] = handle(i);
@@ -237,14 +238,14 @@ static void launch(const Range *ranges, int64_t count, int64_t groups, int64_t t
 
 // Gives the fault, or null. If `transactions` is not null, they are counted into it.
 extern "C" const char *satura_emulate(const Kernel *chosen, const Range *ranges, int64_t count, int64_t groups,
-                                      int64_t threads, int64_t shared_bytes, int64_t together, int64_t *transactions) {
-    kernel = chosen, cooperative = together, counting = transactions, sectors.total = 0, message[0] = 0;
+                                      int64_t threads, int64_t shared_bytes, int64_t resident, int64_t *transactions) {
+    kernel = chosen, cooperative = resident, counting = transactions, sectors.total = 0, message[0] = 0;
     *kernel->engine = {access_global<false>, access_global<true>, access_shared<false>, access_shared<true>,
-                       atomic_or, copy_async, commit_copies, wait_copies, meet, publish, await,
+                       atomic_or, copy_async, commit_copies, wait_copies, arrive, publish, await,
                        [] { return group; }, [] { return member; }};
     if (!_setjmp(failure)) launch(ranges, count, groups, threads, shared_bytes);
     for (Shadow &shadow : shadows) shadow.reset(0);
-    sectors.lanes_met();
+    sectors.at_collective();
     if (transactions) *transactions = sectors.total;
     return message[0] ? message : nullptr;
 }

@@ -1,4 +1,4 @@
-// What a library of kernels has in either dialect: the prelude's hooks, and the ends that the engine holds.
+// Part of every library of kernels, in either dialect: the hooks that the prelude calls, and what the engine calls.
 
 #pragma once
 
@@ -10,7 +10,7 @@ alignas(16) char shared[MOST_SHARED];
 }
 
 #define EMULATED 1
-// A hidden last parameter of the prelude's functions. The stand-ins for builtins are macros, so that they see it.
+// The prelude's functions get the caller's line as a hidden last parameter. Builtins are macros, so that they see it.
 #define HERE int line = __builtin_LINE()
 #define AND_HERE , HERE
 #define FROM_HERE , line
@@ -20,9 +20,9 @@ alignas(16) char shared[MOST_SHARED];
 #define LOCATE(access, SPACE, Moved) ((Moved *)engine.access(p, i * (long long)sizeof(T), sizeof(Moved), ok, line))
 
 static inline unsigned exchange_in_warp(unsigned value, int mask, int line) {
-    Shuffle part = {value, mask};
-    engine.meet(Meeting::shuffle, &part, line);
-    return part.value;
+    Shuffle operand = {value, mask};
+    engine.arrive(Collective::shuffle, &operand, line);
+    return operand.value;
 }
 
 // An argument for a parameter of any pointer type.

@@ -1,17 +1,17 @@
-// What the engine and a library of kernels know of each other. A library is built for every program, so this
-// includes nothing.
+// The interface between the engine and a library of kernels. It includes nothing, to keep the build of each library
+// short. Plan files hold built libraries, so the layout of the structures must not change.
 
 #pragma once
 
 enum { WARP = 32, MOST_THREADS = 1024, MOST_SHARED = 256 << 10 };
 
-// What the lanes of a warp can wait for each other to do.
-enum class Meeting {
+// The operations that all lanes of a warp execute together.
+enum class Collective {
     exit, barrier, warp_barrier, shuffle, load_rows, mma_f16, mma_bf16, load_tile, store_tile, multiply,
     team_barrier,
 };
 
-// One lane's part in each. The engine writes results in place.
+// One lane's operands for each collective. The engine writes results in place.
 struct Shuffle {
     unsigned value;
     int mask;
@@ -45,7 +45,7 @@ struct Engine {
     void (*copy_async)(void *to, long long skip, const void *from, long long offset, int bytes, bool ok, int line);
     void (*commit_copies)();
     void (*wait_copies)(int left);
-    void (*meet)(Meeting meeting, void *part, int line);
+    void (*arrive)(Collective collective, void *operand, int line);
     void (*publish)(void *counter, unsigned long long count, int line);
     unsigned long long (*await)(const void *counter, unsigned long long least, int line);
     unsigned (*group)(), (*member)();

@@ -1,4 +1,4 @@
-// Part of the engine: what the groups of a cooperative launch know of each other's progress.
+// Part of the engine: vector clocks, which say what the groups of a cooperative launch know of each other's progress.
 //
 // A phase is what a group does between two barriers of all of its threads. A release publishes the phases before the
 // present one, and those that the group knows of. What an acquire learns holds from the group's next phase on.
@@ -6,7 +6,7 @@
 typedef uint32_t Stamp;  // A time, plus the lane. 0 is no access.
 
 class Progress {
-    typedef std::vector<uint32_t> Known;  // for each group, how many of its phases
+    typedef std::vector<uint32_t> Known;  // for each group, how many of its phases are known to have ended
     struct Phase {
         Stamp start;
         uint32_t group, number;
@@ -21,7 +21,7 @@ class Progress {
     std::map<const void *, std::vector<Release>> releases;
 
 public:
-    // With no groups, nothing orders two groups.
+    // An ordinary launch passes 0, and then no access of one group is ordered before any of another.
     void reset(size_t groups) {
         phases.clear(), releases.clear();
         known.assign(groups, Known(groups));
@@ -47,7 +47,7 @@ public:
         releases[counter].back().known[group]--;
     }
 
-    // Of the first release that ends the wait. A later one may have come by now, but need not have.
+    // It learns only from the first release that ends the wait, since a real GPU might not have seen later ones.
     void acquire(const void *counter, uint64_t least) {
         const std::vector<Release> &all = releases[counter];
         const auto is_below = [](const Release &release, uint64_t count) { return release.count < count; };

@@ -13,15 +13,15 @@ enum : Stamp {
     IN_FLIGHT = ~0u,  // the target of a copy that has not been waited for
 };
 
-enum Rival { NOBODY, SAME_WARP, OTHER_WARP, OTHER_GROUP, COPY };
+enum Conflict { NOBODY, SAME_WARP, OTHER_WARP, OTHER_GROUP, COPY };
 
 struct Clock {
-    // When each began: this phase and this team's share of it, the span since its last barrier, this warp's turn, and
-    // its latest part. In an ordinary launch a group is one phase and one team.
+    // The start times of: the group's phase, this team's share of it, the span since the team's last barrier, this
+    // warp's turn, and the span since its last warp barrier. In an ordinary launch a group is one phase and one team.
     Stamp phase, team, span, turn, now;
     bool is_global;
 
-    Rival rival(Stamp stamp, Stamp mine) const {
+    Conflict conflict(Stamp stamp, Stamp mine) const {
         if (stamp < phase) return stamp && is_global && !progress.orders(stamp) ? OTHER_GROUP : NOBODY;
         if (stamp < span) return stamp < team ? OTHER_WARP : NOBODY;
         if (stamp < turn) return OTHER_WARP;
@@ -34,11 +34,11 @@ struct Cell {
 };
 
 struct Race {
-    Rival rival;
-    const char *deed;
+    Conflict conflict;
+    const char *verb;
 };
 
-// The stamps of a stretch of memory. A cell is as large as the smallest access so far, since all are aligned.
+// Shadow memory for a range of bytes. A cell is as large as the smallest access so far, since all are aligned.
 class Shadow {
     Cell *cells = nullptr;
     int64_t bytes = 0;
@@ -74,8 +74,8 @@ public:
     Race read(int64_t offset, int size, const Clock &clock, int lane) {
         const Stamp mine = clock.now + lane;
         for (Cell &cell : at(offset, size)) {
-            if (const Rival writer = clock.rival(cell.written, mine)) return {writer, "wrote"};
-            const Rival reader = clock.rival(cell.read, mine);
+            if (const Conflict writer = clock.conflict(cell.written, mine)) return {writer, "wrote"};
+            const Conflict reader = clock.conflict(cell.read, mine);
             if (reader <= SAME_WARP) cell.read = reader ? mine | SEVERAL : mine;
         }
         return {};
@@ -84,8 +84,8 @@ public:
     Race write(int64_t offset, int size, const Clock &clock, int lane) {
         const Stamp mine = clock.now + lane;
         for (Cell &cell : at(offset, size)) {
-            if (const Rival writer = clock.rival(cell.written, mine)) return {writer, "wrote"};
-            if (const Rival reader = clock.rival(cell.read, mine)) return {reader, "read"};
+            if (const Conflict writer = clock.conflict(cell.written, mine)) return {writer, "wrote"};
+            if (const Conflict reader = clock.conflict(cell.read, mine)) return {reader, "read"};
             cell.written = mine;
         }
         return {};

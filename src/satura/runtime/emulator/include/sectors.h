@@ -1,6 +1,6 @@
 // Part of the engine: counts the 32-byte sectors of global memory that each execution of a call by a warp touches.
 //
-// Lanes run one after another, so the n-th time that each reaches a line, since they last met, is taken to be one
+// Lanes run one after another, so the n-th time that each reaches a line, since the last collective, counts as one
 // execution. That holds unless a branch lets a lane skip the line in one turn of a loop and reach it in a later one.
 
 class Sectors {
@@ -32,7 +32,7 @@ public:
         total++;
     }
 
-    void lanes_met() {
+    void at_collective() {
         for (const int number : reached) lines[number] = {};
         reached.clear();
     }

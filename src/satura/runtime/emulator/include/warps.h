@@ -1,11 +1,11 @@
-// Part of the engine: what the lanes of a warp do together. Each function has the part of every lane.
+// Part of the engine: the collectives of a warp. Each function gets the operands of every lane.
 
-template <typename Part> struct Parts {
-    void *const *parts;
-    Part &operator[](int lane) const { return *(Part *)parts[lane]; }
+template <typename Operand> struct Operands {
+    void *const *operands;
+    Operand &operator[](int lane) const { return *(Operand *)operands[lane]; }
 };
 
-static void shuffle(Parts<Shuffle> lanes, int line) {
+static void shuffle(Operands<Shuffle> lanes, int line) {
     unsigned values[WARP];
     for (int lane = 0; lane < WARP; lane++) values[lane] = lanes[lane].value;
     for (int lane = 0; lane < WARP; lane++) {
@@ -17,7 +17,7 @@ static void shuffle(Parts<Shuffle> lanes, int line) {
 
 // NVIDIA's layouts, which the prelude's cuda_tiles.h sets out.
 
-static void load_rows(Parts<Rows> lanes, int line) {
+static void load_rows(Operands<Rows> lanes, int line) {
     for (int n = 0; n < lanes[0].matrices; n++) {
         uint16_t matrix[8][8];
         for (int row = 0; row < 8; row++)
@@ -39,7 +39,7 @@ static void multiply_add(float (&sum)[ROWS][8], const float (&a)[ROWS][DEPTH], c
 
 static float from_bfloat(unsigned short bits) { return same_bits<float>(unsigned(bits) << 16); }
 
-template <float widen(unsigned short)> static void mma(Parts<Fragments> lanes) {
+template <float widen(unsigned short)> static void mma(Operands<Fragments> lanes) {
     uint16_t narrow[24][16];  // The left factor, and then the right one transposed.
     float a[16][16], b[16][8], d[16][8];
     for (int lane = 0; lane < WARP; lane++) {
@@ -60,7 +60,7 @@ template <float widen(unsigned short)> static void mma(Parts<Fragments> lanes) {
 // Metal's matrices. Lane i holds elements 2i and 2i + 1, but their accesses are the whole warp's, so a kernel that
 // relied on that would be found to race.
 
-template <bool STORES> static void move_tile(Parts<Tile> lanes, int line) {
+template <bool STORES> static void move_tile(Operands<Tile> lanes, int line) {
     const Tile &first = lanes[0];
     for (int lane = 0; lane < WARP; lane++) {
         Tile &tile = lanes[lane];
@@ -76,7 +76,7 @@ template <bool STORES> static void move_tile(Parts<Tile> lanes, int line) {
     }
 }
 
-static void multiply(Parts<Product> lanes) {
+static void multiply(Operands<Product> lanes) {
     float sum[8][8], a[8][8], b[8][8];
     for (int lane = 0; lane < WARP; lane++) {
         const int row = lane / 4, column = lane % 4 * 2;
