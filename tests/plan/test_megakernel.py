@@ -100,8 +100,8 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(x, marks=pytest.mark.slow) for x in range(8, 300))])
-def test_a_task_touches_no_more_than_it_says(seed):
-    """With all other memory poisoned, a part must write the same, and only where it says."""
+def test_a_task_stays_within_its_footprint(seed):
+    """With all other memory poisoned, a part must write the same, and only within its footprint."""
     graph, inputs, apart = drawn(seed)
     fused = Executable(replace(apart.plan, megakernel=True), apart.memory, 3)
     assert_matches_reference(graph, inputs, fused.run([x.ctypes.data for x in inputs[:2]]))
@@ -125,10 +125,10 @@ def test_a_task_touches_no_more_than_it_says(seed):
         parts = min(3, call.tasks)
         for part in range(parts):
             said = {writes: {key: np.zeros(len(x), bool) for key, x in memory.items()} for writes in (False, True)}
-            for reach in call.footprints:
-                place, (starts, ends) = call.args[reach.arg], spans(reach, call.grid, parts)
+            for footprint in call.footprints:
+                place, (starts, ends) = call.args[footprint.arg], spans(footprint, call.grid, parts)
                 key, offset = (("arena", 0), place.at) if place.kind == "arena" else (place, 0)
-                for writes in {False, reach.writes}:
+                for writes in {False, footprint.writes}:
                     said[writes][key][offset + starts[part] : offset + ends[part]] = True
             noise = {key: numbers.integers(256, size=len(x), dtype=np.uint8) for key, x in memory.items()}
             poisoned = {key: np.where(said[False][key], x, noise[key]) for key, x in memory.items()}

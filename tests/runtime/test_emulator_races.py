@@ -16,7 +16,7 @@ SIZES = (1, 4, 16)
 
 
 def interpreter(space):
-    """For each step and thread, it is given the bytes to load or minus those to store, where, and what next."""
+    """A table gives each step of each thread a size in bytes (negative for a store), an offset, and a collective."""
     lines = [
         f"u8_t *const memory = {'(u8_t *)shared' if space == 'shared' else 'y'};",
         f"for (int step = 0; step < {STEPS}; step++) {{",

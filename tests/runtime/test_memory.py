@@ -51,7 +51,7 @@ def test_an_output_is_an_ordinary_array(shape, dtype):
     ],
     ids=["itself", "view of a view", "base", "memoryview", "from_numpy", "torch dlpack", "numpy dlpack", "capsule"],
 )
-def test_memory_is_recycled_only_once_nothing_reaches_it(hold):
+def test_memory_is_recycled_only_once_nothing_refers_to_it(hold):
     pool = OutputPool((4, 4), np.dtype(np.float32))
     array, address = pool.take()
     array[...] = 42

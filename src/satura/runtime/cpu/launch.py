@@ -80,9 +80,8 @@ class Launcher:
             self._scratch = aligned(stride * self._threads)
         # The fields of Plan in steps.h, in order.
         tables = (table.ctypes.data for table in (self._steps, self._args, self._addresses, self._scratch))
-        self._plan = struct.pack("4P3q", *tables, len(self._steps), len(self._args), stride)
         queues = self._parts.ctypes.data, self._waits.ctypes.data, len(self._parts), self._most_threads
-        self._plan += struct.pack("2P2q", *queues)
+        self._plan = struct.pack("4P3q2P2q", *tables, len(self._steps), len(self._args), stride, *queues)
 
     @property
     def native(self) -> tuple[Callable[..., int], bytes, int]:

@@ -95,7 +95,7 @@ class GpuExecutable:
         return seconds
 
     def poison(self, byte: int) -> None:
-        """Fill what the next `run` writes on the device: outputs, intermediates, and at first the folded weights.
+        """Fill what the next `run` writes on the device: outputs, intermediates and, the first time, constants.
 
         Otherwise a kernel that fails to write could pass a check, with the answer of an earlier call or plan.
         """
@@ -170,7 +170,7 @@ class GpuExecutable:
 
     @functools.cached_property
     def _commands(self) -> list[Command]:
-        ranges = self._weights | self._varying
+        ranges = self._weights | self._varying  # This checks the plan's sizes, so it comes before the workspace.
         return self._space.commands(ranges, self._faults.range)
 
     @functools.cached_property
