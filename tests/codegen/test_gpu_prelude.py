@@ -9,7 +9,7 @@ from test_vector_header import INEXACT, SIGN_OF_ZERO_IS_FREE, assert_close, asse
 
 from satura.codegen.gpu.prelude import prelude
 from satura.ir.dtypes import DType
-from satura.ir.functions import BINARY, COMPARISONS, DIVISIONS, UNARY
+from satura.ir.functions import BINARY, COMPARISONS, DIVISIONS, REINTERPRETED, UNARY
 from satura.ir.graph import arithmetic
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the special values.
@@ -32,7 +32,7 @@ def signatures():
         found[f"shuffle_xor_{t}"] = (dtype, dtype, DType.int32)
         if dtype.is_float:
             found[f"fma_{t}"] = (dtype,) * 4
-    return found
+    return found | {f"reinterpret_{source.value}": (target, source) for source, target in REINTERPRETED.items()}
 
 
 def mapping(name, result, *operands):
@@ -142,6 +142,13 @@ def test_casts(apply, dtype):
     for target in filter(apply.has, DType):
         name = f"cast_{dtype.value}_{target.value}"
         assert_same(apply(name, held(target), x), cast(x, target), name)
+
+
+@each_type([F32, DType.float64])
+def test_reinterpreting_keeps_every_bit(apply, dtype):
+    x, word = values(dtype), REINTERPRETED[dtype]
+    assert apply(f"reinterpret_{dtype.value}", word.numpy, x).tobytes() == x.tobytes()
+    assert apply(f"reinterpret_{word.value}", dtype.numpy, x.view(word.numpy)).tobytes() == x.tobytes()
 
 
 @each_type(REGISTER_TYPES)

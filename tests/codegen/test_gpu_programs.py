@@ -11,7 +11,9 @@ from programs import random_function
 
 from satura import Tensor
 from satura.compiler.pipeline import compile_graph
+from satura.composite.bits import bitcast
 from satura.errors import DTypeError
+from satura.frontends.tensor.tensor import node_of
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Binary, walk
 from satura.ir.graph.reference import evaluate
@@ -165,6 +167,18 @@ def test_sixteen_bit_floats_add_up_in_float32_and_keep_each_rounding(device, dty
     assert first == thirds[0].astype(dtype.numpy) * dtype.numpy.type(3)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_bitcasts_keep_every_bit(device):
+    def program(floats, integers):
+        casts = (floats, DType.int32), (floats, DType.uint8), (integers, DType.float32)
+        return tuple(Tensor(bitcast(node_of(x), dtype)) for x, dtype in casts)
+
+    floats = np.float32([0, -0.0, 1, -2.5, 1e-40, 3e38, np.inf, -np.inf, np.nan])
+    integers, octets, back = searched(*trace(program, floats, floats.view(np.int32).copy()), device)
+    assert (integers.dtype, octets.shape, back.dtype) == (np.int32, (len(floats), 4), np.float32)
+    assert integers.tobytes() == octets.tobytes() == back.tobytes() == floats.tobytes()
+
+
 @pytest.mark.parametrize(
     "name", ["attention", *(pytest.param(x, marks=pytest.mark.slow) for x in PROGRAMS if x.endswith(("window", "mul")))]
 )
@@ -179,7 +193,7 @@ def test_the_tiles_that_a_large_problem_gets_are_right_on_a_small_one(name):
         return picks[-1]
 
     assert_matches_reference(graph, inputs, run(graph, inputs, pick, device))
-    assert any(deal.matrix for deal in picks[0].tilings.values())
+    assert any(layout.matrix for layout in picks[0].tilings.values())
 
 
 @pytest.mark.parametrize(("fill", "stored"), [(0.5, DType.float16), (0.1, DType.float32)])

@@ -1,4 +1,4 @@
-"""Every function of the WGSL prelude against NumPy and SciPy, on a real adapter."""
+"""Every function of the WGSL prelude against NumPy and SciPy, on whichever WebGPU adapter is present."""
 
 import numpy as np
 import pytest
@@ -134,6 +134,12 @@ def test_every_16_bit_float_and_every_tie(dtype):
     (found,) = evaluate([(f"pack_{dtype.value}(a)", np.uint32)], x)
     assert found.max() < 2**16
     assert_same(found.astype(np.uint16).view(dtype.numpy), x.astype(dtype.numpy), "pack")
+
+
+def test_reinterpreting_keeps_every_bit():
+    x = values(F32)
+    calls = [("reinterpret_f32(a)", np.int32), ("reinterpret_i32(b)", np.float32)]
+    assert [found.tobytes() for found in evaluate(calls, x, x.view(np.int32))] == [x.tobytes()] * 2
 
 
 def test_the_shader_compiler_cannot_simplify_arithmetic():

@@ -13,8 +13,9 @@ from extraction import trace
 from test_gpu_programs import attention
 
 import satura
-from satura.cost.gpu.model import predict, resources
+from satura.cost.gpu.model import predict
 from satura.cost.gpu.occupancy import resident
+from satura.cost.gpu.resources import kernel_work
 from satura.partition.regions import partition
 from satura.plan.linking import link_alone
 from satura.runtime import toolchain
@@ -69,7 +70,8 @@ def test_the_model_counts_transactions_as_the_emulator_does(name, target, dtype,
         queue.transactions = {}
         plan = link_alone(search.region, binary_of(search, candidate), target)
         GpuExecutable(plan, {}, queue).run([x.ctypes.data for x in inputs])
-        modelled = sum(resources(kernel, program, search.device.gpu).work.sectors for kernel in program.kernels)
+        kernels = zip(program.kernels, program.schedules, strict=True)
+        modelled = sum(kernel_work(x, program, own.barriers, search.device.gpu).sectors for x, own in kernels)
         assert modelled == pytest.approx(sum(queue.transactions.values()), rel=0.1)
 
 

@@ -3,14 +3,17 @@
 from dataclasses import replace
 from itertools import groupby
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
 from extraction import LIMITS, assert_matches_reference, random_gpu_program, trace
+from msgspec import structs
 from programs import random_function
 from test_gpu_runtimes import driver  # noqa: F401
 
 import satura
+from satura.codegen.gpu.megakernel import device_functions
 from satura.compiler.pipeline import compile_graph
 from satura.egraph.space import SearchSpace
 from satura.errors import DeviceError
@@ -25,7 +28,8 @@ from satura.runtime.cuda import nvrtc
 from satura.runtime.gpu.devices import build, describe
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.search.backends import build_binary, generate_source
-from satura.search.graph import end_to_end
+from satura.search.graph import end_to_end, gpu_launch_mode
+from satura.search.modelled.evolution import ModelledSearch
 
 EMULATED = describe("cuda:emulated")
 NUMBERS = np.random.default_rng(0)
@@ -46,20 +50,23 @@ def wanted(x):
 
 @pytest.fixture(scope="module")
 def example():
-    """A plan, and its weights."""
+    """A plan, its weights, and the device functions that its megakernel was made of."""
     graph, inputs = trace(layers, X)
-    return compile_graph(graph, Options(device="cuda:emulated", budget=0)).plan, dict(enumerate(inputs[1:], 1))
+    with mock.patch.object(gpu_megakernel, "fuse", wraps=gpu_megakernel.fuse) as fuse:
+        plan = compile_graph(graph, Options(device="cuda:emulated", budget=0)).plan
+    return plan, dict(enumerate(inputs[1:], 1)), fuse.call_args.args[1]
 
 
-def on_workers(plan, workers, change=lambda tasks: tasks, threads=0):
+def on_workers(plan, functions, workers, change=lambda tasks: tasks, threads=0):
     device, calls = replace(EMULATED, cores=workers), [call for call in plan.calls if not call.once]
     tasks = change(gpu_megakernel.checked_tasks(calls, workers, 1e-6))
     threads = max(threads, *(call.launch.threads for call in calls))
-    return replace(gpu_megakernel.fused(plan, calls, tasks, threads, device), megakernel=True)
+    source, call = gpu_megakernel.fuse(plan, functions, calls, tasks, threads, device)
+    return replace(gpu_launch_mode.with_megakernel(plan, source, call, device), megakernel=True)
 
 
 def test_a_chain_of_small_kernels_is_one_launch(example):
-    plan, weights = example
+    plan, weights, _ = example
     program = bind(plan, weights, 1)
     program.queue.transactions = {}
     for scale in (1, -2, 3):  # The counters are never reset.
@@ -68,21 +75,30 @@ def test_a_chain_of_small_kernels_is_one_launch(example):
     assert list(program.queue.transactions) == ["megakernel"]
 
 
+def test_regions_from_the_memo_make_the_same_megakernel(monkeypatch):
+    graph, options = trace(lambda x: x.cumsum(-1).exp(), X)[0], Options(device="cuda:emulated", budget=0)
+    searched = compile_graph(graph, options).plan
+    monkeypatch.delattr(ModelledSearch, "run")
+    remembered = compile_graph(graph, options).plan
+    assert remembered.megakernel
+    assert remembered.libraries[-1].source == searched.libraries[-1].source
+
+
 def test_a_missing_wait_is_a_race(example):
-    plan, weights = example
+    plan, weights, functions = example
 
     def without_one(tasks):
         at = next(at for at, task in enumerate(tasks) if task.waits)
         return [*tasks[:at], replace(tasks[at], waits=tasks[at].waits[1:]), *tasks[at + 1 :]]
 
     with pytest.raises(DeviceError, match=r"race .* another group"):
-        bind(on_workers(plan, 3, without_one), weights, 1).run([X.ctypes.data])
+        bind(on_workers(plan, functions, 3, without_one), weights, 1).run([X.ctypes.data])
 
 
 @pytest.mark.slow
 def test_a_wait_that_cannot_end_is_a_deadlock(example):
-    plan, weights = example
-    broken = on_workers(plan, 3, lambda tasks: [replace(x, waits=((x.worker, 2),)) for x in tasks])
+    plan, weights, functions = example
+    broken = on_workers(plan, functions, 3, lambda tasks: [replace(x, waits=((x.worker, 2),)) for x in tasks])
     with pytest.raises(DeviceError, match="deadlock"):
         bind(broken, weights, 1).run([X.ctypes.data])
 
@@ -90,7 +106,7 @@ def test_a_wait_that_cannot_end_is_a_deadlock(example):
 @pytest.mark.slow
 @pytest.mark.parametrize("after", ["epoch + waits[at].count);\n    }\n", "break;\n      }\n    }\n"])
 def test_each_barrier_of_a_worker_is_needed(example, after):
-    plan = on_workers(example[0], 3)
+    plan = on_workers(example[0], example[2], 3)
     source = plan.libraries[-1].source
     assert after + "    barrier();\n" in source
     source = source.replace(after + "    barrier();\n", after)
@@ -107,13 +123,14 @@ def test_random_programs_on_any_number_of_workers(seed):
         graph, inputs = trace(function, *arrays)
         regions, outputs = partition(graph)
         calls = [region for region in regions if not region.fixed]
-    steps = []
+    steps, functions = [], {}
     for region in regions:
         program = random_gpu_program(SearchSpace(name_axes(region.body), LIMITS), random, EMULATED)
         binary = generate_source(program, len(region.inputs + region.outputs), EMULATED)
+        functions[binary.source.text] = device_functions(program)
         steps.append((region, build_binary(binary, EMULATED) if region.fixed or binary.source.buffers else binary))
     plan = link(graph.inputs, outputs, steps, "cuda:emulated")
-    plan = on_workers(plan, random.choice([1, 2, 3, 5, 17]), threads=random.choice([128, 256, 1024]))
+    plan = on_workers(plan, functions, random.choice([1, 2, 3, 5, 17]), threads=random.choice([128, 256, 1024]))
     program = bind(plan, {x.position: inputs[x.position] for x in graph.inputs if x.frozen}, 1)
     for _ in range(2):
         assert_matches_reference(graph, inputs, program.run([inputs[at].ctypes.data for at in plan.inputs]))
@@ -141,7 +158,7 @@ def test_the_driver_gets_one_cooperative_launch_if_it_has_the_multiprocessors(ex
     np.testing.assert_allclose(found, wanted(X)[0], atol=1e-4)
     assert (driver.calls["cuLaunchCooperativeKernel"], driver.calls["cuLaunchKernel"]) == (1, 0)
     driver.calls.clear()
-    too_many = replace(plan, cooperative=replace(plan.cooperative, tasks=133))
+    too_many = replace(plan, cooperative=structs.replace(plan.cooperative, tasks=133))
     np.testing.assert_allclose(GpuExecutable(too_many, bound.memory).run([X.ctypes.data])[0], wanted(X), atol=1e-4)
     assert not driver.calls["cuLaunchCooperativeKernel"]
 

@@ -77,7 +77,7 @@ def cuda_product(t, *, transposed):
 
 
 def cuda_copy(nbytes):
-    """Odd threads copy their piece of `x` in the background, and even ones fill theirs with zeros."""
+    """Odd threads copy their part of `x` asynchronously, and even ones fill theirs with zeros."""
     n = nbytes // 4
     return (
         "const f32_t *x, f32_t *out",

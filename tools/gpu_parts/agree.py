@@ -88,7 +88,7 @@ def megakernel(setting: Setting) -> Row:
     compiled = compile_graph(graph, Options(device=setting.device, budget=0))
     assert compiled.plan.megakernel, "the model chose separate kernels"
     frozen = dict(enumerate(inputs[1:], 1))
-    fused, apart = (bind(replace(compiled.plan, megakernel=whole), frozen, 1) for whole in (True, False))
+    fused, apart = (bind(replace(compiled.plan, megakernel=x), frozen, 1) for x in (True, False))
     for _ in range(setting.size(2000, 2)):
         x = numbers.standard_normal((1, width), np.float32)
         np.testing.assert_array_equal(fused.run([x.ctypes.data]), apart.run([x.ctypes.data]))
@@ -117,8 +117,8 @@ def bert(setting: Setting) -> Row:
     config = transformers.BertConfig(
         vocab_size=2000, hidden_size=width, num_hidden_layers=layers, intermediate_size=4 * width
     )
-    model = torch.nn.Sequential(transformers.BertModel(config), _First()).eval().to(workloads.home(setting))
-    tokens = [torch.randint(2000, (2, setting.size(128, 9)), device=workloads.home(setting))]
+    model = torch.nn.Sequential(transformers.BertModel(config), _First()).eval().to(workloads.torch_device(setting))
+    tokens = [torch.randint(2000, (2, setting.size(128, 9)), device=workloads.torch_device(setting))]
     return _row(workloads.checked_error(workloads.compiled(model, setting)(*tokens), model, tokens))
 
 

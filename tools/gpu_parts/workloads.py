@@ -37,11 +37,11 @@ class Workload:
     def make(self, setting: Setting) -> tuple[nn.Module, list[Tensor]]:
         torch.manual_seed(0)
         weights = [torch.randn(shape) / math.sqrt(math.prod(shape[1:])) for shape in self.weights]
-        module = Module(self.function, weights).to(home(setting), self.dtype)
-        return module, [torch.randn(shape).to(home(setting), self.dtype) for shape in self.inputs]
+        module = Module(self.function, weights).to(torch_device(setting), self.dtype)
+        return module, [torch.randn(shape).to(torch_device(setting), self.dtype) for shape in self.inputs]
 
 
-def home(setting: Setting) -> torch.device:
+def torch_device(setting: Setting) -> torch.device:
     """Where the tensors are. Any device but a CUDA one takes them from the host."""
     return torch.device("cuda", open_queue(setting.device).number) if setting.on_cuda else torch.device("cpu")
 

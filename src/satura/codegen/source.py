@@ -1,4 +1,4 @@
-"""What a code generator hands to the runtime."""
+"""What a code generator returns: source text, and what plan/ and the runtimes need to know of each function."""
 
 from dataclasses import dataclass
 
@@ -25,15 +25,15 @@ class Launch:
     faults: bool  # whether it can raise any
     bundle: tuple[int, ...] = ()  # offsets in bytes
     registers: int = 0  # of a thread, as the model estimates
-    cycles: int = 0  # likewise, of one group that has a multiprocessor to itself
-    cooperative: bool = False  # It is a megakernel, which has a counter for each group after its arguments.
+    cycles: int = 0  # that one group takes alone on a multiprocessor, as the model estimates
+    cooperative: bool = False  # A megakernel takes a progress counter for each group after its arguments.
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes of an argument that a task may touch: from `start` up to `end`, within `0..limit`.
+    """The bytes of an argument that a task may access: from `start` up to `end`, clipped to `0..limit`.
 
-    Both move by the matching one of `steps` for each unit of each digit of the task's number.
+    Those are for task 0. Each digit of the task's number shifts both by that digit times its entry in `steps`.
     """
 
     arg: int
@@ -42,20 +42,20 @@ class Footprint:
     end: int
     steps: tuple[int, ...]
     limit: int
-    is_lookup: bool = False  # It touches few of those bytes, and which depends on data.
+    is_lookup: bool = False  # It accesses few of those bytes, and which ones depends on data.
 
 
 @dataclass(frozen=True)
 class Function:
-    """On a CPU, `int name(void *const *args, char *scratch, int64_t task)`, which returns a mask of faults."""
+    """One kernel. On a CPU it is `int name(void *const *args, char *scratch, int64_t task)`, and returns its faults."""
 
     name: str
-    args: tuple[int, ...]  # Slots: the region's inputs, its outputs, and then the buffers at the top.
+    args: tuple[int, ...]  # Slots number the region's inputs, its outputs, and then `Source.buffers`.
     tasks: Size
-    once: bool
+    once: bool  # It runs when the weights are bound, and not in each call.
     launch: Launch | None = None
-    copies: bool = False  # It only copies its first argument to its second, so has nothing to do if they are one.
-    grid: tuple[int, ...] = ()  # the bases of the digits of a task's number, unless one is symbolic
+    copies: bool = False  # It only copies its first argument to its second, so is left out if they are one place.
+    grid: tuple[int, ...] = ()  # the mixed radix of a task's number: each parallel loop's turns, unless one is symbolic
     footprints: tuple[Footprint, ...] = ()
 
 
@@ -63,5 +63,13 @@ class Function:
 class Source:
     text: str
     functions: tuple[Function, ...]
-    buffers: tuple[tuple[Size, bool], ...]  # for each buffer at the top: its bytes, and whether it is filled once
+    buffers: tuple[tuple[Size, bool], ...]  # for each buffer between kernels: its bytes, and whether it is constant
     scratch: Size  # bytes for each thread of a CPU
+
+
+@dataclass(frozen=True)
+class DeviceFunction:
+    """A CUDA kernel in the form in which a megakernel calls it. The megakernel gives it its name."""
+
+    parameters: tuple[tuple[str, str], ...]  # the type and the name of each tensor
+    body: str

@@ -1,4 +1,6 @@
-"""The way of a graph: into regions, through the search, and out as a plan."""
+"""Compiles a graph to a plan and its summary: rewrite, partition, search each region, link, and choose how to
+launch. Every front end ends here.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -39,9 +41,9 @@ class CompiledGraph:
 
 @compiling()
 def compile_graph(graph: Graph, options: Options, examples: Examples | None = None) -> CompiledGraph:
-    """`examples` gives a dense array for every input, at the symbols' hints.
+    """Compile a graph. `examples` gives a dense array for every input, at the symbols' hints.
 
-    A tolerance is held on those, and the whole plan is timed on them. Without them neither happens.
+    A tolerance is checked on those, and the plan is timed end to end on them. Without them neither happens.
     """
     verify(graph)
     device = describe(options.device or "cpu")
@@ -49,32 +51,33 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
         graph = without_float64(graph, device.target)
     region_search = RegionSearch(device)
     end_to_end = EndToEndTimer(examples, options.budget, device, region_search.memo)
-    whole = PartitionedGraph(widened_late(graph) if device.gpu else graph, device, calls_in)
-    whole, rewrites = rewriting.improve(whole, rewriting.STABLE, region_search, end_to_end)
-    error_budget = (
-        ErrorBudget(options.tolerance, whole, region_search, examples) if options.tolerance and examples else None
-    )
-    if error_budget:
-        whole, lossy = rewriting.improve(
-            whole, rewriting.lossy_rules(device), region_search, end_to_end, error_budget.admits
-        )
+    parts = PartitionedGraph(widened_late(graph) if device.gpu else graph, device, calls_in)
+    parts, rewrites = rewriting.improve(parts, rewriting.STABLE, region_search, end_to_end)
+    error_budget = None
+    if options.tolerance and examples:
+        error_budget = ErrorBudget(options.tolerance, parts, region_search, examples)
+        rules = rewriting.lossy_rules(device)
+        parts, lossy = rewriting.improve(parts, rules, region_search, end_to_end, error_budget.admits)
         rewrites += lossy
-    problems = whole.problems() + [whole.problem(body, lossy=True) for body in whole.uses if error_budget]
+    problems = parts.problems() + [parts.problem(body, lossy=True) for body in parts.uses if error_budget]
     region_search.predict(problems)
-    final = end_to_end.price(whole.plan(region_search.programs(whole.problems()))) if options.budget else 0
+    reserved = 0.0  # seconds of the budget that are kept for timing the plan end to end
     if options.budget:
-        uses = {problem: whole.uses[problem.body] for problem in problems}
-        region_search.measure(uses, options.budget, options.cluster, kept_back=final)
-    chosen = error_budget.programs(whole) if error_budget else region_search.programs(whole.problems())
-    plan = whole.plan(chosen)
-    plan, timeline = (
-        gpu_launch_mode.forecast(plan, device) if device.gpu else (plan, launch_mode.forecast(plan, device))
-    )
+        reserved = end_to_end.price(parts.plan(region_search.programs(parts.problems())))
+        uses = {problem: parts.uses[problem.body] for problem in problems}
+        region_search.measure(uses, options.budget, options.cluster, kept_back=reserved)
+    chosen = error_budget.programs(parts) if error_budget else region_search.programs(parts.problems())
+    plan = parts.plan(chosen)
+    if device.gpu:
+        plan, timeline = gpu_launch_mode.forecast(plan, chosen.values(), device)
+    else:
+        timeline = launch_mode.forecast(plan, device)
     if timeline:
-        rivals = [(whole, replace(plan, megakernel=fused)) for fused in (False, True)]
-        timeline = replace(timeline, measured=end_to_end.seconds(plan_key(plan), (lambda: rivals) if final else None))
+        rivals = [(parts, replace(plan, megakernel=fused)) for fused in (False, True)]
+        measured = end_to_end.seconds(plan_key(plan), (lambda: rivals) if reserved else None)
+        timeline = replace(timeline, measured=measured)
     plan = replace(plan, megakernel=timeline is not None and timeline.wins)
     if device.gpu and not plan.megakernel:
-        timeline = None  # Its kernels are launched apart, and not with barriers between them.
+        timeline = None  # Each kernel has a launch of its own, so there is no timeline to show.
     error = error_budget.error if error_budget else None
-    return CompiledGraph(plan, summarise(device, plan, whole.regions, chosen, error, timeline, rewrites))
+    return CompiledGraph(plan, summarise(device, plan, parts.regions, chosen, error, timeline, rewrites))

@@ -1,29 +1,32 @@
-"""A plan's calls as one cooperative launch on CUDA, with a worker on each multiprocessor."""
+"""Turns a plan's calls into the source and the call of one cooperative CUDA launch, with a worker on each
+multiprocessor. search/graph/gpu_launch_mode.py decides whether that pays, and builds it.
+"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from satura.codegen.gpu.megakernel import LINE, NAME, Entry, Routine, Step, generate
-from satura.codegen.source import Launch
+from satura.codegen.source import DeviceFunction, Launch
 from satura.ir.tiles.gpu.layouts import WARP
 from satura.plan.megakernel import parts_of, stages_of, weights_of
-from satura.plan.plan import Call, Library, Plan, launch_of, sizes_of
+from satura.plan.plan import Call, Plan, launch_of, sizes_of
 from satura.plan.tasks import Task, schedule
 from satura.plan.verify import verify_tasks
-from satura.runtime.gpu.devices import build
 from satura.targets.device import Device
 
-_NAMED_BARRIERS = 15
+DeviceFunctions = Mapping[str, Mapping[str, DeviceFunction]]  # by a library's source, and then a kernel's name
+
+_NAMED_BARRIERS = 15  # A team of several warps needs one of these hardware barriers.
 _MOST_PLACES = 4000  # Their addresses must fit the 32 KiB of a kernel's parameters.
 _MOST_CALLS, _MOST_ARGUMENTS = 1500, 12_000  # Their tables must fit the 64 KiB of constant memory.
-_OWN_REGISTERS = 16  # for walking the queue
+_OWN_REGISTERS = 16  # that a worker needs for walking its queue
 _FEW_WAITS = 8
-_PREFETCHED = 1 / 4  # of L2, by all workers together
+_PREFETCHED = 1 / 4  # the share of L2 that all workers together may prefetch
 
 
 def threads_for(calls: Sequence[Call], device: Device) -> int:
-    """Those of a worker: as many as are of use and have registers. It is 0 if the calls cannot be one kernel."""
+    """A worker's threads: as many as the calls can use and the registers allow, or 0 if they cannot be fused."""
     gpu, launches = device.gpu, list(map(launch_of, calls))
     assert gpu
     places = [place for call in calls for place in call.args]
@@ -46,19 +49,21 @@ def teams_of(call: Call, threads: int, device: Device) -> int:
 
 
 def checked_tasks(calls: Sequence[Call], workers: int, latency: float) -> list[Task]:
-    """Those of a kernel that wait for many workers all get the same waits, which keeps the table of waits short."""
-    stages, tasks = stages_of(calls, workers), []
-    for _, own in groupby(schedule(stages, workers, latency), lambda task: task.stage):
+    """The scheduled and verified tasks. A kernel's tasks with many waits share one list, to keep the table short."""
+    kernels, tasks = stages_of(calls, workers), []
+    for _, own in groupby(schedule(kernels, workers, latency), lambda task: task.stage):
         parts = list(own)
-        # Of each worker, the dict keeps the largest count.
+        # The waits are sorted, so the dict keeps the largest count for each worker.
         common = tuple(dict(sorted({wait for x in parts if len(x.waits) > _FEW_WAITS for wait in x.waits})).items())
         tasks += [replace(x, waits=common) if len(x.waits) > _FEW_WAITS else x for x in parts]
-    verify_tasks(stages, tasks, workers)
+    verify_tasks(kernels, tasks, workers)
     return tasks
 
 
-def fused(plan: Plan, calls: Sequence[Call], tasks: Sequence[Task], threads: int, device: Device) -> Plan:
-    """The plan with one more library, and a call of it that does all that `calls` do."""
+def fuse(
+    plan: Plan, functions: DeviceFunctions, calls: Sequence[Call], tasks: Sequence[Task], threads: int, device: Device
+) -> tuple[str, Call]:
+    """The source of a megakernel that makes `calls`, and its own call once that source is the plan's next library."""
     sizes, workers = sizes_of(calls), 1 + max(task.worker for task in tasks)
     written = {x for call in calls for x, writes in zip(call.args, launch_of(call).written, strict=True) if writes}
     numbers = {place: at for at, place in enumerate(sorted(sizes, key=written.__contains__))}
@@ -66,8 +71,8 @@ def fused(plan: Plan, calls: Sequence[Call], tasks: Sequence[Task], threads: int
     routines: dict[Routine, int] = {}
     steps = []
     for call in calls:
-        launch, source = launch_of(call), plan.libraries[call.library].source
-        routine = Routine(source, call.name, launch.threads, launch.shared, teams_of(call, threads, device))
+        launch, function = launch_of(call), functions[plan.libraries[call.library].source][call.name]
+        routine = Routine(function, launch.threads, launch.shared, teams_of(call, threads, device))
         places = tuple(numbers[place] for place in call.args)
         weights = places[weights_of(call, 0, device.cores, fixed)[0]]
         parts = parts_of(call, device.cores)
@@ -87,5 +92,4 @@ def fused(plan: Plan, calls: Sequence[Call], tasks: Sequence[Task], threads: int
         any(launch_of(call).faults for call in calls),
         cooperative=True,
     )
-    call = Call(len(plan.libraries), NAME, tuple(numbers), workers, False, launch)
-    return replace(plan, libraries=(*plan.libraries, Library(source, build(source, device))), cooperative=call)
+    return source, Call(len(plan.libraries), NAME, tuple(numbers), workers, False, launch)

@@ -1,4 +1,4 @@
-"""From the regions of a graph and their native code to a plan."""
+"""Links the compiled regions of a graph into a plan, with a place in memory for every tensor. The search calls it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def link(
 ) -> Plan:
     """The plan that runs each region in turn. Each of `updates` is a tensor that is to be written over an input.
 
-    Those are written by copies at the end, which are left out if the tensor can be made in its place at once.
+    A copy at the end does that, unless the tensor can be computed in the input's memory in the first place.
     """
     places: dict[object, Place] = {SIZES: Place("sizes", 0)} | {x: Place("input", x.position) for x in inputs}
     places |= {x: Place("output", position) for position, x in enumerate(outputs)}
@@ -36,7 +36,7 @@ def link(
         places |= dict.fromkeys([new, *_made_in_place(new, old, replaced, places)], places[old])
     constants: list[int] = []
     lives: dict[object, LiveRange] = {}
-    owners: dict[object, object] = {}  # A tensor that was written over another lives on in its memory.
+    owners: dict[object, object] = {}  # for a tensor that overwrites another: the one whose memory it takes
     calls: list[tuple[Call, list[object]]] = []
     libraries: dict[Library, int] = {}
 
@@ -62,16 +62,11 @@ def link(
                 continue
             for slot, key in zip(function.args, args, strict=True):
                 if key not in places:
-                    born = lives.get(key) or LiveRange(sizes[keys[slot]][0], len(calls), 0)
-                    lives[key] = replace(born, last=len(calls))
+                    life = lives.get(key) or LiveRange(sizes[keys[slot]][0], len(calls), 0)
+                    lives[key] = replace(life, last=len(calls))
             once = function.once or region.fixed
-            call = Call(library, function.name, (), function.tasks, once, function.launch)
-            calls.append(
-                (
-                    structs.replace(call, grid=function.grid, footprints=function.footprints, seconds=seconds or 0.0),
-                    args,
-                )
-            )
+            call = Call(library, function.name, (), function.tasks, once, function.launch, function.grid)
+            calls.append((structs.replace(call, footprints=function.footprints, seconds=seconds or 0.0), args))
 
     sized = {key: life for key, life in lives.items() if isinstance(life.nbytes, Symbolic)}
     offsets, arena = pack({key: life for key, life in lives.items() if key not in sized})
@@ -86,7 +81,7 @@ def link(
         tuple(structs.replace(call, args=tuple(places[key] for key in args)) for call, args in calls),
         tuple(constants),
         arena,
-        max(map(hint, scratches), default=0),  # At any sizes, a symbolic one has room for its kernels that run once.
+        max(map(hint, scratches), default=0),  # Kernels that run once get this, whatever the symbols' values.
         target,
         slots=slots,
         scratches=tuple(x for x in scratches if isinstance(x, Symbolic)),
@@ -101,7 +96,7 @@ def link_alone(body: Graph, binary: Binary, target: str = "cpu") -> Plan:
 
 
 def _replaceable(steps: Steps, last_reader: dict[Node, int]) -> dict[Node, list[Node]]:
-    """For each tensor, those that die in its region and that it may be written over."""
+    """For each tensor, the inputs of its region that it may overwrite and that no later region reads."""
     found: dict[Node, list[Node]] = {}
     for number, (region, binary) in enumerate(steps):
         tensors = [*region.inputs, *region.outputs]
@@ -113,13 +108,13 @@ def _replaceable(steps: Steps, last_reader: dict[Node, int]) -> dict[Node, list[
 
 
 def _made_in_place(new: Node, old: Input, replaced: dict[Node, list[Node]], placed: dict[object, Place]) -> list[Node]:
-    """A chain of tensors from `old` up to the one that `new` copies, each of which can be written over the last."""
-    ways: dict[Node, list[Node]] = {x: [x] for x in new.operands[0].operands if x not in placed}
-    for tensor in (queue := list(ways)):
+    """A chain of tensors from `old` to the one that `new` copies, each of which may overwrite the one before it."""
+    chains: dict[Node, list[Node]] = {x: [x] for x in new.operands[0].operands if x not in placed}
+    for tensor in (queue := list(chains)):
         for earlier in replaced.get(tensor, ()):
             if earlier is old:
-                return ways[tensor]
-            if earlier not in placed and earlier not in ways:
-                ways[earlier] = [*ways[tensor], earlier]
+                return chains[tensor]
+            if earlier not in placed and earlier not in chains:
+                chains[earlier] = [*chains[tensor], earlier]
                 queue.append(earlier)
     return []

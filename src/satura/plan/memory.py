@@ -1,4 +1,4 @@
-"""The memory plan of a whole graph: intermediates share one arena, by their live ranges."""
+"""Gives each intermediate tensor an offset in the arena, or a slot, from the live ranges that linking.py finds."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass(frozen=True)
 class LiveRange:
-    """A tensor's bytes, and the first and last steps that touch it."""
+    """A tensor's bytes, and the first and last calls that use it."""
 
     nbytes: int
     first: int
@@ -21,7 +21,7 @@ class LiveRange:
 
 
 def pack(lives: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
-    """An offset for each tensor, and the arena's size. Each takes the lowest gap that is free when it is born."""
+    """An offset for each tensor, and the arena's size. Each takes the lowest gap that is free at its first use."""
     offsets: dict[Key, int] = {}
     held: list[tuple[int, int, int]] = []  # start, end, last step
     size = 0

@@ -1,4 +1,4 @@
-"""A plan: the kernel calls of a whole graph, with a place in memory for each argument."""
+"""A plan: the kernel calls of a graph, with a place for each argument. linking.py makes it, and a runtime runs it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,13 +20,15 @@ class Place(NamedTuple):
 
 
 class Call(Struct, frozen=True):
+    """One kernel of a library, with the place of each of its arguments."""
+
     library: int
     name: str
     args: tuple[Place, ...]
     tasks: Size
-    once: bool  # when the frozen inputs are bound
+    once: bool  # It runs when the weights are bound, and not in each call.
     launch: Launch | None = None  # on a GPU
-    grid: tuple[int, ...] = ()
+    grid: tuple[int, ...] = ()  # as in `Function`
     footprints: tuple[Footprint, ...] = field(default=(), name="reaches")  # `name` is its key in plan files.
     seconds: float = 0.0  # as the search expects
 
@@ -46,8 +48,8 @@ class Plan:
     libraries: tuple[Library, ...]
     calls: tuple[Call, ...]
     constants: tuple[int, ...]  # the bytes of each
-    arena: int
-    scratch: int
+    arena: int  # bytes
+    scratch: int  # bytes for each thread of a CPU
     target: str = "cpu"  # the option `device` that it was made for
     symbols: tuple[Symbol, ...] = ()
     guards: tuple[Size, ...] = ()  # It serves those values of its symbols at which none of these is negative.
@@ -55,7 +57,7 @@ class Plan:
     scratches: tuple[Size, ...] = ()  # `scratch`, for the kernels where it is symbolic
     updated: tuple[int, ...] = ()  # the positions of the inputs that it writes
     megakernel: bool = False  # Tasks wait for the tasks that they need, and no barrier follows a kernel.
-    cooperative: Call | None = None  # On CUDA, the megakernel: a call that does all that those of each run do.
+    cooperative: Call | None = None  # On CUDA, the megakernel: one call in place of all that are not `once`.
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Binary:
 
     source: Source
     code: bytes
-    overwritable: tuple[tuple[int, int], ...]
+    overwritable: tuple[tuple[int, int], ...]  # the slots of an output, and of an input whose memory it may take
     seconds: tuple[float, ...] = ()  # that each function is expected to take
 
 
@@ -75,7 +77,7 @@ def launch_of(call: Call) -> Launch:
 
 
 def sizes_of(calls: Iterable[Call]) -> dict[Place, int]:
-    """The bytes that these calls touch at each place, if any."""
+    """The bytes that these GPU calls access at each place. Empty places are left out."""
     sizes: dict[Place, int] = {}
     for call in calls:
         for place, nbytes in zip(call.args, launch_of(call).sizes, strict=True):

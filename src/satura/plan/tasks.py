@@ -1,7 +1,5 @@
-"""A whole graph as one megakernel: each kernel cut into a task for each worker, and what each task must wait for.
-
-A worker runs its queue in order and counts the tasks that it has done. So "worker 3 has done 17" is
-all that a wait needs to say, and a task has at most one wait for each other worker.
+"""Schedules the parts of kernels on the workers of a megakernel, and finds what each such task must wait for.
+A worker runs its queue in order and counts its finished tasks, so a wait is only a worker and a count.
 """
 
 from collections.abc import Hashable, Sequence
@@ -33,7 +31,9 @@ class SplitKernel(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    stage: int
+    """One part of one kernel, in the queue of one worker."""
+
+    stage: int  # the number of its kernel
     part: int
     worker: int
     waits: tuple[tuple[int, int], ...]  # another worker, and how many tasks it must have done
@@ -41,51 +41,52 @@ class Task:
     end: float
 
 
-def schedule(stages: Sequence[SplitKernel], workers: int, latency: float) -> list[Task]:
-    """The tasks in an order in which one worker could run them all. `latency` is for news to reach another worker."""
+def schedule(kernels: Sequence[SplitKernel], workers: int, latency: float) -> list[Task]:
+    """The tasks, in an order that respects all waits. `latency` is how long after a task's end other workers see it."""
     tasks: list[Task] = []
-    queues = _Queues(workers, sum(stage.parts for stage in stages), latency)
-    # For each memory, a row for each touch that may still be in another's way: start, end, writes, task.
+    queues = _Queues(workers, sum(kernel.parts for kernel in kernels), latency)
+    # For each memory, a row for each earlier access that a later one may conflict with: start, end, writes, task.
     history: dict[Hashable, Integers] = {}
-    for number, stage in enumerate(stages):
-        first, needs = len(tasks), np.zeros((stage.parts, workers), np.int64)
-        for touch in stage.touches:
-            if (past := history.get(touch.memory)) is not None:
-                past = past if touch.writes else past[past[:, 2] == 1]
-                parts, rows = np.nonzero((touch.starts[:, None] < past[:, 1]) & (past[:, 0] < touch.ends[:, None]))
+    for number, kernel in enumerate(kernels):
+        first, needs = len(tasks), np.zeros((kernel.parts, workers), np.int64)
+        for access in kernel.touches:
+            if (past := history.get(access.memory)) is not None:
+                past = past if access.writes else past[past[:, 2] == 1]
+                parts, rows = np.nonzero((access.starts[:, None] < past[:, 1]) & (past[:, 0] < access.ends[:, None]))
                 earlier = past[rows, 3]
                 np.maximum.at(needs, (parts, queues.worker[earlier]), queues.count[earlier])
         taken = np.zeros(workers, bool)
-        for part in range(stage.parts):
-            # A part stays on one worker from kernel to kernel where it can, and so near what it wrote.
-            worker = part if stage.parts == workers else queues.soonest(needs[part], taken)
+        for part in range(kernel.parts):
+            # Where it can, a part keeps its worker from kernel to kernel, whose cache has what that part wrote.
+            worker = part if kernel.parts == workers else queues.soonest(needs[part], taken)
             taken[worker] = True
-            tasks.append(Task(number, part, worker, *queues.append(len(tasks), worker, needs[part], stage.seconds)))
-        for touch in stage.touches:
-            _record(history, touch, first)
+            tasks.append(Task(number, part, worker, *queues.append(len(tasks), worker, needs[part], kernel.seconds)))
+        for access in kernel.touches:
+            _record(history, access, first)
     return tasks
 
 
-def _record(history: dict[Hashable, Integers], touch: Access, first: int) -> None:
-    count = len(touch.starts)
-    rows = np.stack([touch.starts, touch.ends, np.full(count, touch.writes), first + np.arange(count)], axis=1)
-    past = history.get(touch.memory, rows[:0])
-    if touch.writes and (touch.starts[1:] <= touch.ends[:-1]).all() and (touch.starts[1:] >= touch.starts[:-1]).all():
-        # Whatever would meet a touch that these writes cover meets one of them, and they come after it.
-        covered = (touch.starts[0] <= past[:, 0]) & (past[:, 1] <= touch.ends.max()) & (past[:, 3] < first)
+def _record(history: dict[Hashable, Integers], access: Access, first: int) -> None:
+    memory, writes, starts, ends = access
+    rows = np.stack([starts, ends, np.full(len(starts), writes), first + np.arange(len(starts))], axis=1)
+    past = history.get(memory, rows[:0])
+    if writes and (starts[1:] <= ends[:-1]).all() and (starts[1:] >= starts[:-1]).all():
+        # An access that these writes cover can be forgotten: whatever conflicts with it will wait for one of them.
+        covered = (starts[0] <= past[:, 0]) & (past[:, 1] <= ends.max()) & (past[:, 3] < first)
         past = past[~covered]
-    history[touch.memory] = np.concatenate([past, rows])
+    history[memory] = np.concatenate([past, rows])
 
 
 class _Queues:
     def __init__(self, workers: int, tasks: int, latency: float) -> None:
         self.latency = latency
-        self.worker, self.count = np.zeros((2, tasks), np.int64)  # for each task: whose it is, and which of theirs
-        # For each worker and each count of its tasks: the counts that it then knows of, and the time.
+        self.worker, self.count = np.zeros((2, tasks), np.int64)  # for each task: its worker, and its count there
+        # For each worker after each of its tasks: a vector clock of the counts that it knows to be done, and the time.
         self.known: list[list[Integers]] = [[np.zeros(workers, np.int64)] for _ in range(workers)]
         self.times = [[0.0] for _ in range(workers)]
 
     def soonest(self, needs: Integers, taken: NDArray[np.bool_]) -> int:
+        """The worker, of those not `taken`, that could first start a task which needs these counts."""
         ends = np.array([self.times[worker][count] if count else -np.inf for worker, count in enumerate(needs)])
         last = int(ends.argmax())
         ready = np.full(len(needs), ends[last] + self.latency)
@@ -96,7 +97,7 @@ class _Queues:
     def append(
         self, task: int, worker: int, needs: Integers, seconds: float
     ) -> tuple[tuple[tuple[int, int], ...], float, float]:
-        """Its waits, less those that an earlier wait has already seen to, and its start and end."""
+        """Queue a task. Returns its waits, less those that other waits imply, and its start and end."""
         known, start, waits = self.known[worker][-1].copy(), self.times[worker][-1], []
         pending = [(self.times[other][needs[other]], other) for other in np.flatnonzero(needs > known).tolist()]
         for end, other in sorted(pending, reverse=True):

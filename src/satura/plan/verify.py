@@ -1,4 +1,4 @@
-"""The proof that a megakernel ends, and that it computes what its kernels would with a barrier after each."""
+"""Checks a megakernel's tasks: that they cannot deadlock, and compute what the kernels would with barriers between."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -9,37 +9,37 @@ from satura.errors import ScheduleError
 from satura.plan.tasks import Integers, SplitKernel, Task
 
 
-def verify_tasks(stages: Sequence[SplitKernel], tasks: Sequence[Task], workers: int) -> None:
+def verify_tasks(kernels: Sequence[SplitKernel], tasks: Sequence[Task], workers: int) -> None:
     """Raise ScheduleError unless each part runs once, no queue can wait for ever and all reuse of memory is ordered."""
-    wanted = [(number, part) for number, stage in enumerate(stages) for part in range(stage.parts)]
+    wanted = [(number, part) for number, kernel in enumerate(kernels) for part in range(kernel.parts)]
     if [(task.stage, task.part) for task in tasks] != wanted:
         raise ScheduleError("the tasks are not the parts of the kernels, each once and in order")
     clocks, first = _clocks(tasks, workers), 0
     edges: dict[Hashable, list[Integers]] = defaultdict(list)
-    for touch in (touch for stage in stages for touch in stage.touches):
-        edges[touch.memory] += [touch.starts, touch.ends]
+    for access in (access for kernel in kernels for access in kernel.touches):
+        edges[access.memory] += [access.starts, access.ends]
     bounds = {memory: np.unique(np.concatenate(found)) for memory, found in edges.items()}
-    # Between each two bounds: the last task of each worker that has touched those bytes, and that has written them.
+    # For the bytes between each two bounds: each worker's last task to access them, and its last to write them.
     seen = {memory: np.zeros((2, len(cuts), workers), np.int64) for memory, cuts in bounds.items()}
-    for stage in stages:
+    for kernel in kernels:
         marks = []
-        for touch in stage.touches:
-            spans = np.searchsorted(bounds[touch.memory], [touch.starts, touch.ends]).T.tolist()
+        for access in kernel.touches:
+            spans = np.searchsorted(bounds[access.memory], [access.starts, access.ends]).T.tolist()
             for number, (start, end) in enumerate(spans, first):
-                touched = seen[touch.memory][:, start:end]
-                if (touched[int(not touch.writes)] > clocks[number]).any():
-                    verb = "write" if touch.writes else "read"
+                latest = seen[access.memory][:, start:end]
+                if (latest[int(not access.writes)] > clocks[number]).any():
+                    verb = "write" if access.writes else "read"
                     raise ScheduleError(
-                        f"task {number} may {verb} {touch.memory} before an earlier task is done with it"
+                        f"task {number} may {verb} {access.memory} before an earlier task is done with it"
                     )
-                marks.append((touched[: 1 + touch.writes], tasks[number].worker, number))
-        for touched, worker, number in marks:  # The parts of one kernel do not depend on each other.
-            touched[..., worker] = np.maximum(touched[..., worker], clocks[number, worker])
-        first += stage.parts
+                marks.append((latest[: 1 + access.writes], tasks[number].worker, number))
+        for latest, worker, number in marks:  # The parts of one kernel do not depend on each other.
+            latest[..., worker] = np.maximum(latest[..., worker], clocks[number, worker])
+        first += kernel.parts
 
 
 def _clocks(tasks: Sequence[Task], workers: int) -> Integers:
-    """For each task, how many of each worker's are surely done when it ends.
+    """Vector clocks: for each task, how many tasks of each worker are surely done when it ends.
 
     Every wait is for an earlier task, so the first task that is not done can always run. That holds too if fewer
     threads share the queues, each taking its tasks in this order.

@@ -1,10 +1,11 @@
-"""What is kept of a region's search. It is plain data, which the memo and plan files store as it is."""
+"""Turns the winner of a region's search into plain data, which the memo stores and plans are linked from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from satura.codegen.gpu.megakernel import device_functions
+from satura.codegen.source import DeviceFunction
 from satura.cost.common import compulsory_bytes, operations
-from satura.cost.gpu.model import resources
 from satura.cost.gpu.occupancy import resident
 from satura.ir.graph.nodes import Node
 from satura.ir.tiles.gpu.program import GpuProgram
@@ -23,8 +24,10 @@ class Outcome:
     report: RegionReport
     binary: Binary
     saved_choices: SavedChoices  # for a later search to go on from
-    granted: float = 0.0  # seconds of budget that the measured search has had to its end
-    settled: bool = False  # It ran out of ideas before it ran out of time.
+    granted: float = 0.0  # the budget in seconds that its last completed measured search had
+    settled: bool = False  # The measured search ran out of candidates before it ran out of time.
+    # For a CUDA megakernel, by kernel name. They are printed here because the memo keeps no tile program.
+    device_functions: dict[str, DeviceFunction] = field(default_factory=dict)
 
 
 def outcome_of(search: ModelledSearch, best: Candidate, binary: Binary, history: TimingHistory) -> Outcome:
@@ -53,17 +56,20 @@ def outcome_of(search: ModelledSearch, best: Candidate, binary: Binary, history:
         kernels,
         history,
     )
-    return Outcome(report, binary, save_choices(best.choices))
+    on_cuda = search.device.gpu and search.device.gpu.dialect == "cuda"
+    functions = device_functions(program) if on_cuda and isinstance(program, GpuProgram) else {}
+    return Outcome(report, binary, save_choices(best.choices), device_functions=functions)
 
 
 def _launches(best: Candidate, binary: Binary, device: Device) -> list[str]:
+    """What `explain()` says of each kernel's launch on a GPU."""
     program, gpu = best.program, device.gpu
     if not (gpu and isinstance(program, GpuProgram)):
         return [""] * len(program.kernels)
     counts, threads, lines = register_counts(binary, device), program.config.threads, []
-    for at, kernel in enumerate(program.kernels):
-        groups, estimate, shared, _ = resources(kernel, program, gpu)
-        registers = counts[at] if counts else estimate
+    for at, schedule in enumerate(program.schedules):
+        groups, shared = schedule.resources.groups, schedule.shared_bytes
+        registers = counts[at] if counts else schedule.resources.registers
         needs = f"{shared:,} shared bytes, {'' if counts else 'about '}{registers} registers"
         lines.append(f"{groups:,} groups of {threads}; {needs}; {resident(gpu, threads, registers, shared)} resident")
     return lines

@@ -1,1 +1,1 @@
-"""From a tile program to CUDA, MSL or WGSL: one lowering, and a small dialect for each."""
+"""Prints a GPU tile program as CUDA, MSL or WGSL. One printer serves all three, with a small dialect for each."""

@@ -1,7 +1,6 @@
-"""Block ops: all threads of a group go over one tile, fold what it folds, and store its results."""
+"""Prints one block for kernels.py: a group's threads go over the tile, run its folds or scan, and store results."""
 
 from collections.abc import Mapping, Sequence
-from math import prod
 
 from satura.codegen.gpu.dialect import both
 from satura.codegen.gpu.matrices import Sums, multiply
@@ -11,18 +10,16 @@ from satura.codegen.loops import Span
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import carried, phases
-from satura.ir.tiles.gpu.program import copy_pack, global_allocation
+from satura.ir.tiles.gpu.memory import async_copy_access, global_allocation
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block
 from satura.ir.values.nodes import Apply, Band, Load, PartialFold, Prefix
 
-_LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is made of shorter ones.
-_CHAIN = 512
-
 
 def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
-    deal = group.program.tilings[block]
-    start = Thread(group, block, {**{axis: Span.whole(axis) for axis in deal.of}, **spans}, {}, {}).dealt(deal.of)
+    layout = group.program.tilings[block]
+    spans = {**{axis: Span.whole(axis) for axis in layout.of}, **spans}
+    start = Thread(group, block, spans, {}, {}).with_layouts(layout.of)
     free = [axis for axis in block.axes if axis not in block.scanned]
     with start.loops(free) as thread:
         if isinstance(block.expression, Prefix):
@@ -35,8 +32,8 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
         folds = [fold for fold in block.folds if isinstance(fold, PartialFold)]
         for band in dict.fromkeys(fold.band for fold in folds):
             _fold(thread, band, [fold for fold in folds if fold.band == band], points)
-        # All loads come before the first store, which the compiler could not move them past.
-        for x in phases(block, deal)[-1].values[:-1] if not carried(block, deal) else ():
+        # The compiler cannot move a load past a store that may alias it, so all loads are printed first.
+        for x in phases(block, layout)[-1].values[:-1] if not carried(block, layout) else ():
             for point in points if isinstance(x, Buffer | Load) else ():
                 thread.value(x, point)
         for point in points:
@@ -45,40 +42,40 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
 
 def _fold(thread: Thread, band: Band, folds: Sequence[PartialFold], points: Sequence[Point]) -> None:
     """Run the folds over one band together, and make their results known to `thread`."""
-    block, out, earlier = thread.block, thread.out, carried(thread.block, thread.deal)
+    block, out, earlier = thread.block, thread.out, carried(thread.block, thread.layout)
     sums: Sums = {}
     for fold in folds:
         for point in points:
             start = thread.value(earlier, point) if earlier else neutral(thread, fold)
             sums[fold, tuple(point.values())] = out.let(fold.dtype, start, "sum", mutable=True)
-    if thread.deal.matrix:
+    if thread.layout.matrix:
         multiply(thread, band, folds, sums)
     else:
-        _step(thread, band, folds, points, sums)
+        _accumulate(thread, band, folds, points, sums)
     for fold in folds:
         parts = [sums[fold, tuple(point.values())] for point in points]
-        for point, name in zip(points, parts if thread.deal.matrix else fold_across(thread, fold, parts), strict=True):
+        results = parts if thread.layout.matrix else fold_across(thread, fold, parts)
+        for point, name in zip(points, results, strict=True):
             thread.define(block.expression if earlier else fold, point, name)
 
 
-def _step(thread: Thread, band: Band, folds: Sequence[PartialFold], points: Sequence[Point], sums: Sums) -> None:
-    """Each thread folds its own positions."""
+def _accumulate(thread: Thread, band: Band, folds: Sequence[PartialFold], points: Sequence[Point], sums: Sums) -> None:
+    """Each thread folds its own positions. A long sum moves its subtotal to a second accumulator now and then."""
     out = thread.out
     _hoist(thread, band, points)
     along = thread.points(band)
-    rounds = any(fold.fn == "add" and fold.dtype.is_float for fold in folds)
-    blocked = rounds and prod(map(thread.trips, band)) * len(along) > _LONGEST_CHAIN
+    period = thread.group.schedule.subtotals.get((thread.block, band))
     slots = [(fold, point, sums[fold, tuple(point.values())]) for fold in folds for point in points]
-    totals = [out.let(fold.dtype, neutral(thread, fold), "aside", mutable=True) for fold, *_ in slots if blocked]
-    steps = out.let(DType.int32, "0", "steps", mutable=True) if blocked else ""
+    totals = [out.let(fold.dtype, neutral(thread, fold), "aside", mutable=True) for fold, *_ in slots if period]
+    steps = out.let(DType.int32, "0", "steps", mutable=True) if period else ""
     with thread.loops(band) as inner:
         for step in along:
-            updates = [f"{name} = {_accumulated(inner, fold, {**point, **step}, name)};" for fold, point, name in slots]
+            updates = [f"{name} = {_updated(inner, fold, {**point, **step}, name)};" for fold, point, name in slots]
             with out.when(inner.inside(band, step)):
                 for update in updates:
                     out.line(update)
-        if blocked:
-            out.line(f"{steps} = ({steps} + 1) % {max(1, _CHAIN // len(along))};")
+        if period:
+            out.line(f"{steps} = ({steps} + 1) % {period};")
             with out.when(f"{steps} == 0"):
                 for (fold, _, name), total in zip(slots, totals, strict=True):
                     out.line(f"{total} = {combined(inner, fold, total, name)};")
@@ -95,7 +92,7 @@ def _hoist(thread: Thread, band: Band, points: Sequence[Point]) -> None:
             thread.value(x, point)
 
 
-def _accumulated(thread: Thread, fold: PartialFold, point: Point, total: str) -> str:
+def _updated(thread: Thread, fold: PartialFold, point: Point, total: str) -> str:
     match fold:
         case PartialFold("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
             return f"fma_{fold.dtype.value}({thread.value(x, point)}, {thread.value(y, point)}, {total})"
@@ -107,7 +104,7 @@ def _scan(thread: Thread, scan: Prefix, free: Sequence[Var]) -> None:
     _hoist(thread, scan.band, points)
     carries = [out.let(scan.dtype, neutral(thread, scan), "carry", mutable=True) for _ in points]
     with thread.loops(scan.band) as inner:
-        # What overhangs comes after everything that is stored, so it can be anything.
+        # Overhanging positions come last in the scan, so their values do not matter.
         prefixes, totals = scan_across(inner, scan, [inner.value(scan.x, point) for point in points])
         for point, carry, prefix in zip(points, carries, prefixes, strict=True):
             inner.define(scan, point, combined(inner, scan, carry, prefix))
@@ -117,18 +114,18 @@ def _scan(thread: Thread, scan: Prefix, free: Sequence[Var]) -> None:
 
 
 def _copy(thread: Thread) -> None:
-    """Start filling a stage in the background."""
+    """Start the asynchronous copies that fill a stage."""
     block, group = thread.block, thread.group
     source, target = block.memories
     assert isinstance(target, Buffer)
-    home = group.program.shared[target]
-    pack = copy_pack(block, thread.deal, home)
-    # A copy that is not made writes zeros, so one that overhangs the stage must not be started at all.
-    overhangs = [axis for axis in block.axes if extent(block.nest, axis) % thread.spreads[axis].step]
+    alloc = group.program.shared[target]
+    pack = async_copy_access(block, thread.layout, alloc)
+    # A masked copy still writes zeros, so one that overhangs the stage must not be started at all.
+    overhangs = [axis for axis in block.axes if extent(block.nest, axis) % thread.by_axis[axis].step]
     for point in thread.points(block.axes):
         if (together := thread.pack(point, pack))[0] == point:
             pointer, at, ok = thread.place(source, global_allocation(source), point)
-            where = f"{group.pointers[target].name}, {spell(thread.address(target, home, point))}"
+            where = f"{group.pointers[target].name}, {spell(thread.address(target, alloc, point))}"
             with thread.out.when(both(thread.inside(overhangs, point), thread.owns)):
-                size = len(together) * home.stored.itemsize
+                size = len(together) * alloc.stored.itemsize
                 thread.out.line(f"copy_async<{size}>({where}, {pointer.name}, {at}, {ok});")

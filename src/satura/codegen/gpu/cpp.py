@@ -1,16 +1,16 @@
-"""CUDA and the Metal Shading Language, which are both C++."""
+"""The dialects of CUDA and of the Metal Shading Language. Both are C++, and differ only in how a kernel opens."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer
+from satura.codegen.gpu.dialect import TRUE, Dialect, LaunchShape, Pointer
 from satura.ir.dtypes import DType
 
 
 class _Cpp(Dialect):
     def __init__(self) -> None:
         super().__init__()
-        self._as_stored: dict[tuple[str, DType], str] = {}  # so that a copy converts nothing
+        self._as_stored: dict[tuple[str, DType], str] = {}  # the stored form of each loaded value, which a copy reuses
 
     def declare(self, name: str, dtype: DType | None, expression: str, mutable: bool = False) -> None:
         self.line(f"{'' if mutable else 'const '}{self.type(dtype) if dtype else self._int} {name} = {expression};")
@@ -51,35 +51,36 @@ class _Cpp(Dialect):
     def long(self, value: int) -> str:
         return f"(i64({value + 1}) - 1)" if value == -(2**63) else f"i64({value})"
 
-    def _aliases(self, pointers: Sequence[Pointer], near: str, far: str) -> None:
+    def _aliases(self, pointers: Sequence[Pointer], shared_space: str = "", global_space: str = "") -> None:
+        """Declare the pointers into shared memory and into the bundle."""
         for x in pointers:
             if x.offset is not None:
-                kind = f"{near if x.shared else far}{x.stored.value}_t *"
+                kind = f"{shared_space if x.shared else global_space}{x.stored.value}_t *"
                 self.line(f"{kind}const {x.name} = ({kind})({'shared' if x.shared else 'bundle'} + {x.offset});")
 
 
 class Cuda(_Cpp):
     @contextmanager
-    def kernel(self, name: str, pointers: Sequence[Pointer], threads: int, groups: int) -> Iterator[None]:
-        # What one thread writes another may read after a barrier, so only what is read alone is restricted.
+    def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> Iterator[None]:
+        # One thread may read after a barrier what another wrote, so only read-only arguments are `__restrict__`.
         parameters = [
             f"{x.stored.value}_t *{x.name}" if x.written else f"const {x.stored.value}_t *__restrict__ {x.name}"
             for x in pointers
             if x.offset is None
         ]
         parameters += ["char *bundle"] * _has_bundle(pointers)
-        bounds = f"{threads}, {self.resident}" if self.resident else threads
+        bounds = f"{shape.threads}, {shape.least_resident}" if shape.least_resident else shape.threads
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}'
         with self.braces(f"{head}({', '.join([*parameters, 'unsigned *faults'])})"):
             self.line("extern __shared__ __align__(16) char shared[];")
             self.line(f"const {self._int} task = blockIdx.x, tid = threadIdx.x;")
-            self._aliases(pointers, "", "")
+            self._aliases(pointers)
             yield
 
 
 class Metal(_Cpp):
     @contextmanager
-    def kernel(self, name: str, pointers: Sequence[Pointer], threads: int, groups: int) -> Iterator[None]:
+    def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> Iterator[None]:
         buffers = [f"{'' if x.written else 'const '}{x.stored.value}_t *{x.name}" for x in pointers if x.offset is None]
         buffers += [*["char *bundle"] * _has_bundle(pointers), "atomic_uint *faults"]
         self.line(f"kernel void {name}(")

@@ -1,4 +1,7 @@
-"""What the lowering asks of a language. Scalar functions have the same names in all, from each one's prelude."""
+"""The interface between the GPU printer and a language, which cpp.py and wgsl.py implement.
+
+Scalar functions are no part of it: each language's prelude defines them under the same names.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +18,8 @@ TRUE = "true"
 
 
 class Pointer(NamedTuple):
+    """An array that a kernel accesses, in global or in shared memory."""
+
     name: str
     stored: DType
     shared: bool = False
@@ -23,18 +28,23 @@ class Pointer(NamedTuple):
     offset: int | None = None  # bytes into shared memory, or into the bundle
 
 
-class Dialect(Writer):
-    """Source code as it grows. Positions are `int`, or 64 bits wide in a kernel whose tensors need that."""
+class LaunchShape(NamedTuple):
+    groups: int
+    threads: int  # in each group
+    least_resident: int  # If set, the compiler need leave registers for only this many groups on a multiprocessor.
 
-    wide = False
-    resident = 0  # If set, the compiler is to leave registers for this many groups of the kernel, and no more.
+
+class Dialect(Writer):
+    """Writes source code in one language."""
+
+    wide = False  # whether positions take 64 bits in the kernel that is being written
 
     def type(self, dtype: DType) -> str:
-        """Of a register."""
+        """The type of a register that holds `dtype`."""
         return "i32" if dtype.is_integer and dtype.itemsize < 4 else dtype.widened.value
 
     def declare(self, name: str, dtype: DType | None, expression: str, mutable: bool = False) -> None:
-        """With no `dtype`, a position."""
+        """Declare a variable. With no `dtype` it is a position."""
         raise NotImplementedError
 
     def array(self, name: str, dtype: DType, length: int) -> None:
@@ -43,12 +53,12 @@ class Dialect(Writer):
     def loop(self, counter: str, condition: str) -> AbstractContextManager[None]:
         raise NotImplementedError
 
-    def kernel(self, name: str, pointers: Sequence[Pointer], threads: int, groups: int) -> AbstractContextManager[None]:
-        """Declares the pointers, the group's number `task` and the thread's number `tid`."""
+    def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> AbstractContextManager[None]:
+        """Open a kernel, and declare in it the pointers, the group's number `task` and the thread's number `tid`."""
         raise NotImplementedError
 
     def load(self, pointer: Pointer, at: str, count: int, ok: str) -> list[str]:
-        """Registers with `count` neighbours. Unless `ok`, no memory is touched, and global memory gives zeros."""
+        """Load `count` adjacent elements. Where `ok` is false no memory is accessed, and global memory gives zeros."""
         raise NotImplementedError
 
     def store(self, pointer: Pointer, at: str, values: Sequence[str], ok: str) -> None:
@@ -61,6 +71,7 @@ class Dialect(Writer):
         raise NotImplementedError
 
     def long(self, value: int) -> str:
+        """A 64-bit integer literal."""
         raise NotImplementedError
 
     def let(self, dtype: DType, expression: str, stem: str = "t", mutable: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""Contractions on matrix instructions: CUDA's `mma.sync` on registers, and Metal's opaque matrices."""
+"""Prints a contraction as matrix instructions, for blocks.py: CUDA's `mma.sync`, or Metal's opaque matrices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,22 +6,22 @@ from dataclasses import replace
 from satura.codegen.gpu.dialect import TRUE
 from satura.codegen.gpu.threads import Point, Thread, spell
 from satura.ir.index import Index, Var, const
+from satura.ir.tiles.gpu.exchange import FRAGMENT_SCRATCH
 from satura.ir.tiles.gpu.layouts import FRAGMENT, WARP, WARP_BITS
-from satura.ir.tiles.gpu.program import loads_as_matrix
+from satura.ir.tiles.gpu.memory import loads_as_matrix
 from satura.ir.tiles.nests import Buffer
 from satura.ir.values.nodes import Band, PartialFold, Value
-from satura.schedule.gpu.shared_memory import SQUARES
 
 Sums = dict[tuple[Value, tuple[int, ...]], str]  # an accumulator for each fold and each point of the block's axes
 
 
 def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sums) -> None:
     """Add the products over the current tile of `band` to `sums`."""
-    matrix, out, axes = thread.deal.matrix, thread.out, thread.block.axes
+    matrix, out, axes = thread.layout.matrix, thread.out, thread.block.axes
     assert matrix
-    rows, columns, depth = matrix.rows, matrix.columns, next(axis for axis in matrix.depths if axis in band)
+    rows, columns, depth = matrix.rows, matrix.columns, matrix.depth(band)
     corners = [x for x in thread.points(axes) if x[rows] % matrix.side == 0 and x[columns] % FRAGMENT == 0]
-    opaque = matrix.side == FRAGMENT
+    opaque = matrix.is_opaque
 
     def results(fold: PartialFold, corner: Point) -> list[str]:
         steps = [(down, right) for down in range(0, matrix.side, FRAGMENT) for right in (0, 1)]
@@ -32,32 +32,33 @@ def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sum
     for *_, name in work if opaque else ():
         out.line(f"Matrix {name} = zero_matrix();")
     with thread.loops(band) as inner:
-        left, right = _Side(inner, rows, depth), _Side(inner.dealt(thread.deal.of_right), columns, depth)
-        for step in range(0, inner.spreads[depth].step, matrix.side):
+        left = _FactorLoader(inner, rows, depth)
+        right = _FactorLoader(inner.with_layouts(thread.layout.of_right), columns, depth)
+        for step in range(0, inner.by_axis[depth].step, matrix.side):
             for fold, corner, name in work:
                 (a, b), at = matrix.factors(fold), {**dict.fromkeys(band, 0), **corner, depth: step}
                 if opaque:
                     out.line(f"multiply_matrices({name}, {left.matrix(a, at)}, {right.matrix(b, at, turned=True)});")
                     continue
-                parts = [left.square(a, at, down, along) for along in (0, FRAGMENT) for down in (0, FRAGMENT)]
-                parts += [right.square(b, at, 0, along) for along in (0, FRAGMENT)]
+                parts = [left.fragment(a, at, down, along) for along in (0, FRAGMENT) for down in (0, FRAGMENT)]
+                parts += [right.fragment(b, at, 0, along) for along in (0, FRAGMENT)]
                 out.line(f"mma_{matrix.dtype.value}({', '.join([*results(fold, corner), *parts])});")
     for fold, corner, name in work if opaque else ():
         _add_elements(thread, name, results(fold, corner))
 
 
 def _add_elements(thread: Thread, matrix: str, sums: Sequence[str]) -> None:
-    """Metal does not say which thread holds which element, so they go through memory."""
-    out, room, tid = thread.out, thread.group.pointers[SQUARES], thread.group.tid
-    out.line(f"store_matrix({room.name}, {spell(tid // WARP * FRAGMENT**2)}, {FRAGMENT}, {matrix});")
+    """Add an opaque matrix to the accumulators. Its elements can only be read through shared memory."""
+    out, scratch, tid = thread.out, thread.group.pointers[FRAGMENT_SCRATCH], thread.group.tid
+    out.line(f"store_matrix({scratch.name}, {spell(tid // WARP * FRAGMENT**2)}, {FRAGMENT}, {matrix});")
     out.line("warp_barrier();")
-    for total, element in zip(sums, out.load(room, spell(tid * 2), 2, TRUE), strict=True):
+    for total, element in zip(sums, out.load(scratch, spell(tid * 2), 2, TRUE), strict=True):
         out.line(f"{total} = add_f32({total}, {element});")
     out.line("warp_barrier();")
 
 
-class _Side:
-    """One factor of the products, whose axes are `outer` and `depth`."""
+class _FactorLoader:
+    """Loads the left or the right factors of the products, each fragment once. Their axes are `outer` and `depth`."""
 
     def __init__(self, thread: Thread, outer: Var, depth: Var) -> None:
         self.thread, self.outer, self.depth = thread, outer, depth
@@ -70,37 +71,37 @@ class _Side:
         return {**point, self.outer: point[self.outer] + down, self.depth: point[self.depth] + along}
 
     def _address(self, factor: Buffer, point: Point, down: Index, along: Index) -> str:
-        """Of the element so far from a point of the warp's first thread."""
+        """The address of the element at (`down`, `along`) from where the warp's first thread has `point`."""
         thread = self.thread
-        warp = thread.spreads[self.outer].first(thread.group.tid, WARP_BITS)
+        warp = thread.by_axis[self.outer].first(thread.group.tid, WARP_BITS)
         moved = replace(thread, firsts={**thread.firsts, self.outer: warp + down, self.depth: along})
         return spell(moved.address(factor, thread.group.program.shared[factor], point))
 
     def matrix(self, factor: Value, point: Point, turned: bool = False) -> str:
-        """A square of Metal's. Its rows lie along the outer axis, unless it is `turned`."""
+        """Load a fragment as an opaque matrix. Its rows lie along the outer axis, unless it is `turned`."""
         assert isinstance(factor, Buffer)
         key, group = self._key(factor, point), self.thread.group
         if key not in self.made:
             strides = [group.program.shared[factor].address.stride(axis) or 0 for axis in (self.outer, self.depth)]
             pitch, transposed = strides[strides[0] == 1], (strides[0] == 1) != turned
-            self.made[key] = name = group.out.name("square")
+            self.made[key] = name = group.out.name("fragment")
             where = f"{group.pointers[factor].name}, {self._address(factor, point, const(0), const(0))}"
             group.out.line(f"const Matrix {name} = load_matrix({where}, {pitch}, {str(transposed).lower()});")
         return self.made[key]
 
-    def square(self, factor: Value, corner: Point, down: int, along: int) -> str:
-        """A register with this thread's two neighbours of one square."""
+    def fragment(self, factor: Value, corner: Point, down: int, along: int) -> str:
+        """A register with this thread's two adjacent elements of one fragment."""
         thread, point = self.thread, self._moved(corner, down, along)
         if self._key(factor, point) not in self.made:
-            home = thread.group.program.home(factor) if isinstance(factor, Buffer) else None
-            if loads_as_matrix(factor, home, self.outer, self.depth, thread.deal, thread.block.nest):
+            alloc = thread.group.program.allocation(factor) if isinstance(factor, Buffer) else None
+            if loads_as_matrix(factor, alloc, self.outer, self.depth, thread.layout, thread.block.nest):
                 self._load_four(factor, self._moved(point, -(point[self.outer] % (2 * FRAGMENT)), -along))
             else:
                 self._gather(factor, point)
         return self.made[self._key(factor, point)]
 
     def _keep(self, factor: Value, point: Point, pair: str) -> None:
-        """Whatever overhangs along the depth becomes zero, on both sides, since the other may hold a NaN there."""
+        """Name a pair, zeroed where it overhangs the depth. Both factors need that, since 0 times NaN is NaN."""
         oks = [self.thread.inside([self.depth], self._moved(point, 0, step)) for step in (0, 1)]
         if oks != [TRUE, TRUE]:
             pair = f"{pair} & (({oks[0]} ? 0xffffu : 0u) | ({oks[1]} ? 0xffff0000u : 0u))"
@@ -108,25 +109,23 @@ class _Side:
         self.thread.out.line(f"const unsigned {name} = {pair};")
 
     def _gather(self, factor: Value, point: Point) -> None:
-        matrix = self.thread.deal.matrix
+        matrix = self.thread.layout.matrix
         assert matrix
         halves = [self.thread.unrounded(factor, self._moved(point, 0, step), matrix.dtype) for step in (0, 1)]
         self._keep(factor, point, f"pair_{matrix.dtype.value}({', '.join(halves)})")
 
     def _load_four(self, factor: Value, corner: Point) -> None:
-        """Each thread names one row of one of four squares, and gets two neighbours of each."""
-        group, matrix = self.thread.group, self.thread.deal.matrix
+        """One `ldmatrix`: each thread points to a row of one of four fragments, and gets a pair from each fragment."""
+        group, matrix = self.thread.group, self.thread.layout.matrix
         assert isinstance(factor, Buffer)
         assert matrix
-        # The registers of one operand must be neighbours, or the compiler has to move them.
+        # The registers of one operand must be consecutive, or the compiler has to move them.
         order = 1 if self.outer is matrix.rows else -1
-        row, (down, along) = (
-            group.tid % FRAGMENT,
-            (group.tid // 8 % 2 * FRAGMENT, group.tid // 16 % 2 * FRAGMENT)[::order],
-        )
+        row = group.tid % FRAGMENT
+        down, along = (group.tid // 8 % 2 * FRAGMENT, group.tid // 16 % 2 * FRAGMENT)[::order]
         turned = group.program.shared[factor].address.stride(self.depth) != 1
         at = self._address(factor, corner, *((down, along + row) if turned else (down + row, along)))
-        name = group.out.name("squares")
+        name = group.out.name("fragments")
         group.out.line(
             f"const auto {name} = load_matrices<4, {str(turned).lower()}>({group.pointers[factor].name}, {at});"
         )

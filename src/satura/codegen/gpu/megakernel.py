@@ -1,13 +1,17 @@
-"""CUDA source for a whole plan as one kernel. Each group is a worker, which walks its own queue of tasks.
-
-A group has as many threads as registers allow. They form teams, each of which stands for one group of a kernel.
+"""Prints a plan's kernels and task queues as one CUDA kernel, for plan/gpu_megakernel.py. Each group is a worker
+that walks its own queue. Its threads form teams, and a team does the work of one group of an ordinary kernel.
 """
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from satura.codegen.gpu.cpp import Cuda
+from satura.codegen.gpu.dialect import LaunchShape, Pointer
+from satura.codegen.gpu.kernels import emit_kernels
+from satura.codegen.source import DeviceFunction
 from satura.codegen.writer import Writer
+from satura.ir.tiles.gpu.program import GpuProgram
 
 NAME = "megakernel"
 LINE = 128  # bytes that one prefetch brings
@@ -15,17 +19,16 @@ _EPOCH = 1 << 20  # A counter grows by this much in each launch, so none needs a
 
 
 class Routine(NamedTuple):
-    """A kernel in some source, and how a worker runs it."""
+    """A kernel, and how a worker runs it."""
 
-    source: str
-    name: str
-    threads: int
-    shared: int  # bytes
+    function: DeviceFunction
+    threads: int  # in a team
+    shared: int  # bytes for each team
     teams: int
 
 
 class Step(NamedTuple):
-    """One call. Places are numbers in the megakernel's parameter."""
+    """One call of the plan. Its places are indices into the megakernel's table of pointers."""
 
     routine: int
     groups: int
@@ -40,15 +43,46 @@ class Entry(NamedTuple):
     step: int
     part: int
     waits: tuple[tuple[int, int], ...]  # a worker, and how many tasks it must have done
-    lines: range  # of the step's weights
+    lines: range  # the cache lines of the step's weights to prefetch
+
+
+class _Team(Cuda):
+    """Prints each kernel as a device function, in which one team does the work of the group `number`."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__()
+        self.threads, self.functions = threads, dict[str, DeviceFunction]()
+
+    def barrier(self) -> None:
+        self.line(f"team_barrier<{self.threads}>();")
+
+    @contextmanager
+    def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> Iterator[None]:
+        self.lines = []
+        with self.braces():
+            self.line(f"const {self._int} task = number, tid = threadIdx.x % {self.threads};")
+            self._aliases(pointers)
+            yield
+        # Another worker may write an input during the launch. So none is `__restrict__`, which allows stale reads.
+        tensors = [(f"{'const ' * (not x.written)}{x.stored.value}_t *", x.name) for x in pointers if x.offset is None]
+        self.functions[name] = DeviceFunction(tuple(tensors), "\n".join(self.lines))
+
+
+def device_functions(program: GpuProgram) -> dict[str, DeviceFunction]:
+    """Each kernel of a program, by its name, as a megakernel can call it."""
+    out = _Team(program.config.threads)
+    emit_kernels(out, program)
+    return out.functions
 
 
 def generate(
     routines: Sequence[Routine], steps: Sequence[Step], queues: Sequence[Sequence[Entry]], fixed: int, threads: int
 ) -> str:
-    """The parameter holds the `fixed` places, the others, a counter of 64 bits for each worker, and the faults."""
+    """The kernel's parameter points to the `fixed` places, the written ones, the workers' counters and the faults."""
     out, count = Writer(), 1 + max(place for step in steps for place in step.places)
-    types = [_routine(out, routine, f"routine{number}") for number, routine in enumerate(routines)]
+    for number, function in enumerate(routine.function for routine in routines):
+        tensors = "".join(f"{kind}{name}, " for kind, name in function.parameters)
+        out.line(f"INLINE void routine{number}(int number, char *shared, {tensors}unsigned *faults) {function.body}\n")
     _tables(out, steps, queues)
     parameter = f"const __grid_constant__ Places<{fixed}, {count - fixed + 2}> places"
     with out.braces(f'extern "C" __global__ void __launch_bounds__({threads}, 1) {NAME}({parameter})'):
@@ -70,28 +104,16 @@ def generate(
             out.line("const short *const args = arguments + step.arguments;")
             with out.braces("switch (step.routine)"):
                 for number, routine in enumerate(routines):
-                    _case(out, number, routine, types[number])
+                    _case(out, number, routine)
             out.line("barrier();")
             out.line("done++;")
             out.line(f"if (tid == 0) publish_count(counters, worker, epoch + (done < length ? done : {_EPOCH}));")
     return "\n".join([*out.lines, ""])
 
 
-def _routine(out: Writer, routine: Routine, name: str) -> list[str]:
-    """Write a kernel as a function of one team. Gives the types of its tensors."""
-    found = re.search(rf" {routine.name}\((.*?)\) \{{\n.*?\n(.*?)^\}}", routine.source, re.DOTALL | re.MULTILINE)
-    assert found
-    # Another worker may have written an input during the launch, so none may be read through a cache for constants.
-    parameters = found[1].replace("__restrict__ ", "")
-    body = found[2].replace("blockIdx.x", "number").replace("threadIdx.x", f"threadIdx.x % {routine.threads}")
-    body = re.sub(r"\bbarrier\(", f"team_barrier<{routine.threads}>(", body)
-    out.lines += [f"INLINE void {name}(int number, char *shared, {parameters}) {{", body + "}", ""]
-    return [parameter.rpartition("*")[0] + "*" for parameter in parameters.split(", ")[:-1]]
-
-
-def _case(out: Writer, number: int, routine: Routine, types: Sequence[str]) -> None:
-    tensors = "".join(f"({kind})global(places.at[args[{at}]]), " for at, kind in enumerate(types))
-    teams = routine.teams
+def _case(out: Writer, number: int, routine: Routine) -> None:
+    parameters, teams = routine.function.parameters, routine.teams
+    tensors = "".join(f"({kind})global(places.at[args[{at}]]), " for at, (kind, _) in enumerate(parameters))
     with out.braces(f"case {number}:"):
         out.line(f"const int team = tid / {routine.threads};")
         with out.braces(f"for (int group = first + team; team < {teams} && group < end; group += {teams})"):
@@ -102,7 +124,7 @@ def _case(out: Writer, number: int, routine: Routine, types: Sequence[str]) -> N
 
 
 def _tables(out: Writer, steps: Sequence[Step], queues: Sequence[Sequence[Entry]]) -> None:
-    """What a worker reads after a wait is in constant memory, which an acquire leaves in the cache."""
+    """The tables that a worker reads after a wait are in constant memory, whose cache an acquire does not flush."""
 
     def table(declaration: str, rows: Iterable[Sequence[int]]) -> None:
         out.line(f"static {declaration}[] = {{")

@@ -1,4 +1,4 @@
-"""The text that goes before every GPU kernel: its scalar functions, memory accessors and warp operations."""
+"""Gives the runtimes the text that goes before every GPU kernel: scalar functions, accessors and warp operations."""
 
 import functools
 from pathlib import Path
@@ -12,12 +12,12 @@ _COMMON = ("arithmetic.h", "casts.h", "memory.h", "shuffles.h")
 
 @functools.cache
 def prelude(dialect: Dialect) -> str:
-    """It includes no file of this package, so that a compiler which is given only text can build it."""
+    """One self-contained text, since these compilers are given no files."""
     match dialect:
         case "cuda":
             parts = _read("cuda.h", *_COMMON, "cuda_tiles.h", "cuda_queues.h")
         case "metal":
-            # The CPU's polynomials serve Metal too, where data of the whole program needs an address space.
+            # Metal shares the CPU's polynomial tables, but needs an address space on global data.
             tables = _read("../../include/vector_coefficients.h")[0].replace("static const ", "static constant ")
             parts = [*_read("metal.h"), tables, *_read("metal_math.h", *_COMMON, "metal_tiles.h")]
         case "wgsl":

@@ -1,4 +1,7 @@
-"""Thread ops: the values at the positions that one thread holds. What several positions share is computed once."""
+"""Prints what one thread does in a block: its loops, addresses, loads, scalar ops and stores. blocks.py drives it.
+
+A thread's positions are unrolled, and a value that several of them share is computed once.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,13 @@ from satura.ir.functions import DIVISIONS
 from satura.ir.graph.nodes import constant
 from satura.ir.index import Index, Quotient, Var, const
 from satura.ir.tiles.gpu.layouts import AxisLayout, ThreadLayout, by_name
-from satura.ir.tiles.gpu.program import Allocation, GpuProgram, packed
+from satura.ir.tiles.gpu.memory import Allocation, vector_access
+from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
 from satura.ir.tiles.nests import SHARE, Buffer
 from satura.ir.tiles.program import Block, MemoryRef, base_of, storage
 from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
 
-Point = Mapping[Var, int]  # for each axis, how far a position lies from the thread's first
-SMALL = 2**30  # Positions under this fit an `int`, overhanging tiles included.
+Point = Mapping[Var, int]  # One of a thread's positions: along each axis, its offset from the thread's first.
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,10 @@ class Group:
 
     out: Dialect
     program: GpuProgram
-    pointers: Mapping[Buffer | str | int, Pointer]  # for buffers, rooms and arguments
+    schedule: KernelSchedule
+    pointers: Mapping[Buffer | str | int, Pointer]  # for buffers, scratch arrays and arguments
     registers: Mapping[Buffer, str]
-    vector_bytes: int
-    copy: dict[Buffer, Index] = field(default_factory=dict)  # of a stage that has several: the one in use
+    stage_in_use: dict[Buffer, Index] = field(default_factory=dict)  # which copy of each pipelined stage
 
     @property
     def tid(self) -> Index:
@@ -48,48 +51,45 @@ def spell(index: Index) -> str:
 
 @dataclass(frozen=True)
 class Thread:
-    """One pair of braces in a block: where its loops stand, and the variables that it can see."""
+    """A thread within one scope of the printed code: where its loops stand, and the variables that it can see."""
 
     group: Group
     block: Block
     spans: Mapping[Var, Span]
-    spreads: Mapping[Var, AxisLayout]
-    firsts: Mapping[Var, Index]  # its first position in one step of each axis
+    by_axis: Mapping[Var, AxisLayout]
+    firsts: Mapping[Var, Index]  # the thread's first position along each axis, within one step
     steps: Mapping[Var, Index] = field(default_factory=dict)  # where in the tile that step starts
-    known: ChainMap[object, str] = field(default_factory=ChainMap)
+    known: ChainMap[object, str] = field(default_factory=ChainMap)  # the variable of each computed value
 
     @property
     def out(self) -> Dialect:
         return self.group.out
 
     @property
-    def deal(self) -> ThreadLayout:
+    def layout(self) -> ThreadLayout:
         return self.group.program.tilings[self.block]
 
-    def dealt(self, spreads: Mapping[Var, AxisLayout]) -> Thread:
-        """The same thread, holding the positions that `spreads` give it."""
+    def with_layouts(self, by_axis: Mapping[Var, AxisLayout]) -> Thread:
+        """The same thread under other layouts of its axes. It declares the first positions that change."""
         firsts = dict(self.firsts)
-        for axis, spread in spreads.items():
-            if axis not in firsts or spread is not self.spreads[axis]:
-                firsts[axis] = first = spread.first(self.group.tid)
+        for axis, along in by_axis.items():
+            if axis not in firsts or along is not self.by_axis[axis]:
+                firsts[axis] = first = along.first(self.group.tid)
                 if first.terms:
                     named = Var(self.out.name(f"{axis}_first"), 0, first.hi)
                     self.out.declare(named.name, None, spell(first))
                     firsts[axis] = named.index
-        return replace(self, spreads=spreads, firsts=firsts, known=ChainMap())
-
-    def trips(self, axis: Var) -> int:
-        return -(-max(self.spans[axis].lengths) // self.spreads[axis].step)
+        return replace(self, by_axis=by_axis, firsts=firsts, known=ChainMap())
 
     @contextmanager
     def loops(self, axes: Iterable[Var]) -> Iterator[Thread]:
-        """All threads of a group take the same turns, so they may meet inside."""
+        """Open the loops over some axes. All threads of a group take the same turns, so barriers may stand inside."""
         steps = dict(self.steps)
         with ExitStack() as braces:
             for axis in axes:
-                if self.trips(axis) > 1:
-                    counter = Var(self.out.name(f"{axis}_"), 0, self.trips(axis) - 1)
-                    steps[axis] = counter.index * self.spreads[axis].step
+                if (turns := -(-max(self.spans[axis].lengths) // self.by_axis[axis].step)) > 1:
+                    counter = Var(self.out.name(f"{axis}_"), 0, turns - 1)
+                    steps[axis] = counter.index * self.by_axis[axis].step
                     braces.enter_context(
                         self.out.loop(counter.name, f"{spell(steps[axis])} < {self.spans[axis].length}")
                     )
@@ -97,14 +97,14 @@ class Thread:
 
     def points(self, axes: Iterable[Var]) -> list[Point]:
         axes = list(axes)
-        return [dict(zip(axes, x, strict=True)) for x in product(*(self.spreads[axis].offsets for axis in axes))]
+        return [dict(zip(axes, x, strict=True)) for x in product(*(self.by_axis[axis].offsets for axis in axes))]
 
     def position(self, axis: Var, point: Point) -> Index:
-        """Within the tile."""
+        """The position of a point within the tile."""
         return self.firsts[axis] + self.steps.get(axis, 0) + point[axis]
 
     def locate(self, index: Index, point: Point, depth: int = 0) -> Index:
-        """An index of axes as one of counters, counted from the corner of the tile `depth` loops deep."""
+        """Rewrite an index of axes in terms of loop counters, relative to the corner of the tile `depth` loops deep."""
         return index.substitute({x: self.spans[x].start(depth) + self.position(x, point) for x in index.vars})
 
     def inside(self, axes: Iterable[Var], point: Point) -> str:
@@ -112,7 +112,7 @@ class Thread:
         tests = []
         for axis in by_name(frozenset(axes)):
             span, position = self.spans[axis], self.position(axis, point)
-            if position.hi >= min(span.lengths) and any(length % self.spreads[axis].step for length in span.lengths):
+            if position.hi >= min(span.lengths) and any(length % self.by_axis[axis].step for length in span.lengths):
                 if (axis, position) not in self.known:
                     self.known[axis, position] = self.out.let(DType.bool, f"{spell(position)} < {span.length}", "ok")
                 tests.append(self.known[axis, position])
@@ -120,8 +120,8 @@ class Thread:
 
     @property
     def owns(self) -> str:
-        """Of the threads that have the same result, one stores it."""
-        mask = self.group.program.config.threads - 1 - sum(1 << bit for bit in self.deal.bits(self.block.axes))
+        """The condition that this thread is the one to store a result that several threads hold."""
+        mask = self.group.program.config.threads - 1 - sum(1 << bit for bit in self.layout.bits(self.block.axes))
         return f"(tid & {mask}) == 0" if mask else TRUE
 
     def define(self, value: Value, point: Point, name: str) -> None:
@@ -134,7 +134,7 @@ class Thread:
         return self.known[key]
 
     def unrounded(self, value: Value, point: Point, dtype: DType) -> str:
-        """A value for something that rounds it to `dtype` anyway. The compiler would not drop the first rounding."""
+        """A value without its rounding to `dtype`, for a user that rounds too. A compiler would keep both."""
         if isinstance(value, Buffer) and value in self.group.registers and _rounding(value.value) is dtype:
             return self.register(value, point)
         return self.value(value.operands[0] if _rounding(value) is dtype else value, point)
@@ -165,7 +165,7 @@ class Thread:
                 if fn in FAULTS:
                     return self._checked(value, names, point)
                 if fn in DIVISIONS and source.is_integer and not isinstance(operands[1], Literal | Apply):
-                    # A divisor that was checked before it was stored is anything where the tile overhangs.
+                    # A stored divisor has been checked, but where the tile overhangs it may still be zero.
                     names[1] = self._unless(
                         f"eq_{source.value}({names[1]}, {self.number(0, source)})", 1, names[1], source
                     )
@@ -177,6 +177,7 @@ class Thread:
         return self.out.let(dtype, f"select_{dtype.value}({condition}, {self.number(number, dtype)}, {x})")
 
     def _checked(self, check: Apply, names: list[str], point: Point) -> str:
+        """Raise a fault for an index out of range or a divisor of zero, and go on with a harmless value."""
         suffix, x, zero, below = check.dtype.value, names[0], self.number(0, check.dtype), check.fn == "below"
         test = f"lt_{suffix}({x}, {zero}) || le_{suffix}({names[-1]}, {x})" if below else f"eq_{suffix}({x}, {zero})"
         bad = self.out.let(DType.bool, test)
@@ -198,29 +199,29 @@ class Thread:
 
     def register(self, buffer: Buffer, point: Point) -> str:
         number = 0
-        for axis, spread in self.group.program.registers[buffer]:
-            number = number * len(spread.offsets) + spread.offsets.index(point[axis])
+        for axis, along in self.group.program.registers[buffer]:
+            number = number * len(along.offsets) + along.offsets.index(point[axis])
         return f"{self.group.registers[buffer]}[{number}]"
 
-    def address(self, memory: MemoryRef, home: Allocation, point: Point) -> Index:
+    def address(self, memory: MemoryRef, alloc: Allocation, point: Point) -> Index:
         if not isinstance(memory, Buffer):
-            return self.locate(home.address, point)
-        address = self.locate(home.address, point, len(memory.nest) if home.shared else 0)
+            return self.locate(alloc.address, point)
+        address = self.locate(alloc.address, point, len(memory.nest) if alloc.shared else 0)
         if memory.role == SHARE:
-            address += turn_number(memory.nest[0], self.spans) * (home.address.hi + 1)
-        return address + self.group.copy.get(memory, const(0)) * home.length
+            address += turn_number(memory.nest[0], self.spans) * (alloc.address.hi + 1)
+        return address + self.group.stage_in_use.get(memory, const(0)) * alloc.length
 
-    def place(self, memory: MemoryRef, home: Allocation, point: Point) -> tuple[Pointer, str, str]:
-        """The pointer and index of an element, and the condition under which it may be touched."""
-        address = self.address(memory, home, point)
+    def place(self, memory: MemoryRef, alloc: Allocation, point: Point) -> tuple[Pointer, str, str]:
+        """The pointer and index of an element, and the condition under which it may be accessed."""
+        address = self.address(memory, alloc, point)
         pointer, at, base = self.group.pointers[storage(memory)], spell(address), base_of(memory)
         if (
-            home.shared
+            alloc.shared
             and isinstance(memory, Buffer)
             and memory is not self.block.target
-            and self.locate(home.address, point, len(memory.nest)).hi < home.length
+            and self.locate(alloc.address, point, len(memory.nest)).hi < alloc.length
         ):
-            return pointer, at, TRUE  # What overhangs is read, and never used.
+            return pointer, at, TRUE  # An overhanging read stays within the array, and its value is never used.
         ok = self.inside(memory.axes, point)
         if isinstance(memory, Lookup):
             offset = self.value(memory.offset, point)
@@ -231,37 +232,37 @@ class Thread:
         return pointer, at, both(ok, self.owns) if memory is self.block.target else ok
 
     def pack(self, point: Point, pack: tuple[Var | None, int] | None) -> list[Point]:
-        """The points that move together with one."""
+        """All points of the vector access that `point` belongs to."""
         axis, count = pack or (None, 1)
         if axis is None:
             return [point]
         return [{**point, axis: point[axis] // count * count + number} for number in range(count)]
 
-    def _neighbours(self, memory: MemoryRef, home: Allocation, point: Point) -> list[Point]:
-        return self.pack(point, packed(memory, home, self.spreads, self.block, self.group.vector_bytes))
+    def _vector(self, memory: MemoryRef, alloc: Allocation, point: Point) -> list[Point]:
+        return self.pack(point, vector_access(memory, alloc, self.by_axis, self.block, self.group.program.vector_bytes))
 
     def _load(self, memory: MemoryRef, point: Point) -> str:
-        if (home := self.group.program.home(memory)) is None:
+        if (alloc := self.group.program.allocation(memory)) is None:
             assert isinstance(memory, Buffer)
             held, dtype = self.register(memory, point), _rounding(memory.value)
             return self.out.let(memory.dtype, f"cast_f32_{dtype.value}({held})") if dtype else held
-        points = self._neighbours(memory, home, point)
-        pointer, at, ok = self.place(memory, home, points[0])
+        points = self._vector(memory, alloc, point)
+        pointer, at, ok = self.place(memory, alloc, points[0])
         for each, name in zip(points, self.out.load(pointer, at, len(points), ok), strict=True):
             self.define(memory, each, from_words(name, memory.dtype, pointer))
         return self.known[_key(memory, point)]
 
     def store(self, value: Value, point: Point) -> None:
-        """Put a value in the block's target, at a point and at those that move together with it."""
+        """Store a value in the block's target. The first point of a vector stores all of it, and the others nothing."""
         target = self.block.target
-        if (home := self.group.program.home(target)) is None:
+        if (alloc := self.group.program.allocation(target)) is None:
             assert isinstance(target, Buffer)
             # Registers hold a 16-bit result as it was before its rounding, which is left to each reader.
             name = self.unrounded(value, point, _rounding(target.value) or target.dtype)
             self.out.line(f"{self.register(target, point)} = {name};")
-        elif (points := self._neighbours(target, home, point))[0] == point:
-            names = [self.unrounded(value, each, home.stored) for each in points]
-            pointer, at, ok = self.place(target, home, point)
+        elif (points := self._vector(target, alloc, point))[0] == point:
+            names = [self.unrounded(value, each, alloc.stored) for each in points]
+            pointer, at, ok = self.place(target, alloc, point)
             self.out.store(pointer, at, [to_words(name, target.dtype, pointer) for name in names], ok)
 
 
@@ -288,4 +289,4 @@ def _key(value: Value, point: Point) -> object:
 def _is_small(index: Index) -> bool:
     """Whether every step of computing it fits an `int`."""
     size = abs(index.offset) + sum(abs(factor) * max(atom.hi, -atom.lo, 1) for atom, factor in index.terms)
-    return size < SMALL and all(isinstance(atom, Var) or _is_small(atom.x) for atom, _ in index.terms)
+    return size < INT32_LIMIT and all(isinstance(atom, Var) or _is_small(atom.x) for atom, _ in index.terms)

@@ -1,9 +1,9 @@
-"""WGSL. Its buffers hold only 32-bit words, and no function can take one, so each gets accessors of its own."""
+"""The dialect of WGSL. Its buffers hold only 32-bit words and cannot be passed, so each gets its own accessors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer
+from satura.codegen.gpu.dialect import TRUE, Dialect, LaunchShape, Pointer
 from satura.ir.dtypes import DType
 
 GRID_WIDTH = 65535  # Every adapter takes this many groups along one dimension of a dispatch.
@@ -49,11 +49,11 @@ class Wgsl(Dialect):
         return f"make_i64({value % 2**32}u, {value % 2**64 >> 32}u)"
 
     @contextmanager
-    def kernel(self, name: str, pointers: Sequence[Pointer], threads: int, groups: int) -> Iterator[None]:
+    def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> Iterator[None]:
         self._kernel = name
-        far = [x for x in pointers if not x.shared]
-        bindings = {x.name: [x] for x in far if x.offset is None}
-        bindings |= {"bundle": bundled} if (bundled := [x for x in far if x.offset is not None]) else {}
+        tensors = [x for x in pointers if not x.shared]
+        bindings = {x.name: [x] for x in tensors if x.offset is None}
+        bindings |= {"bundle": bundled} if (bundled := [x for x in tensors if x.offset is not None]) else {}
         for number, (binding, members) in enumerate([*bindings.items(), ("faults", [])]):
             # Threads that write parts of one word must not undo each other's.
             atomic = not members or any(x.written and x.stored.itemsize < 4 for x in members)
@@ -64,13 +64,13 @@ class Wgsl(Dialect):
         for x in pointers:
             if x.shared:
                 self.line(f"var<workgroup> {name}_{x.name}: array<{self.type(x.stored)}, {x.length}>;")
-        self.line(f"@compute @workgroup_size({threads})")
+        self.line(f"@compute @workgroup_size({shape.threads})")
         inputs = "@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) member: u32"
         with self.braces(f"fn {name}({inputs})"):
             self.line(f"let task = i32(group.x + group.y * {GRID_WIDTH}u);")
             self.line("let tid = i32(member);")
-            if groups > GRID_WIDTH:
-                self.line(f"if (task >= {groups}) {{ return; }}")
+            if shape.groups > GRID_WIDTH:
+                self.line(f"if (task >= {shape.groups}) {{ return; }}")
             yield
 
     def _accessors(self, pointer: Pointer, binding: str, atomic: bool) -> None:

@@ -1,1 +1,1 @@
-"""What a tile program costs on a GPU."""
+"""The cost model of a GPU: a tile program goes in, and each kernel's resources and seconds come out."""

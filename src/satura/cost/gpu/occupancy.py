@@ -1,15 +1,15 @@
-"""How many groups of a kernel a multiprocessor holds at once, by NVIDIA's rules."""
+"""Occupancy by NVIDIA's rules: from what a group uses, how many groups a multiprocessor holds at once."""
 
 from satura.ir.tiles.gpu.layouts import WARP
 from satura.targets.device import Gpu
 
-_PARTITIONS = 4  # Each has its own registers, and a warp lives in one.
-_REGISTER_UNIT = 256  # for a warp
+_PARTITIONS = 4  # A multiprocessor's registers are split this many ways, and a warp lives in one part.
+_REGISTER_UNIT = 256  # A warp gets registers in multiples of this.
 _SHARED_UNIT = 128  # bytes
 
 
 def resident(gpu: Gpu, threads: int, registers: int, shared: int) -> int:
-    """For groups with `registers` in each thread and `shared` bytes. It is 0 if the kernel cannot be launched."""
+    """The count for groups with `registers` in each thread and `shared` bytes, or 0 if they cannot be launched."""
     if threads > gpu.group_threads or shared > gpu.group_shared:
         return 0
     warps = -(-threads // WARP)

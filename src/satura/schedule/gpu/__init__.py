@@ -1,1 +1,1 @@
-"""Tile programs on a GPU: which thread does what, where buffers live, and where threads wait."""
+"""From a term to a GPU tile program: lower.py makes the kernels, and arrange.py every decision within them."""

@@ -1,4 +1,4 @@
-"""Where the threads of a group must wait for each other."""
+"""Places the barriers of a kernel: before each block that would otherwise race with an earlier one."""
 
 from collections.abc import Sequence
 
@@ -6,26 +6,26 @@ from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.nests import Buffer
 from satura.ir.tiles.program import Block, For, Kernel, Statement, storage
 
-Touches = frozenset[tuple[Buffer | int, bool]]  # since the last barrier: each memory, and whether it was written
+_Accesses = frozenset[tuple[Buffer | int, bool]]  # each memory used since the last barrier, and whether it was written
 
 
-def barriers(kernel: Kernel, program: GpuProgram) -> set[Block]:
-    """The blocks before which one stands. A loop with copies in the background has its own, at the top of a turn."""
+def place_barriers(kernel: Kernel, program: GpuProgram) -> set[Block]:
+    """The blocks that a barrier precedes. A pipelined loop has one more of its own, at the top of each turn."""
     found: set[Block] = set()
 
-    def follow(body: Sequence[Statement], touches: Touches) -> Touches:
+    def follow(body: Sequence[Statement], pending: _Accesses) -> _Accesses:
         for x in body:
             if isinstance(x, For):
-                waits, before = not program.ahead.isdisjoint(x.body), None
-                # A turn may follow another, or be skipped.
-                while before != (before := touches):
-                    touches |= follow(x.body, frozenset() if waits else touches)
+                pipelined, before = not program.ahead.isdisjoint(x.body), None
+                # A turn may follow another or be skipped, so the accesses are grown to a fixed point.
+                while before != (before := pending):
+                    pending |= follow(x.body, frozenset() if pipelined else pending)
             elif x not in program.ahead:
                 own = frozenset((storage(y), y is x.target) for y in x.memories if y not in program.registers)
-                if any((memory, True) in touches or (writes and (memory, False) in touches) for memory, writes in own):
+                if any((memory, True) in pending or (writes and (memory, False) in pending) for memory, writes in own):
                     found.add(x)
-                touches = own if x in found else touches | own
-        return touches
+                pending = own if x in found else pending | own
+        return pending
 
     follow(kernel.inside, frozenset())
     return found

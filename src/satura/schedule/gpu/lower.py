@@ -1,4 +1,6 @@
-"""The kernels of a term on a GPU, where a group works in shared memory and registers, and the grid in parallel."""
+"""From a term to the kernels of a GPU, for search/backends.py. It adds stages in shared memory, accumulators
+that stay within a group, and a grid of tasks to what schedule/lower.py does for every device.
+"""
 
 from math import prod
 
@@ -6,36 +8,36 @@ from satura.ir.dag import rewrite
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import LEAST_REUSE
 from satura.ir.tiles.nests import Buffer, Level, Nest, extent, tile_sizes
-from satura.ir.tiles.program import Block, For, Kernel, Statement, storage
+from satura.ir.tiles.program import Block, For, Kernel, blocks, storage
 from satura.ir.tiles.terms import Compute, FoldLoop, HornerLoop, Loop, Term, Tile
 from satura.ir.values.nodes import Load, Lookup, PartialFold, Value, is_contraction, volume, walk
 from satura.schedule.lower import lower
 
-_LARGEST_STAGE = 8192  # elements, of one that no search asked for
-_GROUP_WORK = 4096  # positions, in a kernel that has no loops of its own
+_LARGEST_STAGE = 8192  # elements in a stage that is added here, and not by the search
+_GROUP_WORK = 4096  # positions for each group, in a kernel that has no loops of its own
 
 
 def lower_for_gpu(term: Term) -> tuple[Kernel, ...]:
     stores = dict(term.stores)
     for buffer, tile in term.stores.items():
-        stores[buffer] = _nearer(tile, buffer.nest, buffer.value, stores)
-    roots = tuple((root, _nearer(tile, (), root, stores)) for root, tile in term.roots)
+        stores[buffer] = _localise(tile, buffer.nest, buffer.value, stores)
+    roots = tuple((root, _localise(tile, (), root, stores)) for root, tile in term.roots)
     return tuple(map(_on_grid, lower(Term(roots, stores, term.rules), many_threads=True)))
 
 
-def _nearer(tile: Tile, nest: Nest, value: Value, stores: dict[Buffer, Tile]) -> Tile:
-    """The same tile, with sums kept in the nest of their loop, and with stages for what an earlier kernel made."""
+def _localise(tile: Tile, nest: Nest, value: Value, stores: dict[Buffer, Tile]) -> Tile:
+    """The same tile, but a fold accumulates in a local buffer, and reused results of earlier kernels are staged."""
     match tile:
         case Loop(level, body):
-            inner = _nearer(body, (*nest, level), value, stores)
+            inner = _localise(body, (*nest, level), value, stores)
             if isinstance(inner, FoldLoop | HornerLoop):
                 total = Buffer((*nest, level), value, "total")
                 stores[total], inner = inner, Compute(total)
             return Loop(level, inner)
         case FoldLoop(level, fn, body):
-            return FoldLoop(level, fn, _nearer(body, (*nest, level), value, stores))
+            return FoldLoop(level, fn, _localise(body, (*nest, level), value, stores))
         case HornerLoop(level, running, body):
-            return HornerLoop(level, running, _nearer(body, (*nest, level), value, stores))
+            return HornerLoop(level, running, _localise(body, (*nest, level), value, stores))
         case Compute(expression) if nest:
             return Compute(_staged(expression, nest, stores))
     return tile
@@ -48,15 +50,15 @@ def _staged(expression: Value, nest: Nest, stores: dict[Buffer, Tile]) -> Value:
     values, made = walk([expression]), dict[Value, Value]()
     for fold in (x for x in values if isinstance(x, PartialFold) and is_contraction(x)):
         for x in walk([fold.x]):
-            far = isinstance(x, Buffer) and not x.nest and not x.axes.isdisjoint(fold.band)
-            if far and size(fold.x.axes - x.axes) >= LEAST_REUSE and size(x.axes) <= _LARGEST_STAGE:
+            is_global = isinstance(x, Buffer) and not x.nest and not x.axes.isdisjoint(fold.band)
+            if is_global and size(fold.x.axes - x.axes) >= LEAST_REUSE and size(x.axes) <= _LARGEST_STAGE:
                 made[x] = stage = Buffer(nest, x, "stage")
                 stores[stage] = Compute(x)
     return rewrite([expression], done=made)[0] if made else expression
 
 
 def _on_grid(kernel: Kernel) -> Kernel:
-    """A block at the top would have one group to itself, so it gets a loop."""
+    """A block outside every loop would run in a single group, so it is given a parallel loop."""
     match kernel.body:
         case (Block() as block,) if axes := independent_axes(block):
             positions = max(1, _GROUP_WORK // volume({*block.fold_axes, *block.axes}.difference(axes)))
@@ -66,32 +68,27 @@ def _on_grid(kernel: Kernel) -> Kernel:
 
 
 def independent_axes(block: Block) -> tuple[Var, ...]:
-    """The axes along which no position of a block waits for another."""
+    """The axes along which the positions of a block may be computed in parallel."""
     if not isinstance(block.target, Lookup):
         return tuple(axis for axis in block.axes if axis not in block.scanned)
-    # Updates cannot collide if the part of their address that is known differs.
-    address, reach = block.target.base.address, 0
+    # Scattered updates cannot collide if the part of their address that does not depend on data differs.
+    address, span = block.target.base.address, 0
     for atom, factor in sorted(address.terms, key=lambda term: abs(term[1])):
-        if not isinstance(atom, Var) or abs(factor) <= reach:
+        if not isinstance(atom, Var) or abs(factor) <= span:
             return ()
-        reach += abs(factor) * atom.hi
+        span += abs(factor) * atom.hi
     return tuple(axis for axis in block.axes if axis in address.vars)
 
 
 def is_stage(buffer: Buffer) -> bool:
+    """Whether a local buffer is a plain copy of another memory."""
     return isinstance(buffer.value, Load | Buffer)
 
 
-def streamed_copies(kernel: Kernel) -> list[Block]:
-    """The blocks that only copy from global memory to a stage, anew in each turn of a loop that a group runs."""
-
-    def search(body: tuple[Statement, ...], looping: bool) -> list[Block]:
-        found = []
-        for x in body:
-            if isinstance(x, For):
-                found += search(x.body, True)
-            elif looping and isinstance(x.target, Buffer) and is_stage(x.target) and x.target.nest == x.nest:
-                found += [x] * (x.expression is x.target.value and storage(x.memories[0]) not in kernel.written)
-        return found
-
-    return search(kernel.inside, False)
+def streamed_copies(kernel: Kernel) -> list[tuple[Block, Buffer]]:
+    """The blocks that can be pipelined, with their stages: each copies from global memory in every turn of a loop."""
+    found = []
+    for x in blocks(loop for loop in kernel.inside if isinstance(loop, For)):
+        if isinstance(stage := x.target, Buffer) and is_stage(stage) and stage.nest == x.nest:
+            found += [(x, stage)] * (x.expression is stage.value and storage(x.memories[0]) not in kernel.written)
+    return found

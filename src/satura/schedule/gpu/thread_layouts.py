@@ -1,4 +1,4 @@
-"""The ways worth trying to deal a block to the threads of a group."""
+"""Proposes the thread layouts that are worth trying for a block. arrange.py prices them and picks one."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -14,10 +14,11 @@ from satura.ir.tiles.gpu.layouts import (
     Digit,
     MatrixOp,
     ThreadLayout,
-    axis_layout,
     by_name,
+    canonical_layout,
 )
-from satura.ir.tiles.gpu.program import LaunchConfig, contiguous_axis, narrowest
+from satura.ir.tiles.gpu.memory import contiguous_axis, narrowest
+from satura.ir.tiles.gpu.program import LaunchConfig
 from satura.ir.tiles.nests import Buffer, cuts, extent
 from satura.ir.tiles.program import Block, MemoryRef, base_of
 from satura.ir.values.nodes import Apply, Lookup, PartialFold, Value
@@ -26,27 +27,28 @@ from satura.targets.device import Gpu
 
 _SLOTS = 32  # positions that one thread holds of a block with no contraction
 _SUMS = 64  # accumulators of one thread
-_MATRIX_SUMS = 128
-_UNROLLED_DEPTH = 128
-_LONGEST_UNROLLED = 1500  # values, over all of a thread's positions
+_MATRIX_SUMS = 128  # accumulators of one thread, with matrix instructions
+_UNROLLED_DEPTH = 128  # the longest fold that matrix instructions cover with no loop
+_LONGEST_UNROLLED = 1500  # values times positions in one thread, which bounds the size of the code
 
 
-class _Dealer:
-    """A deal as it is put together, digit by digit."""
+class _LayoutBuilder:
+    """Builds a thread layout digit by digit, from the least significant of each axis."""
 
     def __init__(self, block: Block, threads: int) -> None:
         self.block = block
         self.digits: dict[Var, list[Digit]] = {axis: [] for axis in (*block.axes, *block.fold_axes)}
-        self.free = list(range(threads.bit_length() - 1))
-        # Updates that may collide run in order on one thread, and a scan has no use for registers.
+        self.free = list(range(threads.bit_length() - 1))  # the bits of the thread's number not yet used
+        # Scattered updates that may collide run in order on one thread.
         self.serial = set(block.axes).difference(independent_axes(block), block.scanned)
-        self.closed = set(self.serial)
+        self.closed = set(self.serial)  # the axes that take no more digits
 
     def left(self, axis: Var) -> int:
-        """The turns that a loop would still need."""
+        """The turns that a loop over the axis would need, with the digits so far."""
         return -(-extent(self.block.nest, axis) // prod(digit.size for digit in self.digits[axis]))
 
     def adopt(self, axis: Var, given: AxisLayout) -> None:
+        """Take over the layout of an axis from a buffer in registers, if its bits are still free."""
         fits = set(given.bits) <= set(self.free) and (axis not in self.block.scanned or len(given.offsets) == 1)
         if fits and axis not in self.closed and not self.serial:
             self.digits[axis] = list(given.digits)
@@ -54,46 +56,48 @@ class _Dealer:
             self.closed.add(axis)
 
     def threads(self, axis: Var, most: int = 99) -> None:
+        """Give the axis up to `most` bits of the thread's number."""
         while axis not in self.closed and self.free and most > 0 and self.left(axis) > 1:
             self.digits[axis].append(Digit(2, self.free.pop(0)))
             most -= 1
 
-    def registers(self, axis: Var, most: int) -> None:
-        if axis not in self.closed and axis not in self.block.scanned and not isinstance(self.block.target, Lookup):
-            left = self.left(axis)
-            self.digits[axis].append(Digit(-(-left // -(-left // max(most, 1)))))
+    def _takes_registers(self, axis: Var) -> bool:
+        return axis not in self.closed and axis not in self.block.scanned and not isinstance(self.block.target, Lookup)
 
     def run(self, axis: Var, length: int) -> None:
-        """Neighbours, for a vector load."""
+        """Give each thread up to `length` adjacent positions, so that it can load them as a vector."""
         while length > self.left(axis):
             length //= 2
-        if axis not in self.closed and axis not in self.block.scanned and not isinstance(self.block.target, Lookup):
+        if self._takes_registers(axis):
             self.digits[axis].append(Digit(length))
 
     def fill(self, axes: Iterable[Var], most: int) -> None:
-        """Registers in place of loops, up to `most` positions in all."""
+        """Unroll the loops over `axes` into registers, up to `most` positions for each thread."""
         axes = list(axes)
         for axis in axes:
-            self.registers(axis, most // prod(x.size for y in axes for x in self.digits[y] if x.bit is None))
+            if self._takes_registers(axis):
+                left, held = self.left(axis), prod(x.size for y in axes for x in self.digits[y] if x.bit is None)
+                turns = -(-left // max(most // held, 1))
+                self.digits[axis].append(Digit(-(-left // turns)))
 
-    def deal(self, matrix: MatrixOp | None = None) -> ThreadLayout:
-        return ThreadLayout(tuple((axis, axis_layout(*digits)) for axis, digits in self.digits.items()), matrix)
+    def build(self, matrix: MatrixOp | None = None) -> ThreadLayout:
+        return ThreadLayout(tuple((axis, canonical_layout(*digits)) for axis, digits in self.digits.items()), matrix)
 
 
 @lru_cache(maxsize=1 << 13)
 def candidate_layouts(
     block: Block, given: AxisLayouts, lanes: Var | None, config: LaunchConfig, gpu: Gpu
 ) -> list[ThreadLayout]:
-    """`given` are the spreads of the buffers that others keep in registers. A contraction's lanes lie along `lanes`."""
+    """`given` are the layouts of the block's buffers in registers. The search chose `lanes`, if it is a contraction."""
     runs = _runs(block, gpu)
     if lanes in (*block.axes, *block.fold_axes):
         assert lanes is not None
         return [(config.matrix and _on_matrices(block, lanes, config, gpu)) or _contraction(block, lanes, runs, config)]
-    return list(dict.fromkeys(_others(block, given, runs, config.threads)))
+    return list(dict.fromkeys(_general(block, given, runs, config.threads)))
 
 
 def _runs(block: Block, gpu: Gpu) -> dict[Var, int]:
-    """The axes along which a memory is contiguous, those of the largest first, with the elements of a vector."""
+    """The vector length for each axis along which a memory is contiguous. The axes of the largest tiles come first."""
     runs: dict[Var, int] = {}
     for memory in sorted(block.memories, key=lambda x: -prod(extent(block.nest, axis) for axis in x.axes)):
         if axis := contiguous_axis(memory, block.nest):
@@ -104,80 +108,81 @@ def _runs(block: Block, gpu: Gpu) -> dict[Var, int]:
     return runs
 
 
-def _others(block: Block, given: AxisLayouts, runs: Mapping[Var, int], threads: int) -> Iterator[ThreadLayout]:
-    every = [*runs, *(axis for axis in reversed((*block.axes, *block.fold_axes)) if axis not in runs)]
-    every = list(dict.fromkeys(every))
+def _general(block: Block, given: AxisLayouts, runs: Mapping[Var, int], threads: int) -> Iterator[ThreadLayout]:
+    """For a block with no contraction: with and without the given layouts, vectors, and a cap on the leading axis."""
+    every = list(dict.fromkeys([*runs, *reversed((*block.axes, *block.fold_axes))]))
     slots = max(1, min(_SLOTS, _LONGEST_UNROLLED // len(block.values)))
     for inherited in dict.fromkeys([given, ()]):
         for lead in [*every, None][: max(1, min(2, len(runs)))]:
             order = sorted(every, key=lambda axis: axis is not lead)
             for most, vectors in ((99, True), (99, False), (WARP_BITS, True), (3, True))[: 4 if len(order) > 1 else 2]:
-                dealer = _Dealer(block, threads)
+                builder = _LayoutBuilder(block, threads)
                 for axis, known in inherited:
-                    dealer.adopt(axis, known)
+                    builder.adopt(axis, known)
                 for axis in order[:2] if vectors else ():
-                    dealer.run(axis, min(runs.get(axis, 1), 8 if axis is lead else 4))
+                    builder.run(axis, min(runs.get(axis, 1), 8 if axis is lead else 4))
                 for axis in order:
-                    dealer.threads(axis, most if axis is lead else 99)
+                    builder.threads(axis, most if axis is lead else 99)
                 for axis in order:
-                    dealer.threads(axis)
-                dealer.fill(order, slots)
-                yield dealer.deal()
+                    builder.threads(axis)
+                builder.fill(order, slots)
+                yield builder.build()
 
 
 def _rows(block: Block, lanes: Var) -> list[Var]:
-    """The other axes of a contraction's results. First come the longest of those that share the loads of the lanes."""
+    """The result's axes other than `lanes`. Those that reuse what is loaded along `lanes` come first, longest first."""
     reads = [x for values in block.phases[0].values() for x in values if isinstance(x, MemoryRef) and lanes in x.axes]
     others = [axis for axis in reversed(block.axes) if axis is not lanes]
     return sorted(others, key=lambda axis: (all(axis in x.axes for x in reads), -extent(block.nest, axis)))
 
 
 def _contraction(block: Block, lanes: Var, runs: Mapping[Var, int], config: LaunchConfig) -> ThreadLayout:
-    dealer, rows = _Dealer(block, config.threads), _rows(block, lanes)
+    builder, rows = _LayoutBuilder(block, config.threads), _rows(block, lanes)
     results = [axis for axis in (lanes, *rows) if axis in block.axes]
     folded = sorted(block.fold_axes, key=lambda axis: (axis not in runs, -extent(block.nest, axis)))
-    plenty = prod(extent(block.nest, axis) for axis in results) // config.threads
+    per_thread = prod(extent(block.nest, axis) for axis in results) // config.threads
     if lanes in block.fold_axes:
-        dealer.run(lanes, runs.get(lanes, 1))
+        builder.run(lanes, runs.get(lanes, 1))
     else:
-        dealer.run(lanes, min(runs.get(lanes, 1), 4, 1 << max(plenty, 1).bit_length() - 1))
-        for axis in (x for x in rows[:1] if plenty >= 16):
-            dealer.run(axis, min(runs.get(axis, 1), 4))
+        builder.run(lanes, min(runs.get(lanes, 1), 4, 1 << max(per_thread, 1).bit_length() - 1))
+        for axis in (x for x in rows[:1] if per_thread >= 16):
+            builder.run(axis, min(runs.get(axis, 1), 4))
         for axis in folded[:1]:
-            dealer.run(axis, min(runs.get(axis, 1), 4))
-    dealer.threads(lanes, config.across)
+            builder.run(axis, min(runs.get(axis, 1), 4))
+    builder.threads(lanes, config.across)
     for axis in (*rows, lanes, *folded):
-        dealer.threads(axis)
+        builder.threads(axis)
     stepped = sum(map(len, block.phases[0].values()))
-    dealer.fill(results, min(_SUMS // len(block.folds), _LONGEST_UNROLLED // max(stepped, len(block.values) // 2)))
-    return dealer.deal()
+    builder.fill(results, min(_SUMS // len(block.folds), _LONGEST_UNROLLED // max(stepped, len(block.values) // 2)))
+    return builder.build()
 
 
 def _on_matrices(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> ThreadLayout | None:
-    if columns not in block.axes or not (others := _rows(block, columns)) or not (matrix := _fit(block, columns, gpu)):
+    others = _rows(block, columns)
+    if columns not in block.axes or not others or not (matrix := _matrix_op(block, columns, gpu)):
         return None
-    rows, side, dealer = matrix.rows, matrix.side, _Dealer(block, config.threads)
-    dealer.free = dealer.free[WARP_BITS:]
-    # Warps are the top digits, so that a thread's squares are neighbours. They are counted first.
-    dealer.digits |= {rows: [Digit(side)], columns: [Digit(side)]}
-    dealer.threads(columns, config.across - 2)
+    rows, side, builder = matrix.rows, matrix.side, _LayoutBuilder(block, config.threads)
+    builder.free = builder.free[WARP_BITS:]
+    # Warps are the top digits, so that a thread's fragments are adjacent. But they are counted first, on stand-ins.
+    builder.digits |= {rows: [Digit(side)], columns: [Digit(side)]}
+    builder.threads(columns, config.across - 2)
     for axis in (rows, *others, columns):
-        dealer.threads(axis)
-    warps = {axis: dealer.digits[axis][1:] for axis in (rows, columns)}
-    squares = _MATRIX_SUMS * 32 // side**2 // len(block.folds)
-    wide = min(dealer.left(columns), squares, 128 // side)
-    high = min(dealer.left(rows), squares // wide)
-    dealer.digits[rows] = [Digit(FRAGMENT, 2), Digit(high * side // FRAGMENT), *warps[rows]]
-    dealer.digits[columns] = [Digit(2), Digit(4, 0), Digit(wide * side // FRAGMENT), *warps[columns]]
-    dealer.fill([axis for axis in others if axis is not rows], squares // (wide * high))
+        builder.threads(axis)
+    warps = {axis: builder.digits[axis][1:] for axis in (rows, columns)}
+    fragments = _MATRIX_SUMS * 32 // side**2 // len(block.folds)
+    wide = min(builder.left(columns), fragments, 128 // side)
+    high = min(builder.left(rows), fragments // wide)
+    builder.digits[rows] = [Digit(FRAGMENT, 2), Digit(high * side // FRAGMENT), *warps[rows]]
+    builder.digits[columns] = [Digit(2), Digit(4, 0), Digit(wide * side // FRAGMENT), *warps[columns]]
+    builder.fill([axis for axis in others if axis is not rows], fragments // (wide * high))
     for depth in matrix.depths:
         steps = -(-extent(block.nest, depth) // side)
         steps = steps if steps * side <= _UNROLLED_DEPTH and side > FRAGMENT else 1
-        dealer.digits[depth] = [Digit(2), Digit(4, 0), Digit(steps * side // FRAGMENT)]
-    return dealer.deal(matrix)
+        builder.digits[depth] = [Digit(2), Digit(4, 0), Digit(steps * side // FRAGMENT)]
+    return builder.build(matrix)
 
 
-def _fit(block: Block, columns: Var, gpu: Gpu) -> MatrixOp | None:
+def _matrix_op(block: Block, columns: Var, gpu: Gpu) -> MatrixOp | None:
     """The matrix instruction that can do every fold of a block, if any."""
     rows, factors = _rows(block, columns)[0], list[Value]()
     depths = {
@@ -197,8 +202,8 @@ def _fit(block: Block, columns: Var, gpu: Gpu) -> MatrixOp | None:
     kinds = set(map(narrowest, factors))
     if len(kinds) == 1 and (dtype := kinds.pop()).itemsize == 2 and dtype.value in gpu.matrix:
         return MatrixOp(dtype, rows, columns, tuple(depths.values()))
-    # These matrices are opaque. They come from shared memory only, and no ragged edge can be masked out of them.
-    whole = all(x % FRAGMENT == 0 for depth in depths.values() for x in (depth.size, *cuts(block.nest, depth)))
-    if "f32" in gpu.matrix and whole and all(isinstance(x, Buffer) and x.is_local for x in factors):
+    # Matrices of float32 are opaque: they load from shared memory only, and cannot mask a ragged edge.
+    even = all(x % FRAGMENT == 0 for depth in depths.values() for x in (depth.size, *cuts(block.nest, depth)))
+    if "f32" in gpu.matrix and even and all(isinstance(x, Buffer) and x.is_local for x in factors):
         return MatrixOp(DType.float32, rows, columns, tuple(depths.values()))
     return None

@@ -1,11 +1,18 @@
-"""On CUDA, one cooperative launch or one launch for each kernel. Metal and WebGPU always have the latter."""
+"""Adds a megakernel to a CUDA plan if the model expects it to beat a launch for each kernel. The pipeline calls it.
+
+Metal and WebGPU promise no progress between groups, so they always launch each kernel.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
 
 from msgspec import structs
 
 from satura.plan import gpu_megakernel
-from satura.plan.plan import Call, Plan, launch_of
-from satura.runtime.gpu.devices import is_emulated
+from satura.plan.plan import Call, Library, Plan, launch_of
+from satura.runtime.gpu.devices import build, is_emulated
 from satura.search.graph.launch_mode import task_spans
+from satura.search.outcome import Outcome
 from satura.search.reports import Timeline
 from satura.targets.device import Device
 
@@ -13,27 +20,33 @@ _WORTHWHILE = 0.9  # of the time of separate launches. Building a megakernel com
 _ROUND_TRIPS = 3  # to L2, from the end of a task to the start of one that waits: a fence, a store and a load
 
 
-def forecast(plan: Plan, device: Device) -> tuple[Plan, Timeline | None]:
+def forecast(plan: Plan, outcomes: Iterable[Outcome], device: Device) -> tuple[Plan, Timeline | None]:
     """The plan with a megakernel beside its kernels, and its tasks, if the model expects that to pay."""
     gpu, calls = device.gpu, [call for call in plan.calls if not call.once and call.tasks]
     assert gpu
     if gpu.dialect != "cuda" or int(gpu.architecture.removeprefix("sm_")) < 70 or len(calls) < 2:
         return plan, None
+    functions = {outcome.binary.source.text: outcome.device_functions for outcome in outcomes}
     apart = sum(call.seconds + gpu.launch for call in calls)
     latency = _ROUND_TRIPS * gpu.latency / (device.gigahertz * 1e9)
     threads = gpu_megakernel.threads_for(calls, device)
     while threads >= max(launch_of(call).threads for call in calls):
         slowed = [structs.replace(call, seconds=_seconds_inside(call, threads, device)) for call in calls]
-        # A schedule takes long to make, so first comes the time with a wait after every kernel.
+        # Scheduling is slow, so the gain is first estimated as if every worker waited after every kernel.
         if gpu.launch + sum(call.seconds + latency for call in slowed) - latency > _WORTHWHILE * apart:
             break
         tasks = gpu_megakernel.checked_tasks(slowed, device.cores, latency)
-        fused = gpu_megakernel.fused(plan, calls, tasks, threads, device)
+        fused = with_megakernel(plan, *gpu_megakernel.fuse(plan, functions, calls, tasks, threads, device), device)
         if not _spills(fused, device):
             seconds = apart, gpu.launch + max(task.end for task in tasks)
             return fused, Timeline(len(tasks), sum(len(x.waits) for x in tasks), task_spans(calls, tasks), seconds)
         threads //= 2
     return plan, None
+
+
+def with_megakernel(plan: Plan, source: str, call: Call, device: Device) -> Plan:
+    """Build a megakernel's source, and add it to the plan."""
+    return replace(plan, libraries=(*plan.libraries, Library(source, build(source, device))), cooperative=call)
 
 
 def _seconds_inside(call: Call, threads: int, device: Device) -> float:

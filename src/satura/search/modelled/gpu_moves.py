@@ -1,4 +1,7 @@
-"""The starting points and steps of a search for a GPU: a grid over all results, short folds, and a crew."""
+"""Draws the random starting points and mutations of a form's choices on a GPU, for evolution.py.
+
+They favour a grid over all results and short tiles along folds, and include a launch configuration.
+"""
 
 from dataclasses import replace
 from math import prod
@@ -8,14 +11,15 @@ from satura.egraph.choices import Choices, Tiles, tile
 from satura.egraph.forms import Form
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import WARP
-from satura.ir.tiles.gpu.program import GpuProgram, LaunchConfig, contiguous_axis
+from satura.ir.tiles.gpu.memory import contiguous_axis
+from satura.ir.tiles.gpu.program import GpuProgram, LaunchConfig
 from satura.ir.tiles.program import Program
 from satura.ir.values.nodes import Band, Horner, Reduction, Value, Write, volume, walk
 from satura.search.modelled.moves import Moves
 from satura.targets.device import Device
 
 _SIDES = (16, 32, 32, 64, 64, 64, 128, 128, 128, 256)  # of a contraction's tile
-_DEPTHS = (16, 32, 32, 64, 64, 128)
+_DEPTHS = (16, 32, 32, 64, 64, 128)  # of a tile along a contraction's fold
 _WORK = (256, 1024, 2048, 4096, 8192, 32768)  # positions of a group with no contraction
 
 
@@ -27,7 +31,7 @@ class GpuMoves(Moves):
         super().__init__(form, device, random)
         assert device.gpu
         self.gpu = device.gpu
-        # Lanes along a streamed axis leave a product's results where the next product wants its left factor.
+        # With lanes along a streamed axis, one product's results are laid out as the next one's left factor.
         self.streamed = list(dict.fromkeys(x.band for x in self.values if isinstance(x, Horner)))
         self.bands = [*self.bands, *(band for band in self.streamed if band not in self.bands)]
 
@@ -45,23 +49,23 @@ class GpuMoves(Moves):
                 loops[value] = (own[0], *self._outer_loops(value), *inner)
         usual = self.random.random() < 0.6
         lanes = {fold.band: self._usual_lanes(fold) for fold in self.contractions} if usual else choices.lanes
-        config = self._crew()
+        config = self._launch_config()
         if usual and self.contractions:
-            # Warps that share no row of a stream need not meet to agree on its maximum.
+            # If each row of a streamed fold stays within one warp, its maximum needs no barrier.
             config = replace(
                 config, threads=self._threads_for(loops[None]), across=2 if self.streamed else config.across
             )
         return replace(choices, loops=loops, lanes=lanes, config=config)
 
     def _threads_for(self, loops: tuple[Tiles, ...]) -> int:
-        """As many as give each a useful share of a tile's results."""
+        """As many threads as leave each a useful share of a tile's results."""
         sizes = {axis: size for band, own in loops for axis, size in zip(band, own, strict=True)}
         results = prod(min(axis.size, sizes.get(axis, axis.size)) for axis in self.root_axes)
         threads = max(results // self.random.choice((32, 64, 64, 128)), 64)
         return min(1 << threads.bit_length() - 1, 256, self.gpu.group_threads)
 
     def _usual_lanes(self, fold: Reduction | Horner) -> Var:
-        """Along what a later contraction folds, or else along what the results are stored by."""
+        """The axis that a later contraction folds, or else the one along which the results are stored."""
         later = [x.band[-1] for x in self.contractions if x.band[-1] in fold.axes and fold in walk([x])]
         stored = [contiguous_axis(root.target, ()) for root in self.form.roots if isinstance(root, Write)]
         return next((axis for axis in (*later, *stored) if axis and axis in fold.axes), fold.band[-1])
@@ -72,13 +76,13 @@ class GpuMoves(Moves):
         if self.random.random() < 0.25:
             assert choices.config
             name = self.random.choice(("threads", "threads", "across", "stages") if self.contractions else ("threads",))
-            choices = replace(choices, config=replace(choices.config, **{name: getattr(self._crew(), name)}))
+            choices = replace(choices, config=replace(choices.config, **{name: getattr(self._launch_config(), name)}))
             if self.random.random() < 0.6:
                 return choices
         return super().neighbour(choices, program, pins)
 
     def _rescale(self, choices: Choices) -> Choices:
-        """Twice or half the tile along one axis, and the threads with it, so that each keeps its share."""
+        """Double or halve the tile along one axis, and the threads with it, so that each thread keeps its share."""
         assert choices.config
         loops, factor = list(choices.loops.get(None, ())), self.random.choice((0.5, 2, 2))
         cut = [(at, n) for at, (_, sizes) in enumerate(loops) for n, size in enumerate(sizes) if size > 1]
@@ -90,7 +94,7 @@ class GpuMoves(Moves):
         loops[at] = band, (*sizes[:n], int(sizes[n] * factor), *sizes[n + 1 :])
         return replace(self._with_loops(choices, None, loops), config=replace(choices.config, threads=threads))
 
-    def _crew(self) -> LaunchConfig:
+    def _launch_config(self) -> LaunchConfig:
         random, gpu = self.random, self.gpu
         threads = min(random.choice((32, 64, 128, 128, 128, 256, 256, 256, 512)), gpu.group_threads)
         if not self.contractions:
@@ -106,7 +110,7 @@ class GpuMoves(Moves):
         return self._tile(band, self.random.choice(_DEPTHS))
 
     def _tile(self, band: Band, positions: int) -> Tiles:
-        """Whole along the innermost axes, or all along the longest, or about as long along each."""
+        """A tile of about `positions`: innermost axes first, or only the longest axis, or about equal along each."""
         longest, kind = max(reversed(band), key=lambda axis: axis.size), self.random.randrange(3)
         if len(band) == 1 or kind == 0:
             return tile(band, positions)
@@ -132,8 +136,8 @@ class GpuMoves(Moves):
             sides = _SIDES if len(tiled) - len(batch) > 1 or len(folds) > 1 else (1, 2, 4, 8, 16, 32, 64, 128)
             others = (self._tile(band, random.choice(sides)) for band in tiled if band not in batch)
             return *(tile(band, 1) for band in batch), *others
-        whole = {axis for band in own if band not in tiled for axis in band}.union(*(x.band for x in folds))
-        positions, loops = max(1, random.choice(_WORK) // volume(whole)), []
+        untiled = {axis for band in own if band not in tiled for axis in band}.union(*(x.band for x in folds))
+        positions, loops = max(1, random.choice(_WORK) // volume(untiled)), []
         positions = max(positions, random.choice((1, 1, 8, 32)))
         for band in reversed(tiled):
             share = (

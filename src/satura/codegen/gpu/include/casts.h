@@ -41,7 +41,7 @@ STORED(f64, f64)
 
 #define CAST(S, R, T, TO, result) \
     INLINE TO cast_##S##_##T(R a) { return result; }
-// Those that follow the casts to i32 and i64. The 16-bit floats go through float32, as PyTorch does.
+// The other casts, built on those to i32 and i64. The 16-bit floats go through float32, as PyTorch does.
 #define OTHER_CASTS(S, R, low_byte)                           \
     CAST(S, R, bool, bool, a != R(0))                         \
     CAST(S, R, u8, i32, i32(cast_##S##_##low_byte(a) & 0xff)) \

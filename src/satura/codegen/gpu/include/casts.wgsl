@@ -9,7 +9,7 @@ fn cast_f32_i64(a: f32) -> i64_t {
     return select(i64_t(0u, SIGN_BIT), negated_if(has_sign_bit(a), size), size_bits(a) < 0x5f000000u);
 }
 
-// Of the top 32 bits. The lowest of them stands for all the others, so that it rounds once.
+// Converts the top 32 bits. The lowest of them is a sticky bit for all the others, so that it rounds once.
 fn cast_i64_f32(a: i64_t) -> f32 {
     let shift = leading_zeros_u64(abs_i64(a)) & 63u;
     let top = shifted_left(abs_i64(a), shift);

@@ -12,7 +12,7 @@ INLINE char *global(char *p) {
     return p;
 }
 
-// Among THREADS neighbours. Barrier 0 is that of the whole group, and there are 15 more.
+// A barrier for a team of THREADS consecutive threads. Hardware barrier 0 is the group's, and teams use the other 15.
 template <int THREADS> INLINE void team_barrier() {
     if constexpr (THREADS == 32)
         __syncwarp();

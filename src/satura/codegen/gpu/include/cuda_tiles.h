@@ -1,4 +1,4 @@
-// Part of CUDA's prelude: copies in the background, and the tensor cores. All need sm_80.
+// Part of CUDA's prelude: asynchronous copies, and the tensor cores. All need sm_80.
 //
 // With g = lane / 4 and q = lane % 4, and the lower index of a pair in the low half of its register, a lane holds:
 //   a0, a1, a2, a3: A[g][2q..], A[g + 8][2q..], A[g][2q + 8..], A[g + 8][2q + 8..]     of the 16 x 16 left factor
@@ -15,14 +15,14 @@ INLINE void copy_async(S *to, I i, const G *from, J j, bool ok = true) {
     static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
     const u32 target = shared_address(to + i), read = ok ? BYTES : 0;  // The bytes that are not read are zeros.
     const u64 source = __cvta_generic_to_global(from + j);
-    if constexpr (BYTES == 16)  // Only whole lines of 16 bytes can go round L1.
+    if constexpr (BYTES == 16)  // Only a copy of 16 bytes can bypass L1.
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(read) : "memory");
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(read)
                      : "memory");
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-// Until at most the N latest of this thread's committed groups are under way.
+// Waits until at most the N latest of this thread's committed groups are under way.
 template <int N> INLINE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
 
 #define LOAD_MATRICES(layout)                                                                     \

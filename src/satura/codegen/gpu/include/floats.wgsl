@@ -13,7 +13,7 @@ fn from_bits_f32(bits: u32) -> f32 { return bitcast<f32>(bits ^ unseen_zeros.x);
 fn reinterpret_f32(a: f32) -> i32 { return bitcast<i32>(a); }
 fn reinterpret_i32(a: i32) -> f32 { return from_bits_f32(bitcast<u32>(a)); }
 fn hidden(a: f32) -> f32 { return from_bits_f32(bitcast<u32>(a)); }
-// Not even known to equal hidden(a).
+// The compiler cannot tell that this equals hidden(a), so it cannot simplify a - a or a / a.
 fn hidden_apart(a: f32) -> f32 { return bitcast<f32>(bitcast<u32>(a) ^ unseen_zeros.y); }
 
 fn infinity() -> f32 { return from_bits_f32(INFINITY_BITS); }
@@ -54,7 +54,7 @@ fn div_f32(a: f32, b: f32) -> f32 {
     return hidden(select(a, a * 0.25, huge)) / hidden_apart(select(b, b * 0.25, huge));
 }
 
-// From 2^23 on, a float is whole already.
+// From 2^23 on, a float is an integer already.
 fn made_whole(a: f32, whole: f32) -> f32 { return select(a, copysign_f32(whole, a), size_bits(a) < 0x4b000000u); }
 fn floor_f32(a: f32) -> f32 { return made_whole(a, floor(a)); }
 fn ceil_f32(a: f32) -> f32 { return made_whole(a, ceil(a)); }

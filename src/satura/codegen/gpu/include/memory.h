@@ -1,5 +1,5 @@
-// Part of the preludes of CUDA and Metal: the only ways in which a kernel touches memory, so the emulator sees all.
-// `i` counts elements. If not `ok`, nothing is touched and a load gives zeros.
+// Part of the preludes of CUDA and Metal: every load and store goes through these, so the emulator can check it.
+// `i` counts elements. If not `ok`, nothing is accessed and a load gives zeros.
 
 // N elements that move in one instruction.
 template <typename T, int N> struct alignas(sizeof(T) * N) Pack {
@@ -9,7 +9,7 @@ template <typename T, int N> struct alignas(sizeof(T) * N) Pack {
 
 #ifndef EMULATED
 #define ACCESSOR INLINE
-// The address of a `Moved` at p[i].
+// The address of p[i], as a pointer to `Moved`: one element, or a Pack.
 #define LOCATE(access, SPACE, Moved) ((SPACE Moved *)(p + i))
 #endif
 

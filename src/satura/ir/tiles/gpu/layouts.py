@@ -1,7 +1,11 @@
-"""How the positions of a block are dealt to the threads of a group, and to the registers of each."""
+"""Thread layouts: which thread of a group, and which of its registers, holds each position of a block.
+
+schedule/gpu chooses one for each block. The functions here derive from it what pricing and printing both need.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
@@ -15,24 +19,25 @@ from satura.ir.values.nodes import Apply, Band, PartialFold, Value, volume, walk
 
 WARP_BITS = 5
 WARP = 1 << WARP_BITS
-FRAGMENT = 8  # A matrix instruction works on squares of this side. In each, a thread holds two neighbours of one row.
-_LONGEST_CHAIN = 16384  # steps of one accumulator over all turns of a fold's loops
+FRAGMENT = 8  # Matrix instructions work on 8 x 8 fragments. A thread holds two adjacent elements of each.
+_LONGEST_CHAIN = 16384  # additions to one accumulator over all tiles of a fold, which bounds its rounding error
 
 
 class Digit(NamedTuple):
-    """One digit of a position. It is taken from a thread's number, from `bit` up, or else it counts registers."""
+    """One mixed-radix digit of a position: bits of the thread's number from `bit` up, or else a register's number."""
 
     size: int
     bit: int | None = None
 
 
 class AxisLayout(Interned):
-    """The positions of one axis, as digits from the least significant. A loop goes on in steps of all of them."""
+    """How one axis is distributed over threads and registers, as digits from the least significant."""
 
     digits: tuple[Digit, ...]
 
     @cached_property
     def step(self) -> int:
+        """The positions that a group covers at once. A longer tile needs a loop with this step."""
         return prod(digit.size for digit in self.digits)
 
     @cached_property
@@ -41,7 +46,7 @@ class AxisLayout(Interned):
 
     @cached_property
     def offsets(self) -> list[int]:
-        """The positions that a thread holds, from its first."""
+        """The position that each register of a thread holds, counted from the thread's first position."""
         found = [0]
         for (size, bit), stride in self._strides:
             found = found if bit is not None else [low + stride * high for high in range(size) for low in found]
@@ -49,7 +54,7 @@ class AxisLayout(Interned):
 
     @cached_property
     def bits(self) -> dict[int, int]:
-        """What each bit of a thread's number adds to its first position, least first."""
+        """For each bit of the thread's number that this axis uses, what it adds to the thread's first position."""
         return {
             bit + up: stride << up
             for (size, bit), stride in self._strides
@@ -59,7 +64,7 @@ class AxisLayout(Interned):
 
     @property
     def run(self) -> int:
-        """How many neighbours a thread holds."""
+        """How many adjacent positions a thread holds, and so could move as one vector."""
         return self.digits[0].size if self.digits and self.digits[0].bit is None else 1
 
     def first(self, thread: Index, from_bit: int = 0) -> Index:
@@ -68,8 +73,8 @@ class AxisLayout(Interned):
         return sum((thread // (1 << bit) % size * stride for size, bit, stride in fields), const(0))
 
 
-def axis_layout(*digits: Digit) -> AxisLayout:
-    """Two spreads that deal alike are one object."""
+def canonical_layout(*digits: Digit) -> AxisLayout:
+    """The layout with adjacent digits merged, so that equivalent layouts are the same interned object."""
     merged: list[Digit] = []
     for size, bit in (digit for digit in digits if digit.size > 1):
         low, start = merged[-1] if merged else (0, 0)
@@ -84,7 +89,7 @@ AxisLayouts = tuple[tuple[Var, AxisLayout], ...]
 
 
 class MatrixOp(NamedTuple):
-    """The folds of a block as matrix instructions on `dtype`. Each band has one axis in `depths`."""
+    """Says that a block's folds run as matrix instructions on `dtype`. `depths` has one axis of each folded band."""
 
     dtype: DType
     rows: Var
@@ -96,6 +101,14 @@ class MatrixOp(NamedTuple):
         """The rows of one instruction, and its depth."""
         return 2 * FRAGMENT if self.dtype.itemsize == 2 else FRAGMENT
 
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the hardware hides which thread holds which element, as Metal's does."""
+        return self.side == FRAGMENT
+
+    def depth(self, band: Band) -> Var:
+        return next(axis for axis in self.depths if axis in band)
+
     def factors(self, fold: Value) -> tuple[Value, Value]:
         """The factor along the rows, and the one along the columns."""
         left, right = fold.operands[0].operands
@@ -103,7 +116,7 @@ class MatrixOp(NamedTuple):
 
 
 class ThreadLayout(Interned):
-    """A spread for each axis of a block and of its folds. Their loops nest in this order."""
+    """The layout of each axis of a block, folded axes included, in the order in which their loops nest."""
 
     spreads: AxisLayouts
     matrix: MatrixOp | None
@@ -114,45 +127,50 @@ class ThreadLayout(Interned):
 
     @cached_property
     def of_right(self) -> dict[Var, AxisLayout]:
-        """The right factor of a matrix instruction has its columns dealt as the result has its rows."""
+        """The layouts for a matrix instruction's right factor, whose columns take the lanes of the result's rows."""
         assert self.matrix
         columns = self.of[self.matrix.columns]
         warps = [digit for digit in columns.digits if (digit.bit or 0) >= WARP_BITS]
         return self.of | {
-            self.matrix.columns: axis_layout(Digit(FRAGMENT, 2), Digit(len(columns.offsets) // 2), *warps)
+            self.matrix.columns: canonical_layout(Digit(FRAGMENT, 2), Digit(len(columns.offsets) // 2), *warps)
         }
 
     def bits(self, axes: Band) -> list[int]:
+        """The bits of the thread's number that these axes use."""
         return [bit for axis in axes for bit in self.of[axis].bits]
+
+    def held(self, axes: Iterable[Var]) -> int:
+        """How many positions of these axes one thread holds at once."""
+        return prod(len(self.of[axis].offsets) for axis in axes)
 
 
 class Phase(NamedTuple):
-    """Values that are computed together: at each step of `band`, or once for a result."""
+    """Values that are computed together: in each step of the fold over `band`, or after all folds if it is empty."""
 
     band: Band
-    spreads: dict[Var, AxisLayout]
+    by_axis: dict[Var, AxisLayout]
     values: list[Value]
 
 
 @lru_cache(maxsize=1 << 13)
-def phases(block: Block, deal: ThreadLayout) -> list[Phase]:
+def phases(block: Block, layout: ThreadLayout) -> list[Phase]:
     steps, edge = block.phases
-    if not deal.matrix:
-        return [*(Phase(band, deal.of, values) for band, values in steps.items()), Phase((), deal.of, edge)]
+    if not layout.matrix:
+        return [*(Phase(band, layout.of, values) for band, values in steps.items()), Phase((), layout.of, edge)]
     found = []
     for band in steps:
-        left, right = zip(*(deal.matrix.factors(fold) for fold in block.folds if fold.band == band), strict=True)
-        found += [Phase(band, deal.of, walk(left)), Phase(band, deal.of_right, walk(right))]
+        left, right = zip(*(layout.matrix.factors(fold) for fold in block.folds if fold.band == band), strict=True)
+        found += [Phase(band, layout.of, walk(left)), Phase(band, layout.of_right, walk(right))]
     after = postorder([block.expression], lambda x: () if isinstance(x, PartialFold) else x.operands)
-    return [*found, Phase((), deal.of, [*(x for x in after if not isinstance(x, PartialFold)), block.target])]
+    return [*found, Phase((), layout.of, [*(x for x in after if not isinstance(x, PartialFold)), block.target])]
 
 
 @lru_cache(maxsize=1 << 13)
-def views(block: Block, deal: ThreadLayout) -> list[tuple[MemoryRef, AxisLayouts]]:
-    """Each memory, with each way in which the block deals its elements."""
+def memory_layouts(block: Block, layout: ThreadLayout) -> list[tuple[MemoryRef, AxisLayouts]]:
+    """Each memory that the block accesses, once for each phase that does, with the layouts of its axes there."""
     return [
-        (x, tuple((axis, phase.spreads[axis]) for axis in by_name(x.axes)))
-        for phase in phases(block, deal)
+        (x, tuple((axis, phase.by_axis[axis]) for axis in by_name(x.axes)))
+        for phase in phases(block, layout)
         for x in phase.values
         if isinstance(x, MemoryRef)
     ]
@@ -163,11 +181,11 @@ def by_name(axes: frozenset[Var]) -> Band:
     return tuple(sorted(axes, key=lambda axis: axis.name))
 
 
-def carried(block: Block, deal: ThreadLayout) -> Value | None:
-    """What earlier turns have folded, if the block's accumulators can go on from it."""
+def carried(block: Block, layout: ThreadLayout) -> Value | None:
+    """The partial result of earlier tiles, if the block's accumulators can start from it in place of the identity."""
     match block.expression:
         case Apply(fn, (earlier, PartialFold() as fold)) if fold.fn == fn and block.folds == [fold]:
-            alone = deal.matrix or not deal.bits(fold.band)
-            if alone and block.target in walk([earlier]) and volume(fold.band) <= _LONGEST_CHAIN:
+            in_one_thread = layout.matrix or not layout.bits(fold.band)
+            if in_one_thread and block.target in walk([earlier]) and volume(fold.band) <= _LONGEST_CHAIN:
                 return earlier
     return None

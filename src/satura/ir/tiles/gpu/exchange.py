@@ -1,0 +1,28 @@
+"""How the threads of a group exchange their partial results of a fold, as scheduling, pricing and printing assume."""
+
+from collections.abc import Sequence
+
+from satura.ir.dtypes import DType
+from satura.ir.tiles.gpu.layouts import WARP_BITS
+
+EXCHANGED_VALUES = 4  # of each thread, that pass through shared memory between two barriers
+EXCHANGED_BITS = 4  # of the thread's number, that one round through shared memory spans
+FRAGMENT_SCRATCH = "fragments"  # the scratch array through which each warp reads the elements of an opaque matrix
+
+
+def exchange_scratch(dtype: DType) -> str:
+    """The name of the scratch array in shared memory for values of this type."""
+    return f"exchange_{dtype.value}"
+
+
+def exchange_rounds(bits: Sequence[int], shuffles: bool) -> list[tuple[list[int], bool]]:
+    """How threads that differ in `bits` combine their values: the bits of each round, and whether it is a shuffle."""
+    rounds: list[tuple[list[int], bool]] = []
+    for bit in bits:
+        taken, was_shuffle = rounds[-1] if rounds else ([], True)
+        is_shuffle = shuffles and bit < WARP_BITS
+        if is_shuffle or was_shuffle or bit <= taken[-1] or len(taken) == EXCHANGED_BITS:
+            rounds.append(([bit], is_shuffle))
+        else:
+            taken.append(bit)
+    return rounds
