@@ -83,7 +83,7 @@ def test_every_rule_has_a_property_test():
     files = [x for x in resources.files("satura.egraph").joinpath("rules").iterdir() if x.name.endswith(".egg")]
     text = re.sub(r";.*", "", "\n".join(x.read_text(encoding="utf-8") for x in files))
     assert sorted(re.findall(r':name\s+"([^"]+)"', text)) == sorted(ALGEBRA | LOOPS | CALLS)
-    assert set(rule_names()) >= set(ALGEBRA | LOOPS)
+    assert sorted(rule_names()) == sorted(ALGEBRA | LOOPS | CALLS)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -156,13 +156,13 @@ def test_no_loop_around_a_call_may_cut_an_axis_that_its_op_reduces(offer):  # no
     offer("centre")
     (region,), _ = partition(trace(lambda x: centred(x).tanh(), np.ones((9, 20), np.float32))[0])
     calls = calls_in(region.body)
-    grown = saturate(name_axes(region.body), LIMITS, calls)
-    steps = {nest: (outer, grown.bands[band]) for (outer, band), nest in grown.tables["Inside"]}
+    egraph = saturate(name_axes(region.body), LIMITS, calls)
+    steps = {nest: (outer, egraph.bands[band]) for (outer, band), nest in egraph.tables["Inside"]}
 
     def opened(nest):
         return {*steps[nest][1], *opened(steps[nest][0])} if nest in steps else set()
 
-    around_calls = {axis for (nest, _), _ in grown.tables["Call"] for axis in opened(nest)}
+    around_calls = {axis for (nest, _), _ in egraph.tables["Call"] for axis in opened(nest)}
     assert {axis.size for nest in steps for axis in opened(nest)} == {9, 20}
     assert {axis.size for axis in around_calls} == {9}
 

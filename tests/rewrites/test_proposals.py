@@ -22,6 +22,7 @@ from satura.partition.regions import partition
 from satura.rewrites import lossy
 from satura.rewrites.proposal import MatchContext, rewritten
 from satura.search.graph import rewriting
+from satura.search.graph.end_to_end import EndToEndTimer
 from satura.targets.host import host
 
 NUMBERS = np.random.default_rng(0)
@@ -192,7 +193,7 @@ def test_lora_becomes_one_product_and_explain_says_how():
 
 def test_the_clock_overrules_the_model(monkeypatch):
     w, a, b, x = normal(512, 512), normal(32, 512), normal(512, 32), normal(32, 512)
-    monkeypatch.setattr(rewriting.Finals, "seconds", lambda self, key, rivals: (1.0, 2.0))
+    monkeypatch.setattr(EndToEndTimer, "seconds", lambda self, key, rivals: (1.0, 2.0))
     fast = satura.compile(lambda x: x @ Tensor(w).T + x @ Tensor(a).T @ Tensor(b).T, x, budget=0)
     assert "rewritten" not in fast.explain()
 
@@ -209,7 +210,7 @@ def test_winograd_needs_a_tolerance_that_covers_its_error(tolerance, taken):
 
 @pytest.mark.skipif(lossy.bfloat16_products not in rewriting.lossy_rules(host()), reason="no bfloat16 products here")
 def test_bfloat16_products_are_taken_and_pass_a_measured_search(monkeypatch):
-    monkeypatch.setattr(rewriting.Finals, "seconds", lambda self, key, rivals: None)  # so that no noise decides
+    monkeypatch.setattr(EndToEndTimer, "seconds", lambda self, key, rivals: None)  # so that no noise decides
     w, x = normal(256, 256), normal(128, 256)
     fast = satura.compile(lambda x: x @ Tensor(w), x, budget=2, tolerance=1e-2)
     assert "lossy forms: bfloat16-products" in fast.explain()

@@ -1,4 +1,5 @@
-"""Pools that cut each of the last dims into a given number of windows. Those may overlap, and differ in size."""
+"""Adaptive pools, for the front ends. They cut each of the last dims into a given number of windows, which may
+overlap and differ in size."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -12,7 +13,7 @@ from satura.ir.sizes import symbols_in
 
 
 def _widest(size: int, count: int) -> int:
-    """With symbolic sizes, a bound on it."""
+    """The length of the longest window, or a bound on it if a size is symbolic."""
     if symbols_in(size, count):
         return size // count + 2 * (size % count != 0)
     return max((-(-(n + 1) * size // count) - n * size // count for n in range(count)), default=0)
@@ -35,12 +36,11 @@ def _windows(x: Node, counts: Sequence[int], fill: float) -> Node:
 
 
 def _fold(x: Node, fn: str, counts: Sequence[int]) -> Node:
-    over = tuple(range(len(x.shape), len(x.shape) + len(counts)))
-    return reductions.fold(_windows(x, counts, identity(fn, x.dtype)), fn, over)
+    return reductions.fold_last(_windows(x, counts, identity(fn, x.dtype)), fn, len(counts))
 
 
 def _per_element(pooled: Node, plane: Shape) -> Node:
-    """`pooled` over the number of elements in each of its windows on `plane`."""
+    """`pooled` divided by the number of elements in each of its windows on `plane`."""
     counts = pooled.shape[-len(plane) :]
 
     def width(dim: int) -> Node:
@@ -61,7 +61,7 @@ def avg_pool(x: Node, counts: Sequence[int]) -> Node:
 
 @widening
 def avg_pool_gradient(grad: Node, plane: Shape) -> Node:
-    """The windows that hold an element are its own window, when the result is cut into as many as `plane` has."""
+    """Pooling the gradient back to the shape `plane` sums, for each element, just the windows that held it."""
     return _fold(_per_element(grad, plane), "add", plane)
 
 

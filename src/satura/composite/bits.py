@@ -1,4 +1,4 @@
-"""The bits of a tensor, read as another type. Bytes are in little-endian order."""
+"""`bitcast`, for the front ends: the bits of a tensor, read as another type. Bytes are in little-endian order."""
 
 from satura.composite import pointwise as pw
 from satura.composite import views
@@ -39,9 +39,9 @@ def _to_bits(x: Node) -> Node:
     match x:
         case _ if not x.dtype.is_float:
             return pw.cast(x, word)
-        case View(whole, valid=()):
-            return x.with_operands((_to_bits(whole),))
-        # Integers that were only passed through a 16-bit float come back whole, even those that make a NaN.
+        case View(source, valid=()):
+            return x.with_operands((_to_bits(source),))
+        # Integers that were only passed through a 16-bit float come back unchanged, even those that make a NaN.
         case Cast(
             Unary("reinterpret", Binary("shl", Cast(bits)) | Binary("or", Binary("shl", Binary("shr", Cast(bits)))))
         ) if bits.dtype is word and _from_bits(bits, x.dtype) is x:

@@ -1,4 +1,4 @@
-"""Convolutions and pools, in any number of dims: a padding, a window on it, and one fold."""
+"""Convolutions and pools in any number of dims, for the front ends. Each is a padding, a window and one fold."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Window:
         return (self.size - 1) * self.dilation + 1
 
     def count(self, length: int, ceil: bool = False) -> int:
-        """The number of windows. With `ceil` the last may stick out, if it starts before the far padding."""
+        """The number of windows. With `ceil` the last may stick out, if it starts before the end's padding."""
         count = (length + 2 * self.padding - self.span + (self.stride - 1) * ceil) // self.stride + 1
         if ceil and (count - 1) * self.stride >= length + self.padding:
             count -= 1
@@ -55,7 +55,7 @@ def windows(rank: int, *fields: int | Sequence[int]) -> list[Window]:
 
 
 def _slide(x: Node, along: Sequence[Window], fill: float, ceil: bool = False) -> Node:
-    """Shape (leading dims, which window, where in the window)."""
+    """The windows of `x`, in the shape (leading dims, which window, where in the window)."""
     lead = len(x.shape) - len(along)
     if lead < 0:
         raise ShapeError(f"shape {x.shape} has no {len(along)} dims to slide over")
@@ -71,7 +71,7 @@ def _slide(x: Node, along: Sequence[Window], fill: float, ceil: bool = False) ->
 
 
 def _overhang(needed: int, most: int) -> int:
-    """How much to pad. With a symbolic length it depends on a remainder, and the most that it can be serves for all."""
+    """The padding at the end. If `needed` is symbolic it depends on a remainder, so its upper bound is used."""
     return 0 if at_most(needed, 0) else most if isinstance(needed, Symbolic) else needed
 
 
@@ -82,12 +82,8 @@ def _biased(x: Node, bias: Node | None) -> Node:
 
 
 def _check(x: Node, weight: Node, groups: int, channels: int) -> None:
-    if (
-        len(x.shape) != len(weight.shape)
-        or not equal(x.shape[1], channels)
-        or groups < 1
-        or not equal(weight.shape[0] % groups, 0)
-    ):
+    has_channels = len(x.shape) == len(weight.shape) and equal(x.shape[1], channels)
+    if not has_channels or groups < 1 or not equal(weight.shape[0] % groups, 0):
         raise ShapeError(f"weights of shape {weight.shape} in {groups} groups do not fit an input of shape {x.shape}")
 
 
@@ -107,7 +103,7 @@ def conv(x: Node, weight: Node, bias: Node | None, along: Sequence[Window], grou
 
 @widening
 def weight_gradient(x: Node, grad: Node, along: Sequence[Window], groups: int = 1) -> Node:
-    """Of `conv(x, weight)`, given the gradient of its result or of that result's first windows."""
+    """The gradient of a convolution's weight, given that of its result or of that result's first windows."""
     batch, outputs, *counts = grad.shape
     rank, channels = len(along), x.shape[1] // groups
     shape = (outputs, channels, *(window.size for window in along), batch, *counts)
@@ -122,7 +118,7 @@ def weight_gradient(x: Node, grad: Node, along: Sequence[Window], groups: int = 
 def conv_transpose(
     x: Node, weight: Node, bias: Node | None, along: Sequence[Window], extra: Sequence[int], groups: int = 1
 ) -> Node:
-    """`weight` is (channels, outputs in a group, ...), and `extra` lengthens the result at its far ends."""
+    """`weight` is (channels, outputs in a group, ...), and `extra` lengthens the result at the end of each dim."""
     _check(x, weight, groups, weight.shape[0])
     lengths = tuple(
         (length - 1) * w.stride - 2 * w.padding + w.span + more
@@ -145,8 +141,8 @@ def _phase_by_phase(x: Node, weight: Node, along: Sequence[Window], lengths: Sha
         dim = len(remainders)
         if dim < len(along):
             parts = [phase([*remainders, r]) for r in range(along[dim].stride)]
-            whole = views.resized(parts[0].shape, dim + 2, counts[dim] * len(parts))
-            return views.reshape(indexing.stack(parts, dim + 3), whole)
+            interleaved = views.resized(parts[0].shape, dim + 2, counts[dim] * len(parts))
+            return views.reshape(indexing.stack(parts, dim + 3), interleaved)
         taps, plain = weight, []
         for dim, (r, w) in enumerate(zip(remainders, along, strict=True), 2):
             common = math.gcd(w.stride, w.dilation)
@@ -162,9 +158,9 @@ def _phase_by_phase(x: Node, weight: Node, along: Sequence[Window], lengths: Sha
 
 
 def _polyphase(x: Node, weight: Node, along: Sequence[Window], lengths: Shape, groups: int) -> Node:
-    """Where all outputs have as many taps: one contraction, over lengths that are whole strides."""
-    whole = [-(-length // w.stride) * w.stride for length, w in zip(lengths, along, strict=True)]
-    return _gathered(x, weight, whole, [(w.size // w.stride, w.stride, w.padding, w.dilation) for w in along], groups)
+    """Where all outputs have equally many taps: one contraction, with lengths rounded up to the stride."""
+    padded = [-(-length // w.stride) * w.stride for length, w in zip(lengths, along, strict=True)]
+    return _gathered(x, weight, padded, [(w.size // w.stride, w.stride, w.padding, w.dilation) for w in along], groups)
 
 
 def _gathered(
@@ -187,13 +183,9 @@ def _gathered(
     return contract(x, views.view(weight, shape, [channel, output % max(outputs, 1), *tap]), rank + 1)
 
 
-def _inside(x: Node, along: Sequence[Window]) -> tuple[int, ...]:
-    return tuple(range(len(x.shape), len(x.shape) + len(along)))
-
-
 @widening
 def max_pool(x: Node, along: Sequence[Window], ceil: bool = False) -> Node:
-    return reductions.fold(_slide(x, along, identity("max", x.dtype), ceil), "max", _inside(x, along))
+    return reductions.fold_last(_slide(x, along, identity("max", x.dtype), ceil), "max", len(along))
 
 
 def max_pool_positions(x: Node, along: Sequence[Window], ceil: bool = False) -> Node:
@@ -217,21 +209,21 @@ def peak_positions(x: Node, rank: int, slide: Callable[[Node, float], Node]) -> 
 def avg_pool(
     x: Node, along: Sequence[Window], ceil: bool = False, count_padding: bool = True, divisor: int | None = None
 ) -> Node:
-    total = reductions.fold(_slide(x, along, 0, ceil), "add", _inside(x, along))
+    total = reductions.fold_last(_slide(x, along, 0, ceil), "add", len(along))
     return per_element(total, x.shape[-len(along) :], along, count_padding, divisor)
 
 
 def per_element(total: Node, lengths: Shape, along: Sequence[Window], count_padding: bool, divisor: int | None) -> Node:
-    """`total` over the number of elements in each of its windows on a plane of `lengths`."""
+    """`total` divided by the number of elements in each of its windows on a plane of `lengths`."""
     if divisor is not None:
         return pw.div(total, divisor)
     plane = total.shape[-len(along) :]
-    whole, partial = 1, []
+    fixed_count, partial = 1, []
     for dim, (w, length) in enumerate(zip(along, lengths, strict=True)):
         low, high = (-w.padding, length + w.padding) if count_padding else (0, length)
         if at_most(low, -w.padding) and at_most((plane[dim] - 1) * w.stride - w.padding + w.size, high):
-            whole *= w.size
+            fixed_count *= w.size
         else:
             start = pw.sub(pw.mul(Iota(plane, dim), w.stride), w.padding)
             partial.append(pw.sub(pw.minimum(pw.add(start, w.size), high), pw.maximum(start, low)))
-    return pw.div(total, pw.cast(pw.mul(reduce(pw.mul, partial), whole), total.dtype) if partial else whole)
+    return pw.div(total, pw.cast(pw.mul(reduce(pw.mul, partial), fixed_count), total.dtype) if partial else fixed_count)

@@ -1,4 +1,5 @@
-"""Reverse-mode derivatives of the twelve primitives, for programs that no framework differentiates."""
+"""Reverse-mode differentiation: takes nodes and their cotangents, and returns the gradients as more nodes.
+`satura.component` calls it, for programs that no framework differentiates."""
 
 import math
 from collections import defaultdict
@@ -50,7 +51,7 @@ _STEPS = ("floor", "ceil", "trunc", "round", "floordiv")
 
 
 def gradients(cotangents: Sequence[tuple[Node, Node]], wanted: Sequence[Node]) -> list[Node]:
-    """The cotangent of each of `wanted`, given some nodes with theirs."""
+    """The gradient of each of `wanted`, given pairs of a node and its cotangent."""
     order = nodes.walk(node for node, _ in cotangents)
     varied = set(wanted)
     for node in order:
@@ -76,7 +77,7 @@ def gradients(cotangents: Sequence[tuple[Node, Node]], wanted: Sequence[Node]) -
 
 
 def _pulled_back(node: Node, g: Node) -> Iterator[tuple[Node, Callable[[], Node]]]:
-    """Operands of a node whose cotangent is `g`, each with a way to get its term."""
+    """Each operand of a node whose cotangent is `g`, with a function that builds that operand's term."""
     match node:
         case Unary(fn) | Binary(fn) if fn in _STEPS:
             return
@@ -117,7 +118,7 @@ def _pulled_back(node: Node, g: Node) -> Iterator[tuple[Node, Callable[[], Node]
 
 
 def _share(g: Node, own: Node, other: Node, result: Node) -> Node:
-    """A tie is shared. One with a constant gives nothing, which is what both frameworks do for `relu`."""
+    """One operand's gradient of max or min. A tie is split evenly, but one with a constant gives 0, as `relu` needs."""
     tied = 0 if isinstance(other, Constant) else pw.mul(g, 0.5)
     return pw.where(pw.eq(own, other), tied, pw.where(pw.eq(other, result), 0, g))
 
@@ -141,7 +142,7 @@ _PARTIALS: Mapping[str, tuple[_Partial, _Partial]] = {
 
 
 def _product_of_others(x: Node, over: reductions.Dims) -> Node:
-    """Of those before each element and those after it, since dividing the whole product would fail at a zero."""
+    """For each element, the product of those before and after it. Dividing the total would fail at a zero."""
     order = [*(dim for dim in range(len(x.shape)) if dim not in over), *over]
     moved, last = views.permute(x, order), len(x.shape) - len(over)
     rows = views.reshape(moved, (*moved.shape[:last], -1))

@@ -1,4 +1,4 @@
-"""Joining tensors, and reading and writing them at computed positions."""
+"""Concatenation, gathers and scatters, for the front ends: joining tensors, and indexing them by other tensors."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -16,7 +16,7 @@ Indices = tuple[Node, ...]
 
 
 def arange(count: int, start: float, step: float, dtype: DType) -> Node:
-    """Whole numbers are counted in int64, and others in float64."""
+    """Integers are counted in int64, and others in float64."""
     first, each = (float(hint(x) if isinstance(x, Symbolic) else x) for x in (start, step))
     exact = first.is_integer() and each.is_integer() and abs(first) + abs(each) * hint(count) < 2**63
     counter = pw.cast(Iota((count,), 0), DType.int64 if exact else DType.float64)
@@ -34,11 +34,8 @@ def triangle(x: Node, offset: int, lower: bool) -> Node:
 
 def concatenate(parts: Sequence[Node], dim: int) -> Node:
     rest = [views.resized(part.shape, dim, 0) for part in parts]
-    if (
-        len({len(part.shape) for part in parts}) != 1
-        or not parts[0].shape
-        or not all(views.same_shape(x, rest[0]) for x in rest)
-    ):
+    ranks = {len(part.shape) for part in parts}
+    if len(ranks) != 1 or 0 in ranks or not all(views.same_shape(x, rest[0]) for x in rest):
         raise ShapeError(f"shapes {[part.shape for part in parts]} cannot be joined along dim {dim}")
     parts = [part for part in parts if part.shape[dim]] or parts[:1]
     starts = [0, *accumulate(part.shape[dim] for part in parts)]
@@ -85,8 +82,8 @@ def write_through(x: Node, seen: Node, part: Node, located: Callable[[Indices], 
         writes.append(part)
         part = part.x
     if part is not seen:
-        whole = writes[0] if writes else part
-        return scatter(x, "set", located(tuple(Iota(whole.shape, dim) for dim in range(len(whole.shape)))), whole)
+        new = writes[0] if writes else part
+        return scatter(x, "set", located(tuple(Iota(new.shape, dim) for dim in range(len(new.shape)))), new)
     for write in reversed(writes):
         x = Scatter(write.fn, x, located(write.indices), write.updates)
     return x
@@ -105,17 +102,17 @@ def _as_index(index: Node) -> Node:
 
 
 def advanced(shape: Shape, chosen: Sequence[Node | None]) -> Indices:
-    """The positions that NumPy's `x[chosen]` reads, where None stands for a whole dim. Nothing wraps."""
+    """The positions that NumPy's `x[chosen]` reads, where None stands for `:`. Nothing wraps."""
     given = {dim: _as_index(index) for dim, index in enumerate(chosen) if index is not None}
     if len(chosen) > len(shape) or not given:
         raise ShapeError(f"shape {shape} cannot take {len(chosen)} indices")
     block = views.broadcast_shapes(*(index.shape for index in given.values()))
     # The indices' own dims stand where the indexed dims stood if those are neighbours, and else in front.
     start = min(given) if max(given) - min(given) < len(given) else 0
-    whole = [dim for dim in range(len(shape)) if dim not in given]
-    result = (*(shape[dim] for dim in whole[:start]), *block, *(shape[dim] for dim in whole[start:]))
+    sliced = [dim for dim in range(len(shape)) if dim not in given]
+    result = (*(shape[dim] for dim in sliced[:start]), *block, *(shape[dim] for dim in sliced[start:]))
     end = start + len(block)
-    indices: dict[int, Node] = {dim: Iota(result, n if n < start else n + len(block)) for n, dim in enumerate(whole)}
+    indices: dict[int, Node] = {dim: Iota(result, n if n < start else n + len(block)) for n, dim in enumerate(sliced)}
     indices |= {dim: views.place(index, result, range(end - len(index.shape), end)) for dim, index in given.items()}
     return tuple(indices[dim] for dim in range(len(shape)))
 
@@ -129,7 +126,7 @@ def along(shape: Shape, dim: int, index: Node) -> Indices:
 
 def gather(x: Node, indices: Indices) -> Node:
     shape = indices[0].shape
-    if not _reaches(x, indices):
+    if not _has_indices(x, indices):
         return constant(0, x.dtype, shape)
     known = [_static(index, size) for index, size in zip(indices, x.shape, strict=True)]
     return views.view(x, shape, [index for index in known if index]) if all(known) else Gather(x, indices)
@@ -147,7 +144,7 @@ def _static(index: Node, size: int) -> Index | None:
 
 def scatter(x: Node, fn: str, indices: Indices, updates: Node) -> Node:
     """`fn` is a fold or "set"."""
-    if not _reaches(x, indices):
+    if not _has_indices(x, indices):
         return x
     updates = views.broadcast(pw.cast(updates, x.dtype), indices[0].shape)
     if fn == "set":
@@ -155,7 +152,7 @@ def scatter(x: Node, fn: str, indices: Indices, updates: Node) -> Node:
     return pw.cast(Scatter(checked_fold(fn, x.dtype), pw.widen(x), indices, pw.widen(updates)), x.dtype)
 
 
-def _reaches(x: Node, indices: Indices) -> bool:
+def _has_indices(x: Node, indices: Indices) -> bool:
     if indices[0].size and not x.size:
         raise IndexError(f"every index is out of range for shape {x.shape}")
     return indices[0].size > 0

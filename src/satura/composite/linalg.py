@@ -1,4 +1,4 @@
-"""Contractions. Each is a sum over a product of two broadcasts."""
+"""Matmul, einsum and attention, for the front ends. Each contraction is a sum over a product of two broadcasts."""
 
 import math
 from collections import Counter
@@ -51,15 +51,15 @@ def einsum(equation: str, *operands: Node) -> Node:
     def laid_out(x: Node, names: list[str], order: list[str]) -> Node:
         return views.place(x, [sizes[name] for name in order], [order.index(name) for name in names])
 
-    result, held = pw.widen(operands[0]), labels[0]
+    result, current = pw.widen(operands[0]), labels[0]
     for n in range(1, len(operands)):
-        present = list(dict.fromkeys(held + labels[n]))
-        kept = [name for name in dict.fromkeys(chain(wanted, *labels[n + 1 :])) if name in present]
-        order = kept + [name for name in present if name not in kept]
-        x, y = laid_out(result, held, order), laid_out(pw.widen(operands[n]), labels[n], order)
-        result, held = contract(x, y, len(order) - len(kept)), kept
-    order = list(dict.fromkeys(wanted + held))
-    result = reductions.fold(laid_out(result, held, order), "add", tuple(range(len(wanted), len(order))))
+        present = list(dict.fromkeys(current + labels[n]))
+        needed = [name for name in dict.fromkeys(chain(wanted, *labels[n + 1 :])) if name in present]
+        order = needed + [name for name in present if name not in needed]
+        x, y = laid_out(result, current, order), laid_out(pw.widen(operands[n]), labels[n], order)
+        result, current = contract(x, y, len(order) - len(needed)), needed
+    order = list(dict.fromkeys(wanted + current))
+    result = reductions.fold_last(laid_out(result, current, order), "add", len(order) - len(wanted))
     return pw.cast(result, operands[0].dtype)
 
 
@@ -93,7 +93,7 @@ def attention(
     """
     scores = attention_scores(q, k, mask, causal, scale)
     over = (len(scores.shape) - 1,)
-    # 16-bit values meet shares of their own dtype, as in PyTorch's kernels and as matrix instructions need.
+    # The probabilities are rounded to the dtype of `v`, as in PyTorch's kernels and as matrix instructions need.
     result = matmul(pw.cast(reductions.softmax(scores, over), v.dtype), _for_each_head(v, q))
     if mask is None:
         return result
@@ -127,22 +127,23 @@ def attention_gradients(
     causal: bool = False,
     scale: float | None = None,
 ) -> list[Node]:
-    """Of `q`, `k` and `v`, in at least 32 bits. `logsumexp` is of each row of scores, and finite if all are hidden."""
+    """The gradients of `q`, `k` and `v`, in 32 bits or more. `logsumexp` must be finite even for a masked row."""
     grad, q, k, v, result = map(pw.widen, (grad, q, k, v, result))
-    shares = pw.exp(pw.sub(attention_scores(q, k, mask, causal, scale), views.unsqueeze(logsumexp, -1)))
-    of_shares = matmul(grad, views.transpose(_for_each_head(v, q), -1, -2))
-    of_scores = pw.mul(shares, pw.sub(of_shares, views.unsqueeze(contract(grad, result, 1), -1)))
-    of_scores = pw.mul(of_scores, _scale(q, scale))
+    probabilities = pw.exp(pw.sub(attention_scores(q, k, mask, causal, scale), views.unsqueeze(logsumexp, -1)))
+    d_probabilities = matmul(grad, views.transpose(_for_each_head(v, q), -1, -2))
+    d_scores = pw.mul(probabilities, pw.sub(d_probabilities, views.unsqueeze(contract(grad, result, 1), -1)))
+    d_scores = pw.mul(d_scores, _scale(q, scale))
 
     def over_queries(x: Node, y: Node, like: Node) -> Node:
         """The queries of all heads that share a key count as one long row."""
         x, y = (views.reshape(side, (*like.shape[:-2], -1, side.shape[-1])) for side in (x, y))
         return matmul(views.transpose(x, -1, -2), y)
 
-    return [matmul(of_scores, _for_each_head(k, q)), over_queries(of_scores, q, k), over_queries(shares, grad, v)]
+    return [matmul(d_scores, _for_each_head(k, q)), over_queries(d_scores, q, k), over_queries(probabilities, grad, v)]
 
 
 def _for_each_head(x: Node, q: Node) -> Node:
+    """Keys or values, repeated to as many heads as the queries have."""
     if min(len(x.shape), len(q.shape)) < 3 or x.shape[-3] in (1, q.shape[-3]) or not 1 < x.shape[-3] < q.shape[-3]:
         return x
     return views.repeat_each(x, len(x.shape) - 3, q.shape[-3] // x.shape[-3])

@@ -1,4 +1,5 @@
-"""Ops on each element. They broadcast and take Python numbers, but promotion is each front end's own."""
+"""Pointwise ops on nodes, for the front ends and the other composite ops. They broadcast and take Python numbers,
+but each front end promotes dtypes by its own rules."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +36,7 @@ def cast(x: Operand, dtype: DType) -> Node:
 
 
 def _size(x: Symbolic) -> Node:
-    """One that may be negative is a difference of two that are not."""
+    """A symbolic size as an int64 node. One that may be negative is built as a difference of two that are not."""
     if at_most(0, x):
         return number(x, DType.int64)
     terms = [(product, -n) for product, n in x.terms if n < 0]
@@ -107,7 +108,7 @@ def _broadcast(*nodes: Node) -> list[Node]:
 
 
 def _simplified(fn: str, x: Node, y: Node) -> Node:
-    """Only what is exact for every value: `x * 0` and `x + 0.0` stay."""
+    """`fn(x, y)` with constants folded. Only exact identities apply, so `x * 0` and `x + 0.0` stay."""
     if isinstance(y, Constant):
         value = y.value
         if isinstance(x, Constant) and (value != 0 or fn not in DIVISIONS):
@@ -158,7 +159,7 @@ def rsqrt(x: Node) -> Node:
 
 @widening
 def power(x: Node, exponent: Operand) -> Node:
-    """Small whole and half powers are products and roots, as in PyTorch."""
+    """Small integer and half powers are products and roots, as in PyTorch."""
     exponent = cast(exponent, x.dtype) if isinstance(exponent, Symbolic) else exponent
     if not isinstance(exponent, Node):
         if exponent == 0:
@@ -176,10 +177,10 @@ def power(x: Node, exponent: Operand) -> Node:
         return binary("pow", x, exponent)
     if not isinstance(exponent, Node) or not x.dtype.is_integer:
         raise UnsupportedError(f"{x.dtype.name} cannot be raised to the power {exponent}")
-    return _whole_power(x, cast(exponent, x.dtype))
+    return _integer_power(x, cast(exponent, x.dtype))
 
 
-def _whole_power(x: Node, exponent: Node) -> Node:
+def _integer_power(x: Node, exponent: Node) -> Node:
     """By squaring, with wrap-around. A negative power truncates towards zero."""
     result: Node = constant(1, x.dtype)
     square = x

@@ -1,4 +1,5 @@
-"""Small weights: a graph's large frozen matrices in fewer bits, with their unpacking written in primitives."""
+"""Weight quantisation, for `satura.llm`: takes a graph and its weights, encodes the large matrices in fewer bits,
+and returns a graph that decodes them in primitives."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,7 +30,7 @@ class Encoded:
     In bf16 the one part has the numbers. In int8 the parts are `[row, group, member]` and the scales `[row, group]`.
 
     In int4 each byte holds a member of two groups, and the scales are `[row, pair, 2]`. The first group's member is
-    the low half, shifted to the top of an int32. The second's is the whole byte, whose high half was chosen knowing
+    the low half, shifted to the top of an int32. The second's is the entire byte, whose high half was chosen knowing
     the low one. So unpacking needs no mask.
     """
 
@@ -39,7 +40,7 @@ class Encoded:
 
 
 def encode_weights(graph: Graph, weights: Mapping[int, Array], format: str) -> dict[int, Encoded]:
-    """Those of the weights, by position, that are large float32 matrices which are summed over or looked up."""
+    """Encode, by input position, the large float32 matrices that are summed over or looked up."""
     summed, looked_up = _uses(graph)
     encoded = {}
     for x in graph.inputs if format != "f32" else ():
@@ -119,7 +120,7 @@ def with_encoded(
     def rule(old: Node, node: Node) -> Node:
         match old:
             case Gather(Input(position) as table) if table in parts and _takes_rows(old):
-                # Rows are looked up and then unpacked. The other order would store the whole table unpacked.
+                # Rows are looked up and then unpacked. The other order would store the entire table unpacked.
                 chosen = views.take_one(new[old.indices[0]], len(old.shape) - 1, 0)
                 picked = [indexing.gather(x, indexing.advanced(x.shape, [chosen])) for x in parts[table]]
                 return _decoded(encoded[position].format, picked)
@@ -131,7 +132,7 @@ def with_encoded(
 
 
 def _decoded(format: str, parts: Sequence[Node]) -> Node:
-    """Rows in float32, from their parts. Any dims before those of one row are kept."""
+    """Rows in float32, from their parts. Leading dims stay as they are."""
     if format == "bf16":
         return pw.cast(parts[0], DType.float32)
     steps, scales = parts[0], pw.cast(parts[1], DType.float32)
@@ -145,7 +146,7 @@ def _decoded(format: str, parts: Sequence[Node]) -> Node:
 
 
 def _takes_rows(gather: Gather) -> bool:
-    """Whether it takes whole rows of a matrix, as an embedding does."""
+    """Whether it takes entire rows of a matrix, as an embedding does."""
     match gather.indices:
         case (View(_, shape, index, ()), Iota(_, dim)) if dim == len(shape) - 1 and shape[-1] == gather.x.shape[1]:
             return all(dims(shape)[-1] not in position.vars for position in index)

@@ -1,4 +1,4 @@
-"""Folds, scans and the normalisations built on them. Dims are counted from the front, in rising order."""
+"""Folds, scans and normalisations, for the front ends. Dims are counted from the front, in rising order."""
 
 import math
 
@@ -14,7 +14,7 @@ Dims = tuple[int, ...]
 
 
 def checked_fold(fn: str, dtype: DType) -> str:
-    """The fold that does `fn` on `dtype`."""
+    """The name of the fold `fn` for `dtype`, which differs for bool. Raises DTypeError if there is none."""
     fn = pw.ON_BOOL.get(fn, fn) if dtype is DType.bool else fn
     if dtype not in FOLDS[fn]:
         raise DTypeError(f"{fn} does not take {dtype.name}")
@@ -27,6 +27,11 @@ def fold(x: Node, fn: str, over: Dims) -> Node:
     if x.size == 0:
         return constant(identity(node.fn, x.dtype), x.dtype, node.shape)
     return views.reshape(x, node.shape) if node.size == x.size else node
+
+
+def fold_last(x: Node, fn: str, count: int) -> Node:
+    """A fold over the last `count` dims."""
+    return fold(x, fn, tuple(range(len(x.shape) - count, len(x.shape))))
 
 
 def scan(x: Node, fn: str, dim: int) -> Node:
@@ -113,7 +118,7 @@ def logsumexp(x: Node, over: Dims) -> Node:
 
 @widening
 def logcumsumexp(x: Node, dim: int) -> Node:
-    """By doubling: no fold is stable here, as every prefix needs a maximum of its own."""
+    """A scan by repeated doubling. A plain Scan would overflow, as every prefix needs a maximum of its own."""
     shift = 1
     while x.shape and shift < x.shape[dim]:
         widths = [(shift, -shift)] + [(0, 0)] * (len(x.shape) - dim - 1)

@@ -1,4 +1,4 @@
-"""Reading a tensor between its elements and beyond its ends."""
+"""Interpolation and border modes, for the front ends' resizing, padding and grid sampling."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -46,11 +46,11 @@ def linear_kernel(distance: Node) -> Node:
 
 
 def cubic_kernel(distance: Node, a: float = -0.75) -> Node:
-    """Keys's kernel, in factors, so that it is exactly 0 at whole distances."""
+    """Keys's kernel, in factors, so that it is exactly 0 at integer distances."""
     d = pw.absolute(distance)
-    near = pw.mul(pw.sub(d, 1), pw.sub(pw.mul(pw.sub(pw.mul(d, a + 2), 1), d), 1))
-    far = pw.mul(pw.mul(pw.sub(d, 1), a), pw.power(pw.sub(d, 2), 2))
-    return pw.where(pw.le(2, d), 0, pw.where(pw.le(d, 1), near, far))
+    inner = pw.mul(pw.sub(d, 1), pw.sub(pw.mul(pw.sub(pw.mul(d, a + 2), 1), d), 1))
+    outer = pw.mul(pw.mul(pw.sub(d, 1), a), pw.power(pw.sub(d, 2), 2))
+    return pw.where(pw.le(2, d), 0, pw.where(pw.le(d, 1), inner, outer))
 
 
 @widening
@@ -63,13 +63,13 @@ def filtered(x: Node, dim: int, index: Node, weights: Node) -> Node:
 
 def taps_at(point: Node, count: int) -> Taps:
     """The 1, 2 or 4 elements around `point`, for nearest, linear or cubic interpolation."""
-    # A point that is too far out for an integer is still outside after this.
+    # A point that is too large for an integer is still outside after this.
     point = pw.clamp(point, -(2.0**40), 2.0**40)
     if count == 1:
         return [(pw.cast(pw.unary("round", point), DType.int64), constant(1, point.dtype))]
     base, kernel = pw.unary("floor", point), linear_kernel if count == 2 else cubic_kernel
-    whole, fraction = pw.cast(base, DType.int64), pw.sub(point, base)
-    return [(pw.add(whole, n), kernel(pw.sub(fraction, n))) for n in range(1 - count // 2, 1 + count // 2)]
+    first, fraction = pw.cast(base, DType.int64), pw.sub(point, base)
+    return [(pw.add(first, n), kernel(pw.sub(fraction, n))) for n in range(1 - count // 2, 1 + count // 2)]
 
 
 def sampled(x: Node, taps: Sequence[Taps], border: Border | None) -> Node:
@@ -78,16 +78,16 @@ def sampled(x: Node, taps: Sequence[Taps], border: Border | None) -> Node:
         raise ShapeError(f"points of shape {taps[0][0][0].shape} in {len(taps)} dims do not fit shape {x.shape}")
     shape = (*x.shape[:2], *taps[0][0][0].shape[1:])
 
-    def spread(y: Node) -> Node:
+    def over_channels(y: Node) -> Node:
         return views.place(y, shape, [0, *range(2, len(shape))]) if y.shape else y
 
     terms = []
     for corner in product(*taps):
         wanted = [position for position, _ in corner]
         read = [(border or clamped)(position, size) for position, size in zip(wanted, x.shape[2:], strict=True)]
-        value = indexing.gather(x, (Iota(shape, 0), Iota(shape, 1), *map(spread, read)))
+        value = indexing.gather(x, (Iota(shape, 0), Iota(shape, 1), *map(over_channels, read)))
         if border is None:
-            value = pw.where(spread(reduce(pw.both, map(pw.eq, wanted, read))), value, 0)
+            value = pw.where(over_channels(reduce(pw.both, map(pw.eq, wanted, read))), value, 0)
         weight = reduce(pw.mul, (weight for _, weight in corner))
-        terms.append(pw.mul(value, spread(pw.cast(weight, x.dtype))))
+        terms.append(pw.mul(value, over_channels(pw.cast(weight, x.dtype))))
     return reduce(pw.add, terms)

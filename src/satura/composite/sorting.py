@@ -1,8 +1,5 @@
-"""Sorting and searching, by counting: an element's place is the number of elements that go before it.
-
-That is one fold with no branches, and its cost grows with the square of the length. Sorts are
-stable, and NaN counts as larger than any number.
-"""
+"""Stable sorts and searches, for the front ends. An element's place is the number of elements that go before it,
+which is one fold with no branches, at a cost that is quadratic in the length. NaN is larger than any number."""
 
 from satura.composite import indexing, reductions, views
 from satura.composite import pointwise as pw
@@ -30,11 +27,8 @@ def ranks(x: Node, dim: int, descending: bool = False) -> Node:
     other = views.place(x, pairs, [rank if n == dim else n for n in range(rank)])
     low, high = (own, other) if descending else (other, own)
     earlier = pw.lt(Iota(pairs, rank), Iota(pairs, dim))
-    return _count(pw.either(less(low, high), pw.both(earlier, pw.unary("not", less(high, low)))))
-
-
-def _count(holds: Node) -> Node:
-    return pw.cast(reductions.fold(pw.cast(holds, DType.int32), "add", (len(holds.shape) - 1,)), DType.int64)
+    goes_before = pw.either(less(low, high), pw.both(earlier, pw.unary("not", less(high, low))))
+    return pw.cast(reductions.fold_last(pw.cast(goes_before, DType.int32), "add", 1), DType.int64)
 
 
 def take_along(x: Node, dim: int, positions: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Special functions. Their terms cancel, so they are computed in float64 and rounded once."""
+"""Special functions, for the front ends. Their terms cancel, so they are computed in float64 and rounded once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ from satura.composite import pointwise as pw
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Node, constant
 
-# The Bernoulli numbers B2, B4, ... make the asymptotic series of the gamma family exact to float64 from _FAR on.
+# The Bernoulli numbers B2, B4, ... make the asymptotic series of the gamma family exact to float64 from _LARGE on.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
-_FAR = 10
+_LARGE = 10
 
 
 def _in_float64(op: Callable[[Node], Node]) -> Callable[[Node], Node]:
@@ -35,12 +35,12 @@ def _reflected(x: Node) -> tuple[Node, Node]:
 @_in_float64
 def lgamma(x: Node) -> Node:
     y, angle = _reflected(x)
-    near = pw.lt(y, _FAR)
-    z = pw.where(near, pw.add(y, _FAR), y)
+    near = pw.lt(y, _LARGE)
+    z = pw.where(near, pw.add(y, _LARGE), y)
     series = _polynomial(pw.power(z, -2), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)])
     result = pw.mul(pw.sub(z, 0.5), pw.sub(pw.log(z), 1))
     result = pw.add(result, pw.add(pw.div(series, z), (math.log(math.tau) - 1) / 2))
-    result = pw.sub(result, pw.log(pw.where(near, reduce(pw.mul, (pw.add(y, k) for k in range(_FAR))), 1)))
+    result = pw.sub(result, pw.log(pw.where(near, reduce(pw.mul, (pw.add(y, k) for k in range(_LARGE))), 1)))
     mirrored = pw.sub(pw.sub(math.log(math.pi), pw.log(pw.absolute(pw.unary("sin", angle)))), result)
     result = pw.where(pw.lt(x, 0), mirrored, pw.where(pw.either(pw.eq(x, 1), pw.eq(x, 2)), 0, result))
     return pw.where(pw.either(pw.eq(x, 0), pw.both(pw.lt(x, 0), pw.eq(x, pw.unary("round", x)))), math.inf, result)
@@ -50,9 +50,9 @@ def lgamma(x: Node) -> Node:
 def digamma(x: Node) -> Node:
     """NaN at the negative integers."""
     y, angle = _reflected(x)
-    z = pw.add(y, _FAR)
+    z = pw.add(y, _LARGE)
     series = _polynomial(pw.power(z, -2), [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
-    steps = reduce(pw.add, (pw.recip(pw.add(y, k)) for k in range(1, _FAR)), pw.recip(y))
+    steps = reduce(pw.add, (pw.recip(pw.add(y, k)) for k in range(1, _LARGE)), pw.recip(y))
     result = pw.sub(pw.sub(pw.log(z), pw.add(pw.div(0.5, z), series)), steps)
     mirrored = pw.where(pw.eq(angle, 0), math.nan, pw.sub(result, pw.div(math.pi, pw.unary("tan", angle))))
     return pw.where(pw.lt(x, 0), mirrored, result)
@@ -61,9 +61,9 @@ def digamma(x: Node) -> Node:
 @_in_float64
 def trigamma(x: Node) -> Node:
     y, angle = _reflected(x)
-    small = pw.recip(pw.add(y, _FAR))
+    small = pw.recip(pw.add(y, _LARGE))
     series = pw.add(_polynomial(pw.power(small, 2), [1, *_BERNOULLI]), pw.mul(small, 0.5))
-    result = reduce(pw.add, (pw.power(pw.add(y, k), -2) for k in range(_FAR)), pw.mul(series, small))
+    result = reduce(pw.add, (pw.power(pw.add(y, k), -2) for k in range(_LARGE)), pw.mul(series, small))
     return pw.where(pw.lt(x, 0), pw.sub(pw.power(pw.div(math.pi, pw.unary("sin", angle)), 2), result), result)
 
 
@@ -100,8 +100,8 @@ def ndtri(p: Node) -> Node:
 def erfcx(x: Node) -> Node:
     """`exp(x * x) * erfc(x)`, by its asymptotic series where the factors would leave the range."""
     terms = [math.prod(range(1, 2 * k, 2)) * (-0.5) ** k / math.sqrt(math.pi) for k in range(8)]
-    far = pw.div(_polynomial(pw.power(x, -2), terms), x)
-    return pw.where(pw.lt(25, x), far, pw.mul(pw.exp(pw.power(x, 2)), pw.unary("erfc", x)))
+    asymptotic = pw.div(_polynomial(pw.power(x, -2), terms), x)
+    return pw.where(pw.lt(25, x), asymptotic, pw.mul(pw.exp(pw.power(x, 2)), pw.unary("erfc", x)))
 
 
 def scaled_bessel(x: Node, order: int) -> Node:
@@ -110,8 +110,8 @@ def scaled_bessel(x: Node, order: int) -> Node:
     rising = [1 / (math.factorial(k) * math.factorial(k + order) * 2 ** (2 * k + order)) for k in range(36)]
     near = pw.mul(pw.mul(_polynomial(pw.power(y, 2), rising), pw.power(y, order)), pw.exp(pw.neg(y)))
     falling = [math.prod(((2 * j + 1) ** 2 - 4 * order) / (8 * j + 8) for j in range(k)) for k in range(20)]
-    far = pw.div(_polynomial(pw.recip(y), falling), pw.sqrt(pw.mul(y, math.tau)))
-    result = pw.cast(pw.where(pw.lt(y, 20), near, far), x.dtype)
+    asymptotic = pw.div(_polynomial(pw.recip(y), falling), pw.sqrt(pw.mul(y, math.tau)))
+    result = pw.cast(pw.where(pw.lt(y, 20), near, asymptotic), x.dtype)
     return pw.binary("copysign", result, x) if order else result
 
 

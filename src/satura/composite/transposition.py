@@ -1,15 +1,12 @@
-"""The transpose of a view: each element of the source gets the sum over the places that show it.
-
-Where the index map can be solved for the view's own position, that is another view and a sum, which
-fuse with their neighbours. Only otherwise is it a scatter.
-"""
+"""The gradient of a view, for `gradient`: each element of the source gets the sum over the places that read it. If
+the index can be inverted, that is a view and a sum, which fuse with their neighbours. Otherwise it is a scatter."""
 
 from collections.abc import Sequence
 
 from satura.composite import indexing, reductions, views
 from satura.composite import pointwise as pw
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Iota, Node, Shape, View, constant, dims
+from satura.ir.graph.nodes import Iota, Node, Shape, View, constant, dims, substituted
 from satura.ir.index import Index, Var, const, flatten
 
 
@@ -29,17 +26,13 @@ def transposed(view: View, g: Node) -> Node:
     return views.reshape(indexing.scatter(constant(0, g.dtype, flat.shape), "add", (places,), g), source.shape)
 
 
-def _substituted(index: Sequence[Index], shape: Shape, values: Sequence[Index]) -> list[Index]:
-    return [position.substitute(dict(zip(dims(shape), values, strict=True))) for position in index]
-
-
 def _without_divisions(g: Node, index: Sequence[Index]) -> tuple[Node, Sequence[Index]]:
     """Split each dim of `g` that the index divides evenly."""
     while cut := next((found for position in index if (found := _even_cut(position))), None):
         dim, inner = dims(g.shape).index(cut[0]), cut[1]
         shape = (*g.shape[:dim], g.shape[dim] // inner, inner, *g.shape[dim + 1 :])
         here = views.positions(shape)
-        index = _substituted(index, g.shape, [*here[:dim], here[dim] * inner + here[dim + 1], *here[dim + 2 :]])
+        index = substituted(index, g.shape, [*here[:dim], here[dim] * inner + here[dim + 1], *here[dim + 2 :]])
         g = views.reshape(g, shape)
     return g, index
 
@@ -59,19 +52,19 @@ def _without_broadcasts(g: Node, index: Sequence[Index]) -> tuple[Node, Sequence
     used = [any(var in position.vars for position in index) for var in dims(g.shape)]
     summed = reductions.fold(g, "add", tuple(dim for dim, is_used in enumerate(used) if not is_used))
     here = iter(views.positions(summed.shape))
-    return summed, _substituted(index, g.shape, [next(here) if is_used else const(0) for is_used in used])
+    return summed, substituted(index, g.shape, [next(here) if is_used else const(0) for is_used in used])
 
 
 def _solved(g: Node, index: Sequence[Index], shape: Shape) -> Node:
-    """For an affine index. The position inside a window cannot be solved for, so it is summed over."""
+    """The transpose for an affine index. The position inside a window cannot be solved for, so it is summed over."""
     seen: set[Var] = set()
     digits: list[dict[Var, int]] = []
     for position in index:
         digits.append(_digits({var: position.stride(var) or 0 for var in dims(g.shape) if var in position.vars - seen}))
         seen |= position.vars
     summed = [var for var in dims(g.shape) if not any(var in found for found in digits)]
-    whole = (*shape, *(var.size for var in summed))
-    here = views.positions(whole)
+    full = (*shape, *(var.size for var in summed))
+    here = views.positions(full)
     values, valid = dict(zip(summed, here[len(shape) :], strict=True)), list[Index]()
     for position, found, wanted in zip(index, digits, here, strict=False):
         starts = {var: const(0 if step > 0 else var.hi) for var, step in found.items()}
@@ -81,12 +74,11 @@ def _solved(g: Node, index: Sequence[Index], shape: Shape) -> Node:
             values[var] = count if step > 0 else var.hi - count
             valid += [count, var.hi - count]
         valid += [rest, -rest]
-    spread = views.view(g, whole, [values[var] for var in dims(g.shape)], valid)
-    return reductions.fold(spread, "add", tuple(range(len(shape), len(whole))))
+    return reductions.fold_last(views.view(g, full, [values[var] for var in dims(g.shape)], valid), "add", len(summed))
 
 
 def _digits(steps: dict[Var, int]) -> dict[Var, int]:
-    """Variables whose steps do not overlap, so that their sum tells each of them. Long ones are preferred."""
+    """Variables whose strides do not overlap, so that each can be recovered from their sum. Long ones are preferred."""
     chosen: dict[Var, int] = {}
     for var in sorted(steps, key=lambda var: -var.size):
         terms = sorted((abs(steps[other]), other.hi) for other in (*chosen, var))

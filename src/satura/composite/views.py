@@ -1,10 +1,10 @@
-"""Ops that only move elements. Each is a View, and views of views become one."""
+"""Ops that only move elements, for the front ends and the rewrites. Each gives a View, and nested views compose."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
 
 from satura.errors import ShapeError
-from satura.ir.graph.nodes import Constant, Iota, Node, Shape, View, constant, dims, number
+from satura.ir.graph.nodes import Constant, Iota, Node, Shape, View, constant, dims, number, substituted
 from satura.ir.index import Index, const, flatten, unflatten
 from satura.ir.sizes import at_most, equal, hint
 
@@ -58,8 +58,7 @@ def view(x: Node, shape: Sequence[int], index: Sequence[Index], valid: Sequence[
         return constant(fill, x.dtype, shape)
     # A padded tensor stays a node of its own, so that it can be stored once and then read without tests.
     if isinstance(x, View) and not x.valid:
-        outer = dict(zip(dims(x.shape), index, strict=True))
-        composed = tuple(inner.substitute(outer) for inner in x.index)
+        composed = substituted(x.index, x.shape, index)
         if not any(position.is_long for position in composed):
             x, index = x.x, composed
     if valid:
@@ -217,7 +216,7 @@ def unfold(x: Node, dim: int, size: int, step: int) -> Node:
 
 
 def tile(x: Node, counts: Sequence[int]) -> Node:
-    """Whole copies of `x`, side by side."""
+    """Copies of `x`, side by side."""
     x = reshape(x, (1,) * (len(counts) - len(x.shape)) + x.shape)
     counts = [1] * (len(x.shape) - len(counts)) + list(counts)
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]

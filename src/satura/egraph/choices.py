@@ -1,4 +1,4 @@
-"""What a search varies: the preferences by which a term is extracted, and the parameters outside the e-graph."""
+"""`Choices`, which the modelled search varies and `extract` follows, and the defaults for what they leave out."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,33 +10,22 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import LEAST_REUSE, LaunchConfig
 from satura.ir.tiles.nests import tile_sizes
 from satura.ir.tiles.terms import Pins
-from satura.ir.values.nodes import (
-    Apply,
-    Band,
-    Load,
-    Lookup,
-    Reduction,
-    Update,
-    Value,
-    Write,
-    expands_weights,
-    is_contraction,
-    volume,
-    walk,
-)
+from satura.ir.values import nodes as ir
+from satura.ir.values.nodes import Band, Load, Value, expands_weights, is_contraction, volume, walk
 
 Tiles = tuple[Band, tuple[int, ...]]  # a loop to open, with a tile size for each axis of its band
-INLINE = -1  # A place: in the registers of each user. The others are depths, and 0 is the top.
-NEAR = 99  # A place: in a buffer, just outside the innermost loops that the value does not depend on.
+# A value's place is the loop depth of its buffer, where 0 is outside all loops, or else one of these two.
+INLINE = -1  # It is recomputed in the registers of each user.
+NEAR = 99  # Its buffer is just outside the innermost loops that it does not depend on.
 _FEW_USES = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Choices:
-    """Anything left out gets a default. A preference for a node that the e-graph lacks is passed over."""
+    """One point of the search. What is left out gets a default, and what the e-graph lacks is ignored."""
 
     form: Form
-    # The loops that make a value, outermost first. The roots share those under None, so that theirs merge.
+    # The loops that make a value, outermost first. All roots use those under None, so that their loops fuse.
     loops: Mapping[Value | None, tuple[Tiles, ...]] = field(default_factory=dict)
     places: Mapping[Value, int] = field(default_factory=dict)
     lanes: Mapping[Band, Var] = field(default_factory=dict)  # the vector axis of contractions over a band
@@ -49,12 +38,17 @@ def tile(band: Band, positions: int) -> Tiles:
 
 
 def from_memory(form: Form) -> list[Value]:
-    """The values that cost more to make again than to keep: those that are not of positions and numbers alone."""
+    """The values that depend on a load or a reduction. The others are cheaper to recompute than to store."""
     found: dict[Value, None] = {}
     for value in walk(form.roots):
-        if isinstance(value, Load | Lookup | Reduction) or any(x in found for x in value.operands):
+        if isinstance(value, Load | ir.Lookup | ir.Reduction) or any(x in found for x in value.operands):
             found[value] = None
     return list(found)
+
+
+def buffer_place(value: Value) -> int:
+    """The default place of a value's buffer. A constant goes outside all loops, so that it is computed only once."""
+    return 0 if value.fixed and not expands_weights(value) else NEAR
 
 
 @lru_cache(maxsize=256)
@@ -63,62 +57,60 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
     values, computed = walk(form.roots), set(from_memory(form))
     places: dict[Value, int] = {}
     # For each value, the stored values and folds whose loops it would be inlined in.
-    homes: dict[Value, set[Value]] = {value: set() for value in values}
+    consumers: dict[Value, set[Value]] = {value: set() for value in values}
     for value in reversed(values):
-        near = 0 if value.fixed and not expands_weights(value) else NEAR
-        if isinstance(value, Write | Update):
-            own: set[Value] = {value}
-        elif isinstance(value, Load) and on_gpu:
-            places[value] = NEAR if any(_is_staged(value, home) for home in homes[value]) else INLINE
-            continue
+        users, own = consumers[value], {value}
+        if isinstance(value, Load) and on_gpu:
+            places[value] = NEAR if any(_is_staged(value, user) for user in users) else INLINE
         elif isinstance(value, Load):
-            places[value] = near if any(_is_packed(value, home, dict(lanes)) for home in homes[value]) else INLINE
-            continue
-        elif isinstance(value, Apply | Lookup) or not value.operands:
-            shared = len(homes[value]) > 1 or any(_span(home) != value.axes for home in homes[value])
-            if value.fixed and expands_weights(
-                value
-            ):  # Unpacked weights are far larger than what a few rows can share.
-                shared = sum(volume(_span(home) - value.axes) for home in homes[value]) > _FEW_USES
-            places[value] = near if shared and value in computed else INLINE
-            own = homes[value] if places[value] == INLINE else {value}
-        else:
-            places[value] = INLINE if isinstance(value, Reduction) and len(homes[value]) == 1 else near
-            own = {value}
+            is_packed = any(_is_packed(value, user, dict(lanes)) for user in users)
+            places[value] = buffer_place(value) if is_packed else INLINE
+        elif isinstance(value, ir.Apply | ir.Lookup) or not value.operands:
+            shared = len(users) > 1 or any(_span(user) != value.axes for user in users)
+            if value.fixed and expands_weights(value):  # A buffer of dequantised weights only pays with much reuse.
+                shared = sum(volume(_span(user) - value.axes) for user in users) > _FEW_USES
+            places[value] = buffer_place(value) if shared and value in computed else INLINE
+            own = users if places[value] == INLINE else own
+        elif not isinstance(value, ir.Write | ir.Update):
+            places[value] = INLINE if isinstance(value, ir.Reduction) and len(users) == 1 else buffer_place(value)
         for x in value.operands:
-            homes[x] |= own
+            consumers[x] |= own
     return places
 
 
-def _span(home: Value) -> frozenset[Var]:
-    return home.axes.union(getattr(home, "band", ()))
+def _span(user: Value) -> frozenset[Var]:
+    """The axes that its loops run over, which include those that it folds."""
+    return user.axes.union(getattr(user, "band", ()))
 
 
-def _is_staged(load: Load, home: Value) -> bool:
-    stepped = not load.axes.isdisjoint(getattr(home, "band", ()))
-    return is_contraction(home) and stepped and volume(_span(home) - load.axes) >= LEAST_REUSE
+def _is_staged(load: Load, user: Value) -> bool:
+    """Whether a GPU should copy an operand of a contraction to shared memory."""
+    stepped = not load.axes.isdisjoint(getattr(user, "band", ()))
+    return is_contraction(user) and stepped and volume(_span(user) - load.axes) >= LEAST_REUSE
 
 
-def _is_packed(load: Load, home: Value, lanes: dict[Band, Var]) -> bool:
-    if load.frozen and not is_contraction(home) and len(load.axes) > 1 and load.axes == _span(home):
-        # It meets a contraction's results, as the scales of grouped weights do, and should lie as they do.
+def _is_packed(load: Load, user: Value, lanes: dict[Band, Var]) -> bool:
+    """Whether a CPU should copy a load to a buffer that is contiguous along the vector axis."""
+    if load.frozen and not is_contraction(user) and len(load.axes) > 1 and load.axes == _span(user):
+        # It multiplies a contraction's results, as the scales of quantised weights do, so it needs their layout.
         return any(axis in load.axes and load.address.stride(axis) != 1 for axis in lanes.values())
-    axis = lanes.get(getattr(home, "band", ()))
-    if axis is None or not is_contraction(home) or axis not in load.axes:
+    axis = lanes.get(getattr(user, "band", ()))
+    if axis is None or not is_contraction(user) or axis not in load.axes:
         return False
-    reuse = volume(_span(home) - load.axes)
+    reuse = volume(_span(user) - load.axes)
     if load.address.stride(axis) != 1:
         return load.frozen or reuse > 1
-    return axis in home.axes and (load.frozen or reuse >= 32)
+    return axis in user.axes and (load.frozen or reuse >= 32)
 
 
 def all_places(choices: Choices) -> dict[Value, int]:
+    """The place of every value: the chosen one, or else the default."""
     usual = default_places(choices.form, frozenset(choices.lanes.items()), choices.config is not None)
     return usual | dict(choices.places)
 
 
 def simplifications(choices: Choices) -> list[Callable[[Choices], Choices]]:
-    """Edits that each take back one preference."""
+    """Edits that each undo one choice, so that the search can drop those that gain nothing."""
 
     def without(field: str, key: Value | None) -> Callable[[Choices], Choices]:
         def edit(old: Choices) -> Choices:

@@ -1,42 +1,29 @@
-"""Extraction: a walk down the tile classes that takes, at each, the node which the choices prefer."""
+"""Extraction: takes a search space and choices, and returns a `Term` for the scheduler. It walks down the tile
+classes of `rules/loops.egg`, and takes at each the node that the choices prefer. The search calls it."""
 
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from satura.egraph.choices import INLINE, NEAR, Choices, Tiles, all_places, tile
+from satura.egraph.choices import INLINE, NEAR, Choices, Tiles, all_places, buffer_place, tile
 from satura.egraph.forms import partial_fold
 from satura.egraph.saturate import ClassId
 from satura.egraph.space import RULES, Alternatives, SearchSpace
 from satura.ir.index import Var
 from satura.ir.tiles.nests import Buffer, Level, Nest, extent, shared_depth
 from satura.ir.tiles.terms import Compute, FinalMaxLoop, FoldLoop, HornerLoop, Loop, Term, Tile
-from satura.ir.values.nodes import (
-    Band,
-    FinalMax,
-    Horner,
-    Load,
-    PartialFold,
-    Predefined,
-    Prefix,
-    Reduction,
-    RunningMax,
-    Update,
-    Value,
-    Write,
-    expands_weights,
-    with_known_range,
-)
+from satura.ir.values import nodes as ir
+from satura.ir.values.nodes import Band, Value, with_known_range
 
 _MAX_FOLD_TURNS = 4096  # A longer chain of partial sums would lose accuracy.
 _STREAM_TILE = 64
 
 
 class DeadEndError(Exception):
-    """The choices lead to a class with no node to go on by."""
+    """The e-graph has no term for these choices."""
 
 
 class _SecondSiteError(Exception):
-    """A sum would be computed in two places. The two might round differently, and a maximum of one is not safe to
+    """A sum would be computed in two places. They might round differently, and then the maximum of one is not safe to
     subtract from the other."""
 
     def __init__(self, value: Value, depth: int) -> None:
@@ -45,11 +32,11 @@ class _SecondSiteError(Exception):
 
 @dataclass(frozen=True)
 class _At:
-    """A nest, in the e-graph and with its sizes."""
+    """A loop nest, as a class of the e-graph and with its tile sizes."""
 
     id: ClassId
     nest: Nest
-    grid: int = 0  # How many of its outer loops a GPU's groups share. A buffer between them would keep them from it.
+    grid: int = 0  # How many outer loops form a GPU's grid. A buffer between them would take the inner ones out of it.
 
 
 @dataclass
@@ -62,19 +49,20 @@ class _Registers:
 
 
 def extract(space: SearchSpace, choices: Choices) -> Term:
-    limits: dict[Value, int] = {}
+    """The term for `choices`. A sum that lands in two nests is moved out to the loops that they share."""
+    max_depths: dict[Value, int] = {}
     while True:
         try:
-            return _Extraction(space, choices, limits).term()
+            return _Extraction(space, choices, max_depths).term()
         except _SecondSiteError as error:
-            if limits.get(error.value, NEAR) <= error.depth:
+            if max_depths.get(error.value, NEAR) <= error.depth:
                 raise DeadEndError from None
-            limits[error.value] = error.depth
+            max_depths[error.value] = error.depth
 
 
 class _Extraction:
-    def __init__(self, space: SearchSpace, choices: Choices, limits: dict[Value, int]) -> None:
-        self.space, self.choices, self.limits = space, choices, limits
+    def __init__(self, space: SearchSpace, choices: Choices, max_depths: dict[Value, int]) -> None:
+        self.space, self.choices, self.max_depths = space, choices, max_depths
         self.places = all_places(choices)
         self.stores: dict[Buffer, Tile] = {}
         self.sites: dict[Value, tuple[Nest, Value]] = {}
@@ -90,6 +78,7 @@ class _Extraction:
         return self.space.ways(name, at.id, value, self.choices.form)
 
     def take(self, ways: Alternatives, kind: str, band: Band | None = None) -> ClassId:
+        """Record that a node is used, and return the nest that it leads to."""
         if (kind, band) not in ways:
             raise DeadEndError
         self.kinds[kind] = None
@@ -107,22 +96,22 @@ class _Extraction:
             if ("Loop", band) in ways:
                 inner = self.enter(at, ways, "Loop", band, sizes)
                 return Loop(inner.nest[-1], self.make(inner, value, rest, outermost))
-            if ("FoldLoop", band) in ways and isinstance(value, Reduction | PartialFold):
+            if ("FoldLoop", band) in ways and isinstance(value, ir.Reduction | ir.PartialFold):
                 inner = self.enter(at, ways, "FoldLoop", band, sizes)
-                return FoldLoop(
-                    inner.nest[-1], value.fn, self.make(inner, partial_fold(value), rest, outermost and not at.nest)
-                )
-        if isinstance(value, Horner | FinalMax):
+                body = self.make(inner, partial_fold(value), rest, outermost and not at.nest)
+                return FoldLoop(inner.nest[-1], value.fn, body)
+        if isinstance(value, ir.Horner | ir.FinalMax):
             ((_, sizes),) = self.choices.loops.get(value.running) or (tile(value.band, _STREAM_TILE),)
             inner = self.enter(at, ways, f"{type(value).__name__}Loop", value.band, sizes)
             running = self.hold(inner, value.running, NEAR)
-            if isinstance(value, FinalMax):
+            if isinstance(value, ir.FinalMax):
                 return FinalMaxLoop(inner.nest[-1], running)
             part = partial_fold(value)
             return HornerLoop(inner.nest[-1], running, self.make(inner, part, self.choices.loops.get(part, ())))
-        return Compute(self.compute(at, value, _Registers(value, not isinstance(value, Update))))
+        return Compute(self.compute(at, value, _Registers(value, not isinstance(value, ir.Update))))
 
     def enter(self, at: _At, ways: Alternatives, kind: str, band: Band, sizes: tuple[int, ...]) -> _At:
+        """Open a loop. The tiles of a fold are enlarged until it has few enough turns to stay accurate."""
         lengths = [extent(at.nest, axis) for axis in band]
         tiles = [min(size, length) for size, length in zip(sizes, lengths, strict=True)]
         for axis in reversed(range(len(band))) if kind != "Loop" else ():
@@ -135,17 +124,22 @@ class _Extraction:
         """The node of `(Make nest value)` that opens no loop."""
         ways = self.ways("Make", at, value)
         self.take(ways, next((kind for kind, band in ways if band is None), ""))
-        if isinstance(value, Predefined):
-            return Predefined(value.site, tuple(self.hand(at, value, number) for number in range(len(value.operands))))
-        if isinstance(value, Write) and isinstance(value.x, Predefined) and self.writes_through(at, value, value.x):
+        if isinstance(value, ir.Predefined):
+            return ir.Predefined(
+                value.site, tuple(self.call_operand(at, value, number) for number in range(len(value.operands)))
+            )
+        if (
+            isinstance(value, ir.Write)
+            and isinstance(value.x, ir.Predefined)
+            and self.writes_through(at, value, value.x)
+        ):
             self.claim(value.x, at.nest, value)
-            return Write(value.target, self.compute(at, value.x, registers))
-        if isinstance(value, Reduction | PartialFold | Prefix | RunningMax):
+            return ir.Write(value.target, self.compute(at, value.x, registers))
+        if isinstance(value, ir.Reduction | ir.PartialFold | ir.Prefix | ir.RunningMax):
             registers = _Registers(registers.owner, folds=False)
         operands = tuple(self.use(at, x, registers) for x in value.operands)
-        return (partial_fold(value) if isinstance(value, Reduction) else with_known_range(value)).with_operands(
-            operands
-        )
+        op = partial_fold(value) if isinstance(value, ir.Reduction) else with_known_range(value)
+        return op.with_operands(operands)
 
     def use(self, at: _At, value: Value, registers: _Registers) -> Value:
         """A node of `(Use nest value)`."""
@@ -160,42 +154,40 @@ class _Extraction:
                 registers.made[value] = self.hold(at, value, NEAR if place == INLINE else place)
         return registers.made[value]
 
-    def hand(self, at: _At, call: Predefined, number: int) -> Value:
-        """An operand of a predefined op: a tensor where it lies, or else a buffer."""
+    def call_operand(self, at: _At, call: ir.Predefined, number: int) -> Value:
+        """An operand of a predefined op: the tensor in place if the op can read it so, or else a buffer."""
         value, ways = call.operands[number], self.ways("Use", at, call.operands[number])
         place = self.places[value]
-        if place == INLINE and isinstance(value, Load) and call.site.takes(number, value):
+        if place == INLINE and isinstance(value, ir.Load) and call.site.takes(number, value):
             self.take(ways, "Inline")
             return value
         self.take(ways, "Read")
-        buffer = self.hold(
-            at, value, place if place != INLINE else 0 if value.fixed and not expands_weights(value) else NEAR
-        )
+        buffer = self.hold(at, value, buffer_place(value) if place == INLINE else place)
         self.lay_out(buffer, call, number)
         return buffer
 
-    def writes_through(self, at: _At, root: Write, call: Predefined) -> bool:
+    def writes_through(self, at: _At, root: ir.Write, call: ir.Predefined) -> bool:
         """Whether a predefined op can put its result straight in an output."""
-        plain = self.places[call] in (INLINE, NEAR) and call not in self.limits and not self.choices.loops.get(call)
+        plain = self.places[call] in (INLINE, NEAR) and call not in self.max_depths and not self.choices.loops.get(call)
         suits = root.axes == call.axes and call.site.takes(-1, root.target)
         return plain and suits and ("Call", None) in self.ways("Make", at, call)
 
-    def lay_out(self, buffer: Buffer, call: Predefined, number: int) -> None:
-        """A buffer has one type and one layout, which two ops may not agree on."""
+    def lay_out(self, buffer: Buffer, call: ir.Predefined, number: int) -> None:
+        """Fix a buffer's layout for a predefined op. Two ops that disagree on it, or on its type, are a dead end."""
         last = call.site.order(number, buffer)[-1:]
         if buffer.stored is not call.site.op.tensors[number][1] or self.contiguous.setdefault(buffer, last) != last:
             raise DeadEndError
 
     def fits(self, at: _At, value: Value, registers: _Registers) -> bool:
-        """Whether a value can stay in registers. A fold can if the block does no more than finish its results."""
-        if isinstance(value, Reduction):
-            plain = registers.folds and value not in self.limits and not self.choices.loops.get(value)
+        """Whether a value can stay in registers. A fold can if it has the axes of the block's result."""
+        if isinstance(value, ir.Reduction):
+            plain = registers.folds and value not in self.max_depths and not self.choices.loops.get(value)
             return plain and value.axes == registers.owner.axes and ("Fold", None) in self.ways("Make", at, value)
-        return not isinstance(value, Prefix | RunningMax | Horner | FinalMax | Predefined)
+        return not isinstance(value, ir.Prefix | ir.RunningMax | ir.Horner | ir.FinalMax | ir.Predefined)
 
     def hold(self, at: _At, value: Value, place: int) -> Buffer:
-        """The nodes of `(Held nest value)`: slices, as far out as the place asks or the value must go, and a store."""
-        depth = min(place, self.limits.get(value, NEAR))
+        """A buffer for `(Held nest value)`. It moves out loop by loop, to `place` or until it can be computed."""
+        depth = min(place, self.max_depths.get(value, NEAR))
         while ("Slice", None) in (ways := self.ways("Held", at, value)):
             idle = place == NEAR and len(at.nest) > at.grid and value.axes.isdisjoint(at.nest[-1].band)
             if not idle and len(at.nest) <= depth and self.can_make(at, value):
@@ -205,9 +197,9 @@ class _Extraction:
         buffer = Buffer(at.nest, value, "")
         if buffer not in self.stores:
             self.claim(value, at.nest, value)
-            if isinstance(value, Predefined):
+            if isinstance(value, ir.Predefined):
                 self.lay_out(buffer, value, -1)
-            own = () if isinstance(value, RunningMax) else self.choices.loops.get(value, ())
+            own = () if isinstance(value, ir.RunningMax) else self.choices.loops.get(value, ())
             self.stores[buffer] = self.make(at, value, own)
         return buffer
 
@@ -215,7 +207,8 @@ class _Extraction:
         return any(kind != "Loop" for kind, _ in self.ways("Make", at, value))
 
     def claim(self, value: Value, nest: Nest, owner: Value) -> None:
-        if isinstance(value, Reduction | Horner | Predefined):
+        """Record where a sum is computed, and raise if that is a second place."""
+        if isinstance(value, ir.Reduction | ir.Horner | ir.Predefined):
             first = self.sites.setdefault(value, (nest, owner))
             if first != (nest, owner):
                 raise _SecondSiteError(value, shared_depth(first[0], nest))

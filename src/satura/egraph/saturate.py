@@ -1,4 +1,5 @@
-"""Growing the e-graph of one region on egglog, within bounds."""
+"""Takes a region's roots, runs the rules on egglog within limits, and returns the e-graph as plain tables.
+`SearchSpace` calls it, and no other module uses egglog."""
 
 import ctypes
 import logging
@@ -14,25 +15,11 @@ from egglog import bindings
 
 from satura.errors import DeviceError
 from satura.ir.index import Var
+from satura.ir.values import nodes as ir
 from satura.ir.values.bands import bands
-from satura.ir.values.nodes import (
-    Apply,
-    Band,
-    Literal,
-    Lookup,
-    Predefined,
-    Prefix,
-    Reduction,
-    Update,
-    Value,
-    Write,
-    band_name,
-    volume,
-    walk,
-)
+from satura.ir.values.nodes import Band, Value, band_name, volume, walk
 
 ClassId = bindings.Value
-_FILES = ("values", "algebra", "lossy", "loops")
 # egglog starts its threads when it is imported: one, unless this variable asks for more.
 _IMPORTER, _IS_PARALLEL = os.getpid(), os.environ.get("RAYON_NUM_THREADS", "1") != "1"
 
@@ -43,6 +30,8 @@ if logging.getLogger("egglog").level == logging.NOTSET:
 
 @dataclass(frozen=True)
 class Limits:
+    """Bounds on the size of an e-graph, and which rules apply."""
+
     rounds: int = 16  # of algebra
     value_nodes: int = 1_500
     depth: int = 4  # of nests
@@ -53,7 +42,7 @@ class Limits:
 
 
 class StopReason(Enum):
-    """Why a phase stopped growing."""
+    """Why a phase of saturation stopped."""
 
     SATURATED = "saturated"
     ROUNDS = "round limit"
@@ -63,6 +52,8 @@ class StopReason(Enum):
 
 @dataclass(frozen=True)
 class Saturation:
+    """The size of a finished e-graph and why each phase stopped, as `explain()` prints them."""
+
     nodes: int
     algebra: StopReason
     loops: StopReason
@@ -80,7 +71,7 @@ class EGraphTables:
     written: dict[Value, ClassId]  # the class of each value of the region as it was written
     labels: dict[str, Value]  # a value that has this label
     bands: dict[str, Band]
-    growth: Saturation
+    saturation: Saturation
 
 
 def _egraph() -> bindings.EGraph:
@@ -95,7 +86,8 @@ def _egraph() -> bindings.EGraph:
 
 
 @cache
-def _rules(files: tuple[str, ...] = _FILES) -> list[Any]:
+def _rules(with_calls: bool) -> list[Any]:
+    files = ["values", "algebra", "lossy", "loops"] + ["predefined"] * with_calls
     folder = resources.files("satura.egraph") / "rules"
     text = "\n".join((folder / f"{name}.egg").read_text(encoding="utf-8") for name in files)
     return _egraph().parse_program(text)
@@ -112,20 +104,22 @@ def _rule_name(command: Any) -> str:
 
 def rule_names() -> list[str]:
     """Every rule that can be left out. Those that only derive facts have no name."""
-    return [name for name in map(_rule_name, _rules()) if name]
+    return [name for name in map(_rule_name, _rules(True)) if name]
 
 
 @cache
 def lossy_rules() -> frozenset[str]:
-    return frozenset(x.rule.name for x in _rules() if isinstance(x, bindings.RuleCommand) and x.rule.ruleset == "lossy")
+    """The names of the rules that only a tolerance admits."""
+    rules = (x.rule for x in _rules(False) if isinstance(x, bindings.RuleCommand))
+    return frozenset(rule.name for rule in rules if rule.ruleset == "lossy")
 
 
-def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined] = ()) -> EGraphTables:
+def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[ir.Predefined] = ()) -> EGraphTables:
     """The e-graph of a region: its algebra first, then the loops of every form that the algebra found.
 
     Each of `calls` joins the class of the value that it computes.
     """
-    egraph, rules = _egraph(), _rules((*_FILES, "predefined")) if calls else _rules()
+    egraph, rules = _egraph(), _rules(bool(calls))
     egraph.run_program(*(command for command in rules if _rule_name(command) not in limits.without))
 
     def run(text: str) -> list[Any]:
@@ -139,7 +133,7 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined]
     run(source)
     for number, call in enumerate(calls):
         labels[f"!{number}"] = call
-        run(_propose(call, f"!{number}", values, groups))
+        run(_encode_call(call, f"!{number}", values, groups))
     if limits.lossy:
         run("(run-schedule (saturate facts) lossy)")
     algebra = StopReason.ROUNDS
@@ -154,15 +148,15 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined]
     tileable = [band for band in groups if _is_tileable(band, values, limits)]
     run("".join(f'(Tileable "{band_name(band)}")' for band in tileable))
     run("".join(f"(Make (Top) {_global(values.index(root))})" for root in roots))
-    grow = "(run-schedule (saturate (saturate facts) loops))"
-    run(grow)
+    add_loops = "(run-schedule (saturate (saturate facts) loops))"
+    run(add_loops)
     loops, depth, nodes, last = StopReason.DEPTH, 0, size(), 0
     while depth < limits.depth:
         # One more depth multiplies the nests by the number of axes that can open.
         if depth > 1 and nodes + (nodes - last) * (len(tileable) - 1) > limits.tile_nodes:
             loops = StopReason.NODES
             break
-        run(f"(Grows {depth}) {grow}")
+        run(f"(Grows {depth}) {add_loops}")
         depth, nodes, last = depth + 1, size(), nodes
 
     tables = _tables(egraph)
@@ -171,15 +165,12 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[Predefined]
     return EGraphTables(tables, written, labels, named, Saturation(nodes, algebra, loops, depth))
 
 
-def _is_tileable(band: Band, values: Iterable[Value], limits: Limits) -> bool:
-    """A short sum gains nothing from a loop. A maximum needs one to stream."""
+def _is_tileable(band: Band, values: Sequence[Value], limits: Limits) -> bool:
+    """Whether a band may get a loop. A short sum gains nothing from one, but a maximum needs one to stream."""
     if volume(band) >= limits.shortest_fold or _is_symbolic(band):
         return True
-    return any(band[0] in x.axes if isinstance(x, Write) else _is_maximum(x, band) for x in values)
-
-
-def _is_maximum(value: Value, band: Band) -> bool:
-    return isinstance(value, Reduction) and value.fn == "max" and value.band == band
+    is_written = any(isinstance(x, ir.Write) and band[0] in x.axes for x in values)
+    return is_written or any(isinstance(x, ir.Reduction) and x.fn == "max" and x.band == band for x in values)
 
 
 def _global(number: int) -> str:
@@ -194,24 +185,24 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
     lines = [_limit_repeats(band_name(band), band, groups) for band in groups]
     for value, number in numbers.items():
         operands = " ".join(_global(numbers[x]) for x in value.operands)
-        if isinstance(value, Reduction | Prefix):
+        if isinstance(value, ir.Reduction | ir.Prefix):
             head = f'{type(value).__name__} "{value.fn}" "{band_name(value.band)}"'
         else:
-            label = value.fn if isinstance(value, Apply) else f"#{number}"
+            label = value.fn if isinstance(value, ir.Apply) else f"#{number}"
             labels[label] = value
             spanned = (band_name(band) for band in groups if band[0] in _spans(value))
             lines.append(f'(set (spans "{label}") {_set_of(spanned)})')
-            constructor = "Update" if isinstance(value, Update) else f"Map{len(value.operands)}"
+            constructor = "Update" if isinstance(value, ir.Update) else f"Map{len(value.operands)}"
             head = f'{constructor} "{label}"'
         lines.append(f"(let {_global(number)} ({head} {operands}))")
         if value.dtype.is_float:
             lines.append(f"(Real {_global(number)})")
-        if isinstance(value, Literal) and value.number.value == 0:
+        if isinstance(value, ir.Literal) and value.number.value == 0:
             lines.append(f"(Zero {_global(number)})")
     return "\n".join(lines), labels
 
 
-def _propose(call: Predefined, label: str, values: Sequence[Value], groups: Sequence[Band]) -> str:
+def _encode_call(call: ir.Predefined, label: str, values: Sequence[Value], groups: Sequence[Band]) -> str:
     lines = [f'(set (reduces "{label}") {_set_of(axis.name for axis in call.site.whole)})']
     lines.append(_limit_repeats(label, call.site.whole, groups))
     lines += [f'(Feeds "{label}" {_global(values.index(x))})' for x in call.operands]
@@ -219,6 +210,7 @@ def _propose(call: Predefined, label: str, values: Sequence[Value], groups: Sequ
 
 
 def _limit_repeats(label: str, folded: Band, groups: Sequence[Band]) -> str:
+    """The command that sets `may-not-repeat`, which `values.egg` explains, for one fold."""
     symbolic = [band_name(band) for band in groups if _is_symbolic(band) and _is_symbolic(folded)]
     return f'(set (may-not-repeat "{label}") {_set_of(symbolic)})'
 
@@ -233,9 +225,10 @@ def _set_of(names: Iterable[str]) -> str:
 
 
 def _spans(value: Value) -> frozenset[Var]:
-    if isinstance(value, Lookup):
+    """The axes that a value has by its own address, apart from those of its operands."""
+    if isinstance(value, ir.Lookup):
         return value.base.axes
-    return frozenset() if isinstance(value, Apply) else value.axes
+    return frozenset() if isinstance(value, ir.Apply) else value.axes
 
 
 def _tables(egraph: bindings.EGraph) -> dict[str, list[tuple[tuple[Any, ...], ClassId]]]:

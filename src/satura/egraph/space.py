@@ -1,4 +1,4 @@
-"""The tile classes of an e-graph, as extraction reads them: which nodes each class offers to a form."""
+"""`SearchSpace` saturates a region's roots, and tells the search its forms and `extract` each class's nodes."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -6,18 +6,8 @@ from typing import Any
 
 from satura.egraph.forms import Form, forms, partial_fold
 from satura.egraph.saturate import ClassId, Limits, saturate
-from satura.ir.values.nodes import (
-    Apply,
-    Band,
-    FinalMax,
-    Horner,
-    PartialFold,
-    Predefined,
-    Prefix,
-    Reduction,
-    RunningMax,
-    Value,
-)
+from satura.ir.values import nodes as ir
+from satura.ir.values.nodes import Band, Value
 from satura.ir.values.predefined import OpSpec
 from satura.ir.values.verify import verify
 
@@ -29,34 +19,34 @@ RULES = {
     "Loop": "tile", "FoldLoop": "tile-fold", "HornerLoop": "stream", "FinalMaxLoop": "stream-maximum",
 }  # fmt: skip
 
-# A kind of node, and the band of the loop that it opens if it opens one. They map to the nest that it leads to.
+# The nodes of one class: from a node's kind, and the band of any loop that it opens, to the nest that it leads to.
 Alternatives = dict[tuple[str, Band | None], ClassId]
 
 
 class SearchSpace:
     """Every program that the rules found for one region."""
 
-    def __init__(self, roots: Sequence[Value], limits: Limits = Limits(), calls: Sequence[Predefined] = ()) -> None:  # noqa: B008
+    def __init__(self, roots: Sequence[Value], limits: Limits = Limits(), calls: Sequence[ir.Predefined] = ()) -> None:  # noqa: B008
         verify(roots)
         self.roots = tuple(roots)
-        self._grown = grown = saturate(roots, limits, calls)
-        self.growth = grown.growth
-        self.top = grown.tables["Top"][0][1]
-        self._names = {kind: dict(grown.tables[kind]) for kind in ("Use", "Held", "Make")}
-        steps = grown.tables["Inside"] + grown.tables["Along"]
-        self._bands = {nest: grown.bands[band] for (_, band), nest in steps}
+        self._egraph = egraph = saturate(roots, limits, calls)
+        self.growth = egraph.saturation
+        self.top = egraph.tables["Top"][0][1]
+        self._names = {kind: dict(egraph.tables[kind]) for kind in ("Use", "Held", "Make")}
+        steps = egraph.tables["Inside"] + egraph.tables["Along"]
+        self._bands = {nest: egraph.bands[band] for (_, band), nest in steps}
         self._outer = {nest: outer for (outer, _), nest in steps}
         self._nodes: dict[ClassId, list[tuple[str, tuple[Any, ...]]]] = defaultdict(list)
         for kind in RULES:
-            for fields, owner in grown.tables.get(kind, ()):
+            for fields, owner in egraph.tables.get(kind, ()):
                 self._nodes[owner].append((kind, fields))
         self._ways: dict[tuple[str, ClassId, Value], Alternatives] = {}
 
     def forms(self, ops: Collection[OpSpec] = ()) -> Iterator[Form]:
-        return forms(self._grown, self.roots, ops)
+        return forms(self._egraph, self.roots, ops)
 
     def ways(self, name: str, nest: ClassId, value: Value, form: Form) -> Alternatives:
-        """The nodes of the class `(name nest value)` that stay within `form`."""
+        """The nodes of the class `(name nest value)` whose operands belong to `form`."""
         key = (name, nest, value)
         if key not in self._ways:
             ways: Alternatives = {}
@@ -73,34 +63,36 @@ class SearchSpace:
         return self._names[name].get((nest, form.classes.get(value)))
 
     def _computes(self, kind: str, fields: tuple[Any, ...], value: Value, form: Form) -> bool:
+        """Whether a node without a loop computes `value` from the operands that it has in `form`."""
         nest, *rest = fields
         match value:
-            case Reduction(fn) | PartialFold(fn):
-                fits = kind == "Fold" and rest[0] == fn and self._grown.bands[rest[1]] == value.band
-            case Predefined(site):
-                return kind == "Call" and getattr(self._grown.labels[rest[0]], "site", None) is site
-            case Prefix() | RunningMax():
+            case ir.Reduction(fn) | ir.PartialFold(fn):
+                fits = kind == "Fold" and rest[0] == fn and self._egraph.bands[rest[1]] == value.band
+            case ir.Predefined(site):
+                return kind == "Call" and getattr(self._egraph.labels[rest[0]], "site", None) is site
+            case ir.Prefix() | ir.RunningMax():
                 fits = kind in ("Scan", "Carry")
-            case Apply(fn):
+            case ir.Apply(fn):
                 fits = kind.startswith("Apply") and rest[0] == fn
             case _:
-                fits = kind.startswith("Apply") and not isinstance(value, Horner | FinalMax)
+                fits = kind.startswith("Apply") and not isinstance(value, ir.Horner | ir.FinalMax)
         operands = [self._class("Use", nest, x, form) for x in value.operands]
         return fits and _same([field for field in rest if not isinstance(field, str)], operands)
 
     def _continues(self, kind: str, fields: tuple[Any, ...], value: Value, form: Form) -> bool:
+        """Whether the body of a loop node goes on to compute `value` as `form` writes it."""
         inner = fields[0]
         match kind, value:
-            case "Loop", Predefined(site):
+            case "Loop", ir.Predefined(site):
                 return self._bands[inner][0] not in site.whole
             case "Loop", _:
                 # Such a loop would never reach a node that computes a running maximum, or a scan along it.
-                scanned = isinstance(value, Prefix) and value.band == self._bands[inner]
-                return not scanned and not isinstance(value, RunningMax)
-            case ("FoldLoop", Reduction() | PartialFold()) | ("HornerLoop", Horner()):
-                assert isinstance(value, Reduction | PartialFold | Horner)
+                scanned = isinstance(value, ir.Prefix) and value.band == self._bands[inner]
+                return not scanned and not isinstance(value, ir.RunningMax)
+            case ("FoldLoop", ir.Reduction() | ir.PartialFold()) | ("HornerLoop", ir.Horner()):
+                assert isinstance(value, ir.Reduction | ir.PartialFold | ir.Horner)
                 return _same([fields[2]], [self._class("Make", inner, partial_fold(value), form)])
-            case "FinalMaxLoop", FinalMax(_, running):
+            case "FinalMaxLoop", ir.FinalMax(_, running):
                 return _same([fields[1]], [self._class("Held", inner, running, form)])
         return False
 

@@ -5,6 +5,8 @@ from typing import Any, Protocol, TypeVar
 
 
 class Rewritable(Protocol):
+    """A node of any IR that `rewrite` can rebuild."""
+
     @property
     def operands(self) -> tuple[Any, ...]: ...
     def with_operands(self, operands: tuple[Any, ...]) -> Any: ...
@@ -38,8 +40,8 @@ def rewrite(
 ) -> list[N]:
     """`roots`, rebuilt from the leaves up.
 
-    `rule(old, new)` is given each node as it was and on its rewritten operands, and returns what takes its place.
-    `done` has replacements that are settled already, and gains all others. Nothing under those or a leaf is visited.
+    `rule(old, new)` gets the original node and its copy on the rewritten operands, and returns the replacement.
+    `done` maps nodes to known replacements, and is filled with the rest. The walk stops at those nodes and at leaves.
     """
     done = {} if done is None else done
     for old in postorder(roots, lambda node: () if node in done or is_leaf(node) else node.operands):

@@ -1,4 +1,4 @@
-"""Element types."""
+"""The element types that all three IRs use, and their NumPy equivalents."""
 
 from __future__ import annotations
 

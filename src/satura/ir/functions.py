@@ -1,11 +1,4 @@
-"""The closed table of scalar functions, each with the element types that it takes.
-
-Integers wrap around. `max` and `min` give NaN if either side is NaN. `round` takes a tie to the
-even side. `floordiv` and `mod` round the quotient down, as Python does; `truncdiv` and `fmod`
-round it towards zero, as C does. Dividing an integer by zero raises ZeroDivisionError. `not`,
-`and`, `or` and `xor` are bitwise. A shift by a negative count, or by the width or more, shifts
-everything out.
-"""
+"""The scalar functions and the dtypes that each takes. Composite ops and the verifier look them up here."""
 
 import math
 
@@ -24,6 +17,10 @@ def _taking(dtypes: frozenset[DType], names: str) -> dict[str, frozenset[DType]]
     return dict.fromkeys(names.split(), dtypes)
 
 
+# Integers wrap around. `max` and `min` give NaN if either side is NaN. `round` takes a tie to the even side.
+# `floordiv` and `mod` round the quotient down, as Python does; `truncdiv` and `fmod` round it towards zero, as C does.
+# Dividing an integer by zero raises ZeroDivisionError. `not`, `and`, `or` and `xor` are bitwise. A shift by a negative
+# count, or by the width or more, shifts everything out.
 UNARY = (
     _taking(NUMBERS, "neg abs")
     | _taking(BITS, "not")
@@ -50,7 +47,7 @@ DIVISIONS = frozenset({"floordiv", "mod", "truncdiv", "fmod"})
 
 
 def identity(fn: str, dtype: DType) -> float:
-    """What a fold over nothing gives."""
+    """The identity element of a fold, which is its result over an empty dim."""
     match fn:
         case "add" | "or":
             return 0

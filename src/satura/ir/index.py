@@ -1,10 +1,5 @@
-"""Quasi-affine index arithmetic, in a normal form with bounds.
-
-An `Index` is a constant plus integer multiples of atoms, and an atom is a variable or the floor
-quotient or remainder of an `Index` by a constant. Every operation simplifies with the variables'
-bounds, so that a reshape and its inverse leave no division behind. Any of these numbers may be a
-symbolic size. A factor is a multiple of a tensor's sizes, so it has the sign that its hint has.
-"""
+"""Quasi-affine index arithmetic, for the views of graphs and the addresses of values and tile programs. Every
+operation simplifies with the variables' bounds, so that a reshape and its inverse leave no division behind."""
 
 from __future__ import annotations
 
@@ -13,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from satura.ir.interned import Interned
-from satura.ir.sizes import Symbol, Symbolic, divide, gcd, hint, symbols_in
+from satura.ir.sizes import Symbol, Symbolic, at_most, divide, gcd, hint, symbols_in
 
 _LONGEST = 48  # atoms, in an index that may still be divided again
 
@@ -76,7 +71,10 @@ Atom = Var | Quotient | Remainder
 
 
 class Index(Interned):
-    """`offset + sum(factor * atom)`. Build one from `Var.index`, `const` and the operators."""
+    """`offset + sum(factor * atom)` in a normal form. Build one from `Var.index`, `const` and the operators.
+
+    Any number in it may be a symbolic size. A factor is a multiple of a tensor's sizes, so it has its hint's sign.
+    """
 
     terms: tuple[tuple[Atom, int], ...]
     offset: int
@@ -95,7 +93,7 @@ class Index(Interned):
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
-        """Those in its numbers and in the bounds of its variables."""
+        """The symbols in its coefficients and in the bounds of its variables."""
         own = (symbols_in(x.hi) if isinstance(x, Var) else x.x.symbols | symbols_in(x.by) for x, _ in self.terms)
         return symbols_in(self.offset, *(n for _, n in self.terms)).union(*own)
 
@@ -106,12 +104,16 @@ class Index(Interned):
 
     @property
     def is_long(self) -> bool:
-        """A quotient and a remainder each repeat their dividend, so a chain of them must end before it explodes."""
+        """Whether it is too long to divide again. Each reshape repeats the dividend, so chains grow exponentially."""
         return self.length > _LONGEST
 
     @property
     def is_affine(self) -> bool:
         return all(isinstance(atom, Var) for atom, _ in self.terms)
+
+    def is_within(self, lo: int, hi: int) -> bool:
+        """Whether its bounds prove that it stays in `lo..hi`, both included."""
+        return at_most(lo, self.lo) and at_most(self.hi, hi)
 
     def stride(self, var: Var) -> int | None:
         """How much one step of `var` adds, or None if it stands inside a division."""
@@ -197,6 +199,10 @@ def const(value: int) -> Index:
     return Index((), value)
 
 
+def vars_in(indices: Iterable[Index]) -> frozenset[Var]:
+    return frozenset[Var]().union(*(index.vars for index in indices))
+
+
 def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
     """The row-major address of an element."""
     address = const(0)
@@ -223,40 +229,40 @@ def _normal(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
             # by * (x // by) + x % by is x.
             quotient = atom.x // atom.by
             if quotient.terms and all(factors.get(part) == m * n * atom.by for part, m in quotient.terms):
-                whole = (atom.x - quotient * atom.by) * n
+                expanded = (atom.x - quotient * atom.by) * n
                 rest = [term for term in factors.items() if term[0] is not atom]
-                return _normal([*rest, *whole.terms], offset + whole.offset)
-    kept = sorted((term for term in factors.items() if term[1]), key=lambda term: (repr(term[0]), hint(term[0].hi)))
-    return Index(tuple(kept), offset)
+                return _normal([*rest, *expanded.terms], offset + expanded.offset)
+    nonzero = sorted((term for term in factors.items() if term[1]), key=lambda term: (repr(term[0]), hint(term[0].hi)))
+    return Index(tuple(nonzero), offset)
 
 
 def _split(x: Index, by: int) -> tuple[Index, Index]:
     """`(a, b)` with `x = by * a + b`, where `a` takes the terms that divide evenly."""
     parts = [(atom, n, *divide(n, by)) for atom, n in x.terms]
-    whole = tuple((atom, quotient) for atom, _, quotient, left in parts if left == 0)
+    exact = tuple((atom, quotient) for atom, _, quotient, left in parts if left == 0)
     rest = tuple((atom, n) for atom, n, _, left in parts if left != 0)
     quotient, left = divide(x.offset, by)
-    return Index(whole, quotient), Index(rest, left)
+    return Index(exact, quotient), Index(rest, left)
 
 
 @lru_cache(maxsize=1 << 14)
 def _divide(x: Index, by: int) -> tuple[Index, Index]:
     if hint(by) <= 0:
         raise ValueError(f"an index can only be divided by a positive number, not by {by}")
-    whole, rest = _split(x, by)
+    exact, rest = _split(x, by)
     if rest.lo // by == rest.hi // by:
-        return whole + rest.lo // by, rest - rest.lo // by * by
+        return exact + rest.lo // by, rest - rest.lo // by * by
     # A small part that cannot carry drops out: (8*a + b) // 16 is a // 2 when b < 8.
     for unit in sorted({gcd(n, by) for _, n in rest.terms} - {1}, key=lambda n: (-hint(n), repr(n))):
         large, small = _split(rest, unit)
         carry = small.lo // unit
         if carry == small.hi // unit:
             quotient, remainder = _divide(large + carry, divide(by, unit)[0])
-            return whole + quotient, remainder * unit + small - carry * unit
+            return exact + quotient, remainder * unit + small - carry * unit
     quotient, remainder = Index(((Quotient(rest, by), 1),), 0), Index(((Remainder(rest, by), 1),), 0)
     match rest:
         case Index(((Quotient(inner, first), 1),), offset):
             quotient = (inner + offset * first) // (first * by)
         case Index(((Remainder(inner, first), 1),), offset) if first % by == 0:
             remainder = (inner + offset) % by
-    return whole + quotient, remainder
+    return exact + quotient, remainder

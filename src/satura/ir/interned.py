@@ -1,4 +1,4 @@
-"""Hash-consing: equal terms are one object, so comparing and hashing them costs nothing."""
+"""Hash-consing, for the nodes of every IR: equal terms are one object, so they compare and hash by identity."""
 
 from dataclasses import dataclass
 from typing import Any, cast, dataclass_transform
@@ -29,5 +29,5 @@ class Interned(metaclass=_Interning):
         return type(self), tuple(getattr(self, name) for name in names)
 
     def derive(self, **attributes: Any) -> None:
-        """Record what follows from the fields. Done on construction, it needs no recursion."""
+        """Set attributes that follow from the fields. Doing so on construction avoids recursion down deep DAGs."""
         self.__dict__.update(attributes)

@@ -1,10 +1,5 @@
-"""Sizes that are only known at run time: polynomials of symbols, with floor divisions.
-
-A `Symbolic` stands wherever an int does. `==` means equal for all values of the symbols. An order,
-or `int()`, is proved from the symbols' ranges if it can be. Otherwise the answer is the one for the
-symbols' hints, and inside `guarding` a guard is recorded that keeps it true. Outside, that is an error:
-the stages past the front ends ask `at_most`, which only proves, or `hint`, which only guesses.
-"""
+"""Sizes that are only known at run time: polynomials of symbols, with floor divisions. Front ends compute with
+them as with ints and collect guards. Later stages ask `at_most`, which only proves, or `hint`, which only guesses."""
 
 from __future__ import annotations
 
@@ -56,7 +51,11 @@ Product = tuple[Symbol | Floor, ...]
 
 
 class Symbolic(_Number, frozen=True, cache_hash=True, dict=True):  # type: ignore[call-arg]
-    """A sum of multiples of products, not all empty. Build one from `symbol` and the operators."""
+    """A polynomial that stands wherever an int does. Build one from `symbol` and the operators.
+
+    `==` means equal for all values of the symbols. A comparison, or `int()`, is proved from the symbols' ranges if
+    it can be. Otherwise it is answered at the hints, and `guarding` records a guard; outside it, that is an error.
+    """
 
     terms: tuple[tuple[Product, int], ...]
 
@@ -116,10 +115,10 @@ class Symbolic(_Number, frozen=True, cache_hash=True, dict=True):  # type: ignor
         return self if self >= 0 else -self
 
     def __le__(self, other: Any) -> bool:
-        return other > 0 if other in (math.inf, -math.inf) else _holds(_whole(other, math.floor) - self)
+        return other > 0 if other in (math.inf, -math.inf) else _holds(_rounded(other, math.floor) - self)
 
     def __ge__(self, other: Any) -> bool:
-        return other < 0 if other in (math.inf, -math.inf) else _holds(self - _whole(other, math.ceil))
+        return other < 0 if other in (math.inf, -math.inf) else _holds(self - _rounded(other, math.ceil))
 
     def __lt__(self, other: Any) -> bool:
         return not self >= other
@@ -172,14 +171,14 @@ def evaluate(x: int, values: Sequence[int] | Mapping[int, int]) -> int:
             if isinstance(each, Symbol):
                 term *= values[each.number]
             else:
-                term *= evaluate(each.x, values) // max(evaluate(each.by, values), 1)  # A guard refuses less.
+                term *= evaluate(each.x, values) // max(evaluate(each.by, values), 1)  # Guards refuse a divisor < 1.
         total += term
     return total
 
 
 @contextmanager
 def guarding() -> Iterator[dict[int, None]]:
-    """Collects, as the keys of a dict, sizes that must not be negative for the answers given inside to hold."""
+    """Collect the guards that comparisons in the block rely on: sizes that must not be negative, as a dict's keys."""
     guards: dict[int, None] = {}
     token = _guards.set(guards)
     try:
@@ -232,7 +231,7 @@ def gcd(a: int, b: int) -> int:
 
 
 def _holds(x: int) -> bool:
-    """Whether `x >= 0`."""
+    """Whether `x >= 0` at the hints. Unless that can be proved, a guard is recorded."""
     holds = hint(x) >= 0
     guard = x if holds else -1 - x
     if not at_most(0, guard):
@@ -242,7 +241,7 @@ def _holds(x: int) -> bool:
     return holds
 
 
-def _whole(x: Any, rounding: Any) -> int:
+def _rounded(x: Any, rounding: Any) -> int:
     return cast(int, x if isinstance(x, Symbolic) else rounding(x))
 
 
@@ -251,14 +250,14 @@ def _terms(x: int) -> Sequence[tuple[Product, int]]:
 
 
 def _sum(terms: Iterable[tuple[Product, int]]) -> int:
-    """The terms of highest degree come first, which is the order that long division needs."""
+    """The normal form of a sum. Terms of highest degree come first, which is the order that long division needs."""
     totals: dict[Product, int] = {}
     for product, n in terms:
         totals[product] = totals.get(product, 0) + n
-    kept = [(product, n) for product, n in totals.items() if n]
-    if not any(product for product, _ in kept):
+    nonzero = [(product, n) for product, n in totals.items() if n]
+    if not any(product for product, _ in nonzero):
         return totals.get((), 0)
-    return Symbolic(tuple(sorted(kept, key=_rank) if len(kept) > 1 else kept))  # type: ignore[call-overload,no-any-return]
+    return Symbolic(tuple(sorted(nonzero, key=_rank) if len(nonzero) > 1 else nonzero))  # type: ignore[call-overload,no-any-return]
 
 
 def _rank(term: tuple[Product, int]) -> tuple[int, list[str]]:

@@ -1,1 +1,1 @@
-"""partition."""
+"""Cuts a graph into regions (`cuts`, `regions`), and translates each into values (`naming`, `unify`)."""

@@ -1,4 +1,5 @@
-"""Where a graph must be cut, and where it may be: the nodes whose tensors can end up in memory."""
+"""Takes a graph's nodes, and finds the tensors that must be materialised and those that may be. `regions` then
+groups what lies between them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from satura.ir.functions import DIVISIONS
 from satura.ir.graph import nodes
 from satura.ir.graph.constants import constant_nodes
 from satura.ir.graph.nodes import Node, behind_views, is_materialised, is_plain_view
+from satura.ir.index import vars_in
 from satura.ir.sizes import hint, symbols_in
 from satura.ir.values.nodes import SMALL_BYTES
 from satura.partition.naming import in_memory
@@ -16,27 +18,33 @@ from satura.partition.naming import in_memory
 MAX_OPS = 64  # in one expression
 MAX_REDUCTIONS = 3
 MAX_FOLDED_BYTES = 4 << 20  # A small constant may grow to this size by being computed ahead of time.
+_NOT_POINTWISE = (nodes.Reduce, nodes.Scan, nodes.Gather, nodes.Scatter)
 
 
 @dataclass(frozen=True)
 class Cuts:
+    """The nodes at which a region must end, and those at which it may."""
+
     required: set[Node]  # Stored, and read by later regions only.
-    optional: set[Node]  # Shared or broadcast. Stored unless it joins its users in one region.
+    optional: set[Node]  # Shared or broadcast. Stored unless it is merged into one region with its users.
 
 
 def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
     """The cuts among `order`, which lists operands first."""
-    fixed, (free, weight) = constant_nodes(order), _cheap_and_largest(order)
-    cuts, unpacked = Cuts(set(), set(outputs)), _unpacked(order, fixed)
+    cuts, fixed = Cuts(set(), set(outputs)), constant_nodes(order)
+    pointwise_fixed = constant_nodes(order, varying={x for x in order if isinstance(x, _NOT_POINTWISE)})
+    free, weight = _cheap_and_largest(order)
 
     def cut(node: Node, kind: set[Node]) -> None:
         node = behind_views(node)
-        # A cut of constants runs once and is kept, so none is made by choice where it would undo narrow weights.
-        if node not in free and node.size and not (kind is cuts.optional and widens(node) and node not in outputs):
+        # A constant cut is computed once and stays in memory, so an optional one must not undo quantisation.
+        if node not in free and node.size and not (kind is cuts.optional and dequantises(node) and node not in outputs):
             kind.add(node)
 
-    def widens(node: Node) -> bool:
-        return node in unpacked and SMALL_BYTES < weight[node] < node.size * node.dtype.itemsize / 1.5
+    def dequantises(node: Node) -> bool:
+        """Whether it unpacks quantised weights, with at least a bit for each element, into much more memory."""
+        is_unpacked = node in pointwise_fixed and node.size <= 8 * weight[node]
+        return is_unpacked and SMALL_BYTES < weight[node] < node.size * node.dtype.itemsize / 1.5
 
     users = Counter(x for node in order for x in set(node.operands))
     users.update(outputs)
@@ -46,7 +54,7 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
         match node:
             case nodes.Scan() | nodes.Scatter():
                 cut(node, cuts.required)
-                # A scatter reads a sum from memory anyway, and apart the sum is searched and timed on its own.
+                # A scatter reads a sum from memory anyway, and a cut lets the sum be searched and timed on its own.
                 if isinstance(node, nodes.Scatter) and isinstance(behind_views(node.updates), nodes.Reduce):
                     cut(node.updates, cuts.required)
             case nodes.Cast() if is_materialised(node):
@@ -55,11 +63,12 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
                 cuts.required.add(in_memory(x)[0])
             case nodes.View(x, _, index, ()):
                 # A window or a repeat reads elements again in a way that no loop order can reuse.
-                read = prod(axis.length for axis in frozenset().union(*(position.vars for position in index)))
+                read = prod(axis.length for axis in vars_in(index))
                 if hint(read) > hint(x.size):
                     cut(x, cuts.required)
                 elif hint(node.size) > hint(x.size) or symbols_in(node.size) > symbols_in(x.size):
                     cut(x, cuts.optional)
+        # Constants are precomputed, unless that would take much more memory than their inputs do.
         for x in map(behind_views, node.operands) if node not in fixed else ():
             if x in fixed and x.size * x.dtype.itemsize <= (weight[x] if weight[x] > SMALL_BYTES else MAX_FOLDED_BYTES):
                 cut(x, cuts.required)
@@ -78,7 +87,7 @@ def _cheap_and_largest(order: Sequence[Node]) -> tuple[set[Node], dict[Node, int
             weight[node] = hint(node.size) * node.dtype.itemsize
             continue
         weight[node] = max((weight[x] for x in node.operands), default=0)
-        costly = isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter) or is_materialised(node)
+        costly = isinstance(node, _NOT_POINTWISE) or is_materialised(node)
         costly |= isinstance(node, nodes.Unary) and node.dtype.is_float
         if not costly and all(x in steps for x in node.operands):
             depth = 1 + max((steps[x] for x in node.operands), default=0)
@@ -87,25 +96,13 @@ def _cheap_and_largest(order: Sequence[Node]) -> tuple[set[Node], dict[Node, int
     return set(steps), weight
 
 
-def _unpacked(order: Sequence[Node], fixed: set[Node]) -> set[Node]:
-    """The constants that come from narrower ones by views and pointwise ops, with no more elements than are packed."""
-    bits: dict[Node, int] = {}  # of the largest input under each
-    for node in order:
-        if node in fixed and not isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather | nodes.Scatter):
-            if isinstance(node, nodes.Input):
-                bits[node] = 8 * node.size * node.dtype.itemsize
-            elif all(x in bits for x in node.operands):
-                bits[node] = max((bits[x] for x in node.operands), default=0)
-    return {node for node in bits if node.size <= bits[node]}
-
-
 def _bound_expressions(order: Sequence[Node], cuts: Cuts) -> None:
-    """Cut expressions that grow too long, and keep from padding what is costly or may raise."""
+    """Cut expressions that are too long, and cut under a padding whatever is costly or may raise."""
     ops: dict[Node, int] = {}
     reductions: dict[Node, int] = {}
-    delicate: set[Node] = set()  # These must not be evaluated at the positions that padding replaces.
+    unsafe: set[Node] = set()  # These must not be evaluated at the positions that padding replaces.
     for node in order:
-        if isinstance(node, nodes.View) and node.valid and node.x in delicate:
+        if isinstance(node, nodes.View) and node.valid and node.x in unsafe:
             cuts.required.add(behind_views(node.x))
         while True:
             inline = [x for x in dict.fromkeys(node.operands) if x not in cuts.required and x not in cuts.optional]
@@ -117,6 +114,6 @@ def _bound_expressions(order: Sequence[Node], cuts: Cuts) -> None:
             cuts.required.add(behind_views(largest))
             ops[largest] = reductions[largest] = 0
         raises = isinstance(node, nodes.Binary) and node.fn in DIVISIONS and node.dtype.is_integer
-        below = any(x in delicate and x not in cuts.required for x in node.operands)
+        below = any(x in unsafe and x not in cuts.required for x in node.operands)
         if raises or below or isinstance(node, nodes.Reduce | nodes.Gather):
-            delicate.add(node)
+            unsafe.add(node)

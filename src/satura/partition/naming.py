@@ -1,26 +1,25 @@
-"""From a region of primitives to values over named axes.
-
-Indices are pulled from the outputs back to the inputs. Where two users ask one node for different
-indices their axes are unified, so that the node becomes one shared value.
-"""
+"""Takes a region's graph and returns its roots as values over named axes, for partitioning and the search. Indices
+are pulled from the outputs back to the inputs. Where two users read one node at different indices, their axes are
+unified, so that the node becomes one shared value."""
 
 from collections import defaultdict
 from functools import cache, lru_cache, reduce
 from math import prod
 
+from satura.composite.views import positions
 from satura.ir.dag import postorder
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.graph import nodes
 from satura.ir.graph.nodes import Graph, Node
-from satura.ir.index import Index, Var, const, flatten
+from satura.ir.index import Index, Var, const, flatten, vars_in
 from satura.ir.sizes import at_most
 from satura.ir.values import scalars
 from satura.ir.values.bands import canonicalise
 from satura.ir.values.nodes import Load, Lookup, Prefix, Reduction, Update, Value, Write, apply, literal
 from satura.partition.unify import AxisUnifier
 
-At = tuple[Index, ...]
+At = tuple[Index, ...]  # the position of one element of a node
 
 
 class RepeatedWorkError(Exception):
@@ -37,13 +36,13 @@ class _Naming:
     def __init__(self, region: Graph) -> None:
         self.region = region
         self.axes = AxisUnifier()
-        self.own: dict[Node, list[Var]] = {}  # The axes that a reduction or a scatter runs over.
+        self.folded: dict[Node, list[Var]] = {}  # The axes that a reduction or a scatter runs over.
         self.values: dict[tuple[Node, At], Value] = {}
         self.padded = set(nodes.walk(x for x in nodes.walk(region.outputs) if isinstance(x, nodes.View) and x.valid))
-        self.starts = [self._open(output.shape) for output in region.outputs]
+        self.starts = [self._fresh_axes(output.shape) for output in region.outputs]
 
     def roots(self) -> list[Value]:
-        self._pull()
+        self._unify_axes()
         roots: list[Value] = []
         for number, (output, start) in enumerate(zip(self.region.outputs, self.starts, strict=True)):
             at = self.axes.resolve([axis.index for axis in start])
@@ -51,20 +50,20 @@ class _Naming:
             target = Load(slot, flatten(at, output.shape), output.size, output.dtype, False, False)
             roots.append(Write(target, self._value(output, at)))
             if isinstance(output, nodes.Scatter) and output.updates.size:
-                at = tuple(axis.index for axis in self.own[output])
+                at = tuple(axis.index for axis in self.folded[output])
                 indices = [self._value(index, at) for index in output.indices]
                 place = _lookup(target, in_memory(output)[1], output.shape, indices)
-                order = self.axes.parts(self.own[output])
+                order = self.axes.parts(self.folded[output])
                 roots.append(Update(output.fn, place.base, order, place.offset, self._value(output.updates, at)))
         return roots
 
-    def _open(self, shape: nodes.Shape, beside: frozenset[Var] = frozenset()) -> list[Var]:
+    def _fresh_axes(self, shape: nodes.Shape, beside: frozenset[Var] = frozenset()) -> list[Var]:
         fresh = [self.axes.fresh(size) for size in shape]
         self.axes.keep_apart([*beside, *fresh])
         return fresh
 
-    def _pull(self) -> None:
-        """Settle the axes. Nodes above a reduction go first, since only they must be shared."""
+    def _unify_axes(self) -> None:
+        """Visit users before operands. Nodes that depend on a reduction go first, since only they must be shared."""
         order = nodes.walk(self.region.outputs)
         rank: dict[Node, int] = {}
         for node in order:
@@ -76,27 +75,27 @@ class _Naming:
             if isinstance(output, nodes.Scan):
                 self.axes.pinned.add(start[output.dim])
         for node in sorted(order, key=rank.__getitem__)[::-1]:
-            kept: list[At] = []
+            distinct: list[At] = []
             for at in asked[node] if rank[node] else ():
-                if not any(self.axes.unify(other, at) for other in kept):
-                    kept.append(at)
-            if kept and isinstance(node, nodes.Reduce | nodes.Scatter):
-                self._bind(node, kept)
-            for at in kept:
+                if not any(self.axes.unify(other, at) for other in distinct):
+                    distinct.append(at)
+            if distinct and isinstance(node, nodes.Reduce | nodes.Scatter):
+                self._bind(node, distinct)
+            for at in distinct:
                 for operand, index in self._reads(node, self.axes.resolve(at)):
                     self.axes.split_divisions(index)
                     asked[operand].append(index)
 
     def _bind(self, node: nodes.Reduce | nodes.Scatter, asked: list[At]) -> None:
+        """Give a reduction or a scatter the axes that it runs over."""
         if isinstance(node, nodes.Scatter):
-            self.own[node] = self._open(node.updates.shape)
-            self.axes.pinned.update(self.own[node])
+            self.folded[node] = self._fresh_axes(node.updates.shape)
+            self.axes.pinned.update(self.folded[node])
             return
         at = self.axes.resolve(asked[0])
         if len(asked) > 1 or any(map(_may_repeat, at, node.shape)):
             raise RepeatedWorkError(node)
-        free = frozenset[Var]().union(*(position.vars for position in at))
-        self.own[node] = self._open(tuple(node.x.shape[dim] for dim in node.dims), free)
+        self.folded[node] = self._fresh_axes(tuple(node.x.shape[dim] for dim in node.dims), vars_in(at))
 
     def _reads(self, node: Node, at: At) -> list[tuple[Node, At]]:
         """The elements of its operands that the element `at` of a node is made of."""
@@ -104,15 +103,14 @@ class _Naming:
             case nodes.View(x, shape, index):
                 if any(position.is_long for position in at) and not all(position.is_affine for position in index):
                     raise RepeatedWorkError(node)
-                values = dict(zip(nodes.dims(shape), at, strict=True))
-                return [(x, tuple(position.substitute(values) for position in index))] if x.size else []
+                return [(x, nodes.substituted(index, shape, at))] if x.size else []
             case nodes.Reduce(_, x, over):
-                free, bound = iter(at), (axis.index for axis in self.own[node])
+                free, bound = iter(at), (axis.index for axis in self.folded[node])
                 return [(x, tuple(next(bound if dim in over else free) for dim in range(len(x.shape))))] * bool(x.size)
             case nodes.Gather(_, indices):
                 return [(index, at) for index in indices]
             case nodes.Scatter(_, x, indices, updates):
-                own = tuple(axis.index for axis in self.own[node])
+                own = tuple(axis.index for axis in self.folded[node])
                 return [(x, at), *((y, own) for y in (*indices, updates) if updates.size)]
         return [(x, at) for x in node.operands]
 
@@ -134,10 +132,9 @@ class _Naming:
             case nodes.Constant():
                 return literal(node.value, node.dtype.widened)
             case nodes.Iota(_, dim):
-                return scalars.wide(at[dim])
+                return scalars.as_int64(at[dim])
             case nodes.View(_, shape, _, valid, fill) if fill is not None:
-                values = dict(zip(nodes.dims(shape), at, strict=True))
-                tests = [scalars.at_least_zero(test.substitute(values)) for test in valid]
+                tests = map(scalars.at_least_zero, nodes.substituted(valid, shape, at))
                 inside = reduce(lambda a, b: scalars.binary("and", a, b), tests)
                 outside = literal(fill.value, node.dtype.widened)
                 return scalars.select(inside, operands[0], outside) if operands else outside
@@ -152,12 +149,13 @@ class _Naming:
             case nodes.Reduce(fn):
                 if not operands:
                     return literal(identity(fn, node.dtype), node.dtype.widened)
-                band = self.axes.parts(self.own[node])
+                band = self.axes.parts(self.folded[node])
                 return Reduction(fn, band, operands[0]) if band else operands[0]
             case nodes.Scan(fn, _, dim) if at[dim].vars:
                 return Prefix(fn, tuple(at[dim].vars), operands[0])
             case nodes.Gather(x):
-                source, address = _source(x)
+                source, address = in_memory(x)
+                assert isinstance(source, nodes.Input), "the source of a gather ends a region"
                 return _lookup(self._load(source, address), address, x.shape, operands)
         return operands[0]
 
@@ -173,18 +171,10 @@ def _may_repeat(position: Index, size: int) -> bool:
 
 
 def in_memory(node: Node) -> tuple[Node, Index]:
-    """The tensor behind a strided view, and the address of the view's elements. Other nodes are their own."""
-    if isinstance(node, nodes.View) and not node.valid:
-        address = flatten(node.index, node.x.shape)
-        if address.is_affine:
-            return node.x, address
-    return node, flatten([dim.index for dim in nodes.dims(node.shape)], node.shape)
-
-
-def _source(node: Node) -> tuple[nodes.Input, Index]:
-    source, address = in_memory(node)
-    assert isinstance(source, nodes.Input), "the source of a gather ends a region"
-    return source, address
+    """The tensor that holds a node's elements, and their address in it. Only a strided view is not its own tensor."""
+    if nodes.is_plain_view(node) and (address := flatten(node.index, node.x.shape)).is_affine:
+        return node.x, address
+    return node, flatten(positions(node.shape), node.shape)
 
 
 def _lookup(argument: Load, address: Index, shape: nodes.Shape, indices: list[Value]) -> Lookup:
@@ -193,10 +183,11 @@ def _lookup(argument: Load, address: Index, shape: nodes.Shape, indices: list[Va
     steps: list[Value] = []
     for dim, size, index in zip(nodes.dims(shape), shape, indices, strict=True):
         stride, known = address.stride(dim) or 0, scalars.as_index(index)
-        if known is not None and at_most(0, known.lo) and at_most(known.hi, size - 1):
+        if known is not None and known.is_within(0, size - 1):
             start += known * stride
         else:
-            checked = apply("below", index, scalars.wide(const(size)))
-            steps.append(checked if stride == 1 else apply("mul", checked, scalars.wide(const(stride))))
-    base = argument.at(start)
-    return Lookup(base, reduce(lambda a, b: apply("add", a, b), steps) if steps else literal(0, DType.int64))
+            checked = apply("below", index, scalars.as_int64(const(size)))
+            steps.append(checked if stride == 1 else apply("mul", checked, scalars.as_int64(const(stride))))
+    return Lookup(
+        argument.at(start), reduce(lambda a, b: apply("add", a, b), steps) if steps else literal(0, DType.int64)
+    )

@@ -1,13 +1,12 @@
-"""A graph as a sequence of regions, each of about a sub-layer and searched on its own.
-
-Every cut starts as a region. Regions then merge across the largest tensors first, since those
-cost the most to store, for as long as the result stays small and repeats no reduction.
-"""
+"""Takes a graph and returns its regions, which `search.graph` searches one by one. Every cut starts as a region.
+Regions then merge across the largest tensors first, since those cost the most to store, for as long as the result
+stays small and repeats no reduction."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from satura.composite.views import positions
 from satura.ir.dag import postorder, rewrite
 from satura.ir.graph import nodes
 from satura.ir.graph.constants import constant_nodes
@@ -24,7 +23,7 @@ MAX_REDUCTIONS = 6
 MAX_CONTRACTIONS = 2
 MAX_BANDS = 6
 
-Group = frozenset[Node]
+Group = frozenset[Node]  # the cuts that make up one region
 
 
 @dataclass(frozen=True)
@@ -49,14 +48,14 @@ def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
 
 
 def copy_region(node: Node) -> Region:
-    """The region that makes a copy of a tensor. The copy is two casts to its own type, as no other node is."""
+    """The region that copies a tensor. Its output is a double cast, which cannot collide with any other node."""
     source = nodes.Input(0, node.shape, node.dtype, False)
     copy = nodes.Cast(nodes.Cast(node, node.dtype), node.dtype)
     return Region(Graph((source,), (_copy(source),)), (node,), (copy,), fixed=False)
 
 
 def _copy(node: Node) -> Node:
-    return nodes.View(node, node.shape, tuple(dim.index for dim in nodes.dims(node.shape)), (), None)
+    return nodes.View(node, node.shape, tuple(positions(node.shape)), (), None)
 
 
 class _Grouping:
@@ -68,7 +67,7 @@ class _Grouping:
         self.stored = self.cuts.required | self.cuts.optional
         self.users: dict[Node, set[Node]] = defaultdict(set)
         # Each call needs outputs of its own, so those are computed anew even if they never change.
-        self.once = constant_nodes(order, varying=self.outputs)
+        self.fixed = constant_nodes(order, varying=self.outputs)
         self.contracting: set[Node] = set()
         settled: set[Node] = set()
         while settled != self.stored:  # A new cut may lie inside a region that was settled before it.
@@ -85,7 +84,7 @@ class _Grouping:
     def regions(self) -> list[Region]:
         mergeable = self.cuts.optional - self.cuts.required
         largest_first = sorted(mergeable, key=lambda node: (-hint(node.size), self.position[node]))
-        # A norm is made whole before a contraction on either side can claim a half of it.
+        # The parts of a norm merge first, before a contraction on either side can claim one of them.
         for with_contractions in (False, True):
             for node in largest_first:
                 self._merge_users(node, with_contractions)
@@ -93,7 +92,7 @@ class _Grouping:
         return [region for group in groups if (region := self._region(group)).outputs]
 
     def _settle(self, node: Node) -> None:
-        """Make a cut a region that can be named, by storing the work that it would repeat."""
+        """Record what a cut reads. Where `name_axes` would repeat work inside it, add a required cut."""
         group = frozenset([node])
         while True:
             region, origins = self._cut_out(group, [node])
@@ -127,22 +126,21 @@ class _Grouping:
             if not old.size:
                 return nodes.constant(0, old.dtype, old.shape)
             if is_outside(old):
-                return inputs.setdefault(old, nodes.Input(len(inputs), old.shape, old.dtype, old in self.once))
+                return inputs.setdefault(old, nodes.Input(len(inputs), old.shape, old.dtype, old in self.fixed))
             return new
 
         outputs = rewrite(roots, rule, inside, is_leaf=lambda node: not node.size or is_outside(node))
-        body, fixed = Graph(tuple(inputs.values()), tuple(outputs)), self.once.issuperset(roots or group)
+        body, fixed = Graph(tuple(inputs.values()), tuple(outputs)), self.fixed.issuperset(roots or group)
         return Region(body, tuple(inputs), tuple(roots), fixed), {new: old for old, new in inside.items()}
 
     def _readers(self, group: Group) -> set[Group]:
         return {self.group[user] for node in group for user in self.users[node]} - {group}
 
     def _with_paths_between(self, groups: set[Group]) -> set[Group]:
-        """A region runs as a whole, so it must take in whatever leaves it and comes back."""
+        """Add the groups on paths between these. A region runs as one step, so no path may leave it and return."""
         last = max(self.rank[group] for group in groups)
-        reached = postorder(groups, lambda group: [x for x in self._readers(group) if self.rank[x] <= last])
         closed = set(groups)
-        for group in reached:
+        for group in postorder(groups, lambda group: [x for x in self._readers(group) if self.rank[x] <= last]):
             if not closed.isdisjoint(self._readers(group)):
                 closed.add(group)
         return closed
@@ -155,10 +153,9 @@ class _Grouping:
         merged = frozenset[Node]().union(*groups)
         if len(merged) > MAX_CUTS or not (with_contractions or self.contracting.isdisjoint(merged)):
             return
-        if not self._is_worth_it(node, groups, merged):
-            return
-        self.group.update(dict.fromkeys(merged, merged))
-        self._raise_rank(merged, max(self.rank.pop(group) for group in groups))
+        if self._merging_pays(node, groups, merged):
+            self.group.update(dict.fromkeys(merged, merged))
+            self._raise_rank(merged, max(self.rank.pop(group) for group in groups))
 
     def _raise_rank(self, group: Group, rank: int) -> None:
         pending = [(group, rank)]
@@ -168,10 +165,10 @@ class _Grouping:
                 self.rank[group] = rank
                 pending += [(reader, rank + 1) for reader in self._readers(group)]
 
-    def _is_worth_it(self, across: Node, groups: set[Group], merged: Group) -> bool:
+    def _merging_pays(self, across: Node, groups: set[Group], merged: Group) -> bool:
         if any(not merged.isdisjoint(self.users[x]) for x in merged & self.cuts.required):
             return False
-        if any(isinstance(x, nodes.Scan | nodes.Scatter) for x in merged) or len({x in self.once for x in merged}) > 1:
+        if any(isinstance(x, nodes.Scan | nodes.Scatter) for x in merged) or len({x in self.fixed for x in merged}) > 1:
             return False
         region = self._region(merged)
         try:
@@ -185,8 +182,8 @@ class _Grouping:
         parts = [name_axes(self._region(group).body) for group in groups]
         if _contractions(roots) <= max(map(_contractions, parts)):
             return True
-        # Joining contractions doubles the search. It pays if they run over the same axes, or across a
-        # tensor that rivals what is left to move, or that dwarfs what it was made from.
+        # Joining contractions doubles the search. It pays if they run over the same axes, or if the tensor between
+        # them is large beside the region's inputs and outputs, or much larger than those that it is computed from.
         smallest_output = min(hint(x.size) for x in region.outputs)
         largest_input = max((hint(x.size) for x in region.inputs), default=0)
         alike = len(bands(roots)) <= max(len(bands(part)) for part in parts)

@@ -1,4 +1,4 @@
-"""Which axes are the same axis, and which are split: a substitution that grows as a region is read."""
+"""Unification of axes: takes pairs of indices, and renames and splits axes to make them equal. `naming` calls it."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -28,7 +28,7 @@ class AxisUnifier:
         return tuple(position.substitute(self._replaced) for position in index)
 
     def parts(self, axes: Iterable[Var]) -> tuple[Var, ...]:
-        """What has become of `axes`, outermost first."""
+        """The axes that `axes` have been renamed or split into, outermost first."""
         resolved = self.resolve([axis.index for axis in axes])
         return tuple(part for position in resolved for part in reversed(_digits(position) or []))
 
@@ -69,13 +69,15 @@ class AxisUnifier:
                 self._split(large, small.length)
 
     def _useful_split(self, index: Index) -> tuple[Var, int] | None:
+        """An axis, and the length of an inner part, whose split would simplify a division in `index`."""
         for division, _ in index.terms:
             if isinstance(division, Var):
                 continue
             for axis, factor in division.x.terms:
                 period = divide(division.by, gcd(factor, division.by))[0]
-                free = isinstance(axis, Var) and axis not in self.pinned and period not in (1, axis.length)
-                if isinstance(axis, Var) and free and _divides(period, axis.length):
+                if not isinstance(axis, Var) or axis in self.pinned:
+                    continue
+                if period not in (1, axis.length) and _divides(period, axis.length):
                     return axis, period
             if split := self._useful_split(division.x):
                 return split
@@ -99,5 +101,5 @@ def _digits(index: Index) -> list[Var] | None:
     return digits if len(digits) == len(index.terms) and index.offset == 0 else None
 
 
-def _divides(part: int, whole: int) -> bool:
-    return divide(whole, part)[1] == 0
+def _divides(part: int, total: int) -> bool:
+    return divide(total, part)[1] == 0

@@ -1,1 +1,2 @@
-"""rewrites."""
+"""Rewrites of a graph that cross the borders of regions. Each rule takes a `MatchContext` and yields `Proposal`s,
+which `search.graph` tries. Only the passes in `precision` are applied without a trial."""

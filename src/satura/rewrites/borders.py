@@ -1,4 +1,4 @@
-"""Where one region ends and the next begins."""
+"""The rule `store-between`, which proposes a border between regions where partitioning would fuse two products."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from satura.rewrites.proposal import MatchContext, Proposal, materialised
 
 
 def store_between(context: MatchContext) -> Iterator[Proposal]:
-    """Store what one product with weights hands to another. Apart they cannot fuse, but each is searched better."""
+    """Materialise the tensor between two products with weights. They cannot fuse then, but each is searched better."""
     for found in products(context):
         between = found.x.source
         if between not in context.stored and context.is_weight(found.w.node):

@@ -1,4 +1,4 @@
-"""The order of dims in the tensors that pass between regions."""
+"""The rule `fold-innermost`, which proposes another order of dims for the tensors that pass between regions."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from satura.composite import views
 from satura.ir.graph.nodes import Node
 from satura.ir.sizes import hint
-from satura.rewrites.products import products
+from satura.rewrites.products import WIDE, products
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
-
-_WIDE = 16  # A shorter dim would not fill a vector.
 
 
 def innermost(x: Node, dim: int) -> Node:
@@ -27,11 +25,11 @@ def fold_innermost(context: MatchContext) -> Iterator[Proposal]:
     for found in products(context):
         x = found.x
         for dim, position in enumerate(x.index if context.is_weight(found.w.node) else ()):
-            is_folded = any(position is axis.index for axis in found.folded) and hint(x.source.shape[dim]) >= _WIDE
+            is_folded = any(position is axis.index for axis in found.folded) and hint(x.source.shape[dim]) >= WIDE
             if is_folded and any(size != 1 for size in x.source.shape[dim + 1 :]):
                 work[len(x.index), dim] += found.work
     for (rank, dim), total in work.items():
         between = context.stored.difference(context.fixed, context.graph.outputs)
-        tensors = [x for x in between if len(x.shape) == rank and hint(x.shape[dim]) >= _WIDE]
+        tensors = [x for x in between if len(x.shape) == rank and hint(x.shape[dim]) >= WIDE]
         if tensors:
             yield Proposal(("fold-innermost",), {x: innermost(x, dim) for x in tensors}, (rank, dim), total)

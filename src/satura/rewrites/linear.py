@@ -1,20 +1,19 @@
-"""Rules for products with frozen weights: merged where they share an input, and folded where they add up."""
+"""Rules that propose to merge products with frozen weights: those that share an input, are chained, or are added."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 from satura.composite import indexing, views
 from satura.composite import pointwise as pw
 from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Binary, Constant, Input, Node, View, is_plain_view
+from satura.ir.graph.nodes import Binary, Constant, Input, Node, View
 from satura.ir.sizes import hint
-from satura.rewrites.products import contract, count, flat, product
+from satura.rewrites.products import contract, product
 from satura.rewrites.proposal import MatchContext, Proposal, materialised, tidied
 
-_SLENDER = 8  # A product is joined to another's fold if that is this many times as long.
+_SLENDER = 8  # Two products are joined along their folds if one fold is this many times as long as the other.
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,8 @@ class Linear:
 
     x: Node
     w: Node
-    placing: Node  # the node, as a view of `hole`
-    rules: tuple[str, ...] = ()  # that lead here from the node as it was written
+    placing: Node  # the node, as a view of `hole`, which is a placeholder for `x @ w.T`
+    rules: tuple[str, ...] = ()  # the rules that derive it from the node as it was written
 
     @property
     def hole(self) -> Node:
@@ -35,6 +34,7 @@ class Linear:
         return hint(self.x.size * self.w.shape[0])
 
     def placed(self, result: Node) -> Node:
+        """The node, given a tensor that equals `x @ w.T`."""
         return rewrite([self.placing], tidied, {self.hole: result})[0]
 
 
@@ -50,10 +50,8 @@ def as_written(node: Node, context: MatchContext) -> Linear | None:
     found = product(node, context)
     if not found or found.batch or not found.columns or not context.is_weight(found.w.node):
         return None
-    rows, columns, depth = found.rows, found.columns, count(found.folded)
-    x = views.reshape(found.x.laid_out([*rows, *found.folded]), (count(rows), depth))
-    w = views.reshape(found.w.laid_out([*columns, *found.folded]), (count(columns), depth))
-    return Linear(x, w, found.read(_hole(x.shape[0], w.shape[0]), [flat(rows), flat(columns)]))
+    x, w = found.matrices()
+    return Linear(x, w, found.from_matrix(_hole(x.shape[0], w.shape[0])))
 
 
 def linear_forms(node: Node, context: MatchContext, depth: int = 4) -> Iterator[Linear]:
@@ -61,7 +59,7 @@ def linear_forms(node: Node, context: MatchContext, depth: int = 4) -> Iterator[
     if depth == 0:
         return
     match node:
-        case View(x, shape, index) if is_plain_view(node):
+        case View(x, shape, index, valid=()):
             for inner in linear_forms(x, context, depth - 1):
                 yield replace(inner, placing=views.view(inner.placing, shape, index))
         case Binary("mul", x, Constant() as scale) | Binary("mul", Constant() as scale, x):
@@ -85,22 +83,19 @@ def merge_products(context: MatchContext) -> Iterator[Proposal]:
     for x, group in sharing.items():
         if len(group) > 1:
             widths = [each.w.shape[0] for each in group.values()]
-            whole = materialised(_times(x, indexing.concatenate([each.w for each in group.values()], 0)))
-            parts = (
-                views.narrow(whole, 1, start, width)
-                for start, width in zip([0, *accumulate(widths)], widths, strict=False)
-            )
+            merged = materialised(_times(x, indexing.concatenate([each.w for each in group.values()], 0)))
+            parts = views.split(merged, 1, widths)
             replacements = {node: each.placed(part) for (node, each), part in zip(group.items(), parts, strict=True)}
             yield Proposal(("merge-products",), replacements, (x.shape, *widths), hint(x.size) * sum(widths))
 
 
 def reassociate(context: MatchContext) -> Iterator[Proposal]:
-    """A chain of frozen weights is one weight, if that is no larger."""
+    """Multiply a chain of frozen weights into one, if that is smaller than the chain."""
     for node in context.order:
-        written = as_written(node, context)
-        for found in linear_forms(node, context) if written else ():
-            between = written.w.shape[1] if written else 0
-            if found.rules and found.w.size < between * sum(found.w.shape):
+        if not (written := as_written(node, context)):
+            continue
+        for found in linear_forms(node, context):
+            if found.rules and found.w.size < written.w.shape[1] * sum(found.w.shape):
                 yield Proposal(found.rules, {node: found.placed(_times(found.x, found.w))}, found.w.shape, found.work)
 
 
@@ -123,6 +118,7 @@ def add_products(context: MatchContext) -> Iterator[Proposal]:
 
 
 def _terms(node: Node) -> Iterator[tuple[Node, Node, Node | None]]:
+    """Two terms of a sum of two or three, and the third if there is one."""
     if isinstance(node, Binary) and node.fn == "add":
         yield node.x, node.y, None
         for inner, other in ((node.x, node.y), (node.y, node.x)):

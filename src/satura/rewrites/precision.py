@@ -1,7 +1,9 @@
-"""The dtypes of a graph on a GPU: no float64 where the device lacks it, and 16 bits for as long as they last."""
+"""Two passes from graph to graph that the compiler runs for GPUs: one removes float64, and one widens 16-bit floats
+as late as possible."""
 
 from dataclasses import replace
 
+from satura.composite.pointwise import cast
 from satura.errors import DTypeError
 from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
@@ -11,12 +13,12 @@ _NARROW = (DType.float16, DType.bfloat16)
 
 
 def without_float64(graph: Graph, device: str) -> Graph:
-    """A scan of narrower floats is carried in float32 there, as on PyTorch's GPUs. Any other use is refused."""
+    """For a device without float64. Scans accumulate in float32, as PyTorch's do on GPUs; other uses are refused."""
 
     def rule(_: Node, node: Node) -> Node:
         match node:
             case Cast(Scan(fn, Cast(x, DType.float64), dim), dtype) if x.dtype.is_float and dtype.is_float:
-                return _cast(Scan(fn, _cast(x, DType.float32), dim), dtype)
+                return cast(Scan(fn, cast(x, DType.float32), dim), dtype)
         return node
 
     outputs = tuple(rewrite(graph.outputs, rule))
@@ -26,7 +28,7 @@ def without_float64(graph: Graph, device: str) -> Graph:
 
 
 def widened_late(graph: Graph) -> Graph:
-    """A 16-bit float is widened after it is viewed. What a window reads is stored, and so stays fit for matrices."""
+    """Move casts to float32 after views. A tensor under a window is stored, and matrix instructions need 16 bits."""
 
     def rule(_: Node, node: Node) -> Node:
         match node:
@@ -37,7 +39,3 @@ def widened_late(graph: Graph) -> Graph:
         return node
 
     return replace(graph, outputs=tuple(rewrite(graph.outputs, rule)))
-
-
-def _cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype is dtype else Cast(x, dtype)

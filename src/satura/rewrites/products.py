@@ -1,4 +1,4 @@
-"""Sums of products, as the rules read them: which dims each factor varies along."""
+"""Recognises a node as a sum of products, and tells its rows, columns and folded axes. All the rules start here."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,12 @@ from math import prod
 
 from satura.composite import views
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Binary, Node, Reduce, Shape, View, dims, is_plain_view
-from satura.ir.index import Index, Var, const
+from satura.ir.graph.nodes import Binary, Node, Reduce, Shape, dims, is_plain_view
+from satura.ir.index import Index, Var, flatten, vars_in
 from satura.ir.sizes import hint
 from satura.rewrites.proposal import MatchContext
+
+WIDE = 16  # A shorter dim would not fill a vector.
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,11 @@ class Factor:
 
     @property
     def axes(self) -> frozenset[Var]:
-        return frozenset[Var]().union(*(position.vars for position in self.index))
+        return vars_in(self.index)
 
     def laid_out(self, order: Sequence[Var]) -> Node:
         """The factor as a tensor with one dim for each of these axes, which are all that it varies along."""
-        shape = [axis.length for axis in order]
-        moved = dict(zip(order, views.positions(shape), strict=True))
-        return views.view(self.source, shape, [position.substitute(moved) for position in self.index])
+        return view_along(self.source, order, self.index)
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,17 @@ class Product:
     def work(self) -> int:
         return hint(self.node.x.size)
 
-    def read(self, tensor: Node, index: Sequence[Index]) -> Node:
-        """`tensor[index]` in the node's shape, where the index is written in the axes of the results."""
-        moved = dict(zip(self.results, views.positions(self.node.shape), strict=True))
-        return views.view(tensor, self.node.shape, [position.substitute(moved) for position in index])
+    def matrices(self) -> tuple[Node, Node]:
+        """`x` and `w` as matrices whose product `x @ w.T` is the node. There must be no batch axes."""
+        x, w = (
+            views.reshape(factor.laid_out([*own, *self.folded]), (count(own), count(self.folded)))
+            for factor, own in ((self.x, self.rows), (self.w, self.columns))
+        )
+        return x, w
+
+    def from_matrix(self, matrix: Node) -> Node:
+        """The product of `matrices`, in the node's shape."""
+        return view_along(matrix, self.results, [flat(self.rows), flat(self.columns)])
 
 
 def product(node: Node, context: MatchContext) -> Product | None:
@@ -79,7 +86,7 @@ def products(context: MatchContext) -> Iterator[Product]:
 
 
 def _factor(node: Node) -> Factor:
-    if isinstance(node, View) and is_plain_view(node):
+    if is_plain_view(node):
         return Factor(node, node.x, node.index)
     return Factor(node, node, tuple(views.positions(node.shape)))
 
@@ -94,10 +101,13 @@ def count(axes: Sequence[Var]) -> int:
 
 def flat(axes: Sequence[Var]) -> Index:
     """The row-major position along several axes."""
-    position = const(0)
-    for axis in axes:
-        position = position * axis.length + axis.index
-    return position
+    return flatten([axis.index for axis in axes], lengths(axes))
+
+
+def view_along(x: Node, axes: Sequence[Var], index: Sequence[Index], valid: Sequence[Index] = ()) -> Node:
+    """`x[index]` with one dim for each of `axes`, in which `index` and `valid` are written."""
+    moved = dict(zip(axes, views.positions(lengths(axes)), strict=True))
+    return views.view(x, lengths(axes), [at.substitute(moved) for at in index], [at.substitute(moved) for at in valid])
 
 
 def contract(x: Node, x_axes: str, w: Node, w_axes: str, results: str, fn: str = "mul") -> Node:

@@ -1,4 +1,4 @@
-"""What a rule over a whole graph sees and gives, and how a graph is rewritten."""
+"""What the rules in this package take and yield, and `rewritten`, by which `search.graph` applies a proposal."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,12 +11,12 @@ from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, 
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """Nodes with equal ones to put in their places. A replacement may be made from the node that it replaces."""
+    """Replacements of nodes by equal ones. A replacement may use the node that it replaces."""
 
     rules: tuple[str, ...]
     replacements: Mapping[Node, Node]
     kind: Hashable  # Proposals of the same rules and kind, as in repeated layers, are taken or left together.
-    work: int  # multiply-adds that it bears on
+    work: int  # the multiply-adds that it affects
 
 
 class MatchContext:
@@ -28,7 +28,7 @@ class MatchContext:
         self.fixed = constant_nodes(self.order)
 
     def is_weight(self, node: Node) -> bool:
-        """Whether it is frozen and lies in memory as it is, so that folding it takes no more."""
+        """Whether it is a view of a stored constant, so that a weight derived from it takes no more memory."""
         source = behind_views(node)
         return node in self.fixed and (isinstance(source, Input) or is_materialised(source))
 
@@ -42,14 +42,14 @@ def materialised(node: Node) -> Node:
 
 
 def tidied(old: Node, new: Node) -> Node:
-    """The rule for `rewrite` under which a view of a new view is one view, and nothing is materialised twice."""
+    """A rule for `rewrite` that composes a view with a replaced view under it, and materialises nothing twice."""
     if isinstance(new, View) and new is not old:
         return views.view(new.x, new.shape, new.index, new.valid, new.fill.value if new.fill else 0)
     return materialised(new.operands[0]) if is_materialised(old) else new
 
 
 def rewritten(graph: Graph, replacements: Mapping[Node, Node]) -> Graph:
-    """A replacement may be made from the node that it replaces, so each is rewritten in its turn."""
+    """Apply the replacements, operands first, since one may use nodes that others replace."""
     done: dict[Node, Node] = {}
     for node in (x for x in walk(graph.outputs) if x in replacements):
         done[node] = rewrite([node, replacements[node]], tidied, done)[1]

@@ -1,17 +1,17 @@
-"""Changes of index that turn a product over sliding windows into a dense one."""
+"""The rules `multiply-first` and `dense-band`, which propose a dense product in place of one over windows."""
 
 from collections.abc import Iterator
 from math import gcd, prod
 
 from satura.composite import views
-from satura.ir.graph.nodes import Binary, Node, Reduce, View, dims
-from satura.ir.index import Index, Var, const
+from satura.ir.graph.nodes import Binary, Node, Reduce, View, substituted
+from satura.ir.index import Index, Var, const, vars_in
 from satura.ir.sizes import symbols_in
-from satura.rewrites.products import Factor, Product, lengths, products
+from satura.rewrites.products import Factor, Product, lengths, products, view_along
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
 
 _BLOCKS = (16, 8)  # rows of a band that become one dense product
-_MORE_WORK = 1.3  # at most, for the dense product
+_MORE_WORK = 1.3  # The dense product may take at most this many times the multiply-adds.
 
 
 def multiply_first(context: MatchContext) -> Iterator[Proposal]:
@@ -22,16 +22,11 @@ def multiply_first(context: MatchContext) -> Iterator[Proposal]:
     """
     for found in products(context):
         x, w, source = found.x, found.w, found.x.source
-        padding = (
-            source if isinstance(source, View) and source.valid and source.fill and not source.fill.value else None
-        )
-        index, valid = x.index, tuple[Index, ...]()
-        if padding:
-            outer = dict(zip(dims(padding.shape), x.index, strict=True))
-            index, valid = (tuple(at.substitute(outer) for at in part) for part in (padding.index, padding.valid))
-            x = Factor(x.node, padding.x, index)
-        tested = frozenset[Var]().union(*(test.vars for test in valid))
-        places = {axis: (_own_dim(x, axis), _own_dim(w, axis)) for axis in found.folded if axis not in tested}
+        valid = tuple[Index, ...]()
+        if isinstance(source, View) and source.fill and source.fill.value == 0:
+            valid = substituted(source.valid, source.shape, x.index)
+            x = Factor(x.node, source.x, substituted(source.index, source.shape, x.index))
+        places = {axis: (_own_dim(x, axis), _own_dim(w, axis)) for axis in found.folded if axis not in vars_in(valid)}
         shared = {axis: (a, b) for axis, (a, b) in places.items() if a is not None and b is not None}
         taps = [axis for axis in found.folded if axis not in shared]
         if not shared or not taps or symbols_in(found.node.x.size):
@@ -51,12 +46,9 @@ def multiply_first(context: MatchContext) -> Iterator[Proposal]:
             at = {dim: here[first + n] for n, dim in enumerate(own)}
             at |= {pair[side]: here[len(shape) + n] for n, pair in enumerate(shared.values())}
             sides.append(views.view(factor.source, full, [at[dim] for dim in sorted(at)]))
-        z = materialised(Reduce("add", Binary("mul", *sides), tuple(range(len(shape), len(full)))))
-        outer_shape = (*found.node.shape, *lengths(taps))
-        moved = dict(zip([*found.results, *taps], views.positions(outer_shape), strict=True))
         read = [*(x.index[at] for at in x_dims), *(w.index[at] for at in w_dims)]
-        terms = views.view(z, outer_shape, [at.substitute(moved) for at in read], [x.substitute(moved) for x in valid])
-        total = Reduce("add", terms, tuple(range(len(found.node.shape), len(outer_shape))))
+        terms = view_along(_dense_product(sides, len(shape)), [*found.results, *taps], read, valid)
+        total = Reduce("add", terms, tuple(range(len(found.results), len(terms.shape))))
         yield Proposal(("multiply-first",), {found.node: total}, (x.source.shape, found.node.x.shape), found.work)
 
 
@@ -82,7 +74,7 @@ def dense_band(context: MatchContext) -> Iterator[Proposal]:
 
 
 def _band(position: Index, x: Factor, w: Factor, found: Product) -> tuple[Var, Var, int] | None:
-    """The axes `m` and `j`, and the `d`, of a position `c * (m + d * j)`, if no other of `w` has either."""
+    """If `position` is `c * (m + d * j)`, and no other position of `w` uses `m` or `j`: those two axes and `d`."""
     if not position.is_affine or len(position.terms) != 2 or position.symbols:
         return None
     m, j = sorted(position.vars, key=lambda axis: axis not in x.axes)
@@ -105,9 +97,11 @@ def _dense(found: Product, x: Factor, w: Factor, m: Var, j: Var, dilation: int, 
         views.view(f.source, full, [at.substitute(change) for at in f.index])
         for f, change in zip((x, w), changes, strict=True)
     ]
-    z = materialised(Reduce("add", Binary("mul", *sides), tuple(range(len(shape), len(full)))))
     inside = m.index // dilation % rows
-    return found.read(
-        z,
-        [*(axis.index for axis in others), m.index // (rows * dilation), m.index % dilation, inside, inside + j.index],
-    )
+    index = [*(at.index for at in others), m.index // (rows * dilation), m.index % dilation, inside, inside + j.index]
+    return view_along(_dense_product(sides, len(shape)), found.results, index)
+
+
+def _dense_product(sides: list[Node], rank: int) -> Node:
+    """The stored sum of a product over all but its first `rank` dims."""
+    return materialised(Reduce("add", Binary("mul", *sides), tuple(range(rank, len(sides[0].shape)))))

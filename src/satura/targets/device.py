@@ -1,4 +1,4 @@
-"""Device descriptions, and the one of this machine."""
+"""`Device`, which describes a CPU or a GPU to the later stages, and the reader of those in `devices/*.toml`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+
+CACHE_LINE = 64  # bytes
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class Gpu:
-    """What a GPU has beside a processor's traits. `devices/h100.toml` explains each."""
+    """The limits and rates that only a GPU has. `devices/h100.toml` explains each."""
 
     dialect: Literal["cuda", "metal", "wgsl"]
     architecture: str
@@ -60,27 +62,16 @@ class Device:
 
     name: str
     cores: int
-    lanes: int
-    """float32 lanes in a vector register."""
-    registers: int
-    """The number of vector registers."""
-    caches: tuple[int, int, int]
-    """Bytes of L1 data cache and of L2 for each core, and of the shared L3."""
+    lanes: int  # float32 lanes in a vector register
+    registers: int  # the number of vector registers
+    caches: tuple[int, int, int]  # bytes of L1 data cache and of L2 for each core, and of the shared L3
     gigahertz: float
-    rates: Rates = field(default_factory=lambda: _usual_rates())  # noqa: PLW0108 (it is defined below)
+    rates: Rates = field(default_factory=lambda: described("cpu").rates)  # type: ignore[has-type]
     gpu: Gpu | None = None
-    target: str = "cpu"
-    """The value of the option `device` that stands for it."""
+    target: str = "cpu"  # the value of the option `device` that selects it
 
 
 @functools.cache
 def described(name: str) -> Device:
     """The device in the data file of this name."""
     return msgspec.toml.decode((Path(__file__).parent / "devices" / f"{name}.toml").read_bytes(), type=Device)
-
-
-def _usual_rates() -> Rates:
-    return described("cpu").rates
-
-
-CACHE_LINE = 64

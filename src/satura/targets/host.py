@@ -1,6 +1,5 @@
-"""This machine as a device."""
-
-from __future__ import annotations
+"""Reads this machine's CPU from the operating system: its `Device` for the compiler, and its instruction set for the
+keys of cached code."""
 
 import functools
 import os

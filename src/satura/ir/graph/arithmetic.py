@@ -1,4 +1,5 @@
-"""The scalar functions and folds on NumPy arrays. Callers silence NumPy's warnings."""
+"""The scalar functions and folds on NumPy arrays, for the reference interpreter and for constant folding. Callers
+silence NumPy's warnings."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -79,16 +80,17 @@ def contract(factors: Sequence[Array], extents: dict[int, int], dtype: DType) ->
         pairs = combinations(range(len(left)), 2)
         first, second = min(pairs, key=lambda pair: np.broadcast(left[pair[0]], left[pair[1]]).size)
         left[first] = left[first] * left.pop(second)
-    x, y = (spread(factor, extents) for factor in left)
+    x, y = (broadcast_along(factor, extents) for factor in left)
     return _contract_blocks(x, y, tuple(extents), accumulator("add", dtype)).squeeze(tuple(extents))
 
 
-def spread(x: Array, extents: dict[int, int]) -> Array:
+def broadcast_along(x: Array, extents: dict[int, int]) -> Array:
     """`x` broadcast along the given dims only."""
     return np.broadcast_to(x, [extents.get(dim, size) for dim, size in enumerate(x.shape)])
 
 
 def _contract_blocks(x: Array, y: Array, over: tuple[int, ...], carried: np.dtype[Any]) -> Array:
+    """A contraction as a batched matmul. Large operands are halved, so that their widened copies stay small."""
     if x.size < y.size:
         x, y = y, x
     if x.size > _BLOCK:
@@ -96,10 +98,10 @@ def _contract_blocks(x: Array, y: Array, over: tuple[int, ...], carried: np.dtyp
         halves = zip(np.array_split(x, 2, dim), np.array_split(y, 2, dim) if y.shape[dim] > 1 else (y, y), strict=True)
         first, second = (_contract_blocks(a, b, over, carried) for a, b in halves)
         return first + second if dim in over else np.concatenate([first, second], dim)
-    kept = [dim for dim in range(x.ndim) if dim not in over]
-    batch = [dim for dim in kept if x.shape[dim] == y.shape[dim]]
-    rows = [dim for dim in kept if x.shape[dim] > y.shape[dim]]
-    columns = [dim for dim in kept if x.shape[dim] < y.shape[dim]]
+    free = [dim for dim in range(x.ndim) if dim not in over]
+    batch = [dim for dim in free if x.shape[dim] == y.shape[dim]]
+    rows = [dim for dim in free if x.shape[dim] > y.shape[dim]]
+    columns = [dim for dim in free if x.shape[dim] < y.shape[dim]]
 
     def matrices(z: Array, own: list[int], other: list[int]) -> Array:
         sizes = [prod(z.shape[dim] for dim in group) for group in (batch, own, over)]

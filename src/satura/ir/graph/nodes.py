@@ -1,11 +1,12 @@
-"""The twelve primitives. A node is a whole tensor; nothing broadcasts or promotes by itself."""
+"""The twelve primitives and `Graph`, which front ends build and every pass up to partitioning reads. Each node is a
+tensor, and nothing broadcasts or promotes implicitly."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
@@ -37,24 +38,16 @@ class Node(Interned):
 
     def with_operands(self, operands: tuple[Node, ...]) -> Node:
         """The same op on other operands."""
-        match self:
-            case View(_, shape, index, valid, fill):
-                return View(operands[0], shape, index, valid, fill)
-            case Cast(_, dtype):
-                return Cast(operands[0], dtype)
-            case Unary(fn) | Binary(fn):
-                return type(self)(fn, *operands)
-            case Select():
-                return Select(*operands)
-            case Reduce(fn, _, over):
-                return Reduce(fn, operands[0], over)
-            case Scan(fn, _, dim):
-                return Scan(fn, operands[0], dim)
-            case Gather():
-                return Gather(operands[0], operands[1:])
-            case Scatter(fn):
-                return Scatter(fn, operands[0], operands[1:-1], operands[-1])
-        return self
+        if operands == self.operands:
+            return self
+        remaining = iter(operands)  # They follow the order of the fields. A View's `fill` comes after them, and stays.
+
+        def replaced(field: Any) -> Any:
+            if isinstance(field, tuple):
+                return tuple(map(replaced, field))
+            return next(remaining, field) if isinstance(field, Node) else field
+
+        return type(self)(*replaced(self.__reduce__()[1]))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.dtype.value}{list(self.shape)}>"
@@ -72,7 +65,7 @@ class Input(Node):
 
 
 class Constant(Node):
-    """One number everywhere. It is kept as bytes, so that -0.0 is not 0.0 and NaN is itself."""
+    """One number everywhere. It is stored as bytes, so that -0.0 is not 0.0 and NaN is itself."""
 
     data: bytes
     shape: Shape
@@ -209,8 +202,8 @@ class Graph:
 
     inputs: tuple[Input, ...]
     outputs: tuple[Node, ...]
-    guards: tuple[Size, ...] = ()  # It is right for those values of its symbols at which none of these is negative.
-    # State: pairs of positions, an output and the input whose memory it replaces. Such an output is not returned.
+    guards: tuple[Size, ...] = ()  # The graph is valid only for symbol values at which none of these is negative.
+    # In-place state, as (output, input) positions: the output overwrites that input, and is not returned.
     updates: tuple[tuple[int, int], ...] = ()
 
 
@@ -233,7 +226,7 @@ def number(value: float, dtype: DType, shape: Shape = ()) -> Node:
 
 
 def symbols_of(node: Node) -> frozenset[Symbol]:
-    """Those in its own shape and indices, apart from its operands."""
+    """The symbols in a node's own shape and indices. Its operands are not searched."""
     indices = (*node.index, *node.valid) if isinstance(node, View) else ()
     return symbols_in(*node.shape).union(*(index.symbols for index in indices))
 
@@ -243,21 +236,28 @@ def dims(shape: Shape) -> tuple[Var, ...]:
     return tuple(Var(f"d{dim}", 0, size - 1 if size else 0) for dim, size in enumerate(shape))
 
 
+def substituted(indices: Iterable[Index], shape: Shape, at: Iterable[Index]) -> tuple[Index, ...]:
+    """`indices`, which are written in `dims(shape)`, at the position `at`. This is how views compose."""
+    values = dict(zip(dims(shape), at, strict=True))
+    return tuple(index.substitute(values) for index in indices)
+
+
 def walk(roots: Iterable[Node]) -> list[Node]:
     """Every node that `roots` need, operands first."""
     return postorder(roots, lambda node: node.operands)
 
 
-def is_plain_view(node: Node) -> bool:
+def is_plain_view(node: Node) -> TypeGuard[View]:
+    """Whether it is a view without padding."""
     return isinstance(node, View) and not node.valid
 
 
 def is_materialised(node: Node) -> bool:
-    """A cast to a tensor's own type says that it is to be stored."""
+    """Whether it is a cast to a tensor's own type, which is how a graph asks for that tensor to be stored."""
     return isinstance(node, Cast) and node.dtype is node.x.dtype
 
 
 def behind_views(node: Node) -> Node:
     while is_plain_view(node):
-        node = node.operands[0]
+        node = node.x
     return node

@@ -1,22 +1,7 @@
-"""A graph as text, one node to a line."""
+"""A graph as text, one node to a line, for people who debug a front end or follow the tutorial."""
 
-from satura.ir.graph.nodes import (
-    Binary,
-    Cast,
-    Constant,
-    Gather,
-    Graph,
-    Input,
-    Iota,
-    Node,
-    Reduce,
-    Scan,
-    Scatter,
-    Select,
-    Unary,
-    View,
-    walk,
-)
+from satura.ir.graph import nodes
+from satura.ir.graph.nodes import Graph, Node, walk
 
 
 def show(graph: Graph) -> str:
@@ -25,10 +10,10 @@ def show(graph: Graph) -> str:
     lines = []
     count = 0
     for node in walk([*graph.inputs, *graph.outputs]):
-        if isinstance(node, Constant) and node not in graph.outputs:
+        if isinstance(node, nodes.Constant) and node not in graph.outputs:
             names[node] = repr(node.value)
             continue
-        if isinstance(node, Input):
+        if isinstance(node, nodes.Input):
             names[node] = f"in{node.position}"
         else:
             names[node] = f"t{count}"
@@ -40,27 +25,27 @@ def show(graph: Graph) -> str:
 
 def _expression(node: Node, operands: list[str]) -> str:
     match node:
-        case Input():
+        case nodes.Input():
             return "frozen input" if node.frozen else "input"
-        case Constant():
+        case nodes.Constant():
             return repr(node.value)
-        case Iota(_, dim):
+        case nodes.Iota(_, dim):
             return f"iota(d{dim})"
-        case View(_, _, index, valid, fill):
+        case nodes.View(_, _, index, valid, fill):
             read = f"{operands[0]}{list(index)}"
             return f"{read} if {' and '.join(f'{test} >= 0' for test in valid)} else {fill.value!r}" if fill else read
-        case Cast():
+        case nodes.Cast():
             return f"cast({operands[0]})"
-        case Unary(fn) | Binary(fn):
+        case nodes.Unary(fn) | nodes.Binary(fn):
             return f"{fn}({', '.join(operands)})"
-        case Select():
+        case nodes.Select():
             return f"select({', '.join(operands)})"
-        case Reduce(fn, _, over):
+        case nodes.Reduce(fn, _, over):
             return f"reduce {fn}({operands[0]}, dims={list(over)})"
-        case Scan(fn, _, dim):
+        case nodes.Scan(fn, _, dim):
             return f"scan {fn}({operands[0]}, dim={dim})"
-        case Gather():
+        case nodes.Gather():
             return f"gather {operands[0]}[{', '.join(operands[1:])}]"
-        case Scatter(fn):
+        case nodes.Scatter(fn):
             return f"scatter {fn}({operands[0]}[{', '.join(operands[1:-1])}], {operands[-1]})"
     raise TypeError(f"{node!r} is not a primitive")

@@ -1,9 +1,5 @@
-"""The reference interpreter: what a graph means, in NumPy.
-
-Each node is computed on a *box*, a rising list of positions for each dim. `evaluate` takes every
-box whole, and `sampling.sample` takes small ones. An array keeps size 1 along a dim on which its
-node does not vary, so a broadcast costs nothing.
-"""
+"""The reference interpreter, which defines what a graph means: NumPy arrays go in and come out. The measured
+search checks kernels against it, and the ONNX front end evaluates constants with it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,27 +12,12 @@ from numpy.lib.stride_tricks import as_strided
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dag import postorder
 from satura.ir.dtypes import Array
-from satura.ir.graph.arithmetic import accumulator, binary, contract, fold, spread, ufunc
-from satura.ir.graph.nodes import (
-    Binary,
-    Cast,
-    Constant,
-    Gather,
-    Graph,
-    Input,
-    Iota,
-    Node,
-    Reduce,
-    Scan,
-    Scatter,
-    Select,
-    Shape,
-    Unary,
-    View,
-    dims,
-)
+from satura.ir.graph import nodes
+from satura.ir.graph.arithmetic import accumulator, binary, broadcast_along, contract, fold, ufunc
+from satura.ir.graph.nodes import Graph, Node, Shape, View, dims
 from satura.ir.index import Var, flatten
 
+# The part of a tensor that is computed: a rising list of positions for each dim. `sampling` asks for small boxes.
 Box = tuple[Array, ...]
 
 
@@ -51,14 +32,14 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
 
 
 def evaluate_boxes(roots: Sequence[Node], inputs: Sequence[Array], boxes: Mapping[Node, Box]) -> list[Array]:
-    """Each root on its box. A node that is not in `boxes` is computed whole."""
+    """Each root on its box. A node that is not in `boxes` is computed in full."""
     order = postorder(roots, sources)
     uses = Counter([*roots, *(source for node in order for source in sources(node))])
     values: dict[Node, _Value] = {}
     with np.errstate(all="ignore"):
         for node in order:
-            box = boxes[node] if node in boxes else whole(node.shape)
-            if isinstance(node, Input):
+            box = boxes[node] if node in boxes else full_box(node.shape)
+            if isinstance(node, nodes.Input):
                 array = _checked(node, inputs[node.position])
             elif 0 in _lengths(box):
                 array = np.zeros(_lengths(box), node.dtype.numpy)
@@ -75,12 +56,12 @@ def evaluate_boxes(roots: Sequence[Node], inputs: Sequence[Array], boxes: Mappin
 def sources(node: Node) -> tuple[Node, ...]:
     """The nodes that are read to compute `node`. A sum of a product reads the factors."""
     match node:
-        case Reduce("add", Binary("mul", x, y), _):
+        case nodes.Reduce("add", nodes.Binary("mul", x, y), _):
             return _factors(x) + _factors(y)
     return node.operands
 
 
-def whole(shape: Shape) -> Box:
+def full_box(shape: Shape) -> Box:
     return tuple(np.arange(size) for size in shape)
 
 
@@ -89,15 +70,17 @@ def grid(view: View, box: Box) -> dict[Var, Array]:
     return dict(zip(dims(view.shape), np.ix_(*box), strict=True))
 
 
-def folded_box(node: Reduce, box: Box) -> Box:
-    """The part of its operand that a Reduce reads."""
-    kept = iter(box)
-    return tuple(np.arange(size) if dim in node.dims else next(kept) for dim, size in enumerate(node.x.shape))
+def folded_box(node: nodes.Reduce | nodes.Scan, box: Box) -> Box:
+    """The part of its operand that a Reduce or a Scan reads."""
+    if isinstance(node, nodes.Scan):
+        return (*box[: node.dim], np.arange(node.shape[node.dim]), *box[node.dim + 1 :])
+    free = iter(box)
+    return tuple(np.arange(size) if dim in node.dims else next(free) for dim, size in enumerate(node.x.shape))
 
 
 def _factors(node: Node) -> tuple[Node, ...]:
     match node:
-        case Binary("mul", View() as x, View() as y):
+        case nodes.Binary("mul", View() as x, View() as y):
             return x, y
     return (node,)
 
@@ -108,6 +91,8 @@ def _lengths(box: Box) -> Shape:
 
 @dataclass(frozen=True)
 class _Value:
+    """A node's elements on a box. `array` has size 1 along a dim that does not vary, so broadcasts are free."""
+
     node: Node
     box: Box
     array: Array
@@ -132,7 +117,7 @@ class _Value:
         return np.asarray(self.array[tuple(ranks)]).astype(self.node.dtype.widened.numpy, copy=False)
 
 
-def _checked(node: Input, given: Array) -> Array:
+def _checked(node: nodes.Input, given: Array) -> Array:
     array = np.asarray(given)
     if array.shape != node.shape:
         raise ShapeError(f"input {node.position} must have shape {node.shape}, not {array.shape}")
@@ -144,37 +129,37 @@ def _checked(node: Input, given: Array) -> Array:
 def _compute(node: Node, box: Box, read: list[_Value]) -> Any:
     wide = node.dtype.widened.numpy
     match node:
-        case Constant(data):
+        case nodes.Constant(data):
             return np.frombuffer(data, node.dtype.numpy).reshape((1,) * len(box))
-        case Iota(_, dim):
+        case nodes.Iota(_, dim):
             return np.ix_(*box)[dim].astype(np.int64)
         case View():
             return _view(node, box, read[0])
-        case Cast(_, dtype):
+        case nodes.Cast(_, dtype):
             return read[0].on(box).astype(dtype.numpy)
-        case Unary("reinterpret", x):
+        case nodes.Unary("reinterpret", x):
             return read[0].on(box).astype(x.dtype.numpy).view(node.dtype.numpy)
-        case Unary(fn):
+        case nodes.Unary(fn):
             return ufunc(fn)(read[0].on(box))
-        case Binary(fn):
+        case nodes.Binary(fn):
             return binary(fn, read[0].on(box), read[1].on(box))
-        case Select():
+        case nodes.Select():
             return np.where(read[0].on(box), read[1].on(box), read[2].on(box))
-        case Reduce(fn, x, over):
+        case nodes.Reduce(fn, x, over):
             inner = folded_box(node, box)
             extents = {dim: x.shape[dim] for dim in over}
             if x.size == 0:
                 return fold(fn, np.zeros(_lengths(inner), wide), over, node.dtype).astype(wide)
             if len(read) > 1:
                 return contract([factor.on(inner) for factor in read], extents, node.dtype).astype(wide)
-            return fold(fn, spread(read[0].on(inner), extents), over, node.dtype).astype(wide)
-        case Scan(fn, _, dim):
-            inner = (*box[:dim], np.arange(node.shape[dim]), *box[dim + 1 :])
-            line = spread(read[0].on(inner), {dim: node.shape[dim]})
+            return fold(fn, broadcast_along(read[0].on(inner), extents), over, node.dtype).astype(wide)
+        case nodes.Scan(fn, _, dim):
+            inner = folded_box(node, box)
+            line = broadcast_along(read[0].on(inner), {dim: node.shape[dim]})
             return _Value(node, inner, ufunc(fn).accumulate(line, dim, accumulator(fn, node.dtype))).on(box)
-        case Gather(x):
+        case nodes.Gather(x):
             return _with_rank(read[0].at(_in_range([index.on(box) for index in read[1:]], x.shape)), len(box))
-        case Scatter(fn):
+        case nodes.Scatter(fn):
             result = read[0].dense().astype(accumulator(fn, node.dtype), order="C")
             index = tuple(_in_range([index.dense().ravel() for index in read[1:-1]], node.shape))
             updates = read[-1].dense().ravel().astype(result.dtype)
@@ -182,7 +167,7 @@ def _compute(node: Node, box: Box, read: list[_Value]) -> Any:
                 result[index] = updates
             else:
                 ufunc(fn).at(result, index, updates)
-            return _Value(node, whole(node.shape), result).on(box)
+            return _Value(node, full_box(node.shape), result).on(box)
     raise TypeError(f"{node!r} is not a primitive")
 
 
@@ -200,7 +185,7 @@ def _in_range(indices: list[Array], shape: Shape) -> list[Array]:
 
 def _view(view: View, box: Box, source: _Value) -> Array:
     if (strided := _strided(view, source)) is not None:
-        return _Value(view, whole(view.shape), strided).on(box)
+        return _Value(view, full_box(view.shape), strided).on(box)
     wide = view.dtype.widened.numpy
     values = grid(view, box)
     array = source.at([index.evaluate(values) for index in view.index]) if source.array.size else np.zeros((), wide)
@@ -211,7 +196,7 @@ def _view(view: View, box: Box, source: _Value) -> Array:
 
 
 def _strided(view: View, source: _Value) -> Array | None:
-    """The whole view without a copy, if strides can express it."""
+    """The entire view without a copy, if strides can express it."""
     if view.valid or not view.x.shape or _lengths(source.box) != view.x.shape:
         return None
     array, index = source.dense(), view.index

@@ -1,4 +1,4 @@
-"""The reference on a few elements of a tensor that is too costly to compute whole."""
+"""The reference interpreter on a few elements of a node. The measured search checks large kernels with it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,18 +9,13 @@ from satura.errors import ShapeError
 from satura.ir.dag import postorder
 from satura.ir.dtypes import Array
 from satura.ir.graph.nodes import Gather, Input, Iota, Node, Reduce, Scan, Scatter, View
-from satura.ir.graph.reference import Box, evaluate_boxes, folded_box, grid, sources, whole
-
-
-def sample(node: Node, inputs: Sequence[Array], positions: Sequence[Array]) -> Array:
-    """`result[np.ix_(*positions)]`, where `result` is the whole of `node`."""
-    return sample_with(node, inputs, positions, ())[0]
+from satura.ir.graph.reference import Box, evaluate_boxes, folded_box, full_box, grid, sources
 
 
 def sample_with(
-    node: Node, inputs: Sequence[Array], positions: Sequence[Array], inner: Sequence[Node]
+    node: Node, inputs: Sequence[Array], positions: Sequence[Array], inner: Sequence[Node] = ()
 ) -> tuple[Array, list[Array]]:
-    """As `sample`, and also those elements of some nodes inside `node` that went into it.
+    """The elements `np.ix_(*positions)` of `node`, and the elements of each of `inner` that went into them.
 
     The positions are pulled back through the graph, dim by dim, and every node is then computed
     once, on the smallest box that holds what its readers need.
@@ -45,13 +40,13 @@ def _boxes(root: Node, positions: Sequence[Array]) -> dict[Node, Box]:
             needed[node] = [np.zeros(size, bool) for size in node.shape]
         for marks, along in zip(needed[node], index, strict=True):
             if marks.size:
-                marks[np.clip(along, 0, len(marks) - 1)] = True  # Padding reaches outside.
+                marks[np.clip(along, 0, len(marks) - 1)] = True  # A padded view has positions out of range.
 
     need(root, positions)
     boxes = {}
     for node in reversed(postorder([root], sources)):
         marked = needed.pop(node)
-        boxes[node] = box = whole(node.shape) if isinstance(node, Input) else tuple(map(np.flatnonzero, marked))
+        boxes[node] = box = full_box(node.shape) if isinstance(node, Input) else tuple(map(np.flatnonzero, marked))
         for source, index in _reads(node, box):
             need(source, index)
     return boxes
@@ -63,15 +58,13 @@ def _reads(node: Node, box: Box) -> Iterator[tuple[Node, Sequence[Any]]]:
         case View(x, _, index):
             values = grid(node, box)
             yield x, [along.evaluate(values) for along in index]
-        case Reduce():
+        case Reduce() | Scan():
             yield from ((source, folded_box(node, box)) for source in sources(node))
-        case Scan(_, x, dim):
-            yield x, (*box[:dim], np.arange(x.shape[dim]), *box[dim + 1 :])
         case Gather(x, indices):
             pairs = zip(indices, x.shape, strict=True)
             yield x, [box[index.dim] if isinstance(index, Iota) else np.arange(size) for index, size in pairs]
             yield from ((index, box) for index in indices)
         case Scatter():
-            yield from ((operand, whole(operand.shape)) for operand in node.operands)
+            yield from ((operand, full_box(operand.shape)) for operand in node.operands)
         case _:
             yield from ((operand, box) for operand in node.operands)

@@ -1,4 +1,5 @@
-"""A graph with symbolic sizes: for which values it holds, and what it is at one of them."""
+"""A graph with symbolic sizes: its guards, its symbols' values for given shapes, and the concrete graph at those
+values. The search uses it to time kernels, and compiled programs to check each call."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -16,7 +17,7 @@ def symbols(graph: Graph) -> tuple[Symbol, ...]:
 
 
 def all_guards(graph: Graph) -> tuple[int, ...]:
-    """Its own, and that no symbolic size is zero, which the later stages take for granted."""
+    """The graph's guards, plus one that each symbolic size is not zero, which the later stages assume."""
     sizes = dict.fromkeys(size for node in walk(graph.outputs) for size in node.shape if symbols_in(size))
     return tuple(x for x in dict.fromkeys([*graph.guards, *(size - 1 for size in sizes)]) if not at_most(0, x))
 
@@ -28,9 +29,9 @@ def hints(graph: Graph) -> list[int]:
 
 
 def solve(declared: Iterable[Shape], given: Iterable[Shape]) -> list[int]:
-    """The value of each symbol, by number, from the first size that is a multiple of it plus a number.
+    """The value of each symbol, by number, solved from the first declared size of the form `a * symbol + b`.
 
-    The caller then compares the shapes, at those values, with the given ones.
+    Nothing is checked here: the caller compares the declared shapes, at those values, with the given ones.
     """
     values: dict[int, int] = {}
     for shape, found in zip(declared, given, strict=True):

@@ -1,27 +1,12 @@
-"""Checks that a graph is well formed, so that later stages need not."""
+"""The verifier of graphs. The compiler runs it on what a front end built, so that later stages need not check."""
 
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
 from satura.ir.functions import BINARY, FOLDS, ON_PAIRS, REINTERPRETED, UNARY
-from satura.ir.graph.nodes import (
-    Binary,
-    Constant,
-    Gather,
-    Graph,
-    Input,
-    Iota,
-    Node,
-    Reduce,
-    Scan,
-    Scatter,
-    Select,
-    Unary,
-    View,
-    dims,
-    walk,
-)
+from satura.ir.graph import nodes
+from satura.ir.graph.nodes import Graph, Node, View, dims, walk
 from satura.ir.index import Index, Var
-from satura.ir.sizes import Symbolic, at_most, hint
+from satura.ir.sizes import Symbolic, hint
 
 
 def verify(graph: Graph) -> None:
@@ -31,46 +16,46 @@ def verify(graph: Graph) -> None:
             raise ShapeError(f"input {position} says that its position is {node.position}")
     declared = set(graph.inputs)
     for used in walk([*graph.inputs, *graph.outputs]):
-        if isinstance(used, Input) and used not in declared:
+        if isinstance(used, nodes.Input) and used not in declared:
             raise ShapeError(f"{used} at position {used.position} is not an input of the graph")
-        verify_node(used)
+        _check_node(used)
     for output, position in graph.updates:
         new, old = graph.outputs[output], graph.inputs[position]
         if old.frozen or (new.shape, new.dtype) != (old.shape, old.dtype):
             raise ShapeError(f"{new} cannot replace {'frozen ' * old.frozen}input {position}, {old}")
 
 
-def verify_node(node: Node) -> None:
+def _check_node(node: Node) -> None:
     """Check one node against its operands."""
     if not all(type(size) in (int, Symbolic) and hint(size) >= 0 for size in node.shape):
         raise ShapeError(f"the sizes of {node} must be integers, 0 or more")
     match node:
-        case Constant(data, _, dtype) if len(data) != dtype.itemsize:
+        case nodes.Constant(data, _, dtype) if len(data) != dtype.itemsize:
             raise DTypeError(f"a {dtype.name} constant has {dtype.itemsize} bytes, not {len(data)}")
-        case Iota(shape, dim):
+        case nodes.Iota(shape, dim):
             _check_dims("Iota", (dim,), len(shape))
         case View():
             _check_view(node)
-        case Unary(fn, x):
+        case nodes.Unary(fn, x):
             _check_function("unary function", UNARY | {"reinterpret": frozenset(REINTERPRETED)}, fn, x.dtype)
-        case Binary(fn, x, y):
+        case nodes.Binary(fn, x, y):
             _check_alike(fn, x, y)
             _check_function("binary function", BINARY | ON_PAIRS, fn, x.dtype)
-        case Select(condition, x, y):
+        case nodes.Select(condition, x, y):
             _check_alike("Select", x, y)
             if condition.dtype is not DType.bool:
                 raise DTypeError(f"the condition of a Select must be bool, not {condition.dtype.name}")
             if condition.shape != x.shape:
                 raise ShapeError(f"the condition of a Select has shape {condition.shape}, but its sides {x.shape}")
-        case Reduce(fn, x, over):
+        case nodes.Reduce(fn, x, over):
             _check_function("fold", FOLDS, fn, x.dtype)
             _check_dims("Reduce", over, len(x.shape))
-        case Scan(fn, x, dim):
+        case nodes.Scan(fn, x, dim):
             _check_function("fold", FOLDS, fn, x.dtype)
             _check_dims("Scan", (dim,), len(x.shape))
-        case Gather(x, indices):
+        case nodes.Gather(x, indices):
             _check_indices("Gather", x, indices, node)
-        case Scatter(fn, x, indices, updates):
+        case nodes.Scatter(fn, x, indices, updates):
             if fn != "set":
                 _check_function("fold", FOLDS, fn, x.dtype)
             if updates.dtype is not x.dtype:
@@ -116,12 +101,12 @@ def _check_view(view: View) -> None:
         raise DTypeError(f"a View of {view.dtype.name} cannot be filled with {view.fill.dtype.name}")
     variables = dims(view.shape)
     for index in view.index + view.valid:
-        if strangers := index.vars.difference(variables):
-            raise ShapeError(f"index {index} uses {min(map(repr, strangers))}, not a dim of shape {view.shape}")
+        if unknown := index.vars.difference(variables):
+            raise ShapeError(f"index {index} uses {min(map(repr, unknown))}, not a dim of shape {view.shape}")
     if view.size == 0:
         return
     for dim, (index, size) in enumerate(zip(view.index, view.x.shape, strict=True)):
-        if at_most(0, index.lo) and at_most(index.hi, size - 1):
+        if index.is_within(0, size - 1):
             continue
         # Bounds on divisions are loose, so only an element that is really read counts as a fault.
         for corner in _corners(index, variables):

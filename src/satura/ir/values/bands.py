@@ -1,4 +1,5 @@
-"""The canonical axes of a region: neighbours in memory merged, the rest grouped in bands and renamed."""
+"""Canonical axes: takes a region's roots, merges axes that are contiguous in memory, renames the rest and groups
+them in bands. `partition` calls it so that equal regions get equal values, and `egraph` asks for the bands."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,20 +8,8 @@ from itertools import permutations
 from satura.ir.dag import rewrite
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import hint
-from satura.ir.values.nodes import (
-    Band,
-    IndexTest,
-    Load,
-    Lookup,
-    Position,
-    Predefined,
-    Prefix,
-    Reduction,
-    Update,
-    Value,
-    Write,
-    walk,
-)
+from satura.ir.values import nodes
+from satura.ir.values.nodes import Band, Load, Reduction, Value, walk
 
 _LETTERS = "ijklmnpqrsuvwxyz"
 
@@ -48,8 +37,10 @@ def canonicalise(roots: Sequence[Value]) -> tuple[Value, ...]:
 def bands(roots: Sequence[Value]) -> list[Band]:
     """The axes of a region, grouped so that each value has all of a band or none of it."""
     values = walk(roots)
-    sets = [index.vars for value in values for index in _indices(value)] + [set(_own(value)) for value in values]
-    sets += [{axis} for value in values if isinstance(value, Predefined) for axis in value.site.whole]
+    sets = [index.vars for value in values for index in _indices(value)] + [
+        set(_folded_axes(value)) for value in values
+    ]
+    sets += [{axis} for value in values if isinstance(value, nodes.Predefined) for axis in value.site.whole]
     groups: dict[tuple[bool, ...], list[Var]] = defaultdict(list)
     for axis in _axes(values):
         groups[tuple(axis in axes for axes in sets)].append(axis)
@@ -58,18 +49,18 @@ def bands(roots: Sequence[Value]) -> list[Band]:
 
 def _indices(value: Value) -> list[Index]:
     match value:
-        case Load(_, index) | Position(index) | IndexTest(index):
+        case Load(_, index) | nodes.Position(index) | nodes.IndexTest(index):
             return [index]
-        case Lookup(Load() as load) | Write(Load() as load) | Update(_, Load() as load):
+        case nodes.Lookup(Load() as load) | nodes.Write(Load() as load) | nodes.Update(_, Load() as load):
             return [load.address]
     return []
 
 
-def _own(value: Value) -> tuple[Var, ...]:
+def _folded_axes(value: Value) -> tuple[Var, ...]:
     match value:
-        case Reduction(_, axes) | Prefix(_, axes) | Update(_, _, axes):
+        case Reduction(_, axes) | nodes.Prefix(_, axes) | nodes.Update(_, _, axes):
             return axes
-        case Predefined(site):
+        case nodes.Predefined(site):
             return site.whole
     return ()
 
@@ -78,14 +69,14 @@ def _axes(values: Sequence[Value]) -> list[Var]:
     """Every axis, from the roots inward and from the largest stride to the smallest."""
     axes: list[Var] = []
     for value in reversed(values):
-        if isinstance(value, Write):
+        if isinstance(value, nodes.Write):
             axes += _by_stride(value.target.address)
-        axes += _in_memory_order(value) if isinstance(value, Reduction) else _own(value)
+        axes += _in_memory_order(value) if isinstance(value, Reduction) else _folded_axes(value)
     return list(dict.fromkeys(axes))
 
 
 def _in_memory_order(fold: Reduction) -> Sequence[Var]:
-    """Frozen operands are packed to suit the fold. If just one other has all its axes, the fold follows that."""
+    """A fold's axes by their strides in its one unfrozen operand, if it has one. Frozen ones are packed to suit."""
     loads = [x for x in walk([fold.x]) if isinstance(x, Load) and not x.frozen and x.axes.issuperset(fold.band)]
     if len(loads) != 1:
         return fold.band
@@ -97,10 +88,12 @@ def _by_stride(address: Index) -> list[Var]:
 
 
 def _mergeable(roots: Sequence[Value]) -> tuple[Var, Var] | None:
-    """Two axes that every index walks as one."""
+    """An outer and an inner axis that are contiguous in every index, so that one axis can replace both."""
     values = walk(roots)
     indices = [index for value in values for index in _indices(value)]
-    ordered = {axis for value in values if isinstance(value, Prefix | Update) for axis in _own(value)}
+    ordered = {
+        axis for value in values if isinstance(value, nodes.Prefix | nodes.Update) for axis in _folded_axes(value)
+    }
 
     def adjoin(outer: Var, inner: Var) -> bool:
         strides = ((index.stride(outer), index.stride(inner)) for index in indices)
@@ -124,16 +117,16 @@ def _rename(roots: Sequence[Value], names: dict[Var, Var | None]) -> list[Value]
         match new:
             case Load():
                 return load(new)
-            case Position(index, dtype):
-                return Position(index.substitute(change), dtype)
-            case IndexTest(index):
-                return IndexTest(index.substitute(change))
-            case Lookup(place, x) | Write(place, x):
+            case nodes.Position(index, dtype):
+                return nodes.Position(index.substitute(change), dtype)
+            case nodes.IndexTest(index):
+                return nodes.IndexTest(index.substitute(change))
+            case nodes.Lookup(place, x) | nodes.Write(place, x):
                 return type(new)(load(place), x)
-            case Reduction(fn, band, x) | Prefix(fn, band, x):
+            case Reduction(fn, band, x) | nodes.Prefix(fn, band, x):
                 return type(new)(fn, axes(band), x)
-            case Update(fn, place, order, offset, x):
-                return Update(fn, load(place), axes(order), offset, x)
+            case nodes.Update(fn, place, order, offset, x):
+                return nodes.Update(fn, load(place), axes(order), offset, x)
         return new
 
     return rewrite(roots, rule)

@@ -1,8 +1,5 @@
-"""Values: functions of named axes, as in index notation.
-
-Broadcasting is by name, so no view stands between two ops: views live in the addresses of loads.
-Arithmetic is in widened types. Only loads and writes know 16-bit floats.
-"""
+"""Values: functions of named axes, as in index notation. `partition` builds them, and all later stages read them.
+Broadcasting is by name, so views live in the addresses of loads. Only loads and writes know 16-bit floats."""
 
 from __future__ import annotations
 
@@ -17,12 +14,11 @@ from satura.ir.functions import COMPARISONS, REINTERPRETED
 from satura.ir.graph.nodes import Constant, constant
 from satura.ir.index import Index, Var
 from satura.ir.interned import Interned
-from satura.ir.sizes import at_most
 from satura.ir.values.predefined import OpSpec
 
 # Axes that no value tells apart. They share one loop, and one name in the e-graph.
 Band = tuple[Var, ...]
-# Constants that are no larger may grow by being computed ahead of time. Weights may be narrow on purpose.
+# Constants up to this size may expand when they are precomputed. Larger ones may be weights that were quantised.
 SMALL_BYTES = 4 << 10
 
 
@@ -42,6 +38,7 @@ class Value(Interned):
             """Whether it is the same in every call."""
 
     def follow(self, dtype: DType, *operands: Value, own: Iterable[Var] = (), bound: Band = ()) -> None:
+        """Derive the attributes. The axes are the operands' and `own`, less the `bound` ones that it reduces."""
         axes = frozenset(own).union(*(x.axes for x in operands)).difference(bound)
         fixed = all(x.fixed for x in operands) and not any(axis.is_symbolic for axis in (*axes, *bound))
         self.derive(dtype=dtype, operands=operands, axes=axes, fixed=fixed)
@@ -65,8 +62,7 @@ class Value(Interned):
 class Load(Value):
     """An element of the region's argument `slot`, which has `size` of them.
 
-    An address outside the argument gives zero. Only positions that padding replaces have one, so only
-    a load that is `padded`.
+    The address of a `padded` load may lie outside the argument, at positions that padding replaces. That gives zero.
     """
 
     slot: int
@@ -85,7 +81,8 @@ class Load(Value):
 
     @property
     def may_stray(self) -> bool:
-        return self.padded and not (at_most(0, self.address.lo) and at_most(self.address.hi, self.size - 1))
+        """Whether the address needs a bounds check."""
+        return self.padded and not self.address.is_within(0, self.size - 1)
 
 
 class Literal(Value):
@@ -147,7 +144,7 @@ class Lookup(Value):
         self.derive(fixed=self.base.fixed and self.offset.fixed)
 
 
-class Reduction(Value):
+class _Fold(Value):
     fn: str
     band: Band
     x: Value
@@ -156,23 +153,16 @@ class Reduction(Value):
         self.follow(self.x.dtype, self.x, bound=self.band)
 
 
-class PartialFold(Value):
+class Reduction(_Fold):
+    """`x` folded by `fn` over all of `band`."""
+
+
+class PartialFold(_Fold):
     """A reduction over the current tile of `band` only."""
 
-    fn: str
-    band: Band
-    x: Value
 
-    def __post_init__(self) -> None:
-        self.follow(self.x.dtype, self.x, bound=self.band)
-
-
-class Prefix(Value):
+class Prefix(_Fold):
     """A scan along `band`, which is a single axis."""
-
-    fn: str
-    band: Band
-    x: Value
 
     def __post_init__(self) -> None:
         self.follow(self.x.dtype, self.x, own=self.band)
@@ -189,7 +179,7 @@ class RunningMax(Value):
 
 
 class FinalMax(Value):
-    """The true maximum, which the loop behind a running one knows when it ends."""
+    """The maximum over all of `band`, which is what `running` holds when its loop ends."""
 
     band: Band
     running: Value
@@ -233,36 +223,38 @@ class Update(Value):
 
 
 class CallSite(Interned):
-    """Where a predefined op fits a region. Its tensors go by number, and the last is its result."""
+    """A match of a predefined op in a region. Its tensors are numbered: the operands, and then the result."""
 
     op: OpSpec
-    dims: tuple[Var | None, ...]  # The axis of each of its letters. One that has none has a length of 1.
-    covered: tuple[Value, ...]  # the values as written that it computes, its result last
+    dims: tuple[Var | None, ...]  # The region's axis for each of the op's letters. None stands for a length of 1.
+    covered: tuple[Value, ...]  # The region's values that the op computes, with its result last.
 
     @property
     def whole(self) -> tuple[Var, ...]:
+        """The axes that the op reduces."""
         return tuple(axis for x, axis in zip(self.op.letters, self.dims, strict=True) if axis and x in self.op.whole)
 
     def axes_of(self, number: int) -> list[Var | None]:
         return [self.dims[self.op.letters.index(letter)] for letter in self.op.tensors[number][0]]
 
     def contiguous(self, number: int) -> Var | None:
+        """The innermost axis of tensor `number`, which must have a stride of 1."""
         return (None, *self.axes_of(number))[-1]
 
     def order(self, number: int, x: Value) -> tuple[Var, ...]:
-        """The axes of `x` as that tensor, outermost first."""
+        """The axes of `x`, outermost first, in the layout that the op needs for tensor `number`."""
         own = [axis for axis in self.axes_of(number) if axis and axis in x.axes]
         return (*sorted(x.axes.difference(own), key=repr), *own)
 
     def step(self, axis: Var) -> int | None:
-        """The most positions of an axis that one call takes, unless it takes any number."""
+        """The most positions of an axis that one call takes, or None if there is no limit."""
         if axis not in self.dims:
             return 1
         lengths = self.op.lengths(self.op.letters[self.dims.index(axis)])
         return lengths[-1] if lengths and axis not in self.whole else None
 
     def takes(self, number: int, load: Load) -> bool:
-        """Whether a pointer and strides can stand for `load`, as that tensor."""
+        """Whether `load` can be passed in place as tensor `number`, by a pointer and strides."""
         last, strided = self.contiguous(number), load.address.is_affine and not load.may_stray
         return strided and load.stored is self.op.tensors[number][1] and (not last or load.address.stride(last) == 1)
 
@@ -290,6 +282,7 @@ def apply(fn: str, *operands: Value) -> Apply:
 
 
 def volume(axes: Iterable[Var]) -> int:
+    """The number of positions on `axes`. A symbolic length counts as its hint."""
     return prod(axis.size for axis in axes)
 
 
@@ -299,13 +292,12 @@ def walk(roots: Iterable[Value]) -> list[Value]:
 
 
 def with_known_range(value: Value) -> Value:
-    """A cheaper function with the same results, if its operand is a value less its own maximum."""
+    """`exp(x - max(x))` as the cheaper `exp_nonpositive`. Any other value is returned as it is."""
     match value:
-        case Apply(
-            "exp", (Apply("sub", (x, Reduction("max", _, y) | RunningMax(_, y) | FinalMax(_, RunningMax(_, y)))),)
-        ):
-            if x is y and value.dtype is DType.float32:
-                return Apply("exp_nonpositive", value.operands)
+        case Apply("exp", (Apply("sub", (x, peak)),)) if value.dtype is DType.float32:
+            match peak:
+                case Reduction("max", _, y) | RunningMax(_, y) | FinalMax(_, RunningMax(_, y)) if x is y:
+                    return Apply("exp_nonpositive", value.operands)
     return value
 
 
@@ -323,7 +315,7 @@ def is_contraction(value: Value) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def expands_weights(value: Value) -> bool:
-    """Whether it would take far more memory than the weights that it is computed from, as unpacked ones do."""
+    """Whether storing it would take much more memory than the weights that it reads, as dequantised ones would."""
     loads = [x for x in walk([value]) if isinstance(x, Load)]
     read = sum(volume(x.axes) * x.stored.itemsize for x in loads)
     return value not in loads and read > SMALL_BYTES and volume(value.axes) * value.dtype.itemsize > 1.5 * read

@@ -1,4 +1,4 @@
-"""A predefined op as plain data: all that the stages past matching know of it."""
+"""A user's predefined op as plain data. `register_op` makes it, and matching, costing and codegen read it."""
 
 from dataclasses import dataclass
 
@@ -12,9 +12,9 @@ class OpSpec:
     name: str
     source: str
     tensors: tuple[tuple[str, DType], ...]  # the letters of each, outermost first, and its type in memory
-    whole: str  # The letters that its meaning reduces over. One call covers all of such an axis.
+    whole: str  # The letters that the op reduces over. One call covers all of such an axis.
     footprint: tuple[tuple[str, range], ...]  # the lengths that a call may be given, for the letters that have a limit
-    cycles: float | None  # for each combination of positions on its axes
+    cycles: float | None  # the cost of each combination of positions on its axes
 
     @property
     def letters(self) -> str:
@@ -24,5 +24,5 @@ class OpSpec:
         return dict(self.footprint).get(letter)
 
     def __str__(self) -> str:
-        """Quoted, so that whatever its name is, it stays one piece of text on one line."""
+        """The name is quoted, so that one with spaces or line breaks cannot break up a report."""
         return f"op {self.name!r}"

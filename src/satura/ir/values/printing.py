@@ -1,29 +1,10 @@
-"""Values as text."""
-
-from __future__ import annotations
+"""Values as text in index notation, for `repr` and the printer of tile programs."""
 
 from collections.abc import Callable
 from typing import Any
 
-from satura.ir.values.nodes import (
-    Apply,
-    FinalMax,
-    Horner,
-    IndexTest,
-    Literal,
-    Load,
-    Lookup,
-    PartialFold,
-    Position,
-    Predefined,
-    Prefix,
-    Reduction,
-    RunningMax,
-    Update,
-    Value,
-    band_name,
-    walk,
-)
+from satura.ir.values import nodes
+from satura.ir.values.nodes import Value, band_name, walk
 
 _INFIX = {
     "add": "+",
@@ -42,7 +23,7 @@ _WIDEST = 400  # An expression with much sharing is far longer as text than as a
 
 
 def show(value: Value, name: Callable[[Any], str | None] = lambda _: None) -> str:
-    """A value in index notation, cut short if it is long. Where `name` gives a text for a part, that text stands."""
+    """A value in index notation, cut short if it is long. `name` may give a text to print in place of a part."""
     texts: dict[Value, str] = {}
     for x in walk([value]):
         text = name(x) or _spell(x, texts)
@@ -52,30 +33,34 @@ def show(value: Value, name: Callable[[Any], str | None] = lambda _: None) -> st
 
 def _spell(value: Value, texts: dict[Value, str]) -> str:
     def inner(x: Value) -> str:
-        return f"({texts[x]})" if isinstance(x, IndexTest) or (isinstance(x, Apply) and x.fn in _INFIX) else texts[x]
+        return (
+            f"({texts[x]})"
+            if isinstance(x, nodes.IndexTest) or (isinstance(x, nodes.Apply) and x.fn in _INFIX)
+            else texts[x]
+        )
 
     match value:
-        case Load(slot, address):
+        case nodes.Load(slot, address):
             return f"arg{slot}[{address}]"
-        case Literal(number):
+        case nodes.Literal(number):
             return f"{number.value:.6g}" if number.dtype.is_float else str(number.value)
-        case Position(index):
+        case nodes.Position(index):
             return f"({index})"
-        case IndexTest(index):
+        case nodes.IndexTest(index):
             return f"{index} >= 0"
-        case Apply(fn, (x, y)) if fn in _INFIX:
+        case nodes.Apply(fn, (x, y)) if fn in _INFIX:
             return f"{inner(x)} {_INFIX[fn]} {inner(y)}"
-        case Lookup(base, offset):
+        case nodes.Lookup(base, offset):
             return f"arg{base.slot}[{base.address} + {inner(offset)}]"
-        case Reduction(fn, band) | PartialFold(fn, band):
+        case nodes.Reduction(fn, band) | nodes.PartialFold(fn, band):
             head = f"{_FOLDS.get(fn, fn)}<{band_name(band)}>"
-        case Prefix(fn, band):
+        case nodes.Prefix(fn, band):
             head = f"cumulative_{_FOLDS.get(fn, fn)}<{band_name(band)}>"
-        case RunningMax(band) | FinalMax(band) | Horner(band):
+        case nodes.RunningMax(band) | nodes.FinalMax(band) | nodes.Horner(band):
             head = f"{type(value).__name__.lower()}<{band_name(band)}>"
-        case Apply(fn) | Update(fn):
+        case nodes.Apply(fn) | nodes.Update(fn):
             head = fn
-        case Predefined(site):
+        case nodes.Predefined(site):
             head = str(site.op)
         case _:
             head = type(value).__name__.lower()

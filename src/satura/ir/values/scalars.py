@@ -1,4 +1,5 @@
-"""Scalar functions on values. Arithmetic on positions stays an index, where bounds can reason about it."""
+"""Constructors of scalar functions on values, which `partition.naming` calls. They turn arithmetic on positions into
+index arithmetic, whose bounds can settle a comparison or show that a mask empties a tile."""
 
 import numpy as np
 
@@ -23,13 +24,12 @@ def as_index(value: Value) -> Index | None:
 def position(index: Index, dtype: DType) -> Value | None:
     """`index` as a number, or None if `dtype` would wrap it."""
     limit = min(np.iinfo(dtype.numpy).max, 2**40)
-    if dtype not in (DType.int32, DType.int64) or not (at_most(-limit, index.lo) and at_most(index.hi, limit)):
+    if dtype not in (DType.int32, DType.int64) or not index.is_within(-limit, limit):
         return None
     return Position(index, dtype) if index.terms or index.symbols else literal(index.offset, dtype)
 
 
-def wide(index: Index) -> Value:
-    """`index` as an int64."""
+def as_int64(index: Index) -> Value:
     return position(index, DType.int64) or Position(index, DType.int64)
 
 
@@ -73,6 +73,7 @@ def binary(fn: str, x: Value, y: Value) -> Value:
 
 
 def _on_indices(fn: str, x: Value, y: Value) -> Value | None:
+    """`fn(x, y)` as index arithmetic, or None if it is not quasi-affine."""
     match fn, x, y:
         case "lt" | "le", Apply("abs", (Position() as inner,)), _:
             return binary("and", binary(fn, inner, y), binary(fn, unary("neg", inner), y))

@@ -1,4 +1,4 @@
-"""The verifier of values. A region's roots are checked before their e-graph is grown; a fault is a bug in Satura."""
+"""The verifier of values. `egraph` checks a region's roots before it saturates; a fault is a bug in Satura."""
 
 from collections.abc import Sequence
 
