@@ -13,15 +13,17 @@ import statistics
 import subprocess
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from roofs import Shares, bytes_per_second
+from roofs import Shares, bytes_per_second, seconds
 
 from satura.llm import sources
 from satura.llm.decoder import Decoder
 from satura.llm.loading import Model
 from satura.llm.sampling import Sampler
+from satura.search.measured.timing import time_in_turns
 from satura.targets.host import host
 
 TOKENS = 128
@@ -89,16 +91,11 @@ def with_barriers(decoder):
 
 
 def gain(decoder, rival):
-    """The two take turns at each token."""
-    seconds = {decoder: [], rival: []}
-    for each in seconds:
+    """How many times faster `decoder` is. The two take turns at each token."""
+    for each in (decoder, rival):
         each.start([1], 1 + TOKENS)
-    for token in range(TOKENS // 2):
-        for each, times in seconds.items():
-            start = time.perf_counter()
-            each.advance(token)
-            times.append(time.perf_counter() - start)
-    return np.median(np.divide(seconds[rival], seconds[decoder]))
+    ours, theirs = time_in_turns([partial(seconds, each.advance, 1) for each in (decoder, rival)], TOKENS // 2)
+    return theirs / ours
 
 
 def llama_rate(tools, path):

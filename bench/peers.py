@@ -12,9 +12,9 @@ import signal
 import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -23,6 +23,7 @@ sys.modules["openvino_telemetry"] = None
 import torch  # noqa: E402
 from workloads import EVERY, GROUPS  # noqa: E402
 
+from satura.search.measured.timing import median_time, time_in_turns  # noqa: E402
 from satura.targets.host import host  # noqa: E402
 
 PEERS = ("eager", "Inductor", "ONNX Runtime", "OpenVINO")
@@ -77,13 +78,15 @@ def prepare(contender, name, options):
     return os.getpid(), float((torch.as_tensor(prepared[0]()) - exact).norm() / exact.norm())
 
 
-def turn():
-    times = []
-    while sum(times) < TURN_SECONDS or len(times) < 3:
-        start = time.perf_counter()
-        prepared[0]()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def time_prepared():
+    return median_time(prepared[0], TURN_SECONDS, least=3)
+
+
+def time_in(pool, process):
+    os.kill(process, signal.SIGCONT)
+    seconds = pool.submit(time_prepared).result()
+    os.kill(process, signal.SIGSTOP)
+    return seconds
 
 
 @contextmanager
@@ -95,7 +98,7 @@ def stopped(process):
         os.kill(process, signal.SIGCONT)
 
 
-def race(name, contenders, options):
+def compare(name, contenders, options):
     """The milliseconds of each contender that gave the right answer."""
     with ExitStack() as stack:
         ready = {}
@@ -104,15 +107,10 @@ def race(name, contenders, options):
             process, error = pool.submit(prepare, contender, name, options).result()
             stack.enter_context(stopped(process))
             if error <= max(ACCURACY, options["tolerance"] * (contender == "Satura")):
-                ready[contender] = pool, process, []
+                ready[contender] = partial(time_in, pool, process)
             else:
                 print(f"{contender} is left out of {name}: its relative error is {error:.1e}", file=sys.stderr)
-        for _ in range(TURNS):
-            for pool, process, times in ready.values():
-                os.kill(process, signal.SIGCONT)
-                times.append(pool.submit(turn).result())
-                os.kill(process, signal.SIGSTOP)
-        return {contender: 1e3 * statistics.median(times) for contender, (*_, times) in ready.items()}
+        return {name: 1e3 * x for name, x in zip(ready, time_in_turns(list(ready.values()), TURNS), strict=True)}
 
 
 def draw(gains, path):
@@ -144,7 +142,7 @@ def draw(gains, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="race only the programs whose names hold one of these")
+    parser.add_argument("words", nargs="*", help="time only the programs whose names hold one of these")
     parser.add_argument("--budget", type=float, default=10)
     parser.add_argument("--tolerance", type=float, default=0)
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
@@ -153,7 +151,7 @@ def main():
     print(f"| program, ms | Satura | {' | '.join(args.peers)} | speed-up |\n|{' --- |' * (len(args.peers) + 3)}")
     gains = {}
     for name in (x for x in EVERY if not args.words or any(word in x for word in args.words)):
-        times = race(name, ["Satura", *args.peers], {"budget": args.budget, "tolerance": args.tolerance})
+        times = compare(name, ["Satura", *args.peers], {"budget": args.budget, "tolerance": args.tolerance})
         gains[name] = min(times[peer] for peer in args.peers if peer in times) / times["Satura"]
         cells = (f"{times[x]:.3g}" if x in times else "wrong" for x in ("Satura", *args.peers))
         print(f"| {name} | {' | '.join(cells)} | {gains[name]:.2f} |", flush=True)

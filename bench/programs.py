@@ -1,4 +1,4 @@
-"""The programs that the cost model and the search strategies are measured on. Each is one region, or has a main one."""
+"""The programs that the cost model is measured on. Each is one region, or has a main one."""
 
 import math
 

@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import time
 
 import numpy as np
 
 from satura.runtime.cpu.launch import Launcher, Step
 from satura.runtime.memory import aligned
 from satura.runtime.toolchain import build
+from satura.search.measured.timing import median_time
 from satura.targets.host import host
 
 CALLS = 5
@@ -53,9 +53,8 @@ int read_##streams##_##ahead(void *const *args, char *scratch, int64_t task) {{ 
 
 
 def seconds(call, *args):
-    start = time.perf_counter()
-    call(*args)
-    return time.perf_counter() - start
+    """The time of one call."""
+    return median_time(functools.partial(call, *args), 0)
 
 
 def least_seconds(name, tasks, *arrays):

@@ -7,12 +7,13 @@ A step is the forward pass, the loss, the backward pass and a fused AdamW update
 
 import argparse
 import copy
-import statistics
-import time
+from functools import partial
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import nn
+
+from satura.search.measured.timing import time_calls, time_in_turns
 
 # batch, length, width, heads, layers, vocabulary
 SIZES = {"tiny": (8, 32, 64, 4, 2, 256), "small": (8, 128, 128, 4, 2, 1024), "medium": (4, 256, 384, 6, 4, 4096)}
@@ -60,6 +61,11 @@ def stepper(model, wrap, batch):
     return step
 
 
+def second_step(step):
+    """The seconds of the second of two steps, which finds the caches as a training loop has them."""
+    return time_calls(step, 0, least=2)[1]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--budget", type=float, default=0)
@@ -78,16 +84,9 @@ def main():
         batch, *shape = SIZES[size]
         model, text = LanguageModel(*shape, args.dropout), torch.randint(shape[-1], (2, batch, shape[0]))
         steps = {name: stepper(model, wrap, [side.clone() for side in text]) for name, wrap in contenders.items()}
-        times, losses = {name: [] for name in steps}, {}
-        for _ in range(args.turns):
-            for name, step in steps.items():
-                step()  # The second step of a turn finds the caches as a training loop has them.
-                start = time.perf_counter()
-                losses[name] = step()
-                times[name].append(time.perf_counter() - start)
-        for name, found in times.items():
-            ratio = statistics.median(theirs / ours for theirs, ours in zip(found, times["satura"], strict=True))
-            print(f"{size:7} {name:9} {statistics.median(found) * 1e3:8.2f} ms {ratio:5.2f}x   loss {losses[name]:.5f}")
+        times = time_in_turns([partial(second_step, step) for step in steps.values()], args.turns)
+        for (name, step), seconds in zip(steps.items(), times, strict=True):
+            print(f"{size:7} {name:9} {seconds * 1e3:8.2f} ms {seconds / times[0]:5.2f}x   loss {step():.5f}")
 
 
 if __name__ == "__main__":

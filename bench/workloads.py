@@ -1,4 +1,4 @@
-"""What `make bench` races. Each entry builds a module and its inputs."""
+"""What `make bench` times. Each entry builds a module and its inputs."""
 
 import torch
 import transformers
@@ -7,7 +7,7 @@ from torch.nn import functional
 
 
 class Layers(nn.Module):
-    """A function of the inputs and some layers, whose weights every contender may pack ahead of time."""
+    """A function of the inputs and some layers, whose weights every compiler may pack ahead of time."""
 
     def __init__(self, function, *layers):
         super().__init__()

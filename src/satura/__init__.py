@@ -1,4 +1,4 @@
-"""Satura: a tensor compiler that finds its kernels by search."""
+"""Satura: a tensor compiler that finds its kernels by search. This module exports the public names."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

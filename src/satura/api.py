@@ -1,4 +1,4 @@
-"""`satura.compile`."""
+"""`satura.compile`: it hands a user's program and example inputs to the right front end, and returns a callable."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The errors that Satura raises on purpose."""
+"""The errors that Satura raises on purpose. Every layer raises these, and users catch them."""
 
 
 class SaturaError(Exception):
@@ -43,3 +43,8 @@ class OpError(SaturaError, ValueError):
 
 class ScheduleError(SaturaError, RuntimeError):
     """A schedule fails its static check, as a megakernel that could deadlock does. It is a bug in Satura."""
+
+
+def first_line(error: BaseException) -> str:
+    """The part of another library's long message that is worth quoting."""
+    return str(error).strip().partition("\n")[0]

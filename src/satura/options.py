@@ -1,4 +1,4 @@
-"""The options of a compilation."""
+"""The options of a compilation, checked. Each way in parses the user's, and hands them to `compiler.pipeline`."""
 
 import math
 import re
@@ -9,7 +9,8 @@ from typing import Any
 
 from satura.errors import OptionError
 
-EMULATED = {"cuda:emulated": "h100", "metal:emulated": "m2"}  # each with the data file that describes it
+# Targets that need no hardware, each with the name of the data file that describes it.
+EMULATED = {"cuda:emulated": "h100", "metal:emulated": "m2"}
 DESCRIBED = {
     "cuda:h100": "h100",
     "cuda:a100": "a100",
@@ -29,7 +30,7 @@ def check_target(target: object) -> None:
 class Options:
     """See docs/usage.md for what each one means."""
 
-    device: str | None = None  # where the inputs are
+    device: str | None = None  # None means the device that the inputs are on
     budget: float = 10.0
     freeze: bool = False
     strict: bool = False

@@ -100,7 +100,7 @@ def test_a_chain_of_divisions_of_a_position():
     np.testing.assert_equal(satura.compile(lambda y: y + scramble(Tensor.arange(50)), x, budget=0)(x), x + scramble(x))
 
 
-def test_a_trial_allows_for_the_narrowest_type_on_the_way_and_no_more():
+def test_the_harness_allows_for_the_narrowest_type_on_the_way_and_no_more():
     def plan(function):
         body = only_region(function, normal(32, 64), normal(64, 32))
         return body, link_alone(
@@ -108,6 +108,6 @@ def test_a_trial_allows_for_the_narrowest_type_on_the_way_and_no_more():
         )
 
     body, right = plan(lambda x, y: (x @ y).astype(np.float64))
-    trial = Harness(body, host(), 0)
-    assert trial.check(0, right)
-    assert not trial.check(1, plan(lambda x, y: (x @ y * 1.01).astype(np.float64))[1])
+    harness = Harness(body, host(), 0)
+    assert harness.check(0, right)
+    assert not harness.check(1, plan(lambda x, y: (x @ y * 1.01).astype(np.float64))[1])

@@ -31,7 +31,7 @@ from satura.search.problem import Problem
 from satura.search.reports import TimingHistory
 from satura.targets.host import host
 
-# Each traps if it is called outside its footprint.
+# Each traps if it is called outside its tile limits.
 PRODUCT = """
 void block(const float *a, int64_t a_i, const float *b, int64_t b_k, float *out, int64_t out_i,
            int64_t n_i, int64_t n_k, int64_t n_j) {
@@ -296,7 +296,7 @@ def test_right_ops_pass_their_checks():
 
 
 @pytest.mark.slow
-def test_a_symbolic_length_is_held_to_the_footprint_and_reaches_the_meaning(offer):
+def test_a_symbolic_length_is_held_to_the_tile_limits_and_is_passed_to_the_meaning(offer):
     offer("centre")
     (x,) = arrays((400, 150))
     assert "op 'centre'" not in satura.compile(centred, x, shapes=[("n", "k")], budget=0).explain()
@@ -314,7 +314,7 @@ def test_sources_that_cannot_share_a_file_are_refused():
         satura.register_op("second", "i,i->i", gate, source)
 
 
-def test_the_clock_sees_generated_code_however_cheap_an_op_claims_to_be(offer):
+def test_generated_code_is_timed_however_cheap_an_op_claims_to_be(offer):
     offer("gate")
     (region,), _ = partition(trace(lambda x, y: gate(x.sin(), y), *arrays((256, 256), (256, 256)))[0])
     problem = Problem(region.body, host(), 0, calls=calls_in(region.body))
@@ -325,13 +325,13 @@ def test_the_clock_sees_generated_code_however_cheap_an_op_claims_to_be(offer):
         problem, search, outcome_of(search, best, generate_source(best.program, 3, host()), TimingHistory()), set()
     )
 
-    def clock(batches):
+    def run_batches(batches):
         (batch,) = pickle.loads(pickle.dumps(batches))  # as for a cluster
         assert batch.problem == problem
         number, plain = next(x for x in enumerate(batch.candidates) if GATE not in x[1].source.text)
         return [BatchResult({INCUMBENT: 2.0, number: 1.0}, winner=(number, plain))]
 
-    tuner.round(clock, 1, 10)
+    tuner.step(run_batches, 1, 10)
     assert tuner.outcome.report.algebra == ()
 
 

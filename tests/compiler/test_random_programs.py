@@ -1,4 +1,4 @@
-"""The whole pipeline against the reference, on random programs."""
+"""The full pipeline against the reference, on random programs."""
 
 from random import Random
 

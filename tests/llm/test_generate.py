@@ -64,7 +64,7 @@ def test_greedy_tokens_are_those_of_transformers(folder, model, capsys, prompt):
     assert found["tokens_per_second"] > 0
 
 
-def test_each_steps_logits_are_those_of_a_whole_pass(folder, model):
+def test_each_steps_logits_are_those_of_a_full_pass(folder, model):
     tokens = np.random.default_rng(0).integers(END, size=96).tolist()
     with torch.no_grad():
         wanted = model(torch.tensor([tokens])).logits[0].numpy()
@@ -209,7 +209,7 @@ def language(template=None):
     return Language(byte_tokenizer().backend_tokenizer.to_str(), template, {}, Settings(), END + 1, 96)
 
 
-def test_streamed_pieces_are_whole_characters():
+def test_streamed_pieces_are_complete_characters():
     text = language()
     assert list(text.stream(text.encode("aé東🙂<end>b"))) == [*"aé東🙂b"]
     for seed in range(50):  # Bytes that are no text at all must come out as they do when decoded at once.

@@ -43,8 +43,8 @@ def reference(folder, prompt=PROMPT, **limit):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     given = torch.tensor([tokenizer.encode(prompt)])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    whole = model.generate(given, attention_mask=torch.ones_like(given), do_sample=False, tokenizer=tokenizer, **limit)
-    return whole[0, given.shape[1] :].tolist()
+    full = model.generate(given, attention_mask=torch.ones_like(given), do_sample=False, tokenizer=tokenizer, **limit)
+    return full[0, given.shape[1] :].tolist()
 
 
 def run(capsys, folder, *flags, prompt=PROMPT):
@@ -211,8 +211,8 @@ def test_streamed_text_is_what_the_tokens_add_to_the_prompt(folder, kind, prompt
     given = tokenizer.encode(prompt)
     start = len(tokenizer.decode(given, skip_special_tokens=True))
     for tokens in np.random.default_rng(0).integers(len(tokenizer), size=(300, 12)).tolist():
-        whole = tokenizer.decode(given + tokens, skip_special_tokens=True)
-        assert "".join(language.stream(tokens, given)) == whole[start:]
+        full = tokenizer.decode(given + tokens, skip_special_tokens=True)
+        assert "".join(language.stream(tokens, given)) == full[start:]
 
 
 @pytest.mark.parametrize("stop", [" red", "é", "東", "t s", "ts", "</s>", "\n", "ox re"])

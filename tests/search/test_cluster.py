@@ -25,19 +25,19 @@ def local():
 
 
 def test_the_search_outlives_a_worker_that_is_killed(local, monkeypatch):
-    run, rounds = cluster.Cluster.run, []
+    run, steps = cluster.Cluster.run, []
 
     def watched(self, batches):
-        if len(rounds) == 1:
+        if len(steps) == 1:
             threading.Timer(0.1, os.kill, (local.workers[0].pid, signal.SIGKILL)).start()
-        rounds.append(run(self, batches))
-        return rounds[-1]
+        steps.append(run(self, batches))
+        return steps[-1]
 
     monkeypatch.setattr(cluster.Cluster, "run", watched)
-    monkeypatch.setattr(tuner.Tuner, "is_over", property(lambda self: len(rounds) == 3))
+    monkeypatch.setattr(tuner.Tuner, "is_over", property(lambda self: len(steps) == 3))
     fast = satura.compile(lambda x, y: x @ y, X, Y, budget=120, cluster=local.scheduler_address)
     np.testing.assert_allclose(fast(X, Y), X @ Y, atol=1e-3)
-    assert [[bool(result.seconds) for result in results] for results in rounds] == [[True, True]] * 3
+    assert [[bool(result.seconds) for result in results] for results in steps] == [[True, True]] * 3
     assert int(re.search(r"(\d+) timed", fast.explain())[1]) > 8
 
 
@@ -58,20 +58,20 @@ def test_an_address_with_no_scheduler_is_named(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", ["workers", "scheduler"])
 def test_this_machine_takes_over_from_a_cluster_that_is_lost(local, monkeypatch, lost):
-    run, rounds = cluster.Cluster.run, []
+    run, steps = cluster.Cluster.run, []
 
     def watched(self, batches):
-        if len(rounds) == 1 and lost == "workers":
+        if len(steps) == 1 and lost == "workers":
             for worker in local.workers.values():
                 os.kill(worker.pid, signal.SIGKILL)
-        elif len(rounds) == 1:
+        elif len(steps) == 1:
             local.sync(local.scheduler.close)
-        rounds.append(run(self, batches))
-        return rounds[-1]
+        steps.append(run(self, batches))
+        return steps[-1]
 
     monkeypatch.setattr(cluster.Cluster, "run", watched)
-    monkeypatch.setattr(tuner.Tuner, "is_over", property(lambda self: len(rounds) == 3))
+    monkeypatch.setattr(tuner.Tuner, "is_over", property(lambda self: len(steps) == 3))
     with pytest.warns(RuntimeWarning, match="goes on on this machine"):
         fast = satura.compile(lambda x, y: x @ y, X, Y, budget=300, cluster=local.scheduler_address)
     np.testing.assert_allclose(fast(X, Y), X @ Y, atol=1e-3)
-    assert [[bool(result.seconds) for result in results] for results in rounds] == [[True] * 2, [False] * 2, [True]]
+    assert [[bool(result.seconds) for result in results] for results in steps] == [[True] * 2, [False] * 2, [True]]

@@ -192,28 +192,28 @@ RIGHT = {
 
 
 def assert_random_programs_pass(body, random, count):
-    trial, space = Harness(body, host(), 0), SearchSpace(name_axes(body), LIMITS)
+    harness, space = Harness(body, host(), 0), SearchSpace(name_axes(body), LIMITS)
     for number in range(count):
-        assert trial.check(str(number), plan_of(body, random_program(*random_term(space, random), random)))
-    return trial
+        assert harness.check(str(number), plan_of(body, random_program(*random_term(space, random), random)))
+    return harness
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_programs_pass_on_inputs_that_tell_something(name, count):
     for body in bodies(*RIGHT[name]):
-        trial = assert_random_programs_pass(body, Random(name), count)
+        harness = assert_random_programs_pass(body, Random(name), count)
         # NaNs would make the check empty, and denormals would slow the timed calls.
-        for array in (*trial.inputs, *trial.first):
+        for array in (*harness.inputs, *harness.first):
             sizes = np.abs(array.astype(np.float64))
             assert ((sizes == 0) | (sizes > 1e-30) & (sizes < math.inf)).all()
-        assert len(trial.cases.wide) >= (2 if "attention" in name else 0)
+        assert len(harness.cases.wide) >= (2 if "attention" in name else 0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_right_programs_of_random_regions_pass(seed):
-    random = Random(f"trial {seed}")
+    random = Random(f"region {seed}")
     function, arrays = random_function(random)
     for body in bodies(function, *arrays):
         assert_random_programs_pass(body, random, 2)
@@ -229,7 +229,7 @@ def test_a_gpu_candidate_cannot_pass_on_what_another_left_in_memory(monkeypatch)
 
     monkeypatch.setattr(EmulatedQueue, "allocate", recycled)
     [body] = bodies(lambda x: x * 2, floats(64, 64))
-    trial, right = Harness(body, device, 0), plan_of(body, device=device)
+    harness, right = Harness(body, device, 0), plan_of(body, device=device)
     idle = replace(right, calls=tuple(structs.replace(call, tasks=call.tasks - 1) for call in right.calls))
-    assert trial.check("right", right)
-    assert not trial.check("idle", idle)
+    assert harness.check("right", right)
+    assert not harness.check("idle", idle)

@@ -38,7 +38,7 @@ def timed(fast):
 @pytest.fixture
 def no_search(monkeypatch):
     """Call it, and any search from then on fails."""
-    return lambda: [monkeypatch.delattr(region_search, name) for name in ("Search", "Judge")]
+    return lambda: [monkeypatch.delattr(region_search, name) for name in ("ModelledSearch", "Checker")]
 
 
 def test_other_weights_need_no_second_search(no_search):
@@ -76,14 +76,14 @@ def test_programs_that_differ_a_little_are_kept_apart(first, second):
 
 
 def test_an_interrupt_keeps_what_was_measured(monkeypatch, no_search):
-    rounds = tuner.Tuner.round
+    step = tuner.Tuner.step
 
     def interrupted(self, *args):
         if self.outcome.report.history.timed:
             raise KeyboardInterrupt
-        return rounds(self, *args)
+        return step(self, *args)
 
-    monkeypatch.setattr(tuner.Tuner, "round", interrupted)
+    monkeypatch.setattr(tuner.Tuner, "step", interrupted)
     with pytest.warns(UserWarning, match="interrupted"):
         count = timed(linear(budget=60))
     no_search()

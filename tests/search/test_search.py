@@ -1,4 +1,4 @@
-"""The search as a whole: what it shares, what it reports, and what it does with candidates that fail."""
+"""The search from end to end: what it shares, what it reports, and what it does with candidates that fail."""
 
 import itertools
 import logging
@@ -48,7 +48,7 @@ def sabotaged(builder, faults):
 @pytest.mark.parametrize("why", FAULTS)
 def test_a_candidate_that_fails_is_dropped_and_the_search_goes_on(monkeypatch, why):
     monkeypatch.setattr(
-        checker, "built", sabotaged(backends.build_binary, itertools.chain([FAULTS[why]], itertools.repeat("")))
+        checker, "build_binary", sabotaged(backends.build_binary, itertools.chain([FAULTS[why]], itertools.repeat("")))
     )
     monkeypatch.setattr(checker, "_HANG_SECONDS", 2.0)
     monkeypatch.setattr(tuner, "_IDLE_CANDIDATES", 4)
@@ -59,7 +59,7 @@ def test_a_candidate_that_fails_is_dropped_and_the_search_goes_on(monkeypatch, w
 
 @pytest.mark.parametrize("why", ["crashed", "gave a wrong answer"])
 def test_the_models_own_pick_is_replaced_if_it_fails(monkeypatch, why):
-    monkeypatch.setattr(regions, "built", sabotaged(backends.build_binary, [FAULTS[why]]))
+    monkeypatch.setattr(regions, "build_binary", sabotaged(backends.build_binary, [FAULTS[why]]))
     monkeypatch.setattr(tuner, "_IDLE_CANDIDATES", 4)
     fast = satura.compile(lambda x, y: x @ y, X, Y, budget=60)
     np.testing.assert_allclose(fast(X, Y), X @ Y, atol=1e-3)
@@ -68,7 +68,7 @@ def test_the_models_own_pick_is_replaced_if_it_fails(monkeypatch, why):
 
 def test_a_warning_tells_if_no_candidate_passes(monkeypatch):
     for module in (regions, checker):
-        monkeypatch.setattr(module, "built", sabotaged(backends.build_binary, itertools.repeat("return 0;")))
+        monkeypatch.setattr(module, "build_binary", sabotaged(backends.build_binary, itertools.repeat("return 0;")))
     monkeypatch.setattr(tuner, "_IDLE_CANDIDATES", 4)
     with pytest.warns(RuntimeWarning, match="passed its check"):
         satura.compile(lambda x, y: x @ y, X, Y, budget=60)

@@ -37,7 +37,7 @@ def test_it_is_refused_where_the_examples_suffer(shift):
     np.testing.assert_allclose(fast(x, centres), distances(x, centres), rtol=1e-5)
 
 
-def test_it_reaches_pytorch(caplog):
+def test_it_applies_under_torch_compile(caplog):
     caplog.set_level("INFO", "satura")
     fast = torch.compile(distances, backend="satura", options={"budget": 0, "tolerance": 1e-4})
     assert error(lambda *arrays: fast(*map(torch.from_numpy, arrays)), POINTS, CENTRES) < 1e-4

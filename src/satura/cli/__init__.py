@@ -1,4 +1,4 @@
-"""The command line."""
+"""The `satura` command. `arguments` parses a command line, and calls a function of `commands`."""
 
 from satura.cli.arguments import main
 

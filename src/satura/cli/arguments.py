@@ -1,4 +1,4 @@
-"""The command line."""
+"""The entry point of `satura`: it parses the arguments, runs a command, prints its result and returns a status."""
 
 import argparse
 import json
@@ -22,13 +22,13 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, under: str = "") -> argparse.ArgumentParser:
         added = (actions if under else commands).add_parser(name, help=summary, description=summary)
         added.set_defaults(command=f"{under}_{name}".lstrip("_"))
-        if name != "demo":  # With no default, so that an action keeps the --json that its command was given.
+        if name != "demo":  # It has no default, so that `cache --json list` is not reset by `list`.
             added.add_argument(
                 "--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON"
             )
         return added
 
-    demo = command("demo", "derive an attention kernel, and race a published model against PyTorch")
+    demo = command("demo", "derive an attention kernel, and time a published model against PyTorch")
     demo.add_argument("--budget", type=float, default=5, help="seconds of measured search for each (default: 5)")
 
     compiler = command("compile", "compile an ONNX model, or a program that torch.export.save wrote, to a plan file")
@@ -46,12 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("plan", type=Path, help="a plan file that you trust: it holds native code")
     run.add_argument("inputs", type=Path, nargs="*", help="one .npy file for each input")
     run.add_argument("-o", "--output", type=Path, help="write the results to this .npz file, or the only one to a .npy")
-    bench.add_argument(
-        "inputs",
-        type=Path,
-        nargs="*",
-        help=".npy inputs (default: random floats, and zeros)",
-    )
+    bench.add_argument("inputs", type=Path, nargs="*", help=".npy inputs (default: random floats, and zeros)")
     bench.add_argument("--seconds", type=float, default=2, help="how long to run (default: 2)")
     explain.add_argument(
         "--html", type=Path, nargs="?", const=Path(), metavar="PAGE", help="write one self-contained page"
@@ -89,14 +84,14 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(arguments)
 
-    from satura.cli.commands import COMMANDS  # Late, so that --help does not wait for the compiler to load.
+    from satura.cli import commands  # Late, so that --help does not wait for the compiler to load.
 
     # SIGTERM unwinds as Ctrl-C does, so that workers and temporary files are gone by the time the command has ended.
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"satura: warning: {message}", file=sys.stderr)
-            data, text = COMMANDS[given.command](given)
+            data, text = getattr(commands, f"do_{given.command}")(given)
     except (SaturaError, OSError, IndexError, ZeroDivisionError, MemoryError) as error:
         print(f"satura: {str(error) or 'out of memory'}", file=sys.stderr)
         return 1

@@ -1,10 +1,11 @@
-"""What each command does. It gives its result twice: as data for --json, and as text."""
+"""A function `do_NAME` for each command, which `arguments.main` calls. It returns data for --json, and text."""
 
 import statistics
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -22,22 +23,23 @@ from satura.ir.sizes import hint
 from satura.llm import model_cache
 from satura.runtime.gpu.devices import is_described, survey
 from satura.search.cache import store
+from satura.search.measured.timing import time_calls
 from satura.targets.device import Device
 from satura.targets.host import host
 
 Answer = tuple[Any, str]
 
 
-def _demo(given: Namespace) -> Answer:
-    from satura.cli.demo import run_demo  # Late, as is `satura.compile`: the other commands need no compiler.
+def do_demo(given: Namespace) -> Answer:
+    from satura.cli.demo import run_demo  # Imported late, since the other commands need no compiler.
 
     run_demo(given.budget)
     return None, ""
 
 
-def _compile(given: Namespace) -> Answer:
+def do_compile(given: Namespace) -> Answer:
     given.model.open("rb").close()  # The system's own error names a missing file best.
-    output = _apart(given.output or given.model.with_suffix(".satura"), given.model, *given.inputs)
+    output = _checked_output(given.output or given.model.with_suffix(".satura"), given.model, *given.inputs)
     extra = "onnx" if given.model.suffix.lower() == ".onnx" else "torch"
     if not find_spec(extra):
         needed = "an ONNX model needs onnx" if extra == "onnx" else "an exported program needs PyTorch"
@@ -45,7 +47,7 @@ def _compile(given: Namespace) -> Answer:
     program = given.model if extra == "onnx" else _exported(given.model)
     start = time.perf_counter()
     options = {name: getattr(given, name) for name in ("device", "budget", "tolerance", "cluster")}
-    satura.compile(program, *map(_array, given.inputs), strict=True, **options).save(output)
+    satura.compile(program, *map(_read_array, given.inputs), strict=True, **options).save(output)
     seconds = time.perf_counter() - start
     return {"plan": str(output), "seconds": seconds}, f"wrote {output} in {seconds:.1f} s"
 
@@ -60,10 +62,10 @@ def _exported(path: Path) -> Any:
         raise FileFormatError(f"{path} is not a program that torch.export.save wrote: {error}") from error
 
 
-def _run(given: Namespace) -> Answer:
-    output = given.output and _apart(given.output, given.plan, *given.inputs)
+def do_run(given: Namespace) -> Answer:
+    output = given.output and _checked_output(given.output, given.plan, *given.inputs)
     program = load(given.plan)
-    results = dict(_named(program(*_inputs(program, given.inputs)), "output"))
+    results = dict(_flattened(program(*_read_inputs(program, given.inputs)), "output"))
     if output:
         # NumPy's format has no bfloat16, and float32 holds it exactly.
         widened: dict[str, Any] = {k: x.astype(np.float32) if x.dtype.kind == "V" else x for k, x in results.items()}
@@ -79,41 +81,33 @@ def _run(given: Namespace) -> Answer:
     return data, "\n".join(lines)
 
 
-def _bench(given: Namespace) -> Answer:
+def do_bench(given: Namespace) -> Answer:
     if not 0 <= given.seconds < float("inf"):
         raise OptionError(f"--seconds must be a finite number, 0 or more, not {given.seconds}")
     program, numbers = load(given.plan), np.random.default_rng(0)
-    inputs = _inputs(program, given.inputs) or [
+    inputs = _read_inputs(program, given.inputs) or [
         np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.dtype.numpy)
         for x in program.interface.arguments
     ]
     program(*inputs)
-    times: list[float] = []
-    end = time.perf_counter() + given.seconds
-    while (start := time.perf_counter()) < end or len(times) < 3:
-        program(*inputs)
-        times.append(time.perf_counter() - start)
-    seconds = {
-        "median": statistics.median(times),
-        "least": min(times),
-        "predicted": program.interface.summary.predicted,
-    }
+    times, predicted = time_calls(partial(program, *inputs), given.seconds, 3), program.interface.summary.predicted
+    seconds = {"median": statistics.median(times), "least": min(times), "predicted": predicted}
     text = ", ".join(f"{name} {in_seconds(value)}" for name, value in seconds.items())
     shapes = [list(x.shape) for x in inputs]
     data = {"calls": len(times), "shapes": shapes} | {f"{name}_seconds": x for name, x in seconds.items()}
     return data, f"{len(times):,} calls on {', '.join(map(str, shapes)) or 'no inputs'}: {text}"
 
 
-def _explain(given: Namespace) -> Answer:
+def do_explain(given: Namespace) -> Answer:
     summary = load(given.plan).interface.summary
     if given.html is None:
         return msgspec.to_builtins(summary), str(summary)
-    page = _apart(given.html if given.html.name else given.plan.with_suffix(".html"), given.plan)
+    page = _checked_output(given.html if given.html.name else given.plan.with_suffix(".html"), given.plan)
     page.write_text(render(summary, given.plan.name), encoding="utf-8", errors="replace")
     return {"page": str(page)}, f"wrote {page}"
 
 
-def _generate(given: Namespace) -> Answer:
+def do_generate(given: Namespace) -> Answer:
     if not (find_spec("tokenizers") and find_spec("huggingface_hub")):
         raise UnsupportedError("generating text needs transformers: install Satura with its extra `llm`")
     from satura.cli.generate import generate
@@ -121,7 +115,7 @@ def _generate(given: Namespace) -> Answer:
     return generate(given)
 
 
-def _devices(_: Namespace) -> Answer:
+def do_devices(_: Namespace) -> Answer:
     cpu, gpus = msgspec.to_builtins(host()), survey()
     facts = {name: value for name, value in cpu.items() if name not in ("rates", "gpu", "target")} | cpu["rates"]
     lines = ["cpu", *(f"  {name}: {value}" for name, value in facts.items())]
@@ -144,7 +138,7 @@ def _traits(device: Device) -> str:
     return f"{gpu.architecture}; {device.cores} multiprocessors; {group}; {gpu.bandwidth / 1e9:,.0f} GB/s{matrices}"
 
 
-def _cache_list(_: Namespace) -> Answer:
+def do_cache_list(_: Namespace) -> Answer:
     entries = store.listing()
     lines, scope = [f"{store.location()}: {len(entries)} regions"], None
     for entry in entries:
@@ -159,25 +153,25 @@ def _cache_list(_: Namespace) -> Answer:
     return {"path": str(store.location()), "regions": entries, "models": models}, "\n".join(lines)
 
 
-def _cache_clear(_: Namespace) -> Answer:
+def do_cache_clear(_: Namespace) -> Answer:
     store.clear()
     model_cache.clear()
     return {"path": str(store.location())}, f"cleared {store.location()}"
 
 
-def _cache_export(given: Namespace) -> Answer:
-    count = store.export_file(_apart(given.file))
+def do_cache_export(given: Namespace) -> Answer:
+    count = store.export_file(_checked_output(given.file))
     return {"regions": count}, f"wrote {count} regions to {given.file}"
 
 
-def _cache_import(given: Namespace) -> Answer:
+def do_cache_import(given: Namespace) -> Answer:
     count = store.import_file(given.file)
     return {"regions": count}, f"read {count} regions from {given.file}"
 
 
-def _inputs(program: LoadedProgram, paths: Sequence[Path]) -> list[Array]:
-    """A float32 file serves for a 16-bit input: `run` writes bfloat16 so, and PyTorch has no other way to save it."""
-    arrays = [_array(path) for path in paths]
+def _read_inputs(program: LoadedProgram, paths: Sequence[Path]) -> list[Array]:
+    """A float32 file serves for a 16-bit input, since `run` and PyTorch can save bfloat16 only as float32."""
+    arrays = [_read_array(path) for path in paths]
     for at, (path, array, argument) in enumerate(zip(paths, arrays, program.interface.arguments, strict=False)):
         wanted = argument.dtype
         if wanted.widened is not wanted and array.dtype.name == wanted.widened.name:
@@ -191,7 +185,7 @@ def _inputs(program: LoadedProgram, paths: Sequence[Path]) -> list[Array]:
     return arrays
 
 
-def _array(path: Path) -> Array:
+def _read_array(path: Path) -> Array:
     with path.open("rb") as file:
         try:
             array: Array = np.lib.format.read_array(file, allow_pickle=False)
@@ -205,8 +199,8 @@ def _array(path: Path) -> Array:
     return array.view(DType.bfloat16.numpy)
 
 
-def _apart(output: Path, *inputs: Path) -> Path:
-    """Checked before the work, which may be long."""
+def _checked_output(output: Path, *inputs: Path) -> Path:
+    """Raise now, before work that may be long, if `output` cannot be written or is one of the inputs."""
     if output.is_dir() or not output.parent.is_dir():
         raise OptionError(f"the output {output} {'is a folder' if output.is_dir() else 'is in no folder that exists'}")
     if output.exists() and any(map(output.samefile, inputs)):
@@ -214,24 +208,9 @@ def _apart(output: Path, *inputs: Path) -> Path:
     return output
 
 
-def _named(result: Any, name: str) -> Iterator[tuple[str, Array]]:
+def _flattened(result: Any, name: str) -> Iterator[tuple[str, Array]]:
     if isinstance(result, np.ndarray):
         yield name, result
     elif isinstance(result, Mapping | list | tuple):
         for key, part in result.items() if isinstance(result, Mapping) else enumerate(result):
-            yield from _named(part, f"{name}.{key}")
-
-
-COMMANDS: dict[str, Callable[[Namespace], Answer]] = {
-    "demo": _demo,
-    "compile": _compile,
-    "run": _run,
-    "bench": _bench,
-    "explain": _explain,
-    "generate": _generate,
-    "devices": _devices,
-    "cache_list": _cache_list,
-    "cache_clear": _cache_clear,
-    "cache_export": _cache_export,
-    "cache_import": _cache_import,
-}
+            yield from _flattened(part, f"{name}.{key}")

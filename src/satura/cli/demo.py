@@ -1,8 +1,8 @@
-"""`satura demo`: textbook attention beside NumPy, and a published model beside eager PyTorch."""
+"""`satura demo`: it prints the times of textbook attention beside NumPy, and of a model beside eager PyTorch."""
 
-import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from satura.api import compile
 from satura.errors import SaturaError
+from satura.search.measured.timing import median_time, time_in_turns
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TEXT = "Satura lowers a model to twelve primitives, and searches the equal programs for the fastest. " * 12
@@ -38,7 +39,7 @@ def _attention(budget: float) -> None:
     fast = compile(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, q, k, v, budget=budget)
     print(f"Compiled in {time.perf_counter() - start:.1f} s. No rule knows attention; the search found this:\n")
     print(fast.explain(), end="\n\n")
-    _race("NumPy", in_numpy, lambda: fast(q, k, v))
+    _compare("NumPy", in_numpy, lambda: fast(q, k, v))
 
 
 def _published_model(budget: float) -> None:
@@ -57,25 +58,14 @@ def _published_model(budget: float) -> None:
         options: dict[str, Any] = {"freeze": True, "strict": True, "budget": budget}
         fast = torch.compile(model, backend="satura", options=options)
         fast(tokens)
-        print(f"Compiled whole in {time.perf_counter() - start:.1f} s.")
-        _race("eager PyTorch", lambda: model(tokens).last_hidden_state, lambda: fast(tokens).last_hidden_state)
+        print(f"Compiled with no fallback in {time.perf_counter() - start:.1f} s.")
+        _compare("eager PyTorch", lambda: model(tokens).last_hidden_state, lambda: fast(tokens).last_hidden_state)
 
 
-def _race(peer: str, theirs: Callable[[], Any], ours: Callable[[], Any]) -> None:
-    """In alternating turns, since a shared machine's speed drifts."""
+def _compare(peer: str, theirs: Callable[[], Any], ours: Callable[[], Any]) -> None:
     expected = np.asarray(theirs())
     error = np.linalg.norm(np.asarray(ours()) - expected) / np.linalg.norm(expected)
     if not error < _LARGEST_ERROR:
         raise SaturaError(f"the result differs from that of {peer} by {error:.1e}")
-    turns = [(_turn(theirs), _turn(ours)) for _ in range(_TURNS)]
-    slow, fast = map(statistics.median, zip(*turns, strict=True))
+    slow, fast = time_in_turns([partial(median_time, call, _TURN_SECONDS) for call in (theirs, ours)], _TURNS)
     print(f"{peer} {slow * 1e3:.1f} ms, Satura {fast * 1e3:.1f} ms: {slow / fast:.2f}x, relative error {error:.1e}")
-
-
-def _turn(run: Callable[[], Any]) -> float:
-    times: list[float] = []
-    while sum(times) < _TURN_SECONDS:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)

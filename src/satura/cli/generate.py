@@ -1,4 +1,4 @@
-"""`satura generate`."""
+"""`satura generate`: from the parsed arguments, it loads a model with `satura.llm` and prints what that generates."""
 
 import os
 import sys
@@ -30,8 +30,8 @@ def generate(given: Namespace) -> tuple[Any, str]:
     compiled = model.compiled(len(prompt), positions(len(prompt), count, language.context))
     if given.explain:
         return {"explanation": compiled.contents.step.explanation}, compiled.contents.step.explanation
-    if unheeded := language.settings.unheeded(given.temperature, given.top_p):
-        warnings.warn(f"these settings of the model are ignored: {', '.join(unheeded)}", stacklevel=1)
+    if ignored := language.settings.unheeded(given.temperature, given.top_p):
+        warnings.warn(f"these settings of the model are ignored: {', '.join(ignored)}", stacklevel=1)
     decoder, sequence, times = Decoder(compiled, language), list(prompt), [time.perf_counter()]
 
     def choose(logits: Array) -> int:

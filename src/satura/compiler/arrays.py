@@ -1,4 +1,4 @@
-"""The arrays that callers pass and get back: NumPy's, PyTorch's, or any other kind with DLPack."""
+"""Checks and converts the arrays that compiled programs take and return: NumPy's, PyTorch's, or any with DLPack."""
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,7 +23,7 @@ def is_array(value: Any) -> bool:
 
 
 def _is_torch(value: Any) -> bool:
-    """Without importing PyTorch: if it is not loaded, nothing is one of its tensors."""
+    """PyTorch is not imported for this: if it is not loaded, nothing can be one of its tensors."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -100,6 +100,7 @@ def by_name(
 
 
 def in_order(names: Sequence[str], inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The inputs in the order of `names`, however they were given. None may be missing."""
     if not names:
         raise ShapeError(f"the program takes its inputs by position, and was given {list(named)} by name")
     given = by_name(names, names, inputs, named)
@@ -115,7 +116,7 @@ def dense(array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def to_torch(array: Array) -> Any:
-    """Like `torch.from_numpy`, but it knows bfloat16. The tensor cannot grow, so it is not for a result."""
+    """Like `torch.from_numpy`, but it knows bfloat16. The tensor cannot be resized, so results do not use it."""
     torch = sys.modules["torch"]
     if array.dtype.type.__name__ == "bfloat16":  # By name, so that other types need no ml_dtypes.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -129,7 +130,7 @@ def _torch_converter() -> Callable[[Array], Any]:
 
 
 def converter_like(value: Any) -> Callable[[Array], Any]:
-    """From NumPy to the kind of array that `value` is. A kind that has no namespace to ask gets NumPy's."""
+    """A function from NumPy to the kind of array that `value` is, or to NumPy if that has no array API namespace."""
     if _is_torch(value):
         return _torch_converter()
     if isinstance(value, np.ndarray | np.generic) or not hasattr(value, "__array_namespace__"):

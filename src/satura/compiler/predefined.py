@@ -1,4 +1,5 @@
-"""`satura.register_op`: block-level ops in C, which the search may call in place of generated code."""
+"""`satura.register_op`: it checks a user's block-level op in C and keeps it. `compiler.pipeline` asks `calls_in` where
+the search may call such ops in place of generated code."""
 
 import math
 import re
@@ -47,7 +48,7 @@ def register_op(
 
     `signature` names the axes as an einsum does, and `meaning` is a function over `satura.Tensor`. `source` defines
     `void block(...)`. `tile` limits the lengths that one call is given, `dtypes` are the operands' if not float32,
-    and `cycles` estimates the time for one combination of positions. See docs/megakernels.md.
+    and `cycles` estimates the time for one combination of positions. See docs/predefined-ops.md.
 
     The source is compiled and checked against the meaning now, and OpError says what is wrong. It replaces any op of
     the same name.
@@ -55,7 +56,7 @@ def register_op(
     if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
         raise OpError(f"the name of an op is 1 to {_LONGEST_NAME} printable characters, not {name!r}")
     try:
-        entry = RegisteredOp(_described(name, signature, meaning, source, tile or {}, dtypes, cycles), meaning)
+        entry = RegisteredOp(_parse_op(name, signature, meaning, source, tile or {}, dtypes, cycles), meaning)
         entry.check([other.op for other in _registered.values() if other.op.name != name])
     except OpError as error:
         raise OpError(f"op {name!r}: {error}") from error.__cause__
@@ -70,7 +71,7 @@ def calls_in(body: Graph) -> tuple[Predefined, ...]:
 
 
 class RegisteredOp:
-    """An op on offer. As a context manager it is unregistered at the end."""
+    """What `register_op` returns. As a context manager it is unregistered at the end."""
 
     def __init__(self, op: OpSpec, meaning: Callable[..., Tensor]) -> None:
         self.op, self._meaning = op, meaning
@@ -90,9 +91,9 @@ class RegisteredOp:
     def __repr__(self) -> str:
         return f"<{self.op}>"
 
-    def _pattern(self, whole: tuple[int, ...]) -> Pattern | None:
-        """The meaning where the axes that it reduces have these lengths, unless it has none for all their values."""
-        lengths = _lengths(self.op, 0) | dict(zip(self.op.whole, whole, strict=True))
+    def _pattern(self, reduced: tuple[int, ...]) -> Pattern | None:
+        """The meaning, traced with these lengths for its reduced axes. None if that fails, or needs a guard."""
+        lengths = _lengths(self.op, 0) | dict(zip(self.op.whole, reduced, strict=True))
         try:
             with guarding() as guards:
                 graph = _traced(self._meaning, self.op.tensors, lengths)
@@ -109,23 +110,23 @@ class RegisteredOp:
             try:
                 compile_together(group, device)
             except ToolchainError as error:
-                said = str(error).rpartition("\nIf the compiler")[0] or error
+                message = str(error).rpartition("\nIf the compiler")[0] or error
                 trouble = f"as {prototype(op)}" if len(group) == 1 else f"beside {', '.join(map(str, others))}"
-                raise OpError(f"its source does not compile {trouble}\n{said}") from None
+                raise OpError(f"its source does not compile {trouble}\n{message}") from None
         with closing(Worker()) as worker:
-            for turn in range(3):
-                lengths = _lengths(op, turn)
+            for case in range(3):
+                lengths = _lengths(op, case)
                 body = _traced(self._meaning, op.tensors, lengths)
                 where = ", ".join(f"{letter} = {length}" for letter, length in lengths.items())
                 roots = name_axes(body)
                 found = [x for x in calls(op, self.pattern, roots) if x.site.covered[-1] is roots[0].operands[0]]
                 if not found:
                     raise OpError(f"its meaning is another at {where}; it may use only the lengths that it reduces")
-                if fault := fault_alone(Problem(body, device, 0, calls=(found[0],)), turn == 0, worker):
+                if fault := fault_alone(Problem(body, device, 0, calls=(found[0],)), case == 0, worker):
                     raise OpError(f"its source {fault} when checked against its meaning at {where}")
 
 
-def _described(
+def _parse_op(
     name: str,
     signature: str,
     meaning: Callable[..., Tensor],
@@ -146,21 +147,20 @@ def _described(
     if len(types) != len(letters) - 1:
         raise OpError(f"it has {len(letters) - 1} operands, but {len(types)} dtypes")
     tensors = tuple(zip(letters, [*types, DType.float32], strict=True))
-    op = OpSpec(
-        name, source, tensors, "", _footprint(tile, "".join(letters)), cycles if cycles is None else float(cycles)
-    )
+    limits = _tile_limits(tile, "".join(letters))
+    op = OpSpec(name, source, tensors, "", limits, cycles if cycles is None else float(cycles))
     graph = _traced(meaning, tensors, _lengths(op, 0))
     if (result := graph.outputs[0].dtype) is not result.widened:
         raise OpError(f"its result is {result.name}; give float32, and generated code will round it")
-    whole = reduced_letters(pattern_of(graph, letters))
+    reduced = reduced_letters(pattern_of(graph, letters))
     for letter, lengths in op.footprint:
-        if letter not in whole and lengths != range(1, lengths[-1] + 1):
+        if letter not in reduced and lengths != range(1, lengths[-1] + 1):
             raise OpError(f"the tile of {letter!r} must be a number: the axis is not reduced, so its edge is ragged")
-    return replace(op, tensors=(*tensors[:-1], (letters[-1], result)), whole=whole)
+    return replace(op, tensors=(*tensors[:-1], (letters[-1], result)), whole=reduced)
 
 
 def _letters(signature: str) -> list[str]:
-    """Those of each operand, and of the result."""
+    """The axis letters of each operand, and then of the result."""
     if not isinstance(signature, str) or not re.fullmatch(r"[a-zA-Z,]*->[a-zA-Z]*", signature.replace(" ", "")):
         raise OpError(f"its signature must be like 'ik,jk->ij', not {signature!r}")
     letters = re.split(",|->", signature.replace(" ", ""))
@@ -171,7 +171,7 @@ def _letters(signature: str) -> list[str]:
     return letters
 
 
-def _footprint(tile: Mapping[str, int | range], letters: str) -> tuple[tuple[str, range], ...]:
+def _tile_limits(tile: Mapping[str, int | range], letters: str) -> tuple[tuple[str, range], ...]:
     if not isinstance(tile, Mapping):
         raise OpError(f"tile must be like {{'i': 8}}, not {tile!r}")
     found = {}
@@ -185,16 +185,16 @@ def _footprint(tile: Mapping[str, int | range], letters: str) -> tuple[tuple[str
     return tuple(sorted(found.items()))
 
 
-def _lengths(op: OpSpec, turn: int) -> dict[str, int]:
-    """For the checks: odd lengths, then whole tiles or long axes, and then the least."""
+def _lengths(op: OpSpec, case: int) -> dict[str, int]:
+    """The axis lengths of one check. Case 0 has odd lengths, case 1 full tiles or long axes, and case 2 the least."""
     found = {}
     most = round(_MOST_CHECKED ** (1 / max(len(op.letters), 2)))
     for letter, odd in zip(op.letters, _ODD, strict=False):
         allowed = op.lengths(letter)
-        length = (odd, min(most, allowed[-1] if allowed else 256), 2)[turn]
+        length = (odd, min(most, allowed[-1] if allowed else 256), 2)[case]
         if allowed and (letter in op.whole or allowed != range(1, allowed[-1] + 1)):
             length = allowed[min(len(allowed) - 1, max(0, -((allowed.start - length) // allowed.step)))]
-        elif turn == 1 and allowed:
+        elif case == 1 and allowed:
             length += 1  # One call gets a full tile, and the next a single position.
         found[letter] = length
     return found

@@ -1,4 +1,4 @@
-"""`satura explain --html`: one page with no scripts and no links to elsewhere. This lays out its drawings."""
+"""Renders a `Summary` as one self-contained page, for `satura explain --html`. It lays out the template's drawings."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _LANGUAGES = {"cuda": "CUDA", "metal": "Metal", "wgsl": "WGSL"}
 
 @dataclass(frozen=True)
 class _Scale:
+    """Maps values from `low` to `high` onto pixels from `start` to `end`."""
+
     low: float
     high: float
     start: float
@@ -41,8 +43,7 @@ def render(summary: Summary, name: str) -> str:
         for number, report in enumerate(summary.reports)
     ]
     sizes = {"width": _WIDTH, "height": _HEIGHT, "margin": _MARGIN}
-    template = environment.get_template("explain.html")
-    return template.render(
+    return environment.get_template("explain.html").render(
         name=name,
         language=_LANGUAGES[summary.device.gpu.dialect] if summary.device.gpu else "C",
         headlines=summary.headlines(),
@@ -81,7 +82,7 @@ def _graph(summary: Summary) -> dict[str, Any]:
 
 
 def _roofline(summary: Summary) -> dict[str, Any]:
-    """Operations for each byte against operations for each second, both in logarithms."""
+    """Each kernel's operations per second against its operations per byte, on logarithmic axes."""
     device, points = summary.device, []
     hertz = device.gigahertz * 1e9 * device.cores
     if gpu := device.gpu:
@@ -95,7 +96,7 @@ def _roofline(summary: Summary) -> dict[str, Any]:
         measured = report.history.seconds
         for at, kernel in enumerate(report.kernels):
             if summary.runs(number) and not kernel.once and kernel.operations and kernel.far_bytes:
-                # A region is timed whole, and its time is shared among its kernels as predicted.
+                # Only regions are timed, so a region's time is split among its kernels as predicted.
                 seconds = kernel.predicted * (measured / report.predicted if measured else 1)
                 rate = log10(kernel.operations / seconds)
                 label = f"region {number + 1}, kernel {at}: {in_seconds(seconds)}, {10 ** (rate - 9):.1f} Gop/s"
@@ -118,16 +119,10 @@ def _timeline(timeline: Timeline) -> dict[str, Any]:
     shown = timeline.bars[: _ROW * (1 + max(bar.worker for bar in timeline.bars))]
     end, rows = max(bar.end for bar in shown), sorted({bar.worker for bar in shown})
     x, height = _Scale(0, end, 2 * _MARGIN, 2 * _WIDTH), max(3, min(_ROW, _HEIGHT // len(rows)))
-    bars = [
-        (
-            x(bar.start),
-            max(x(bar.end) - x(bar.start), 1),
-            height * rows.index(bar.worker),
-            bar.library + 1,
-            bar_title(bar),
-        )
-        for bar in shown
-    ]
+    bars = []
+    for bar in shown:
+        left, top = x(bar.start), height * rows.index(bar.worker)
+        bars.append((left, max(x(bar.end) - left, 1), top, bar.library + 1, bar_title(bar)))
     labels = [(height * at, f"worker {worker}") for at, worker in enumerate(rows) if at % -(-14 // height) == 0]
     caption = f"{len(shown):,} of {timeline.tasks:,} tasks, over {in_seconds(end)} as predicted."
     return {"bars": bars, "labels": labels, "row": height, "size": (2 * _WIDTH, height * len(rows)), "caption": caption}

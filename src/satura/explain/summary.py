@@ -1,4 +1,4 @@
-"""What `explain()` knows of a compiled graph, and its text."""
+"""`compiler.pipeline` sums up the search's outcomes in a `Summary`, whose `str` is the text of `explain()`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,23 +22,23 @@ _SHOWN, _COLUMNS = 40, 50  # tasks in the text's timeline, and its width
 class RegionUse(Struct, frozen=True, rename={"report": "account"}):
     """One region of the graph."""
 
-    report: int
+    report: int  # its position in `Summary.reports`
     after: tuple[int, ...]  # the uses whose results it reads
     once: bool
 
 
 class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
-    """Plain data, which a plan file keeps."""
+    """All that `explain()` knows of a compiled graph. Plan files store it, under the keys that `rename` gives."""
 
     device: Device
     uses: tuple[RegionUse, ...]
     reports: tuple[RegionReport, ...]  # for each distinct region
-    sources: tuple[str, ...]  # likewise
+    sources: tuple[str, ...]  # the generated code of each distinct region
     kernels: int  # in a call
     arena: int
     lossy: tuple[str, ...]  # the rules that a tolerance admitted
-    error: float | None  # that they make on the example inputs
-    timeline: Timeline | None = None  # A bar's `library` is the number of an account.
+    error: float | None  # the relative error that those rules make on the example inputs
+    timeline: Timeline | None = None  # A bar's `library` is a position in `reports`.
     seconds: float | None = None  # for a call, as predicted
     rewrites: tuple[RewriteReport, ...] = ()
 
@@ -96,13 +96,15 @@ def summarise(
 ) -> Summary:
     from satura.egraph.saturate import lossy_rules  # Late, so that loading a plan does not import egglog.
 
-    # A copy of state is left out where the state is made in its place.
+    # The plan leaves out the region that copies a state if that state is updated in place.
     called = {plan.libraries[call.library].source for call in plan.calls}
     regions = [region for region in regions if outcomes[region.body].binary.source.text in called]
     numbers = {body: number for number, body in enumerate(dict.fromkeys(region.body for region in regions))}
-    makers = {x: at for at, region in enumerate(regions) for x in region.outputs}
+    producers = {x: at for at, region in enumerate(regions) for x in region.outputs}
     uses = tuple(
-        RegionUse(numbers[region.body], tuple(sorted({makers[x] for x in region.inputs if x in makers})), region.fixed)
+        RegionUse(
+            numbers[region.body], tuple(sorted({producers[x] for x in region.inputs if x in producers})), region.fixed
+        )
         for region in regions
     )
     reports = tuple(outcomes[body].report for body in numbers)
@@ -142,12 +144,12 @@ def _timeline_lines(timeline: Timeline) -> Iterator[str]:
 
 def bar_title(bar: TaskSpan) -> str:
     others = f"worker {bar.after[0]}" if len(bar.after) == 1 else f"{len(bar.after)} workers"
-    return (
-        f"region {bar.library + 1} {bar.function.replace('kernel', 'kernel ')}{f', after {others}' * bool(bar.after)}"
-    )
+    title = f"region {bar.library + 1} {bar.function.replace('kernel', 'kernel ')}"
+    return f"{title}, after {others}" if bar.after else title
 
 
 def facts(report: RegionReport) -> list[tuple[str, str]]:
+    """The labelled lines under a region's title."""
     history = report.history
     dropped = "".join(f", {count} {why}" for why, count in history.dropped.items())
     measured = "not measured" if history.seconds is None else f"measured {in_seconds(history.seconds)}"
@@ -158,7 +160,7 @@ def facts(report: RegionReport) -> list[tuple[str, str]]:
         ("e-graph", report.growth),
         ("algebra", ", ".join(report.algebra) or "as written"),
         ("loops", ", ".join(report.loops)),
-        ("search", f"{_count(report.ranked, 'program')} ranked, {history.timed} timed{dropped}"),
+        ("search", f"{_count(report.ranked, 'candidate')} ranked, {history.timed} timed{dropped}"),
         ("time", f"predicted {in_seconds(report.predicted)}, {measured}"),
     ]
 

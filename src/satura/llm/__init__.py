@@ -1,1 +1,2 @@
-"""Text generation: a published language model as two plans, and the loop that runs them."""
+"""Text generation for `satura generate`. `loading` turns a model's name into two plans, one for the prompt and one for
+each later token, and `decoder` runs them."""

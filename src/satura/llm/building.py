@@ -1,4 +1,4 @@
-"""The way of a published model: traced, lowered, its weights made small, searched and packed."""
+"""Compiles a published model when `loading` finds none cached: it traces, lowers, quantises, searches and packs."""
 
 from dataclasses import replace
 

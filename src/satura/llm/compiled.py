@@ -1,4 +1,4 @@
-"""A compiled model as plain data."""
+"""A compiled model as plain data, which `building` makes, `model_cache` stores and `decoder` runs."""
 
 import hashlib
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ Places = tuple[tuple[Place, int, int], ...]  # each with its start and its end i
 
 @dataclass(frozen=True)
 class Phase:
+    """The plan for the prompt, or that for one decode step."""
+
     plan: Plan
     places: Places
     explanation: str
@@ -23,7 +25,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Contents:
-    entries: tuple[Shape, ...]  # the heads and the features, in each tensor of the cache of keys and values
+    entries: tuple[Shape, ...]  # (heads, features) of each tensor in the key-value cache
     sizes: tuple[int, int] | None  # of the prompt and of that cache, if the plans serve only those
     prompt: Phase
     step: Phase
@@ -37,7 +39,7 @@ class Compiled:
 
 
 def pooled(*memories: Mapping[Place, Array]) -> tuple[Array, list[Places]]:
-    """One block for what several plans read, in which equal tensors lie once, and the places of each plan in it."""
+    """Pack the weights of several plans into one array, with equal tensors stored once. Also gives their places."""
     starts: dict[bytes, tuple[int, Array]] = {}
     found: list[Places] = []
     size = 0

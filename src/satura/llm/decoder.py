@@ -1,4 +1,4 @@
-"""Runs a compiled model: a prompt in one batch, and then one token at a time."""
+"""Runs a compiled model for `satura generate`: the prompt's tokens go in at once, and new ones come out singly."""
 
 import mmap
 from collections.abc import Callable, Iterator, Sequence
@@ -52,12 +52,11 @@ class Decoder:
         return logits
 
     def _run(self, runnable: Runnable, addresses: Sequence[int]) -> list[Array]:
-        if isinstance(runnable, GpuExecutable):
-            return runnable.run(addresses)
+        """The sizes are the two symbols of `Graphs.step`. A GPU's plans have none, and ignore them."""
         return runnable.run(addresses, (self._length, self._capacity - self._length))
 
     def generate(self, prompt: Sequence[int], count: int, choose: Callable[[Array], int]) -> Iterator[int]:
-        """Up to `count` tokens. An end token is the last, and so is the one that a full context gives."""
+        """Up to `count` tokens. It stops early after an end token, or when the context is full."""
         capacity = positions(len(prompt), count, self.language.context)
         yield (token := choose(self.start(prompt, capacity)))
         for _ in range(capacity - len(prompt)):
@@ -79,5 +78,5 @@ def _runnable(model: Compiled, phase: Phase) -> Runnable:
 
 
 def _zeros(shape: tuple[int, ...]) -> Array:
-    """Fresh pages, which take no memory until the sequence reaches them."""
+    """Fresh pages, which take no memory until the sequence grows into them."""
     return np.frombuffer(mmap.mmap(-1, 4 * prod(shape), mmap.MAP_PRIVATE), np.float32).reshape(shape)

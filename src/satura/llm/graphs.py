@@ -1,4 +1,4 @@
-"""From an exported step to the two graphs of a model: one for the prompt, and one for each token after it."""
+"""Lowers an exported step to two graphs for `building`: one for the prompt, and one for each token after it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
@@ -88,7 +88,7 @@ class Graphs:
                 raise UnsupportedError(f"Satura cannot compile {', '.join(list(dict.fromkeys(ops))[:3])}")
 
     def _inputs(self, piece: Piece, length: int, known: int | None) -> tuple[tuple[Input, ...], Node]:
-        """The weights, the tokens and the position. And the position's value, which is an index if it is `known`."""
+        """The weights, tokens and position as inputs, and a node for the position: `known` if given, else the input."""
         for node, spec in piece.inputs:
             if node in self._stored:
                 self._weight(node, spec)
@@ -103,7 +103,7 @@ class Graphs:
         return memory
 
     def _outputs(self, piece: Piece, given: Sequence[Node], seen: Callable[[int, Node], Node]) -> list[Node]:
-        """The logits and the new entries. `seen` makes what attention reads of a tensor from its new entries."""
+        """The logits and the new entries. `seen` maps a cache tensor's new entries to what attention reads."""
         read = {node: x for (node, _), x in zip(piece.inputs, piece.graph.inputs, strict=True)}
         new: dict[Node, Node] = {read[x]: self._weight(x, spec) for x, spec in piece.inputs if x in self._stored}
         new |= {read[node]: x for node, x in zip(self._given, given, strict=True) if node in read}
@@ -112,9 +112,9 @@ class Graphs:
         logits, *entries = (written[node] for node in results)
         # A layer's entries depend only on what the layers before it have seen.
         for at, (node, entry) in enumerate(zip(self._seen, entries, strict=True)):
-            whole = seen(at, rewrite([entry], _simplified, new)[0])
+            cached = seen(at, rewrite([entry], _simplified, new)[0])
             if node in read:
-                new[read[node]] = whole
+                new[read[node]] = cached
         return rewrite([logits, *entries], _simplified, new)
 
 

@@ -1,9 +1,8 @@
-"""A model by name: from the cache if it is there, and otherwise compiled and put there."""
+"""From a model's name to its `Language` and its compiled plans, through the model cache. `satura generate` calls it."""
 
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 
 from satura.errors import UnsupportedError
 from satura.llm import model_cache, sources
@@ -11,9 +10,10 @@ from satura.llm.compiled import Compiled
 from satura.llm.text import Language
 from satura.options import Options
 from satura.runtime.gpu.devices import describe
-from satura.search.cache.keys import compiler_key, digest, hardware_key
+from satura.search.cache.keys import compiler_key, digest, hardware_key, source_digest
 
 _LEAST_PROMPT, _LEAST_CACHE = 32, 256  # positions, in plans of fixed sizes
+_FRONT_END = ("composite", "frontends", "llm")  # These make the graphs, and `compiler_key` leaves them out.
 
 
 class Model:
@@ -24,7 +24,7 @@ class Model:
         self._options = Options(device) if budget is None else Options(device, budget)
         self._device = describe(device)
         self._source = source = sources.find(name)
-        version = digest(repr((source.version, compiler_key(self._device), _front_end())))
+        version = digest(repr((source.version, compiler_key(self._device), source_digest(*_FRONT_END))))
         self.format = format or source.format
         hardware = hardware_key(self._device)
         self._label = model_cache.Label(source.name, self.format, device, hardware, None, version, budget or 0)
@@ -39,7 +39,7 @@ class Model:
         return load_language(self._source)
 
     def compiled(self, prompt: int, capacity: int) -> Compiled:
-        """For a prompt and a whole sequence of these lengths. On a CPU one pair of plans serves them all."""
+        """For a prompt and a full sequence of these lengths. On a CPU one pair of plans serves them all."""
         context = self.language.context
         sizes = (_bucket(prompt, _LEAST_PROMPT, context), _bucket(capacity, _LEAST_CACHE, context))
         label = replace(self._label, sizes=sizes if self._device.gpu else None)
@@ -55,13 +55,6 @@ class Model:
 
 def _bucket(length: int, least: int, most: int) -> int:
     return min(max(1 << (length - 1).bit_length(), least), most)
-
-
-def _front_end() -> str:
-    """The memo's key covers the stages after a graph. A model's file depends on those before it too."""
-    package = Path(__file__).parent.parent
-    files = sorted(path for part in ("composite", "frontends", "llm") for path in (package / part).rglob("*.py"))
-    return digest(b"".join(path.read_bytes() for path in files))
 
 
 def _require_pytorch() -> None:

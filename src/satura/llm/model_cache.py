@@ -1,4 +1,4 @@
-"""Compiled models in the cache folder: one zip file for each model, format and device."""
+"""Stores and fetches compiled models for `loading`: one zip file for each model, format and device."""
 
 import contextlib
 import shutil
@@ -17,12 +17,14 @@ from satura.runtime.memory import aligned
 from satura.search.cache import store
 from satura.search.cache.keys import digest
 
-_CHUNK = 1 << 18  # It is checksummed and copied while it is in the processor's cache.
+_CHUNK = 1 << 18  # bytes. A chunk stays in the processor's cache between its checksum and its copy.
 _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, msgspec.MsgspecError)
 
 
 @dataclass(frozen=True)
 class Label:
+    """What a file was compiled from and for."""
+
     model: str
     format: str
     device: str
@@ -48,7 +50,7 @@ def fetch(wanted: Label) -> Compiled | None:
             label = _label(file)
             if replace(label, budget=wanted.budget) != wanted or label.budget < wanted.budget:
                 return None
-            file.read("language")  # Damage there must have the file replaced too.
+            file.read("language")  # This checks its CRC, so that damage there has the file replaced too.
             contents = msgspec.msgpack.decode(file.read("contents"), type=Contents)
             weights = aligned(file.getinfo("weights").file_size)
             with file.open("weights") as stream:
@@ -72,7 +74,7 @@ def fetch_language(wanted: Label) -> Language | None:
 
 
 def keep(label: Label, language: Language, model: Compiled) -> None:
-    """Replace the model's file whole, or leave it as it was. A failure only costs time, so it is a warning."""
+    """Replace the model's file atomically. A failure only costs time, so it is a warning."""
     try:
         _folder().mkdir(parents=True, exist_ok=True)
         with replacing(label.path) as draft, zipfile.ZipFile(draft, "w") as file:

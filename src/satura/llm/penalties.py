@@ -1,4 +1,4 @@
-"""What a model's generation settings do to its logits before a token is chosen."""
+"""Applies a model's generation settings to a step's logits, before `satura generate` chooses a token."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""A model and its tokenizer, as transformers loads them."""
+"""Reads a `Source` with transformers: its `Language` for `loading`, and its PyTorch module for `building`."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-from satura.errors import ModelError, UnsupportedError
+from satura.errors import ModelError, UnsupportedError, first_line
 from satura.llm.settings import Settings
 from satura.llm.sources import Source
 from satura.llm.text import Language
@@ -119,5 +119,4 @@ def _reading(source: Source, part: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Transformers raises many kinds for files that it cannot use.
-        cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"cannot read the {part} of {source.name}: {cause}") from error
+        raise ModelError(f"cannot read the {part} of {source.name}: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""From logits to a token."""
+"""Chooses the next token from a step's logits, for `satura generate`."""
 
 import math
 
@@ -9,7 +9,7 @@ from satura.ir.dtypes import Array
 
 
 class Sampler:
-    """At temperature 0 the likeliest token. Otherwise a draw from the fewest tokens whose chances reach `top_p`."""
+    """At temperature 0 the likeliest token. Otherwise a draw from the fewest tokens whose chances sum to `top_p`."""
 
     def __init__(self, temperature: float = 0, top_p: float = 1, seed: int | None = None) -> None:
         if not 0 <= temperature < math.inf:

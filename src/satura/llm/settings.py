@@ -1,4 +1,4 @@
-"""A model's generation settings, sorted into those that Satura honours and those that it warns of."""
+"""Sorts the generation settings that `published` reads into those that Satura honours and those that it warns of."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -41,15 +41,8 @@ class Honoured:
 # A file may give one value for these, or a list.
 _ONE_OR_MORE = {"eos_token_id", "stop_strings", "forced_bos_token_id", "forced_eos_token_id"}
 _SAMPLING = {
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "top_h",
-    "min_p",
-    "typical_p",
-    "epsilon_cutoff",
-    "eta_cutoff",
+    *("do_sample", "temperature"),
+    *("top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
 }
 # These decide how transformers computes one sequence, or what it returns beside it, and never its tokens.
 _HARMLESS = {

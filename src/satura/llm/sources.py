@@ -1,4 +1,4 @@
-"""Where a model's files are, and what tells one version of them from another."""
+"""Finds the files of the model that a user names, for `loading`, and tells one version of them from another."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from satura.errors import ModelError
+from satura.errors import ModelError, first_line
 
 _CONFIG = "config.json"
 
@@ -41,12 +41,12 @@ def find(model: str) -> Source:
         if not Path(model, _CONFIG).is_file():
             raise ModelError(f"the folder {model} holds no model: it has no {_CONFIG}")
         return Source(str(Path(model).resolve()), Path(model).resolve(), None)
+    missing = f"model {model!r} was not found: it is no folder"
     try:
         cached = try_to_load_from_cache(model, _CONFIG)
         folder = Path(cached if isinstance(cached, str) else hf_hub_download(model, _CONFIG)).parent
     except HFValidationError as error:
-        raise ModelError(f"model {model!r} was not found: it is no folder, and no Hugging Face name") from error
-    except Exception as error:  # The hub's client passes on those of its HTTP library too.
-        cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"model {model!r} was not found: it is no folder, and Hugging Face says: {cause}") from error
+        raise ModelError(f"{missing}, and no Hugging Face name") from error
+    except Exception as error:  # The hub's client passes on the errors of its HTTP library too.
+        raise ModelError(f"{missing}, and Hugging Face says: {first_line(error)}") from error
     return Source(model, folder, folder.name)

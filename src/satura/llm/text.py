@@ -1,4 +1,4 @@
-"""Between text and tokens, as transformers does it but without importing it."""
+"""Turns a prompt into tokens and tokens into text for `satura generate`, as transformers does but without it."""
 
 import json
 import os
@@ -29,7 +29,7 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 @dataclass(frozen=True)
 class Language:
-    """All that a model says about its text."""
+    """A model's tokenizer, chat template and generation settings, as plain data."""
 
     tokenizer: str  # as in tokenizer.json
     template: str | None
@@ -63,7 +63,7 @@ class Language:
 
     def prompt(self, text: str, raw: bool) -> list[int]:
         """The tokens of a prompt: a user's turn in the chat template, or with `raw` or no template the text itself."""
-        tokens = self.encode(text) if raw or self.template is None else self.encode(self._turn(text), special=False)
+        tokens = self.encode(text) if raw or self.template is None else self.encode(self._chat(text), special=False)
         for marker, setting in self.markers.items():
             if marker in text:
                 warnings.warn(f"the prompt has {marker!r}, and the tokenizer's {setting} is ignored", stacklevel=2)
@@ -97,7 +97,7 @@ class Language:
         shown, in_bytes = len(self._tokenizer.decode(recent)), False
         for token in tokens:
             recent.append(token)
-            # One bad byte turns its whole run of byte tokens into replacement characters, so a run waits for its end.
+            # One bad byte turns its entire run of byte tokens into replacement characters, so a run waits for its end.
             in_bytes = self._is_byte(token) or (in_bytes and not self._tokenizer.decode([token]))
             text = self._tokenizer.decode(recent)
             if len(text) > shown and not in_bytes and not text.endswith(_UNFINISHED):
@@ -108,7 +108,7 @@ class Language:
             yield rest
 
     def _tail(self, tokens: Sequence[int], characters: int = 1) -> list[int]:
-        """The last few tokens, after which more decode as they do after all. Their text is longer than `characters`."""
+        """A suffix of `tokens` that is enough context to decode later ones, with over `characters` of text."""
         for start in reversed(range(len(tokens))):
             first = self._tokenizer.decode([tokens[start]])
             is_boundary = first and not first.startswith(_UNFINISHED) and not self._is_byte(tokens[start])
@@ -119,7 +119,7 @@ class Language:
     def _is_byte(self, token: int) -> bool:
         return bool(_BYTE.fullmatch(self._tokenizer.id_to_token(token) or ""))
 
-    def _turn(self, text: str) -> str:
+    def _chat(self, text: str) -> str:
         # A template comes with the model, so it runs in a sandbox. The text is only ever a value in it.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
@@ -142,7 +142,7 @@ def _cleaned_up(pieces: Iterable[str]) -> Iterator[str]:
     waiting = ""
     for piece in pieces:
         waiting += piece
-        # Each pattern is a space and at most three more characters, so none reaches past three that are no spaces.
+        # Each pattern is a space and at most three more characters, so none crosses three non-spaces in a row.
         if settled := re.match(".*[^ ]{3}", waiting, re.DOTALL):
             yield cleaned(settled[0])
             waiting = waiting[settled.end() :]

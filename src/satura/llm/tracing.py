@@ -1,4 +1,4 @@
-"""One step of a transformers model as an exported program, for any number of new and of cached positions."""
+"""Exports one step of a transformers model for `building`, with any number of new and of cached positions."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 from transformers import Cache
 
-from satura.errors import UnsupportedError
+from satura.errors import UnsupportedError, first_line
 
 _PROBE = 5  # positions
 _AGREEMENT = 1e-3  # of the largest logit
 
 
 class _Cache(Cache):
-    """It notes each layer's new keys and values, and answers with `seen`: all of them, the new ones among them.
+    """It records each layer's new keys and values, and returns those in `seen`, which must include the new ones.
 
     Its tensors are `[position, head, feature]`. With no `seen`, the new ones are all that there is.
     """
@@ -61,8 +61,7 @@ def export(model: Any, context: int) -> ExportedProgram:
     except UnsupportedError:
         raise
     except Exception as error:  # A model that cannot take this cache, or cannot be traced, fails in its own way.
-        cause = str(error).strip().partition("\n")[0]
-        raise UnsupportedError(f"its step cannot be traced ({type(error).__name__}: {cause})") from error
+        raise UnsupportedError(f"its step cannot be traced ({type(error).__name__}: {first_line(error)})") from error
 
 
 def _export(model: Any, context: int) -> ExportedProgram:
@@ -83,5 +82,5 @@ def _export(model: Any, context: int) -> ExportedProgram:
         # remembers by other means, or whose trace holds only for the sizes of the examples.
         found = exported.module()(tokens[3:4], torch.tensor(3), torch.tensor([0]), seen)[0]
     if not (found - wanted[3]).abs().max() <= _AGREEMENT * wanted[3].abs().max():
-        raise UnsupportedError("a step from its cache does not give the logits of a whole pass")
+        raise UnsupportedError("a step from its cache does not give the logits of a full pass")
     return exported

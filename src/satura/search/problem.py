@@ -1,4 +1,4 @@
-"""What one search is about."""
+"""The input to the search of one region. `PartitionedGraph` makes it, and the memo files outcomes under it."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,8 @@ from satura.targets.device import Device
 class Problem:
     body: Graph  # of a region
     device: Device
-    weights: int  # The bytes of the whole graph's frozen inputs, which say how cold the region's own will be.
-    lossy: bool = False  # Only the forms that a tolerance admits are wanted.
+    weights: int  # bytes in all the graph's frozen inputs, which decide whether the region's stay in cache
+    lossy: bool = False  # whether to search only the forms that need a tolerance
     calls: tuple[Predefined, ...] = ()  # of the predefined ops that fit it
 
     @property

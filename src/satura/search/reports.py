@@ -1,11 +1,11 @@
-"""What is told of a region's search. It imports none of the search, so that a plan file loads without that."""
+"""What the search records for `explain()` and plan files. It imports none of the search, so a plan loads quickly."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-_NOISE = 0.02
-_REWRITE_GAIN = 0.975  # The model is no surer of other regions than this.
-_GAIN = 0.997  # A megakernel is worth the time that its schedule takes to build if it saves this much.
+_NOISE = 0.02  # Measured times that are closer than this decide nothing.
+_REWRITE_GAIN = 0.975  # A proposal must be predicted under this share, as the model errs between regions.
+_MEGAKERNEL_GAIN = 0.997  # Under this share, a megakernel is worth the time that its schedule takes to build.
 
 
 @dataclass(frozen=True)
@@ -13,14 +13,14 @@ class KernelReport:
     lines: tuple[str, ...]  # its loop nest
     once: bool
     predicted: float  # seconds
-    operations: float  # on single numbers
-    far_bytes: float  # of the arguments and the buffers at the top that it touches
+    operations: float  # scalar ones
+    far_bytes: float  # that it touches in arguments and in buffers between kernels
     launch: str = ""  # on a GPU: its groups, and what each needs
 
 
 @dataclass(frozen=True)
 class TimingHistory:
-    """What the clock has seen of a region."""
+    """What the measured search has done on a region."""
 
     timed: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # candidates, by how they failed
@@ -30,6 +30,10 @@ class TimingHistory:
     @property
     def seconds(self) -> float | None:
         return self.progress[-1][1] if self.progress else None
+
+    @property
+    def searched(self) -> float:
+        return self.progress[-1][0] if self.progress else 0.0
 
     def dropping(self, why: str) -> "TimingHistory":
         return replace(self, dropped=dict(Counter(self.dropped) + Counter([why])))
@@ -42,10 +46,10 @@ class RegionReport:
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     axes: tuple[tuple[str, int], ...]
-    growth: str
-    algebra: tuple[str, ...]
-    loops: tuple[str, ...]
-    ranked: int  # programs that the cost model priced
+    growth: str  # the size of the e-graph, and why it stopped growing
+    algebra: tuple[str, ...]  # the rules behind the form
+    loops: tuple[str, ...]  # the rules behind the loops
+    ranked: int  # candidates that the cost model priced
     kernels: tuple[KernelReport, ...]
     history: TimingHistory
 
@@ -78,12 +82,12 @@ class Timeline:
 
     @property
     def wins(self) -> bool:
-        return _wins(self.predicted, self.measured, _GAIN)
+        return _wins(self.predicted, self.measured, _MEGAKERNEL_GAIN)
 
 
 @dataclass(frozen=True)
 class RewriteReport:
-    """A change to a graph. Before and after it, the regions that it changes are predicted, and the whole is timed."""
+    """A proposal, with seconds before and after: predicted for the regions that it changes, measured for the graph."""
 
     rules: tuple[str, ...]
     places: int
@@ -97,7 +101,7 @@ class RewriteReport:
 
 
 def _wins(predicted: tuple[float, float], measured: tuple[float, float] | None, gain: float) -> bool:
-    """Whether the second is the faster. The clock overrules the model only where it stands out from the noise."""
+    """Whether the second is the faster. A measurement overrules the model only if it stands out from the noise."""
     if measured and abs(measured[1] / measured[0] - 1) > _NOISE:
         return measured[1] < measured[0]
     return predicted[1] < gain * predicted[0]

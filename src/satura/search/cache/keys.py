@@ -1,4 +1,5 @@
-"""The names under which the memo files things. None depends on the values of weights."""
+"""The keys under which the memo and the model cache file a region, a plan, the hardware and the compiler. None depends
+on the values of weights."""
 
 import hashlib
 from functools import cache
@@ -9,26 +10,16 @@ from satura.ir.graph.nodes import Node, walk
 from satura.ir.graph.specialise import symbols
 from satura.ir.values import nodes as values
 from satura.partition.naming import name_axes
-from satura.plan.plan import Plan
+from satura.plan.plan import Binary, Plan
 from satura.runtime.gpu.devices import compiler_release, is_emulated
 from satura.runtime.toolchain import compiler_version
 from satura.search.problem import Problem
 from satura.targets.device import Device
 from satura.targets.host import instruction_set
 
-_STAGES = (
-    "ir",
-    "targets",
-    "rewrites",
-    "partition",
-    "egraph",
-    "cost",
-    "schedule",
-    "codegen",
-    "plan",
-    "runtime",
-    "search",
-)
+# The folders whose code decides what a graph compiles to.
+_OPTIMISER = ("ir", "targets", "rewrites", "partition", "egraph", "cost", "schedule", "search")
+_BACK_END = ("codegen", "plan", "runtime")
 
 
 def digest(text: str | bytes) -> str:
@@ -42,23 +33,27 @@ def region_key(problem: Problem) -> str:
     order = walk([*body.inputs, *body.outputs])
     numbers = {node: at for at, node in enumerate(order)}
 
-    def spell(field: Any) -> Any:
+    def canonical(field: Any) -> Any:
         if isinstance(field, Node):
-            return [numbers[field]] if field in numbers else field.__reduce__()[1]  # A view's fill is no operand.
-        return tuple(map(spell, field)) if isinstance(field, tuple) else field
+            return [numbers[field]] if field in numbers else field.__reduce__()[1]  # A view's fill has no number.
+        return tuple(map(canonical, field)) if isinstance(field, tuple) else field
 
-    nodes = [(type(node).__name__, spell(node.__reduce__()[1])) for node in order]
+    nodes = [(type(node).__name__, canonical(node.__reduce__()[1])) for node in order]
     ranges = [(x.number, x.hint, x.lo, x.hi) for x in symbols(body)]
-    return digest(repr((nodes, spell(body.outputs), ranges, cold, problem.lossy, *_calls(problem))))
+    return digest(repr((nodes, canonical(body.outputs), ranges, cold, problem.lossy, *_calls(problem))))
 
 
 def _calls(problem: Problem) -> list[object]:
-    """Only the predefined ops that fit a region count, so registering one keeps what is known of the others."""
+    """Only the predefined ops that fit a region count, so registering an op leaves the other regions' keys alone."""
     order = values.walk(name_axes(problem.body)) if problem.calls else []
     return [
         (repr(call.site.op), call.site.dims, [order.index(x) for x in (*call.operands, call.site.covered[-1])])
         for call in problem.calls
     ]
+
+
+def program_key(binary: Binary) -> str:
+    return digest(binary.source.text)
 
 
 def plan_key(plan: Plan) -> str:
@@ -67,7 +62,7 @@ def plan_key(plan: Plan) -> str:
 
 
 def hardware_key(device: Device) -> str:
-    """Readable, since `satura cache list` shows it. The clock is left out: it varies from one reading to the next."""
+    """It is readable, since `satura cache list` shows it. The frequency is left out, as it varies between readings."""
     on_host = device.gpu is None or is_emulated(device.target)
     traits = (device.caches, on_host and instruction_set(), device.gpu)
     return f"{device.name}, {device.cores} cores, {digest(repr(traits))[:8]}"
@@ -75,15 +70,15 @@ def hardware_key(device: Device) -> str:
 
 def compiler_key(device: Device) -> str:
     """Metal and WebGPU compile their source anew in each process, so there only Satura's version counts."""
+    version = source_digest(*_OPTIMISER, *_BACK_END)
     if device.gpu is None or is_emulated(device.target):
-        return f"satura {_source_digest()}, {compiler_version()}"
-    return f"satura {_source_digest()}, {device.gpu.dialect} {compiler_release(device)}".strip()
+        return f"satura {version}, {compiler_version()}"
+    return f"satura {version}, {device.gpu.dialect} {compiler_release(device)}".strip()
 
 
 @cache
-def _source_digest() -> str:
-    """Any change to the stages may change their code, in a checkout as much as between releases."""
-    package = Path(__file__).parents[2]
-    files = (path for stage in _STAGES for path in (package / stage).rglob("*"))
+def source_digest(*folders: str) -> str:
+    """A digest of some of Satura's own folders. Unlike a version number, it follows the edits in a checkout."""
+    files = (path for folder in folders for path in (Path(__file__).parents[2] / folder).rglob("*"))
     sources = sorted(path for path in files if path.is_file() and "__pycache__" not in path.parts)
     return digest(b"".join(path.read_bytes() for path in sources))[:8]

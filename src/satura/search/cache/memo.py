@@ -1,4 +1,4 @@
-"""What earlier searches found on this hardware, so that users pay for a search once."""
+"""Stores and looks up outcomes and timings for `RegionSearch`, under this hardware and this compiler."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -34,14 +34,12 @@ class Memo:
         return None
 
     def put(self, problem: Problem, outcome: Outcome, timings: Mapping[str, float] | None = None) -> None:
-        """`timings` has the seconds of further programs, by the digest of their source."""
+        """`timings` has the seconds of further programs, by `program_key`."""
         key, stored, report = self._key(problem), msgspec.msgpack.encode(outcome), outcome.report
         label = " -> ".join(", ".join(x.partition(" ")[2] for x in side) for side in (report.reads, report.writes))
-        effort = report.history.progress[-1][0] if report.history.progress else 0.0
+        row = (*key, label, report.history.searched, report.history.seconds, stored, store.checksum(key, stored))
         with self._guarded(), store.writing(self._path) as database:
-            database.execute(
-                store.PUT_WINNER, (*key, label, effort, report.history.seconds, stored, store.checksum(key, stored))
-            )
+            database.execute(store.PUT_WINNER, row)
             database.executemany(store.PUT_TIMING, [(*key, *timing) for timing in (timings or {}).items()])
 
     def forget(self, problem: Problem) -> None:
@@ -50,15 +48,14 @@ class Memo:
                 database.execute(f"DELETE FROM {table} {_WHERE}", self._key(problem))
 
     def timed(self, problem: Problem) -> set[str]:
-        """The digests of the programs that have been timed."""
+        """The keys of the programs that have been timed."""
         with self._guarded():
-            return {
-                row[0] for row in store.rows(self._path, f"SELECT program FROM timings {_WHERE}", *self._key(problem))
-            }
+            rows = store.rows(self._path, f"SELECT program FROM timings {_WHERE}", *self._key(problem))
+            return {program for (program,) in rows}
         return set()
 
     def pair(self, key: str) -> tuple[float, float] | None:
-        """The seconds of two rivals."""
+        """The seconds of the two graphs or plans that were compared under `key`."""
         with self._guarded():
             match store.rows(self._path, f"SELECT seconds FROM timings {_WHERE} ORDER BY program", key, *self._scope):
                 case [(float(first),), (float(second),)] if first > 0:

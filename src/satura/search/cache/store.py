@@ -1,4 +1,4 @@
-"""The memo's SQLite file: where it is, its tables, and moving it between machines."""
+"""The memo's SQLite file: reads and transactions for `Memo`, and list, clear, export and import for `satura cache`."""
 
 import os
 import sqlite3
@@ -17,7 +17,7 @@ from satura.search.cache.keys import digest
 VERSION = 1
 _APPLICATION = 0x53415455  # "SATU"
 _WAIT_SECONDS = 30
-# SQLite's message about a damaged schema may quote bytes that are no text.
+# SQLite's message about a damaged schema may quote bytes that are not UTF-8.
 FAULTS = (sqlite3.Error, UnicodeDecodeError)
 
 # An outcome is opaque here, and only the compiler named in its row reads it. The tables outlive releases.
@@ -29,7 +29,7 @@ _TABLES = (
         region TEXT, hardware TEXT, compiler TEXT, program TEXT, seconds REAL,
         PRIMARY KEY (region, hardware, compiler, program))""",
 )
-# Of two winners, the one from the longer search stays.
+# Of two outcomes for a region, the one from the longer search stays.
 PUT_WINNER = """INSERT INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
     effort = excluded.effort, seconds = excluded.seconds, outcome = excluded.outcome, digest = excluded.digest
     WHERE excluded.effort >= winners.effort"""
@@ -104,7 +104,7 @@ def _merge(source: Path, target: Path) -> int:
     with _explained(source):
         winners, timings = (rows(source, f"SELECT * FROM {table}") for table in ("winners", "timings"))
     sound = [row for row in winners if row[-1] and row[-1] == checksum(row[:3], row[-2])]
-    if len(sound) < len(winners):  # One of those could take the place of a good entry.
+    if len(sound) < len(winners):  # A damaged entry could take the place of a good one.
         warnings.warn(f"left out {len(winners) - len(sound)} damaged entries of {source}", RuntimeWarning, stacklevel=1)
     with _explained(target), writing(target) as database:
         database.executemany(PUT_WINNER, sound)

@@ -1,9 +1,9 @@
-"""Two whole plans against each other, end to end on the example inputs."""
+"""Times two plans of a graph on the example inputs, to decide on a proposal in `rewriting` or on a megakernel."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from satura.plan.plan import Plan
 from satura.runtime.binding import Runnable
@@ -11,25 +11,28 @@ from satura.runtime.gpu.executable import GpuExecutable
 from satura.search.backends import can_be_timed
 from satura.search.cache.memo import Memo
 from satura.search.graph.partitioned import Examples, PartitionedGraph
+from satura.search.measured.timing import median_time, time_in_turns
 from satura.targets.device import Device
 
-_SHARE = 0.3  # of the budget, at most
+_BUDGET_SHARE = 0.3  # at most
 _TURNS = 5
 _TURN_SECONDS = 0.004
 _PACKING_RATE = 2e9  # bytes of weights that are bound in a second, about
 
 
 class EndToEndTimer:
+    """It spends at most a share of the budget, over all comparisons."""
+
     def __init__(self, examples: Examples | None, budget: float, device: Device, memo: Memo) -> None:
         self._examples, self._memo = examples, memo
-        self._left = _SHARE * budget if examples and can_be_timed(device) else 0.0
+        self._left = _BUDGET_SHARE * budget if examples and can_be_timed(device) else 0.0
 
     @property
     def has_time(self) -> bool:
         return self._left > 0
 
     def price(self, plan: Plan) -> float:
-        """About how long a final of two such plans takes, or 0 if there is no time for one."""
+        """About how many seconds it takes to time two such plans, or 0 if too little of the budget is left."""
         call = sum(call.seconds for call in plan.calls if not call.once)
         seconds = 2 * ((_TURNS + 1) * max(call, _TURN_SECONDS) + sum(plan.constants) / _PACKING_RATE)
         return seconds if seconds < self._left else 0.0
@@ -37,32 +40,27 @@ class EndToEndTimer:
     def seconds(
         self, key: str, rivals: Callable[[], Sequence[tuple[PartitionedGraph, Plan]]] | None
     ) -> tuple[float, float] | None:
-        """Of a call of each rival, as timed now or in an earlier search. Without `rivals`, only in an earlier one."""
+        """The time of each of two plans. It comes from the memo, or else from timing what `rivals` builds, if given."""
         if (known := self._memo.pair(key)) or not (rivals and self._examples):
             return known
         start, arrays = time.monotonic(), self._examples()
         with suppress(IndexError, ZeroDivisionError):  # The examples need not be inputs that the program accepts.
-            bound = [whole.on(arrays, plan) for whole, plan in rivals()]
-            known = race(bound)
+            known = race([graph.bind_examples(arrays, plan) for graph, plan in rivals()])
             self._memo.put_pair(key, known)
         self._left -= time.monotonic() - start
         return known
 
 
 def race(rivals: Sequence[tuple[Runnable, Callable[[Runnable], object]]]) -> tuple[float, float]:
-    """The seconds of each of two, from alternating turns. Each comes with a function that calls it."""
-    turns = [[_turn(*rival) for rival in rivals] for _ in range(1 + _TURNS)][1:]
-    first = statistics.median(a for a, _ in turns)
-    return first, first * statistics.median(b / a for a, b in turns)
+    """The seconds of two bound plans. Each comes with a function that calls it."""
+    timers = [partial(_seconds, *rival) for rival in rivals]
+    time_in_turns(timers, 1)  # to warm up
+    first, second = time_in_turns(timers, _TURNS)
+    return first, second
 
 
-def _turn(runnable: Runnable, call: Callable[[Runnable], object]) -> float:
+def _seconds(runnable: Runnable, call: Callable[[Runnable], object]) -> float:
     if isinstance(runnable, GpuExecutable):
-        call(runnable)
+        call(runnable)  # It uploads the inputs, which `seconds` then runs on.
         return runnable.seconds()
-    times: list[float] = []
-    while sum(times) < _TURN_SECONDS:
-        start = time.perf_counter()
-        call(runnable)
-        times.append(time.perf_counter() - start)
-    return statistics.median_low(times)
+    return median_time(partial(call, runnable), _TURN_SECONDS)

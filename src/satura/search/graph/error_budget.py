@@ -1,4 +1,5 @@
-"""The error budget: which lossy rewrites a graph may have, and which regions may use their lossy programs."""
+"""Decides for `compiler.pipeline` which lossy proposals and lossy programs keep a graph within the user's tolerance, by
+running it on the example inputs."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -18,38 +19,32 @@ _ROUNDINGS = 64  # units in the last place of the narrowest type, which a stable
 class ErrorBudget:
     """The stable programs stand in for the exact result. A part of the tolerance is left for their own rounding."""
 
-    def __init__(
-        self, tolerance: float, stable: PartitionedGraph, region_search: RegionSearch, examples: Examples
-    ) -> None:
-        self._stable, self._finder, self._examples = stable, region_search, examples
+    def __init__(self, tolerance: float, stable: PartitionedGraph, regions: RegionSearch, examples: Examples) -> None:
+        self._stable, self._regions, self._examples = stable, regions, examples
         floats = {node.dtype for node in walk(stable.graph.outputs) if node.dtype.is_float}
         rounding = _ROUNDINGS * max((float(np.spacing(dtype.numpy.type(1))) for dtype in floats), default=0)
         self._limit = tolerance - min(max(rounding, tolerance / 10), tolerance / 2)
-        self.error: float | None = None  # of the whole graph, with all that has been admitted
+        self.error: float | None = None  # of the last graph that was within the limit
 
-    def admits(self, whole: PartitionedGraph, programs: Mapping[Graph, Outcome] | None = None) -> bool:
-        found = whole.results(self._examples, programs or self._stable_programs(whole))
+    def admits(self, graph: PartitionedGraph, programs: Mapping[Graph, Outcome] | None = None) -> bool:
+        found = graph.results(self._examples, programs or self._regions.stable_programs(graph))
         error = max(map(_relative_error, found, self._exact))
         self.error = error if error <= self._limit else self.error
         return error <= self._limit
 
-    def programs(self, whole: PartitionedGraph) -> dict[Graph, Outcome]:
-        """For each region. Those that gain the most by a lossy one are served first."""
-        chosen = self._stable_programs(whole)
-        lossy = self._finder.programs(whole.problem(body, lossy=True) for body in whole.uses)
-        gains = {body: whole.uses[body] * _gain(chosen[body], outcome) for body, outcome in lossy.items()}
+    def programs(self, graph: PartitionedGraph) -> dict[Graph, Outcome]:
+        """An outcome for each region: lossy while the budget lasts, starting with the regions that gain the most."""
+        chosen = self._regions.stable_programs(graph)
+        lossy = self._regions.programs(graph.problem(body, lossy=True) for body in graph.uses)
+        gains = {body: graph.uses[body] * _gain(chosen[body], outcome) for body, outcome in lossy.items()}
         for body in sorted((body for body in gains if gains[body] > 0), key=lambda body: -gains[body]):
-            if self.admits(whole, trial := chosen | {body: lossy[body]}):
-                chosen = trial
+            if self.admits(graph, attempt := chosen | {body: lossy[body]}):
+                chosen = attempt
         return chosen
 
     @cached_property
     def _exact(self) -> list[Array]:
-        return self._stable.results(self._examples, self._stable_programs(self._stable))
-
-    def _stable_programs(self, whole: PartitionedGraph) -> dict[Graph, Outcome]:
-        self._finder.predict(whole.problems())
-        return self._finder.programs(whole.problems())
+        return self._stable.results(self._examples, self._regions.stable_programs(self._stable))
 
 
 def _gain(stable: Outcome, lossy: Outcome) -> float:

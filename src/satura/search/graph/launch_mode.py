@@ -1,4 +1,4 @@
-"""One megakernel, or a barrier after each kernel: what the model expects of each."""
+"""Predicts a CPU plan's time as a megakernel and with a barrier after each kernel, for `compiler.pipeline`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,11 +11,11 @@ from satura.search.outcome import Outcome
 from satura.search.reports import TaskSpan, Timeline
 from satura.targets.device import Device
 
-_BARS = 256
+_MOST_SPANS = 256  # tasks that a report keeps
 
 
 def with_seconds(outcome: Outcome, device: Device) -> Binary:
-    """A region's binary, with each kernel's time apart from its barrier. A measured time is shared as predicted."""
+    """A region's binary, with each kernel's time less its barrier. A measured time is split as predicted."""
     report = outcome.report
     scale = report.history.seconds / report.predicted if report.history.seconds else 1
     seconds = [max(x.predicted * scale - _barrier(device), x.predicted / 10) for x in report.kernels]
@@ -24,11 +24,12 @@ def with_seconds(outcome: Outcome, device: Device) -> Binary:
 
 def forecast(plan: Plan, device: Device) -> Timeline | None:
     """The tasks of the plan's megakernel as the model expects them to run, if it can have one."""
-    calls = _calls(plan)
+    calls = [call for call in plan.calls if not call.once]
     if device.cores < 2 or len(calls) < 2 or not all(call.footprints for call in calls):
         return None
     tasks = tasks_of(calls, device.cores)
-    # Kernels of one task each need no barrier between them, and no other thread if there are no others.
+    # Two kernels of one task each need no barrier between them. With no barriers at all, the other threads can
+    # stay asleep, and a megakernel would pay to wake them.
     barriers = sum(a.tasks != 1 or b.tasks != 1 for a, b in pairwise(calls))
     apart = sum(call.seconds for call in calls) + barriers * _barrier(device)
     fused = max(task.end for task in tasks) + (0 if barriers else 3 * _barrier(device))
@@ -38,12 +39,8 @@ def forecast(plan: Plan, device: Device) -> Timeline | None:
 def task_spans(calls: Sequence[Call], tasks: Sequence[Task]) -> tuple[TaskSpan, ...]:
     return tuple(
         TaskSpan(x.worker, calls[x.stage].library, calls[x.stage].name, x.start, x.end, tuple(at for at, _ in x.waits))
-        for x in tasks[:_BARS]
+        for x in tasks[:_MOST_SPANS]
     )
-
-
-def _calls(plan: Plan) -> list[Call]:
-    return [call for call in plan.calls if not call.once]
 
 
 def _barrier(device: Device) -> float:

@@ -1,4 +1,4 @@
-"""A whole graph as the search sees it: its regions, and the plan that a program for each makes."""
+"""A graph cut into regions. It gives the search a `Problem` for each, and links their outcomes into a plan."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,7 @@ class PartitionedGraph:
         self.outputs = [x for x in made if x not in state]
         self.copies = [(copy_region(new), old) for new, old in state.items() if new.size]
         self.regions = regions + [region for region, _ in self.copies]
-        # Timing a scatter into state would time a copy that the plan leaves out.
+        # `uses` counts the regions to tune. A scatter into state is not one: alone, it makes a copy that a plan omits.
         scatters = {x for x in state if isinstance(x, Scatter)}
         self.uses = Counter(x.body for x in regions if not x.fixed and scatters.isdisjoint(x.outputs))
         self._weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
@@ -53,8 +53,8 @@ class PartitionedGraph:
         plan = link(self.graph.inputs, self.outputs, steps, self.device.target, updates)
         return replace(plan, symbols=self.symbols, guards=self.guards)
 
-    def on(self, arrays: Sequence[Array], plan: Plan) -> tuple[Runnable, Callable[[Runnable], list[Array]]]:
-        """The plan bound to example weights, and a function that calls it, or its like, on a copy of the state."""
+    def bind_examples(self, arrays: Sequence[Array], plan: Plan) -> tuple[Runnable, Callable[[Runnable], list[Array]]]:
+        """The plan bound to example weights, and a function that runs it on the examples and a copy of the state."""
         frozen, sizes = {x.position: arrays[x.position] for x in self.graph.inputs if x.frozen}, hints(self.graph)
         held = {at: aligned_copy(arrays[at]) if at in plan.updated else arrays[at] for at in plan.inputs}
         addresses = [array.ctypes.data for array in held.values()]
@@ -62,5 +62,5 @@ class PartitionedGraph:
         return bound, lambda runnable: [*runnable.run(addresses, sizes), *(held[at] for at in plan.updated)]
 
     def results(self, examples: Examples, outcomes: Mapping[Graph, Outcome]) -> list[Array]:
-        bound, call = self.on(examples(), self.plan(outcomes))
+        bound, call = self.bind_examples(examples(), self.plan(outcomes))
         return call(bound)

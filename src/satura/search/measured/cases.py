@@ -1,10 +1,8 @@
-"""The inputs on which a region's candidates are checked, and what the reference expects of each set of them.
-
+"""From a region, the inputs on which `Harness` checks its candidates, each with the reference's results.
 The *ordinary* case has small numbers, on which rounding hardly matters. Candidates are timed on it. The *wide* cases
-have numbers that move running maxima, overflow a bare exponential and reach the far branches of functions.
-"""
+have numbers that move running maxima, overflow a bare exponential and take the far branches of functions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -15,13 +13,13 @@ from satura.ir.graph.arithmetic import binary
 from satura.ir.graph.nodes import Binary, Cast, Graph, Input, Node, Reduce, Scan, Scatter, Unary, View, walk
 from satura.ir.graph.sampling import sample_with
 from satura.runtime.memory import aligned_copy
-from satura.search.measured.integers import Integers
+from satura.search.measured.integers import IntegerInputs
 
 _SAMPLED = 512  # elements of each output, about
 _TOLERANCE = {DType.float16: 1e-2, DType.bfloat16: 4e-2, DType.float32: 1e-3, DType.float64: 1e-9}
-# Signed inputs test more, but a function that gives NaN on them tests nothing: a root, an asin of one, an acosh.
+# Signed inputs test more, but a result of NaN tests nothing, so the later ranges suit a root, an asin or an acosh.
 _DOMAINS = ((-0.5, 0.5), (0.25, 1.25), (0.05, 0.95), (1.25, 2.25))
-# Each is a shift and then a scale. The last makes whole rows negative, which a maximum that starts at zero gets wrong.
+# Each is a shift and then a scale. The last makes entire rows negative, which a maximum that starts at zero gets wrong.
 _STRETCHES = ((0, 8), (0, 64), (-1, 512))
 _EXTREME = 1e30  # A sum beyond this, or under its reciprocal, may overflow in one right program and not in another.
 # How far inputs are moved to see what rounding can do: a few steps of a narrow type, and a long sum's error in others.
@@ -36,7 +34,7 @@ class Case:
     inputs: list[Array]
     expected: list[Array]  # on the samples of each output
     slack: list[Array]  # for each sample, the error that is allowed on top of the tolerance
-    extremes: int  # among the samples and the sums on their way
+    extremes: int  # how many of the samples, and of the sums behind them, are near overflow or underflow
 
 
 class Cases:
@@ -44,14 +42,16 @@ class Cases:
         self._region, self._nodes = region, walk(region.outputs)
         self._generator = generator = np.random.default_rng(0)
         self._positions = [_positions(output.shape, generator) for output in region.outputs]
+        self._sums = [[x for x in walk([output]) if _can_overflow(x)] for output in region.outputs]
         self._tolerances = [_by_narrowest_type(_TOLERANCE, output) for output in region.outputs]
         self._has_pairs = any(isinstance(x, Binary) and x.fn == "dot_bf16" for x in self._nodes)
-        self._integers = Integers(region, generator)
-        # Weights are varied only for want of other floats, since each candidate then has to pack them again.
+        self._integers = IntegerInputs(region, generator)
+        # Weights are varied only if there are no other floats, since each candidate then has to pack them again.
         floats = [x for x in region.inputs if x.dtype.is_float]
         self._varied = [x for x in floats if not x.frozen] or [x for x in floats if x.size <= _MOST_WEIGHTS]
         self.ordinary, numbers = self._ordinary(floats)
-        self.wide = [case for case in self._wide(numbers) if case]
+        # Only inputs that candidates run on are copied to aligned memory, which is slow to get for large ones.
+        self.wide = [replace(x, inputs=_aligned(x.inputs, self.ordinary.inputs)) for x in self._wide(numbers) if x]
 
     def accepts(self, case: Case, outputs: Sequence[Array]) -> bool:
         """Whether a candidate's outputs match the reference on the samples."""
@@ -70,34 +70,32 @@ class Cases:
             numbers: dict[Input, Array] = {}
             for x in floats:
                 drawn = np.asarray(self._generator.random(x.shape, np.float32) * (hi - lo) + lo)
-                arrays[x.position] = self._stored(x, drawn)
+                arrays[x.position] = self._encoded(x, drawn)
                 numbers |= {x: drawn} if x in self._varied else {}
             if (inputs := self._integers.ordinary(arrays)) is None:
                 continue
-            case = self._case(_aligned(inputs, arrays))
+            case = self._case(inputs)
             nans = sum(int(np.isnan(x.astype(np.float64)).sum()) for x in case.expected)
             best = best if best and best[0] <= nans else (nans, case, numbers)
             if not nans:
                 break
         if best is None:
             raise ValueError("no inputs were found on which all indices are in range and no divisor is zero")
-        return best[1:]
+        return replace(best[1], inputs=list(map(aligned_copy, best[1].inputs))), best[2]
 
     def _wide(self, numbers: dict[Input, Array]) -> Iterator[Case | None]:
-        def stretched(shift: float, scale: float) -> dict[Input, Array]:
-            return {x: np.asarray((drawn + shift) * scale) for x, drawn in numbers.items()}
-
         # Sums and products behave alike at any scale, and only an exponential is ever rescaled.
         has_exp = any(isinstance(x, Unary) and x.fn == "exp" for x in self._nodes)
         count = len(_STRETCHES) if has_exp else int(not all(map(_is_polynomial, self._nodes)))
-        for stretch in _STRETCHES[: count if numbers else 0]:
-            yield self._tolerant(self.ordinary.inputs, stretched(*stretch))
+        for shift, scale in _STRETCHES[: count if numbers else 0]:
+            stretched = {x: np.asarray((drawn + shift) * scale) for x, drawn in numbers.items()}
+            yield self._with_slack(self.ordinary.inputs, stretched)
         # Wide integers have a case of their own, since as a mask they would hide what the floats do.
         if inputs := self._integers.wide(self.ordinary.inputs):
-            yield self._tolerant(_aligned(inputs, self.ordinary.inputs), numbers)
+            yield self._with_slack(inputs, numbers)
 
-    def _tolerant(self, inputs: list[Array], numbers: dict[Input, Array]) -> Case | None:
-        """A case with slack for as much as the reference moves when its inputs are nudged, first one way, then back.
+    def _with_slack(self, inputs: list[Array], numbers: dict[Input, Array]) -> Case | None:
+        """`inputs` with `numbers` put in, and slack for how far the reference moves when those are nudged both ways.
 
         There is none if right programs could differ on it by more than rounding, or if it would raise.
         """
@@ -107,8 +105,7 @@ class Cases:
         def moved(way: int) -> Case | None:
             arrays = list(inputs)
             for x, drawn in numbers.items():
-                factors = np.resize((1 + way * noise).astype(x.dtype.widened.numpy), x.shape) if way else 1
-                arrays[x.position] = self._stored(x, np.asarray(drawn * factors))
+                arrays[x.position] = self._encoded(x, _scaled(drawn, 1 + way * noise, x.dtype) if way else drawn)
             case = self._case(arrays) if self._integers.allows(arrays, numbers) else None
             return case if case and case.extremes <= self.ordinary.extremes else None
 
@@ -120,21 +117,26 @@ class Cases:
 
     def _case(self, inputs: list[Array]) -> Case:
         expected, extremes = [], 0
-        for output, at in zip(self._region.outputs, self._positions, strict=True):
-            sums = [x for x in walk([output]) if isinstance(x, Reduce) and x.fn in ("add", "mul") and x.dtype.is_float]
+        for output, at, sums in zip(self._region.outputs, self._positions, self._sums, strict=True):
             samples, totals = sample_with(output, inputs, at, sums)
             expected.append(samples)
-            extremes += _count(samples, lambda size: ~(size < _EXTREME))
-            extremes += sum(
-                _count(x, lambda size: ~(size < _EXTREME) | (size > 0) & (size < 1 / _EXTREME)) for x in totals
-            )
+            extremes += int(np.count_nonzero(~(np.abs(samples.astype(np.float64)) < _EXTREME)))
+            for size in (np.abs(x.astype(np.float64)) for x in totals):
+                extremes += int(np.count_nonzero(~(size < _EXTREME) | (size > 0) & (size < 1 / _EXTREME)))
         return Case(inputs, expected, [np.zeros(())] * len(expected), extremes)
 
-    def _stored(self, x: Input, numbers: Array) -> Array:
-        """In a region with pairs, a float32 is a modest number whether it is read whole or as two bfloat16."""
+    def _encoded(self, x: Input, numbers: Array) -> Array:
+        """In a region with `dot_bf16`, a float32 must be a modest number both as it is and as two bfloat16."""
         numbers = numbers.astype(x.dtype.numpy, copy=False)
         paired = self._has_pairs and x.dtype is DType.float32
-        return aligned_copy(binary("pair_bf16", numbers / 3, numbers) if paired else numbers)
+        return np.asarray(binary("pair_bf16", numbers / 3, numbers)) if paired else numbers
+
+
+def _scaled(numbers: Array, factors: Array, dtype: DType) -> Array:
+    """`numbers` times `factors`, which repeat. It works in place, since fresh memory is most of the cost."""
+    product = np.resize(factors.astype(dtype.widened.numpy), numbers.shape)
+    product *= numbers
+    return product
 
 
 def _aligned(arrays: Sequence[Array], already: Sequence[Array]) -> list[Array]:
@@ -145,6 +147,10 @@ def _positions(shape: Sequence[int], generator: np.random.Generator) -> list[Arr
     """A few positions along each dimension: both edges, where tiles are ragged, and some between."""
     count = min(12, round(_SAMPLED ** (1 / max(1, sum(size > 1 for size in shape)))))
     return [np.unique([0, size - 1, *generator.integers(size, size=max(1, count - 2))]) for size in shape]
+
+
+def _can_overflow(node: Node) -> bool:
+    return isinstance(node, Reduce) and node.fn in ("add", "mul") and node.dtype.is_float
 
 
 def _is_polynomial(node: Node) -> bool:
@@ -159,10 +165,6 @@ def _by_narrowest_type(table: dict[DType, float], output: Node) -> float:
     """A result is no more exact than the narrowest type that it was rounded to on the way."""
     computed = [x for x in walk([output]) if not isinstance(x, Input | View)]
     return max(table.get(x.dtype, 0) for x in (output, *computed))
-
-
-def _count(array: Array, test: Callable[[Array], Array]) -> int:
-    return int(test(np.abs(array.astype(np.float64))).sum())
 
 
 def _slack(expected: Array, up: Array, down: Array) -> Array:

@@ -1,11 +1,10 @@
-"""Heats on the workers of a Dask cluster."""
+"""Runs batches on the workers of a Dask cluster. `RegionSearch` uses it in place of a `Checker`."""
 
 import threading
 import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from satura.errors import DeviceError, OptionError, ToolchainError
@@ -16,11 +15,12 @@ from satura.search.measured.checker import Batch, BatchResult, Checker
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 60  # A worker's first answer has to import Satura.
 _POLL_SECONDS = 1.0
-_one_at_a_time = threading.Lock()  # A worker may have many threads, but two heats would spoil each other's timings.
+_one_at_a_time = threading.Lock()  # A worker may have many threads, but two batches would spoil each other's times.
+_checker = Checker()  # Only Dask's workers use it, and each has its own.
 
 
 class Cluster:
-    """Like a `Judge`, with one heat for each worker that has this machine's hardware and compilers."""
+    """It runs one batch on each worker that has this machine's hardware and compilers."""
 
     def __init__(self, address: str, target: str = "cpu") -> None:
         try:
@@ -35,36 +35,36 @@ class Cluster:
         self._address = address
         self._local: Checker | None = None  # It takes over if the cluster is lost.
         try:
-            self._workers = self._like_this_machine(target)
+            self._workers = self._matching_workers(target)
         except BaseException:
             self._client.close()
             raise
-        self.width = len(self._workers)
+        self.parallelism = len(self._workers)
 
     def run(self, batches: Sequence[Batch]) -> list[BatchResult]:
-        """If a worker dies, Dask gives its heat to another. A heat that is not back in time counts for nothing."""
+        """If a worker dies, Dask gives its batch to another. A batch that is not back in time counts for nothing."""
         if self._local:
             return self._local.run(batches)
-        end = time.monotonic() + max(batch.patience for batch in batches)
+        end = time.monotonic() + max(batch.timeout for batch in batches)
         try:
             futures = [self._client.submit(_run, batch, workers=self._workers, pure=False) for batch in batches]
             return [self._result(future, end) for future in futures]
         except Exception as error:  # Dask raises many kinds once its scheduler is gone, and whatever a worker raised.
             lost = f"cluster {self._address!r} failed, so the search goes on on this machine: {error!r}"
             warnings.warn(lost, RuntimeWarning, stacklevel=1)
-            self._local, self.width = Checker(), 1
+            self._local, self.parallelism = Checker(), 1
             return [BatchResult() for _ in batches]
 
     def close(self) -> None:
         if self._local:
             self._local.close()
         else:
-            with suppress(Exception):  # The search's results must not be lost over a courtesy.
+            with suppress(Exception):  # A failure to free the workers' memory must not lose the results.
                 self._on_each(_release, seconds=_POLL_SECONDS)
         with suppress(TimeoutError):
             self._client.close(timeout=_POLL_SECONDS)
 
-    def _like_this_machine(self, target: str) -> list[str]:
+    def _matching_workers(self, target: str) -> list[str]:
         try:
             found = self._on_each(_identity, target, seconds=_ANSWER_SECONDS)
         except OSError as error:
@@ -106,20 +106,15 @@ def _identity(target: str) -> str:
         return "no C compiler"
 
 
-@cache
-def _judge() -> Checker:
-    return Checker()
-
-
 def _run(batch: Batch) -> BatchResult:
     with _one_at_a_time:
-        return _judge().run([batch])[0]
+        return _checker.run([batch])[0]
 
 
 def _release() -> None:
-    """Free the memory of the last trial, unless another search is using it."""
+    """Free the memory of the last harness, unless another search is using it."""
     if _one_at_a_time.acquire(blocking=False):
         try:
-            _judge().close()
+            _checker.close()
         finally:
             _one_at_a_time.release()

@@ -1,8 +1,7 @@
-"""Checking and timing the candidates of one region, on inputs made for the purpose. This runs in the worker."""
+"""Checks the plans of a region's candidates against the reference, and times them. `Worker` runs it in a process."""
 
-import statistics
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.memory import aligned_copy
 from satura.search.measured.cases import Case, Cases
 from satura.search.measured.guard_pages import run_guarded
+from satura.search.measured.timing import median_time, time_in_turns
 from satura.targets.device import Device
 
 _POISON = 0x7F  # In every byte, this is a huge number or a NaN in each type.
@@ -24,45 +24,43 @@ _MOST_COPIES = 32
 
 class Harness:
     def __init__(self, region: Graph, device: Device, weights: int) -> None:
+        """`weights` is the size in bytes of all the frozen inputs of the graph that the region is part of."""
         self.sizes = hints(region)
-        region = specialised(region, self.sizes)
-        self.region, self.device = region, device
-        self.cases = Cases(region)
+        self.region, self.device = specialised(region, self.sizes), device
+        self.cases = Cases(self.region)
         self.inputs = self.cases.ordinary.inputs
-        self.addresses = self._addresses(self.cases.ordinary)
-        # In the model other weights push these out of the cache between calls. On a CPU, copies of them do so here.
+        # In the full graph, other weights evict these between calls. On a CPU, rotating through copies does the same.
         frozen = self._frozen(self.cases.ordinary)
         own = sum(array.nbytes for array in frozen.values())
-        copies = min(_MOST_COPIES, min(weights, 2 * device.caches[2]) // own) if own and not device.gpu else 1
-        self.frozen = [frozen] + [{at: aligned_copy(array) for at, array in frozen.items()} for _ in range(copies - 1)]
-        self.first: list[Array] | None = None
-        self.passed: dict[str, list[Runnable]] = {}
+        count = min(_MOST_COPIES, min(weights, 2 * device.caches[2]) // own) if own and not device.gpu else 1
+        copies = ({at: aligned_copy(array) for at, array in frozen.items()} for _ in range(count - 1))
+        self._weights = [frozen, *copies]
+        self.first: list[Array] | None = None  # the outputs of the first candidate that passed
+        self._timers: dict[str, Callable[[], float]] = {}
 
     def check(self, name: str, plan: Plan) -> bool:
-        """Whether a candidate matches the reference on the samples, and the first that did so everywhere else."""
-        executable = bind(plan, self.frozen[0], self.device.cores)
-        for case in (*self.cases.wide, self.cases.ordinary):  # The last stays on a GPU, to be timed on.
+        """Whether a plan matches the reference on samples, and earlier plans in full. If so, `name` can be timed."""
+        executable = bind(plan, self._weights[0], self.device.cores)
+        for case in (*self.cases.wide, self.cases.ordinary):  # A GPU is timed on the inputs that it had last.
             frozen = self._frozen(case)
-            same_weights = all(frozen[at] is array for at, array in self.frozen[0].items())
+            same_weights = all(frozen[at] is array for at, array in self._weights[0].items())
             outputs = self._poisoned_run(executable if same_weights else bind(plan, frozen, self.device.cores), case)
             if not self.cases.accepts(case, outputs):
                 return False
         if self.first and not self.cases.agree(outputs, self.first):
             return False
         self.first = self.first or outputs
-        self.passed[name] = [executable, *(bind(plan, frozen, self.device.cores) for frozen in self.frozen[1:])]
+        self._timers[name] = self._timer([*(bind(plan, x, self.device.cores) for x in self._weights[1:]), executable])
         return True
 
     def fence(self, plan: Plan) -> None:
+        """Run a plan with a guard page after each tensor, so that an overrun crashes."""
         run_guarded(plan, self.inputs)
 
     def time(self, names: Sequence[str], turns: int) -> list[float]:
-        """The seconds of each candidate, in alternating turns, since the machine's speed drifts. Others are let go."""
-        self.passed = {name: self.passed[name] for name in names}
-        seconds = [[self._turn(self.passed[name]) for name in names] for _ in range(turns)]
-        # Each turn is compared with itself, and then scaled to a typical one.
-        typical = statistics.median(min(turn) for turn in seconds)
-        return [typical * statistics.median(turn[at] / min(turn) for turn in seconds) for at in range(len(names))]
+        """The seconds of the candidates with these names. All others are freed."""
+        self._timers = {name: self._timers[name] for name in names}
+        return time_in_turns([self._timers[name] for name in names], turns)
 
     def _frozen(self, case: Case) -> dict[int, Array]:
         return {x.position: case.inputs[x.position] for x in self.region.inputs if x.frozen}
@@ -76,19 +74,14 @@ class Harness:
         if isinstance(executable, GpuExecutable):
             executable.poison(_POISON)
         else:
-            _poison(executable.run(addresses, self.sizes))  # The next call gets this memory back.
+            _poison(executable.run(addresses, self.sizes))  # These outputs are freed, and the next call reuses them.
         return executable.run(addresses, self.sizes)
 
-    def _turn(self, copies: list[Runnable]) -> float:
+    def _timer(self, copies: list[Runnable]) -> Callable[[], float]:
         if isinstance(copies[0], GpuExecutable):
-            return copies[0].seconds()
-        times: list[float] = []
-        while sum(times) < _TURN_SECONDS or (len(times) < 2 and times[0] < 10 * _TURN_SECONDS):
-            copies.append(copies.pop(0))
-            start = time.perf_counter()
-            copies[0].run(self.addresses, self.sizes)
-            times.append(time.perf_counter() - start)
-        return statistics.median_low(times)
+            return copies[0].seconds
+        rotation, addresses, sizes = cycle(copies), self._addresses(self.cases.ordinary), self.sizes
+        return lambda: median_time(lambda: next(rotation).run(addresses, sizes), _TURN_SECONDS, 2, 10 * _TURN_SECONDS)
 
 
 def _poison(outputs: Sequence[Array]) -> None:

@@ -1,117 +1,98 @@
-"""The search by the clock. It starts from the best known program, and only ever replaces it by a faster one."""
+"""The measured search of one region, which `RegionSearch` steps. The best known outcome goes in, and its program is
+only ever replaced by one that measures faster."""
 
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import chain
 
 from satura.plan.plan import Binary
 from satura.search.backends import generate_source
-from satura.search.cache.keys import digest
+from satura.search.cache.keys import program_key
+from satura.search.measured.beam import BeamSearch
 from satura.search.measured.checker import INCUMBENT, Batch, BatchResult
-from satura.search.measured.strategies import DEFAULT, Strategy
 from satura.search.modelled.evolution import Candidate, ModelledSearch
 from satura.search.modelled.saved_choices import restore_choices
 from satura.search.outcome import Outcome, outcome_of
 from satura.search.problem import Problem
 
-_HEAT_SIZE = 4
-_IDLE_CANDIDATES = 40  # in a row without a gain, before the search gives up
-_UNCONFIRMED = (
-    "no program for one region passed its check against the reference on random inputs, so the cost model's is kept; "
-    "the region may be too ill-conditioned to check, but compare the results with your own"
-)
+_BATCH_SIZE = 4
+_IDLE_CANDIDATES = 40  # The search ends after this many in a row without a gain.
 
 
 class Tuner:
-    """The measured search of one region, a round at a time. `outcome` is whole after each."""
+    """`outcome` is valid after each step, so the search may be stopped between any two."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        search: ModelledSearch,
-        outcome: Outcome,
-        timed: set[str],
-        strategy: type[Strategy] = DEFAULT,
-    ) -> None:
-        self.problem, self.search, self.outcome = problem, search, outcome
+    def __init__(self, problem: Problem, search: ModelledSearch, outcome: Outcome, timed: set[str]) -> None:
+        """`timed` has the keys of the programs that earlier searches have timed."""
+        self._problem, self._search, self.outcome = problem, search, outcome
         choices = restore_choices(outcome.saved_choices, search.moves, search.space.roots)
-        self.best = (choices and search.evaluate(choices)) or search.leaders()[0]
-        self.strategy = strategy(search, self.best)
-        self.tried = timed | {digest(outcome.binary.source.text)}
-        self.gain = 1.0  # the best's time over that of the first
-        self.idle = 0
-        # The program that last lost its place runs in the next heat too: on a busy machine a heat can mislead.
-        self.rematch: list[tuple[Candidate, Binary]] = []
-        self.rejected = False  # whether the best, which is then still the first, failed its check
-        self.broken = False
+        self._incumbent = (choices and search.evaluate(choices)) or search.leaders()[0]
+        self._beam = BeamSearch(search, self._incumbent)
+        self._tried = timed | {program_key(outcome.binary)}
+        self._relative_time = 1.0  # the incumbent's time over that of the first incumbent
+        self._idle = 0
+        # An incumbent that has just been replaced is timed once more, since on a busy machine one batch can mislead.
+        self._replaced: list[tuple[Candidate, Binary]] = []
+        self.rejected = False  # whether the first incumbent failed its check, and nothing has replaced it
+        self._failed = False
 
     @property
     def is_over(self) -> bool:
-        return self.broken or self.outcome.settled
+        return self._failed or self.outcome.settled
 
-    def round(
-        self, run: Callable[[list[Batch]], list[BatchResult]], width: int, patience: float
-    ) -> Mapping[str, float]:
-        """Time a heat on each of `width` machines. Gives the new timings, by the digest of the source."""
-        start, history = time.monotonic(), self.outcome.report.history
-        returning, self.rematch = self.rematch, []
-        entrants = returning + self._entrants(width * _HEAT_SIZE)
-        groups = [entrants[first::width] for first in range(max(1, min(width, len(entrants))))]
-        incumbent, expected = None if self.rejected else self.outcome.binary, history.seconds or self.best.seconds
-        patience -= time.monotonic() - start
-        results = run(
-            [Batch(self.problem, incumbent, tuple(x for _, x in group), expected, patience) for group in groups]
-        )
+    def step(self, run: Callable[[list[Batch]], list[BatchResult]], count: int, timeout: float) -> Mapping[str, float]:
+        """Have `run` time up to `count` batches. Returns the new timings, by `program_key`."""
+        start, history, binary = time.monotonic(), self.outcome.report.history, self.outcome.binary
+        retimed, self._replaced = self._replaced, []
+        candidates = retimed + self._untried(count * _BATCH_SIZE)
+        groups = [candidates[first::count] for first in range(max(1, min(count, len(candidates))))]
+        incumbent, expected = None if self.rejected else binary, history.seconds or self._incumbent.seconds
+        timeout -= time.monotonic() - start
+        batches = [Batch(self._problem, incumbent, tuple(x for _, x in group), expected, timeout) for group in groups]
 
         timings: dict[str, float] = {}
         winners: list[tuple[float, float, Candidate, Binary]] = []
         seconds = history.seconds
-        for group, result in zip(groups, results, strict=True):
+        for group, result in zip(groups, run(batches), strict=True):
             for why in result.faults.values():
                 history = history.dropping(why)
             self.rejected |= INCUMBENT in result.faults
-            self.broken |= bool(result.broken)
-            # Times from different heats compare only through the holder, which is in each.
+            self._failed |= bool(result.error)
+            # Times from different batches compare only through the incumbent, which is in each.
             unit = result.seconds.get(INCUMBENT) or min(result.seconds.values(), default=1)
-            for number, (candidate, binary) in enumerate(group):
-                if number in result.seconds and (candidate, binary) not in returning:
-                    self.strategy.observe(candidate, self.gain * result.seconds[number] / unit)
-                    timings[digest(binary.source.text)] = result.seconds[number]
+            for number, (candidate, unbuilt) in enumerate(group):
+                if number in result.seconds and (candidate, unbuilt) not in retimed:
+                    self._beam.times[candidate] = self._relative_time * result.seconds[number] / unit
+                    timings[program_key(unbuilt)] = result.seconds[number]
             if seconds is None and INCUMBENT in result.seconds:
-                timings[digest(self.outcome.binary.source.text)] = seconds = result.seconds[INCUMBENT]
+                timings[program_key(binary)] = seconds = result.seconds[INCUMBENT]
             if result.winner:
-                number, binary = result.winner
-                winners.append((result.seconds[number] / unit, result.seconds[number], group[number][0], binary))
+                number, built = result.winner
+                winners.append((result.seconds[number] / unit, result.seconds[number], group[number][0], built))
 
-        binary = self.outcome.binary
-        self.idle = 0 if winners else self.idle + len(entrants)
+        self._idle = 0 if winners else self._idle + len(candidates)
         if winners:
-            loser = self.best, binary
-            ratio, measured, self.best, binary = min(winners, key=lambda winner: winner[0])
-            if not self.rejected and all(self.best is not candidate for candidate, _ in returning):
-                self.rematch = [loser]
+            previous = self._incumbent, binary
+            ratio, measured, self._incumbent, binary = min(winners, key=lambda winner: winner[0])
+            if not self.rejected and all(self._incumbent is not candidate for candidate, _ in retimed):
+                self._replaced = [previous]
             seconds = seconds * ratio if seconds and not self.rejected else measured
-            self.gain, self.rejected = self.gain * ratio, False
-        spent = time.monotonic() - start + (history.progress[-1][0] if history.progress else 0)
+            self._relative_time, self.rejected = self._relative_time * ratio, False
+        spent = history.searched + time.monotonic() - start
         progress = (*history.progress, (spent, seconds)) if seconds else history.progress
         history = replace(history, timed=history.timed + len(timings), progress=progress)
-        settled = not self.broken and (not entrants or self.idle >= _IDLE_CANDIDATES)
-        self.outcome = replace(outcome_of(self.search, self.best, binary, history), settled=settled)
+        settled = not self._failed and (not candidates or self._idle >= _IDLE_CANDIDATES)
+        self.outcome = replace(outcome_of(self._search, self._incumbent, binary, history), settled=settled)
         return timings
 
-    def finish(self) -> None:
-        if self.rejected:
-            warnings.warn(_UNCONFIRMED, RuntimeWarning, stacklevel=1)
-
-    def _entrants(self, count: int) -> list[tuple[Candidate, Binary]]:
-        entrants = []
-        for candidate in chain(self.search.rivals(), self.strategy.proposals()):
-            binary = generate_source(candidate.program, self.problem.arguments, self.problem.device)
-            if digest(binary.source.text) not in self.tried:
-                self.tried.add(digest(binary.source.text))
-                entrants.append((candidate, binary))
-                if len(entrants) == count:
+    def _untried(self, count: int) -> list[tuple[Candidate, Binary]]:
+        found = []
+        for candidate in chain(self._search.best_per_op_set(), self._beam.candidates()):
+            binary = generate_source(candidate.program, self._problem.arguments, self._problem.device)
+            if (key := program_key(binary)) not in self._tried:
+                self._tried.add(key)
+                found.append((candidate, binary))
+                if len(found) == count:
                     break
-        return entrants
+        return found

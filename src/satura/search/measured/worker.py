@@ -1,4 +1,5 @@
-"""The process in which candidates run, so that one which crashes or hangs takes nothing else with it."""
+"""Runs a `Harness` in a child process, so that a candidate which crashes or hangs takes nothing else with it. `Checker`
+and the checks of predefined ops call it."""
 
 import contextlib
 import os
@@ -21,11 +22,11 @@ _START = (
 
 
 class WorkerError(Exception):
-    """The worker crashed, raised or ran out of time. It is gone, with its trial."""
+    """The worker crashed, raised or ran out of time. Its process and its harness are gone."""
 
 
 class Worker:
-    """Calls `Trial`, and then its methods, in another process. It starts when first needed."""
+    """The method "begin" makes a new `Harness`, and any other is called on it. The process starts on first use."""
 
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Connection, str] | None = None
@@ -78,16 +79,16 @@ def _end_with_parent() -> None:
 
 def serve(descriptor: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    connection, trial = Connection(descriptor), None
+    connection, harness = Connection(descriptor), None
     with contextlib.suppress(EOFError):
         while True:
             method, args = connection.recv()
             try:
                 if method == "begin":
-                    del trial  # Its inputs may be large.
-                    trial, result = Harness(*args), None
+                    del harness  # Its inputs may be large.
+                    harness, result = Harness(*args), None
                 else:
-                    result = getattr(trial, method)(*args)
+                    result = getattr(harness, method)(*args)
             except Exception as error:
                 connection.send((f"raised {error!r}", None))
             else:

@@ -1,4 +1,4 @@
-"""The search that the cost model guides."""
+"""The modelled search: a region goes in, and candidates ranked by the cost model come out. It runs nothing."""
 
 from satura.search.modelled.evolution import ModelledSearch as Search  # its name in a released tutorial
 

@@ -1,4 +1,5 @@
-"""The search that needs no device: an evolution of choices, ranked by the cost model."""
+"""Hill climbing over a region's choices, ranked by the cost model. `RegionSearch` runs it for the first program, and
+the measured search draws further candidates from it."""
 
 import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -30,16 +31,16 @@ _FORMS_RANKED = 200
 _FORMS_SEARCHED = 4
 _FORMS_WITH_OPS = 2  # for each set of predefined ops
 _WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is not searched.
-_FAMILIES = 6  # that are climbed from. Each later stage keeps the better half.
-_TIE = 1.0005
+_FAMILIES = 6  # The first stage climbs from this many, and each later one from the better half.
+_TIE = 1.0005  # A simpler program may be this many times slower.
 _GAIN = 1.003  # A climb ends once half of its steps in a row have gained less.
-_NEGLIGIBLE = 3e-6  # seconds
+_NEGLIGIBLE = 3e-6  # seconds. A shorter region is not searched.
 _BRIEF = 3e-4  # seconds of one core. A shorter region has less to gain, and is climbed half as far.
 
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A search makes many small objects and no cycles. Collecting meanwhile would rescan the user's whole model."""
+    """A search makes many small objects and no cycles. Collecting meanwhile would rescan the user's model."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -51,9 +52,11 @@ def _without_collection() -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """The tile program that some choices lead to, with its predicted time."""
+
     choices: Choices
     program: Program | GpuProgram
-    rules: tuple[str, ...]  # of loops. Those of algebra are the form's.
+    rules: tuple[str, ...]  # the loop rules behind it. The algebraic ones are in `choices.form`.
     kernel_seconds: list[float]  # predicted
 
     @property
@@ -68,7 +71,7 @@ class Candidate:
 
 
 def _carried_over(choices: Choices, form: Form) -> Choices:
-    """The same preferences in another form, so that an op is first tried amid the best code that does without it."""
+    """The same choices in another form, so that a predefined op is first tried in the best loops without it."""
     own = {form.classes[x]: x for x in walk(form.roots)}
     new: dict[Any, Any] = {x: own[owner] for x, owner in choices.form.classes.items() if owner in own} | {None: None}
 
@@ -94,15 +97,15 @@ class ModelledSearch:
         self.space = SearchSpace(name_axes(region), limits, calls)
         self.random = Random(0)
         alone, forms = [frozenset([call.site.op]) for call in calls], self._promising_forms()
-        # Together they may be fewer, where one covers all that another could compute.
+        # The form with all ops on offer may call only some, where one op covers what another would compute.
         together = [next(self.space.forms([call.site.op for call in calls])).ops] if calls else []
         for some in dict.fromkeys([*alone, *together]):
             forms += self._promising_forms(some)[:_FORMS_WITH_OPS]
-        self.moves = {form: moves_for(form, device, self.random) for form in forms}
+        self.moves = {form: (GpuMoves if device.gpu else Moves)(form, device, self.random) for form in forms}
         self.seen: dict[object, Candidate] = {}
 
     def _promising_forms(self, ops: frozenset[OpSpec] = frozenset()) -> list[Form]:
-        """The region as written, and the leanest form for each of a few sets of rules. Or only lossy ones, if any."""
+        """The form as written, and for each set of rules the one with least work. A lossy search takes lossy ones."""
         written, *others = islice(self.space.forms(ops), _FORMS_RANKED)
         others = [form for form in others if not ops or form.ops == ops]
         others = [form for form in others if not self.lossy or not lossy_rules().isdisjoint(form.rules)]
@@ -116,18 +119,13 @@ class ModelledSearch:
         return [*([] if self.lossy else [written]), *lean.values()][:_FORMS_SEARCHED]
 
     def evaluate(self, choices: Choices) -> Candidate | None:
-        """The program that some choices lead to, with its predicted time."""
+        """None if no term can be extracted for these choices."""
         try:
             term = extract(self.space, choices)
         except DeadEndError:
             return None
-        key = (
-            term.roots,
-            frozenset(term.stores.items()),
-            frozenset(choices.lanes.items()),
-            frozenset(choices.pins.items()),
-            choices.config,
-        )
+        tables = (term.stores, choices.lanes, choices.pins)
+        key = (term.roots, *(frozenset(table.items()) for table in tables), choices.config)
         if key not in self.seen:
             program, seconds = schedule_term(term, choices, self.device, self.weights)
             self.seen[key] = Candidate(choices, program, term.rules, seconds)
@@ -147,8 +145,8 @@ class ModelledSearch:
                 best.setdefault(candidate.family, candidate)
         return list(best.values())
 
-    def rivals(self) -> list[Candidate]:
-        """If predefined ops fit, the best for each set of them. Their prices are guesses, so all deserve the clock."""
+    def best_per_op_set(self) -> list[Candidate]:
+        """The best candidate for each set of predefined ops. Their costs are guesses, so all should be timed."""
         sets = dict.fromkeys(form.ops for form in self.moves)
         return [x for ops in sets for x in self.leaders(ops)[:1] if x.seconds < inf] if len(sets) > 1 else []
 
@@ -205,13 +203,9 @@ class ModelledSearch:
             self._simplify(current)
 
     def _simplify(self, current: Candidate) -> Candidate:
-        """Take back whatever came along with a gain and gained nothing itself."""
+        """Undo each choice that does not lower the predicted time."""
         for edit in simplifications(current.choices):
             found = self.evaluate(edit(current.choices))
             if found and found.seconds <= current.seconds * _TIE:
                 current = found
         return current
-
-
-def moves_for(form: Form, device: Device, random: Random) -> Moves:
-    return (GpuMoves if device.gpu else Moves)(form, device, random)

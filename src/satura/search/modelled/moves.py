@@ -1,4 +1,4 @@
-"""Starting points for a search, and the steps from one set of choices to a neighbour."""
+"""Random choices for one form, and random steps from some choices to a neighbour. `ModelledSearch` climbs by these."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ _FOLD_SIZES = (64, 128, 256, 384)
 
 
 class Moves:
-    """The moves within one form."""
+    """The moves for a CPU. A loop's *owner* is the value that it is opened for, or None for the region's results."""
 
     sizes: tuple[int, ...] = _SIZES
     folding: tuple[float, ...] = (0, 0, 0.5, 1)  # chances that a seed gives a contraction a loop along its fold
@@ -58,8 +58,8 @@ class Moves:
             axes = self._lane_axes(fold)
             lanes[fold.band] = favourite if favourite and favourite in axes else random.choice(axes)
         defaults = default_places(self.form, frozenset(lanes.items()), self.device.gpu is not None)
-        eagerness = random.choice((0, 0, 0.5, 1))
-        places = {x: 0 for x in self._seams(defaults) if random.random() < eagerness}
+        cut_chance = random.choice((0, 0, 0.5, 1))
+        places = {x: 0 for x in self._kernel_boundaries(defaults) if random.random() < cut_chance}
         loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._outer_loops(None)}
         folding = random.choice(self.folding)
         for value in self.values:
@@ -74,14 +74,15 @@ class Moves:
         return Choices(self.form, loops, places, lanes)
 
     def neighbour(self, choices: Choices, program: Program | GpuProgram, pins: bool = False) -> Choices:
-        moves: list[Callable[[Choices], Choices]] = [self._close, self._swap, self._reloop]
-        moves += [self._resize] * 4 + [self._open, self._place] * 2
-        moves += [self._turn] * bool(self.contractions)
+        """One or more random moves. With `pins`, more of them override the cost model's choice of register tile."""
+        moves: list[Callable[[Choices], Choices]] = [self._remove_loop, self._reorder_loops, self._redraw_outer_loops]
+        moves += [self._resize_tile] * 4 + [self._add_loop, self._move_value] * 2
+        moves += [self._change_lanes] * bool(self.contractions)
         moves += [lambda choices: self._pin(choices, program)] * (4 if pins else 1)
         choices = self.random.choice(moves)(choices)
         return self.neighbour(choices, program, pins) if self.random.random() < 0.3 else choices
 
-    def _seams(self, defaults: dict[Value, int]) -> list[Value]:
+    def _kernel_boundaries(self, defaults: dict[Value, int]) -> list[Value]:
         """The stored values on either side of a contraction, where one kernel could end and the next begin."""
 
         def sources(value: Value) -> list[Value]:
@@ -94,7 +95,7 @@ class Moves:
         return [x for x in stored if x in before or x in after or x in self.contractions]
 
     def _lane_axes(self, fold: Reduction | Horner) -> list[Var]:
-        """The innermost axes of each band: those of its results, and once its own."""
+        """The axes that a contraction could be vectorised along. Those of its results are listed twice, as likelier."""
         own = [band for band in self.bands if band[0] in fold.axes]
         axes = [axis for band in own for axis in {band[-1], max(band, key=lambda axis: axis.size)}]
         wide = [axis for axis in axes if 2 * axis.size > self.device.lanes]
@@ -127,13 +128,13 @@ class Moves:
     def _with_loops(self, choices: Choices, owner: Value | None, loops: Sequence[Tiles]) -> Choices:
         return replace(choices, loops={**choices.loops, owner: tuple(loops)})
 
-    def _looped(self, choices: Choices) -> tuple[Value | None, list[Tiles]]:
+    def _pick_loops(self, choices: Choices) -> tuple[Value | None, list[Tiles]]:
         owners = [owner for owner, loops in choices.loops.items() if loops]
         owner = self.random.choice([*owners, None])
         return owner, list(choices.loops.get(owner, ()))
 
-    def _resize(self, choices: Choices) -> Choices:
-        owner, loops = self._looped(choices)
+    def _resize_tile(self, choices: Choices) -> Choices:
+        owner, loops = self._pick_loops(choices)
         if not loops:
             return choices
         at = self.random.randrange(len(loops))
@@ -151,32 +152,31 @@ class Moves:
         axes = self.root_axes if owner is None else owner.axes.union(owner.band if isinstance(owner, Reduction) else ())
         return [band for band in self.bands if band[0] in axes]
 
-    def _open(self, choices: Choices) -> Choices:
+    def _add_loop(self, choices: Choices) -> Choices:
         folds = [x for x in self.values if isinstance(x, Reduction)]
-        owner = self.random.choice(
-            [None, *folds, *(x for x, place in choices.places.items() if place == 0 and not x.fixed)]
-        )
+        kernels = [x for x, place in choices.places.items() if place == 0 and not x.fixed]
+        owner = self.random.choice([None, *folds, *kernels])
         if not (own := self._bands_of(owner)):
             return choices
         band, loops = self.random.choice(own), list(choices.loops.get(owner, ()))
         loops.insert(self.random.randint(0, len(loops)), tile(band, self._size(volume(band))))
         return self._with_loops(choices, owner, loops)
 
-    def _close(self, choices: Choices) -> Choices:
-        owner, loops = self._looped(choices)
+    def _remove_loop(self, choices: Choices) -> Choices:
+        owner, loops = self._pick_loops(choices)
         if loops:
             del loops[self.random.randrange(len(loops))]
         return self._with_loops(choices, owner, loops)
 
-    def _swap(self, choices: Choices) -> Choices:
-        owner, loops = self._looped(choices)
+    def _reorder_loops(self, choices: Choices) -> Choices:
+        owner, loops = self._pick_loops(choices)
         self.random.shuffle(loops)
         return self._with_loops(choices, owner, loops)
 
-    def _reloop(self, choices: Choices) -> Choices:
+    def _redraw_outer_loops(self, choices: Choices) -> Choices:
         return self._with_loops(choices, None, self._outer_loops(None))
 
-    def _place(self, choices: Choices) -> Choices:
+    def _move_value(self, choices: Choices) -> Choices:
         if not self.movable:
             return choices
         value = self.random.choice(self.movable)
@@ -185,13 +185,12 @@ class Moves:
         # A kernel of its own needs loops of its own to share among the cores.
         return self._with_loops(moved, value, self._outer_loops(value) if place == 0 and not value.fixed else ())
 
-    def _turn(self, choices: Choices) -> Choices:
-        """Another vector axis for a contraction, with the packing that suits it."""
+    def _change_lanes(self, choices: Choices) -> Choices:
+        """Another vector axis for a contraction. Loads go back to their default places, to be packed to suit it."""
         fold = self.random.choice(self.contractions)
         lanes = {**choices.lanes, fold.band: self.random.choice(self._lane_axes(fold))}
-        return replace(
-            choices, lanes=lanes, places={x: at for x, at in choices.places.items() if not isinstance(x, Load)}
-        )
+        places = {x: at for x, at in choices.places.items() if not isinstance(x, Load)}
+        return replace(choices, lanes=lanes, places=places)
 
     def _pin(self, choices: Choices, program: Program | GpuProgram) -> Choices:
         """Another register tile for a block, most often for one that folds."""

@@ -1,4 +1,4 @@
-"""Choices as plain data. Values go by their place in their form, and axes by name."""
+"""Choices as plain data for the memo, so that `Tuner` can resume a search. Values are numbered, and axes named."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from satura.ir.tiles.gpu.program import LaunchConfig
 from satura.ir.values.bands import bands
 from satura.ir.values.nodes import Value, Write, band_name, walk
 
-_ROOTS = -1
+_ROOTS = -1  # the owner of the loops around a region's results
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,16 @@ class SavedChoices:
     config: LaunchConfig | None
 
 
-def _keys(form: Form) -> list[Value]:
+def _values(form: Form) -> list[Value]:
     return [*walk(form.roots), *(root.target for root in form.roots if isinstance(root, Write))]
 
 
 def save_choices(choices: Choices) -> SavedChoices:
-    keys = _keys(choices.form)
-    number: dict[Value | None, int] = {None: _ROOTS} | {value: at for at, value in enumerate(keys)}
+    values = _values(choices.form)
+    number: dict[Value | None, int] = {None: _ROOTS} | {value: at for at, value in enumerate(values)}
     return SavedChoices(
         choices.form.rules,
-        len(keys),
+        len(values),
         {number[x]: tuple((band_name(band), sizes) for band, sizes in loops) for x, loops in choices.loops.items()},
         {number[x]: place for x, place in choices.places.items()},
         {band_name(band): axis.name for band, axis in choices.lanes.items()},
@@ -41,21 +41,19 @@ def save_choices(choices: Choices) -> SavedChoices:
     )
 
 
-def restore_choices(saved_choices: SavedChoices, forms: Iterable[Form], roots: tuple[Value, ...]) -> Choices | None:
-    """The choices behind a recipe, if its form is among `forms`. `roots` is the region as written."""
-    form = next((x for x in forms if x.rules == saved_choices.rules and len(_keys(x)) == saved_choices.size), None)
+def restore_choices(saved: SavedChoices, forms: Iterable[Form], roots: tuple[Value, ...]) -> Choices | None:
+    """None if the saved form is not among `forms`. `roots` is the region as written."""
+    form = next((x for x in forms if x.rules == saved.rules and len(_values(x)) == saved.size), None)
     if form is None:
         return None
-    keys, groups = _keys(form), {band_name(band): band for band in bands(roots)}
+    values, groups = _values(form), {band_name(band): band for band in bands(roots)}
     axes = {axis.name: axis for band in groups.values() for axis in band}
+    owners = {_ROOTS: None} | dict(enumerate(values))
     return Choices(
         form,
-        {
-            None if at == _ROOTS else keys[at]: tuple((groups[band], sizes) for band, sizes in loops)
-            for at, loops in saved_choices.loops.items()
-        },
-        {keys[at]: place for at, place in saved_choices.places.items()},
-        {groups[band]: axes[axis] for band, axis in saved_choices.lanes.items()},
-        {keys[at]: (axes[axis] if axis else None, skip) for at, (axis, skip) in saved_choices.pins.items()},
-        saved_choices.config,
+        {owners[at]: tuple((groups[band], sizes) for band, sizes in loops) for at, loops in saved.loops.items()},
+        {values[at]: place for at, place in saved.places.items()},
+        {groups[band]: axes[axis] for band, axis in saved.lanes.items()},
+        {values[at]: (axes[axis] if axis else None, skip) for at, (axis, skip) in saved.pins.items()},
+        saved.config,
     )
