@@ -1,4 +1,4 @@
-"""The cost model's proof: predicted against measured time for many candidates of each program, and each term's worth.
+"""Compares predicted with measured times for many candidates of each program, with and without each term of the model.
 
 python bench/cost_model.py [--candidates 50] [--plot docs/cost-model.png]
 """
@@ -63,12 +63,12 @@ def measure(name, count):
             chosen.setdefault(generate_source(candidate.program, task.arguments, task.device), candidate)
     with ThreadPoolExecutor(task.device.cores) as threads:
         binaries = list(threads.map(lambda binary: build_binary(binary, task.device), chosen))
-    trial = Harness(body, task.device, task.weights)
+    harness = Harness(body, task.device, task.weights)
     names = [str(number) for number in range(len(binaries))]
     for key, binary in zip(names, binaries, strict=True):
-        if not trial.check(key, link_alone(body, binary, task.device.target)):
+        if not harness.check(key, link_alone(body, binary, task.device.target)):
             raise SystemExit(f"a candidate of {name} gives a wrong answer")
-    return trial.time(names, 7), [variants(candidate, task) for candidate in chosen.values()]
+    return harness.time(names, 7), [variants(candidate, task) for candidate in chosen.values()]
 
 
 def scores(measured, predicted):

@@ -1,4 +1,4 @@
-"""The tuning of a block's C: each is taken where it pays, at every vector width, and leaves the answer right."""
+"""The scheduler's decisions about inner loops show in the C at every vector width, and leave the answer right."""
 
 import re
 from dataclasses import replace
@@ -9,9 +9,9 @@ from extraction import run, trace
 from numpy.lib.stride_tricks import sliding_window_view
 
 from satura import Tensor
-from satura.codegen.cpu.kernels import generate
 from satura.ir.tiles.program import blocks, is_prefetched
 from satura.partition.regions import partition
+from satura.search.backends import generate_source
 from satura.search.modelled.evolution import ModelledSearch
 from satura.targets.device import described
 
@@ -24,15 +24,14 @@ def normal(*shape):
 
 
 def chosen(function, x, expected, lanes, registers):
-    """The model's program and its C, after it has given `expected`."""
+    """The program that the model picks and its C. It must give `expected`."""
     graph, inputs = trace(function, x)
     (region,), _ = partition(graph)
-    program = (
-        ModelledSearch(region.body, replace(described("cpu"), cores=2, lanes=lanes, registers=registers)).run().program
-    )
+    device = replace(described("cpu"), cores=2, lanes=lanes, registers=registers)
+    program = ModelledSearch(region.body, device).run().program
     [found] = run(graph, inputs, lambda _: program)
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
-    return program, generate(program, len(region.inputs + region.outputs)).text
+    return program, generate_source(program, len(region.inputs + region.outputs), device).source.text
 
 
 def folding(program):
@@ -45,7 +44,7 @@ def weight_panel(program):
     return program.layouts[weight].panel
 
 
-def test_a_short_window_is_written_out_in_full(lanes, registers):
+def test_a_short_window_is_fully_unrolled(lanes, registers):
     x, w = normal(1, 24, 16, 34), normal(64, 24, 3, 3)
     expected = np.einsum("nchwij,ocij->nohw", sliding_window_view(x.astype(float), (3, 3), (2, 3)), w)
     _, source = chosen(lambda x: x.conv(w), x, expected, lanes, registers)
@@ -66,7 +65,7 @@ def test_weights_that_are_used_once_come_in_several_streams(lanes, registers):
     assert weight_panel(program) == 16 < program.tilings[folding(program)].vectors * lanes
 
 
-def test_a_reused_strip_is_prefetched_no_faster_than_it_is_used_up(lanes, registers):
+def test_a_reused_panel_is_prefetched_no_faster_than_it_is_used_up(lanes, registers):
     x, w = normal(96, 6000), normal(6000, 384)
     program, source = chosen(lambda x: x @ Tensor(w), x, x.astype(float) @ w, lanes, registers)
     strides = [int(n) for n in re.findall(r"ahead\w* \+= (\d+);", source)]

@@ -91,7 +91,7 @@ def random_program(choices, term, random):
 
 
 def random_gpu_program(space, random, device, forms=None):
-    """Any program that is within the device's limits: one of random choices, or one that a search might start from."""
+    """A program within the device's limits, from random choices or from those that a search might start with."""
     forms = forms or list(islice(space.forms(), 50))
     while True:
         form = random.choice(forms)

@@ -66,7 +66,7 @@ def _register_functions(dtype):
         calls["fma_in_place_f32"] = (dtype,) * 4
     for name, (result, *operands) in calls.items():
         call = f"{name}({', '.join(['{}'] * len(operands))})"
-        if result.is_integer and result.itemsize < 4:  # Nor the wrapping.
+        if result.is_integer and result.itemsize < 4:  # Widened, so that the store cannot wrap it.
             yield name, _mapped(DType.int32, f"cast_{result.value}_i32({call})", *operands)
         else:
             yield name, _mapped(result, call, *operands)

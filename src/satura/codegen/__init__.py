@@ -1,1 +1,1 @@
-"""From a tile program to source code."""
+"""Prints tile programs as source code, for `search/backends.py`. It decides nothing."""

@@ -1,4 +1,4 @@
-"""The bytes of each argument that one task of a kernel may touch."""
+"""Bounds the bytes of each argument that one task may touch. Each back end records that for the task planner."""
 
 from satura.codegen.loops import counters
 from satura.codegen.source import UNBOUNDED, Footprint
@@ -14,7 +14,7 @@ def grid(kernel: Kernel) -> list[tuple[Var, int, Var]]:
 
 
 def footprint(kernel: Kernel, arg: int, writes: bool, address: Index | None, size: int, itemsize: int) -> Footprint:
-    """Of the elements `address`, an index of axes, in an argument that has `size`. With no address, it is any."""
+    """The footprint of `address` in an argument of `size` elements. With no address, it is the whole argument."""
     limit = UNBOUNDED if isinstance(size, Symbolic) else size * itemsize
     digits = grid(kernel)
     if address is None or address.symbols or any(counter.is_symbolic for *_, counter in digits):
@@ -24,7 +24,7 @@ def footprint(kernel: Kernel, arg: int, writes: bool, address: Index | None, siz
     for axis, tile, counter in digits:
         tiles[axis] += counter.index * tile
     address = address.substitute(tiles)
-    # A counter that stands inside a division is left in the rest, with all of its range.
+    # A counter inside a division has no stride, so it stays in `rest`, whose bounds then cover its whole range.
     steps = [address.stride(counter) or 0 for *_, counter in digits]
     rest = address - sum((counter.index * step for (*_, counter), step in zip(digits, steps, strict=True)), const(0))
     return Footprint(

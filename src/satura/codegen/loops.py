@@ -1,4 +1,4 @@
-"""Where the loops over tiles stand: their counters, and the tile of each axis. Every back end counts them alike."""
+"""The counters of loops over tiles, and the current tile of each axis, as every back end's printer tracks them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Span:
 
     offsets: tuple[tuple[int, Index], ...]  # What each enclosing loop adds to the position, with the loop's depth.
     length: str  # as source code
-    lengths: frozenset[int]  # All that it can be. On a symbolic axis none are listed: it is any up to `limit`.
+    lengths: frozenset[int]  # Its possible values. On a symbolic axis this is empty, and any up to `limit` occur.
     limit: int = 0
 
     @staticmethod
@@ -38,7 +38,7 @@ class Span:
         return replace(self, offsets=(*self.offsets, (depth, offset)))
 
     def narrowed(self, depth: int, size: int, counter: Var, least: Callable[[str, str, int], None]) -> Span:
-        """The tile that `counter` stands at. If its length varies, `least(name, a, b)` has to declare that."""
+        """The tile at `counter`. If its length varies, `least(name, a, b)` must declare `name` as `min(a, b)`."""
         lengths = frozenset(piece for whole in self.lengths for piece in (min(size, whole), whole % size) if piece)
         lengths = frozenset([1]) if size == 1 else lengths
         length = str(max(lengths, default=size))
@@ -65,9 +65,9 @@ def largest(index: Index, spans: Mapping[Var, Span], spell: Callable[[Index], st
 
 
 def turn_number(level: Level, spans: Mapping[Var, Span]) -> Index:
-    """The number of the current turn of the outermost loop."""
-    turn = const(0)
+    """The number of the current iteration of the outermost loop."""
+    number = const(0)
     for axis, size in zip(level.band, level.sizes, strict=True):
         if (last := (axis.length - 1) // size) != 0:
-            turn = turn * (last + 1) + spans[axis].offsets[0][1] // size
-    return turn
+            number = number * (last + 1) + spans[axis].offsets[0][1] // size
+    return number

@@ -1,4 +1,4 @@
-"""C text: indented lines, fresh names, index arithmetic and numbers."""
+"""Builds C-like text for every back end: indented lines, fresh names, index arithmetic and numbers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,7 +48,7 @@ def c_index(index: Index, unsigned: bool = True) -> str:
 
 
 def c_size(size: int) -> str:
-    """Each symbol is a variable of the kernel."""
+    """A size as an expression. The kernel must have declared a variable for each symbol."""
     if not isinstance(size, Symbolic):
         return str(size)
     terms = []

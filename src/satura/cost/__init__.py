@@ -1,1 +1,1 @@
-"""What a tile program costs on a device, without running it."""
+"""Predicts the time of tile programs without running them, for the scheduler and the search. It decides nothing."""

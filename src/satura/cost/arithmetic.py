@@ -1,4 +1,4 @@
-"""What the scalar functions cost, in vector instructions, and how much of them a form needs."""
+"""Counts the vector instructions of values and of whole forms, for the models of both devices and for the search."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,35 +18,18 @@ from satura.ir.values.nodes import (
     walk,
 )
 
-_INSTRUCTIONS = {
-    "max": 3,
-    "min": 3,
-    "select": 1,
-    "div": 7,
-    "recip": 7,
-    "sqrt": 9,
-    "below": 6,
-    "nonzero": 6,
-    "pair_bf16": 14,
-}
-_INSTRUCTIONS |= {
-    "exp": 17,
-    "exp_nonpositive": 13,
-    "tanh": 20,
-    "erf": 22,
-    "log": 22,
-    "expm1": 22,
-    "log1p": 26,
-    "sin": 26,
-    "cos": 26,
-}
+_INSTRUCTIONS = {"max": 3, "min": 3, "select": 1, "div": 7, "recip": 7, "sqrt": 9, "pair_bf16": 14}
+_INSTRUCTIONS |= {"below": 6, "nonzero": 6}  # the checks of indices and of divisors
+_INSTRUCTIONS |= {"exp": 17, "exp_nonpositive": 13, "expm1": 22, "log": 22, "log1p": 26}
+_INSTRUCTIONS |= {"tanh": 20, "erf": 22, "sin": 26, "cos": 26}
+# These have no vector form, and are computed one lane at a time.
 _BY_LANE = "pow atan2 erfc tan asin acos atan sinh cosh asinh acosh atanh floordiv mod fmod truncdiv"
 _INSTRUCTIONS |= dict.fromkeys(_BY_LANE.split(), 300)
 
 
 @lru_cache(maxsize=1 << 14)
 def instructions(value: Value) -> float:
-    """For one vector of a value, or for one step of a fold, apart from its operands."""
+    """The instructions for one vector of a value, or for one step of a fold, not counting its operands."""
     match value:
         case (
             Reduction("add", _, Apply("mul" | "dot_bf16"))
@@ -67,10 +50,11 @@ def instructions(value: Value) -> float:
     return count * (3 if value.dtype.itemsize == 8 else 1)
 
 
+def scalar_work(value: Value) -> float:
+    """The instructions for all elements of a value, one at a time, not counting its operands."""
+    return instructions(value) * volume(value.axes.union(*(x.axes for x in value.operands)))
+
+
 def least_work(roots: Sequence[Value]) -> float:
-    """The instructions of a form on scalars, if nothing is computed twice and what can be kept costs nothing."""
-    return sum(
-        instructions(value) * volume(value.axes.union(*(x.axes for x in value.operands)))
-        for value in walk(roots)
-        if not value.fixed or expands_weights(value)
-    )
+    """A lower bound on a form's scalar instructions: nothing is computed twice, and stored constants are free."""
+    return sum(scalar_work(value) for value in walk(roots) if not value.fixed or expands_weights(value))

@@ -1,4 +1,4 @@
-"""What the models of the CPU and the GPU share."""
+"""What the models of the CPU and the GPU share: cache misses, masked work, and a kernel's operations and bytes."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -11,25 +11,23 @@ from satura.ir.tiles.nests import Buffer, Nest, extent, trip_count
 from satura.ir.tiles.program import Block, For, Kernel, Statement, base_of, blocks
 from satura.ir.values.nodes import Apply, Load, PartialFold, Prefix, volume
 
+_ALWAYS_ALLOWED_BYTES = 32 << 20
+# What runs once costs nothing in a call. A little is charged, so that it is not slow for no reason.
+SETUP_WEIGHT = 1e-4
+
 
 def miss_rate(size: float, capacity: float) -> float:
     """The share of a working set that a cache does not keep from one pass to the next."""
     return min(1.0, max(0.0, (size / capacity - 0.6) / 0.8))
 
 
-_ROOMY_BYTES = 32 << 20
-SETUP_WEIGHT = (
-    1e-4  # What runs once costs nothing in a call. A little is charged, so that it is not slow for no reason.
-)
-
-
 def takes_too_much_memory(buffers: Iterable[int], arguments: Iterable[int]) -> bool:
-    """Time is not all: a program may not take much more memory than its own arguments do."""
-    return max(buffers, default=0) > max(_ROOMY_BYTES, 4 * max(arguments, default=0))
+    """Whether a buffer is much larger than every argument, which rules a program out however fast it is."""
+    return max(buffers, default=0) > max(_ALWAYS_ALLOWED_BYTES, 4 * max(arguments, default=0))
 
 
 def operations(kernel: Kernel) -> float:
-    """The scalar functions that a kernel evaluates. A multiply and an add count as two."""
+    """How many scalar functions a kernel evaluates. A multiply and an add count as two."""
     total = 0.0
     for block, share in unmasked_blocks(kernel.body, 1.0):
         for value in block.values:
@@ -39,7 +37,7 @@ def operations(kernel: Kernel) -> float:
 
 
 def compulsory_bytes(kernel: Kernel) -> dict[Buffer | int, int]:
-    """The least that a kernel can move of each tensor outside its own tiles: each element that it touches, once."""
+    """For each tensor that is not local to a task, the bytes that a kernel moves if it moves each element once."""
     sizes: dict[Buffer | int, int] = {}
     for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
         base = base_of(memory)
@@ -52,23 +50,23 @@ def compulsory_bytes(kernel: Kernel) -> dict[Buffer | int, int]:
 
 
 def unmasked_blocks(body: Iterable[Statement], share: float) -> Iterable[tuple[Block, float]]:
-    """Each block, with the share of its turns that no mask skips."""
+    """Each block, with the share of its iterations that no mask skips."""
     for statement in body:
         if isinstance(statement, For):
-            kept = _kept(statement.nest, statement.needed) if statement.needed else 1.0
+            kept = _unmasked_share(statement.nest, statement.needed) if statement.needed else 1.0
             yield from unmasked_blocks(statement.body, min(share, kept))
         else:
             yield statement, share
 
 
 @lru_cache(maxsize=1 << 10)
-def _kept(nest: Nest, needed: tuple[Index, ...]) -> float:
-    """Estimated from a fixed sample of positions."""
+def _unmasked_share(nest: Nest, needed: tuple[Index, ...]) -> float:
+    """The share of tiles in which all of `needed` can hold, estimated from a fixed sample of positions."""
     generator = np.random.default_rng(0)
     axes = sorted({axis for index in needed for axis in index.vars}, key=lambda axis: axis.name)
     corners = {x: generator.integers(x.size, size=1024) // extent(nest, x) * extent(nest, x) for x in axes}
     kept = np.ones(1024, bool)
     for index in needed:
-        far = {x: corners[x] + (extent(nest, x) - 1) * (hint(index.stride(x) or 0) > 0) for x in index.vars}
-        kept &= sum((hint(index.stride(x) or 0) * far[x] for x in far), hint(index.offset)) >= 0
+        top = {x: corners[x] + (extent(nest, x) - 1) * (hint(index.stride(x) or 0) > 0) for x in index.vars}
+        kept &= sum((hint(index.stride(x) or 0) * top[x] for x in top), hint(index.offset)) >= 0
     return max(float(kept.mean()), 0.01)

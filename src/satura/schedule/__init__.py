@@ -1,1 +1,1 @@
-"""From an extracted term to a tile program, and the memory plan of a whole graph."""
+"""Makes every decision between an extracted term and a tile program. `search/backends.py` calls it."""

@@ -1,4 +1,6 @@
-"""From an extracted term to kernels: ordering the work of each nest, and merging sibling loops."""
+"""Lowers an extracted term to kernels: orders the work in each nest, and fuses sibling loops.
+`search/backends.py` calls it for a CPU, and `schedule/gpu/lower.py` builds on it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from satura.ir.tiles.terms import Compute, FinalMaxLoop, FoldLoop, HornerLoop, L
 from satura.ir.values.nodes import Lookup, PartialFold, RunningMax, Update, Value, Write, apply, literal, walk
 from satura.schedule.masks import skip_conditions
 
-_MOST_SHARES = 256
+_MOST_SHARES = 256  # A fold of more iterations is not split among cores.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class _Job:
 
 
 def lower(term: Term, many_threads: bool = False) -> tuple[Kernel, ...]:
-    """The kernels of a term, in an order that can run. With `many_threads`, the shares of a fold meet in a block."""
+    """The kernels of a term in dependency order. With `many_threads`, one block combines a split fold's results."""
     lowering = _Lowering(term, many_threads)
     jobs = [_Job(tile, root.target, root) for root, tile in term.roots if isinstance(root, Write | Update)]
     # An update changes what the write before it has filled.
@@ -41,22 +43,22 @@ def lower(term: Term, many_threads: bool = False) -> tuple[Kernel, ...]:
 class _Lowering:
     def __init__(self, term: Term, many_threads: bool) -> None:
         self.stores, self.many_threads = term.stores, many_threads
-        self.reached: dict[tuple[Buffer, int], list[Buffer]] = {}
+        self.needed_by: dict[tuple[Buffer, int], list[Buffer]] = {}
 
     def needs(self, tile: Tile, depth: int) -> list[Buffer]:
-        """The buffers of the nest `depth` loops deep that `tile` reads, itself or through deeper ones."""
+        """The buffers at nesting depth `depth` that `tile` reads, directly or through buffers that lie deeper."""
         found: list[Buffer] = []
         for buffer in _reads(tile):
             if len(buffer.nest) == depth:
                 found.append(buffer)
             elif len(buffer.nest) > depth:
-                if (buffer, depth) not in self.reached:
-                    self.reached[buffer, depth] = list(dict.fromkeys(self.needs(self.stores[buffer], depth)))
-                found += self.reached[buffer, depth]
+                if (buffer, depth) not in self.needed_by:
+                    self.needed_by[buffer, depth] = list(dict.fromkeys(self.needs(self.stores[buffer], depth)))
+                found += self.needed_by[buffer, depth]
         return found
 
     def steps(self, nest: Nest, jobs: Sequence[_Job], done: set[Buffer]) -> list[Kernel]:
-        """The steps that fill the buffers which `jobs` need, and do them. At the top each is a kernel."""
+        """The steps that do `jobs`, after filling the buffers that they need. At the top, each step is a kernel."""
         waits: dict[_Job, list[Buffer]] = {}
         seen = set(done)
 
@@ -108,7 +110,7 @@ class _Lowering:
         return [_block(nest, target, expression)]
 
     def split(self, group: Sequence[_Job]) -> list[list[Statement]]:
-        """Fold loops at the top as two kernels: the turns run at once, and then their shares are folded in order."""
+        """Split top-level fold loops: one kernel makes partial results in parallel, and the next combines them."""
         level = _level(group[0].tile)
         apart, together, at_once = [], [], []
         for job in group:
@@ -121,6 +123,7 @@ class _Lowering:
         return [self.loop((), apart), *after]
 
     def loop(self, nest: Nest, group: Sequence[_Job]) -> list[Statement]:
+        """One fused loop for jobs of the same level, with what initialises and finishes their results."""
         before: list[Statement] = []
         after: list[Statement] = []
         inside: list[_Job] = []
@@ -139,7 +142,7 @@ class _Lowering:
                     peak, decay = _state(running)
                     before.append(_block(nest, target, literal(0, dtype)))
                     inside.append(_Job(body, target, job.value, "add", decay))
-                    # With a true maximum of -inf, the program as written takes -inf from -inf.
+                    # If the maximum is -inf, the program as written subtracts -inf from -inf and gives NaN.
                     empty = apply("eq", peak, literal(-inf, dtype))
                     after.append(_block(nest, target, apply("select", empty, literal(nan, dtype), target)))
                 case FinalMaxLoop(_, running):
@@ -160,7 +163,7 @@ class _Lowering:
 
 
 def _next_group(ready: Sequence[_Job], waiting: Sequence[_Job]) -> list[_Job]:
-    """A block if one is ready, or else all the ready loops of one level: if possible, one that no job waits to join."""
+    """A ready block, or else the ready loops of one level to fuse. A level that no waiting job shares goes first."""
     if single := next((job for job in ready if isinstance(job.tile, Compute)), None):
         return [single]
     later = {_level(job.tile) for job in waiting if not isinstance(job.tile, Compute)}
@@ -200,7 +203,7 @@ def _block(nest: Nest, target: MemoryRef, expression: Value) -> Block:
 
 
 def _state(running: Buffer) -> tuple[Buffer, Buffer]:
-    """Beside a running maximum: the true one so far, and the factor by which this turn shrinks earlier terms."""
+    """A running maximum's companions: the maximum that may still be -inf, and the factor that rescales the sum."""
     return Buffer(running.nest, running.value, "peak"), Buffer(running.nest, running.value, "decay")
 
 

@@ -1,4 +1,4 @@
-"""Which turns of a folding loop a mask makes idle."""
+"""Finds the conditions under which a mask makes an iteration of a fold loop idle, so that `lower.py` can skip it."""
 
 from functools import lru_cache
 from math import inf
@@ -12,7 +12,7 @@ from satura.ir.values.nodes import Apply, Band, FinalMax, Horner, IndexTest, Lit
 
 @lru_cache(maxsize=1 << 10)
 def skip_conditions(folds: tuple[Value, ...], band: Band) -> tuple[Index, ...]:
-    """Indices such that no fold gets anything from a position where one of them is negative."""
+    """Indices such that a position where any of them is negative contributes nothing to any of the folds."""
     tests = [x for x in walk(folds) if isinstance(x, IndexTest) and x.index.is_affine and not x.axes.isdisjoint(band)]
     return tuple(
         -1 - test.index if holds else test.index
@@ -23,7 +23,7 @@ def skip_conditions(folds: tuple[Value, ...], band: Band) -> tuple[Index, ...]:
 
 
 class _Assuming:
-    """The values that are constants wherever a test has a given outcome."""
+    """Constant propagation, given the outcome of one test. It maps a value to its constant, or to None."""
 
     def __init__(self, test: IndexTest, holds: bool) -> None:
         self.known: dict[Value, Any] = {test: holds}
@@ -39,7 +39,7 @@ class _Assuming:
         if not isinstance(value, Apply):
             return None
         known = [self(x) for x in value.operands]
-        # What the mask made a constant, as opposed to what the user wrote as one.
+        # Only a zero or -inf that comes from the mask may absorb a NaN. One that the user wrote may not.
         masked = [None if isinstance(x, Literal) else self(x) for x in value.operands]
         is_bool = value.dtype is DType.bool
         match value.fn, *known:

@@ -1,4 +1,4 @@
-"""The steps between a term and native code that differ from a CPU to a GPU."""
+"""Takes a term to native code for the search, by the steps of its device: schedule, price, print and build."""
 
 from dataclasses import replace
 
@@ -9,13 +9,14 @@ from satura.cost.gpu import model as gpu_model
 from satura.egraph.choices import Choices
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.in_place import overwritable
-from satura.ir.tiles.program import Program, blocks, copied_slots, storage
+from satura.ir.tiles.program import Program, all_blocks, copied_slots, storage
 from satura.ir.tiles.terms import Term
 from satura.ir.tiles.verify import verify
 from satura.plan.plan import Binary
 from satura.runtime.binding import build_for
 from satura.runtime.gpu import devices
 from satura.schedule.cpu.arrange import arrange
+from satura.schedule.cpu.inner_loops import with_inner_loops
 from satura.schedule.gpu.arrange import arrange as arrange_threads
 from satura.schedule.gpu.lower import lower_for_gpu
 from satura.schedule.lower import lower
@@ -27,22 +28,22 @@ def schedule_term(
 ) -> tuple[Program | GpuProgram, list[float]]:
     """The tile program, and the predicted seconds of each of its kernels."""
     if device.gpu and choices.config:
-        dealt = arrange_threads(lower_for_gpu(term), device.gpu, choices.lanes, choices.pins, choices.config)
-        return dealt, gpu_model.predict(dealt, device)
+        on_gpu = arrange_threads(lower_for_gpu(term), device.gpu, choices.lanes, choices.pins, choices.config)
+        return on_gpu, gpu_model.predict(on_gpu, device)
     program, cycles = arrange(lower(term), device, choices.lanes, choices.pins)
     return program, model.predict(program, cycles, device, weights)
 
 
 def generate_source(program: Program | GpuProgram, arguments: int, device: Device) -> Binary:
-    """A binary that has its source, and no code yet."""
+    """Verify and print a program. The binary has no code until `build_binary` compiles it."""
     verify(program.kernels)
     if isinstance(program, Program):
-        return Binary(c.generate(program, arguments), b"", tuple(overwritable(program)))
+        return Binary(c.generate(with_inner_loops(program), arguments), b"", tuple(overwritable(program)))
     assert device.gpu
     # No kernel may be given one tensor twice. So an output takes an input's memory only where that saves a copy.
     pairs = []
     for at, kernel in enumerate(program.kernels):
-        later = {storage(x) for other in program.kernels[at + 1 :] for y in blocks(other.body) for x in y.memories}
+        later = {storage(x) for block in all_blocks(program.kernels[at + 1 :]) for x in block.memories}
         if (pair := copied_slots(kernel)) and pair[1] not in later:
             pairs.append(pair)
     return Binary(kernels.generate(program, arguments, device.gpu), b"", tuple(pairs))
@@ -53,7 +54,7 @@ def build_binary(binary: Binary, device: Device, timeout: float | None = None) -
 
 
 def register_counts(binary: Binary, device: Device) -> list[int]:
-    """For each kernel of a cubin. One that spills counts what it spilled too, and so more than a thread may have."""
+    """The registers of each kernel of a cubin. One that spills counts as the device's limit plus its spilled bytes."""
     if not device.gpu or device.gpu.dialect != "cuda" or devices.is_emulated(device.target):
         return []
     from satura.runtime.cuda.nvrtc import usage
@@ -64,5 +65,5 @@ def register_counts(binary: Binary, device: Device) -> list[int]:
 
 
 def can_be_timed(device: Device) -> bool:
-    """An emulator's time says nothing of the device's, and one that is only described need not be here."""
+    """An emulator's time says nothing about the device's, and a device that is only described may be absent."""
     return not devices.is_emulated(device.target) and not devices.is_described(device.target)

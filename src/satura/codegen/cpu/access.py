@@ -1,4 +1,4 @@
-"""Vector loads and stores in C. How an address moves with the lanes decides their kind."""
+"""Prints the vector loads and stores of `expressions.py`: broadcast, contiguous, strided, or lane by lane."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Access:
     address: Index
     lane: Var
     offset: str = ""  # a vector of int64 that is only known at run time
-    offset_varies: bool = False  # from lane to lane
+    offset_varies: bool = False  # Whether `offset` differs from lane to lane.
     bound: int | None = None  # The length of the memory, if the address can be outside it.
     used: str = ""  # a variable that holds the number of lanes in use, if that is only known at run time
 

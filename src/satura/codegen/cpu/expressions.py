@@ -1,4 +1,4 @@
-"""The C for values at the points of one register tile. What several points share is computed once."""
+"""Prints the C for values at the points of one register tile, for `blocks.py`. Shared values are computed once."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import at_most
 from satura.ir.tiles.nests import SHARE, Buffer
-from satura.ir.tiles.program import MemoryRef, Program, RegisterTile, buffer_address
+from satura.ir.tiles.program import MemoryRef, Program, RegisterTile
 from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
 
 # Where in its register tile a vector lies: the row, the first lane, and how many lanes are in use.
 Point = tuple[int, int, int]
+INNERMOST = 99  # The depth of the loops inside a block, which is past every nest.
 
 
 @dataclass(frozen=True)
 class Scope:
-    """One pair of braces in a block: where its loops stand, and the variables that it can see."""
+    """A C scope inside a block: the current tile of each axis, and the variables that are already defined."""
 
     out: Writer
     program: Program
@@ -34,7 +35,7 @@ class Scope:
     tiling: RegisterTile
     spans: Mapping[Var, Span]
     height: int = 1  # of the register tile
-    width: int = 1  # in numbers
+    width: int = 1  # in elements
     used: str = ""  # a variable that says how much of that width is in use, on a symbolic axis
     known: ChainMap[tuple[Value, Point], str] = field(default_factory=ChainMap)
 
@@ -55,7 +56,7 @@ class Scope:
         return [(row, first, count) for row in range(self.height) for first, count in vectors]
 
     def _within(self, value: Value, point: Point) -> Point:
-        """A point, less what `value` does not vary with."""
+        """The first point at which `value` is the same as at `point`, so that both share a variable."""
         row, first, count = point
         row = row if self.tiling.rows in value.axes else 0
         return (row, first, count) if self.tiling.lanes in value.axes else (row, 0, 1)
@@ -69,9 +70,9 @@ class Scope:
             self.known[value, point] = self._emit(value, point)
         return self.known[value, point]
 
-    def together(self, values: Sequence[Value], points: Sequence[Point]) -> None:
-        """Compute each op at a few points before the next op, so that the processor can overlap their chains."""
-        for value in postorder(values, lambda x: x.operands if isinstance(x, Apply) else ()):
+    def interleave(self, root: Value, points: Sequence[Point]) -> None:
+        """Compute `root` one op at a time, each at all of `points` before the next."""
+        for value in postorder([root], lambda x: x.operands if isinstance(x, Apply) else ()):
             for point in points:
                 self.value(value, point)
 
@@ -85,12 +86,12 @@ class Scope:
 
     def store(self, target: MemoryRef, point: Point, vector: str) -> None:
         where = self.access(target, self._within(target, point))
-        # The target may be the caller's state, where the stand-in for a bad index would not be harmless.
+        # A bad index has been replaced by 0. The target may be the caller's state, so nothing may be written there.
         with self.out.braces("if (!faults)") if isinstance(target, Lookup) else nullcontext():
             access.store(self.out, where, self.program.lanes, vector)
 
     def locate(self, index: Index, point: Point, depth: int = 0) -> tuple[Index, Var]:
-        """An index of axes as one of loop counters and the lane."""
+        """Rewrite an index over axes as an index over loop counters and the lane, whose variable is also returned."""
         row, first, count = point
         lane = Var("lane", 0, count - 1)
         extra = {self.tiling.rows: const(row), self.tiling.lanes: lane.index + first}
@@ -99,7 +100,7 @@ class Scope:
     def access(self, memory: MemoryRef, point: Point) -> Access:
         match memory:
             case Buffer(nest):
-                address, length = buffer_address(memory, self.program.layouts[memory], self.program.lanes)
+                address, length = self.program.address(memory)
                 address, lane = self.locate(address, point, len(nest))
                 if memory.role == SHARE:
                     address += turn_number(nest[0], self.spans) * length
@@ -138,6 +139,7 @@ class Scope:
         raise AssertionError(f"{value} is not computed before it is used")
 
     def _checked(self, check: Apply, names: list[str], point: Point) -> str:
+        """Record a fault for an index out of range or a zero divisor, and go on with a harmless value."""
         suffix, x = check.dtype.value, names[0]
         zero = f"splat_{suffix}(0)"
         below = check.fn == "below"
@@ -148,7 +150,7 @@ class Scope:
         return self.out.let(check.dtype, f"select_{suffix}({bad}, splat_{suffix}({int(not below)}), {x})")
 
     def _transposed(self, memory: MemoryRef, point: Point) -> str | None:
-        """Load a whole square along its rows and turn it in registers, if that is how it lies in memory."""
+        """If memory is contiguous along the rows of a square tile, load it that way and transpose it in registers."""
         lanes, (row, first, count) = self.program.lanes, point
         if isinstance(memory, Lookup) or memory.dtype is not DType.float32 or not self.height == count == lanes:
             return None

@@ -1,11 +1,10 @@
-"""A tile program as a C file, with one function for each kernel."""
+"""Prints a CPU program as a C file with one function for each kernel. `search/backends.py` calls it."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from math import prod
 
 from satura.codegen.cpu.blocks import emit_block
-from satura.codegen.cpu.expressions import Scope
+from satura.codegen.cpu.expressions import INNERMOST, Scope
 from satura.codegen.cpu.predefined import Ops
 from satura.codegen.footprints import footprint
 from satura.codegen.loops import Span, counters, largest
@@ -13,29 +12,17 @@ from satura.codegen.source import SIZES, Footprint, Function, Source
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
-from satura.ir.sizes import Symbol, symbols_in
-from satura.ir.tiles.nests import Buffer
+from satura.ir.sizes import Symbol, at_most, symbols_in
+from satura.ir.tiles.nests import Buffer, tiled_axes
 from satura.ir.tiles.printing import Names, describe_block
-from satura.ir.tiles.program import (
-    Block,
-    For,
-    Kernel,
-    Program,
-    Statement,
-    base_of,
-    blocks,
-    buffer_address,
-    nbytes,
-    statements,
-)
+from satura.ir.tiles.program import Block, Body, For, Kernel, Program, base_of, blocks, copied_slots, nbytes, statements
 from satura.ir.values.nodes import IndexTest, Load, Position, Predefined
-from satura.schedule.cpu.prefetch import streams
 
 _ALIGNMENT = 64
 
 
 def generate(program: Program, arguments: int) -> Source:
-    """The C for a program whose region has this many inputs and outputs."""
+    """The C for a program whose inner loops are decided. Its region has `arguments` inputs and outputs."""
     out, names = Writer(), Names(program.kernels)
     out.line(f"#define LANES {program.lanes}")
     out.line('#include "vector.h"')
@@ -45,18 +32,19 @@ def generate(program: Program, arguments: int) -> Source:
     slots = {buffer: arguments + number for number, buffer in enumerate(top)}
     functions, scratches = [], []
     for number, kernel in enumerate(program.kernels):
-        writer = _Kernel(out, program, names, ops)
-        functions.append(writer.function(f"kernel{number}", kernel, slots))
-        scratches.append(writer.scratch)
+        printer = _KernelPrinter(out, program, names, ops)
+        functions.append(printer.function(f"kernel{number}", kernel, slots))
+        scratches.append(printer.scratch)
     scratch = sum(scratches) if symbols_in(*scratches) else max(scratches)
     buffers = tuple((nbytes(program, buffer), buffer.fixed) for buffer in top)
     return Source("\n".join([*out.lines, *ops.definitions()]) + "\n", tuple(functions), buffers, scratch)
 
 
 def _symbols(kernel: Kernel) -> frozenset[Symbol]:
+    """The symbols that a kernel's code mentions."""
     sizes, indices = [], [x for loop in statements(kernel.body) if isinstance(loop, For) for x in loop.needed]
     for block in blocks(kernel.body):
-        sizes += [axis.length for axis in (*block.axes, *block.fold_axes, *(x for at in block.nest for x in at.band))]
+        sizes += [axis.length for axis in (*block.axes, *block.fold_axes, *tiled_axes(block.nest))]
         sizes += [axis.length for memory in block.memories for axis in memory.axes]
         loads = [x for x in map(base_of, block.memories) if isinstance(x, Load)]
         sizes += [x.size for x in loads if x.may_stray]
@@ -64,14 +52,7 @@ def _symbols(kernel: Kernel) -> frozenset[Symbol]:
     return symbols_in(*sizes).union(*(index.symbols for index in indices))
 
 
-def _copies(kernel: Kernel) -> bool:
-    match blocks(kernel.body):
-        case [Block(_, Load() as new, _, Load() as old)]:
-            return (new.address, new.size, new.stored) == (old.address, old.size, old.stored)
-    return False
-
-
-class _Kernel:
+class _KernelPrinter:
     def __init__(self, out: Writer, program: Program, names: Names, ops: Ops) -> None:
         self.out, self.program, self.names, self.ops = out, program, names, ops
         self.scratch = 0
@@ -97,7 +78,7 @@ class _Kernel:
             self.body(kernel.inside, spans)
             out.line("return faults;")
         grid, footprints = () if symbols_in(*counts) else tuple(counts), self.footprints(kernel, slots, args)
-        return Function(name, args, prod(counts), kernel.once, None, _copies(kernel), grid, footprints)
+        return Function(name, args, prod(counts), kernel.once, None, copied_slots(kernel) is not None, grid, footprints)
 
     def footprints(self, kernel: Kernel, slots: dict[Buffer, int], args: tuple[int, ...]) -> tuple[Footprint, ...]:
         found = []
@@ -110,9 +91,7 @@ class _Kernel:
                     continue
                 else:
                     slot, size = slots[base], nbytes(self.program, base) // base.stored.itemsize
-                    address = (
-                        None if base.nest else buffer_address(base, self.program.layouts[base], self.program.lanes)[0]
-                    )
+                    address = None if base.nest else self.program.address(base)[0]
                 found.append(footprint(kernel, args.index(slot), writes, address, size, base.stored.itemsize))
         return tuple(dict.fromkeys(found))
 
@@ -123,9 +102,9 @@ class _Kernel:
             base = base_of(memory)
             types[base.slot if isinstance(base, Load) else base] = base.stored
         args: list[int] = []
-        symbols, far = _symbols(kernel), sum(not (isinstance(key, Buffer) and key.is_local) for key in types)
+        symbols, tensors = _symbols(kernel), sum(not (isinstance(key, Buffer) and key.is_local) for key in types)
         for symbol in sorted(symbols, key=repr):
-            self.out.line(f"const int64_t {symbol} = ((const int64_t *)args[{far}])[{symbol.number}];")
+            self.out.line(f"const int64_t {symbol} = ((const int64_t *)args[{tensors}])[{symbol.number}];")
         for key, dtype in types.items():
             if isinstance(key, Buffer) and key.is_local:
                 where = f"(void *)(scratch + {c_size(self.scratch)})"
@@ -139,33 +118,42 @@ class _Kernel:
     def least(self, name: str, left: str, size: int) -> None:
         self.out.line(f"const int64_t {name} = {left} < {size} ? {left} : {size};")
 
-    def body(self, body: Sequence[Statement], spans: dict[Var, Span]) -> None:
-        ahead = streams(body, self.program)
-        for statement in body:
-            if isinstance(statement, For):
-                self.loop(statement, dict(spans))
-            else:
-                self.block(statement, spans, ahead.get(statement, ()))
+    def body(self, body: Body, spans: dict[Var, Span]) -> None:
+        for x in body:
+            if isinstance(x, For):
+                self.loop(x, dict(spans))
+                continue
+            self.out.line(f"// {describe_block(x, self.names)}")
+            own = {axis: Span.whole(axis) for axis in (*x.axes, *x.fold_axes)} | spans
+            if isinstance(x.expression, Predefined):
+                self.predefined(x, x.expression, own)
+                continue
+            with self.out.braces():
+                scope = Scope(self.out, self.program, self.pointer, self.program.tilings[x], own)
+                emit_block(scope, x, self.program.inner_loops[body, x])
+
+    def open_loop(self, braces: ExitStack, span: Span, depth: int, size: int, counter: Var) -> Span:
+        """Start a loop over the tiles of `span`, which ends with `braces`, and return its current tile."""
+        head = f"for (int64_t {counter} = 0; {size} * {counter} < {span.length}; {counter}++)"
+        braces.enter_context(self.out.braces(head))
+        return span.narrowed(depth, size, counter, self.least)
 
     def loop(self, loop: For, spans: dict[Var, Span]) -> None:
         with ExitStack() as braces:
             for axis, size, counter in counters(loop.nest):
                 span = spans.get(axis) or Span.whole(axis)
-                head = f"for (int64_t {counter} = 0; {size} * {counter} < {span.length}; {counter}++)"
-                braces.enter_context(self.out.braces(head))
-                spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
+                spans[axis] = self.open_loop(braces, span, len(loop.nest) - 1, size, counter)
             if loop.needed:
                 tests = " && ".join(f"{largest(index, spans, c_index)} >= 0" for index in loop.needed)
                 braces.enter_context(self.out.braces(f"if ({tests})"))
             self.body(loop.body, spans)
 
-    def block(self, block: Block, spans: dict[Var, Span], ahead: Sequence[tuple[Load, int]]) -> None:
-        whole = {axis: Span.whole(axis) for axis in (*block.axes, *block.fold_axes)}
-        self.out.line(f"// {describe_block(block, self.names)}")
-        if isinstance(block.expression, Predefined):
-            self.ops.emit(self.out, self.program, block, whole | spans, self.pointer)
-            return
-        with self.out.braces():
-            emit_block(
-                Scope(self.out, self.program, self.pointer, self.program.tilings[block], whole | spans), block, ahead
-            )
+    def predefined(self, block: Block, call: Predefined, spans: dict[Var, Span]) -> None:
+        """Cut a block's tile into pieces of the size that its op takes, and call the op on each."""
+        with ExitStack() as braces:
+            for axis in self.program.tilings[block].order:
+                span, step = spans[axis], call.site.step(axis)
+                if step and not at_most(span.longest, step):
+                    counter = Var(self.out.name(f"{axis}_"), 0, (span.longest - 1) // step)
+                    spans[axis] = self.open_loop(braces, span, INNERMOST, step, counter)
+            self.out.line(self.ops.call(self.program, block, spans, self.pointer))

@@ -1,20 +1,17 @@
-"""The C around a predefined op: its declaration, the loops that call it, and its source."""
+"""Prints the C around a predefined op, for `kernels.py`: its prototype, the call on one tile, and its source."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 
 from satura.codegen.loops import Span
-from satura.codegen.writer import Writer, c_index, c_size
+from satura.codegen.writer import c_index, c_size
 from satura.ir.dtypes import DType
-from satura.ir.index import Index, Var
-from satura.ir.sizes import at_most
+from satura.ir.index import Var
 from satura.ir.tiles.nests import Buffer
-from satura.ir.tiles.program import Block, Program, buffer_address
+from satura.ir.tiles.program import Block, Program
 from satura.ir.values.nodes import Load, Predefined
 from satura.ir.values.predefined import OpSpec
 
 ENTRY = "block"  # the function that an op's source defines
-_INNERMOST = 99  # A depth past every nest.
 _TYPES = {DType.float32: "float", DType.float64: "double", DType.bool: "uint8_t"}
 _TYPES |= {DType.float16: "uint16_t", DType.bfloat16: "uint16_t"}
 
@@ -31,7 +28,7 @@ def prototype(op: OpSpec, name: str = ENTRY) -> str:
 
 
 class Ops:
-    """The ops of one C file. Their sources come last, where no macro of theirs can reach the generated code."""
+    """The ops of one C file. Their sources come last, where no macro of theirs can affect the generated code."""
 
     def __init__(self, ops: list[OpSpec]) -> None:
         self.functions = {op: f"predefined{number}" for number, op in enumerate(dict.fromkeys(ops))}
@@ -47,43 +44,17 @@ class Ops:
             for line in ("", f"#define {ENTRY} {name}", f'#line 1 "{name}"', op.source, "", f"#undef {ENTRY}")
         ]
 
-    def emit(
-        self,
-        out: Writer,
-        program: Program,
-        block: Block,
-        spans: Mapping[Var, Span],
-        pointer: Callable[[Buffer | int], str],
-    ) -> None:
-        """Cut the block's tile into the op's footprint, and call it on each piece."""
-        call, spans = block.expression, dict(spans)
-        assert isinstance(call, Predefined)
-        site = call.site
-
-        def least(name: str, left: str, size: int) -> None:
-            out.line(f"const int64_t {name} = {left} < {size} ? {left} : {size};")
-
-        with ExitStack() as braces:
-            for axis in program.tilings[block].order:
-                span, step = spans[axis], site.step(axis)
-                if step and not at_most(span.longest, step):
-                    counter = Var(out.name(f"{axis}_"), 0, (span.longest - 1) // step)
-                    head = f"for (int64_t {counter} = 0; {step} * {counter} < {span.length}; {counter}++)"
-                    braces.enter_context(out.braces(head))
-                    spans[axis] = span.narrowed(_INNERMOST, step, counter, least)
-            arguments = []
-            for number, memory in enumerate((*call.operands, block.target)):
-                assert isinstance(memory, Buffer | Load)
-                address, depth = _address(memory, program)
-                corner = address.substitute({axis: spans[axis].start(depth) for axis in address.vars})
-                arguments.append(f"&{pointer(memory.slot if isinstance(memory, Load) else memory)}[{c_index(corner)}]")
-                arguments += [c_size((axis and address.stride(axis)) or 0) for axis in site.axes_of(number)[:-1]]
-            arguments += [spans[axis].length if axis else "1" for axis in site.dims]
-            out.line(f"{self.functions[site.op]}({', '.join(arguments)});")
-
-
-def _address(memory: Buffer | Load, program: Program) -> tuple[Index, int]:
-    """Of an element, and the depth of the tile from whose corner its positions are counted."""
-    if isinstance(memory, Load):
-        return memory.address, 0
-    return buffer_address(memory, program.layouts[memory], program.lanes)[0], len(memory.nest)
+    def call(
+        self, program: Program, block: Block, spans: Mapping[Var, Span], pointer: Callable[[Buffer | int], str]
+    ) -> str:
+        """The statement that calls a block's op on the tile `spans`."""
+        assert isinstance(block.expression, Predefined)
+        site, arguments = block.expression.site, []
+        for number, x in enumerate((*block.expression.operands, block.target)):
+            assert isinstance(x, Buffer | Load)
+            address, depth = (x.address, 0) if isinstance(x, Load) else (program.address(x)[0], len(x.nest))
+            corner = address.substitute({axis: spans[axis].start(depth) for axis in address.vars})
+            arguments.append(f"&{pointer(x.slot if isinstance(x, Load) else x)}[{c_index(corner)}]")
+            arguments += [c_size((axis and address.stride(axis)) or 0) for axis in site.axes_of(number)[:-1]]
+        arguments += [spans[axis].length if axis else "1" for axis in site.dims]
+        return f"{self.functions[site.op]}({', '.join(arguments)});"

@@ -1,17 +1,18 @@
-"""The predicted time of a tile program: data movement, overlapped with arithmetic, shared among cores."""
+"""Predicts the seconds of a CPU program's kernels: data movement, overlapped with arithmetic, shared among cores.
+`search/backends.py` calls it for each candidate.
+"""
 
 from math import inf, prod
 
 from satura.cost.common import SETUP_WEIGHT, miss_rate, takes_too_much_memory, unmasked_blocks
 from satura.cost.cpu.traffic import Flow, traffic
 from satura.ir.sizes import hint
-from satura.ir.tiles.nests import Buffer, extent, trip_count
+from satura.ir.tiles.nests import Buffer, extent, tiled_axes, trip_count
 from satura.ir.tiles.program import Block, Kernel, Program, is_prefetched, nbytes
 from satura.ir.values.nodes import Load, expands_weights
-from satura.schedule.cpu.prefetch import row_streams
 from satura.targets.device import Device, Rates
 
-_WRITE_BACK = 1.5  # A line that is written comes in and goes back.
+_WRITE_BACK = 1.5  # A cache line that is written is first read, and later written back.
 
 
 def predict(program: Program, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
@@ -40,8 +41,9 @@ def predict(program: Program, cycles: dict[Block, float], device: Device, weight
 
 
 def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program, rates: Rates) -> float:
+    """The cycles of a block, whose arithmetic hides part of its data movement."""
     movement = exposed = 0.0
-    streamed = {load for band in block.phases[0] for load, _ in row_streams(block, program.tilings[block], band)}
+    streamed = {x.memory for each in program.row_prefetches[block].values() for x in each}
     for memory, moved, run in flows:
         packed = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
         prefetched = packed or memory in streamed
@@ -54,11 +56,12 @@ def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Pro
 
 
 def _elapsed(kernel: Kernel, cycles: float, device: Device) -> float:
+    """The cycles until the busiest core is done, if the kernel's work on one core takes `cycles`."""
     if not kernel.parallel:
         return cycles + device.rates.per_barrier / 2
     nest = kernel.parallel[-1].nest
     tasks = trip_count(nest)
-    largest = prod(extent(nest, axis) / axis.size for axis in {axis for level in nest for axis in level.band})
+    largest = prod(extent(nest, axis) / axis.size for axis in tiled_axes(nest))
     busiest = min(-(-tasks // device.cores) * largest, (1 - largest) / device.cores + largest)
     # Smaller tasks also even out cores that run at different speeds.
     return (cycles + tasks * device.rates.per_task) * (busiest + 0.04 * largest) + device.rates.per_barrier

@@ -1,4 +1,6 @@
-"""The bytes that each block of a kernel moves between the levels of memory, in whole lines."""
+"""Estimates the bytes that each block of a kernel moves between the levels of memory, in whole cache lines.
+`cost/cpu/model.py` turns them into cycles.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,25 +30,25 @@ from satura.targets.device import CACHE_LINE, Device
 _PAGE = 4096  # Addresses this far apart share a set of the cache.
 _WAYS = 8
 _USABLE_L2 = 0.5  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
-_STREAM = 1024  # bytes that a block must cover before its order shows in how it meets the prefetcher
+_STREAM = 1024  # bytes. Run lengths are judged at the first loop that covers this much of a memory.
 
 
 class Flow(NamedTuple):
-    """What one block moves of one memory."""
+    """The traffic between one block and one memory."""
 
     memory: MemoryRef
     moved: list[float]  # bytes into L1, L2 and L3
-    run: float  # bytes that it touches in a row, which is as far as the hardware can prefetch
+    run: float  # contiguous bytes. The hardware prefetcher starts anew after each such run.
 
 
 class _Footprint(NamedTuple):
     size: float  # bytes, in whole lines
-    pressure: float  # the cache that it takes, given that its stride may crowd it into a few sets
+    pressure: float  # The cache capacity that it needs, which is more if its stride maps it to few sets.
     run: float
 
 
 class _Walk(NamedTuple):
-    """A block's loops from the innermost outward, and what each memory covers before and after each."""
+    """A block's loops from the innermost outward, and each memory's footprint before and after each loop."""
 
     trips: list[float]
     depths: list[int]  # The depth of the nest around each loop's body. A block's own loops have none: -1.
@@ -94,7 +96,7 @@ def traffic(
 
 
 def _reloaded(walk: _Walk, footprints: list[_Footprint], misses: list[float], capacity: float) -> float:
-    """A loop moves what its first turn moves, and in later turns whatever is new or was not kept."""
+    """The bytes brought into one cache: all of a loop's first iteration, and then what is new or was evicted."""
     amount = footprints[0].size
     for trips, usual, before, after in zip(walk.trips, misses, footprints, footprints[1:], strict=False):
         miss = max(usual, miss_rate(before.pressure, capacity)) if before.pressure > before.size else usual
@@ -127,7 +129,7 @@ def _walk(block: Block, tiling: RegisterTile, layouts: tuple[Layout | None, ...]
     footprints = []
     for memory, layout in zip(block.memories, layouts, strict=True):
         strides = _strides(memory, layout, lanes)
-        # Outside its own nest a buffer is the same memory at every turn.
+        # Outside its own nest a buffer is the same memory in every iteration.
         last = len(stages) - 1 - (min(len(memory.nest), len(block.nest)) if isinstance(memory, Buffer) else 0)
         spans = (tuple((step, stages[min(n, last)][axis]) for step, axis in strides) for n in range(len(stages)))
         footprints.append([_footprint(span, base_of(memory).stored.itemsize) for span in spans])
@@ -136,7 +138,7 @@ def _walk(block: Block, tiling: RegisterTile, layouts: tuple[Layout | None, ...]
 
 @lru_cache(maxsize=1 << 13)
 def _strides(memory: MemoryRef, layout: Layout | None, lanes: int) -> list[tuple[int, Var]]:
-    """Each axis with its stride in elements, smallest first. Zero stands for whatever keeps a tile dense."""
+    """Each axis with its stride in elements, smallest first. A stride of zero means that the tile is dense."""
     address: Index
     match memory:
         case Buffer():
@@ -155,7 +157,8 @@ def _strides(memory: MemoryRef, layout: Layout | None, lanes: int) -> list[tuple
 
 @lru_cache(maxsize=1 << 14)
 def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
-    run, runs, gap, reach = 1.0, 1.0, 0, 0.0
+    """The footprint of a box with these strides and lengths, smallest stride first."""
+    run, runs, gap, covered = 1.0, 1.0, 0, 0.0
     for step, length in span:
         if length == 1:
             continue
@@ -163,12 +166,12 @@ def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
             run *= length
         elif not gap and step * itemsize <= max(run * itemsize, CACHE_LINE):
             run += step * (length - 1)
-        elif gap and step <= reach:  # A window: these runs are mostly those already counted.
-            runs *= (reach + step * (length - 1)) / reach
-            reach += step * (length - 1)
+        elif gap and step <= covered:  # The runs overlap those already counted, as in a sliding window.
+            runs *= (covered + step * (length - 1)) / covered
+            covered += step * (length - 1)
         else:
             gap = gap or step * itemsize
-            runs, reach = runs * length, step * length
+            runs, covered = runs * length, step * length
     size = -(-run * itemsize // CACHE_LINE) * CACHE_LINE
     followed = size * min(runs, max(1, _PAGE // gap) if gap else 1)  # Within a page, strides are prefetched too.
     if runs <= _WAYS:

@@ -1,11 +1,11 @@
-"""Which outputs of a tile program may be written over its inputs."""
+"""Finds the outputs of a CPU program that may be written over its inputs, for `search/backends.py`."""
 
-from satura.ir.tiles.program import Program, blocks, storage
+from satura.ir.tiles.program import Program, blocks, same_elements, storage
 from satura.ir.values.nodes import Load, Predefined
 
 
 def overwritable(program: Program) -> list[tuple[int, int]]:
-    """Pairs of slots, an output and an input, that may be the same memory.
+    """The pairs of an output's slot and an input's slot that may share memory.
 
     They may if, once the kernel that writes the output starts, the input is read only by the block
     that writes, and only at the element that it is about to replace.
@@ -19,13 +19,8 @@ def overwritable(program: Program) -> list[tuple[int, int]]:
                 continue
             touches = [(other, x) for later in per_kernel[number:] for other in later for x in other.memories]
             for read in block.memories[:-1]:
-                if not isinstance(read, Load) or read.frozen:
+                if not isinstance(read, Load) or read.frozen or not same_elements(read, target):
                     continue
-                same = (read.address, read.size, read.stored.itemsize) == (
-                    target.address,
-                    target.size,
-                    target.stored.itemsize,
-                )
-                if same and all((other, x) == (block, read) for other, x in touches if storage(x) == read.slot):
+                if all((other, x) == (block, read) for other, x in touches if storage(x) == read.slot):
                     pairs.append((target.slot, read.slot))
     return pairs

@@ -1,4 +1,4 @@
-"""Loop nests, and the buffers that live in them."""
+"""Loop nests, the buffers that live in them, and the tile lengths and trip counts that follow from them."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ class Level(Interned):
 
     band: Band
     sizes: tuple[int, ...]
-    carried: bool  # Its turns hand on a running maximum.
+    carried: bool  # Each iteration hands a running maximum on to the next.
 
 
 Nest = tuple[Level, ...]
-# The role of a buffer that holds what one turn gives to a fold that is split among cores. Each turn has its own.
+# When a fold is split among cores, each iteration writes its partial result to its own copy of a buffer in this role.
 SHARE = "share"
-# The role under which all of those are read at once. The turn is then one more axis.
+# A buffer in this role reads all of those copies at once, with the iteration as one more axis.
 SHARES = "shares"
 
 
@@ -34,8 +34,8 @@ class Buffer(Value):
     role: str  # Empty, unless the value has several buffers in this nest.
 
     def __post_init__(self) -> None:
-        turn = [turn_axis(self.nest)] if self.role == SHARES else []
-        self.follow(self.value.dtype, own=self.value.axes.union(turn))
+        iteration = [turn_axis(self.nest)] if self.role == SHARES else []
+        self.follow(self.value.dtype, own=self.value.axes.union(iteration))
         self.derive(fixed=self.value.fixed and not self.nest)
 
     @property
@@ -51,7 +51,7 @@ class Buffer(Value):
 
 @lru_cache(maxsize=1 << 12)
 def tile_lengths(size: int, cuts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-    """Each length that results from cutting `size` by each of `cuts` in turn, with its count. Longest first."""
+    """The lengths that result from tiling `size` by each of `cuts`, with how often each occurs. Longest first."""
     counts = {size: 1}
     for cut in cuts:
         finer: dict[int, int] = {}
@@ -80,24 +80,40 @@ def longest(nest: Nest, axis: Var) -> int:
     return min(cuts(nest, axis), default=axis.length) if axis.is_symbolic else extent(nest, axis)
 
 
+def loop_bound(nest: Nest, axis: Var) -> int:
+    """As `longest`, but an axis that provably fits in one tile keeps its own length, since it gets no loop."""
+    sizes = cuts(nest, axis)
+    fits = sizes and sizes[0] == min(sizes) and (axis.length - 1) // sizes[0] == 0
+    return axis.length if fits else longest(nest, axis)
+
+
+def tiles_along(nest: Nest, axis: Var, *finer: int) -> int:
+    """How many tiles a nest cuts an axis into, if each is then also cut by the sizes `finer`."""
+    return sum(count for _, count in tile_lengths(axis.size, cuts(nest, axis) + finer))
+
+
+def tiled_axes(nest: Nest) -> set[Var]:
+    return {axis for level in nest for axis in level.band}
+
+
 def tile_count(level: Level) -> int:
-    """The exact turns of a loop at the top."""
+    """The exact, and so perhaps symbolic, trip count of an outermost loop."""
     return prod((axis.length - 1) // size + 1 for axis, size in zip(level.band, level.sizes, strict=True))
 
 
 @lru_cache(maxsize=1 << 12)
 def trip_count(nest: Nest) -> int:
     """How often the body of a nest runs."""
-    axes = {axis for level in nest for axis in level.band}
-    return prod(sum(count for _, count in tile_lengths(axis.size, cuts(nest, axis))) for axis in axes)
+    return prod(tiles_along(nest, axis) for axis in tiled_axes(nest))
 
 
 def turn_axis(nest: Nest) -> Var:
+    """An axis with one position for each iteration of a nest."""
     return Var("turn", 0, trip_count(nest) - 1)
 
 
 def tile_sizes(band: Band, positions: int) -> tuple[int, ...]:
-    """Tiles of about `positions` elements, whole along the innermost axes."""
+    """The sizes of a tile of about `positions` elements, which takes the innermost axes whole."""
     sizes = []
     for axis in reversed(band):
         sizes.append(max(1, min(axis.size, positions)))

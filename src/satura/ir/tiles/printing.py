@@ -1,4 +1,4 @@
-"""Tile programs as text."""
+"""Prints tile programs as text, for `explain()` and for the comments in generated source."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,7 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import WARP_BITS
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.nests import Buffer, extent
-from satura.ir.tiles.program import Block, For, Kernel, Program, Statement, blocks, storage
+from satura.ir.tiles.program import Block, For, Kernel, Program, Statement, all_blocks, storage
 from satura.ir.values.nodes import Load, Predefined, RunningMax, Value
 from satura.ir.values.printing import show
 
@@ -16,7 +16,7 @@ class Names:
 
     def __init__(self, kernels: Iterable[Kernel]) -> None:
         self.buffers: dict[Buffer, str] = {}
-        for block in blocks(statement for kernel in kernels for statement in kernel.body):
+        for block in all_blocks(kernels):
             if isinstance(buffer := block.target, Buffer) and buffer not in self.buffers:
                 kind = {Load: "packed", RunningMax: "running"}.get(type(buffer.value), "tile")
                 self.buffers[buffer] = f"{buffer.role or kind}{len(self.buffers)}"
@@ -73,14 +73,14 @@ def _registers(block: Block, program: Program) -> str:
 
 
 def _threads(block: Block, program: GpuProgram) -> str:
-    """For each axis its warps, lanes and registers, and then where the result goes."""
-    deal, notes = program.tilings[block], []
-    for axis, spread in deal.spreads:
-        warps = sum(bit >= WARP_BITS for bit in spread.bits)
-        counts = {"w": 2**warps, "l": 2 ** (len(spread.bits) - warps), "r": len(spread.offsets)}
-        if spread.step > 1:
+    """A block's thread layout: the warps, lanes and registers along each axis, and then where the result goes."""
+    layout, notes = program.tilings[block], []
+    for axis, along in layout.spreads:
+        warps = sum(bit >= WARP_BITS for bit in along.bits)
+        counts = {"w": 2**warps, "l": 2 ** (len(along.bits) - warps), "r": len(along.offsets)}
+        if along.step > 1:
             notes.append(f"{axis} {' '.join(f'{count}{unit}' for unit, count in counts.items() if count > 1)}")
-    notes += [f"{deal.matrix.dtype.value} matrices"] if deal.matrix else []
+    notes += [f"{layout.matrix.dtype.value} matrices"] if layout.matrix else []
     if isinstance(target := block.target, Buffer) and target.is_local:
         ahead = f", {program.config.stages - 1} ahead" * (block in program.ahead)
         notes.append("to registers" if target in program.registers else f"to shared{ahead}")

@@ -1,19 +1,28 @@
-"""Tile programs: loops over tiles, around blocks that each run as one register-tiled loop."""
+"""Tile programs: kernels of loops over tiles, around blocks that each run as one register-tiled loop.
+`schedule` makes them, and `cost` and `codegen` read them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from math import prod
+from typing import NamedTuple
 
 from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
 from satura.ir.sizes import Symbolic
-from satura.ir.tiles.nests import SHARE, SHARES, Buffer, Level, Nest, longest, tile_count
+from satura.ir.tiles.inner_loops import InnerLoops, Prefetch
+from satura.ir.tiles.nests import SHARE, SHARES, Buffer, Level, Nest, longest, loop_bound, tile_count
 from satura.ir.values.nodes import Band, Load, Lookup, PartialFold, Predefined, Prefix, Value, is_contraction, walk
 
 MemoryRef = Buffer | Load | Lookup
+
+
+class Phases(NamedTuple):
+    steps: dict[Band, list[Value]]  # The values that are computed in each step of the folds over a band.
+    epilogue: list[Value]  # The others, which are computed once for each result.
 
 
 class Block(Interned):
@@ -40,27 +49,28 @@ class Block(Interned):
 
     @cached_property
     def memories(self) -> list[MemoryRef]:
-        """What it reads, and last what it writes."""
+        """The memories that it reads, followed by the one that it writes."""
         reads = [value for value in self.values if isinstance(value, MemoryRef) and value is not self.target]
         return [*reads, self.target]
 
     @cached_property
     def scanned(self) -> Band:
+        """The axes along which it is a scan, if it is one."""
         return self.expression.band if isinstance(self.expression, Prefix) else ()
 
     @cached_property
     def contracted(self) -> Band | None:
+        """The band of its first contraction, if it has one."""
         return next((fold.band for fold in self.folds if is_contraction(fold)), None)
 
     @cached_property
-    def phases(self) -> tuple[dict[Band, list[Value]], list[Value]]:
-        """The values computed at each step of each folded band, and those computed once for a result."""
+    def phases(self) -> Phases:
         steps: dict[Band, list[Value]] = {}
         for fold in self.folds:
             varying = [x for x in walk([fold.x]) if not x.axes.isdisjoint(fold.band)]
             steps[fold.band] = list(dict.fromkeys([*steps.get(fold.band, ()), *varying, fold]))
         stepped = {value for values in steps.values() for value in values}
-        return steps, [*(value for value in self.values if value not in stepped), self.target]
+        return Phases(steps, [*(value for value in self.values if value not in stepped), self.target])
 
 
 @dataclass(frozen=True)
@@ -68,9 +78,9 @@ class For:
     """A loop over the tiles of `nest[-1]`."""
 
     nest: Nest
-    body: tuple[Statement, ...]
-    independent: bool  # Its turns may run in any order, or at once.
-    needed: tuple[Index, ...] = ()  # A turn is skipped if one of these is negative all over its tile.
+    body: Body
+    independent: bool  # Its iterations may run in any order, or at once.
+    needed: tuple[Index, ...] = ()  # An iteration is skipped if one of these is negative all over its tile.
 
     @property
     def level(self) -> Level:
@@ -78,13 +88,14 @@ class For:
 
 
 Statement = Block | For
+Body = tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Statements at the top. The turns of its outer independent loops are tasks for the cores."""
+    """Top-level statements that are launched together. Each iteration of its outer parallel loops is a task."""
 
-    body: tuple[Statement, ...]
+    body: Body
     once: bool  # It reads frozen weights only, and runs when they are bound.
 
     @cached_property
@@ -97,7 +108,7 @@ class Kernel:
         return loops
 
     @property
-    def inside(self) -> tuple[Statement, ...]:
+    def inside(self) -> Body:
         """What one task does."""
         return self.parallel[-1].body if self.parallel else self.body
 
@@ -116,13 +127,17 @@ class RegisterTile:
     height: int
     order: tuple[Var, ...]  # The block's axes, outermost first. Folds run inside them.
 
+    def step(self, axis: Var, lanes: int) -> int:
+        """How many positions of an axis the tile covers, if a vector has this many lanes."""
+        return self.vectors * lanes if axis is self.lanes else self.height if axis is self.rows else 1
+
 
 @dataclass(frozen=True)
 class Layout:
     """The order of a buffer's axes in memory, outermost first.
 
-    With a `panel`, the last axis is cut into strips of that width, and the strips lie before the
-    last `strip_depth` other axes. A register tile then reads one strip from end to end.
+    With a `panel`, the last axis is cut into panels of that width, and the axis that counts them lies outside
+    the last `strip_depth` other axes. A register tile then reads one panel contiguously.
     """
 
     order: tuple[Var, ...]
@@ -132,21 +147,33 @@ class Layout:
 
 @dataclass(frozen=True)
 class Program:
+    """A region's kernels for a CPU, with every decision that the scheduler has made about them."""
+
     kernels: tuple[Kernel, ...]
     tilings: dict[Block, RegisterTile]
     layouts: dict[Buffer, Layout]
-    lanes: int  # numbers in a vector
+    lanes: int  # elements in a vector
+    row_prefetches: dict[Block, dict[Band, list[Prefetch]]]  # These are issued in each step of the folds over a band.
+    # This is filled in only before printing. Two loops can hold the same block, so the key has its body too.
+    inner_loops: dict[tuple[Body, Block], InnerLoops] = field(default_factory=dict)
+
+    def address(self, buffer: Buffer) -> tuple[Index, int]:
+        return buffer_address(buffer, self.layouts[buffer], self.lanes)
+
+    def inner_trips(self, block: Block, axis: Var) -> int:
+        """The most iterations that a block's own loop over an axis can have."""
+        return (loop_bound(block.nest, axis) - 1) // self.tilings[block].step(axis, self.lanes) + 1
 
 
 def base_of(memory: MemoryRef) -> Buffer | Load:
-    """The tensor whose element a memory is."""
+    """The buffer or argument that a reference points into."""
     if isinstance(memory, Buffer) and memory.role == SHARES:
         return Buffer(memory.nest, memory.value, SHARE)
     return memory.base if isinstance(memory, Lookup) else memory
 
 
 def storage(memory: MemoryRef) -> Buffer | int:
-    """The same for memories that may overlap: a buffer, or the slot of an argument."""
+    """A key that is equal for references that may alias: a buffer, or the slot of an argument."""
     return base.slot if isinstance(base := base_of(memory), Load) else base
 
 
@@ -160,6 +187,10 @@ def statements(body: Iterable[Statement]) -> Iterator[Statement]:
 
 def blocks(body: Iterable[Statement]) -> list[Block]:
     return [statement for statement in statements(body) if isinstance(statement, Block)]
+
+
+def all_blocks(kernels: Iterable[Kernel]) -> list[Block]:
+    return blocks(statement for kernel in kernels for statement in kernel.body)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -185,18 +216,22 @@ def buffer_address(buffer: Buffer, layout: Layout, lanes: int) -> tuple[Index, i
 
 def nbytes(program: Program, buffer: Buffer) -> int:
     copies = tile_count(buffer.nest[0]) if buffer.role == SHARE else 1
-    return copies * buffer_address(buffer, program.layouts[buffer], program.lanes)[1] * buffer.stored.itemsize
+    return copies * program.address(buffer)[1] * buffer.stored.itemsize
 
 
 def is_prefetched(buffer: Buffer, program: Program) -> bool:
-    """Panels in far memory are read in a known order, so a fold fetches the next while it works on one."""
+    """Top-level buffers in panels are read in a known order, so a fold prefetches one while it works on another."""
     return not buffer.nest and program.layouts[buffer].panel > 0
 
 
+def same_elements(a: Load, b: Load) -> bool:
+    """Whether two references, to tensors of one size in bytes, are at the same offset at every position."""
+    return (a.address, a.size, a.stored.itemsize) == (b.address, b.size, b.stored.itemsize)
+
+
 def copied_slots(kernel: Kernel) -> tuple[int, int] | None:
-    """Those of the output and of the input, if the kernel does nothing but copy one to the other."""
+    """The slots of the output and of the input, if the kernel does nothing but copy one to the other."""
     match blocks(kernel.body):
-        case [Block(_, Load() as new, _, Load() as old)]:
-            if (new.address, new.size, new.stored) == (old.address, old.size, old.stored):
-                return new.slot, old.slot
+        case [Block(_, Load() as new, _, Load() as old)] if same_elements(new, old) and new.stored is old.stored:
+            return new.slot, old.slot
     return None

@@ -1,4 +1,4 @@
-"""A term extracted from the e-graph, with a size for each of its loops."""
+"""Terms: loops around values, with tile sizes but no order yet. `egraph` extracts them, and `schedule` lowers them."""
 
 from __future__ import annotations
 
@@ -16,29 +16,37 @@ class Tile(Interned):
 
 
 class Compute(Tile):
-    """In one register-tiled loop. Operands are inlined or read from buffers; folds cover the current tile."""
+    """Compute it in one block. Operands are inlined or read from buffers, and folds cover the current tile."""
 
     expression: Value
 
 
 class Loop(Tile):
+    """Each iteration makes its own part of the tile."""
+
     level: Level
     body: Tile
 
 
 class FoldLoop(Tile):
+    """Each iteration makes a partial result, and `fn` combines them."""
+
     level: Level
     fn: str
     body: Tile
 
 
 class HornerLoop(Tile):
+    """A sum that is rescaled whenever the running maximum grows, as in an online softmax."""
+
     level: Level
     running: Buffer
     body: Tile
 
 
 class FinalMaxLoop(Tile):
+    """The running maximum after the last iteration."""
+
     level: Level
     running: Buffer
 
@@ -50,5 +58,6 @@ class Term:
     rules: tuple[str, ...]  # the rules that put its nodes in the e-graph
 
 
-# For the block that makes a value: the axis of its lanes, and how many better tilings to pass over.
+# Overrides of the scheduler, by the value that a block makes: the axis of its lanes, and the rank of its tiling
+# in the cost model's order, where 0 is the best.
 Pins = Mapping[Value, tuple[Var | None, int]]

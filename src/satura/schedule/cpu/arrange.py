@@ -1,14 +1,17 @@
-"""Register tiles and buffer layouts for the kernels of a term. The busiest block chooses first."""
+"""Chooses the register tiles and buffer layouts of lowered kernels, the busiest block first.
+`search/backends.py` calls it for each candidate, and prices the program that it returns.
+"""
 
 from collections.abc import Mapping
 
-from satura.cost.cpu.predefined import priced, required_layouts
+from satura.cost.cpu.predefined import predefined_cycles
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
 from satura.ir.tiles.nests import Buffer, cuts, extent
-from satura.ir.tiles.program import Block, Kernel, Layout, Program, RegisterTile, blocks
+from satura.ir.tiles.program import Block, Kernel, Layout, Program, RegisterTile, all_blocks
 from satura.ir.tiles.terms import Pins
 from satura.ir.values.nodes import Band, Predefined
+from satura.schedule.cpu.prefetch import row_streams
 from satura.schedule.cpu.register_tiles import tilings
 from satura.schedule.order import pin_key, priority
 from satura.targets.device import CACHE_LINE, Device
@@ -21,11 +24,12 @@ def arrange(
     chosen: dict[Block, RegisterTile] = {}
     cycles: dict[Block, float] = {}
     layouts: dict[Buffer, Layout] = {}
-    every = blocks(statement for kernel in kernels for statement in kernel.body)
+    every = all_blocks(kernels)
     for block in every:
-        if isinstance(block.expression, Predefined):
-            cycles[block], chosen[block] = priced(block, block.expression, device)
-            layouts |= required_layouts(block, block.expression)
+        if isinstance(call := block.expression, Predefined):
+            cycles[block], chosen[block] = predefined_cycles(block, call, device), _call_tile(block, call, device)
+            tensors = enumerate((*call.operands, block.target))
+            layouts |= {x: Layout(call.site.order(n, x)) for n, x in tensors if isinstance(x, Buffer) and x.axes}
     for block in sorted(dict.fromkeys(x for x in every if x not in chosen), key=priority):
         pinned, skip = pins.get(pin_key(block), (None, 0))
         band = block.contracted
@@ -39,11 +43,20 @@ def arrange(
     for block in every:
         if isinstance(block.target, Buffer) and block.target not in layouts:
             layouts[block.target] = Layout(block.axes)
-    return Program(kernels, chosen, layouts, device.lanes), cycles
+    prefetches = {block: row_streams(block, tiling) for block, tiling in chosen.items()}
+    return Program(kernels, chosen, layouts, device.lanes, prefetches), cycles
+
+
+def _call_tile(block: Block, call: Predefined, device: Device) -> RegisterTile:
+    """What one call of a predefined op covers, as a register tile, so that its traffic is counted like any block's."""
+    site = call.site
+    rows, lanes = (None, None, *site.axes_of(-1))[-2:]
+    height, width = (min(site.step(x) or x.size, extent(block.nest, x)) if x else 1 for x in (rows, lanes))
+    return RegisterTile(lanes, -(-width // device.lanes), rows, height, site.order(-1, call))
 
 
 def _layout(buffer: Buffer, block: Block, tiling: RegisterTile, device: Device) -> Layout:
-    """The order in which `block` walks a buffer."""
+    """Lay a buffer out in the order in which `block` walks it, in panels where a fold gains by them."""
     lanes = tiling.lanes
     assert lanes is not None
     folded = [axis for axis in block.fold_axes if axis in buffer.axes and axis is not lanes]
@@ -52,18 +65,18 @@ def _layout(buffer: Buffer, block: Block, tiling: RegisterTile, device: Device) 
     width = tiling.vectors * device.lanes
     if lanes not in tiling.order or buffer is block.target:
         return Layout(order)
-    # Weights are laid out for this reader alone, so a single strip is one too, and so is one of its results' operands.
+    # Weights are packed for this block alone, so they get panels even if there is only one, or no fold reads them.
     length = extent(buffer.nest, lanes)
-    is_strip = length >= width and bool(block.folds) and len(order) > 1 if buffer.fixed else folded and length > width
+    in_panels = length >= width and bool(block.folds) and len(order) > 1 if buffer.fixed else folded and length > width
     within = [axis for axis in tiling.order[tiling.order.index(lanes) + 1 :] if axis in outer and buffer.fixed]
     inside = cuts(block.nest[len(buffer.nest) :], lanes)
-    if is_strip and all(cut % width == 0 or at_most(lanes.length, cut) for cut in inside):
+    if in_panels and all(cut % width == 0 or at_most(lanes.length, cut) for cut in inside):
         return Layout(order, _panel(buffer, block, width, device), len(within) + len(folded))
     return Layout(order)
 
 
 def _panel(buffer: Buffer, block: Block, width: int, device: Device) -> int:
-    """Weights that are used once only wait for memory, and a core draws more from several streams than from one."""
+    """A panel's width. Weights without reuse get narrow ones, since several streams draw more bandwidth than one."""
     line = max(CACHE_LINE // buffer.stored.itemsize, device.lanes)
     is_streamed = buffer.fixed and buffer.axes.issuperset((*block.axes, *block.fold_axes))
     return line if is_streamed and width % line == 0 else width

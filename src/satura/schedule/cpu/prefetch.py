@@ -1,27 +1,30 @@
-"""What blocks prefetch, to hide far memory behind their arithmetic."""
+"""Decides what the blocks of a CPU program prefetch and how far ahead, to hide main memory behind arithmetic.
+`arrange.py` asks for what the cost model prices, and `inner_loops.py` for the rest.
+"""
 
-from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 
 from satura.cost.arithmetic import instructions
 from satura.ir.sizes import hint
-from satura.ir.tiles.nests import Buffer
-from satura.ir.tiles.program import Block, Program, RegisterTile, Statement, is_prefetched
-from satura.ir.values.nodes import Band, Load, volume
+from satura.ir.tiles.inner_loops import PanelPrefetch, Prefetch
+from satura.ir.tiles.nests import Buffer, loop_bound
+from satura.ir.tiles.program import Block, Body, Program, RegisterTile, is_prefetched
+from satura.ir.values.nodes import Band, Load, volume, walk
 
-_FAR_BYTES = 1 << 20  # A smaller tensor may well be in L2.
-_NEAR_BYTES = 64 << 10
+_L2_BYTES = 1 << 20  # A smaller tensor may well be in L2.
+_SMALL_BYTES = 64 << 10  # A smaller matrix is not worth prefetching.
 _AHEAD_BYTES = 4096
+_PANEL_BYTES = 256 << 10  # More than this, prefetched a whole panel early, would be evicted from L2 before its use.
 _LEAST_ROWS = 4
 _LITTLE_REUSE = 8
-_BUSY = 10  # instructions for each vector
+_BUSY = 10  # instructions per vector. A block with fewer has no time to hide a prefetch in.
 
 
-def streams(body: Sequence[Statement], program: Program) -> dict[Block, list[tuple[Load, int]]]:
-    """For the busiest block, what to prefetch as it goes: the tensors that the other blocks stream through.
+def sibling_streams(body: Body, program: Program) -> dict[Block, list[Prefetch]]:
+    """The busiest pointwise block of a loop's body prefetches the large tensors that its siblings stream through.
 
-    Those of later blocks are fetched for this turn. Those of earlier ones are fetched for the next,
-    which is the given number of elements further on.
+    Those of later blocks are fetched for this iteration, and those of earlier blocks for the next.
     """
     own = [statement for statement in body if isinstance(statement, Block)]
     plain = [block for block in own if block.nest and block.axes and not program.tilings[block].rows]
@@ -36,37 +39,64 @@ def streams(body: Sequence[Statement], program: Program) -> dict[Block, list[tup
     found: dict[Load, int] = {}
     for number, block in enumerate(own):
         for x in block.memories:
-            far = isinstance(x, Load) and hint(x.size) * x.stored.itemsize >= _FAR_BYTES
-            if far and isinstance(x, Load) and x.axes == set(busiest.axes) and x.address.stride(lanes) == 1:
+            large = isinstance(x, Load) and hint(x.size) * x.stored.itemsize >= _L2_BYTES
+            if large and isinstance(x, Load) and x.axes == set(busiest.axes) and x.address.stride(lanes) == 1:
                 found.setdefault(x, size * (x.address.stride(axis) or 0) if number <= own.index(busiest) else 0)
-    return {busiest: [(load, distance) for load, distance in found.items() if distance or load is not busiest.target]}
+    return {busiest: [Prefetch(x, distance) for x, distance in found.items() if distance or x is not busiest.target]}
 
 
 @lru_cache(maxsize=1 << 12)
-def row_streams(block: Block, tiling: RegisterTile, band: Band) -> list[tuple[Load, int]]:
-    """The unpacked matrices that a fold reads with little reuse, each with the distance to what it reads later.
+def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]]:
+    """The folds over each band prefetch later rows of the unpacked matrices that they read with little reuse.
 
-    Short rows, whether they advance together or one after another, are more than the processor's prefetcher follows.
+    The hardware prefetcher does not follow short rows, whether they advance together or one after another.
     """
-    along = tiling.rows if tiling.lanes in band else band[-1]
-    if along is None or tiling.lanes is None:
-        return []
-    found = []
-    for x in block.phases[0][band]:
-        if not isinstance(x, Load) or x.address.stride(tiling.lanes) != 1 or not (step := x.address.stride(along)):
+    found: dict[Band, list[Prefetch]] = {}
+    for band, values in block.phases.steps.items():
+        along, found[band] = tiling.rows if tiling.lanes in band else band[-1], []
+        if along is None or tiling.lanes is None:
             continue
-        reuse = volume({*block.axes, *band} - x.axes)
-        if reuse <= _LITTLE_REUSE and hint(x.size) * x.stored.itemsize > _NEAR_BYTES:
-            rows = max(_AHEAD_BYTES // (abs(hint(step)) * x.stored.itemsize), _LEAST_ROWS)
-            found.append((x, step * (max(rows, tiling.height) if along is tiling.rows else rows)))
+        for x in values:
+            if not isinstance(x, Load) or x.address.stride(tiling.lanes) != 1 or not (step := x.address.stride(along)):
+                continue
+            reuse = volume({*block.axes, *band} - x.axes)
+            if reuse <= _LITTLE_REUSE and hint(x.size) * x.stored.itemsize > _SMALL_BYTES:
+                rows = max(_AHEAD_BYTES // (abs(hint(step)) * x.stored.itemsize), _LEAST_ROWS)
+                found[band].append(Prefetch(x, step * (max(rows, tiling.height) if along is tiling.rows else rows)))
     return found
 
 
-def late_reads(block: Block, program: Program) -> list[Buffer]:
-    """Packed weights that a register tile needs once its folds are done. They can arrive while those run."""
-    stepped = {x for values in block.phases[0].values() for x in values}
+def epilogue_reads(block: Block, program: Program) -> list[Prefetch]:
+    """Packed weights that a register tile needs once its folds are done can arrive while those run."""
+    stepped = {x for values in block.phases.steps.values() for x in values}
     buffers = [x for x in block.memories if isinstance(x, Buffer) and x.fixed and x not in stepped]
-    return [x for x in buffers if stepped and x.axes == set(block.axes) and is_prefetched(x, program)]
+    return [Prefetch(x, 0) for x in buffers if stepped and x.axes == set(block.axes) and is_prefetched(x, program)]
+
+
+def panels(block: Block, program: Program) -> list[PanelPrefetch]:
+    """A fold prefetches the next panel of each packed operand, at an even pace over the work on the current one."""
+    tiling, found = program.tilings[block], []
+    if tiling.lanes is None or tiling.lanes not in tiling.order:
+        return []
+    operands = dict.fromkeys((fold.band, x) for fold in block.folds for x in walk([fold.x]) if isinstance(x, Buffer))
+    for at in range(tiling.order.index(tiling.lanes), len(tiling.order)):
+        axis, inside = tiling.order[at], tiling.order[at + 1 :]
+        reuse = prod(hint(program.inner_trips(block, x)) for x in inside)
+        for band, x in operands:
+            # The loop over `axis` must be the innermost that moves on to another panel.
+            if not (is_prefetched(x, program) and x.axes.issuperset([axis, *band]) and x.axes.isdisjoint(inside)):
+                continue
+            width = program.layouts[x].panel
+            row = width * x.stored.itemsize
+            size = row * prod(hint(loop_bound(block.nest, each)) for each in band)
+            counts = range(1, -(-tiling.vectors * program.lanes // width) + 1)
+            if reuse > 1:
+                stride, next_tile = -(-row * min(size, _PANEL_BYTES) // (size * reuse)), axis is tiling.lanes
+                distances = dict.fromkeys(counts, 0 if next_tile else size)
+            else:  # Panels that are read once are plain streams, which divide the lookahead between them.
+                stride, next_tile, distances = row, False, {count: _AHEAD_BYTES // count for count in counts}
+            found.append(PanelPrefetch(x, band, stride, axis, next_tile, distances))
+    return found
 
 
 def _work(block: Block) -> float:

@@ -1,4 +1,6 @@
-"""The checks that a predefined op must pass, whatever the budget. Its code runs only in a worker until it has."""
+"""Checks predefined ops, whatever the budget: alone when they are registered, and then in each region's program.
+An op's code runs only in a worker process until it has passed.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -34,7 +36,7 @@ def compile_together(ops: Sequence[OpSpec], device: Device) -> None:
 
 
 def fault_alone(problem: Problem, staged: bool, worker: Worker) -> str:
-    """What is wrong with an op on a region that is just its meaning. Buffers, if `staged`, give it other strides."""
+    """What is wrong with an op on its own, or "". With `staged`, its tensors are buffers, which have other strides."""
     (call,) = problem.calls
     space = SearchSpace(name_axes(problem.body), Limits(depth=0), problem.calls)
     wide = [x for x, (_, dtype) in zip((*call.operands, call), call.site.op.tensors, strict=True) if dtype is x.dtype]
@@ -44,7 +46,7 @@ def fault_alone(problem: Problem, staged: bool, worker: Worker) -> str:
 
 
 def fault_in_region(problem: Problem, candidate: Candidate) -> str:
-    """What is wrong with a program that calls ops, which is then also a warning."""
+    """What is wrong with a program that calls ops, or "". A fault is also reported as a warning."""
     with closing(Worker()) as worker:
         fault = _fault(problem, candidate.program, worker, candidate.seconds)
     if not fault:

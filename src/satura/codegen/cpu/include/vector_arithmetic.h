@@ -115,7 +115,7 @@ INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return a * b + c; }
 INLINE vf64 fma_f64(vf64 a, vf64 b, vf64 c) { return a * b + c; }
 #endif
 
-// The same, for straight runs of a fold. There gcc would move sums from register to register, and run out of them.
+// fma_f32 for unrolled folds, where gcc would move sums from register to register and run out of registers.
 #if (ON_AVX512 || (ON_AVX2 && defined(__FMA__))) && !defined(__clang__)
 INLINE vf32 fma_in_place_f32(vf32 a, vf32 b, vf32 c) {
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));

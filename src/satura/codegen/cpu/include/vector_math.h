@@ -122,10 +122,10 @@ INLINE vf32 log1p_f32(vf32 x) {
 #define SINE_LIMIT 0x1p17f  // Beyond it, three parts of pi are too few.
 #define INVERSE_PI 0.318309886f
 
-// sin(x - turns * pi), negated where the lowest bit of `flip` is set.
-INLINE vf32 reduced_sine(vf32 x, vf32 turns, vu32 flip) {
+// sin(x - k * pi), negated where the lowest bit of `flip` is set.
+INLINE vf32 reduced_sine(vf32 x, vf32 k, vu32 flip) {
     vf32 r = x;
-    UNROLL for (int part = 0; part < 3; part++) r = add_multiple(r, turns, -TABLE_PI[part]);
+    UNROLL for (int part = 0; part < 3; part++) r = add_multiple(r, k, -TABLE_PI[part]);
     const vf32 square = r * r, sine = fma_f32(POLYNOMIAL(TABLE_SIN, square) * square, r, r);
     return (vf32)((vu32)at_least_f32(at_most_f32(sine, splat_f32(1)), splat_f32(-1)) ^ flip << 31);
 }

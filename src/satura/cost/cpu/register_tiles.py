@@ -1,0 +1,156 @@
+"""Prices a block under a given register tile, in cycles with its data in L1.
+`schedule/cpu/register_tiles.py` ranks the possible tiles by it.
+"""
+
+from collections.abc import Iterable
+from math import prod
+from typing import NamedTuple
+
+from satura.cost.arithmetic import instructions
+from satura.ir.dtypes import DType
+from satura.ir.index import Var
+from satura.ir.tiles.nests import cuts, tile_lengths, tiled_axes, tiles_along, trip_count
+from satura.ir.tiles.program import Block, MemoryRef
+from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume
+from satura.targets.device import Device
+
+_LATENCY = 4.4  # cycles from one step of an accumulator to the next
+_TILE_CYCLES = 14  # to enter and leave the loops of a fold
+_HORIZONTAL_CYCLES = 5
+_GATHER_CYCLES = 1.2  # for an element that is loaded on its own
+_FREE_LOADS = 0.45  # loads per instruction. More than that, of whole cache lines, delay the refilling of L1.
+_LINE_LANES = 16  # A vector of this many lanes is a whole cache line.
+_ENTRY_CYCLES = 6  # to enter a block
+
+# Counts for the values that vary with neither axis of a register tile, with its lanes, with its rows, and with both.
+Counts = tuple[float, ...]
+TileLengths = tuple[tuple[int, int], ...]
+InnerAxes = dict[MemoryRef, Var]  # The contiguous axis of each buffer whose layout is already chosen.
+
+
+class _Work(NamedTuple):
+    instructions: Counts
+    loads: Counts
+
+    def cycles(self, height: int, vectors: int, lanes: int = 0) -> float:
+        a, b = self
+        ops = a[0] + a[1] * vectors + (a[2] + a[3] * vectors) * height
+        loads = b[0] + b[1] * vectors + (b[2] + b[3] * vectors) * height
+        is_outer_product = b[1] and b[2] and not b[3]
+        crowding = max(0, loads - _FREE_LOADS * ops) / 3 if is_outer_product and lanes >= _LINE_LANES else 0
+        # Two arithmetic and two load ports, four instructions a cycle, and never quite all at once.
+        return max(ops / 2, loads / 1.55, (ops + loads + 2) / 4) + loads / 40 + crowding
+
+
+class BlockProfile(NamedTuple):
+    """All that a block's cycles depend on, beside the height and width of its register tile."""
+
+    steps: tuple[tuple[int, _Work], ...]  # for each band that is folded: its length, and one step
+    epilogue: _Work  # what is done once for each result
+    accumulators: int
+    spare: int  # registers that a step needs beside accumulators and vector operands
+    rows: TileLengths
+    lanes: TileLengths
+    fold_tiles: int  # How often each result is finished, because loops around the block cut its folds.
+    horizontal: bool  # The lanes lie along a folded axis.
+    transposes: bool  # The tile is a square that is transposed in registers.
+
+
+def _stride(memory: MemoryRef, axis: Var | None, known: InnerAxes) -> int | None:
+    """The stride in elements, if it is known. A buffer with no layout yet is taken to be contiguous along `axis`."""
+    if axis is None or axis not in memory.axes:
+        return 0
+    match memory:
+        case Load(_, address):
+            return address.stride(axis)
+        case Lookup(base, offset):
+            return None if axis in offset.axes else base.address.stride(axis)
+    return 1 if known.get(memory, axis) is axis else None
+
+
+def recomputations(block: Block) -> int:
+    """How often a block computes the same elements, because it is inside loops over axes that it lacks."""
+    others = tiled_axes(block.nest).difference(block.axes, block.fold_axes)
+    return prod(tiles_along(block.nest, axis) for axis in others)
+
+
+def block_cycles(block: Block, lanes: Var | None, rows: Var | None, planes: Iterable[float]) -> list[float]:
+    """Scale each result of `plane_cycles` up to all of the block's other axes and all iterations of its nest."""
+    untiled = volume(axis for axis in block.axes if axis not in (lanes, rows) and axis not in block.scanned)
+    repeats, entries = untiled * recomputations(block), _ENTRY_CYCLES * trip_count(block.nest)
+    return [cycles * repeats + entries for cycles in planes]
+
+
+def _lengths(block: Block, axis: Var | None) -> TileLengths:
+    return tile_lengths(axis.size, cuts(block.nest, axis)) if axis else ((1, 1),)
+
+
+def can_transpose(memory: MemoryRef, lanes: Var | None, rows: Var | None, known: InnerAxes) -> bool:
+    """Whether a read that is strided along the lanes can be loaded along the rows and transposed in registers."""
+    plain = not isinstance(memory, Lookup) and memory.dtype is DType.float32
+    return plain and _stride(memory, lanes, known) not in (0, 1) and _stride(memory, rows, known) == 1
+
+
+def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: InnerAxes, device: Device) -> BlockProfile:
+    def work(values: list[Value]) -> _Work:
+        ops, loads = [0.0] * 4, [0.0] * 4
+        for value in values:
+            axes = value.axes.union(value.band) if isinstance(value, PartialFold | Prefix) else value.axes
+            kind = (lanes in axes) + 2 * (rows in axes)
+            ops[kind] += instructions(value)
+            if not isinstance(value, MemoryRef):
+                continue
+            if _stride(value, lanes, known) in (0, 1):
+                loads[kind] += 1
+            elif not block.folds and value is not block.target and can_transpose(value, lanes, rows, known):
+                ops[kind] += 4
+                loads[kind] += 1
+            else:
+                ops[kind] += device.lanes * 1.5
+                loads[kind] += device.lanes * 2
+        return _Work(tuple(ops), tuple(loads))
+
+    steps, epilogue = block.phases
+    wide = 2 if any(fold.dtype.itemsize == 8 for fold in block.folds) else 1
+    busy = any(sum(isinstance(x, Apply) for x in values) > len(block.folds) for values in steps.values())
+    return BlockProfile(
+        tuple((volume(axis for axis in band if axis is not lanes), work(values)) for band, values in steps.items()),
+        work(epilogue),
+        len(block.folds) * wide,
+        1 + busy,
+        _lengths(block, rows),
+        _lengths(block, lanes),
+        prod(tiles_along(block.nest, axis) for axis in block.fold_axes if axis is not lanes),
+        lanes in block.fold_axes,
+        rows is not None and not block.folds,
+    )
+
+
+def _register_tiles(lengths: TileLengths, step: int, unit: int) -> list[tuple[int, int]]:
+    """The sizes of the whole and the partial register tiles along an axis, in units, with their counts."""
+    whole = sum(length // step * count for length, count in lengths)
+    rest = [(-(-(length % step) // unit), count) for length, count in lengths if length % step]
+    return [(step // unit, whole), *rest]
+
+
+def plane_cycles(profile: BlockProfile, height: int, vectors: int, device: Device) -> float:
+    """The cycles that register tiles of this size take to cover the axes of the rows and the lanes once."""
+    total = 0.0
+    for rows, row_tiles in _register_tiles(profile.rows, height, 1):
+        for width, lane_tiles in _register_tiles(profile.lanes, vectors * device.lanes, device.lanes):
+            cycles = sum(n * max(step.cycles(rows, width, device.lanes), _LATENCY) for n, step in profile.steps)
+            if not profile.horizontal:
+                epilogue = profile.epilogue.cycles(rows, width) + (_TILE_CYCLES if profile.steps else 1)
+                cycles += profile.fold_tiles * epilogue
+            total += row_tiles * lane_tiles * cycles
+        if profile.horizontal:
+            epilogue = profile.epilogue.cycles(rows, 1) + rows * profile.accumulators * (_HORIZONTAL_CYCLES + vectors)
+            total += row_tiles * profile.fold_tiles * sum(n for _, n in profile.lanes) * (epilogue + _TILE_CYCLES)
+    return total + profile.transposes * _ragged(profile, device.lanes) * _GATHER_CYCLES
+
+
+def _ragged(profile: BlockProfile, lanes: int) -> int:
+    """The elements outside whole squares, which cannot be transposed in registers."""
+    sides = (profile.rows, profile.lanes)
+    every = prod(sum(length * count for length, count in side) for side in sides)
+    return every - prod(sum(length // lanes * lanes * count for length, count in side) for side in sides)

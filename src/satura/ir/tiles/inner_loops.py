@@ -1,0 +1,46 @@
+"""How a CPU runs the loops inside a block: their order, unrolling and prefetches.
+`schedule/cpu` decides all of it, and `codegen/cpu/blocks.py` prints it.
+"""
+
+from typing import NamedTuple
+
+from satura.ir.index import Var
+from satura.ir.tiles.nests import Buffer
+from satura.ir.values.nodes import Band, Load
+
+
+class Prefetch(NamedTuple):
+    """Prefetch what lies `distance` elements past each cache line of `memory` in the current register tile."""
+
+    memory: Buffer | Load
+    distance: int
+
+
+class PanelPrefetch(NamedTuple):
+    """A pointer for each panel of a register tile, which runs ahead of a fold through a packed buffer."""
+
+    buffer: Buffer
+    band: Band  # Each step of the fold over this band prefetches `stride` bytes and advances the pointer past them.
+    stride: int
+    axis: Var  # Each iteration of the block's loop over this axis sets the pointer anew.
+    next_tile: bool  # It starts from the next register tile along the lanes, instead of the current one.
+    distances: dict[int, int]  # The bytes that are added to that start, by the number of panels in the tile.
+
+
+class FoldLoops(NamedTuple):
+    """The loops of all of a block's folds over one band."""
+
+    band: Band
+    unroll: dict[Var, int]  # The axes, outermost first, with their unroll factors.
+    flush_axis: Var | None  # Every `flush_period` iterations of this loop, the accumulators are added to totals.
+    flush_period: int
+    fma_in_place: bool  # In tiles of several rows, a float32 multiply-add keeps its accumulator in one register.
+
+
+class InnerLoops(NamedTuple):
+    """All that is decided about a block beside its register tile."""
+
+    folds: list[FoldLoops]
+    prefetches: list[Prefetch]  # These are issued at the start of each register tile.
+    panel_prefetches: list[PanelPrefetch]
+    interleaved: int  # Each op is computed for this many vectors before the next op is.

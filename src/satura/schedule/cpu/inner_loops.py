@@ -1,0 +1,62 @@
+"""Decides the loops inside each block of a CPU program: order, unrolling, blocked sums and prefetches.
+The cost model reads none of this, so `search/backends.py` calls it only for programs that it prints.
+"""
+
+from dataclasses import replace
+from math import prod
+
+from satura.ir.index import Var
+from satura.ir.sizes import at_most, hint
+from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops
+from satura.ir.tiles.nests import cuts, loop_bound, tile_lengths
+from satura.ir.tiles.program import Block, For, Program, statements
+from satura.ir.values.nodes import Band, PartialFold, walk
+from satura.schedule.cpu import prefetch
+
+_LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is blocked, to bound its rounding error.
+_CHAIN = 512  # steps in each block of such a sum
+_INTERLEAVED = 4  # vectors, whose independent dependency chains the processor can overlap
+_WINDOW = 9  # steps. Innermost axes of a fold that have no more, as a 3 x 3 window does, are fully unrolled.
+_UNROLL = 4
+_SMALL_STEP = 6  # values for each fold. A larger step hides the loop's overhead without unrolling.
+
+
+def with_inner_loops(program: Program) -> Program:
+    """The program, ready to be printed."""
+    bodies = [kernel.body for kernel in program.kernels]
+    bodies += [x.body for kernel in program.kernels for x in statements(kernel.body) if isinstance(x, For)]
+    decided = {}
+    for body in bodies:
+        streams = prefetch.sibling_streams(body, program)
+        for block in (x for x in body if isinstance(x, Block)):
+            folds = [_fold_loops(block, band, program) for band in block.phases.steps]
+            prefetches = [*streams.get(block, ()), *prefetch.epilogue_reads(block, program)]
+            decided[body, block] = InnerLoops(folds, prefetches, prefetch.panels(block, program), _INTERLEAVED)
+    return replace(program, inner_loops=decided)
+
+
+def _fold_loops(block: Block, band: Band, program: Program) -> FoldLoops:
+    lanes, folds = program.tilings[block].lanes, [fold for fold in block.folds if fold.band == band]
+    axes = sorted(band, key=lambda axis: axis is lanes)
+    trips = [program.inner_trips(block, axis) for axis in axes]
+    unroll = dict.fromkeys(axes, 1)
+    rounds = any(isinstance(fold, PartialFold) and fold.fn == "add" and fold.dtype.is_float for fold in folds)
+    if rounds and not at_most(prod(trips), _LONGEST_CHAIN):
+        at = next(n for n in range(len(axes)) if at_most(prod(trips[n + 1 :]), _CHAIN))
+        return FoldLoops(band, unroll, axes[at], _CHAIN // hint(prod(trips[at + 1 :])), False)
+    window: list[Var] = []
+    if lanes not in band and len(walk(folds)) <= _SMALL_STEP * len(folds):
+        for at in reversed(range(len(axes))):
+            if not _has_one_length(block, axes[at]) or prod(trips[at:]) > _WINDOW:
+                break
+            window.append(axes[at])
+        unroll |= dict.fromkeys(axes[-1:], _UNROLL) | dict.fromkeys(window, _WINDOW)
+    # Across fully unrolled steps, gcc would move accumulators from register to register and run out of them.
+    return FoldLoops(band, unroll, None, 0, fma_in_place=bool(window))
+
+
+def _has_one_length(block: Block, axis: Var) -> bool:
+    """Whether all tiles of an axis have the same length, which is known at compile time."""
+    if axis.is_symbolic:
+        return loop_bound(block.nest, axis) == 1
+    return len(tile_lengths(axis.size, cuts(block.nest, axis))) == 1
