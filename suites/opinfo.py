@@ -39,7 +39,7 @@ from satura.ir.graph.reference import evaluate
 from satura.ir.graph.specialise import specialised, symbols
 from satura.ir.graph.verify import verify
 from satura.options import Options
-from satura.torch.program import Program
+from satura.torch.runner import AtenRunner
 
 OUTCOMES = ["pass", "refused", "crash", "wrong"]  # from best to worst
 OPTIONS = {"budget": 0, "strict": True}
@@ -90,7 +90,7 @@ def interpreted(fn, dynamic):
 
         def compiler(module, _):
             reached.append(module)
-            return Program(module, Options(**OPTIONS))
+            return AtenRunner(module, Options(**OPTIONS))
 
         try:
             return aot_function(fn, compiler, dynamic=dynamic)(*tensors)

@@ -14,13 +14,7 @@ from torch.utils._pytree import tree_leaves
 from satura.compiler import pipeline
 from satura.errors import OptionError, UnsupportedError
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ from satura.plan.plan import Library
 from satura.runtime.cuda import driver as cuda
 from satura.runtime.cuda import nvrtc
 from satura.runtime.emulator import queue
-from satura.torch import piece as torch_piece
 from satura.torch.piece import HOST, Placement, placement
 
 STREAM = 11
@@ -68,8 +67,8 @@ def driver(monkeypatch):
         return tensor.data_ptr()
 
     monkeypatch.setattr(nvrtc, "build", built)
-    monkeypatch.setattr(torch_piece, "_address", address)
-    monkeypatch.setattr(torch_piece, "placement", lambda *_: Placement("cuda:0", HOST, on_stream=True))
+    monkeypatch.setattr("satura.torch.piece._address", address)
+    monkeypatch.setattr("satura.torch.piece.placement", lambda *_: Placement("cuda:0", HOST, on_stream=True))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=STREAM))
     monkeypatch.setattr(mock, "present", True)
     monkeypatch.setattr(mock, "seen", seen, raising=False)

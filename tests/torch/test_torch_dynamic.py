@@ -14,13 +14,7 @@ from satura.compiler import pipeline
 from satura.errors import ShapeError, UnsupportedError
 from satura.ir.graph.nodes import Scatter
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

@@ -12,16 +12,9 @@ from torch import nn
 from satura.compiler import pipeline
 from satura.errors import DeviceError, ToolchainError, UnsupportedError
 from satura.frontends.torch.table import RULES
-from satura.torch import backend
-from satura.torch import program as torch_program
+from satura.torch import backend, runner
 
 pytestmark = pytest.mark.filterwarnings("error:Satura failed")
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
 
 
 def compiled(fn, **options):
@@ -62,8 +55,8 @@ def test_a_rule_that_fails_leaves_only_its_op_to_pytorch(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "stage", "error"),
     [
-        (backend, "_with_stand_ins", TypeError("lost")),
-        (torch_program, "partition", AssertionError("lost")),
+        (backend, "with_substitutes", TypeError("lost")),
+        (runner, "partition", AssertionError("lost")),
         (pipeline, "compile_graph", RecursionError("lost")),
         (pipeline, "compile_graph", ToolchainError("lost")),
     ],

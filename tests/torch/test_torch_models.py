@@ -6,7 +6,7 @@ import transformers
 
 from satura.compiler import pipeline
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_grad")]
 
 
 def tokens(batch, length):
@@ -38,14 +38,6 @@ MODELS = {
     "openai/whisper-tiny": ("AutoModel", lambda: {"input_features": torch.randn(1, 80, 3000)}),
     "facebook/wav2vec2-base-960h": ("AutoModelForCTC", lambda: {"input_values": torch.randn(1, 16000)}),
 }
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def load(name):

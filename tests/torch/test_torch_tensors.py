@@ -13,13 +13,7 @@ from torch import nn
 import satura
 from satura.errors import UnsupportedError
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def compiled(fn, dynamic=False, **options):

@@ -12,12 +12,6 @@ import satura
 from satura.errors import UnsupportedError
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def cache(tmp_path_factory, monkeypatch):
     """These tests share a memo, since most of them train one model."""

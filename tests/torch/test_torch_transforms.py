@@ -21,8 +21,7 @@ W = np.sin(np.arange(16, dtype="float32")).reshape(4, 4)
 
 
 @pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
+def unfused_attention():
     with sdpa_kernel(SDPBackend.MATH):  # The CPU's fused kernel has no forward or second derivative.
         yield
 

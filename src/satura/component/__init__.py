@@ -1,4 +1,6 @@
-"""A function over `satura.Tensor` as a part of a larger program: in PyTorch, in JAX, or over Tensor again."""
+"""Compiled functions over `satura.Tensor`. Each is a *component*: it runs alone, or as an op inside a PyTorch or JAX
+program or another such function. `function.py` is the entry, and `call` picks the way from the kind of the inputs.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -11,13 +13,13 @@ from satura.frontends.tensor.tensor import Tensor, node_of
 
 
 def call(component: Component, inputs: Sequence[Any]) -> Sequence[Any]:
-    """The outputs, in whatever is tracing or differentiating the inputs. Dynamo traces this function itself."""
+    """Run it, or add it as an op to whatever traces or differentiates the inputs. Dynamo traces this function."""
     arrays.check_count(len(inputs), len(component.arguments))
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch is not None and any(isinstance(x, torch.Tensor) for x in inputs):
         from satura.component import in_torch
 
-        if in_torch.is_watching(inputs):
+        if in_torch.needs_dispatcher(inputs):
             return in_torch.call(component, inputs)
     elif jax is not None and any(isinstance(x, jax.core.Tracer) for x in inputs):
         from satura.component import in_jax

@@ -1,4 +1,6 @@
-"""A graph with its weights, which can be run and differentiated."""
+"""`Component`: a compiled graph with its weights, which can be run, inlined into another graph and differentiated.
+`function.py` makes one from a trace, and `in_torch.py` and `in_jax.py` ask it for derivatives.
+"""
 
 import secrets
 import weakref
@@ -28,7 +30,7 @@ def find(key: str) -> "Component":
 class Component:
     """The graph's inputs are the arguments, and then the weights. Weights that are not frozen are read in each call.
 
-    Its symbols have `names`. What is derived from it, such as a gradient, is for one set of their values.
+    `names` are the user's names for its symbols. A derived component, such as a gradient, is for fixed sizes.
     """
 
     def __init__(
@@ -42,8 +44,8 @@ class Component:
         self.graph, self.weights, self.options, self.names = graph, weights, options, tuple(names)
         self.arguments = graph.inputs[: len(graph.inputs) - len(weights)]
         self.key = secrets.token_hex(8)  # Its name in PyTorch's graphs, which hold only plain values.
-        every = (lambda: list(map(dense, (*examples, *weights)))) if len(examples) == len(self.arguments) else None
-        self.compiled = pipeline.compile_graph(graph, options, every)
+        samples = (lambda: list(map(dense, (*examples, *weights)))) if len(examples) == len(self.arguments) else None
+        self.compiled = pipeline.compile_graph(graph, options, samples)
         held = dict(enumerate(weights, len(self.arguments)))
         self.frozen = {position: array for position, array in held.items() if graph.inputs[position].frozen}
         self.live = {position: array for position, array in held.items() if position not in self.frozen}
@@ -64,7 +66,7 @@ class Component:
         return arrays.sizes_of(self.executable.plan, [x.shape for x in self.arguments], shapes, self.names)
 
     def check(self, inputs: Sequence[Any]) -> list[int]:
-        """For inputs that may have no data, but a shape and a NumPy dtype. It gives the values of the symbols."""
+        """Check the inputs' shapes and NumPy dtypes, and give the values of the symbols. The inputs need no data."""
         given = [x if hasattr(x, "dtype") else arrays.to_numpy(x, position) for position, x in enumerate(inputs)]
         sizes = self.sizes([x.shape for x in given[: len(self.arguments)]])
         for position, (x, (shape, dtype)) in enumerate(zip(given, self._expected, strict=False)):
@@ -83,7 +85,7 @@ class Component:
         return rewrite(graph.outputs, done=dict(zip(graph.inputs, inputs, strict=True)))
 
     def gradient(self, wanted: Sequence[bool], given: Sequence[bool], sizes: Sequence[int] = ()) -> "Component":
-        """From the arguments and the cotangents of the `given` outputs, to the cotangents of the `wanted` arguments.
+        """The VJP: from the arguments and the cotangents of the `given` outputs, to those of the `wanted` arguments.
 
         It computes again what it needs of the forward pass, so that nothing but the arguments has to be kept.
         """
@@ -99,7 +101,7 @@ class Component:
         return self._gradients[key]
 
     def tangent(self, given: Sequence[bool], sizes: Sequence[int] = ()) -> "Component":
-        """From the arguments and the tangents of the `given` ones, to the tangents of the outputs that are floats.
+        """The JVP: from the arguments and the tangents of the `given` ones, to those of the outputs that are floats.
 
         A gradient is linear in its cotangents, so its own gradient with respect to them is the forward derivative.
         """
@@ -118,8 +120,8 @@ class Component:
             self._tangents[key] = self._derive(Graph(inputs, tuple(results)))
         return self._tangents[key]
 
-    def giving(self, dtypes: Sequence[DType], sizes: Sequence[int]) -> "Component":
-        """The same at these sizes, with its outputs cast."""
+    def with_output_dtypes(self, dtypes: Sequence[DType], sizes: Sequence[int]) -> "Component":
+        """This component at these sizes, with its outputs cast."""
         graph = self._at(sizes)
         return self._derive(Graph(graph.inputs, tuple(map(pw.cast, graph.outputs, dtypes))))
 

@@ -1,4 +1,4 @@
-"""What `satura.compile` gives for a function over Tensor: it is traced once, and can then be called and saved."""
+"""`satura.compile` of a function over Tensor: `api.py` passes one, and `CompiledFunction` traces and compiles it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -37,11 +37,11 @@ class CompiledFunction:
         if actual and options.device not in (None, "cpu"):
             raise OptionError(f"on {options.device} sizes cannot vary: leave out shapes, and compile for each")
         # The error of a lossy form is measured at the hints, so there they must be the examples' own sizes.
-        tries = dict.fromkeys(_symbolic(declared, actual, x) for x in HINT_FLOORS[-1 if options.tolerance else 0 :])
-        *roomy, exact = tries
+        attempts = dict.fromkeys(_symbolic(declared, actual, x) for x in HINT_FLOORS[-1 if options.tolerance else 0 :])
+        *raised, exact = attempts
         traced = None
-        for symbolic in roomy:
-            with suppress(Exception):  # The last try raises what is not just due to the hints.
+        for symbolic in raised:
+            with suppress(Exception):  # A fault that is not due to the raised hints shows in the last attempt.
                 traced = traced or _trace(function, given, symbolic, actual, options.freeze)
         graph, weights, self._rebuild = traced or _trace(function, given, exact, actual, options.freeze)
         self._component = Component(graph, weights, options, () if traced else given, list(actual))
@@ -105,7 +105,7 @@ def _symbolic(
 def _trace(
     function: Callable[..., Any], given: Sequence[Array], shapes: Sequence[Shape], actual: dict[str, int], freeze: bool
 ) -> tuple[Graph, list[Array], Rebuild]:
-    """The function's graph, which serves the examples and leaves every named size free, and its weights."""
+    """The function's graph and weights. It raises if the guards reject the examples or pin a named size."""
     outputs, names = list[Node](), list(actual)
     with tracing(given, freeze, shapes) as trace, guarding() as guards:
         try:
@@ -115,7 +115,7 @@ def _trace(
             raise
     graph = Graph(tuple(trace.inputs), tuple(outputs), tuple(guards))
     for guard in all_guards(graph):
-        # A size may have to be a multiple of something, but not to be a number or another size.
+        # A guard may ask for divisibility, but not that a size equal a number or another size.
         if (tight := is_tight(guard, guards) and not _divides(guard)) or evaluate(guard, list(actual.values())) < 0:
             needed = with_names(f"{guard} {'=' if tight else '>'}= 0", names)
             raise ShapeError(f"the function holds only where {needed}; it may count on a size that was given a name")

@@ -1,4 +1,4 @@
-"""A component as a primitive of JAX, with its gradient."""
+"""A component as a JAX primitive, with rules for gradients, batching and XLA. `component.call` sends tracers here."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -27,7 +27,7 @@ def call(component: Component, inputs: Sequence[Any]) -> Sequence[Any]:
     # Unless it is told otherwise, JAX has no 64-bit types.
     dtypes = [DType.of(jax.dtypes.canonicalize_dtype(y.dtype.numpy)) for y in component.graph.outputs]
     inputs = [jnp.asarray(x) for x in inputs]
-    outputs: Sequence[Any] = _differentiable(component.giving(dtypes, component.check(inputs)), *inputs)
+    outputs: Sequence[Any] = _differentiable(component.with_output_dtypes(dtypes, component.check(inputs)), *inputs)
     return outputs
 
 
@@ -50,7 +50,7 @@ def _backward(component: Component, residuals: Any, cotangents: Sequence[Any]) -
     return tuple(next(found) if is_wanted else None for is_wanted in wanted)
 
 
-def _types(*inputs: Any, component: Component) -> list[Any]:
+def _abstract_eval(*inputs: Any, component: Component) -> list[Any]:
     return [jax.core.ShapedArray(y.shape, y.dtype.numpy) for y in component.graph.outputs]
 
 
@@ -79,6 +79,6 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, component: Compone
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 component_p.def_impl(lambda *inputs, component: [jnp.array(y) for y in component.run([*map(np.asarray, inputs)])])
-component_p.def_abstract_eval(_types)
+component_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[component_p] = _batch
 mlir.register_lowering(component_p, _lower, platform="cpu")

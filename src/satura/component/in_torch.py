@@ -1,4 +1,6 @@
-"""A component as an op of PyTorch, with rules for derivatives in both modes and for batches."""
+"""A component as the custom op `satura::component`, with rules for both modes of autograd, for `vmap` and for Satura's
+own lowering. `component.call` sends tensors here when PyTorch is tracing or transforming the call.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -25,7 +27,7 @@ _NUMPY_DTYPES = {theirs: ours.numpy for ours, theirs in TORCH_DTYPES.items()}
 _traced: set[Component] = set()
 
 
-def is_watching(inputs: Sequence[Any]) -> bool:
+def needs_dispatcher(inputs: Sequence[Any]) -> bool:
     """Whether PyTorch is tracing the call, or has to differentiate or to batch it."""
     if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return True
@@ -48,7 +50,7 @@ _op = torch.ops.satura.component.default
 
 
 @torch.library.register_fake(_op, lib=_library)  # type: ignore[untyped-decorator]
-def _describe(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+def _fake(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     component = find(key)
     _traced.add(component)
     for position, x in enumerate(inputs):
@@ -61,7 +63,7 @@ def _describe(key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 
 @lowers("satura::component")
 def _lower(out: Any, key: str, inputs: list[Node], hold: Callable[[torch.Tensor, bool], Node]) -> list[Node]:
-    """Where Satura compiles the caller, the component's primitives join the caller's."""
+    """Inline the component into a graph that Satura compiles. `hold` makes a weight an input of that graph."""
     component = find(key)
     if component.options.device not in (None, "cpu"):
         raise UnsupportedError(f"a component for {component.options.device}")
@@ -101,7 +103,7 @@ class _Derivatives(_SingleLevelFunction):
         wanted, outputs = ctx.needs_input_grad[1:], ctx.component.graph.outputs
         given = [g is not None and y.dtype.is_float for g, y in zip(cotangents, outputs, strict=True)]
         gradient = ctx.component.gradient(wanted, given, ctx.sizes)
-        return None, *_spread(_op(gradient.key, [*ctx.saved_tensors, *compress(cotangents, given)]), wanted)
+        return None, *_with_nones(_op(gradient.key, [*ctx.saved_tensors, *compress(cotangents, given)]), wanted)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
@@ -110,15 +112,15 @@ class _Derivatives(_SingleLevelFunction):
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]  # type: ignore[no-untyped-call]
             found = _op(ctx.component.tangent(given, ctx.sizes).key, [*primals, *compress(tangents, given)])
-        return _spread(found, [y.dtype.is_float for y in ctx.component.graph.outputs])
+        return _with_nones(found, [y.dtype.is_float for y in ctx.component.graph.outputs])
 
 
-def _spread(found: Sequence[torch.Tensor], places: Sequence[bool]) -> tuple[torch.Tensor | None, ...]:
+def _with_nones(found: Sequence[torch.Tensor], places: Sequence[bool]) -> tuple[torch.Tensor | None, ...]:
     rest = iter(found)
     return tuple(next(rest) if is_filled else None for is_filled in places)
 
 
-def _differentiated(keys: Any, key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+def _autograd_kernel(keys: Any, key: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     backward, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
     def below() -> Any:
@@ -134,7 +136,7 @@ def _differentiated(keys: Any, key: str, inputs: list[torch.Tensor]) -> list[tor
         return list(_Derivatives.apply((key, below), *inputs))  # type: ignore[attr-defined]
 
 
-def _batched(info: Any, dims: tuple[Any, ...], key: str, inputs: list[torch.Tensor]) -> tuple[Any, list[int]]:
+def _vmap_rule(info: Any, dims: tuple[Any, ...], key: str, inputs: list[torch.Tensor]) -> tuple[Any, list[int]]:
     """The code is for one shape, so it runs on each member of the batch."""
     pairs = list(zip(inputs, dims[1], strict=True))
     rows = [_op(key, [x if d is None else x.select(d, n) for x, d in pairs]) for n in range(info.batch_size)]
@@ -142,5 +144,5 @@ def _batched(info: Any, dims: tuple[Any, ...], key: str, inputs: list[torch.Tens
     return outputs, [0] * len(outputs)
 
 
-_library.impl("component", _disable_dynamo(_differentiated), "Autograd", with_keyset=True)
-torch.library.register_vmap(_op, _disable_dynamo(_batched), lib=_library)
+_library.impl("component", _disable_dynamo(_autograd_kernel), "Autograd", with_keyset=True)
+torch.library.register_vmap(_op, _disable_dynamo(_vmap_rule), lib=_library)

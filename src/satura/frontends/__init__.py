@@ -1,1 +1,3 @@
-"""From a model to primitives, through one library of composite ops."""
+"""The front ends. Each turns one kind of program (a `Tensor` function, ATen, ONNX or a jaxpr) into a graph of
+primitives, by the ops of `composite/`. `component/`, `torch/`, `onnx/`, `jax/` and `llm/` call them.
+"""

@@ -1,4 +1,4 @@
-"""`satura.compile` of an `nn.Module` or an `ExportedProgram`."""
+"""`satura.compile` of an `nn.Module` or an `ExportedProgram`: `api.py` passes one, and gets a `CompiledModule`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -7,39 +7,33 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import (
-    KeyPath,
-    MappingKey,
-    keystr,
-    tree_flatten_with_path,
-    tree_leaves,
-    tree_structure,
-    tree_unflatten,
-)
+from torch.utils import _pytree as pytree
 
 from satura.compiler import arrays, saved
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends.torch.addresses import reads_by_address
-from satura.frontends.torch.exported import functional
+from satura.frontends.torch.exported import functional_graph
 from satura.options import Options
 from satura.torch import saving
-from satura.torch.program import Program
+from satura.torch.runner import AtenRunner
 
 
 class CompiledModule:
+    """An exported module, which takes any kind of array and follows its weights as they change."""
+
     def __init__(self, program: torch.nn.Module | ExportedProgram, examples: Sequence[Any], options: Options) -> None:
         own = program.example_inputs if isinstance(program, ExportedProgram) else None
         exported = (*own[0], *own[1].values()) if own else ()
         examples = tuple(examples) or exported
-        self._structure, self._paths = tree_structure(examples), _keyed_paths(exported or examples)
+        self._structure, self._paths = pytree.tree_structure(examples), _dict_paths(exported or examples)
         leaves = _leaves(examples, self._paths)
         inputs = [_tensor(leaf, position) for position, leaf in enumerate(leaves)]
-        self._source = source = functional(program, tree_unflatten(inputs, self._structure))
+        self._source = source = functional_graph(program, pytree.tree_unflatten(inputs, self._structure))
         source.check(inputs)
-        self._program = Program(source.module, options, source.constant if options.freeze else ())
-        self._plan = self._program.plan([*source.weights, *inputs])
-        self._by_address = reads_by_address(source.module.graph)
-        self._written = [n - len(source.weights) for n in source.written if n >= len(source.weights)]
+        weights = source.weights()
+        read_only = [n for n in range(len(weights)) if n not in source.written]
+        self._runner = AtenRunner(source.module, options, read_only if options.freeze else ())
+        self._latest = self._runner.specialise([*weights, *inputs])
+        self._written = [n - len(weights) for n in source.written if n >= len(weights)]  # Positions among the inputs.
 
     def __call__(self, *given: Any) -> Any:
         arrays.check_count(len(given), self._structure.num_children)
@@ -47,9 +41,9 @@ class CompiledModule:
         inputs = [_tensor(leaf, position) for position, leaf in enumerate(leaves)]
         self._source.check(inputs)
         self._check_memory(leaves)
-        args = [*self._source.weights, *inputs]
-        self._plan = plan = self._program.plan(args)  # It changes once the weights are trained.
-        results = plan.interpret(args)
+        args = [*self._source.weights(), *inputs]
+        self._latest = sized = self._runner.specialise(args)  # It changes once the weights are trained.
+        results = sized.interpret(args)
         for position in self._written:
             if not isinstance(leaves[position], torch.Tensor):
                 target, value = (arrays.to_numpy(side[position], position) for side in (leaves, inputs))
@@ -59,44 +53,44 @@ class CompiledModule:
         if first is not None and not isinstance(first, torch.Tensor):
             convert = arrays.converter_like(first)
             results = [convert(arrays.to_numpy(x.cpu(), 0)) if isinstance(x, torch.Tensor) else x for x in results]
-        return tree_unflatten(results, self._source.results)
+        return pytree.tree_unflatten(results, self._source.results)
 
     def explain(self) -> str:
-        return self._plan.explain()
+        return self._latest.explain()
 
     def save(self, path: saved.Path) -> None:
         if self._source.written:
             raise UnsupportedError("the program cannot be saved, because it writes to its inputs or buffers")
-        saving.save(path, self._plan, self._source)
+        saving.save(path, self._latest, self._source)
 
     def _check_memory(self, leaves: Sequence[Any]) -> None:
-        if not self._by_address and not self._source.written:
+        if not self._runner.uses_as_strided and not self._source.written:
             return
         given = [_memory(leaf, position) for position, leaf in enumerate(leaves)]
-        for x in given if self._by_address else ():
+        for x in given if self._runner.uses_as_strided else ():
             if x is not None and not (x.flags.c_contiguous if isinstance(x, np.ndarray) else x.is_contiguous()):
                 raise UnsupportedError("the program uses as_strided, so its inputs must be contiguous")
         for position in self._written:
             if isinstance(given[position], np.ndarray) and not given[position].flags.writeable:
                 raise UnsupportedError(f"input {position} is written to, but is read-only")
-        weights = self._source.weights
+        weights = self._source.weights()
         buffers = [_memory(weights[n], n) for n in self._source.written if n < len(weights)]
         _check_apart([*given, *buffers], {*self._written, *range(len(given), len(given) + len(buffers))})
 
 
-def _keyed_paths(inputs: tuple[Any, ...]) -> list[KeyPath]:
-    """The way to each leaf, if any goes through a dict."""
-    paths = [path for path, _ in tree_flatten_with_path(inputs)[0]]
-    return paths if any(isinstance(key, MappingKey) for path in paths for key in path) else []
+def _dict_paths(inputs: tuple[Any, ...]) -> list[pytree.KeyPath]:
+    """The path to each leaf, or no paths at all if the inputs hold no dict."""
+    paths = [path for path, _ in pytree.tree_flatten_with_path(inputs)[0]]
+    return paths if any(isinstance(key, pytree.MappingKey) for path in paths for key in path) else []
 
 
-def _leaves(inputs: tuple[Any, ...], paths: Sequence[KeyPath]) -> list[Any]:
-    """In the order of the graph's arguments, which need not be that of a dict's entries."""
+def _leaves(inputs: tuple[Any, ...], paths: Sequence[pytree.KeyPath]) -> list[Any]:
+    """The leaves in the order of the graph's arguments, which need not be that of a dict's entries."""
     if not paths:
-        return tree_leaves(inputs)
-    found = dict(tree_flatten_with_path(inputs)[0])
+        return pytree.tree_leaves(inputs)
+    found = dict(pytree.tree_flatten_with_path(inputs)[0])
     if found.keys() != set(paths):
-        wanted, given = (", ".join(map(keystr, side)) for side in (paths, found))
+        wanted, given = (", ".join(map(pytree.keystr, side)) for side in (paths, found))
         raise ShapeError(f"the program takes the inputs {wanted}, but was given {given}")
     return [found[path] for path in paths]
 
@@ -114,14 +108,14 @@ def _tensor(leaf: Any, position: int) -> Any:
 
 
 def _memory(leaf: Any, position: int) -> Any:
-    """A NumPy array, a CUDA tensor, or None."""
+    """The caller's own memory for an input, as a NumPy array or a CUDA tensor. None if it is no array."""
     if not arrays.is_array(leaf):
         return None
     return leaf if getattr(leaf, "is_cuda", False) else arrays.to_numpy(leaf, position)
 
 
 def _check_apart(memories: Sequence[Any], written: Collection[int]) -> None:
-    """Export takes it for granted that what is written overlaps nothing else."""
+    """Raise if an array that is written to overlaps another, since export assumes that none does."""
     spans = defaultdict(list)
     for n, x in enumerate(memories):
         if x is not None and 0 not in x.shape:

@@ -1,5 +1,8 @@
-"""What happens when Satura cannot compile something: PyTorch runs it, and the user is told where it is."""
+"""Tells the user that PyTorch runs what Satura could not compile: a warning at their own line, or an error under
+`strict`. The back end and `AtenRunner` call it.
+"""
 
+import contextlib
 import re
 import traceback
 import warnings
@@ -14,17 +17,13 @@ from satura.errors import DeviceError, OpError, OptionError, SaturaError, Toolch
 from satura.options import Options
 from satura.runtime.toolchain import build
 
-_LIBRARIES = (
-    Path(torch.__file__).parent,
-    Path(__file__).parents[1],
-    Path(traceback.__file__).with_name("contextlib.py"),
-)
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1], Path(contextlib.__file__)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_shown: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # For each file, what `warnings` has shown of it.
+_shown: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # For each file, its registry of warnings shown.
 
 
-def is_for_the_user(error: Exception) -> bool:
-    """Whether only the user can mend this. Going on without Satura would hide that it is not set up."""
+def is_setup_error(error: Exception) -> bool:
+    """Whether only the user can mend this. Falling back to PyTorch would hide that Satura is not set up."""
     if not isinstance(error, ToolchainError):
         return isinstance(error, OptionError | DeviceError | OpError | Warning)
     try:
@@ -34,8 +33,8 @@ def is_for_the_user(error: Exception) -> bool:
     return False  # The compiler works, so the fault lies in the code that it was given.
 
 
-def refuse(what: str, options: Options, node: fx.Node | None = None, fault: Exception | None = None) -> None:
-    """Say that PyTorch runs `what`, or raise if that is not allowed. `fault` is the error, if none was foreseen."""
+def report_fallback(what: str, options: Options, node: fx.Node | None = None, fault: Exception | None = None) -> None:
+    """Warn that PyTorch runs `what`, or raise under `strict`. `fault` is the unexpected error behind it, if any."""
     problem = f"Satura cannot compile {what}"
     if fault:
         cause = str(fault).strip().partition("\n")[0]

@@ -1,4 +1,6 @@
-"""A compiled piece of an ATen graph, called on PyTorch's tensors where they lie."""
+"""Compiles one `Piece` of an ATen graph, and calls it on the memory of PyTorch's tensors. `AtenRunner` makes one
+for each piece.
+"""
 
 import copy
 import ctypes
@@ -24,32 +26,25 @@ from satura.torch.results import Layout, TensorPool, adopted
 
 HOST = torch.device("cpu")
 _CUDA_ALIGNMENT = 16
+_UNBOUND: tuple[None, Any] = None, None
 _address = torch.Tensor.data_ptr
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a piece runs, and where it wants its tensors. A GPU that is given the host's memory copies it itself."""
+    """Where a piece runs, and where its tensors must be."""
 
     target: str
-    memory: torch.device
-    on_stream: bool
+    memory: torch.device  # If this is the host and the target is a GPU, the runtime copies the tensors.
+    on_stream: bool  # Whether its kernels are queued on PyTorch's current CUDA stream.
 
 
 def placement(devices: Iterable[torch.device], asked: str | None) -> Placement:
-    """For tensors on `devices`, under the option `device`."""
+    """The placement for tensors on `devices`. `asked` is the option `device`."""
     gpu = next((device for device in devices if device.type == "cuda"), None)
     if gpu is not None and asked in (None, "cuda", str(gpu)):
         return Placement(str(gpu), gpu, on_stream=True)
     return Placement(asked or "cpu", HOST, on_stream=False)
-
-
-@dataclass(frozen=True)
-class _Binding:
-    """An executable, and the state of the frozen tensors that were folded into it."""
-
-    executable: Any
-    snapshot: Snapshot
 
 
 class CompiledPiece:
@@ -60,11 +55,11 @@ class CompiledPiece:
     """
 
     def __init__(self, piece: Piece, options: Options, examples: Mapping[fx.Node, Any], sizes: Sequence[int]) -> None:
-        """`examples` are tensors for a tolerance to be held on, and `sizes` are the values of the symbols in them."""
+        """The error under a `tolerance` is measured on `examples`, in which the symbols have the values `sizes`."""
         self.specs, self.outputs = dict(piece.inputs), piece.outputs
         devices = [spec.device for _, spec in (*piece.inputs, *piece.outputs)]
         self.place = placement(devices, options.device)
-        self.moves = any(device != self.place.memory for device in devices)
+        self.crosses_devices = any(device != self.place.memory for device in devices)
         self.reads = list(self.specs)
         known = all(node in examples for node in self.reads)
         arrays = (lambda: [on_host(examples[node], spec.at(sizes)) for node, spec in piece.inputs]) if known else None
@@ -75,12 +70,12 @@ class CompiledPiece:
         self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
         self._updated = [self.variable.index(self.reads[position]) for _, position in piece.graph.updates]
         self._pools = [TensorPool(TORCH_DTYPES[spec.dtype]) for _, spec in piece.outputs]
-        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._bindings: dict[tuple[int, ...], tuple[Snapshot, Any]] = {}  # By the frozen tensors' addresses.
         self._sizes: Sequence[int] = ()
         self._layouts: list[Layout] = []
 
     def at(self, sizes: Sequence[int]) -> "CompiledPiece":
-        """One that can be run, given the value of each symbol. It shares this one's code and packed weights."""
+        """A copy that can be run at these values of the symbols. It shares this one's code and packed weights."""
         sized = copy.copy(self)
         sized.specs = {node: spec.at(sizes) for node, spec in self.specs.items()}
         sized.outputs = tuple((node, spec.at(sizes)) for node, spec in self.outputs)
@@ -90,61 +85,61 @@ class CompiledPiece:
         return sized
 
     def run(self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """`variable` must be laid out as traced, and lie in the piece's own memory, where the results are too."""
+        """`variable` must have the traced layout and lie on the device `place.memory`, as the results will."""
         key = tuple(map(_address, frozen))
-        binding = self._bindings.get(key)
-        if binding is None or (frozen and not binding.snapshot.holds_for(frozen)):
-            binding = self._bind(key, frozen)
+        snapshot, executable = self._bindings.get(key, _UNBOUND)
+        if snapshot is None or (frozen and not snapshot.holds_for(frozen)):
+            executable = self._bind(key, frozen)
         if self._updated:
             increment_version([variable[n] for n in self._updated])
         if self.place.on_stream:
-            return self._queue(binding, variable)
+            return self._queue(executable, variable)
         if self.place.target != "cpu":
-            arrays = binding.executable.run(list(map(_address, variable)), self._sizes)
+            arrays = executable.run(list(map(_address, variable)), self._sizes)
             return [adopted(x).as_strided_(*layout) for x, layout in zip(arrays, self._layouts, strict=False)]
         results = list(map(TensorPool.take, self._pools, self._layouts))
-        binding.executable.run_into(map(_address, variable), map(_address, results), self._sizes)
+        executable.run_into(map(_address, variable), map(_address, results), self._sizes)
         return results
 
     def run_anywhere(self, values: Mapping[fx.Node, Any]) -> list[torch.Tensor]:
         """Like `run`, for tensors of any layout on any device."""
-        variable = [laid_out(values[node], self.specs[node], self.place.memory) for node in self.variable]
+        variable = [with_layout(values[node], self.specs[node], self.place.memory) for node in self.variable]
         results = self.run(variable, [values[node] for node in self.frozen])
         for n in self._updated:
             if variable[n] is not values[self.variable[n]]:
                 values[self.variable[n]].copy_(variable[n])
-        if not self.moves:
+        if not self.crosses_devices:
             return results
-        return [laid_out(result, spec, spec.device) for result, (_, spec) in zip(results, self.outputs, strict=True)]
+        return [with_layout(result, spec, spec.device) for result, (_, spec) in zip(results, self.outputs, strict=True)]
 
-    def _queue(self, binding: _Binding, variable: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _queue(self, executable: Any, variable: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """PyTorch's allocator reuses memory in the order of the stream, so nothing need outlive the call."""
         device = self.place.memory
         held = [_aligned(tensor, self.specs[node]) for node, tensor in zip(self.variable, variable, strict=True)]
-        results = [_empty(spec, device) for _, spec in self.outputs]
+        results = [spec.empty(device) for _, spec in self.outputs]
         stream = torch.cuda.current_stream(device).cuda_stream
-        binding.executable.run_on_device(list(map(_address, held)), list(map(_address, results)), stream)
+        executable.run_on_device(list(map(_address, held)), list(map(_address, results)), stream)
         return results
 
-    def _bind(self, key: tuple[int, ...], frozen: Sequence[torch.Tensor]) -> _Binding:
+    def _bind(self, key: tuple[int, ...], frozen: Sequence[torch.Tensor]) -> Any:
+        """Fold and pack `frozen` into a new executable, and drop those that it makes stale."""
         bindings = self._bindings
-        for stale in [
-            key,
-            *(other for other, found in list(bindings.items()) if found.snapshot.is_outdated_by(frozen)),
-        ]:
+        outdated = [other for other, (old, _) in list(bindings.items()) if old.is_outdated_by(frozen)]
+        for stale in (key, *outdated):
             bindings.pop(stale, None)
         memory = {
             position: self._borrowed(tensor, self.specs[node])
             for position, node, tensor in zip(self._frozen_positions, self.frozen, frozen, strict=True)
         }
         snapshot = Snapshot(frozen, lambda: bindings.pop(key, None))
-        bindings[key] = binding = _Binding(self.compiled.bind(memory), snapshot)
-        return binding
+        executable = self.compiled.bind(memory)
+        bindings[key] = snapshot, executable
+        return executable
 
     def _borrowed(self, tensor: torch.Tensor, spec: Spec) -> Any:
-        """The buffer for a frozen tensor, which it does not keep alive: a binding runs only for tensors that are."""
+        """A frozen tensor's buffer. It need not keep the tensor alive, since every call passes the tensor again."""
         if self.place.on_stream:
-            flat = _flat(_aligned(laid_out(tensor.data, spec, self.place.memory), spec), spec)
+            flat = _flat(_aligned(with_layout(tensor.data, spec, self.place.memory), spec), spec)
             return DeviceMemory(flat.data_ptr(), flat.nbytes, None if flat.data_ptr() == tensor.data_ptr() else flat)
         array = on_host(tensor, spec)
         if not array.size or array.ctypes.data != tensor.data_ptr():
@@ -155,12 +150,12 @@ class CompiledPiece:
 def on_host(tensor: torch.Tensor, spec: Spec) -> Array:
     """The buffer that a piece reads for `tensor`, shared if it can be."""
     # Unlike `numpy`, DLPack leaves the storage free to grow.
-    flat = _flat(laid_out(tensor.data, spec, HOST), spec)
+    flat = _flat(with_layout(tensor.data, spec, HOST), spec)
     return np.from_dlpack(flat.view(torch.uint8)).view(spec.dtype.numpy).reshape(spec.memory_shape)
 
 
-def laid_out(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
-    """PyTorch's kernels do not always give the strides or the dtype that tracing foretold."""
+def with_layout(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
+    """`tensor` as `spec` describes it, copied if need be. Eager does not always give the traced strides or dtype."""
     if tensor.shape != spec.shape:
         raise ShapeError(f"a tensor has shape {tuple(tensor.shape)}, but was traced with shape {spec.shape}")
     if tensor.dtype is TORCH_DTYPES[spec.dtype] and tensor.device == device:
@@ -170,12 +165,9 @@ def laid_out(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Te
     return _copied(tensor, spec, device)
 
 
-def _empty(spec: Spec, device: torch.device) -> torch.Tensor:
-    return torch.empty_strided(spec.shape, spec.strides, dtype=TORCH_DTYPES[spec.dtype], device=device)
-
-
 def _copied(tensor: torch.Tensor, spec: Spec, device: torch.device) -> torch.Tensor:
-    made, once = _empty(spec, device), tuple(slice(None) if step else slice(1) for step in spec.strides)
+    # A dim with stride 0 is written once, since PyTorch refuses a copy into overlapping memory.
+    made, once = spec.empty(device), tuple(slice(None) if step else slice(1) for step in spec.strides)
     made[once] = tensor.detach()[once]
     return made
 

@@ -1,7 +1,6 @@
-"""Results as ordinary tensors, in memory that PyTorch allocates and that is used again once they are dropped.
+"""Gives results as ordinary tensors, in PyTorch's own memory, for `CompiledPiece` and for `arrays.converter_like`.
 
-A tensor on borrowed memory, as `torch.from_numpy` makes, can never grow. But fresh pages can cost more than the kernel
-that fills them, so allocating in each call will not do either.
+A tensor on borrowed memory can never grow, and fresh pages can cost more than the kernel, so the memory is pooled.
 """
 
 import ctypes
@@ -26,16 +25,16 @@ _in_inference_mode = torch.is_inference_mode_enabled
 
 
 class _Block:
-    """A storage, and a tensor on it that is never handed out, and of which results are shallow copies."""
+    """A pooled storage. Its `template` tensor is never handed out: results are shallow copies of it."""
 
     def __init__(self, nbytes: int) -> None:
         self.storage, self.nbytes = torch.UntypedStorage(nbytes, device="cpu"), nbytes  # type: ignore[no-untyped-call]
         prefer_huge_pages(self.storage.data_ptr(), nbytes)
         self.handle = self.storage._cdata
-        self.form: tuple[Layout, bool] | None = None
+        self.form: tuple[Layout, bool] | None = None  # The template's layout, and its inference mode.
 
     def arrange(self, dtype: torch.dtype, form: tuple[Layout, bool]) -> None:
-        """Only while nothing else uses the storage, so that the counts of references are those of an idle block."""
+        """Make the template. The storage must be unused, since this records the reference counts of an idle block."""
         self.template, self.form = torch.empty(0, dtype=dtype, device="cpu").set_(self.storage, 0, *form[0]), form
         self.idle = _storage_Use_Count(self.handle), getrefcount(self.storage)
 
@@ -56,8 +55,8 @@ class TensorPool:
             for block in self._blocks:
                 if (_storage_Use_Count(block.handle), getrefcount(block.storage)) != block.idle:
                     continue
-                # Its last user may have resized it, have fixed its size by `numpy` or `share_memory_`, or be waiting
-                # for its end.
+                # Its last user may have resized it, have fixed its size by `numpy` or `share_memory_`, or hold a weak
+                # reference that should die with it.
                 storage = block.storage
                 intact = storage.resizable() and storage.nbytes() == block.nbytes and not getweakrefcount(storage)
                 del storage
@@ -67,7 +66,7 @@ class TensorPool:
                     block.arrange(self._dtype, form)
                     return block.template.data
                 self._blocks.remove(block)
-                del block  # Freed first, its memory is what malloc gives next.
+                del block  # If it is freed first, malloc gives its memory to the new block.
                 break
             return self._add(form).template.data
 

@@ -1,4 +1,4 @@
-"""Saving a compiled module, so that it can be loaded without PyTorch."""
+"""Writes a compiled module's plan and weights to a file that loads without PyTorch. `CompiledModule.save` calls it."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,30 +8,30 @@ from torch.utils._pytree import tree_unflatten
 
 from satura.compiler import saved
 from satura.errors import UnsupportedError
-from satura.frontends.torch.exported import Functional
+from satura.frontends.torch.exported import FunctionalGraph
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.steps import Alias, Fallback
 from satura.ir.graph.specialise import solve
 from satura.ir.sizes import symbols_in
 from satura.torch.piece import CompiledPiece, on_host
-from satura.torch.program import Plan
+from satura.torch.runner import Specialisation
 
 
-def save(path: saved.Path, plan: Plan, source: Functional) -> None:
-    """The file serves all the sizes that the plan's variant serves."""
-    steps, parts = plan.variant.steps, plan.variant.parts
+def save(path: saved.Path, sized: Specialisation, source: FunctionalGraph) -> None:
+    """The file serves all the sizes that the variant serves, and not only those of `sized`."""
+    steps, parts = sized.variant.steps, sized.variant.parts
     if fallback := next((step for step in steps if isinstance(step, Fallback)), None):
         raise _refusal(f"PyTorch runs {fallback.complaint or 'a check, a view or a random draw'}")
     pieces = [step for step in steps if isinstance(step, CompiledPiece)]
     if len(pieces) != 1:
         raise _refusal("it computes nothing")
     (piece,) = pieces
-    values = parts.known | dict(zip(plan.placeholders, source.weights, strict=False))
+    values = parts.known | dict(zip(sized.placeholders, source.weights(), strict=False))
     memory = {at: on_host(values[node], piece.specs[node]) for at, node in enumerate(piece.reads) if node in values}
     frozen = {piece.reads.index(node) for node in piece.frozen}
 
     arguments, first = [], len(source.weights)
-    for node, spec in zip(plan.placeholders[first:], parts.arguments[first:], strict=True):
+    for node, spec in zip(sized.placeholders[first:], parts.arguments[first:], strict=True):
         if isinstance(spec, Spec):
             if node in piece.specs and not spec.is_dense:
                 raise _refusal("it was exported for an input with gaps")
@@ -49,22 +49,22 @@ def save(path: saved.Path, plan: Plan, source: Functional) -> None:
     def result(node: fx.Node) -> Any:
         if node in parts.numbers and symbols_in(*parts.values):
             raise _refusal("it returns a symbolic size as a number")
-        if node not in views and not isinstance(plan.known.get(node), int | float):
+        if node not in views and not isinstance(sized.known.get(node), int | float):
             raise _refusal("it returns a view of an input or a weight")
-        return views.get(node) or plan.known[node]
+        return views.get(node) or sized.known[node]
 
     # A loaded program has only its plan to check its inputs by, so that takes every symbol and every guard.
     shapes = [argument.shape for argument in arguments]
     symbols = symbols_in(*(size for shape in shapes for size in shape)).union(piece.compiled.plan.symbols)
-    solved = solve(shapes, [x.at(plan.sizes).shape for x in parts.arguments[first:] if isinstance(x, Spec)])
-    if any(x.number >= len(solved) or solved[x.number] != plan.sizes[x.number] for x in symbols):
+    solved = solve(shapes, [x.at(sized.sizes).shape for x in parts.arguments[first:] if isinstance(x, Spec)])
+    if any(x.number >= len(solved) or solved[x.number] != sized.sizes[x.number] for x in symbols):
         raise _refusal("it has a symbolic size that no input's shape gives")
     guards = (*parts.guards, *source.guards_on(parts.arguments[first:]))
     whole = replace(piece.compiled.plan, symbols=tuple(sorted(symbols, key=lambda x: x.number)), guards=guards)
 
     executable = replace(piece.compiled, plan=whole).bind({at: array for at, array in memory.items() if at in frozen})
     live = {at: array for at, array in memory.items() if at not in frozen}
-    results = tree_unflatten([result(x) if isinstance(x, fx.Node) else x for x in plan.results], source.results)
+    results = tree_unflatten([result(x) if isinstance(x, fx.Node) else x for x in sized.results], source.results)
     saved.save(path, executable, live, arguments, results, piece.compiled.summary)
 
 

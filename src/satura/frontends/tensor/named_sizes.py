@@ -1,4 +1,4 @@
-"""Symbolic sizes as users meet them: by name, and in the shape of a `Tensor`."""
+"""Symbolic sizes as users meet them: `Size` in the shape of a `Tensor`, and their own names in error messages."""
 
 import operator
 import re
@@ -9,13 +9,13 @@ import numpy as np
 
 from satura.ir.sizes import Symbolic, at_most, equal
 
-# The least hint of a first dim and of any other, in the order of trying. Code that is tuned for a tiny example is slow
-# on large inputs, and a hint of 1 is taken for a size that broadcasts. But a program may need the sizes given.
+# Lower bounds on the hints of (the first dim, any other dim), tried in order. Code tuned for a tiny example is slow on
+# large inputs, and a hint of 1 looks like a size that broadcasts. But a program may trace only at its examples' sizes.
 HINT_FLOORS = (2, 64), (2, 2), (1, 1)
 
 
 def is_tight(guard: int, guards: Collection[int]) -> bool:
-    """Whether the guards together hold this one at zero."""
+    """Whether `guard >= 0` is in effect `guard == 0`, given the other guards."""
     return -guard in guards or at_most(guard, 0)
 
 
@@ -25,6 +25,7 @@ def with_names(text: str, names: Sequence[str]) -> str:
 
 
 def shown(size: Any) -> Any:
+    """A size as the user's function sees it. `plain` is the inverse."""
     return Size(size) if isinstance(size, Symbolic) else size
 
 
@@ -47,7 +48,7 @@ def _both_ways(op: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Calla
 class Size:
     """A size that varies. Unlike a `Symbolic`, it records a guard for `==` too, since users may branch on it."""
 
-    __array_ufunc__ = None  # NumPy's integers ask it, and do not take it for one of their own.
+    __array_ufunc__ = None  # Makes `numpy_integer + size` call `__radd__`.
 
     def __init__(self, value: Symbolic) -> None:
         self.value = value

@@ -1,4 +1,4 @@
-"""The types that `Tensor` computes in. They are PyTorch's, except that a scalar tensor counts like any other."""
+"""The dtype that each `Tensor` op computes in. The rules are PyTorch's, but a 0-d tensor counts like any other."""
 
 from functools import reduce
 

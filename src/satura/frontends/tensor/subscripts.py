@@ -1,4 +1,4 @@
-"""NumPy's `x[key]`."""
+"""NumPy's `x[key]` as views and a gather, for `Tensor.__getitem__`."""
 
 from collections.abc import Sequence
 from types import EllipsisType
@@ -28,15 +28,14 @@ def subscript(x: Node, keys: Sequence[Key]) -> Node:
                 x = views.unsqueeze(x, dim)
                 chosen.append(None)
             case slice():
-                x = views.narrow(
-                    x, dim, *views.sliced(x.shape[dim], key.start, key.stop, 1 if key.step is None else key.step)
-                )
+                step = 1 if key.step is None else key.step
+                x = views.narrow(x, dim, *views.sliced(x.shape[dim], key.start, key.stop, step))
                 chosen.append(None)
             case Node():
                 chosen.append(indexing.wrap(key, x.shape[dim]))
             case _:
                 x = views.take_one(x, dim, key)
-                if gathers:  # Beside an array, an integer has a say in where the array's dims go.
+                if gathers:  # Beside an array, NumPy takes an integer for an advanced index too.
                     x = views.unsqueeze(x, dim)
                     chosen.append(constant(0, DType.int64))
     return indexing.gather(x, indexing.advanced(x.shape, chosen)) if gathers else x

@@ -1,4 +1,4 @@
-"""`satura.Tensor`: a value inside a function that is being compiled."""
+"""`satura.Tensor`: what a user's function computes with while it is traced. Each method adds nodes to the graph."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ def _operand(value: Any) -> pw.Operand:
 
 
 def node_of(value: Any) -> Node:
+    """The graph node of a Tensor, an array or a number, in the function that is being traced."""
     operand = _operand(value)
     return operand if isinstance(operand, Node) else number(operand, promotion.of_number(operand))
 
@@ -66,6 +67,16 @@ def _size(size: Any) -> int:
 def _sizes(given: tuple[Any, ...]) -> tuple[int, ...]:
     """Sizes or dims, given one by one or as a sequence."""
     return tuple(map(_size, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
+
+
+def _key(key: Any) -> Any:
+    if isinstance(key, Tensor | np.ndarray | list | tuple):
+        return node_of(key)
+    if isinstance(key, slice):
+        if key.step == 0:
+            raise ShapeError("the step of a slice must not be 0")
+        return slice(*(None if part is None else _size(part) for part in (key.start, key.stop, key.step)))
+    return key if key is None or key is ... or isinstance(key, bool) else _size(key)
 
 
 def _unary(op: str | Callable[[Node], Node], floating: bool = True) -> Callable[[Tensor], Tensor]:
@@ -194,10 +205,7 @@ class Tensor:
         return Tensor.where(mask, value, self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        def parsed(part: Any) -> Any:
-            return node_of(part) if isinstance(part, Tensor | np.ndarray | list | tuple) else _plain_key(part)
-
-        return Tensor(subscript(node_of(self), [parsed(part) for part in (key if isinstance(key, tuple) else [key])]))
+        return Tensor(subscript(node_of(self), [_key(part) for part in (key if isinstance(key, tuple) else [key])]))
 
     def reshape(self, *shape: Sizes) -> Tensor:
         return Tensor(views.reshape(node_of(self), _sizes(shape)))
@@ -373,11 +381,3 @@ class Tensor:
         if fn in ("max", "min") and not reductions.count(self._node, views.axes(dim, self.ndim)):
             raise ShapeError(f"an empty dim has no {fn}")
         return self._reduced(partial(reductions.fold, pw.cast(node_of(self), dtype), fn), dim, keepdim)
-
-
-def _plain_key(key: Any) -> Any:
-    if isinstance(key, slice):
-        if key.step == 0:
-            raise ShapeError("the step of a slice must not be 0")
-        return slice(*(None if part is None else _size(part) for part in (key.start, key.stop, key.step)))
-    return key if key is None or key is ... or isinstance(key, bool) else _size(key)

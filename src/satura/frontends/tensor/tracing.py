@@ -1,4 +1,4 @@
-"""The inputs of the function that is being traced."""
+"""Collects a function's graph inputs while it is traced: its arguments, and the arrays that `Tensor` ops capture."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from satura.ir.graph.nodes import Input, Node, Shape, constant
 
 
 class Trace:
-    """First the function's arguments, then each array that it closes over, in the order of use."""
+    """`inputs` has the function's arguments, and then each array that it closes over, in the order of use."""
 
     def __init__(self, examples: Sequence[Array], freeze: bool, shapes: Sequence[Shape] = ()) -> None:
         """`shapes` are symbolic ones, to use in place of the examples' own."""
@@ -23,6 +23,7 @@ class Trace:
         self._seen: dict[int, tuple[Array, Array, Node]] = {}
 
     def capture(self, array: Array) -> Node:
+        """The node for an array that the function closes over: an input, or a constant if it is a frozen scalar."""
         dtype = DType.of(array.dtype)
         if self._freeze and array.size == 1:
             return constant(array.item(), dtype, array.shape)

@@ -1,1 +1,3 @@
-"""ATen graphs to primitives. Only this folder and the top-level adapters import PyTorch."""
+"""Lowers functional ATen graphs to graphs of primitives, for `torch/` and `llm/`. The entry is `partition.py`.
+To support an op, add a rule to one of the `*_rules.py` files, as `table.py` describes.
+"""

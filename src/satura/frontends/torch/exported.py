@@ -1,4 +1,6 @@
-"""An `nn.Module` or an `ExportedProgram` as a graph of the kind that AOTAutograd gives."""
+"""Exports an `nn.Module`, or takes an `ExportedProgram`, and gives a functional ATen graph like AOTAutograd's.
+`CompiledModule` compiles that graph, and checks each call's inputs against it.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,7 +18,7 @@ from torch.utils._pytree import TreeSpec, tree_map_only
 
 from satura.errors import DTypeError, ShapeError, UnsupportedError
 from satura.frontends.torch.specs import Spec
-from satura.frontends.torch.symbols import Retracing
+from satura.frontends.torch.symbols import TorchSizes
 from satura.frontends.torch.weights import Weights, with_aliases
 from satura.ir.sizes import guarding
 
@@ -25,29 +27,19 @@ _WRITES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
 
 
 @dataclass(frozen=True)
-class Functional:
+class FunctionalGraph:
     """The graph's arguments are the weights and then the inputs. It ends by copying into those that it writes to."""
 
     module: fx.GraphModule
-    find_weights: Weights
-    written: tuple[int, ...]  # positions among the arguments
+    weights: Weights  # Calling it gives the tensors that the module has now.
+    written: tuple[int, ...]  # The positions of the arguments that it writes to.
     results: TreeSpec
     program: ExportedProgram
-    assume: Callable[..., None] | None  # It asserts of the inputs what the trace took for granted, beyond ranges.
-
-    @property
-    def weights(self) -> list[torch.Tensor]:
-        """As the module has them now."""
-        return self.find_weights()
-
-    @property
-    def constant(self) -> list[int]:
-        """The positions of the weights that are only read."""
-        return [n for n in range(len(self.weights)) if n not in self.written]
+    assume: Callable[..., None] | None  # Asserts export's guards on the inputs, other than the ranges of sizes.
 
     def check(self, inputs: Sequence[Any]) -> None:
         """Raise unless the program was exported for such inputs."""
-        first = len(self.find_weights)
+        first = len(self.weights)
         nodes = self.module.graph.find_nodes(op="placeholder")[first:]
         specs = self.program.graph_signature.input_specs[first:]
         if len(inputs) != len(nodes):
@@ -74,8 +66,8 @@ class Functional:
             raise ShapeError(f"the program was not exported for inputs of these shapes. {error}") from None
 
     def guards_on(self, inputs: Sequence[Any]) -> tuple[int, ...]:
-        """`assume`, as the core's guards on the symbols in the inputs' Specs."""
-        sizes, nodes = Retracing(), self.module.graph.find_nodes(op="placeholder")[len(self.weights) :]
+        """The conditions of `assume`, as Satura's guards on the symbols in `inputs`, which are Specs."""
+        sizes, nodes = TorchSizes(), self.module.graph.find_nodes(op="placeholder")[len(self.weights) :]
         with guarding() as guards:
             if self.assume:
                 with FakeTensorMode(shape_env=sizes.env):
@@ -87,13 +79,14 @@ class Functional:
         return tuple(guards)
 
     def _allowed(self, sizes: Sequence[Any]) -> str:
+        """`sizes` and the ranges of their symbols, for an error message."""
         used = {x for size in sizes if isinstance(size, torch.SymInt) for x in size.node.expr.free_symbols}
         ranges = [(x, found) for x, found in self.program.range_constraints.items() if x in used]
         limits = "".join(f", {x.lower} <= {name} <= {x.upper}" for name, x in ranges)
         return f"{tuple(sizes)}{limits.replace(' <= int_oo', '')}{',' * bool(limits)}"
 
 
-def functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ...] = ()) -> Functional:
+def functional_graph(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ...]) -> FunctionalGraph:
     owner = None if isinstance(program, ExportedProgram) else program
     with torch.no_grad(), warnings.catch_warnings(), nullcontext() if owner is None else with_aliases(owner):
         warnings.simplefilter("ignore", FutureWarning)  # Export warns of its own use of deprecated parts.
@@ -123,7 +116,7 @@ def functional(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ..
         else:
             raise UnsupportedError(f"an exported program with a result of kind {spec.kind.name}")
     output.args = (tuple(results),)
-    return Functional(
+    return FunctionalGraph(
         exported.graph_module, weights, tuple(written), exported.call_spec.out_spec, exported, assume and assume.forward
     )
 
@@ -139,7 +132,7 @@ def _fits(exported: ExportedProgram, sizes: dict[Any, int], traced: Any, size: i
         return bool(traced == size)
     expr = traced.node.expr
     allowed = exported.range_constraints.get(expr)
-    # As in PyTorch's own check: tracing takes a size for at least 2, without meaning it.
+    # Tracing assumes that every size is at least 2. PyTorch's own check ignores that bound too.
     if allowed is not None and ((allowed.lower > 2 and size < allowed.lower) or size > allowed.upper):
         return False
     value = sizes.setdefault(expr, size) if expr.is_Symbol else expr.subs(sizes)

@@ -1,4 +1,4 @@
-"""The `_foreach_` ops that optimisers use, each as the plain op on every member of its lists."""
+"""Decomposes the `_foreach_` ops of optimisers into the plain op on each member of their lists, for `lowering.py`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 _PREFIX = "aten::_foreach_"
-# Where the function of the same name in `torch` takes other arguments, or there is none.
+# The plain op is the function of the same name in `torch`, but for these, where that differs or does not exist.
 _PLAIN: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, y, z, value=1: torch.addcmul(x, y, z, value=value),
     "addcdiv": lambda x, y, z, value=1: torch.addcdiv(x, y, z, value=value),
@@ -20,8 +20,8 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 }
 
 
-def member_by_member(op: OpOverload) -> Callable[..., Any] | None:
-    """A decomposition of `op`, if it is one of them."""
+def foreach_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """A decomposition of `op`, or None if it is not a `_foreach_` op that has one."""
     name = op._schema.name.removeprefix(_PREFIX)
     # These two overloads take one tensor with a number for each member, which is not to be broadcast.
     if name == op._schema.name or op._name in (f"{_PREFIX}addcmul.Tensor", f"{_PREFIX}addcdiv.Tensor"):

@@ -1,4 +1,4 @@
-"""ATen's backward ops, where PyTorch has no decomposition or one that searches badly."""
+"""Rules for ATen's backward ops, where PyTorch's decomposition is missing or gives slow code. See `table.py`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,19 +16,8 @@ Sizes = Sequence[int]
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _attention(
-    out: list[Spec],
-    grad: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    result: Node,
-    logsumexp: Node,
-    dropout_p: float,
-    is_causal: bool,
-    attn_mask: Node | None = None,
-    scale: float | None = None,
-) -> list[Node]:
+def _attention(out: list[Spec], *args: Any, attn_mask: Node | None = None, scale: float | None = None) -> list[Node]:
+    grad, q, k, v, result, logsumexp, _dropout_p, is_causal = args
     return linalg.attention_gradients(grad, q, k, v, result, logsumexp, attn_mask, is_causal, scale)
 
 
@@ -96,7 +85,7 @@ def _embedding(out: Spec, grad: Node, index: Node, rows: int, padding: int, by_f
 def _nll_loss(
     out: Spec, grad: Node, x: Node, target: Node, weight: Node | None, reduction: int, ignored: int, total: Node
 ) -> Node:
-    """A comparison in place of PyTorch's scatter, so that it joins the softmax's gradient."""
+    """It compares where PyTorch scatters, so that it can fuse with the softmax's gradient."""
     classes = min(len(x.shape) - 1, 1)
     shape = views.resized(x.shape, classes, 1)
     target = views.reshape(pw.cast(target, DType.int64), shape)

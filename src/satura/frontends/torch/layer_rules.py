@@ -1,4 +1,4 @@
-"""ATen's matrix products, attention, convolutions and pools."""
+"""Rules that lower ATen's matrix products, attention, dropout, convolutions and pools to primitives. See `table.py`."""
 
 import math
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def _summed_products(out: Spec, bias: Node, x: Node, y: Node, beta: float = 1, a
 
 @lowers("_trilinear")
 def _trilinear(out: Spec, *args: Any) -> Node:
-    """Three tensors, the dims that each lacks, and the dims to sum over."""
+    """The arguments are three tensors, the dims that each lacks, and the dims to sum over."""
     rank = len(args[0].shape) + len(args[3])
     terms = ["".join(ascii_lowercase[n] for n in range(rank) if n not in views.axes(over, rank)) for over in args[3:7]]
     return linalg.einsum(f"{','.join(terms[:3])}->{terms[3]}", *args[:3])

@@ -1,4 +1,4 @@
-"""One ATen op to primitives: by its rule, or else through PyTorch's own decomposition."""
+"""Lowers one ATen op to primitives, by its rule or else through PyTorch's decomposition. The partitioner calls it."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -21,13 +21,13 @@ from satura.frontends.torch import (  # noqa: F401  Importing them fills the tab
     gradient_rules,
     layer_rules,
     movement_rules,
-    order_rules,
     pointwise_rules,
     reduction_rules,
+    sorting_rules,
 )
-from satura.frontends.torch.foreach import member_by_member
+from satura.frontends.torch.foreach import foreach_decomposition
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec, dtype_of
-from satura.frontends.torch.symbols import SYMBOLIC, Retracing
+from satura.frontends.torch.symbols import SYMBOLIC, TorchSizes
 from satura.frontends.torch.table import rule_for
 from satura.ir.graph.nodes import Node, constant
 from satura.ir.sizes import Symbolic
@@ -64,6 +64,7 @@ def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], d
 
 
 def _conformed(result: Any, out: Any) -> Any:
+    """`result`, checked against the shapes in `out` and cast to its dtypes."""
     if result is None or out is None:
         return None
     if not isinstance(out, Spec):
@@ -81,13 +82,14 @@ def _conformed(result: Any, out: Any) -> Any:
 def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
     if torch._C._dispatch_has_kernel(op._name) and op._can_decompose():
         return op.decompose
-    return decomposition_table.get(op) or member_by_member(op)
+    return decomposition_table.get(op) or foreach_decomposition(op)
 
 
 def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int) -> Any:
+    """Trace the decomposition `fn` on fake tensors, and lower each op of the trace."""
     leaves, structure = tree_flatten((args, dict(kwargs)))
     places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Node | Symbolic)]
-    sizes = Retracing()
+    sizes = TorchSizes()
 
     def example(x: Any) -> Any:
         return sizes.tensor(x.shape, TORCH_DTYPES[x.dtype]) if isinstance(x, Node) else sizes(x)
@@ -120,7 +122,7 @@ def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Map
             values[node] = None  # A gradient that was not asked for.
         elif node.op == "call_function" and node.target is not torch.ops.aten._assert_tensor_metadata.default:
             values[node] = lower(node.target, describe(node.meta.get("val")), inner_args, inner_kwargs, depth)
-    return inner_args[0]
+    return inner_args[0]  # The last node is the graph's output.
 
 
 def as_constant(value: Any) -> Node | None:

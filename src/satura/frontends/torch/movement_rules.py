@@ -1,10 +1,10 @@
-"""ATen's ops that make, copy, view, join and index tensors."""
+"""Rules that lower ATen's ops that make, copy, view, join and index tensors to primitives. See `table.py`."""
 
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from satura.composite import bits, indexing, views
+from satura.composite import bits, indexing, sorting, views
 from satura.composite import pointwise as pw
 from satura.composite.pointwise import Operand
 from satura.composite.reductions import checked_fold
@@ -61,16 +61,6 @@ def _linspace(out: Spec, start: float, end: float, count: int, **_: Any) -> Node
     return pw.where(pw.lt(position, max(count // 2, 1)), rising, falling)
 
 
-@lowers("clone alias detach lift_fresh lift_fresh_copy _to_copy alias_copy detach_copy prims::convert_element_type")
-def _same(out: Spec, x: Node, *_: Any, **__: Any) -> Node:
-    return x
-
-
-@lowers("view.default _unsafe_view view_copy.default squeeze squeeze_copy unsqueeze unsqueeze_copy")
-def _reshape(out: Spec, x: Node, *_: Any) -> Node:
-    return views.reshape(x, out.shape)
-
-
 @lowers("view.dtype view_copy.dtype")
 def _view_as_type(out: Spec, x: Node, _: Any) -> Node:
     if (count := out.dtype.itemsize // x.dtype.itemsize) > 1:
@@ -78,6 +68,10 @@ def _view_as_type(out: Spec, x: Node, _: Any) -> Node:
     return views.reshape(bits.bitcast(x, out.dtype), out.shape)
 
 
+lowers("clone alias alias_copy detach detach_copy lift_fresh lift_fresh_copy")(lambda out, x, *_, **__: x)
+lowers("_to_copy prims::convert_element_type")(lambda out, x, *_, **__: x)  # Every result is cast to its dtype.
+lowers("view.default _unsafe_view view_copy.default")(lambda out, x, *_: views.reshape(x, out.shape))
+lowers("squeeze squeeze_copy unsqueeze unsqueeze_copy")(lambda out, x, *_: views.reshape(x, out.shape))
 lowers("expand expand_copy")(lambda out, x, *_, **__: views.broadcast(x, out.shape))
 lowers("prims::broadcast_in_dim")(lambda out, x, shape, at: views.place(x, shape, at))
 lowers("permute permute_copy")(lambda out, x, order: views.permute(x, order))
@@ -86,6 +80,7 @@ lowers("t t_copy")(lambda out, x: views.transpose(x, 0, -1))
 lowers("flip")(lambda out, x, over: views.flip(x, over))
 lowers("repeat")(lambda out, x, counts: views.tile(x, counts))
 lowers("select.int select_copy.int")(lambda out, x, dim, position: views.take_one(x, _axis(x, dim), position))
+lowers("unbind.int")(lambda out, x, dim=0: [views.take_one(x, _axis(x, dim), n) for n in range(len(out))])
 lowers("tril")(lambda out, x, diagonal=0: indexing.triangle(x, diagonal, lower=True))
 lowers("triu")(lambda out, x, diagonal=0: indexing.triangle(x, diagonal, lower=False))
 
@@ -96,18 +91,13 @@ def _slice(out: Spec, x: Node, dim: int = 0, start: int | None = None, end: int 
 
 
 def _start(start: int | None, size: int) -> int:
-    """Of a slice that is not empty."""
+    """The first position of a slice that is not empty."""
     return 0 if start is None else views.larger(views.from_front(start, size), 0)
 
 
 @lowers("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes split_with_sizes_copy")
 def _split(out: list[Spec], x: Node, _: Any, dim: int = 0) -> list[Node]:
     return views.split(x, _axis(x, dim), [part.shape[dim] for part in out])
-
-
-@lowers("unbind.int")
-def _unbind(out: list[Spec], x: Node, dim: int = 0) -> list[Node]:
-    return [views.take_one(x, _axis(x, dim), position) for position in range(len(out))]
 
 
 @lowers("unfold unfold_copy")
@@ -157,7 +147,7 @@ def _slice_scatter(
     step: int = 1,
     in_place: bool = False,
 ) -> Node:
-    """`in_place` says that the result is on its way into the memory of `x`."""
+    """The partitioner sets `in_place` if the result will be copied into the memory of `x`."""
     dim, first, part = _axis(x, dim), _start(start, x.shape[dim]), pw.cast(part, out.dtype)
     count = part.shape[dim]
     # A scatter costs more for each element than a pass over all of them.
@@ -166,7 +156,7 @@ def _slice_scatter(
 
     def located(at: indexing.Indices) -> indexing.Indices:
         own, moved = at[dim], pw.add(pw.mul(at[dim], step), first)
-        if not isinstance(own, Iota) or not at_most(own.shape[own.dim], count):  # One outside the slice must raise.
+        if not isinstance(own, Iota) or not at_most(own.shape[own.dim], count):  # Out of range, it must raise.
             moved = pw.where(pw.both(pw.le(0, own), pw.lt(own, count)), moved, -1)
         return (*at[:dim], moved, *at[dim + 1 :])
 
@@ -191,11 +181,6 @@ def _diagonal_scatter(out: Spec, x: Node, part: Node, offset: int = 0, dim1: int
     return indexing.scatter(x, "set", indices, part)
 
 
-@lowers("embedding")
-def _embedding(out: Spec, table: Node, index: Node, *_: Any) -> Node:
-    return indexing.gather(table, indexing.advanced(table.shape, [index]))
-
-
 def _rows(x: Node, dim: int, index: Node) -> indexing.Indices:
     return indexing.advanced(_vector(x).shape, [*[None] * _axis(x, dim), _vector(index)])
 
@@ -211,6 +196,7 @@ def _update_rows(fn: str, x: Node, dim: int, index: Node, source: Node) -> Node:
     return views.reshape(indexing.scatter(_vector(x), fn, indices, source), x.shape)
 
 
+lowers("embedding")(lambda out, table, index, *_: indexing.gather(table, indexing.advanced(table.shape, [index])))
 lowers("index_add")(lambda out, x, dim, at, source, alpha=1: _update_rows("add", x, dim, at, pw.mul(source, alpha)))
 lowers("index_copy")(lambda out, x, dim, at, source: _update_rows("set", x, dim, at, source))
 
@@ -283,8 +269,7 @@ def _index_put(out: Spec, x: Node, chosen: Sequence[Node | None], values: Node, 
 def _gather(out: Spec, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
     if not index.size:
         return _filled(out, 0)
-    x = _vector(x)
-    return views.reshape(indexing.gather(x, indexing.along(x.shape, _axis(x, dim), _vector(index))), out.shape)
+    return views.reshape(sorting.take_along(_vector(x), _axis(x, dim), _vector(index)), out.shape)
 
 
 @lowers("scatter")

@@ -1,8 +1,6 @@
-"""A functional ATen graph, as pieces for the core and ops left to PyTorch.
+"""Splits a functional ATen graph into pieces of primitives and ops left to PyTorch, for `AtenRunner` and `llm/`.
 
-Nodes have no memory layout, so layout is settled at the edges of a piece: an input is read through
-its strides, a result is written in eager's memory order, and a result that in eager is a view of
-something else that the caller can see is made as such a view.
+Primitives have no layout, so a piece reads inputs through their strides and writes results in eager's memory order.
 """
 
 import operator
@@ -19,12 +17,12 @@ from torch._ops import OpOverload
 from satura.composite import pointwise as pw
 from satura.composite import views
 from satura.errors import SaturaError, UnsupportedError
-from satura.frontends.torch.addresses import BY_ADDRESS, lower_by_address, reads_by_address
+from satura.frontends.torch.as_strided import AS_STRIDED_OPS, lower_as_strided, uses_as_strided
 from satura.frontends.torch.lowering import as_constant, lower
 from satura.frontends.torch.specs import Describer, Foreign, Spec
-from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, Step, draw
+from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, Step, dropout_mask
 from satura.frontends.torch.symbols import SYMBOLIC, Symbols
-from satura.frontends.torch.writes import is_write, last_writes, windows
+from satura.frontends.torch.writes import in_place_slices, is_write, trailing_writes
 from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Graph, Input, Node, View, walk
@@ -45,58 +43,58 @@ def partition(
     symbolic: bool = False,
     in_place: bool = False,
     at: Sequence[int] = (),
-    left: Mapping[fx.Node, Fallback] | None = None,
+    excluded: Mapping[fx.Node, Fallback] | None = None,
 ) -> Partition:
     """`frozen` lists the positions of the arguments that are the same in every call.
 
     With `symbolic`, sizes that were traced as symbols stay so where they can, and the arguments give their hints.
     With `in_place`, the copies into arguments that end the graph become updates of the last piece.
     With `at`, each of the trace's symbols has the size that is given there, which may be symbolic.
-    `left` has the steps of nodes that are not to be lowered.
+    `excluded` has the steps of the nodes that PyTorch must run.
     """
     symbols = Symbols(module.graph.find_nodes(op="placeholder"))
     values = symbols.values(args)
-    by_address = reads_by_address(module.graph)
+    by_address = uses_as_strided(module.graph)
 
-    def attempt(opened: Sequence[Any]) -> Partition:
+    def attempt(sizes: Sequence[Any]) -> Partition:
         with guarding() as found:
-            describe = Describer(symbols.at(opened))
-            parts = _Partitioner(module, args, frozen, describe, in_place and not by_address).run(left or {})
+            describe = Describer(symbols.at(sizes))
+            parts = _Partitioner(module, args, frozen, describe, in_place and not by_address).run(excluded or {})
             if any(isinstance(step, Piece) and _reads_what_it_updates(step) for step in parts.steps):
-                parts = _Partitioner(module, args, frozen, describe, False).run(left or {})
+                parts = _Partitioner(module, args, frozen, describe, False).run(excluded or {})
         pieces = [step.graph for step in parts.steps if isinstance(step, Piece)]
         guards = tuple(dict.fromkeys([*found, *(guard for graph in pieces for guard in all_guards(graph))]))
         steps = [replace(x, graph=replace(x.graph, guards=guards)) if isinstance(x, Piece) else x for x in parts.steps]
-        return replace(parts, steps=tuple(steps), values=tuple(opened), guards=guards)
+        return replace(parts, steps=tuple(steps), values=tuple(sizes), guards=guards)
 
     if at:
         return attempt(at)
     fixed: set[int] = set()
-    while symbolic and not by_address and symbols_in(*(opened := symbols.opened(values, fixed))):
+    while symbolic and not by_address and symbols_in(*(sizes := symbols.symbolic(values, fixed))):
         try:
-            general = attempt(opened)
+            general = attempt(sizes)
         except SaturaError:
             break
         # A symbol that the guards leave only one value is better known as that number.
-        if pinned := {n for n, x in enumerate(opened) if symbols_in(x) and _is_pinned(x, general.guards)}:
+        if pinned := {n for n, x in enumerate(sizes) if symbols_in(x) and _is_pinned(x, general.guards)}:
             fixed |= pinned
-        elif not general.serves(values):  # A size of it is zero here.
+        elif not general.serves(values):  # Some size is zero for these arguments.
             break
-        elif general.complaints and len((concrete := attempt(values)).complaints) < len(general.complaints):
+        elif general.fallback_ops and len((concrete := attempt(values)).fallback_ops) < len(general.fallback_ops):
             return concrete
         else:
             return general
     return attempt(values)
 
 
-def all_left(module: fx.GraphModule, values: Sequence[Any], fault: Exception) -> Partition:
-    """The partition in which PyTorch runs everything. It asks nothing of the graph that could fail."""
+def eager_partition(module: fx.GraphModule, values: Sequence[Any], fault: Exception) -> Partition:
+    """The partition in which PyTorch runs everything. It is the last resort, so it does nothing that could fail."""
     known = {node: operator.attrgetter(node.target)(module) for node in module.graph.nodes if node.op == "get_attr"}
     ops = [node for node in module.graph.nodes if node.op == "call_function"]
-    return Partition(tuple(leaving(ops, fault).values()), known, (), (), tuple(values))
+    return Partition(tuple(fallback_steps(ops, fault).values()), known, (), (), tuple(values))
 
 
-def leaving(nodes: Sequence[fx.Node], fault: Exception) -> dict[fx.Node, Fallback]:
+def fallback_steps(nodes: Sequence[fx.Node], fault: Exception) -> dict[fx.Node, Fallback]:
     """Steps for ops that failed together, with one complaint for them all."""
     ops = [node for node in nodes if isinstance(node.target, OpOverload)]
     steps = {node: Fallback(node, "") for node in nodes}
@@ -107,7 +105,7 @@ def leaving(nodes: Sequence[fx.Node], fault: Exception) -> dict[fx.Node, Fallbac
 
 
 def _reads_what_it_updates(piece: Piece) -> bool:
-    """Whether it reads an argument that it updates through a view as well, which the core would take for apart."""
+    """Whether it updates an argument and also reads a view of it. The compiler assumes that inputs do not overlap."""
     nodes = [node for node, _ in piece.inputs]
     updated = {nodes[position].meta["val"].untyped_storage()._cdata for _, position in piece.graph.updates}
     made = [node.meta.get("val") for node in nodes if node.op == "call_function"] if updated else []
@@ -119,6 +117,8 @@ def _is_pinned(x: int, guards: Collection[int]) -> bool:
 
 
 class _Partitioner:
+    """Lowers ops in order into the open piece, and closes that when PyTorch has to run an op on its results."""
+
     def __init__(
         self, module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int], describe: Describer, in_place: bool
     ) -> None:
@@ -138,43 +138,42 @@ class _Partitioner:
             if isinstance(self.specs[node], int | float) or self._is_absent(node):
                 self.known[node] = self.specs[node]
         self.frozen = {placeholders[position] for position in frozen} | self.known.keys()
-        self.by_address = reads_by_address(module.graph)
-        # Tracing does not pin an argument's offset, so addresses in the graph may be of another call.
+        self.by_address = uses_as_strided(module.graph)
+        # Dynamo does not guard on storage offsets, so those in the graph may come from another call.
         self.moved = any(
             self.specs[node].offset != arg.storage_offset()
             for node, arg in zip(placeholders, args, strict=True)
             if isinstance(self.specs.get(node), Spec) and arg is not None  # AOTAutograd passes None for a token.
         )
         ops = [node for node in module.graph.nodes if node.op == "call_function" and not self._is_number(node)]
-        self.writes = last_writes(ops, self.specs) if in_place else []
-        self.windows = windows(self.writes)
-        self.extras = fx.Graph()  # Nodes for tensors that the trace has none for.
+        self.writes = trailing_writes(ops, self.specs) if in_place else []
+        self.in_place_slices = in_place_slices(self.writes)
+        self.extra_nodes = fx.Graph()  # Nodes for tensors that the trace has none for.
         self.held: dict[tuple[int, Spec, bool], fx.Node] = {}
         self.steps: list[Step] = []
-        self.lowered: dict[fx.Node, Any] = {}  # The piece that is being built,
-        self.inputs: dict[fx.Node, Input] = {}  # what it reads,
-        self.assertions: list[Step] = []  # and the checks of its results.
+        self.lowered: dict[fx.Node, Any] = {}  # The values of the open piece.
+        self.inputs: dict[fx.Node, Input] = {}  # What the open piece reads.
+        self.assertions: list[Step] = []  # Checks of its results, which run after it.
 
     def _is_absent(self, node: fx.Node) -> bool:
         """Whether `node` is a gradient that a backward op was not asked for."""
         whole = self.specs.get(node.all_input_nodes[0]) if node.target is operator.getitem else None
         return isinstance(whole, list) and self.specs[node] is None and whole[node.args[1]] is None  # type: ignore[index]
 
-    def run(self, left: Mapping[fx.Node, Fallback]) -> Partition:
+    def run(self, excluded: Mapping[fx.Node, Fallback]) -> Partition:
         for node in self.module.graph.nodes:
             if node.op != "call_function" or not self._needs_tensor(node):
                 continue
             if node.target is aten._assert_async.msg:
                 self.assertions.append(Fallback(node, ""))
                 continue
-            if step := left.get(node) or self._try_to_lower(node):
+            if step := excluded.get(node) or self._try_to_lower(node):
                 # An op that needs nothing from the open piece runs ahead of it, and does not cut it.
                 if is_write(node) or not self.lowered.keys().isdisjoint(node.all_input_nodes):
-                    self._close()
+                    self._close_piece()
                 self.steps.append(step)
         targets = {write: write.all_input_nodes[0] for write in self.writes}
-        changed = {write: target for write, target in targets.items() if 0 not in self.specs[target].shape}
-        self._close({target: self._written(write) for write, target in changed.items()})
+        self._close_piece({x: self._written(write) for write, x in targets.items() if 0 not in self.specs[x].shape})
         self.steps += [Alias(write, self.specs[x], x, self.specs[x]) for write, x in targets.items() if write.users]
         users = [self.module.graph.output_node(), *(step.node for step in self.steps if isinstance(step, Fallback))]
         needed = dict.fromkeys(node for user in users for node in user.all_input_nodes if node in self.numbers)
@@ -182,7 +181,7 @@ class _Partitioner:
 
     def _try_to_lower(self, node: fx.Node) -> Fallback | None:
         """Adds `node` to the open piece, or gives the step in which PyTorch runs it."""
-        if node.target is aten.view.dtype and self._holds_halves(self._base(node.all_input_nodes[0])):
+        if node.target is aten.view.dtype and self._is_float16_input(self._base(node.all_input_nodes[0])):
             return Fallback(node, "")  # A kernel's load would change the bits of some NaNs, and a view costs nothing.
         try:
             self.lowered |= self._lower(node)
@@ -192,7 +191,7 @@ class _Partitioner:
             return Fallback(node, str(node.target), fault)
         return None
 
-    def _holds_halves(self, node: fx.Node) -> bool:
+    def _is_float16_input(self, node: fx.Node) -> bool:
         """Whether `node` is a float16 tensor from outside the open piece."""
         return node not in self.lowered and getattr(self.specs.get(node), "dtype", None) is DType.float16
 
@@ -200,7 +199,7 @@ class _Partitioner:
         old, new = (self._read(side) for side in write.args[:2])  # type: ignore[arg-type]
         return pw.cast(new, old.dtype)
 
-    def _is_settled(self, node: fx.Node) -> bool:
+    def _is_proven_check(self, node: fx.Node) -> bool:
         """Whether `node` only checks something that is known to hold."""
         if node.target is aten._assert_scalar.default:
             return fx.node.map_arg(node.args[0], self._read) is True
@@ -212,49 +211,53 @@ class _Partitioner:
         args: Any
         kwargs: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._read)
-        if node.target in BY_ADDRESS:
-            return {node: self._lower_by_address(node, args)}
-        if node in self.windows:
+        if node.target in AS_STRIDED_OPS:
+            base = self._base(source := node.all_input_nodes[0])
+            out, view, whole = (self.specs[x] for x in (node, source, base))
+            return {node: lower_as_strided(node.target, out, args, view, whole, self._read(base), self.moved)}
+        if node in self.in_place_slices:
             kwargs = {**kwargs, "in_place": True}
         if node.target in _PRODUCTS:
             kwargs = {**kwargs, **self._product_hint(node)}
         if isinstance(node.target, OpOverload) and node.target._schema.name == "satura::component":
-            kwargs = {**kwargs, "hold": self._hold}
+            kwargs = {**kwargs, "hold": self._read_weight}
         if node.target is aten.bernoulli.p and isinstance(self.specs[node], Spec) and not kwargs:
-            return {node: self._drawn(self.specs[node], args[1])}
+            return {node: self._dropout_mask(self.specs[node], args[1])}
         if node.target is aten.native_dropout.default and _drops_some(*args):
-            kwargs = {"kept": self._drawn(self.specs[node][1], 1 - args[1])}
+            kwargs = {"kept": self._dropout_mask(self.specs[node][1], 1 - args[1])}
         result = lower(node.target, self.specs[node], args, kwargs)
         parts = [user for user in node.users if user.target is operator.getitem and not self._is_number(user)]
         return {node: result} | {part: lower(part.target, None, (result, part.args[1]), {}) for part in parts}
 
-    def _drawn(self, spec: Spec, chance: Any) -> Any:
+    def _dropout_mask(self, spec: Spec, chance: Any) -> Any:
         """A dropout mask. PyTorch's generator draws it ahead of the piece, so that a seed gives eager's numbers."""
         if isinstance(chance, Foreign):
             raise UnsupportedError(chance.reason)
-        node = self.extras.call_function(draw, (spec, float(chance)))  # type: ignore[arg-type]
+        node = self.extra_nodes.call_function(dropout_mask, (spec, float(chance)))  # type: ignore[arg-type]
         self.specs[node] = spec
         self.steps.append(Fallback(node, ""))
         return self._read(node)
 
-    def _hold(self, weight: torch.Tensor, frozen: bool) -> Any:
+    def _read_weight(self, weight: torch.Tensor, frozen: bool) -> Any:
         """Reads a weight that an op brings with it. However often the op is called, that is one input."""
         spec = self.describe(weight)
         if (key := (weight.data_ptr(), spec, frozen)) not in self.held:
-            node = self.held[key] = self.extras.placeholder("weight")
+            node = self.held[key] = self.extra_nodes.placeholder("weight")
             self.specs[node], self.known[node] = spec, weight
             if frozen:
                 self.frozen.add(node)
         return self._read(self.held[key])
 
     def _product_hint(self, node: fx.Node) -> dict[str, Any]:
+        """`viewed_as` for a product's rule, if its only user splits its leading dims."""
+        own = self.specs[node]
         match [(user.target, self.specs[user]) for user in node.users if user not in self.numbers]:
-            case [(target, Spec(shape))] if target in _RESHAPES and shape[-1:] == self.specs[node].shape[-1:]:
-                if _refines(shape, self.specs[node].shape):
-                    return {"viewed_as": shape}
+            case [(target, Spec(shape))] if target in _RESHAPES and _splits_leading_dims(shape, own.shape):
+                return {"viewed_as": shape}
         return {}
 
     def _read(self, node: fx.Node) -> Any:
+        """The value of `node` in the open piece. A tensor from outside becomes one of its inputs."""
         if node in self.lowered:
             return self.lowered[node]
         spec = self.describe(node.meta["val"]) if node in self.numbers else self.specs[node]
@@ -278,18 +281,8 @@ class _Partitioner:
             node = op.args[0]
         return node
 
-    def _lower_by_address(self, node: fx.Node, args: tuple[Any, ...]) -> Node:
-        source = node.args[0]
-        assert isinstance(source, fx.Node)
-        base, specs = self._base(source), self.specs
-        if isinstance(specs[base], Spec) and specs[base].dtype is not args[0].dtype:
-            raise UnsupportedError("of a view as another dtype")
-        return lower_by_address(
-            node.target, specs[node], args, specs[source], specs[base], self._read(base), self.moved
-        )
-
-    def _close(self, updates: dict[fx.Node, Node] | None = None) -> None:
-        """End the open piece, and give it as results all that later steps need."""
+    def _close_piece(self, updates: dict[fx.Node, Node] | None = None) -> None:
+        """End the open piece. It stores what later steps need, except views, which become aliases as in eager."""
         # Only the last piece has updates. What an earlier one computes for them must last until then.
         waiting = set(self.writes if updates is None else ())
         needed = [node for node in self.lowered if any(x in waiting or self._needs_tensor(x) for x in node.users)]
@@ -300,7 +293,7 @@ class _Partitioner:
         for node, base in bases.items():
             spec = self.specs[node]
             alone = base in self.lowered and sharing[base] == 1 and not self.by_address
-            # A kernel that stored other bits as 16-bit floats would change those that make a NaN.
+            # Bits that are only viewed as 16-bit floats must not be stored as such, which would alter NaN patterns.
             exact = spec.dtype is spec.dtype.widened or spec.dtype is self.specs[base].dtype
             if node is base or (alone and spec.is_dense and exact):
                 stored[node] = None
@@ -314,7 +307,7 @@ class _Partitioner:
         self.lowered, self.inputs, self.assertions = {}, {}, []
 
     def _needs_tensor(self, user: fx.Node) -> bool:
-        return not (user in self.lowered or user in self.writes or self._is_number(user) or self._is_settled(user))
+        return not (user in self.lowered or user in self.writes or self._is_number(user) or self._is_proven_check(user))
 
     def _is_number(self, node: fx.Node) -> bool:
         return node in self.known or node in self.numbers
@@ -346,15 +339,15 @@ def _is_reshape(node: Node) -> bool:
     return flatten(node.index, node.x.shape) is flatten(views.positions(node.shape), node.shape)
 
 
-def _refines(fine: Sequence[int], coarse: Sequence[int]) -> bool:
-    """Whether a reshape from `coarse` to `fine` only splits dims."""
+def _splits_leading_dims(fine: Sequence[int], coarse: Sequence[int]) -> bool:
+    """Whether a reshape from `coarse` to `fine` keeps the last dim, and only splits the others."""
     cuts = {prod(fine[:n]) for n in range(len(fine) + 1)}
-    return all(prod(coarse[:n]) in cuts for n in range(len(coarse)))
+    return fine[-1:] == coarse[-1:] and all(prod(coarse[:n]) in cuts for n in range(len(coarse)))
 
 
 def _complaint(node: fx.Node, reason: str) -> str:
     if not isinstance(node.target, torch._ops.OperatorBase):
         return ""
     if is_write(node) and str(node.target).startswith("aten.") and node.all_input_nodes[0].op == "placeholder":
-        return ""  # It only hands a result over.
+        return ""  # It only copies a result into an argument.
     return f"{node.target} ({reason})" if reason else str(node.target)

@@ -1,4 +1,4 @@
-"""ATen's ops on each element, with PyTorch's type promotion."""
+"""Rules that lower ATen's pointwise ops to primitives, with PyTorch's type promotion. See `table.py`."""
 
 import math
 from functools import partial
@@ -17,31 +17,27 @@ from satura.ir.graph.nodes import Node, constant
 from satura.ir.sizes import hint
 
 
-def operand(out: Spec, x: Operand) -> Node:
+def _operand(out: Spec, x: Operand) -> Node:
     """`x` in the type that the op computes in. Scalars skip the rounding to 16 bits."""
     if isinstance(x, Node) and x.shape:
         x = pw.cast(x, out.dtype)
     return pw.cast(x, out.dtype.widened)
 
 
-def _unary(fn: str, out: Spec, x: Node) -> Node:
-    return pw.unary(fn, operand(out, x))
-
-
 def _binary(fn: str, out: Spec, x: Operand, y: Operand) -> Node:
-    return pw.binary(fn, operand(out, x), operand(out, y))
+    return pw.binary(fn, _operand(out, x), _operand(out, y))
 
 
 def _rounded_binary(fn: str, out: Spec, x: Operand, y: Operand) -> Node:
     return pw.binary(fn, pw.cast(x, out.dtype), pw.cast(y, out.dtype))
 
 
-def _composite(op: Any, out: Spec, x: Node, *args: Any, **kwargs: Any) -> Any:
-    return op(operand(out, x), *args, **kwargs)
+def _unary(op: Any, out: Spec, x: Node, *args: Any, **kwargs: Any) -> Any:
+    return op(_operand(out, x), *args, **kwargs)
 
 
 def promoted(x: Operand, y: Operand) -> tuple[Node, Node]:
-    """Both in their common type, for an op whose result is of another."""
+    """Both operands in their common type, for an op whose result has another type, as a comparison's has."""
     examples: list[Any] = [
         torch.empty(side.shape and (1,), dtype=TORCH_DTYPES[side.dtype], device="meta")
         if isinstance(side, Node)
@@ -64,9 +60,9 @@ for _name in (
     *("neg", "abs", "sqrt", "floor", "ceil", "trunc", "round", "exp", "expm1", "log", "log1p", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ):
-    lowers(f"{_name}.default")(partial(_unary, _name))
-lowers("reciprocal")(partial(_unary, "recip"))
-lowers("bitwise_not logical_not")(partial(_unary, "not"))
+    lowers(f"{_name}.default")(partial(_unary, partial(pw.unary, _name)))
+lowers("reciprocal")(partial(_unary, pw.recip))
+lowers("bitwise_not logical_not")(partial(_unary, partial(pw.unary, "not")))
 
 for _fn, _names in {
     "mul": "mul",
@@ -89,18 +85,19 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     lowers(_name)(partial(_compare, _name))
 for _name in ("and", "or", "xor"):
     lowers(f"logical_{_name}")(partial(_logical, _name))
-for _name in ("rsqrt", "sign", "relu", "sigmoid", "silu", "gelu"):
-    lowers(_name)(partial(_composite, getattr(pw, _name)))
+lowers("sign sgn")(partial(_unary, pw.sign))
+for _name in ("rsqrt", "relu", "sigmoid", "silu", "gelu"):
+    lowers(_name)(partial(_unary, getattr(pw, _name)))
 for _name in ("lgamma", "digamma", "erfinv", "special_ndtri", "special_erfcx"):
-    lowers(_name)(partial(_composite, getattr(special, _name.removeprefix("special_"))))
+    lowers(_name)(partial(_unary, getattr(special, _name.removeprefix("special_"))))
 
-lowers("hypot")(lambda out, x, y: special.hypot(operand(out, x), operand(out, y)))
-lowers("prims::fma")(lambda out, x, y, z: pw.add(pw.mul(operand(out, x), operand(out, y)), operand(out, z)))
-lowers("sgn")(partial(_composite, pw.sign))
+lowers("hypot")(lambda out, x, y: special.hypot(_operand(out, x), _operand(out, y)))
+lowers("prims::fma")(lambda out, x, y, z: pw.add(pw.mul(_operand(out, x), _operand(out, y)), _operand(out, z)))
 lowers("isnan")(lambda out, x: pw.isnan(x))
 lowers("isinf")(lambda out, x: pw.isinf(x))
-lowers("exp2")(lambda out, x: pw.binary("pow", 2, operand(out, x)))
-lowers("logaddexp")(lambda out, x, y: pw.logaddexp(operand(out, x), operand(out, y)))
+lowers("signbit")(lambda out, x: pw.lt(pw.binary("copysign", 1, x) if x.dtype.is_float else x, 0))
+lowers("exp2")(lambda out, x: pw.binary("pow", 2, _operand(out, x)))
+lowers("logaddexp")(lambda out, x, y: pw.logaddexp(_operand(out, x), _operand(out, y)))
 lowers("leaky_relu")(lambda out, x, slope=0.01: pw.leaky_relu(x, slope))
 lowers("_prelu_kernel")(lambda out, x, slope: pw.leaky_relu(x, slope))
 lowers("hardtanh")(lambda out, x, low=-1, high=1: pw.clamp(x, low, high))
@@ -112,11 +109,11 @@ lowers("masked_fill")(lambda out, x, mask, value: pw.where(mask, pw.cast(value, 
 def _polygamma(out: Spec, order: int, x: Node) -> Node:
     if order > 1:
         raise UnsupportedError("an order above 1")
-    return (special.trigamma if order else special.digamma)(operand(out, x))
+    return (special.trigamma if order else special.digamma)(_operand(out, x))
 
 
 def _bessel(order: int, scaled: bool, out: Spec, x: Node) -> Node:
-    x = operand(out, x)
+    x = _operand(out, x)
     result = special.scaled_bessel(x, order)
     return result if scaled else pw.mul(result, pw.exp(pw.absolute(x)))
 
@@ -129,26 +126,16 @@ for _order, _name in enumerate(("i0", "special_i1")):
 @lowers("round.decimals")
 def _round(out: Spec, x: Node, decimals: int) -> Node:
     there, back = (pw.mul, pw.div) if decimals >= 0 else (pw.div, pw.mul)
-    return back(pw.unary("round", there(operand(out, x), 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
+    return back(pw.unary("round", there(_operand(out, x), 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
 
 
 @lowers("angle")
 def _angle(out: Spec, x: Node) -> Node:
-    x = operand(out, x)
+    x = _operand(out, x)
     return pw.where(pw.isnan(x), x, pw.mul(pw.cast(pw.lt(x, 0), x.dtype), math.pi))
 
 
-@lowers("log2")
-def _log2(out: Spec, x: Node) -> Node:
-    return _logarithm(operand(out, x), 2)
-
-
-@lowers("log10")
-def _log10(out: Spec, x: Node) -> Node:
-    return _logarithm(operand(out, x), 10)
-
-
-def _logarithm(x: Node, base: int) -> Node:
+def _logarithm(base: int, x: Node) -> Node:
     """Exact at the powers of the base, since users round the result to count bits or digits."""
     result = pw.div(pw.log(pw.cast(x, DType.float64)), math.log(base))
     if x.dtype is not DType.float64:
@@ -157,19 +144,15 @@ def _logarithm(x: Node, base: int) -> Node:
     return pw.where(pw.eq(pw.binary("pow", base, whole), x), whole, result)
 
 
-@lowers("add")
-def _add(out: Spec, x: Operand, y: Operand, alpha: float = 1) -> Node:
-    return pw.add(operand(out, x), pw.mul(operand(out, y), alpha))
+def _add_scaled(fn: str, out: Spec, x: Operand, y: Operand, alpha: float = 1) -> Node:
+    return pw.binary(fn, _operand(out, x), pw.mul(_operand(out, y), alpha))
 
 
-@lowers("sub")
-def _sub(out: Spec, x: Operand, y: Operand, alpha: float = 1) -> Node:
-    return pw.sub(operand(out, x), pw.mul(operand(out, y), alpha))
-
-
-@lowers("rsub")
-def _rsub(out: Spec, x: Operand, y: Operand, alpha: float = 1) -> Node:
-    return _sub(out, y, x, alpha)
+lowers("log2")(lambda out, x: _logarithm(2, _operand(out, x)))
+lowers("log10")(lambda out, x: _logarithm(10, _operand(out, x)))
+lowers("add")(partial(_add_scaled, "add"))
+lowers("sub")(partial(_add_scaled, "sub"))
+lowers("rsub")(lambda out, x, y, alpha=1: _add_scaled("sub", out, y, x, alpha))
 
 
 @lowers("div.Tensor_mode div.Scalar_mode floor_divide")
@@ -185,17 +168,17 @@ def _divide(out: Spec, x: Operand, y: Operand, rounding_mode: str | None = "floo
 
 @lowers("pow")
 def _pow(out: Spec, x: Operand, y: Operand) -> Node:
-    return views.broadcast(pw.power(operand(out, x), operand(out, y) if isinstance(y, Node) else y), out.shape)
+    return views.broadcast(pw.power(_operand(out, x), _operand(out, y) if isinstance(y, Node) else y), out.shape)
 
 
 @lowers("clamp")
 def _clamp(out: Spec, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    return pw.clamp(operand(out, x), *(None if bound is None else operand(out, bound) for bound in (min, max)))
+    return pw.clamp(_operand(out, x), *(None if bound is None else _operand(out, bound) for bound in (min, max)))
 
 
 @lowers("fmax")
 def _fmax(out: Spec, x: Node, y: Node, fn: str = "max") -> Node:
-    x, y = operand(out, x), operand(out, y)
+    x, y = _operand(out, x), _operand(out, y)
     return pw.where(pw.isnan(x), y, pw.where(pw.isnan(y), x, pw.binary(fn, x, y)))
 
 
@@ -207,8 +190,3 @@ def _log_sigmoid(out: list[Spec], x: Node) -> list[Node]:
     x = pw.widen(x)
     small = pw.exp(pw.neg(pw.absolute(x)))
     return [pw.sub(pw.minimum(x, 0), pw.log1p(small)), small if out[1].shape == x.shape else constant(0, x.dtype, (0,))]
-
-
-@lowers("signbit")
-def _signbit(out: Spec, x: Node) -> Node:
-    return pw.lt(pw.binary("copysign", 1, x) if x.dtype.is_float else x, 0)

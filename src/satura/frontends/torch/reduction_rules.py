@@ -1,10 +1,10 @@
-"""ATen's reductions, scans and normalisations."""
+"""Rules that lower ATen's reductions, scans, losses and normalisations to primitives. See `table.py`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from satura.composite import indexing, reductions, views
+from satura.composite import indexing, reductions, sorting, views
 from satura.composite import pointwise as pw
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
@@ -23,7 +23,7 @@ def _fold(fn: str, out: Spec, x: Node, dim: Dim = None, *_: Any, **__: Any) -> N
     return views.reshape(reductions.fold(pw.cast(x, out.dtype), fn, _over(x, dim)), out.shape)
 
 
-def _test(fn: str, out: Spec, x: Node, dim: Dim = None, keepdim: bool = False) -> Node:
+def _any_or_all(fn: str, out: Spec, x: Node, dim: Dim = None, keepdim: bool = False) -> Node:
     return views.reshape(reductions.fold(pw.cast(x, DType.bool), fn, views.axes(dim, len(x.shape))), out.shape)
 
 
@@ -47,23 +47,24 @@ def _running_extreme(fn: str, out: list[Spec], x: Node, dim: int) -> list[Node]:
     return [values, _scan("max", out[1], pw.where(pw.either(pw.eq(x, values), pw.isnan(x)), position, 0), dim)]
 
 
+def _softmax(op: Callable[..., Node], out: Spec, x: Node, dim: int, *_: Any) -> Node:
+    return op(pw.cast(x, out.dtype), _over(x, dim))
+
+
 for _fn, _names in {"add": "sum", "mul": "prod", "max": "amax max.default", "min": "amin min.default"}.items():
     lowers(_names)(partial(_fold, _fn))
 for _fn in ("max", "min"):
     lowers(f"arg{_fn}")(partial(_arg, _fn))
     lowers(f"{_fn}.dim")(partial(_extreme, _fn))
     lowers(f"cum{_fn}")(partial(_running_extreme, _fn))
-lowers("any")(partial(_test, "or"))
-lowers("all")(partial(_test, "and"))
+lowers("any")(partial(_any_or_all, "or"))
+lowers("all")(partial(_any_or_all, "and"))
 lowers("cumsum")(partial(_scan, "add"))
 lowers("cumprod")(partial(_scan, "mul"))
 lowers("logcumsumexp _logcumsumexp")(lambda out, x, dim: reductions.logcumsumexp(x, views.axis(dim, len(x.shape))))
-lowers("_softmax softmax.int")(lambda out, x, dim, *_: reductions.softmax(pw.cast(x, out.dtype), _over(x, dim)))
-
-
-@lowers("_log_softmax log_softmax.int")
-def _log_softmax(out: Spec, x: Node, dim: int, *_: Any) -> Node:
-    return reductions.log_softmax(pw.cast(x, out.dtype), _over(x, dim))
+lowers("_softmax softmax.int")(partial(_softmax, reductions.softmax))
+lowers("_log_softmax log_softmax.int")(partial(_softmax, reductions.log_softmax))
+lowers("aminmax")(lambda out, x, dim=None, keepdim=False: [_fold("min", out[0], x, dim), _fold("max", out[1], x, dim)])
 
 
 @lowers("_safe_softmax")
@@ -71,11 +72,6 @@ def _safe_softmax(out: Spec, x: Node, dim: int, *_: Any) -> Node:
     x, over = pw.widen(pw.cast(x, out.dtype)), _over(x, dim)
     hidden = reductions.spread(pw.eq(reductions.fold(x, "max", over), float("-inf")), x, over)
     return pw.where(hidden, 0, reductions.softmax(x, over))
-
-
-@lowers("aminmax")
-def _aminmax(out: list[Spec], x: Node, dim: int | None = None, keepdim: bool = False) -> list[Node]:
-    return [_fold("min", out[0], x, dim), _fold("max", out[1], x, dim)]
 
 
 @lowers("mean")
@@ -88,17 +84,17 @@ def _logsumexp(out: Spec, x: Node, dim: Dim, keepdim: bool = False) -> Node:
     return views.reshape(reductions.logsumexp(pw.cast(x, out.dtype), _over(x, dim)), out.shape)
 
 
-def _spread(op: Any, out: Spec, x: Node, dim: Dim = None, correction: float | None = None, **_: Any) -> Node:
+def _dispersion(op: Any, out: Spec, x: Node, dim: Dim = None, correction: float | None = None, **_: Any) -> Node:
     return views.reshape(op(x, _over(x, dim), 1 if correction is None else correction), out.shape)
 
 
-def _spread_and_mean(op: Any, out: list[Spec], x: Node, dim: Dim = None, **kwargs: Any) -> list[Node]:
-    return [_spread(op, out[0], x, dim, **kwargs), _mean(out[1], x, dim)]
+def _dispersion_and_mean(op: Any, out: list[Spec], x: Node, dim: Dim = None, **kwargs: Any) -> list[Node]:
+    return [_dispersion(op, out[0], x, dim, **kwargs), _mean(out[1], x, dim)]
 
 
 for _name, _op in {"var": reductions.variance, "std": reductions.deviation}.items():
-    lowers(f"{_name}.correction")(partial(_spread, _op))
-    lowers(f"{_name}_mean.correction")(partial(_spread_and_mean, _op))
+    lowers(f"{_name}.correction")(partial(_dispersion, _op))
+    lowers(f"{_name}_mean.correction")(partial(_dispersion_and_mean, _op))
 
 
 @lowers("linalg_vector_norm")
@@ -127,7 +123,7 @@ def _nll_loss(out: list[Spec], x: Node, target: Node, weight: Node | None, reduc
     target = views.reshape(pw.cast(target, DType.int64), views.resized(x.shape, classes, 1))
     counted = pw.ne(target, ignored)
     target = pw.where(counted, target, 0)
-    loss, share = pw.neg(pw.widen(indexing.gather(x, indexing.along(x.shape, classes, target)))), counted
+    loss, share = pw.neg(pw.widen(sorting.take_along(x, classes, target))), counted
     if weight is not None:
         share = pw.where(counted, pw.widen(indexing.gather(weight, (target,))), 0)
         loss = pw.mul(loss, share)

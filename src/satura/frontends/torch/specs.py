@@ -1,4 +1,6 @@
-"""What is known of a PyTorch tensor before it exists, and how its memory looks to the core."""
+"""Describes the example values of a traced graph as Specs: a tensor's shape, dtype and strides, with Satura's symbols.
+The partitioner and the rules read them, and `torch/` lays out real tensors by them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -61,7 +63,7 @@ class Spec:
         return (1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)),)
 
     def at(self, sizes: Sequence[int]) -> "Spec":
-        """At the given value of each symbol."""
+        """This Spec at the given value of each symbol."""
         if not symbols_in(*self.shape, *self.strides, self.offset):
             return self
         shape, strides = shape_at(self.shape, sizes), shape_at(self.strides, sizes)
@@ -73,6 +75,9 @@ class Spec:
             return self
         steps = {dim: prod(self.shape[inner] for inner in self.order[n + 1 :]) for n, dim in enumerate(self.order)}
         return replace(self, strides=tuple(steps[dim] for dim in range(len(self.shape))), offset=0)
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=TORCH_DTYPES[self.dtype], device=device)
 
     def read(self, memory: Input) -> Node:
         """The tensor, given its buffer."""
@@ -89,7 +94,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class Foreign:
-    """A value that only PyTorch can hold."""
+    """A value that Satura cannot represent, such as a sparse tensor. An op that takes one is left to PyTorch."""
 
     reason: str
 

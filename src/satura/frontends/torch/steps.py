@@ -1,4 +1,4 @@
-"""What a partitioned graph is made of: pieces for the core, views, and ops that are left to PyTorch."""
+"""What the partitioner gives `AtenRunner`: steps that are pieces to compile, views, or ops that are left to PyTorch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from satura.frontends.torch.specs import TORCH_DTYPES, Spec
+from satura.frontends.torch.specs import Spec
 from satura.ir.graph.nodes import Graph
 from satura.ir.sizes import evaluate, symbols_in
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A graph for the core, with the tensors whose memory its inputs and outputs are. Its updates come after those."""
+    """A graph of primitives, and the FX node of each input and output. The graph's updates follow those outputs."""
 
     graph: Graph
     inputs: tuple[tuple[fx.Node, Spec], ...]
@@ -34,7 +34,7 @@ class Alias:
 
 @dataclass(frozen=True)
 class Fallback:
-    """PyTorch runs `node`. `complaint` names the op, and is empty for mere bookkeeping."""
+    """PyTorch runs `node`. `complaint` names the op to the user, and is empty for a step that merits no warning."""
 
     node: fx.Node
     complaint: str
@@ -46,14 +46,17 @@ Step = Piece | Alias | Fallback
 
 @dataclass(frozen=True)
 class Partition:
+    """The steps of a graph in order, and the sizes for which they hold."""
+
     steps: tuple[Step, ...]
     known: dict[fx.Node, Any]  # Attributes of the module and plain numbers: the same in every call.
-    numbers: tuple[fx.Node, ...]  # Those that follow from the symbols, and that PyTorch or the caller needs.
-    arguments: tuple[Any, ...]  # The Spec of each that is a tensor.
-    values: tuple[Any, ...] = ()  # For each of `Symbols`, the core's symbol or the one value that the steps are for.
+    numbers: tuple[fx.Node, ...]  # Numbers computed from the symbols, which a Fallback or the caller needs.
+    arguments: tuple[Any, ...]  # For each argument, its Spec if it is a tensor.
+    values: tuple[Any, ...] = ()  # For each traced symbol, Satura's symbol or the value that it is fixed at.
     guards: tuple[int, ...] = ()
 
     def serves(self, values: Sequence[Any]) -> bool:
+        """Whether the steps hold for these values of the traced symbols."""
         for own, given in zip(self.values, values, strict=True):
             if not (symbol := next(iter(symbols_in(own)), None)):
                 if repr(own) != repr(given):
@@ -63,13 +66,12 @@ class Partition:
         return all(evaluate(guard, values) >= 0 for guard in self.guards)
 
     @property
-    def complaints(self) -> dict[str, Fallback]:
+    def fallback_ops(self) -> dict[str, Fallback]:
         """The first step for each op that PyTorch must run, by the op's name."""
         left = [x for x in self.steps if isinstance(x, Fallback) and x.complaint]
         return {str(x.node.target): x for x in reversed(left)}
 
 
-def draw(spec: Spec, chance: float) -> torch.Tensor:
-    """The op of a Fallback that makes a dropout mask."""
-    dtype = TORCH_DTYPES[spec.dtype]
-    return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=spec.device).bernoulli_(chance)
+def dropout_mask(spec: Spec, chance: float) -> torch.Tensor:
+    """The target of the Fallback steps that draw a mask from PyTorch's generator."""
+    return spec.empty(spec.device).bernoulli_(chance)

@@ -1,4 +1,6 @@
-"""PyTorch's symbolic sizes, which are SymPy expressions, as the core's, and back."""
+"""Translates PyTorch's symbolic sizes, which are SymPy expressions, to Satura's and back, and reads their values from
+a call's arguments. The partitioner, `lowering.py` and `AtenRunner` use it.
+"""
 
 import math
 import operator
@@ -18,27 +20,29 @@ from satura.ir.sizes import SYMBOL_LIMIT, Symbol, Symbolic, equal, symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Values = Mapping[sympy.Symbol, Any]
+Reader = Callable[[Any], Any]
 
 
 class Symbols:
     """The symbols of a traced graph, numbered in the order in which its arguments' shapes bring them."""
 
     def __init__(self, placeholders: Sequence[fx.Node]) -> None:
-        self._readers: dict[sympy.Symbol, Callable[[Sequence[Any]], Any]] = {}
+        self._readers: dict[sympy.Symbol, tuple[int, Reader]] = {}  # Each reads the argument at its position.
         self._ranges: list[tuple[int, int]] = []
         examples = list(enumerate(node.meta.get("val") for node in placeholders))
         tensors = [(n, x) for n, x in examples if isinstance(x, torch.Tensor) and x.layout is torch.strided]
         for n, x in tensors:
             for dim, size in enumerate(x.shape):
-                self._note(size, partial(_size, n, dim), 1)
+                self._add(size, n, operator.methodcaller("size", dim), 1)
         for n, example in examples:
-            self._note(example, operator.itemgetter(n), 0)
+            self._add(example, n, lambda number: number, 0)
         for n, x in tensors:
             for dim, stride in enumerate(x.stride()):
-                self._note(stride, partial(_stride, n, dim), 1)
-            self._note(x.storage_offset(), partial(_offset, n), 0)
+                self._add(stride, n, operator.methodcaller("stride", dim), 1)
+            self._add(x.storage_offset(), n, operator.methodcaller("storage_offset"), 0)
 
-    def _note(self, traced: Any, read: Callable[[Sequence[Any]], Any], least: int) -> None:
+    def _add(self, traced: Any, position: int, read: Reader, least: int) -> None:
+        """If `traced` determines a new symbol, record how to get its value. `read` gets `traced` from an argument."""
         if not isinstance(traced, SYMBOLIC) or len((expr := traced.node.expr).free_symbols) != 1:
             return
         [found] = expr.free_symbols
@@ -47,41 +51,25 @@ class Symbols:
         if found in self._readers or term != found:
             return
         # Export may give a size only as a multiple of a symbol, plus a number.
-        self._readers[found] = read if expr == found else partial(_solved, read, int(factor), int(offset))
+        times, plus = int(factor), int(offset)
+        self._readers[found] = position, read if expr == found else lambda arg: (read(arg) - plus) // times
         known = traced.node.shape_env.var_to_range.get(found) if isinstance(traced, torch.SymInt) else None
-        lower, upper = (
-            (known.lower, min(known.upper, SYMBOL_LIMIT)) if known and known.is_int else (least, SYMBOL_LIMIT)
-        )
-        self._ranges.append((int(lower) if lower > 2 else least, int(upper)))  # Tracing takes a size for at least 2.
+        lower, upper = (known.lower, known.upper) if known and known.is_int else (least, SYMBOL_LIMIT)
+        # Tracing assumes that every size is at least 2, so that bound says nothing.
+        self._ranges.append((int(lower) if lower > 2 else least, int(min(upper, SYMBOL_LIMIT))))
 
     def values(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple([read(args) for read in self._readers.values()])
+        return tuple([read(args[position]) for position, read in self._readers.values()])
 
     def at(self, values: Sequence[Any]) -> Values:
         return dict(zip(self._readers, values, strict=True))
 
-    def opened(self, values: Sequence[Any], fixed: Collection[int]) -> list[Any]:
-        """`values`, with a symbol of the core for each that can be one, but for those whose number is in `fixed`."""
+    def symbolic(self, values: Sequence[Any], fixed: Collection[int]) -> list[Any]:
+        """`values`, with each int that is in range as a symbol of that hint, unless its position is in `fixed`."""
         return [
             symbol(n, value, lo, hi) if n not in fixed and type(value) is int and lo <= value <= hi and hi else value
             for n, (value, (lo, hi)) in enumerate(zip(values, self._ranges, strict=True))
         ]
-
-
-def _size(position: int, dim: int, args: Sequence[Any]) -> Any:
-    return args[position].shape[dim]
-
-
-def _stride(position: int, dim: int, args: Sequence[Any]) -> Any:
-    return args[position].stride(dim)
-
-
-def _offset(position: int, args: Sequence[Any]) -> Any:
-    return args[position].storage_offset()
-
-
-def _solved(read: Callable[[Sequence[Any]], Any], factor: int, offset: int, args: Sequence[Any]) -> Any:
-    return (read(args) - offset) // factor
 
 
 _FUNCTIONS: dict[str, Any] = {
@@ -125,8 +113,8 @@ def translated(expr: Any, values: Values) -> Any:
     return int(found) if found.is_Integer else found
 
 
-class Retracing:
-    """The core's sizes as PyTorch's, to run a function of PyTorch's on them."""
+class TorchSizes:
+    """Turns Satura's sizes into SymInts, so that a decomposition or export's guards can be traced on them."""
 
     def __init__(self) -> None:
         self.env = ShapeEnv()
@@ -139,7 +127,7 @@ class Retracing:
         return sum(n * math.prod(map(self._factor, product)) for product, n in x.terms)
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """For use under a FakeTensorMode."""
+        """A fake tensor of this shape. A FakeTensorMode must be active."""
         return torch.empty(list(map(self, shape)), dtype=dtype, device="cpu")
 
     def _factor(self, x: Any) -> Any:
@@ -156,7 +144,7 @@ class Retracing:
         return self._made[x]
 
     def keep_guards(self) -> None:
-        """Record, as the core's guards, all that PyTorch has assumed."""
+        """Record all that PyTorch assumed of the sizes as Satura's guards."""
         asserted = [each.expr for found in self.env.deferred_runtime_asserts.values() for each in found]
         for expr in [*(guard.expr for guard in self.env.guards), *asserted]:
             if not expr.free_symbols <= self.values.keys() or not translated(expr, self.values):

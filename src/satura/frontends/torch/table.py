@@ -1,9 +1,4 @@
-"""The table of ATen lowerings.
-
-A rule takes the Spec of the op's result (a list of them if it has several), then the op's own
-arguments with nodes for tensors. It may raise UnsupportedError, and may give None for a result
-that it does not compute. Results are cast to the dtype of their Spec afterwards.
-"""
+"""The table of ATen rules. The `*_rules.py` modules fill it, and `lowering.py` looks ops up in it."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,7 +10,11 @@ RULES: dict[str, Rule] = {}
 
 
 def lowers(names: str) -> Callable[[R], R]:
-    """Enter a rule for ops such as "add", for every overload, "max.dim" or "prims::iota"."""
+    """Register a rule for the ops in `names`, such as "add" (every overload), "max.dim" or "prims::iota".
+
+    A rule takes the Spec of the op's result (a list if it has several), then the op's arguments with nodes for tensors.
+    It may raise UnsupportedError, or give None for a result that it does not compute. Results are cast afterwards.
+    """
 
     def enter(rule: R) -> R:
         for name in names.split():

@@ -1,4 +1,6 @@
-"""The weights of a module that was exported: which tensors they are now, however it has been loaded or converted."""
+"""Finds the tensors that are an exported module's weights now, however it has been loaded or converted since.
+`exported.py` sets up the look-up, and `CompiledModule` does it in each call.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from satura.errors import UnsupportedError
 
 @contextmanager
 def with_aliases(module: nn.Module) -> Iterator[None]:
-    """Gives the module other tensors on its weights' memory for a while.
+    """Temporarily replace the module's weights by aliases of them, for export to see.
 
     Export leaves weak references to the tensors that it saw, and `swap_tensors` refuses a tensor that has one.
     """
@@ -43,7 +45,7 @@ class Weights:
         return len(self._sources)
 
     def __call__(self) -> list[torch.Tensor]:
-        """Attributes of modules are slow to read, so it goes straight to their tables while no module is replaced."""
+        """`getattr` on modules is slow, so this reads their dicts directly for as long as no submodule is replaced."""
         try:
             if list(map(getitem, self._parents, self._child_names)) == self._children:
                 return list(map(getitem, self._tables, self._names))

@@ -1,4 +1,4 @@
-"""`as_strided` and its kin, which address the storage under their argument, in eager's layout."""
+"""Lowers `as_strided` and its kin for the partitioner. They address the storage under a tensor, in eager's layout."""
 
 from math import prod
 from typing import Any
@@ -12,21 +12,23 @@ from satura.frontends.torch.specs import Foreign, Spec
 from satura.ir.graph.nodes import Iota, Node
 
 aten = torch.ops.aten
-BY_ADDRESS = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
+AS_STRIDED_OPS = {aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default}
 
 
-def reads_by_address(graph: fx.Graph) -> bool:
+def uses_as_strided(graph: fx.Graph) -> bool:
     """Whether an op depends on where in its storage a tensor starts."""
-    return any(node.target in BY_ADDRESS for node in graph.nodes)
+    return any(node.target in AS_STRIDED_OPS for node in graph.nodes)
 
 
-def lower_by_address(
+def lower_as_strided(
     op: Any, out: Spec, args: tuple[Any, ...], source: Spec, base: Spec, value: Node, moved: bool
 ) -> Node:
     """`source` describes the first argument, which is a view of `base`, whose elements are `value`.
 
-    If the graph's arguments have `moved` in their storage since the trace, an offset that it gives means nothing.
+    If the graph's arguments have `moved` in their storage since the trace, an explicit offset is stale.
     """
+    if isinstance(base, Spec) and base.dtype is not args[0].dtype:
+        raise UnsupportedError("of a view as another dtype")
     scatters = op is aten.as_strided_scatter.default
     shape, strides, *rest = args[1 + scatters :]
     offset = rest[0] if rest else None

@@ -1,4 +1,4 @@
-"""ATen's ops that sort, search and count."""
+"""Rules that lower ATen's ops that sort, search and count to primitives. See `table.py`."""
 
 from functools import partial
 from typing import Any
@@ -134,7 +134,7 @@ def _embedding_bag(out: list[Spec], table: Node, index: Node, offsets: Node, *re
     rows = pw.widen(indexing.gather(table, indexing.advanced(table.shape, [index])))
     rows = rows if weights is None else pw.mul(rows, views.unsqueeze(pw.widen(weights), 1))
     bag = pw.sub(sorting.search_sorted(pw.cast(offsets, DType.int64), Iota(index.shape, 0), right=True), 1)
-    bag = pw.where(pw.eq(index, padding), count, bag)  # One more bag takes what is left out.
+    bag = pw.where(pw.eq(index, padding), count, bag)  # Padding goes into an extra bag, which is dropped.
 
     def folded(fn: str, start: float, rows: Node) -> Node:
         bags = constant(start, rows.dtype, (count + 1, rows.shape[1]))

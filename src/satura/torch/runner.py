@@ -1,4 +1,6 @@
-"""Runs a functional ATen graph on PyTorch tensors: compiled pieces, and between them what PyTorch must do."""
+"""Runs a functional ATen graph on PyTorch's tensors: it compiles the pieces, and has PyTorch run the ops between them.
+The back end and `CompiledModule` make an `AtenRunner` for each graph.
+"""
 
 import logging
 from collections import defaultdict
@@ -13,113 +15,118 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from satura.errors import ShapeError
-from satura.frontends.torch import trained
-from satura.frontends.torch.addresses import reads_by_address
-from satura.frontends.torch.partition import all_left, leaving, partition
+from satura.frontends.torch.as_strided import uses_as_strided
+from satura.frontends.torch.partition import eager_partition, fallback_steps, partition
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Spec
-from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, draw
+from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, dropout_mask
 from satura.frontends.torch.symbols import Symbols
 from satura.frontends.torch.writes import is_write
 from satura.ir.graph.nodes import walk
 from satura.options import Options
 from satura.runtime.locks import Lock
-from satura.torch.fallback import is_for_the_user, refuse
-from satura.torch.piece import CompiledPiece, laid_out, placement
+from satura.torch import frozen
+from satura.torch.fallback import is_setup_error, report_fallback
+from satura.torch.piece import CompiledPiece, placement, with_layout
 
 logger = logging.getLogger("satura")
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
+CompiledStep = CompiledPiece | Alias | Fallback
 _REMEMBERED_SIZES = 256
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A graph's compiled steps, for all sizes that its partition serves."""
+    """One compilation of a graph: a partition, and its steps with the pieces compiled."""
 
     parts: Partition
-    steps: tuple[CompiledPiece | Alias | Fallback, ...]
+    steps: tuple[CompiledStep, ...]
 
 
-class Program:
+class AtenRunner:
     """An ATen graph. It is compiled on first use, and again only for sizes that no earlier variant serves."""
 
-    def __init__(self, module: fx.GraphModule, options: Options, frozen: Collection[int] = ()) -> None:
-        self._module, self._options, self._frozen = module, options, frozen
+    def __init__(self, module: fx.GraphModule, options: Options, weights: Collection[int] = ()) -> None:
+        """`weights` are the positions of the arguments to freeze."""
+        self._module, self._options, self._weights = module, options, weights
         self._symbols = Symbols(module.graph.find_nodes(op="placeholder"))
-        self._by_address = reads_by_address(module.graph)
-        if frozen:
-            trained.watch_optimisers()
+        self.uses_as_strided = uses_as_strided(module.graph)
+        if weights:
+            frozen.watch_optimisers()
         self._variants: defaultdict[tuple[Any, ...], list[Variant]] = defaultdict(list)
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._only: Run | None = None  # what all calls run, if no size or offset varies and no weight is trained
+        self._specialisations: dict[tuple[Any, ...], Specialisation] = {}
+        self._only: Run | None = None  # What all calls run, if no size or offset varies and no weight is trained.
         self._warned: set[str] = set()
         self._compiling = Lock()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        if self._only and not (self._frozen and trained.begun):
+        if self._only and not (self._weights and frozen.training_seen):
             return self._only(args)
-        return self.plan(args).run(args)
+        return self.specialise(args).run(args)
 
-    def plan(self, args: Sequence[Any]) -> "Plan":
+    def specialise(self, args: Sequence[Any]) -> "Specialisation":
+        """The steps for the sizes of `args`, compiled now if need be."""
         values = self._symbols.values(args)
         # If one weight is trained, its neighbours may change unseen, as BatchNorm's statistics do.
-        thawed = bool(self._frozen) and trained.any_of(args[n] for n in self._frozen)
-        offsets = tuple(map(_offset, args)) if self._by_address else ()
+        thawed = bool(self._weights) and frozen.any_trained(args[n] for n in self._weights)
+        offsets = tuple(map(_offset, args)) if self.uses_as_strided else ()
         key = thawed, offsets, values and repr(values)  # As text, -0.0 is not 0.0 and NaN is itself.
-        if plan := self._plans.get(key):
-            return plan
+        if sized := self._specialisations.get(key):
+            return sized
         # Lowering traces decompositions, which a mode of the caller's or of AOTAutograd's would break.
         with self._compiling.current, _disable_current_modes(), torch._C.DisableTorchFunction():
             variants = self._variants[thawed, offsets]
             found = next((each for each in variants if each.parts.serves(values)), None)
-            variant = found or self._compile(args, values, () if thawed else self._frozen)
-            if len(self._plans) >= _REMEMBERED_SIZES:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan = Plan(self._module.graph, variant, values, Describer(self._symbols.at(values)))
+            variant = found or self._compile(args, values, () if thawed else self._weights)
+            if len(self._specialisations) >= _REMEMBERED_SIZES:
+                del self._specialisations[next(iter(self._specialisations))]
+            describe = Describer(self._symbols.at(values))
+            self._specialisations[key] = sized = Specialisation(self._module.graph, variant, values, describe)
             if not any(key):
-                self._only = plan.run
+                self._only = sized.run
             if not found:
                 variants.append(variant)
                 if logger.isEnabledFor(logging.INFO):
-                    logger.info("%s", plan.explain())
-        return plan
+                    logger.info("%s", sized.explain())
+        return sized
 
     def _compile(self, args: Sequence[Any], values: Sequence[Any], weights: Collection[int]) -> Variant:
-        # A tensor made in inference mode keeps no count of writes, so a change to it would go unseen.
-        frozen = [n for n in weights if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
+        # A tensor made in inference mode has no version counter, so a change to it would go unseen.
+        weights = [n for n in weights if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
         traced = tree_leaves([node.meta.get("val") for node in self._module.graph.nodes])
         devices = {x.device for x in traced if isinstance(x, torch.Tensor)}
         on_cpu = placement(devices, self._options.device).target == "cpu"
-        left: dict[fx.Node, Fallback] = {}
-        while True:
+        excluded: dict[fx.Node, Fallback] = {}
+        while True:  # The ops of a piece that fails to compile are left to PyTorch in the next round.
+            in_place = on_cpu and not excluded
             try:
-                parts = partition(self._module, args, frozen, on_cpu, in_place=on_cpu and not left, left=left)
+                parts = partition(self._module, args, weights, symbolic=on_cpu, in_place=in_place, excluded=excluded)
             except Exception as fault:
-                parts = all_left(self._module, values, fault)
+                parts = eager_partition(self._module, values, fault)
             if self._options.strict:
-                self._complain(parts)
+                self._report(parts)
             steps, failed = self._build(parts, args, values)
             if not failed:
-                self._complain(parts)
+                self._report(parts)
                 return Variant(parts, steps)
-            left |= failed
+            excluded |= failed
 
-    def _complain(self, parts: Partition) -> None:
-        for op, step in parts.complaints.items():
+    def _report(self, parts: Partition) -> None:
+        for op, step in parts.fallback_ops.items():
             if op not in self._warned:
-                refuse(step.complaint, self._options, step.node, step.fault)
+                report_fallback(step.complaint, self._options, step.node, step.fault)
                 self._warned.add(op)
 
     def _build(
         self, parts: Partition, args: Sequence[Any], values: Sequence[Any]
-    ) -> tuple[tuple[CompiledPiece | Alias | Fallback, ...], dict[fx.Node, Fallback]]:
+    ) -> tuple[tuple[CompiledStep, ...], dict[fx.Node, Fallback]]:
         """The steps with their pieces compiled, and the steps that must take the place of pieces which failed."""
         nodes = {id(step): len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
         share = self._options.budget / max(sum(nodes.values()), 1)
         given = parts.known | dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
-        # A tolerance is for the whole graph, and can only be held where that is one piece with nothing after it.
-        examples = given if len(nodes) == 1 and not parts.complaints else {}
-        steps: list[CompiledPiece | Alias | Fallback] = []
+        # A tolerance bounds the error of the whole graph, which can be measured only if that is a single piece.
+        examples = given if len(nodes) == 1 and not parts.fallback_ops else {}
+        steps: list[CompiledStep] = []
         failed: dict[fx.Node, Fallback] = {}
         for step in parts.steps:
             if not isinstance(step, Piece):
@@ -129,15 +136,15 @@ class Program:
             try:
                 steps.append(CompiledPiece(step, options, examples, values))
             except Exception as fault:
-                if options.strict or is_for_the_user(fault):
+                if options.strict or is_setup_error(fault):
                     raise
                 # A piece with no ops of its own only writes to arguments.
-                failed |= leaving(step.nodes or list(filter(is_write, self._module.graph.nodes)), fault)
+                failed |= fallback_steps(step.nodes or list(filter(is_write, self._module.graph.nodes)), fault)
         return tuple(steps), failed
 
 
-class Plan:
-    """A variant's steps at one value of each symbol."""
+class Specialisation:
+    """A variant's steps at one value of each symbol, ready to run."""
 
     def __init__(self, graph: fx.Graph, variant: Variant, sizes: Sequence[Any], describe: Describer) -> None:
         self.variant, self.sizes = variant, sizes
@@ -147,10 +154,10 @@ class Plan:
         self.results: Any = graph.output_node().args[0]
         last_use = {node: n for n, step in enumerate(steps) for node in _reads(step)}
         kept = set(graph.output_node().all_input_nodes)
-        self._spent: list[list[fx.Node]] = [[] for _ in steps]
+        self._dead: list[list[fx.Node]] = [[] for _ in steps]  # The tensors to drop after each step.
         for node, n in last_use.items():
             if node not in kept:
-                self._spent[n].append(node)
+                self._dead[n].append(node)
         self.run: Run = self._shortcut() or self.interpret
 
     def explain(self) -> str:
@@ -163,11 +170,9 @@ class Plan:
 
     def _shortcut(self) -> Run | None:
         """The usual case needs no bookkeeping: one piece that goes from the arguments to the results."""
-        match self.steps:
-            case [CompiledPiece() as step] if set(step.writes) == set(self.results) and not step.moves:
-                pass
-            case _:
-                return None
+        step = self.steps[0] if len(self.steps) == 1 else None
+        if not isinstance(step, CompiledPiece) or set(step.writes) != set(self.results) or step.crosses_devices:
+            return None
         constants = tuple(self.known[node] for node in step.reads if node in self.known)
         nodes = [*self.placeholders, *(node for node in step.reads if node in self.known)]
         position = {node: n for n, node in enumerate(nodes)}
@@ -186,19 +191,19 @@ class Plan:
         values = self.known | dict(zip(self.placeholders, args, strict=True))
         # The graph already holds the casts of autocast, and needs no gradients.
         with torch.no_grad(), torch._C._DisableAutocast():
-            for step, spent in zip(self.steps, self._spent, strict=True):
+            for step, dead in zip(self.steps, self._dead, strict=True):
                 match step:
                     case CompiledPiece():
                         values.update(zip(step.writes, step.run_anywhere(values), strict=True))
                     case Alias(node, spec, base, base_spec):
-                        tensor = values[base] = laid_out(values[base], base_spec, base_spec.device)
+                        tensor = values[base] = with_layout(values[base], base_spec, base_spec.device)
                         values[node] = _view(tensor, base_spec, spec)
                     case Fallback(fx.Node(args=(Spec() as spec, float(chance))) as node):
-                        values[node] = draw(spec.at(self.sizes), chance)
+                        values[node] = dropout_mask(spec.at(self.sizes), chance)
                     case Fallback(node):
                         op_args, op_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                         values[node] = node.target(*op_args, **op_kwargs)  # type: ignore[operator]
-                for node in spent:
+                for node in dead:
                     del values[node]
         return list(fx.node.map_arg(self.results, values.__getitem__))
 
@@ -219,19 +224,20 @@ def _offset(arg: Any) -> int:
     return int(arg.storage_offset()) if isinstance(arg, torch.Tensor) and arg.layout is torch.strided else 0
 
 
-def _at(step: CompiledPiece | Alias | Fallback, sizes: Sequence[int]) -> CompiledPiece | Alias | Fallback:
+def _at(step: CompiledStep, sizes: Sequence[int]) -> CompiledStep:
     if isinstance(step, Alias):
         return replace(step, spec=step.spec.at(sizes), base_spec=step.base_spec.at(sizes))
     return step.at(sizes) if isinstance(step, CompiledPiece) else step
 
 
-def _reads(step: CompiledPiece | Alias | Fallback) -> Sequence[fx.Node]:
+def _reads(step: CompiledStep) -> Sequence[fx.Node]:
     if isinstance(step, CompiledPiece):
         return step.reads
     return [step.base] if isinstance(step, Alias) else step.node.all_input_nodes
 
 
 def _picker(positions: list[int]) -> Run:
+    """Like `itemgetter`, but it gives a sequence for one position, or for none, too."""
     if len(positions) > 1:
         return itemgetter(*positions)
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
