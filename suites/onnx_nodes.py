@@ -23,7 +23,7 @@ from onnx.backend.test.runner import Runner
 
 from satura.errors import UnsupportedError
 from satura.frontends.onnx.definitions import check_ops
-from satura.frontends.onnx.lowering import arranged, lower
+from satura.frontends.onnx.lowering import lower, unflatten
 from satura.frontends.onnx.model import read
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
@@ -43,11 +43,11 @@ def compiled(model, inputs):
 def interpreted(model, inputs):
     """The lowering alone, on the NumPy reference."""
     parsed = read(model)
-    check_ops(parsed.proto)
+    check_ops(parsed)
     feeds = [tuple(x) if isinstance(x, list) else x for x in inputs]
     lowered = lower(parsed, dict(zip(parsed.required, feeds, strict=True)))
     verify(lowered.graph)
-    return arranged(evaluate(lowered.graph, lowered.arrays), lowered.results)
+    return unflatten(evaluate(lowered.graph, lowered.arrays), lowered.results)
 
 
 def cases():

@@ -201,14 +201,14 @@ def with_derivatives(function):
 
 def interpreted(function, *args):
     parts = partition(jax.make_jaxpr(function)(*args), freeze=True)
-    assert [step.complaint for step in parts.steps if not isinstance(step, Piece)] == []
+    assert [step.unsupported for step in parts.steps if not isinstance(step, Piece)] == []
     values = dict(zip(parts.inputs, args, strict=True))
     for piece in parts.steps:
         verify(piece.graph)
         given = (np.asarray(values[x]).view(Spec.of(x.aval).stored.numpy) for x in piece.inputs)
         inputs = [piece.frozen[x.position] if x.frozen else next(given) for x in piece.graph.inputs]
         values |= {x: y.view(x.aval.dtype) for x, y in zip(piece.outputs, evaluate(piece.graph, inputs), strict=True)}
-    return [np.asarray(values.get(x, x.known), x.aval.dtype) for x in parts.outputs]
+    return [np.asarray(values.get(x, x.data), x.aval.dtype) for x in parts.outputs]
 
 
 def compiled(function, *args):

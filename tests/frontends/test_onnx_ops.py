@@ -10,7 +10,7 @@ from onnx import helper
 
 import satura
 from satura.errors import UnsupportedError
-from satura.frontends.onnx.lowering import arranged, lower
+from satura.frontends.onnx.lowering import lower, unflatten
 from satura.frontends.onnx.model import read
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
@@ -191,7 +191,7 @@ def assert_agrees(found, model, feeds):
 def interpreted(model, feeds):
     lowered = lower(read(model), feeds)
     verify(lowered.graph)
-    return arranged(evaluate(lowered.graph, lowered.arrays), lowered.results)
+    return unflatten(evaluate(lowered.graph, lowered.arrays), lowered.results)
 
 
 @pytest.mark.parametrize(("model", "feeds"), CASES)

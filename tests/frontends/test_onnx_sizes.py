@@ -10,8 +10,8 @@ from test_onnx_ops import CASES, assert_agrees
 
 import satura
 from satura.errors import SaturaError, ShapeError
-from satura.frontends.onnx import opening
-from satura.frontends.onnx.lowering import arranged
+from satura.frontends.onnx import symbolic_dims
+from satura.frontends.onnx.lowering import unflatten
 from satura.frontends.onnx.model import read
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.specialise import all_guards, shape_at, solve, specialised, symbols
@@ -38,7 +38,7 @@ def interpreted(lowered, inputs):
         return None
     if any(size_at(guard, sizes) < 0 for guard in all_guards(graph)):
         return None
-    return arranged(evaluate(specialised(graph, sizes), [*inputs, *lowered.arrays[len(inputs) :]]), lowered.results)
+    return unflatten(evaluate(specialised(graph, sizes), [*inputs, *lowered.arrays[len(inputs) :]]), lowered.results)
 
 
 def ints(**named):
@@ -98,7 +98,7 @@ def test_shape_arithmetic_stays_symbolic_and_guards_what_it_assumes(body, served
     weights = {"table": floats(200, 4), "kernel": floats(3, 4, 3), "doubling": np.float32([1, 2, 1])}
     weights |= NUMBERS | ints(minus=-1, eight=[8])
     model = parse(f"g (float[batch, length, 4] x) => (float[] y) {{ {SIZES} {body} }}", **weights)
-    lowered = opening.lower_unseen(read(model))
+    lowered = symbolic_dims.lower_declared(read(model))
     inputs = {size: floats(*size, 4) for size in EVERY}
     found = {size: results for size, x in inputs.items() if (results := interpreted(lowered, [x]))}
     assert list(found) == served
@@ -126,7 +126,9 @@ def test_shape_arithmetic_stays_symbolic_and_guards_what_it_assumes(body, served
 def test_dims_that_must_be_equal_share_their_symbols(inputs, body, example, other, count):
     model = parse(f"g ({inputs}) => (float[] y) {{ {body} }}", w=floats(4, 3), s=np.float32([1, 1, 1.5]))
     parsed = read(model)
-    lowered = opening.lower_open(parsed, {name: floats(*x) for name, x in zip(parsed.required, example, strict=True)})
+    lowered = symbolic_dims.lower_symbolic(
+        parsed, {name: floats(*x) for name, x in zip(parsed.required, example, strict=True)}
+    )
     assert len(symbols(lowered.graph)) == count
     for shapes in (example, other):
         given = [floats(*shape) for shape in shapes]
@@ -141,7 +143,7 @@ def lowered_elsewhere(model, feeds):
         sizes = {size: symbol(number, grow(size)) for number, size in enumerate(actual)}
         shapes = {name: tuple(sizes.get(n, n) for n in x.shape) for name, x in feeds.items() if x.dtype.kind == "f"}
         try:
-            lowered = opening._solved(parsed, feeds, shapes, actual, blank=False)
+            lowered = symbolic_dims._lower_unifying(parsed, feeds, shapes, actual, shapes_only=False)
         except SaturaError:
             continue
         yield interpreted(lowered, given)

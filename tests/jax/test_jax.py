@@ -165,7 +165,7 @@ def test_unsupported_ops_that_do_not_wait_for_each_other_make_one_cut():
         return sum(lax.lgamma(x * n) + n for n in (2, 3, 4))
 
     steps = partition(jax.make_jaxpr(function)(X), freeze=True).steps
-    assert ["piece" if isinstance(step, Piece) else step.complaint for step in steps] == [
+    assert ["piece" if isinstance(step, Piece) else step.unsupported for step in steps] == [
         *("piece", "lgamma", "lgamma", "lgamma", "piece")
     ]
 
@@ -274,7 +274,7 @@ def test_code_lives_as_long_as_xla_can_call_it():
     del compiled
     jax.clear_caches()
     gc.collect()
-    assert key in ffi._unnamed
+    assert key in ffi._released
     assert_close(bare.execute_sharded([X]).disassemble_into_single_device_arrays()[0][0], layer(W, X))
     del bare
     FAST_LAYER.lower(W, X)

@@ -1,4 +1,4 @@
-"""`satura.jax.jit`: a block inside a JAX program."""
+"""The way in for JAX: `jit` takes a function, and returns one whose jaxpr Satura compiles inside XLA's program."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -53,7 +53,7 @@ def jit(fn: Callable[..., Any] = _NO_FUNCTION, **keywords: Any) -> Jitted | Call
     The keywords are those of `jax.jit` and the options of `satura.compile`. `freeze` is on, and applies to the arrays
     that `fn` closes over. With no `fn`, it gives a decorator.
     """
-    options, arguments = _separated(keywords)
+    options, arguments = _split_keywords(keywords)
     if fn is _NO_FUNCTION:
         return partial(jit, **keywords)
     if not callable(fn):
@@ -68,32 +68,24 @@ def jit(fn: Callable[..., Any] = _NO_FUNCTION, **keywords: Any) -> Jitted | Call
 
     @wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        if ffi.forked:
-            ffi.refuse_forked()
+        ffi.check_not_forked()
         return jitted(*args, **kwargs)
 
     vars(run).update({name: getattr(jitted, name) for name in _JIT_METHODS}, explain=compiler.explain)
     return cast(Jitted, run)
 
 
-def _separated(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+def _split_keywords(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     """Satura's options, and the arguments for `jax.jit`."""
     for name in keywords:
         if name not in (*_OPTIONS, *_JIT_ARGUMENTS):
-            raise OptionError(
-                f"unknown option {name!r}; the options are {', '.join(_OPTIONS)}, "
-                f"and jax.jit's {', '.join(_JIT_ARGUMENTS)}"
-            )
+            ours, theirs = ", ".join(_OPTIONS), ", ".join(_JIT_ARGUMENTS)
+            raise OptionError(f"unknown option {name!r}; the options are {ours}, and jax.jit's {theirs}")
     arguments = {name: value for name, value in keywords.items() if name in _JIT_ARGUMENTS}
     # Both have a `device`. Satura's is a name, and JAX's is an object.
     if not isinstance(arguments.get("device"), jax.Device):
         arguments.pop("device", None)
-    _require_cpu(arguments)
-    return Options.parse({"freeze": True} | {k: v for k, v in keywords.items() if k not in arguments}), arguments
-
-
-def _require_cpu(arguments: dict[str, Any]) -> None:
-    """Asking for another platform would leave Satura nothing to compile."""
-    for name in ("device", "backend"):
+    for name in ("device", "backend"):  # Another platform would leave Satura nothing to compile.
         if (given := arguments.get(name)) is not None and (platform := getattr(given, "platform", given)) != "cpu":
             raise OptionError(f"inside JAX the {name} must be 'cpu', not {platform!r}")
+    return Options.parse({"freeze": True} | {k: v for k, v in keywords.items() if k not in arguments}), arguments

@@ -1,4 +1,4 @@
-"""From a jaxpr to XLA's operations: a custom call for each piece, and JAX's own lowering for the rest."""
+"""Turns a jaxpr into XLA's ops for `primitive.py`: a custom call for each piece, and JAX's lowering for the rest."""
 
 import logging
 import warnings
@@ -23,7 +23,7 @@ logger = logging.getLogger("satura")
 
 # XLA runs loops and branches. These parameters hold their bodies, which are compiled in turn.
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
-# These compute nothing, or are already compiled.
+# JAX runs these with no warning, since they compute nothing or are already compiled.
 _BOOKKEEPING = {"satura_component", "device_put", "sharding_constraint", "reshard", "pvary", "empty"}
 
 
@@ -33,13 +33,13 @@ def require_cpu(options: Options) -> None:
 
 
 class Compiler:
-    """The options of one function, and the code for it and for what JAX's transformations have made of it."""
+    """Holds one jitted function's options, and the graphs compiled for it and for its derivatives and batches."""
 
     def __init__(self, options: Options) -> None:
         require_cpu(options)
         self._options = options
         self._compiled: dict[Graph, pipeline.CompiledGraph] = {}
-        self._refused: dict[str, None] = {}
+        self._fallbacks: dict[str, None] = {}
 
     def __repr__(self) -> str:
         return repr(self._options)
@@ -47,17 +47,17 @@ class Compiler:
     def explain(self) -> str:
         """For each graph so far, the loop nests, the rules behind them, and their predicted and measured time."""
         parts = [compiled.explain() for compiled in list(self._compiled.values())]
-        parts += [f"JAX runs {', '.join(self._refused)}."] if self._refused else []
+        parts += [f"JAX runs {', '.join(self._fallbacks)}."] if self._fallbacks else []
         return "\n\n".join(parts) or "Nothing has been compiled yet."
 
-    def refuse(self, complaints: Iterable[str]) -> None:
-        """Say once that JAX runs these, or raise if that is not allowed."""
-        new = dict.fromkeys(complaint for complaint in complaints if complaint not in self._refused)
+    def fall_back(self, reasons: Iterable[str]) -> None:
+        """Warn, once for each, that JAX runs these in Satura's place. With `strict`, raise instead."""
+        new = dict.fromkeys(reason for reason in reasons if reason not in self._fallbacks)
         if new and self._options.strict:
             raise UnsupportedError(f"Satura cannot compile {', '.join(new)}; without strict=True, JAX would run it")
         if new:
             warnings.warn(f"Satura cannot compile {', '.join(new)}, so JAX runs it", stacklevel=2)
-            self._refused |= new
+            self._fallbacks |= new
 
     def run(
         self, context: mlir.ModuleContext, call: Callable[..., Any], jaxpr: ClosedJaxpr, *args: Any
@@ -65,12 +65,12 @@ class Compiler:
         """Trace the steps of `jaxpr`. `call(function, *args)` traces a function that is to be compiled later."""
         parts = partition(jaxpr, self._options.freeze)
         left = [step for step in parts.steps if isinstance(step, Equation)]
-        self.refuse(str(x.complaint) for x in left if x.eqn.primitive.name not in {*_BODIES, *_BOOKKEEPING})
+        self.fall_back(str(x.unsupported) for x in left if x.eqn.primitive.name not in {*_BODIES, *_BOOKKEEPING})
         sizes = {step.graph: len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
         values = dict(zip(parts.inputs, args, strict=True))
 
         def read(wanted: Sequence[Value]) -> list[Any]:
-            return [values.get(value, value.known) for value in wanted]
+            return [values.get(value, value.data) for value in wanted]
 
         for step in parts.steps:
             if isinstance(step, Piece):
@@ -82,6 +82,7 @@ class Compiler:
         return read(parts.outputs)
 
     def _bind(self, piece: Piece, share: float) -> Executable:
+        """The piece's executable. If its graph is new, it is searched with this `share` of the budget."""
         if piece.graph not in self._compiled:
             options = replace(self._options, budget=self._options.budget * share)
             compiled = self._compiled[piece.graph] = pipeline.compile_graph(piece.graph, options)
@@ -93,6 +94,8 @@ class Compiler:
 
 
 def _in_jax(step: Equation, call: Callable[..., Any], args: Sequence[Any]) -> Sequence[Any]:
+    """Trace an equation that JAX runs. The bodies of a loop or a branch are wrapped so that Satura compiles them."""
+
     def compiled(body: Any) -> Any:
         if isinstance(body, tuple):
             return tuple(map(compiled, body))

@@ -1,14 +1,12 @@
-"""Executables as custom calls of XLA, through handler.c.
-
-XLA's program names an executable by a random key, so one that was serialised by another process
-finds nothing and fails. An executable lives while a lowering that names it does, and then for as
-long as XLA holds a program that was compiled from that lowering, which may still be running.
+"""Turns an executable into a custom call in XLA's program, which handler.c runs with no Python.
+`compiler.py` and components call it while JAX lowers a function.
 """
 
 import ctypes
 import functools
 import os
 import secrets
+import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,17 +23,18 @@ from satura.runtime.toolchain import build, load
 
 _TARGET = "satura"
 
+# An executable lives while a lowering refers to it, and then while XLA holds a program that was compiled from that.
 _executables: dict[int, Executable] = {}
-_unnamed: set[int] = set()  # The keys that no lowering names any more.
+_released: set[int] = set()  # The keys that no lowering refers to any more.
 _registering = Lock()
-forked = False
+_forked = threading.Event()
 
 # XLA may still be running when the interpreter frees its modules at exit.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_executables))
 
 
-class _Name:
-    """What a lowering holds of an executable."""
+class _Keepalive:
+    """A lowering holds one of these for each executable, and its finaliser releases the executable."""
 
 
 def call(context: mlir.ModuleContext, executable: Executable, operands: Sequence[Any], results: Sequence[Any]) -> Any:
@@ -43,30 +42,32 @@ def call(context: mlir.ModuleContext, executable: Executable, operands: Sequence
     with _registering.current:
         handler = _handler()
     _sweep()
-    key, name = secrets.randbits(63), _Name()
+    # The key is random, so that a program which another process serialised finds nothing and fails.
+    key, keepalive = secrets.randbits(63), _Keepalive()
     launch, plan, threads = executable.launcher.native
     if not handler.satura_add(ctypes.c_uint64(key), launch, plan, threads):
         raise MemoryError("cannot register a program with XLA")
     _executables[key] = executable
-    weakref.finalize(name, _forget, key).atexit = False
-    context.add_keepalive(name)
+    weakref.finalize(keepalive, _release, key).atexit = False
+    context.add_keepalive(keepalive)
     return jax.ffi.ffi_call(_TARGET, list(results))(*operands, key=np.uint64(key))
 
 
-def refuse_forked() -> None:
-    raise DeviceError("JAX cannot run in a forked child, which has none of its threads; spawn the process instead")
+def check_not_forked() -> None:
+    if _forked.is_set():
+        raise DeviceError("JAX cannot run in a forked child, which has none of its threads; spawn the process instead")
 
 
-def _forget(key: int) -> None:
-    _unnamed.add(key)
+def _release(key: int) -> None:
+    _released.add(key)
     _sweep()
 
 
 def _sweep() -> None:
-    """Free what XLA has let go of. It does so on any thread, where Python cannot be called."""
-    for key in _unnamed.copy():
+    """Free the executables that XLA has dropped. This polls, since XLA drops them on threads that cannot run Python."""
+    for key in _released.copy():
         if _handler().satura_remove(ctypes.c_uint64(key)):
-            _unnamed.discard(key)
+            _released.discard(key)
             del _executables[key]
 
 
@@ -82,10 +83,5 @@ def _handler() -> ctypes.CDLL:
     else:  # In jax 0.8.0 a type is only a number.
         jax.ffi.register_ffi_type_id(_TARGET, capsule(library.satura_type_id))
     jax.ffi.register_ffi_target(_TARGET, dict.fromkeys(("instantiate", "execute"), capsule(library.satura_handler)))
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(after_in_child=_forked.set)
     return library
-
-
-def _note_fork() -> None:
-    global forked  # noqa: PLW0603
-    forked = True

@@ -13,11 +13,11 @@ typedef int (*Launch)(const void *plan, char *const *bases, int threads);
 typedef struct Program {
     struct Program *next;
     uint64_t key;
-    int64_t users;  // XLA's executables that call it.
+    int64_t users;  // How many of XLA's executables call it.
     Launch launch;
     const void *plan;
     int threads;
-    pthread_mutex_t turn;  // Calls share the arena.
+    pthread_mutex_t turn;  // Calls share one arena, so they run one at a time.
 } Program;
 
 static pthread_mutex_t registry = PTHREAD_MUTEX_INITIALIZER;
@@ -107,7 +107,7 @@ static XLA_FFI_Error *execute(XLA_FFI_CallFrame *frame) {
     if (error) return error;
     Program *program = args.state;
 
-    // As in executable.py: the null pointer, the inputs, the outputs.
+    // The launch function takes a null pointer, the inputs and then the outputs, as in runtime/cpu/executable.py.
     char *bases[1 + frame->args.size + frame->rets.size], **base = bases;
     *base++ = NULL;
     for (int64_t i = 0; i < frame->args.size; i++) *base++ = ((XLA_FFI_Buffer *)frame->args.args[i])->data;

@@ -1,7 +1,5 @@
-"""A JAX primitive that calls a jaxpr, which Satura compiles when XLA's program is lowered.
-
-Each transformation of such a call is a call of the transformed jaxpr. So JAX's own rules take the
-derivatives and add the batch dims, and whatever they make is compiled too.
+"""The JAX primitive that `jit` wraps a function in. It calls a jaxpr, which Satura compiles when JAX lowers it.
+Each transformation of the call is a call of the transformed jaxpr, so derivatives and batches are compiled too.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +29,7 @@ def call(compiler: Compiler, function: Callable[..., Any], *args: Any, linear: b
     jaxpr = traced.jaxpr
     given = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *args], strict=True))
     if not all(isinstance(var.aval, ShapedArray) for var in given):
-        compiler.refuse(["a function of references or tokens"])
+        compiler.fall_back(["a function of references or tokens"])
         return jax.tree.unflatten(jax.tree.structure(types), jaxpr_as_fun(traced)(*args))
     constants = {var: given[var] for var in jaxpr.constvars if not isinstance(given[var], Tracer)}
     reached = _reached(jaxpr.eqns, jaxpr.invars) if linear else None
@@ -39,7 +37,7 @@ def call(compiler: Compiler, function: Callable[..., Any], *args: Any, linear: b
     def is_zero(atom: Any) -> bool:
         return reached is not None and (isinstance(atom, Literal) or atom not in reached)
 
-    # What is only passed through, as the weights are among a gradient's residuals, is not copied.
+    # A result that is just an input, such as a weight among a gradient's residuals, bypasses the call to save a copy.
     computed = [var for var in jaxpr.outvars if isinstance(var, Var) and var not in given and not is_zero(var)]
     jaxpr = jaxpr.replace(
         constvars=list(constants),
@@ -99,18 +97,18 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, compil
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: ClosedJaxpr, compiler: Compiler) -> Any:
     batched: list[bool] = []
 
-    def apart(*xs: Any) -> Any:
+    def split_by_batching(*xs: Any) -> Any:
         """Results that do not vary along the batch must not be given its dim."""
         results = jaxpr_as_fun(jaxpr)(*xs)
         batched.extend(getattr(result, "batch_dim", None) is not None for result in results)
         return list(compress(results, batched)), [x for x, varies in zip(results, batched, strict=True) if not varies]
 
-    mapped = jax.vmap(apart, tuple(dims), (0, None), axis.name, axis.size, axis.spmd_name)
+    mapped = jax.vmap(split_by_batching, tuple(dims), (0, None), axis.name, axis.size, axis.spmd_name)
     varying, shared = map(iter, call(compiler, mapped, *args))
     return [next(varying if varies else shared) for varies in batched], [0 if varies else None for varies in batched]
 
 
-def _prune(wanted: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _dce(wanted: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     if not any(wanted) and not eqn.effects:
         return [False] * len(eqn.invars), None
     jaxpr, used = pe.dce_jaxpr(eqn.params["jaxpr"].jaxpr, wanted)
@@ -124,8 +122,8 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, jaxpr: ClosedJaxpr
     return mlir.lower_fun(steps)(context, *operands)
 
 
-def _leave(context: mlir.LoweringRuleContext, *operands: Any, jaxpr: ClosedJaxpr, compiler: Compiler) -> Any:
-    compiler.refuse(["a function of arrays that are not on the CPU"])
+def _lower_in_jax(context: mlir.LoweringRuleContext, *operands: Any, jaxpr: ClosedJaxpr, compiler: Compiler) -> Any:
+    compiler.fall_back(["a function of arrays that are not on the CPU"])
     return mlir.lower_fun(jaxpr_as_fun(jaxpr))(context, *operands)
 
 
@@ -134,6 +132,6 @@ call_p.def_effectful_abstract_eval(lambda *_, jaxpr, compiler: (jaxpr.out_avals,
 ad.primitive_jvps[call_p] = _jvp
 ad.primitive_transposes[call_p] = _transpose
 batching.fancy_primitive_batchers[call_p] = _batch
-pe.dce_rules[call_p] = _prune
+pe.dce_rules[call_p] = _dce
 mlir.register_lowering(call_p, _lower, platform="cpu")
-mlir.register_lowering(call_p, _leave)
+mlir.register_lowering(call_p, _lower_in_jax)

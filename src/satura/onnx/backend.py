@@ -1,6 +1,6 @@
-"""`satura.onnx.Backend`."""
+"""ONNX's standard `Backend` interface around `CompiledModel`, for users and for ONNX's own test runner."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx
@@ -15,14 +15,12 @@ from satura.options import Options
 class _Prepared(base.BackendRep):
     def __init__(self, model: CompiledModel) -> None:
         self.model = model
-        self._outputs: Any = base.namedtupledict("Outputs", model.output_names)
+        self._outputs: Callable[..., tuple[Any, ...]] = base.namedtupledict("Outputs", model.output_names)
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """`inputs` is a list, a dict by name, or one array. The results can be indexed by position or by name."""
-        results: tuple[Any, ...] = self._outputs(
-            *self.model.run(inputs if isinstance(inputs, list | tuple) else [inputs], {})
-        )
-        return results
+        given = inputs if isinstance(inputs, list | tuple) else [inputs]
+        return self._outputs(*self.model.run(given, {}))
 
 
 class Backend(base.Backend):
@@ -40,16 +38,11 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         helper, names = onnx.helper, [name for name in node.input if name]
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-        dtypes = {name: DType.of(arrays.to_numpy(x, at).dtype).numpy for at, (name, x) in enumerate(given.items())}
-        graph = helper.make_graph(
-            [node],
-            "node",
-            [
-                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x), None)
-                for name, x in dtypes.items()
-            ],
-            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
-        )
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        graph = helper.make_graph([node], "node", [], outputs)
+        for position, (name, x) in enumerate(given.items()):
+            dtype = DType.of(arrays.to_numpy(x, position).dtype).numpy
+            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None))
         opset = helper.make_opsetid(node.domain, options.pop("opset_version", onnx.defs.onnx_opset_version()))
         return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **options).run(given)
 

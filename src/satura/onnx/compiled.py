@@ -1,4 +1,4 @@
-"""ONNX models: what `satura.compile` gives for one, and `satura.onnx.Backend`."""
+"""What `satura.compile` returns for an ONNX model: it checks each call's inputs, and runs a plan that serves them."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,11 +9,11 @@ from typing import Any
 
 from satura.compiler import arrays, pipeline, saved
 from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.frontends.onnx.constant_folding import NeedsValuesError
 from satura.frontends.onnx.definitions import check_ops
-from satura.frontends.onnx.known import NeedsValuesError
-from satura.frontends.onnx.lowering import Feeds, Layout, Lowered, arranged, flattened, lower
-from satura.frontends.onnx.model import Declared, Source, read
-from satura.frontends.onnx.opening import lower_open, lower_unseen
+from satura.frontends.onnx.lowering import Feeds, Lowered, Nesting, flatten, lower, unflatten
+from satura.frontends.onnx.model import InputType, Source, read
+from satura.frontends.onnx.symbolic_dims import lower_declared, lower_symbolic
 from satura.ir.dtypes import Array
 from satura.ir.graph.specialise import shape_at, solve
 from satura.ir.sizes import hint
@@ -23,11 +23,11 @@ from satura.runtime.binding import Runnable
 from satura.runtime.forks import compiling
 from satura.runtime.locks import Lock
 
-MAX_PLANS = 32  # for one model. Each has its own packed weights.
+MAX_PLANS = 32  # A model keeps no more, because each plan has its own packed weights.
 
 _compiling = Lock()  # Threads that meet a new shape together compile it once.
 
-Signature = tuple[tuple[str, ...], Layout]  # the names of the inputs that were given, and their nesting
+Signature = tuple[tuple[str, ...], Nesting]  # the names of the inputs that were given, and their nesting
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +35,16 @@ class _Plan:
     """The model for a range of sizes, and for one set of values of the inputs that decide shapes or branches."""
 
     signature: Signature
-    decided: Mapping[int, tuple[str, bytes]]
+    static: Mapping[int, tuple[str, bytes]]  # the name and the value of each such input, by position
     arguments: tuple[saved.Argument, ...]
-    results: Layout
-    symbols: tuple[str, ...]  # their names
+    results: Nesting
+    symbol_names: tuple[str, ...]
     compiled: pipeline.CompiledGraph
     executable: Runnable
 
     def sizes_for(self, signature: Signature, given: Sequence[Array]) -> list[int] | None:
         """The values of its symbols, or None if it does not serve these inputs."""
-        if signature != self.signature or any(given[at].tobytes() != x for at, (_, x) in self.decided.items()):
+        if signature != self.signature or any(given[at].tobytes() != x for at, (_, x) in self.static.items()):
             return None
         shapes, found, sizes = [x.shape for x in self.arguments], [x.shape for x in given], []
         if self.executable.plan.symbols:
@@ -61,18 +61,18 @@ class CompiledModel:
 
     def __init__(self, source: Source, examples: Sequence[Any], options: Options) -> None:
         self._model, self._options = read(source), options
-        check_ops(self._model.proto)
+        check_ops(self._model)
         self._plans: tuple[_Plan, ...] = ()  # Newest first. Replaced whole, so reading needs no lock.
         self._last: _Plan | None = None
         self.input_names, self.output_names = self._model.required, self._model.outputs
-        self._open = options.device in (None, "cpu")  # A GPU's plans have concrete sizes.
-        is_fixed = all(self._model.inputs[name].is_fixed for name in self.input_names)
+        self._symbolic = options.device in (None, "cpu")  # A GPU's plans have concrete sizes.
+        is_concrete = all(self._model.inputs[name].is_concrete for name in self.input_names)
         if examples:
             self._plan_for(self._feeds(self._by_name(examples, {})))
-        elif is_fixed or (self._open and not options.tolerance):  # A tolerance is held on the first call's inputs.
+        elif is_concrete or (self._symbolic and not options.tolerance):  # A tolerance needs real inputs to check.
             with suppress(NeedsValuesError):
                 signature = tuple(self.input_names), tuple(range(len(self.input_names)))
-                self._last = self._compile(signature, lower_unseen(self._model), blank=True)
+                self._last = self._compile(signature, lower_declared(self._model), shapes_only=True)
                 self._plans = (self._last,)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -84,27 +84,27 @@ class CompiledModel:
         given = self._by_name(inputs, named)
         feeds = self._feeds(given)
         plan, sizes = self._plan_for(feeds)
-        results = plan.executable.run([array.ctypes.data for array in flattened(feeds.values())[0]], sizes)
+        results = plan.executable.run([array.ctypes.data for array in flatten(feeds.values())[0]], sizes)
         convert = arrays.converter_like(next(iter(given.values()), None))
-        return arranged(list(map(convert, results)), plan.results)
+        return unflatten(list(map(convert, results)), plan.results)
 
     def explain(self) -> str:
-        """For the inputs of the last call."""
+        """Describe the plan that served the last call."""
         return self._latest().compiled.explain()
 
     def save(self, path: saved.Path) -> None:
-        """The plan that served the last call, with all the sizes that it serves."""
+        """Write the plan that served the last call. The file serves all the sizes that the plan does."""
         plan = self._latest()
-        for name, _ in plan.decided.values():
+        for name, _ in plan.static.values():
             raise UnsupportedError(f"the model cannot be saved, because input {name!r} decides a shape or a branch")
         views = [
             saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0)
             for at, (shape, _) in enumerate(plan.executable.plan.outputs)
         ]
-        results = arranged(views, plan.results)
+        results = unflatten(views, plan.results)
         bare = results[0] if len(results) == 1 else results
-        inputs, layout = plan.signature  # The arrays of a sequence come one by one, so they have no names.
-        names = saved.Names(inputs if all(isinstance(at, int) for at in layout) else (), plan.symbols)
+        inputs, nesting = plan.signature  # The arrays of a sequence come one by one, so they have no names.
+        names = saved.Names(inputs if all(isinstance(at, int) for at in nesting) else (), plan.symbol_names)
         saved.save(path, plan.executable, {}, plan.arguments, bare, plan.compiled.summary, names)
 
     def _latest(self) -> _Plan:
@@ -121,15 +121,15 @@ class CompiledModel:
         return given
 
     def _feeds(self, given: Mapping[str, Any]) -> Feeds:
-        """Checked, dense, and in the model's order."""
+        """The inputs, checked and made dense, in the model's order."""
         declared = self._model.inputs
         names = [name for name in declared if name in given or name not in self._model.weights]
         return {name: _feed(given.get(name), at, name, declared[name]) for at, name in enumerate(names)}
 
     def _plan_for(self, feeds: Feeds) -> tuple[_Plan, list[int]]:
-        """With the values of its symbols."""
-        given, layout = flattened(feeds.values())
-        signature = tuple(feeds), layout
+        """A plan that serves `feeds`, which is compiled if there is none, and the values of its symbols."""
+        given, nesting = flatten(feeds.values())
+        signature = tuple(feeds), nesting
 
         def served() -> tuple[_Plan, list[int]] | None:
             return next(((x, sizes) for x in self._plans if (sizes := x.sizes_for(signature, given)) is not None), None)
@@ -148,23 +148,19 @@ class CompiledModel:
     @compiling()
     def _lower(self, feeds: Feeds) -> Lowered:
         # The error of a lossy form is measured at the hints, so there they must be the inputs' own sizes.
-        return (
-            lower_open(self._model, feeds, bool(self._options.tolerance)) if self._open else lower(self._model, feeds)
-        )
+        exact = bool(self._options.tolerance)
+        return lower_symbolic(self._model, feeds, exact) if self._symbolic else lower(self._model, feeds)
 
-    def _compile(self, signature: Signature, lowered: Lowered, blank: bool = False) -> _Plan:
+    def _compile(self, signature: Signature, lowered: Lowered, shapes_only: bool = False) -> _Plan:
         graph, values = lowered.graph, lowered.arrays
-        # The search may run the graph on them, which it does at the hints.
-        fit = not blank and all(tuple(map(hint, x.shape)) == values[x.position].shape for x in graph.inputs)
+        # The search runs the graph at the hints, so it can use the caller's inputs only if they have those sizes.
+        fit = not shapes_only and all(tuple(map(hint, x.shape)) == values[x.position].shape for x in graph.inputs)
         compiled = pipeline.compile_graph(graph, self._options, (lambda: values) if fit else None)
         executable = compiled.bind({x.position: values[x.position] for x in graph.inputs if x.frozen})
-        arguments = tuple(
-            saved.Argument(x.shape, x.dtype, x.position, tuple(range(len(x.shape))))
-            for x in graph.inputs
-            if not x.frozen
-        )
-        decided = {at: (name, values[at].tobytes()) for at, name in lowered.deciding.items()}
-        return _Plan(signature, decided, arguments, lowered.results, lowered.names, compiled, executable)
+        fed = [x for x in graph.inputs if not x.frozen]
+        arguments = tuple(saved.Argument(x.shape, x.dtype, x.position, tuple(range(len(x.shape)))) for x in fed)
+        static = {at: (name, values[at].tobytes()) for at, name in lowered.static.items()}
+        return _Plan(signature, static, arguments, lowered.results, lowered.names, compiled, executable)
 
 
 _TOO_MANY = (
@@ -173,7 +169,7 @@ _TOO_MANY = (
 )
 
 
-def _feed(value: Any, position: int, name: str, declared: Declared) -> Array | tuple[Array, ...] | None:
+def _feed(value: Any, position: int, name: str, declared: InputType) -> Array | tuple[Array, ...] | None:
     def checked(value: Any) -> Array:
         array = arrays.to_numpy(value, position)
         if array.dtype != declared.dtype.numpy and array.dtype.name != declared.dtype.name:

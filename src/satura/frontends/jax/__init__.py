@@ -1,1 +1,1 @@
-"""JAX's primitives, in the composite ops."""
+"""The JAX front end: a jaxpr in, graphs and the equations left to JAX out. `satura.jax` calls `partition.py`."""

@@ -1,4 +1,4 @@
-"""Primitives that move elements. No index raises: it is clamped, or its element is filled or dropped."""
+"""Lowering rules for JAX's views, slices, pads, gathers and scatters. `lowering.py` finds them in the table."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -18,46 +18,26 @@ from satura.ir.graph.nodes import Constant, Iota, Node, Shape, constant
 Dims = Sequence[int]
 Mode = lax.GatherScatterMode
 
-
-@lowers("copy stop_gradient optimization_barrier")
-def _unchanged(_: Spec, *operands: Node) -> Sequence[Node]:
-    return operands
-
-
-@lowers("name")
-def _named(_: Spec, x: Node, *, name: str) -> Node:
-    return x
-
-
-@lowers("iota")
-def _iota(out: Spec, *, dimension: int) -> Node:
-    return Iota(out.shape, dimension)
-
-
-@lowers("broadcast_in_dim")
-def _broadcast(out: Spec, x: Node, *, broadcast_dimensions: Dims) -> Node:
-    return views.place(x, out.shape, broadcast_dimensions)
+lowers("copy stop_gradient optimization_barrier")(lambda *operands: operands)
+# ruff: noqa: PLW0108 (the lambdas are there to take JAX's names for the parameters)
+RULES.update(
+    name=lambda x, name: x,
+    iota=lambda out, dimension: Iota(out.shape, dimension),
+    broadcast_in_dim=lambda out, x, broadcast_dimensions: views.place(x, out.shape, broadcast_dimensions),
+    squeeze=lambda out, x, dimensions: views.reshape(x, out.shape),
+    transpose=lambda x, permutation: views.permute(x, permutation),
+    rev=lambda x, dimensions: views.flip(x, dimensions),
+    tile=lambda x, reps: views.tile(x, reps),
+    concatenate=lambda *parts, dimension: indexing.concatenate(parts, dimension),
+    stack=lambda *parts, axis: indexing.stack(parts, axis),
+    split=lambda x, sizes, axis: views.split(x, axis, sizes),
+    unstack=lambda x, axis: [views.take_one(x, axis, at) for at in range(x.shape[axis])],
+)
 
 
 @lowers("reshape")
 def _reshape(out: Spec, x: Node, *, dimensions: Dims | None) -> Node:
     return views.reshape(x if dimensions is None else views.permute(x, dimensions), out.shape)
-
-
-@lowers("squeeze")
-def _squeeze(out: Spec, x: Node, *, dimensions: Dims) -> Node:
-    return views.reshape(x, out.shape)
-
-
-RULES.update(
-    transpose=lambda _, x, permutation: views.permute(x, permutation),
-    rev=lambda _, x, dimensions: views.flip(x, dimensions),
-    tile=lambda _, x, reps: views.tile(x, reps),
-    concatenate=lambda _, *parts, dimension: indexing.concatenate(parts, dimension),
-    stack=lambda _, *parts, axis: indexing.stack(parts, axis),
-    split=lambda _, x, sizes, axis: views.split(x, axis, sizes),
-    unstack=lambda _, x, axis: [views.take_one(x, axis, at) for at in range(x.shape[axis])],
-)
 
 
 @lowers("slice")
@@ -81,7 +61,7 @@ def padded(x: Node, config: Sequence[Dims], fill: float) -> Node:
 
 
 @lowers("pad")
-def _pad(_: Spec, x: Node, fill: Node, *, padding_config: Sequence[Dims]) -> Node:
+def _pad(x: Node, fill: Node, *, padding_config: Sequence[Dims]) -> Node:
     if isinstance(fill, Constant):
         return padded(x, padding_config, fill.value)
     inside = padded(constant(True, DType.bool, x.shape), padding_config, False)
@@ -89,6 +69,7 @@ def _pad(_: Spec, x: Node, fill: Node, *, padding_config: Sequence[Dims]) -> Nod
 
 
 def _clamped(start: Node, last: int) -> Node:
+    """In JAX no index raises an error: it is clamped like this, or its element is filled or dropped."""
     return pw.clamp(pw.cast(start, DType.int64), 0, last) if last else constant(0, DType.int64, start.shape)
 
 
@@ -107,7 +88,7 @@ def _dynamic_slice(out: Spec, x: Node, *given: Node, slice_sizes: Dims) -> Node:
 
 
 @lowers("dynamic_update_slice")
-def _dynamic_update_slice(_: Spec, x: Node, part: Node, *given: Node) -> Node:
+def _dynamic_update_slice(x: Node, part: Node, *given: Node) -> Node:
     starts = [_clamped(start, whole - size) for start, whole, size in zip(given, x.shape, part.shape, strict=True)]
     known = [start.value for start in starts if isinstance(start, Constant)]
     if len(known) < len(starts):
@@ -116,13 +97,13 @@ def _dynamic_update_slice(_: Spec, x: Node, part: Node, *given: Node) -> Node:
     return pw.where(padded(constant(True, DType.bool, part.shape), config, False), padded(part, config, 0), x)
 
 
-def _slices(
+def _slice_indices(
     whole: Shape, starts: Node, shape: Shape, numbers: Sequence[Dims], mode: Mode
 ) -> tuple[indexing.Indices, Node]:
-    """Where in `whole` each element of `shape` lies, and whether its slice counts.
+    """Where in `whole` each element of `shape` lies, and whether its slice is valid.
 
     `numbers` are the dimension numbers of a gather or a scatter, which have the same five fields.
-    A slice that sticks out is moved inside, and counts only if the mode clips.
+    A slice that sticks out is moved inside, and is valid only if the mode clips.
     """
     if mode not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
         raise UnsupportedError(f"in mode {mode.name}")
@@ -149,14 +130,13 @@ def _gather(
     out: Spec, x: Node, starts: Node, *, dimension_numbers: Any, slice_sizes: Dims, mode: Mode, fill_value: Any
 ) -> Node:
     mode = Mode.CLIP if mode is Mode.PROMISE_IN_BOUNDS else mode
-    indices, counts = _slices(x.shape, starts, out.shape, dimension_numbers, mode)
+    indices, valid = _slice_indices(x.shape, starts, out.shape, dimension_numbers, mode)
     found = indexing.gather(x, indices) if indices else x
-    return found if mode is Mode.CLIP else pw.where(counts, found, constant(fill_value, x.dtype))
+    return found if mode is Mode.CLIP else pw.where(valid, found, constant(fill_value, x.dtype))
 
 
 def _scatter(
     fn: str,
-    _: Spec,
     x: Node,
     starts: Node,
     updates: Node,
@@ -170,18 +150,18 @@ def _scatter(
         raise UnsupportedError("with a function to apply")
     if fn == "sub":
         fn, updates = "add", pw.neg(updates)
-    indices, counts = _slices(x.shape, starts, updates.shape, dimension_numbers, mode)
+    indices, valid = _slice_indices(x.shape, starts, updates.shape, dimension_numbers, mode)
     if not indices:
         raise UnsupportedError("into a scalar")
     if fn != "set":
         nothing = -0.0 if fn == "add" else identity(checked_fold(fn, x.dtype), x.dtype)
-        return indexing.scatter(x, fn, indices, pw.where(counts, updates, nothing))
-    if isinstance(counts, Constant):
-        return indexing.scatter(x, fn, indices, updates) if counts.value else x
-    # What is dropped goes to one more slice, along the dim where that is smallest.
+        return indexing.scatter(x, fn, indices, pw.where(valid, updates, nothing))
+    if isinstance(valid, Constant):
+        return indexing.scatter(x, fn, indices, updates) if valid.value else x
+    # Dropped updates go to a spare slice that is cut off afterwards. Along the longest dim, it is smallest.
     size, dim = max((size, dim) for dim, size in enumerate(x.shape))
     longer = padded(x, [(0, int(other == dim), 0) for other in range(len(x.shape))], 0)
-    indices = (*indices[:dim], pw.where(counts, indices[dim], size), *indices[dim + 1 :])
+    indices = (*indices[:dim], pw.where(valid, indices[dim], size), *indices[dim + 1 :])
     return views.take_range(indexing.scatter(longer, fn, indices, updates), dim, range(size))
 
 

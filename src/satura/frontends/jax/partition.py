@@ -1,4 +1,4 @@
-"""A jaxpr as a sequence of steps: pieces that are lowered, and between them the equations that JAX must run."""
+"""Splits a jaxpr into pieces, each a graph, and the equations that JAX runs between them, for `satura.jax`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from satura.composite import pointwise as pw
-from satura.frontends.jax.lowering import complaint, lower
+from satura.frontends.jax.lowering import lower, why_unsupported
 from satura.frontends.jax.table import Spec
 from satura.ir.dtypes import Array
 from satura.ir.graph.nodes import Graph, Input, Node, constant
@@ -33,7 +33,7 @@ class Value:
     """An array in the jaxpr, once its calls are inlined."""
 
     aval: Any
-    known: Any = None  # The data of a literal or a constant.
+    data: Any = None  # The data of a literal or a constant.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +41,14 @@ class Equation:
     eqn: JaxprEqn
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    complaint: str | None  # Why it is not lowered.
+    unsupported: str | None  # Why it cannot be lowered, or None if it can.
 
 
 @dataclass(frozen=True)
 class Piece:
     graph: Graph
-    frozen: dict[int, Array]
-    inputs: tuple[Value, ...]  # for those of the graph that are not frozen
+    frozen: dict[int, Array]  # the arrays of the graph's frozen inputs, by position
+    inputs: tuple[Value, ...]  # the values for its other inputs
     outputs: tuple[Value, ...]
 
 
@@ -63,20 +63,21 @@ def partition(jaxpr: ClosedJaxpr, freeze: bool) -> Partition:
     """With `freeze`, the jaxpr's constants are frozen inputs of the pieces."""
     inputs, equations = tuple(map(Value, jaxpr.in_avals)), list[Equation]()
     outputs = _inline(jaxpr, inputs, equations)
-    turns = _turns(equations, outputs)
-    by_turn: dict[int, list[Equation]] = defaultdict(list)
+    stages = _stages(equations, outputs)
+    by_stage: dict[int, list[Equation]] = defaultdict(list)
     last_read = dict.fromkeys(outputs, 2 * len(equations) + 2)
-    for equation in filter(turns.__contains__, equations):
-        by_turn[turns[equation]].append(equation)
-        last_read |= {value: max(last_read.get(value, 0), turns[equation]) for value in equation.inputs}
+    for equation in filter(stages.__contains__, equations):
+        by_stage[stages[equation]].append(equation)
+        last_read |= {value: max(last_read.get(value, 0), stages[equation]) for value in equation.inputs}
     steps: list[Piece | Equation] = []
-    for turn, members in sorted(by_turn.items()):
-        kept = [value for member in members for value in member.outputs if last_read.get(value, 0) > turn]
-        steps += [_piece(members, kept, freeze)] if turn % 2 else members
+    for stage, members in sorted(by_stage.items()):
+        kept = [value for member in members for value in member.outputs if last_read.get(value, 0) > stage]
+        steps += [_piece(members, kept, freeze)] if stage % 2 else members
     return Partition(inputs, tuple(steps), outputs)
 
 
 def _inline(called: ClosedJaxpr | Jaxpr, args: Sequence[Value], equations: list[Equation]) -> tuple[Value, ...]:
+    """Append the equations of `called` to `equations`, with its own calls inlined, and return its results."""
     jaxpr, consts = (called.jaxpr, called.consts) if isinstance(called, ClosedJaxpr) else (called, [])
     values = {var: Value(var.aval, data) for var, data in zip(jaxpr.constvars, consts, strict=True)}
     values.update(zip(jaxpr.invars, args, strict=True))
@@ -92,13 +93,13 @@ def _inline(called: ClosedJaxpr | Jaxpr, args: Sequence[Value], equations: list[
             outputs = _inline(eqn.params[_CALLS[eqn.primitive.name]], read(eqn.invars), equations)
         else:
             outputs = tuple(Value(var.aval) for var in eqn.outvars)
-            equations.append(Equation(eqn, read(eqn.invars), outputs, complaint(eqn)))
+            equations.append(Equation(eqn, read(eqn.invars), outputs, why_unsupported(eqn)))
         values.update(zip(eqn.outvars, outputs, strict=True))
     return read(jaxpr.outvars)
 
 
-def _turns(equations: Sequence[Equation], outputs: Sequence[Value]) -> dict[Equation, int]:
-    """When each live equation runs. JAX has the even turns, and each odd one is a piece.
+def _stages(equations: Sequence[Equation], outputs: Sequence[Value]) -> dict[Equation, int]:
+    """The stage in which each live equation runs. JAX runs the even stages, and each odd one is a piece.
 
     JAX's equations run as early as they can, which makes the fewest pieces. The others run as late
     as they can, so that they fuse with their users.
@@ -107,18 +108,18 @@ def _turns(equations: Sequence[Equation], outputs: Sequence[Value]) -> dict[Equa
     earliest: dict[Equation, int] = {}
     last_effect = 0
     for equation in equations:
-        turn = max([last_effect * bool(equation.eqn.effects), *(ready.get(value, 0) for value in equation.inputs)])
-        earliest[equation] = turn = turn | 1 if equation.complaint is None else turn + turn % 2
-        last_effect = turn if equation.eqn.effects else last_effect
-        ready.update(dict.fromkeys(equation.outputs, turn))
-    due = dict.fromkeys(outputs, max(earliest.values(), default=0) | 1)
-    turns: dict[Equation, int] = {}
+        stage = max([last_effect * bool(equation.eqn.effects), *(ready.get(value, 0) for value in equation.inputs)])
+        earliest[equation] = stage = stage | 1 if equation.unsupported is None else stage + stage % 2
+        last_effect = stage if equation.eqn.effects else last_effect
+        ready.update(dict.fromkeys(equation.outputs, stage))
+    deadline = dict.fromkeys(outputs, max(earliest.values(), default=0) | 1)
+    stages: dict[Equation, int] = {}
     for equation in reversed(equations):
-        wanted = [due[value] for value in equation.outputs if value in due]
+        wanted = [deadline[value] for value in equation.outputs if value in deadline]
         if wanted or equation.eqn.effects:
-            turn = turns[equation] = (min(wanted) - 1) | 1 if equation.complaint is None else earliest[equation]
-            due |= {value: min(due.get(value, turn), turn) for value in equation.inputs}
-    return turns
+            stage = stages[equation] = (min(wanted) - 1) | 1 if equation.unsupported is None else earliest[equation]
+            deadline |= {value: min(deadline.get(value, stage), stage) for value in equation.inputs}
+    return stages
 
 
 def _piece(members: Sequence[Equation], outputs: Sequence[Value], freeze: bool) -> Piece:
@@ -128,13 +129,13 @@ def _piece(members: Sequence[Equation], outputs: Sequence[Value], freeze: bool) 
 
     def load(value: Value) -> Node:
         spec = Spec.of(value.aval)
-        if value.known is not None and np.size(value.known) == 1:
-            return constant(np.asarray(value.known, spec.declared).item(), spec.dtype, spec.shape)
-        if is_frozen := freeze and value.known is not None:
+        if value.data is not None and np.size(value.data) == 1:
+            return constant(np.asarray(value.data, spec.declared).item(), spec.dtype, spec.shape)
+        if is_frozen := freeze and value.data is not None:
             # A copy, since the caller may go on to change or to donate the array.
-            frozen[len(inputs)] = np.array(value.known, spec.declared, order="C").view(spec.stored.numpy)
+            frozen[len(inputs)] = np.array(value.data, spec.declared, order="C").view(spec.stored.numpy)
         inputs[value] = Input(len(inputs), spec.shape, spec.stored, is_frozen)
-        return spec.fit(inputs[value])
+        return spec.cast(inputs[value])
 
     for member in members:
         nodes |= {value: load(value) for value in dict.fromkeys(member.inputs) if value not in nodes}

@@ -1,7 +1,9 @@
-"""Primitives on each element. Where XLA defines what C and PyTorch leave open or raise on, XLA's answer is given."""
+"""Lowering rules for JAX's elementwise primitives, which `lowering.py` finds in the table.
+
+Where XLA defines a result that C and PyTorch leave open or raise on, the rules give XLA's.
+"""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
@@ -10,48 +12,47 @@ from jax import lax
 
 from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
-from satura.frontends.jax.table import RULES, Rule, Spec, lowers
+from satura.frontends.jax.table import RULES, Spec, lowers
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.graph.nodes import Constant, Node, constant
 
 
-def _on_one(op: Callable[[Node], Node]) -> Rule:
-    return lambda _, x: op(x)
+@lowers("convert_element_type")
+def convert(out: Spec, x: Node) -> Node:
+    """A float that does not fit an integer type gives the nearest value that does, and NaN gives 0."""
+    if not (x.dtype.is_float and out.dtype.is_integer):
+        return pw.cast(x, out.dtype)
+    x, limits = pw.widen(x), np.iinfo(out.declared)
+    fits = pw.lt(x, float(limits.max + 1))  # The maximum may not be exact as a float, but the power of 2 above is.
+    number = pw.cast(pw.where(fits, pw.maximum(x, float(limits.min)), 0), out.dtype)
+    return pw.where(pw.either(fits, pw.isnan(x)), number, limits.max)
 
 
-def _on_two(fn: str) -> Rule:
-    return lambda _, x, y: pw.binary(fn, x, y)
-
-
+@lowers("is_finite")
 def is_finite(x: Node) -> Node:
     return pw.lt(pw.absolute(x), math.inf)
 
 
-_SAME_NAME = """neg abs not sqrt floor ceil exp expm1 log log1p erf erfc
+_UNARY = """neg abs not sqrt floor ceil exp expm1 log log1p erf erfc
 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"""
-RULES.update({fn: _on_one(partial(pw.unary, fn)) for fn in _SAME_NAME.split()})
+_BINARY = "add sub atan2 and or xor eq ne lt le gt ge"
+RULES.update({fn: partial(pw.unary, fn) for fn in _UNARY.split()})
+RULES.update({fn: partial(pw.binary, fn) for fn in _BINARY.split()})
 RULES.update(
-    {fn: _on_two(fn) for fn in ("add", "sub", "atan2", "and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge")}
-)
-RULES.update(
-    add_any=_on_two("add"),
-    shift_left=_on_two("shl"),
-    logistic=_on_one(pw.sigmoid),
-    rsqrt=_on_one(pw.rsqrt),
-    square=_on_one(lambda x: pw.mul(x, x)),
-    exp2=_on_one(lambda x: pw.exp(pw.mul(x, constant(math.log(2), x.dtype)))),
-    is_finite=_on_one(is_finite),
+    add_any=pw.add,
+    mul=lambda out, x, y: pw.mul(convert(out, x), convert(out, y)),
+    shift_left=partial(pw.binary, "shl"),
+    clamp=lambda low, x, high: pw.clamp(x, low, high),
+    logistic=pw.sigmoid,
+    rsqrt=pw.rsqrt,
+    square=lambda x: pw.mul(x, x),
+    exp2=lambda x: pw.exp(pw.mul(x, constant(math.log(2), x.dtype))),
 )
 
 
-@lowers("mul")
-def _mul(out: Spec, x: Node, y: Node) -> Node:
-    return pw.mul(convert(out, x), convert(out, y))
-
-
-def _extreme(fn: str, _: Spec, x: Node, y: Node) -> Node:
-    """A softmax takes `max(-inf, maximum)`, which would hide the maximum from the rules that stream it."""
+def _extreme(fn: str, x: Node, y: Node) -> Node:
+    """Drop the `-inf` of softmax's `max(-inf, maximum)`, which would hide the maximum from the streaming rewrites."""
     for known, other in ((x, y), (y, x)):
         if isinstance(known, Constant) and x.dtype.is_float and known.value == identity(fn, x.dtype):
             return other
@@ -61,18 +62,13 @@ def _extreme(fn: str, _: Spec, x: Node, y: Node) -> Node:
 RULES.update(max=partial(_extreme, "max"), min=partial(_extreme, "min"))
 
 
-@lowers("clamp")
-def _clamp(_: Spec, low: Node, x: Node, high: Node) -> Node:
-    return pw.clamp(x, low, high)
-
-
 @lowers("div")
-def _div(_: Spec, x: Node, y: Node) -> Node:
+def _div(x: Node, y: Node) -> Node:
     return pw.div(x, y) if x.dtype.is_float else _divided("truncdiv", x, y, constant(-1, x.dtype))
 
 
 @lowers("rem")
-def _rem(_: Spec, x: Node, y: Node) -> Node:
+def _rem(x: Node, y: Node) -> Node:
     return pw.binary("fmod", x, y) if x.dtype.is_float else _divided("fmod", x, y, x)
 
 
@@ -82,36 +78,36 @@ def _divided(fn: str, x: Node, y: Node, by_zero: Node) -> Node:
 
 
 @lowers("pow")
-def _pow(out: Spec, x: Node, y: Node) -> Node:
+def _pow(x: Node, y: Node) -> Node:
     if isinstance(y, Constant) and y.value in (-1, 0, 1, 2, 3):
-        return _integer_pow(out, x, y=int(y.value))
+        return _integer_pow(x, y=int(y.value))
     return pw.binary("pow", x, pw.cast(y, x.dtype))
 
 
 @lowers("integer_pow")
-def _integer_pow(out: Spec, x: Node, *, y: int) -> Node:
+def _integer_pow(x: Node, *, y: int) -> Node:
     if y < 0:
-        return pw.recip(_integer_pow(out, x, y=-y))
+        return pw.recip(_integer_pow(x, y=-y))
     if y < 2:
         return x if y else constant(1, x.dtype)
-    even = _integer_pow(out, pw.mul(x, x), y=y // 2)
+    even = _integer_pow(pw.mul(x, x), y=y // 2)
     return pw.mul(x, even) if y % 2 else even
 
 
 @lowers("cbrt")
-def _cbrt(_: Spec, x: Node) -> Node:
-    wide = pw.cast(x, DType.float64)  # A third in float32 is too far from a third.
+def _cbrt(x: Node) -> Node:
+    wide = pw.cast(x, DType.float64)  # The exponent 1/3 is not accurate enough in float32.
     return pw.binary("copysign", pw.binary("pow", pw.absolute(wide), 1 / 3), wide)
 
 
 @lowers("sign")
-def _sign(_: Spec, x: Node) -> Node:
+def _sign(x: Node) -> Node:
     """A NaN and a zero stay as they are."""
     return pw.where(pw.lt(0, x), 1, pw.where(pw.lt(x, 0), -1, x))
 
 
 @lowers("round")
-def _round(_: Spec, x: Node, *, rounding_method: lax.RoundingMethod) -> Node:
+def _round(x: Node, *, rounding_method: lax.RoundingMethod) -> Node:
     if rounding_method is lax.RoundingMethod.TO_NEAREST_EVEN:
         return pw.unary("round", x)
     whole = pw.unary("trunc", x)
@@ -119,13 +115,13 @@ def _round(_: Spec, x: Node, *, rounding_method: lax.RoundingMethod) -> Node:
 
 
 @lowers("shift_right_arithmetic")
-def _shift_in_signs(out: Spec, x: Node, count: Node) -> Node:
+def _shift_right_arithmetic(out: Spec, x: Node, count: Node) -> Node:
     signed = DType.int8 if x.dtype is DType.uint8 else out.stored
     return pw.binary("shr", pw.cast(x, signed), pw.cast(count, signed))
 
 
 @lowers("shift_right_logical")
-def _shift_in_zeros(out: Spec, x: Node, count: Node) -> Node:
+def _shift_right_logical(out: Spec, x: Node, count: Node) -> Node:
     shifted = pw.binary("shr", x, count)
     if out.declared.kind == "u":
         return shifted
@@ -135,7 +131,7 @@ def _shift_in_zeros(out: Spec, x: Node, count: Node) -> Node:
 
 
 @lowers("select_n")
-def _select(_: Spec, which: Node, *cases: Node) -> Node:
+def _select(which: Node, *cases: Node) -> Node:
     if which.dtype is DType.bool:
         match cases:
             case Constant() as no, Constant() as yes if no.dtype is DType.bool and no.value < yes.value:
@@ -147,17 +143,6 @@ def _select(_: Spec, which: Node, *cases: Node) -> Node:
     return result
 
 
-@lowers("convert_element_type")
-def convert(out: Spec, x: Node) -> Node:
-    """A float that does not fit an integer type gives the nearest value that does, and NaN gives 0."""
-    if not (x.dtype.is_float and out.dtype.is_integer):
-        return pw.cast(x, out.dtype)
-    x, limits = pw.widen(x), np.iinfo(out.declared)
-    fits = pw.lt(x, float(limits.max + 1))  # The highest integer may be no float, but the one after it is.
-    number = pw.cast(pw.where(fits, pw.maximum(x, float(limits.min)), 0), out.dtype)
-    return pw.where(pw.either(fits, pw.isnan(x)), number, limits.max)
-
-
 @lowers("bitcast_convert_type")
 def _bitcast(out: Spec, x: Node) -> Node:
     if out.shape != x.shape or x.dtype.is_float or out.dtype.is_float:
@@ -167,7 +152,7 @@ def _bitcast(out: Spec, x: Node) -> Node:
 
 @lowers("reduce_precision")
 def _reduce_precision(out: Spec, x: Node, *, exponent_bits: int, mantissa_bits: int) -> Node:
-    """`jax.checkpoint` asks for the precision that a value already has."""
+    """Only the cases that need no new rounding: `jax.checkpoint`'s, which keeps every bit, and bfloat16's."""
     held = jnp.finfo(out.declared)  # type: ignore[no-untyped-call]
     if exponent_bits >= held.nexp and mantissa_bits >= held.nmant:
         return x

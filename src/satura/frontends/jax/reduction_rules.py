@@ -1,4 +1,4 @@
-"""Folds, scans, contractions and windows."""
+"""Lowering rules for JAX's reductions, sorts, contractions and windows. `lowering.py` finds them in the table."""
 
 import math
 from collections.abc import Sequence
@@ -20,13 +20,16 @@ from satura.ir.graph.nodes import Binary, Iota, Node, Shape, Unary
 _FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
-def _fold(fn: str, _: Spec, x: Node, *, axes: Dims) -> Node:
+def _fold(fn: str, x: Node, *, axes: Dims) -> Node:
     over = tuple(sorted(axes))
-    return (fn == "add" and _sum_of_weights(x, over)) or reductions.fold(x, fn, over)
+    return (fn == "add" and _logsumexp_sum(x, over)) or reductions.fold(x, fn, over)
 
 
-def _sum_of_weights(terms: Node, over: reductions.Dims) -> Node | None:
-    """JAX's `logsumexp` subtracts 0 in place of an infinite maximum. Outside the sum, that guard lets it stream."""
+def _logsumexp_sum(terms: Node, over: reductions.Dims) -> Node | None:
+    """If `terms` are those of JAX's `logsumexp`, their sum in a form that the streaming rewrites can match.
+
+    JAX subtracts 0 in place of an infinite maximum. This moves that test from inside the sum to after it.
+    """
     match terms:
         case Unary("exp", Binary("sub", x, shift)):
             peak = reductions.fold(x, "max", over)
@@ -39,18 +42,14 @@ def _sum_of_weights(terms: Node, over: reductions.Dims) -> Node | None:
     return pw.where(pw.isinf(peak), pw.maximum(peak, 0), total)
 
 
-def _collective(fn: str, _: Spec, x: Node, *, axes: Sequence[Any], axis_index_groups: Any) -> Node:
-    """Under `vmap`, the name of an axis has become a dim."""
+def _collective(fn: str, x: Node, *, axes: Sequence[Any], axis_index_groups: Any) -> Node:
+    """`psum` and its kin under `vmap`, which has turned the named axis into a dim."""
     if axis_index_groups is not None or not all(isinstance(axis, int) for axis in axes):
         raise UnsupportedError("across devices")
     return reductions.fold(x, fn, tuple(sorted(axes)))
 
 
-def _arg_extreme(fn: str, _: Spec, x: Node, *, axes: Dims) -> Node:
-    return reductions.arg_extreme(x, fn, axes[0])
-
-
-def _scan(fn: str, _: Spec, x: Node, *, axis: int, reverse: bool) -> Node:
+def _scan(fn: str, x: Node, *, axis: int, reverse: bool) -> Node:
     x = views.flip(x, [axis] * reverse)
     result = reductions.logcumsumexp(x, axis) if fn == "logsumexp" else reductions.scan(x, fn, axis)
     return views.flip(result, [axis] * reverse)
@@ -58,12 +57,13 @@ def _scan(fn: str, _: Spec, x: Node, *, axis: int, reverse: bool) -> Node:
 
 RULES.update({f"reduce_{name}": partial(_fold, fn) for name, fn in (_FOLDS | {"and": "and", "or": "or"}).items()})
 RULES.update({f"p{name}": partial(_collective, _FOLDS[name]) for name in ("sum", "max", "min")})
-RULES.update({f"arg{fn}": partial(_arg_extreme, fn) for fn in ("max", "min")})
+RULES.update(argmax=lambda x, axes: reductions.arg_extreme(x, "max", axes[0]))
+RULES.update(argmin=lambda x, axes: reductions.arg_extreme(x, "min", axes[0]))
 RULES.update({f"cum{name}": partial(_scan, fn) for name, fn in (_FOLDS | {"logsumexp": "logsumexp"}).items()})
 
 
 @lowers("sort")
-def _sort(_: Spec, *operands: Node, dimension: int, is_stable: bool, num_keys: int) -> Sequence[Node]:
+def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int) -> Sequence[Node]:
     for key in reversed(range(num_keys)):
         order = sorting.argsort(operands[key], dimension)
         operands = tuple(sorting.take_along(x, dimension, order) for x in operands)
@@ -71,7 +71,7 @@ def _sort(_: Spec, *operands: Node, dimension: int, is_stable: bool, num_keys: i
 
 
 @lowers("top_k")
-def _top_k(_: Spec, x: Node, *, k: int, axis: int = -1) -> Sequence[Node]:
+def _top_k(x: Node, *, k: int, axis: int = -1) -> Sequence[Node]:
     axis %= len(x.shape)  # jax 0.8.0 gives none, and means the last.
     key = x
     if x.dtype is DType.float64:
@@ -131,7 +131,7 @@ def _conv(
     kernel = weight.shape[2:]
     crops = [(size - 1) * step - before for size, step, (before, _) in zip(kernel, rhs_dilation, padding, strict=True)]
     if max(lhs_dilation, default=1) > 1 == max(window_strides) and min(crops) >= 0:
-        # The gradient of a strided convolution. As a transposed one, it multiplies none of the zeros in between.
+        # This is the gradient of a strided convolution. As a transposed one, it skips the zeros that dilation inserts.
         along = convolution.windows(len(kernel), kernel, lhs_dilation, crops, rhs_dilation)
         weight = views.flip(_regrouped(weight, groups), range(2, len(weight.shape)))
         extra = [after - before for before, after in padding]
@@ -162,7 +162,7 @@ def _windows(
     base_dilation: Dims | None = None,
     window_dilation: Dims | None = None,
 ) -> Node:
-    """Shape (which window, where in the window), with every dim of `x` in both halves."""
+    """The sliding windows of `x`. The first half of the dims picks a window, and the second an element in it."""
     rank = len(counts)
     gaps, steps = base_dilation or [1] * rank, window_dilation or [1] * rank
     x = padded(x, [(*widths, gap - 1) for widths, gap in zip(padding, gaps, strict=True)], fill)
@@ -171,12 +171,13 @@ def _windows(
     return views.view(x, shape, [here[n] * window_strides[n] + here[rank + n] * steps[n] for n in range(rank)])
 
 
-def _inside(counts: Shape) -> reductions.Dims:
+def _window_dims(counts: Shape) -> reductions.Dims:
     return tuple(range(len(counts), 2 * len(counts)))
 
 
 def _pool(fn: str, out: Spec, x: Node, **window: Any) -> Node:
-    return reductions.fold(_windows(pw.widen(x), out.shape, identity(fn, x.dtype), **window), fn, _inside(out.shape))
+    values = _windows(pw.widen(x), out.shape, identity(fn, x.dtype), **window)
+    return reductions.fold(values, fn, _window_dims(out.shape))
 
 
 RULES.update({f"reduce_window_{name}": partial(_pool, _FOLDS[name]) for name in ("sum", "max", "min")})
@@ -188,7 +189,7 @@ def _selected(x: Node, counts: Shape, select: Any, window: dict[str, Any]) -> No
     XLA walks a window, and keeps what it holds only while that is at least as extreme as the next
     element. So it takes the first extreme after the last NaN, or that NaN if it comes last.
     """
-    fn, over = {"ge": "max", "le": "min"}[select.name], _inside(counts)
+    fn, over = {"ge": "max", "le": "min"}[select.name], _window_dims(counts)
     nothing, sizes = identity(fn, x.dtype), window["window_dimensions"]
     values = _windows(pw.widen(x), counts, nothing, **window)
     last = math.prod(sizes) - 1
@@ -204,17 +205,14 @@ def _selected(x: Node, counts: Shape, select: Any, window: dict[str, Any]) -> No
     return reductions.fold(pw.where(chosen, position, 0), "max", over)
 
 
-def _with_spare_slot(x: Node) -> Node:
-    return views.pad(views.reshape(x, (x.size,)), [(0, 1)])
-
-
 @lowers("select_and_scatter_add")
-def _pool_transpose(out: Spec, source: Node, x: Node, *, select_prim: Any, **window: Any) -> Node:
+def _select_and_scatter_add(out: Spec, source: Node, x: Node, *, select_prim: Any, **window: Any) -> Node:
     zeros = views.broadcast(pw.cast(0, out.dtype), (x.size + 1,))
     flat = indexing.scatter(zeros, "add", (_selected(x, source.shape, select_prim, window),), source)
     return views.reshape(views.take_range(flat, 0, range(x.size)), x.shape)
 
 
 @lowers("select_and_gather_add")
-def _pool_tangent(out: Spec, tangent: Node, x: Node, *, select_prim: Any, **window: Any) -> Node:
-    return indexing.gather(_with_spare_slot(tangent), (_selected(x, out.shape, select_prim, window),))
+def _select_and_gather_add(out: Spec, tangent: Node, x: Node, *, select_prim: Any, **window: Any) -> Node:
+    flat = views.pad(views.reshape(tangent, (tangent.size,)), [(0, 1)])  # A window that selects padding reads this 0.
+    return indexing.gather(flat, (_selected(x, out.shape, select_prim, window),))

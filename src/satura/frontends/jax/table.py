@@ -1,8 +1,4 @@
-"""The table of lowerings of JAX's primitives.
-
-A rule takes the Spec of the primitive's first result, then nodes for its operands, then its
-parameters by name. It may raise UnsupportedError.
-"""
+"""The table from the names of JAX's primitives to lowering rules. The `*_rules.py` fill it for `lowering.py`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +11,8 @@ from satura.errors import UnsupportedError
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Node, Shape
 
+# A rule takes nodes for the operands, and the parameters by name. It may raise UnsupportedError.
+# If it has a parameter `out`, that comes before the operands and is given the Spec of the first result.
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
@@ -34,12 +32,12 @@ def lowers(names: str) -> Callable[[R], R]:
 
 @dataclass(frozen=True)
 class Spec:
-    """An array as JAX declares it, as memory holds it, and as its node has it."""
+    """The type of a JAX array. Its three dtypes differ only for the unsigned types that the primitives lack."""
 
     shape: Shape
-    declared: np.dtype[Any]
-    stored: DType
-    dtype: DType
+    declared: np.dtype[Any]  # JAX's own
+    stored: DType  # of the array in memory
+    dtype: DType  # of its node in the graph
 
     @staticmethod
     def of(aval: Any) -> "Spec":
@@ -52,7 +50,7 @@ class Spec:
             return Spec(aval.shape, aval.dtype, _UNSIGNED[name], DType.int64)
         return Spec(aval.shape, aval.dtype, DType[name], DType[name])
 
-    def fit(self, x: Node) -> Node:
+    def cast(self, x: Node) -> Node:
         """`x` as a node of this type. An unsigned value wraps around."""
         x = pw.cast(x, self.dtype)
         return x if self.stored is self.dtype else pw.both(x, np.iinfo(self.declared).max)

@@ -1,4 +1,4 @@
-"""Branches, loops, sequences and optionals. All are resolved while compiling, and leave only tensors."""
+"""Lowering rules for ONNX's branches, loops, sequences and optionals. `lowering.py` finds them in the table."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -13,6 +13,12 @@ from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Node, constant
 
 Tensors = tuple[Node, ...]
+
+# Sequences and optionals exist only while compiling, as tuples and None. The graph sees just their tensors.
+lowers("SequenceEmpty SequenceConstruct", ignores="dtype")(lambda *items: items)
+lowers("SequenceLength")(lambda items: constant(len(items), DType.int64))
+lowers("Optional", ignores="type")(lambda x=None: x)
+lowers("OptionalHasElement")(lambda x=None: constant(x is not None, DType.bool))
 
 
 @lowers("If")
@@ -31,7 +37,7 @@ def _loop(
         # With no condition given, the one that the body computes is passed on but ends nothing.
         if condition and not op.number(going):
             break
-        op.afford(1)
+        op.count_ops(1)
         going, *results = op.run(body, [constant(turn, DType.int64), going, *state])
         state, emitted = tuple(results[: len(state)]), results[len(state) :]
         turns.append(emitted)
@@ -61,13 +67,9 @@ def _scan(
             state = results[: len(state)]
             turns.append(results[len(state) :])
         emitted = body.output[len(state) :]
-        written = zip(
-            emitted, scan_output_axes or [0] * len(emitted), scan_output_directions or [0] * len(emitted), strict=True
-        )
-        return [
-            *state,
-            *(_stacked(turns[::-1] if back else turns, n, x, axis) for n, (x, axis, back) in enumerate(written)),
-        ]
+        axes, flips = scan_output_axes or [0] * len(emitted), scan_output_directions or [0] * len(emitted)
+        written = enumerate(zip(emitted, axes, flips, strict=True))
+        return [*state, *(_stacked(turns[::-1] if back else turns, n, x, axis) for n, (x, axis, back) in written)]
 
     if op.version > 8:
         return scan(inputs)
@@ -80,7 +82,7 @@ def _scan(
 
 def _unstacked(op: Op, x: Node, axis: int) -> Tensors:
     dim = views.axis(axis, len(x.shape))
-    op.afford(x.shape[dim])
+    op.count_ops(x.shape[dim])
     return tuple(views.take_one(x, dim, position) for position in range(x.shape[dim]))
 
 
@@ -96,17 +98,8 @@ def _stacked(turns: Sequence[Sequence[Any]], n: int, declared: onnx.ValueInfoPro
     return constant(0, element_type(kind.elem_type), tuple(shape))
 
 
-@lowers("SequenceEmpty SequenceConstruct")
-def _sequence(op: Op, *items: Node, dtype: int = 0) -> Tensors:
-    return items
-
-
-@lowers("SequenceLength")
-def _length(op: Op, items: Tensors) -> Node:
-    return constant(len(items), DType.int64)
-
-
 def _position(op: Op, position: Node | None, length: int, last: int) -> int:
+    """A position in a sequence, counted from the front. `last` is the largest allowed, and the default."""
     at: int = op.number(position or last)
     if not -length <= at <= last:
         raise ShapeError(f"position {at} is out of range for a sequence of {length}")
@@ -136,33 +129,22 @@ def _split(op: Op, x: Node, split: Node | None = None, *, axis: int, keepdims: i
         return _unstacked(op, x, axis)
     length = x.shape[dim := views.axis(axis, len(x.shape))]
     if split and split.shape:
-        op.afford(split.size)
+        op.count_ops(split.size)
         return tuple(views.split(x, dim, op.numbers(split)))
     each = op.number(split or 1)
-    op.afford(len(starts := range(0, length, each)))
+    op.count_ops(len(starts := range(0, length, each)))
     return tuple(views.take_range(x, dim, range(start, min(start + each, length))) for start in starts)
 
 
 @lowers("ConcatFromSequence")
 def _join(op: Op, items: Tensors, *, axis: int, new_axis: int) -> Node:
-    op.afford(len(items))
-    return (indexing.stack if new_axis else indexing.concatenate)(
-        items, views.axis(axis, len(items[0].shape) + new_axis)
-    )
-
-
-@lowers("Optional")
-def _optional(op: Op, x: Value = None, *, type: onnx.TypeProto | None = None) -> Value:
-    return x
-
-
-@lowers("OptionalHasElement")
-def _is_present(op: Op, x: Value = None) -> Node:
-    return constant(x is not None, DType.bool)
+    op.count_ops(len(items))
+    dim = views.axis(axis, len(items[0].shape) + new_axis)
+    return indexing.stack(items, dim) if new_axis else indexing.concatenate(items, dim)
 
 
 @lowers("OptionalGetElement")
-def _content(op: Op, x: Value) -> Value:
+def _content(x: Value) -> Value:
     if x is None:
         raise ShapeError("the optional is empty")
     return x

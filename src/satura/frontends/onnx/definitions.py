@@ -1,4 +1,4 @@
-"""What a node means: a rule of ours, a function of the model, or the function body in ONNX's schema."""
+"""Tells `lowering.py` what defines a node: a rule, a function of the model, or the function body in ONNX's schema."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -21,24 +21,15 @@ from satura.frontends.onnx import (  # noqa: F401 (importing them fills RULES)
     sampling_rules,
     window_rules,
 )
-from satura.frontends.onnx.model import nested
+from satura.frontends.onnx.model import Model, all_nodes
 from satura.frontends.onnx.table import NEWEST_OPSET, RULES, Rule, Value
 from satura.ir.graph.nodes import Node
 
 Opsets = Mapping[str, int]
-Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in owner.opset_import}
-
-
-def functions_of(proto: onnx.ModelProto) -> Functions:
-    return {(function.domain, function.name, function.overload): function for function in proto.functions}
-
-
-def called(node: onnx.NodeProto, functions: Functions) -> onnx.FunctionProto | None:
-    return functions.get((node.domain, node.op_type, node.overload))
 
 
 def schema_of(node: onnx.NodeProto, opsets: Opsets) -> OpSchema | None:
@@ -50,16 +41,16 @@ def rule_for(schema: OpSchema) -> Rule | None:
     return RULES.get(schema.name) if not schema.domain and schema.since_version <= NEWEST_OPSET else None
 
 
-def check_ops(proto: onnx.ModelProto) -> None:
-    """Name every op that has no lowering at once, whatever the shapes will be."""
-    functions, lacking = functions_of(proto), set()
+def check_ops(model: Model) -> None:
+    """Refuse a model that has ops with no lowering, and name them all at once. It needs no shapes."""
+    proto, lacking = model.proto, set()
     for owner, nodes in [(proto, proto.graph.node), *((function, function.node) for function in proto.functions)]:
         opsets, newest = opsets_of(owner), onnx.defs.onnx_opset_version()
         if opsets.get("", 0) > newest:
             raise UnsupportedError(f"the model has opset {opsets['']}, and the installed onnx knows up to {newest}")
-        for node in nested(nodes):
+        for node in all_nodes(nodes):
             schema = schema_of(node, opsets)
-            if not called(node, functions) and not (schema and (rule_for(schema) or _has_body(schema))):
+            if not model.function_for(node) and not (schema and (rule_for(schema) or _has_body(schema))):
                 name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
                 lacking.add(f"{name!r}" + ("" if schema else " (unknown in the model's opsets)"))
     if lacking:
@@ -67,7 +58,7 @@ def check_ops(proto: onnx.ModelProto) -> None:
 
 
 def check_node(node: onnx.NodeProto, schema: OpSchema) -> None:
-    """Its numbers of inputs and outputs, and the names and types of its attributes."""
+    """Check the node's numbers of inputs and outputs, and the names and types of its attributes."""
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {node.domain: schema.since_version}
     # The checker would look into a subgraph without its scope, and for external data without its folder.
@@ -76,10 +67,6 @@ def check_node(node: onnx.NodeProto, schema: OpSchema) -> None:
             onnx.checker.check_node(node, context)
         except onnx.checker.ValidationError as error:
             raise FileFormatError(str(error).splitlines()[0]) from error
-
-
-def defaults(schema: OpSchema) -> list[onnx.AttributeProto]:
-    return [attribute.default_value for attribute in schema.attributes.values() if attribute.default_value.type]
 
 
 def body_of(schema: Any, node: onnx.NodeProto, inputs: Sequence[Value]) -> onnx.FunctionProto:
@@ -98,12 +85,12 @@ def body_of(schema: Any, node: onnx.NodeProto, inputs: Sequence[Value]) -> onnx.
     return body
 
 
-def with_attributes(function: onnx.FunctionProto, given: Iterable[onnx.AttributeProto]) -> onnx.FunctionProto:
+def bind_attributes(function: onnx.FunctionProto, given: Iterable[onnx.AttributeProto]) -> onnx.FunctionProto:
     """A copy in which references to the caller's attributes are filled in. Later ones in `given` win."""
     values = {attribute.name: attribute for attribute in (*function.attribute_proto, *given)}
     bound = onnx.FunctionProto()
     bound.CopyFrom(function)
-    for node in list(nested(bound.node)):
+    for node in list(all_nodes(bound.node)):
         for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
             if (value := values.get(attribute.ref_attr_name)) is None:
                 node.attribute.remove(attribute)
@@ -122,7 +109,7 @@ def _domain(name: str) -> str:
 def _schema(name: str, version: int, domain: str) -> OpSchema | None:
     try:
         return onnx.defs.get_schema(name, version, domain)
-    except (onnx.defs.SchemaError, TypeError):  # The latter for a name that is not text, or a huge version.
+    except (onnx.defs.SchemaError, TypeError):  # A name that is not text, or a huge version, gives TypeError.
         return None
 
 

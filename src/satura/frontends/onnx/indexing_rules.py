@@ -1,4 +1,4 @@
-"""Ops that read or write at computed positions. A negative position counts from the end."""
+"""Lowering rules for ONNX's ops that read or write at computed indices. `lowering.py` finds them in the table."""
 
 import numpy as np
 
@@ -14,17 +14,17 @@ _FOLDS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min",
 
 
 @lowers("Gather")
-def _gather(op: Op, x: Node, index: Node, *, axis: int) -> Node:
+def _gather(x: Node, index: Node, *, axis: int) -> Node:
     dim = views.axis(axis, len(x.shape))
     return resampling.take(x, dim, indexing.wrap(index, x.shape[dim]))
 
 
-def _elements(x: Node, index: Node, axis: int) -> Indices:
+def _element_indices(x: Node, index: Node, axis: int) -> Indices:
     dim = views.axis(axis, len(x.shape))
     return indexing.along(x.shape, dim, indexing.wrap(index, x.shape[dim]))
 
 
-def _slices(x: Node, index: Node, batch: int = 0) -> Indices:
+def _slice_indices(x: Node, index: Node, batch: int = 0) -> Indices:
     """The last dim of `index` holds positions in the dims of `x` that follow the batch."""
     *lead, depth = index.shape
     if batch + depth > len(x.shape) or tuple(lead[:batch]) != x.shape[:batch]:
@@ -38,7 +38,13 @@ def _slices(x: Node, index: Node, batch: int = 0) -> Indices:
     )
 
 
-def _scatter(x: Node, indices: Indices, updates: Node, reduction: str) -> Node:
+lowers("GatherElements")(lambda x, index, axis: indexing.gather(x, _element_indices(x, index, axis)))
+lowers("GatherND")(lambda x, index, batch_dims=0: indexing.gather(x, _slice_indices(x, index, batch_dims)))
+
+
+@lowers("Scatter ScatterElements ScatterND")
+def _scatter(op: Op, x: Node, index: Node, updates: Node, *, axis: int = 0, reduction: str = "none") -> Node:
+    indices = _slice_indices(x, index) if op.name == "ScatterND" else _element_indices(x, index, axis)
     fn = choose("reduction", reduction, _FOLDS)
     if reduction != "mean":
         return indexing.scatter(x, fn, indices, updates)
@@ -55,28 +61,8 @@ def _scatter(x: Node, indices: Indices, updates: Node, reduction: str) -> Node:
     return pw.cast(pw.add(quotients, pw.binary("floordiv", remainders, counts)), x.dtype)
 
 
-@lowers("GatherElements")
-def _gather_elements(op: Op, x: Node, index: Node, *, axis: int) -> Node:
-    return indexing.gather(x, _elements(x, index, axis))
-
-
-@lowers("GatherND")
-def _gather_slices(op: Op, x: Node, index: Node, *, batch_dims: int = 0) -> Node:
-    return indexing.gather(x, _slices(x, index, batch_dims))
-
-
-@lowers("Scatter ScatterElements")
-def _scatter_elements(op: Op, x: Node, index: Node, updates: Node, *, axis: int, reduction: str = "none") -> Node:
-    return _scatter(x, _elements(x, index, axis), updates, reduction)
-
-
-@lowers("ScatterND")
-def _scatter_slices(op: Op, x: Node, index: Node, updates: Node, *, reduction: str = "none") -> Node:
-    return _scatter(x, _slices(x, index), updates, reduction)
-
-
 @lowers("TensorScatter")
-def _update_cache(op: Op, cache: Node, update: Node, starts: Node | None = None, *, axis: int, mode: str) -> Node:
+def _update_cache(cache: Node, update: Node, starts: Node | None = None, *, axis: int, mode: str) -> Node:
     dim = views.axis(axis, len(cache.shape))
     position: Node = Iota(update.shape, dim)
     if starts:
@@ -95,7 +81,7 @@ def _one_hot(op: Op, index: Node, depth: Node, values: Node, *, axis: int) -> No
 
 
 @lowers("ReverseSequence")
-def _reverse_sequence(op: Op, x: Node, lengths: Node, *, batch_axis: int, time_axis: int) -> Node:
+def _reverse_sequence(x: Node, lengths: Node, *, batch_axis: int, time_axis: int) -> Node:
     time, length = Iota(x.shape, time_axis), views.place(lengths, x.shape, [batch_axis])
     source = pw.where(pw.lt(time, length), pw.sub(pw.sub(length, 1), time), time)
     return indexing.gather(x, indexing.along(x.shape, time_axis, source))
@@ -104,12 +90,12 @@ def _reverse_sequence(op: Op, x: Node, lengths: Node, *, batch_axis: int, time_a
 @lowers("Compress")
 def _compress(op: Op, x: Node, condition: Node, *, axis: int | None = None) -> Node:
     x, dim = (views.reshape(x, [-1]), 0) if axis is None else (x, views.axis(axis, len(x.shape)))
-    return resampling.take(x, dim, op.known.table(np.flatnonzero(op.known.values(condition))))
+    return resampling.take(x, dim, op.constants.add(np.flatnonzero(op.constants.evaluate(condition))))
 
 
 @lowers("NonZero")
 def _nonzero(op: Op, x: Node) -> Node:
-    """Before there was Range, exporters wrote it as the NonZero of a constant."""
-    if not op.known.is_constant(x):
+    """It is supported on constants, because exporters used it to write Range before that op existed."""
+    if op.constants.depends_on_data(x):
         raise UnsupportedError("its shape depends on data")
-    return op.known.table(np.argwhere(op.known.values(x)).T)
+    return op.constants.add(np.argwhere(op.constants.evaluate(x)).T)

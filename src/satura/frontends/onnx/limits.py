@@ -1,15 +1,19 @@
-"""The sizes past which a model is refused. docs/onnx.md states them."""
+"""The sizes past which the ONNX front end refuses a model. docs/onnx.md states them."""
+
+from functools import partial
 
 from satura.errors import UnsupportedError
 
-OPS = 50_000  # in the file, and again after functions are expanded and loops unrolled
-NESTING = 32  # of subgraphs and functions
-RANK = 16
-ELEMENTS = 1 << 32  # in a tensor
-KNOWN_ELEMENTS = 1 << 24  # in a tensor that is computed while compiling
-DECIDING_ELEMENTS = 64  # in an input whose values decide a shape or a branch
+STATIC_ELEMENTS = 64  # in an input whose values decide a shape or a branch
 
 
-def check(count: int, limit: int, things: str) -> None:
+def _check(limit: int, count: int, things: str) -> None:
     if count > limit:
         raise UnsupportedError(f"the model needs {count:,} {things}, and the limit is {limit:,}")
+
+
+check_ops = partial(_check, 50_000, things="ops")
+check_depth = partial(_check, 32, things="levels of functions and subgraphs")
+check_rank = partial(_check, 16, things="dims in a tensor")
+check_elements = partial(_check, 1 << 32, things="elements in a tensor")
+check_evaluated = partial(_check, 1 << 24, things="elements computed while compiling")

@@ -1,4 +1,4 @@
-"""An ONNX model, read and checked."""
+"""Reads and checks a path or a `ModelProto`, and gives `satura.onnx` a `Model`: its nodes, weights and input types."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import uses_external_data
 
 from satura.errors import FileFormatError, UnsupportedError
-from satura.frontends.onnx import external, limits
+from satura.frontends.onnx import external_data, limits
 from satura.frontends.onnx.table import element_type
 from satura.ir.dtypes import Array, DType
 
@@ -20,8 +20,8 @@ _LFS = b"version https://git-lfs."
 
 
 @dataclass(frozen=True)
-class Declared:
-    """The type of one of the graph's inputs."""
+class InputType:
+    """The type that the model declares for one of its inputs."""
 
     dtype: DType
     shape: tuple[int | str, ...] | None  # A size that may vary has a name, or "". None leaves the rank open too.
@@ -29,7 +29,7 @@ class Declared:
     optional: bool = False
 
     @property
-    def is_fixed(self) -> bool:
+    def is_concrete(self) -> bool:
         return self.shape is not None and all(isinstance(size, int) for size in self.shape)
 
     def allows(self, shape: tuple[int, ...]) -> bool:
@@ -39,17 +39,17 @@ class Declared:
         return len(shape) == len(self.shape) and all(not isinstance(own, int) or own == size for own, size in pairs)
 
     def __str__(self) -> str:
-        return self.dtype.name + (
-            "" if self.shape is None else str([size if size != "" else "?" for size in self.shape])
-        )
+        shape = "" if self.shape is None else ["?" if size == "" else size for size in self.shape]
+        return f"{self.dtype.name}{shape}"
 
 
 @dataclass(frozen=True)
 class Model:
     proto: onnx.ModelProto  # without the main graph's initializers
     weights: Mapping[str, Array]
-    inputs: Mapping[str, Declared]  # in order. One that is also a weight has that as its default.
-    path: Path | None  # Its external data is beside it.
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]  # by domain, name and overload
+    inputs: Mapping[str, InputType]  # They are in order. An input that is also a weight has the weight as its default.
+    path: Path | None  # The file that it was read from, which locates its external data.
 
     @property
     def required(self) -> list[str]:
@@ -58,6 +58,9 @@ class Model:
     @property
     def outputs(self) -> list[str]:
         return [output.name for output in self.proto.graph.output]
+
+    def function_for(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload))
 
 
 def read(source: Source) -> Model:
@@ -76,44 +79,38 @@ def read(source: Source) -> Model:
     if not proto.graph.output or not proto.opset_import:
         lacking = "opset" if proto.graph.output else "graph with outputs"
         raise FileFormatError(f"{title} is truncated or damaged, or is not an ONNX model: it has no {lacking}")
-    limits.check(sum(1 for _ in every_node(proto)), limits.OPS, "ops")
+    limits.check_ops(sum(1 for body in (proto.graph, *proto.functions) for _ in all_nodes(body.node)))
     graph = proto.graph
     weights = initializers(graph, path)
-    inputs = {x.name: _declared(x.name, x.type) for x in graph.input}
+    inputs = {x.name: _input_type(x.name, x.type) for x in graph.input}
     bare = onnx.GraphProto(node=graph.node, output=graph.output)
     kept = onnx.ModelProto(graph=bare, opset_import=proto.opset_import, functions=proto.functions)
-    return Model(kept, weights, inputs, path)
+    return Model(kept, weights, {(x.domain, x.name, x.overload): x for x in kept.functions}, inputs, path)
 
 
-def every_node(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for body in (proto.graph, *proto.functions):
-        yield from nested(body.node)
-
-
-def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The nodes, and those of their subgraphs."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from nested(attribute.g.node)
+            yield from all_nodes(attribute.g.node)
 
 
 def initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
     if graph.sparse_initializer:
-        raise UnsupportedError(
-            f"sparse tensors, such as {graph.sparse_initializer[0].values.name!r}, are not supported"
-        )
+        name = graph.sparse_initializer[0].values.name
+        raise UnsupportedError(f"sparse tensors, such as {name!r}, are not supported")
     return {tensor.name: array_of(tensor, path) for tensor in graph.initializer}
 
 
 def array_of(tensor: onnx.TensorProto, path: Path | None) -> Array:
-    """`path` is that of the model."""
+    """The tensor's data, which may be external. `path` is the model's file."""
     subject, folder = f"tensor {tensor.name!r}", ""
     try:
         if uses_external_data(tensor):
             location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
             subject = f"the external data {location!r} of {subject}"
-            tensor, folder = _located(tensor, location, path)
+            tensor, folder = _resolve_links(tensor, location, path)
         if min(tensor.dims, default=0) < 0:
             raise ValueError(f"its shape is {list(tensor.dims)}")
         return onnx.numpy_helper.to_array(tensor, folder)
@@ -121,11 +118,11 @@ def array_of(tensor: onnx.TensorProto, path: Path | None) -> Array:
         raise FileFormatError(f"cannot read {subject}: {error}") from error
 
 
-def _located(tensor: onnx.TensorProto, location: str, path: Path | None) -> tuple[onnx.TensorProto, str]:
-    """The tensor with the true name of its data, and the folder that holds that. ONNX's own reader follows no link."""
+def _resolve_links(tensor: onnx.TensorProto, location: str, path: Path | None) -> tuple[onnx.TensorProto, str]:
+    """A copy that names its data's real file, and that file's folder, since ONNX's own reader follows no link."""
     if path is None:
         raise ValueError("it is not loaded: give the model's path, or load its data first")
-    data = external.locate(path, location)
+    data = external_data.locate(path, location)
     located = onnx.TensorProto()
     located.CopyFrom(tensor)
     for entry in located.external_data:
@@ -133,7 +130,7 @@ def _located(tensor: onnx.TensorProto, location: str, path: Path | None) -> tupl
     return located, str(data.parent)
 
 
-def _declared(name: str, kind: onnx.TypeProto) -> Declared:
+def _input_type(name: str, kind: onnx.TypeProto) -> InputType:
     if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
     if sequence := kind.HasField("sequence_type"):
@@ -146,7 +143,7 @@ def _declared(name: str, kind: onnx.TypeProto) -> Declared:
         raise UnsupportedError(f"input {name!r}: {error}") from None
     # Some exporters write -1 for a size that may vary.
     dims = kind.tensor_type.shape.dim
-    limits.check(len(dims), limits.RANK, "dims in a tensor")
+    limits.check_rank(len(dims))
     shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in dims)
-    limits.check(prod(size for size in shape if isinstance(size, int)), limits.ELEMENTS, "elements in a tensor")
-    return Declared(dtype, shape if kind.tensor_type.HasField("shape") else None, sequence, optional)
+    limits.check_elements(prod(size for size in shape if isinstance(size, int)))
+    return InputType(dtype, shape if kind.tensor_type.HasField("shape") else None, sequence, optional)

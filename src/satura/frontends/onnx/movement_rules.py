@@ -1,4 +1,4 @@
-"""Ops that make tensors from nothing, or that move elements to places known while compiling."""
+"""Lowering rules for ONNX's constants, shapes, views, slices and pads. `lowering.py` finds them in the table."""
 
 import math
 from collections.abc import Sequence
@@ -9,23 +9,23 @@ from satura.composite import indexing, resampling, views
 from satura.composite import pointwise as pw
 from satura.errors import ShapeError
 from satura.frontends.onnx import limits
-from satura.frontends.onnx.table import Ints, Op, Value, choose, element_type, lowers
+from satura.frontends.onnx.table import Ints, Op, choose, element_type, lowers
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Constant, Iota, Node, constant, number
 from satura.ir.sizes import equal, symbols_in
 
+_LITERALS = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
+_BORDERS = {"edge": resampling.clamped, "reflect": resampling.reflected, "wrap": resampling.wrapped}
 
-@lowers("Constant")
-def _constant(
-    op: Op,
-    value: Node | None = None,
-    value_int: int | None = None,
-    value_ints: Sequence[int] | None = None,
-    value_float: float | None = None,
-    value_floats: Sequence[float] | None = None,
-) -> Node:
-    given = [(value_int, np.int64), (value_ints, np.int64), (value_float, np.float32), (value_floats, np.float32)]
-    [found] = [value] if value else [op.known.table(np.array(x, dtype)) for x, dtype in given if x is not None]
+lowers("Identity")(lambda x: x)
+lowers("Size")(lambda x: number(x.size, DType.int64))
+lowers("Transpose")(lambda x, perm=None: views.permute(x, perm or range(len(x.shape))[::-1]))
+lowers("Expand")(lambda op, x, shape: views.broadcast(x, views.broadcast_shapes(x.shape, tuple(op.sizes(shape)))))
+
+
+@lowers("Constant", takes=" ".join(_LITERALS))
+def _constant(op: Op, value: Node | None = None, **literals: float | Sequence[float]) -> Node:
+    [found] = [value] if value else [op.constants.add(np.array(x, _LITERALS[name])) for name, x in literals.items()]
     return found
 
 
@@ -35,12 +35,12 @@ def _filled(op: Op, shape: Node, *, value: Node | None = None) -> Node:
 
 
 @lowers("EyeLike")
-def _eye(op: Op, x: Node, *, k: int, dtype: int | None = None) -> Node:
+def _eye(x: Node, *, k: int, dtype: int | None = None) -> Node:
     return pw.cast(pw.eq(pw.add(Iota(x.shape, 0), k), Iota(x.shape, 1)), element_type(dtype) if dtype else x.dtype)
 
 
-@lowers("Range")
-def _range(op: Op, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
+@lowers("Range", ignores="stash_type")
+def _range(op: Op, start: Node, limit: Node, delta: Node) -> Node:
     [first], [end], step = op.sizes(start), op.sizes(limit), op.number(delta)
     count = math.ceil((end - first) / step) if start.dtype.is_float else -((first - end) // step)
     return indexing.arange(max(count, 0), first, step, start.dtype)
@@ -50,29 +50,19 @@ def _range(op: Op, start: Node, limit: Node, delta: Node, *, stash_type: int = 1
 def _shape(op: Op, x: Node, *, start: int = 0, end: int | None = None) -> Node:
     if symbols_in(*(sizes := x.shape[start:end])):
         return indexing.stack([number(size, DType.int64) for size in sizes], 0)
-    return op.known.table(np.array(sizes, np.int64))
-
-
-@lowers("Size")
-def _size(op: Op, x: Node) -> Node:
-    return number(x.size, DType.int64)
-
-
-@lowers("Identity")
-def _identity(op: Op, x: Value) -> Value:
-    return x
+    return op.constants.add(np.array(sizes, np.int64))
 
 
 @lowers("Reshape")
 def _reshape(op: Op, x: Node, shape: Ints, *, allowzero: int = 0) -> Node:
     sizes = op.sizes(shape)
-    limits.check(len(sizes), limits.RANK, "dims in a tensor")
-    sizes = [size if size > 0 else int(size) for size in sizes]  # Only a number can ask for a copy or for the rest.
+    limits.check_rank(len(sizes))
+    sizes = [size if size > 0 else int(size) for size in sizes]  # The special sizes 0 and -1 must be concrete.
     return views.reshape(x, [size if size != 0 or allowzero else x.shape[dim] for dim, size in enumerate(sizes)])
 
 
 @lowers("Flatten")
-def _flatten(op: Op, x: Node, *, axis: int) -> Node:
+def _flatten(x: Node, *, axis: int) -> Node:
     dim = axis if axis == len(x.shape) else views.axis(axis, len(x.shape))
     return views.reshape(x, (math.prod(x.shape[:dim]), math.prod(x.shape[dim:])))
 
@@ -89,19 +79,9 @@ def _squeeze(op: Op, x: Node, axes: Ints | None = None) -> Node:
 @lowers("Unsqueeze")
 def _unsqueeze(op: Op, x: Node, axes: Ints) -> Node:
     added, sizes = op.numbers(axes), iter(x.shape)
-    limits.check(rank := len(x.shape) + len(added), limits.RANK, "dims in a tensor")
+    limits.check_rank(rank := len(x.shape) + len(added))
     new = views.axes(added, rank)
     return views.reshape(x, [1 if dim in new else next(sizes) for dim in range(rank)])
-
-
-@lowers("Transpose")
-def _transpose(op: Op, x: Node, *, perm: Sequence[int] | None = None) -> Node:
-    return views.permute(x, perm or range(len(x.shape))[::-1])
-
-
-@lowers("Expand")
-def _expand(op: Op, x: Node, shape: Node) -> Node:
-    return views.broadcast(x, views.broadcast_shapes(x.shape, tuple(op.sizes(shape))))
 
 
 @lowers("Tile")
@@ -112,8 +92,8 @@ def _tile(op: Op, x: Node, repeats: Node) -> Node:
 
 
 @lowers("Concat")
-def _concat(op: Op, *parts: Node, axis: int = 1) -> Node:
-    # Exporters start a cache from an empty tensor of any rank.
+def _concat(*parts: Node, axis: int = 1) -> Node:
+    # Exporters start a KV cache from a tensor of shape (0,), whatever the rank of what is appended.
     filled = [part for part in parts if part.shape != (0,)] or parts
     return indexing.concatenate(filled, views.axis(axis, len(filled[0].shape)))
 
@@ -121,7 +101,7 @@ def _concat(op: Op, *parts: Node, axis: int = 1) -> Node:
 @lowers("Split")
 def _split(op: Op, x: Node, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0) -> list[Node]:
     dim = views.axis(axis, len(x.shape))
-    op.afford(op.outputs)
+    op.count_ops(op.outputs)
     length, each = x.shape[dim], -(-x.shape[dim] // op.outputs)
     sizes = op.sizes(split or ()) or [max(min(each, length - n * each), 0) for n in range(op.outputs)]
     if {len(sizes), num_outputs or op.outputs} != {op.outputs}:
@@ -153,9 +133,7 @@ def _pad(
             inside = views.pad(constant(True, DType.bool, x.shape), widths, False)
             return pw.where(inside, views.pad(x, widths), views.reshape(value, ()))
         return views.pad(x, widths, value.value if isinstance(value, Constant) else value or 0)
-    border = choose(
-        "mode", mode, {"edge": resampling.clamped, "reflect": resampling.reflected, "wrap": resampling.wrapped}
-    )
+    border = choose("mode", mode, _BORDERS)
     x = views.pad(x, [(min(before, 0), min(after, 0)) for before, after in widths])
     for dim, (before, after) in enumerate(widths):
         if max(before, after) > 0:
@@ -170,18 +148,17 @@ def _triangle(op: Op, x: Node, k: Node | None = None, *, upper: int) -> Node:
 
 
 @lowers("DepthToSpace")
-def _depth_to_space(op: Op, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+def _depth_to_space(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
     (batch, depth, height, width), b = x.shape, blocksize
     channels = depth // b**2
-    split, order = choose(
-        "mode", mode, {"DCR": ((b, b, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, b, b), (0, 1, 4, 2, 5, 3))}
-    )
+    modes = {"DCR": ((b, b, channels), (0, 3, 4, 1, 5, 2)), "CRD": ((channels, b, b), (0, 1, 4, 2, 5, 3))}
+    split, order = choose("mode", mode, modes)
     blocks = views.permute(views.reshape(x, (batch, *split, height, width)), order)
     return views.reshape(blocks, (batch, channels, height * b, width * b))
 
 
 @lowers("SpaceToDepth")
-def _space_to_depth(op: Op, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+def _space_to_depth(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
     (batch, channels, height, width), b = x.shape, blocksize
     order = choose("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     blocks = views.permute(views.reshape(x, (batch, channels, height // b, b, width // b, b)), order)

@@ -1,4 +1,4 @@
-"""Two steps on the lowered graph that keep digits which op-by-op evaluation would lose."""
+"""Rewrites a lowered graph to keep digits that op-by-op evaluation would lose. `lowering.py` calls it last."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,8 +11,8 @@ from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Binary, Cast, Node, Reduce, Select, Unary, View
 
 
-def refined(outputs: Sequence[Node], written: Collection[Node]) -> list[Node]:
-    """`written` holds the casts that the model asks for, which always round."""
+def keep_precision(outputs: Sequence[Node], explicit_casts: Collection[Node]) -> list[Node]:
+    """Drop the roundings to 16 bits between ops, but not the model's own casts, and make LogSoftmax accurate."""
     new: dict[Node, Node] = {}
     exact: dict[Node, Node] = {}  # for a 16-bit float, the float32 that it was rounded from
 
@@ -20,13 +20,13 @@ def refined(outputs: Sequence[Node], written: Collection[Node]) -> list[Node]:
         match old:
             case Cast(x, DType.float32) if x in exact:
                 return exact[x]
-            case Cast(x, dtype) if dtype.widened is x.dtype and old not in written:
+            case Cast(x, dtype) if dtype.widened is x.dtype and old not in explicit_casts:
                 exact[old] = new[x]
             case View(x, shape, index, valid, fill) if x in exact:
                 exact[old] = views.view(exact[x], shape, index, valid, fill.value if fill else 0)
             case Select(condition, x, y) if x in exact or y in exact:
                 exact[old] = pw.where(new[condition], *(exact.get(side) or pw.widen(new[side]) for side in (x, y)))
-        return _whole_log_softmax(node)
+        return _match_log_softmax(node)
 
     return rewrite(outputs, rule, new)
 
@@ -41,7 +41,7 @@ def log_softmax(x: Node, over: Dims) -> Node:
     return pw.sub(centred, spread(pw.log1p(rest), x, over))
 
 
-def _whole_log_softmax(node: Node) -> Node:
+def _match_log_softmax(node: Node) -> Node:
     """A LogSoftmax that is spelled out in other ops, as its function body is, gets the op's own lowering."""
     match node:
         case Binary("sub", Binary("sub", x, View(Reduce("max", source, over))), View(Unary("log"))) if source is x:

@@ -1,4 +1,4 @@
-"""Linear quantisation to integers, and the products on them. These sum in int32."""
+"""Lowering rules for ONNX's linear quantisation and its products in int32. `lowering.py` finds them in the table."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ import numpy as np
 from satura.composite import linalg, views
 from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
-from satura.frontends.onnx.table import Op, element_type, lowers
+from satura.frontends.onnx.table import element_type, lowers
 from satura.frontends.onnx.window_rules import GEOMETRY, conv
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Node
 
 
-def _spread(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
-    """A scale or a zero point for the whole of `x`, for each position along `axis`, or for each block along it."""
+def _expanded(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
+    """A per-tensor, per-axis or per-block scale or zero point, in a shape that broadcasts against `x`."""
     if parameter.size == 1:
         return views.reshape(parameter, ())
     dim = views.axis(axis, len(x.shape))
@@ -22,17 +22,17 @@ def _spread(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
         return views.place(views.broadcast(parameter, x.shape[dim : dim + 1]), x.shape, [dim])
     index = views.positions(x.shape)
     index[dim] //= block
-    return views.view(
-        views.broadcast(parameter, views.resized(x.shape, dim, -(-x.shape[dim] // block))), x.shape, index
-    )
+    blocks = views.broadcast(parameter, views.resized(x.shape, dim, -(-x.shape[dim] // block)))
+    return views.view(blocks, x.shape, index)
 
 
 def _centred(x: Node, zero: Node | None, axis: int, block: int = 0) -> Node:
+    """`x` less its zero point, in int32."""
     x = pw.cast(x, DType.int32)
     if zero is None:
         return x
     zero = pw.cast(zero, DType.int32)
-    return pw.sub(x, zero if len(zero.shape) > 1 and not block else _spread(zero, x, axis, block))
+    return pw.sub(x, zero if len(zero.shape) > 1 and not block else _expanded(zero, x, axis, block))
 
 
 def _saturated(x: Node, zero: Node | None, dtype: DType) -> Node:
@@ -42,9 +42,8 @@ def _saturated(x: Node, zero: Node | None, dtype: DType) -> Node:
     return pw.cast(pw.clamp(pw.add(whole, pw.cast(zero or 0, whole.dtype)), bounds.min, bounds.max), dtype)
 
 
-@lowers("QuantizeLinear")
+@lowers("QuantizeLinear", ignores="saturate")
 def _quantise(
-    op: Op,
     x: Node,
     scale: Node,
     zero: Node | None = None,
@@ -53,33 +52,32 @@ def _quantise(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    saturate: int = 1,
 ) -> Node:
     dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else DType.uint8
     exact = element_type(precision) if precision else scale.dtype if scale.dtype.is_float else DType.float64
-    scaled = pw.div(pw.cast(x, exact), pw.cast(_spread(scale, x, axis, block_size), exact))
-    return _saturated(scaled, zero and _spread(zero, x, axis, block_size), dtype)
+    scaled = pw.div(pw.cast(x, exact), pw.cast(_expanded(scale, x, axis, block_size), exact))
+    return _saturated(scaled, zero and _expanded(zero, x, axis, block_size), dtype)
 
 
 @lowers("DequantizeLinear")
 def _dequantise(
-    op: Op, x: Node, scale: Node, zero: Node | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Node, scale: Node, zero: Node | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Node:
     whole = pw.cast(_centred(x, zero, axis, block_size), DType.float32)
-    result = pw.mul(whole, pw.widen(_spread(scale, x, axis, block_size)))
+    result = pw.mul(whole, pw.widen(_expanded(scale, x, axis, block_size)))
     return pw.cast(result, element_type(output_dtype) if output_dtype else scale.dtype)
 
 
 @lowers("MatMulInteger")
-def _integer_matmul(op: Op, x: Node, y: Node, x_zero: Node | None = None, y_zero: Node | None = None) -> Node:
+def _integer_matmul(x: Node, y: Node, x_zero: Node | None = None, y_zero: Node | None = None) -> Node:
     return linalg.matmul(_centred(x, x_zero, -2), _centred(y, y_zero, -1))
 
 
 @lowers("ConvInteger", takes=f"{GEOMETRY} group")
 def _integer_conv(
-    op: Op, x: Node, weight: Node, x_zero: Node | None = None, weight_zero: Node | None = None, **attributes: Any
+    x: Node, weight: Node, x_zero: Node | None = None, weight_zero: Node | None = None, **attributes: Any
 ) -> Node:
-    return conv(op, _centred(x, x_zero, 1), _centred(weight, weight_zero, 0), **attributes)
+    return conv(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), **attributes)
 
 
 def _requantised(total: Node, x_scale: Node, y_scale: Node, scale: Node, zero: Node) -> Node:
@@ -89,11 +87,11 @@ def _requantised(total: Node, x_scale: Node, y_scale: Node, scale: Node, zero: N
 
 @lowers("QLinearMatMul")
 def _quantised_matmul(
-    op: Op, x: Node, x_scale: Node, x_zero: Node, y: Node, y_scale: Node, y_zero: Node, scale: Node, zero: Node
+    x: Node, x_scale: Node, x_zero: Node, y: Node, y_scale: Node, y_zero: Node, scale: Node, zero: Node
 ) -> Node:
-    total = _integer_matmul(op, x, y, x_zero, y_zero)
+    total = _integer_matmul(x, y, x_zero, y_zero)
     rows, columns, scale, zero = (
-        each if len(each.shape) > 1 else _spread(each, total, axis)
+        each if len(each.shape) > 1 else _expanded(each, total, axis)
         for each, axis in ((x_scale, -2), (y_scale, -1), (scale, -2), (zero, -2))
     )
     return _requantised(total, rows, columns, scale, zero)
@@ -101,7 +99,6 @@ def _quantised_matmul(
 
 @lowers("QLinearConv", takes=f"{GEOMETRY} group")
 def _quantised_conv(
-    op: Op,
     x: Node,
     x_scale: Node,
     x_zero: Node,
@@ -113,5 +110,5 @@ def _quantised_conv(
     bias: Node | None = None,
     **attributes: Any,
 ) -> Node:
-    total = _integer_conv(op, x, weight, x_zero, weight_zero, bias=bias, **attributes)
-    return _requantised(total, *(_spread(each, total, 1) for each in (x_scale, weight_scale, scale, zero)))
+    total = _integer_conv(x, weight, x_zero, weight_zero, bias=bias, **attributes)
+    return _requantised(total, *(_expanded(each, total, 1) for each in (x_scale, weight_scale, scale, zero)))

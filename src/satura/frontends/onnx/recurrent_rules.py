@@ -1,8 +1,7 @@
-"""RNN, GRU and LSTM, unrolled. The inputs of all steps are projected by one product."""
+"""The lowering rule that unrolls ONNX's RNN, GRU and LSTM. `lowering.py` finds it in the table."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from satura.composite import indexing, linalg, views
 from satura.composite import pointwise as pw
@@ -12,9 +11,9 @@ from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.graph.nodes import Node, constant
 
 Activation = Callable[[Node], Node]
-_OPS_IN_A_STEP = 16
+_OPS_IN_A_STEP = 16  # about how many ops one step adds, for the limit on a model's size
 
-# Each with the defaults of the parameters that it takes, alpha and then beta.
+# Each activation, with its defaults for alpha and beta if it takes them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[float, ...]]] = {
     "relu": (pw.relu, ()),
     "tanh": (pw.tanh, ()),
@@ -28,19 +27,19 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: pw.add(pw.mul(x, alpha), beta), (1, 0)),
     "scaledtanh": (lambda x, alpha, beta: pw.mul(pw.tanh(pw.mul(x, beta)), alpha), (1, 1)),
 }
-_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_DEFAULT_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
 
 @dataclass(frozen=True)
 class _Cell:
-    """One direction. A step takes the projected input and the state, and gives the next state."""
+    """One direction of the op. `rnn`, `gru` and `lstm` take the projected input and a state, and give the next."""
 
     weight: Node
     bias: Node | None
     peepholes: Node | None
     activations: Sequence[Activation]
     clip: float | None
-    reset_last: bool
+    linear_before_reset: bool
 
     def activate(self, which: int, x: Node) -> Node:
         return self.activations[which](x if self.clip is None else pw.clamp(x, -self.clip, self.clip))
@@ -51,7 +50,7 @@ class _Cell:
     def gru(self, x: Node, h: Node) -> list[Node]:
         (x_update, x_reset, x_new), past = _gates(x, 3), _gates(linalg.linear(h, self.weight, self.bias), 3)
         update, reset = self.activate(0, pw.add(x_update, past[0])), self.activate(0, pw.add(x_reset, past[1]))
-        if self.reset_last:
+        if self.linear_before_reset:
             kept = pw.mul(reset, past[2])
         else:
             kept = linalg.linear(pw.mul(reset, h), _gates(self.weight, 3, 0)[2], self.bias and _gates(self.bias, 3)[2])
@@ -61,9 +60,8 @@ class _Cell:
         sums = _gates(pw.add(x, linalg.linear(h, self.weight, self.bias)), 4)  # input, output, forget, cell
 
         def gate(n: int, c: Node) -> Node:
-            return self.activate(
-                0, pw.add(sums[n], pw.mul(_gates(self.peepholes, 3)[n], c)) if self.peepholes else sums[n]
-            )
+            total = pw.add(sums[n], pw.mul(_gates(self.peepholes, 3)[n], c)) if self.peepholes else sums[n]
+            return self.activate(0, total)
 
         c = pw.add(pw.mul(gate(2, c), c), pw.mul(gate(0, c), self.activate(1, sums[3])))
         return [pw.mul(gate(1, c), self.activations[2](c)), c]
@@ -96,7 +94,7 @@ def _unrolled(
     return [indexing.stack(outputs[::order], 0) if outputs else constant(0, x.dtype, (0, *state[0].shape)), *state]
 
 
-@lowers("RNN GRU LSTM")
+@lowers("RNN GRU LSTM", ignores="hidden_size output_sequence")
 def _recurrent(
     op: Op,
     x: Node,
@@ -109,7 +107,6 @@ def _recurrent(
     peepholes: Node | None = None,
     *,
     direction: str,
-    hidden_size: int = 0,
     layout: int = 0,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
@@ -117,24 +114,24 @@ def _recurrent(
     clip: float | None = None,
     linear_before_reset: int = 0,
     input_forget: int = 0,
-    output_sequence: int = 0,
 ) -> list[Node]:
     if input_forget:
         raise UnsupportedError("input_forget is not supported")
     orders = choose("direction", direction, {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]})
     if layout:
         x, h, c = views.transpose(x, 0, 1), h and views.transpose(h, 0, 1), c and views.transpose(c, 0, 1)
-    op.afford(x.shape[0] * len(orders) * _OPS_IN_A_STEP)
-    usual, zeros = _USUAL[op.name], constant(0, x.dtype, (len(orders), x.shape[1], recurrent.shape[2]))
-    functions = list(_activations(activations or usual * len(orders), activation_alpha, activation_beta))
+    op.count_ops(x.shape[0] * len(orders) * _OPS_IN_A_STEP)
+    defaults, zeros = _DEFAULT_ACTIVATIONS[op.name], constant(0, x.dtype, (len(orders), x.shape[1], recurrent.shape[2]))
+    functions = list(_activations(activations or defaults * len(orders), activation_alpha, activation_beta))
     passes = []
     for n, order in enumerate(orders):
-        own: list[Any] = [y and pw.widen(views.take_one(y, 0, n)) for y in (weight, recurrent, bias, peepholes)]
+        w, r = (pw.widen(views.take_one(y, 0, n)) for y in (weight, recurrent))
+        b, p = (y and pw.widen(views.take_one(y, 0, n)) for y in (bias, peepholes))
         state = [pw.widen(views.take_one(y or zeros, 0, n)) for y in ((h, c) if op.name == "LSTM" else (h,))]
-        first, second = _gates(own[2], 2) if bias else (None, None)
-        cell = _Cell(own[1], second, own[3], functions[n * len(usual) :], clip, bool(linear_before_reset))
-        step = getattr(cell, op.name.lower())
-        passes.append(_unrolled(step, linalg.linear(pw.widen(x), own[0], first), state, lengths, order))
+        w_bias, r_bias = _gates(b, 2) if b else (None, None)
+        cell = _Cell(r, r_bias, p, functions[n * len(defaults) :], clip, bool(linear_before_reset))
+        projected = linalg.linear(pw.widen(x), w, w_bias)  # One product serves all steps.
+        passes.append(_unrolled(getattr(cell, op.name.lower()), projected, state, lengths, order))
     every, *last = (pw.cast(indexing.stack(parts, 0), x.dtype) for parts in zip(*passes, strict=True))
     if layout:
         return [views.permute(every, (2, 1, 0, 3)), *(views.transpose(y, 0, 1) for y in last)]

@@ -1,4 +1,4 @@
-"""Folds, scans and softmax."""
+"""Lowering rules for ONNX's reductions, scans, TopK and softmax. `lowering.py` finds them in the table."""
 
 import math
 from collections.abc import Callable
@@ -43,8 +43,8 @@ def _arg_extreme(op: Op, x: Node, *, axis: int, keepdims: int, select_last_index
     return reductions.keep_dims(found, x, (dim,)) if keepdims else found
 
 
-@lowers("TopK")
-def _top_k(op: Op, x: Node, k: Node | int, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Node]:
+@lowers("TopK", ignores="sorted")
+def _top_k(op: Op, x: Node, k: Node | int, *, axis: int, largest: int = 1) -> list[Node]:
     return list(sorting.top_k(x, op.number(k), views.axis(axis, len(x.shape)), bool(largest)))
 
 
@@ -58,27 +58,25 @@ def _scan(op: Op, x: Node, axis: Node, *, exclusive: int, reverse: int) -> Node:
     return views.flip(reductions.scan(x, fn, dim), flipped)
 
 
-@lowers("LogCumSumExp")
-def _log_scan(op: Op, x: Node, *, axis: int) -> Node:
-    return reductions.logcumsumexp(x, views.axis(axis, len(x.shape)))
+lowers("LogCumSumExp")(lambda x, axis: reductions.logcumsumexp(x, views.axis(axis, len(x.shape))))
 
 
-def _rows(op: Op, x: Node, axis: int) -> Dims:
-    """Before opset 13, a row is all the dims from `axis` on."""
+def _softmax_dims(op: Op, x: Node, axis: int) -> Dims:
+    """The dims that a softmax runs over. Before opset 13, those are all the dims from `axis` on."""
     dim = views.axis(axis, len(x.shape))
     return (dim,) if op.version >= 13 else tuple(range(dim, len(x.shape)))
 
 
 @lowers("Softmax LogSoftmax")
 def _softmax(op: Op, x: Node, *, axis: int) -> Node:
-    return (reductions.softmax if op.name == "Softmax" else log_softmax)(x, _rows(op, x, axis))
+    return (reductions.softmax if op.name == "Softmax" else log_softmax)(x, _softmax_dims(op, x, axis))
 
 
 @lowers("Hardmax")
 def _hardmax(op: Op, x: Node, *, axis: int) -> Node:
     if not x.size:
         return x
-    over = _rows(op, x, axis)
+    over = _softmax_dims(op, x, axis)
     dim, end = over[0], over[-1] + 1
     rows = views.reshape(x, (*x.shape[:dim], math.prod(x.shape[dim:end]), *x.shape[end:]))
     first = reductions.spread(reductions.arg_extreme(rows, "max", dim), rows, (dim,))

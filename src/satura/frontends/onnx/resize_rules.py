@@ -1,8 +1,4 @@
-"""Resize and Upsample.
-
-Sizes and positions are computed in float32, one operation at a time and in ONNX Runtime's order, because the rounding
-decides whole numbers: 10 times the float32 nearest to 0.7 is 7 in float32, but just under 7 in float64.
-"""
+"""The lowering rule for ONNX's Resize and Upsample. `lowering.py` finds it in the table."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +12,7 @@ from satura.composite import reductions, resampling, views
 from satura.errors import ShapeError
 from satura.frontends.onnx import limits
 from satura.frontends.onnx.pointwise_rules import as_float
-from satura.frontends.onnx.sizes import concrete
+from satura.frontends.onnx.shape_arithmetic import concrete
 from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.dtypes import Array, DType
 from satura.ir.graph.nodes import Iota, Node, constant
@@ -27,12 +23,13 @@ Kernel = Callable[[Node], Node]
 
 @dataclass(frozen=True)
 class _Resized:
-    """One dim of a Resize."""
+    """One dim of a Resize. Sizes and positions are computed in float32, op by op and in ONNX Runtime's order, because
+    rounding decides whole numbers: 10 times the float32 nearest to 0.7 is 7 in float32, but just under 7 in float64."""
 
     old: int
     new: int
     scale: float
-    start: float  # of the region of interest, as a fraction
+    start: float  # The region of interest runs from `start` to `end`, as fractions of the dim.
     end: float
 
     @property
@@ -71,11 +68,11 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-# Under these, a whole scale repeats each element, whatever the length.
+# With these coordinate and nearest modes, an integer scale repeats each element, so the length can stay symbolic.
 _REPEATING = {("asymmetric", ""), ("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")}
 
 
-@lowers("Resize")
+@lowers("Resize Upsample")
 def _resize(
     op: Op,
     x: Node,
@@ -93,7 +90,7 @@ def _resize(
     axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Node:
-    if op.version < 11 and roi:  # It had no region of interest, so its scales came first.
+    if op.version < 11 and roi:  # Before opset 11 there is no region of interest, so the scales come second.
         roi, scales = None, roi
     dims = [views.axis(axis, len(x.shape)) for axis in axes or range(len(x.shape))]
     cropping = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -116,7 +113,7 @@ def _resize(
             result = views.repeat_each(result, dim, int(d.scale))
             continue
         d = replace(d, old=concrete(d.old), new=concrete(d.new))  # noqa: PLW2901
-        limits.check(d.new, limits.KNOWN_ELEMENTS, "elements computed while compiling")
+        limits.check_evaluated(d.new)
         points = source(d, np.arange(d.new, dtype=np.float32)).astype(np.float64)
         if mode == "nearest":
             rounding = choose("nearest_mode", nearest_mode or ("ceil" if d.scale < 1 else "floor"), _ROUNDINGS)
@@ -126,7 +123,7 @@ def _resize(
             result = _filter(op, result, dim, points, *choose("mode", mode, filters), narrowing, exclude_outside)
         if cropping:
             beyond = ((points < 0) | (points > d.old - 1)).reshape(-1, *[1] * (len(x.shape) - dim - 1))
-            outside = pw.either(outside, op.known.table(beyond))
+            outside = pw.either(outside, op.constants.add(beyond))
     result = pw.where(outside, extrapolation_value, result)
     if result.dtype.is_float and not x.dtype.is_float:
         # ONNX leaves the rounding of integers open. ONNX Runtime truncates in its plain linear mode, and else rounds.
@@ -135,12 +132,8 @@ def _resize(
     return pw.cast(result, x.dtype)
 
 
-@lowers("Upsample")
-def _upsample(op: Op, x: Node, scales: Node | Sequence[float], *, mode: str) -> Node:
-    return _resize(op, x, None, scales, mode=mode)
-
-
 def _targets(lengths: list[int], scales: list[float], sizes: list[int], policy: str) -> tuple[list[int], list[float]]:
+    """The new length and the scale of each dim, from whichever of the two the node gives."""
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(lengths) or any(x < 0 for x in scales or sizes):
         raise ShapeError(f"it needs scales or sizes, 0 or more, for {len(lengths)} dims, not {scales} and {sizes}")
     if scales:
@@ -161,7 +154,7 @@ def _product(length: int, scale: float) -> float:
 
 
 def _ratio(size: int, length: int) -> float:
-    """A whole one leaves the sizes symbolic."""
+    """`size / length`. An integer ratio is found without making the sizes concrete."""
     times, rest = divide(size, length) if length != 0 else (1, 0)
     return times if rest == 0 and isinstance(times, int) else float(np.float32(concrete(size)) / concrete(length))
 
@@ -170,21 +163,15 @@ def _nearest(op: Op, x: Node, dim: int, positions: Array) -> Node:
     times = len(positions) // x.shape[dim]
     if np.array_equal(positions, np.arange(x.shape[dim] * times) // max(times, 1)):
         return views.repeat_each(x, dim, times)
-    return resampling.take(x, dim, op.known.table(positions))
+    return resampling.take(x, dim, op.constants.add(positions))
 
 
 def _filter(
-    op: Op,
-    x: Node,
-    dim: int,
-    points: Array,
-    kernel: Kernel,
-    radius: int,
-    narrowing: float,
-    exclude: int,
+    op: Op, x: Node, dim: int, points: Array, kernel: Kernel, radius: int, narrowing: float, exclude: int
 ) -> Node:
+    """Interpolate `x` at `points` along `dim`. A `narrowing` under 1 widens the kernel, for antialiasing."""
     reach = math.ceil(radius / narrowing)
-    shape, centre = (len(points), 2 * reach), op.known.table(points[:, None])
+    shape, centre = (len(points), 2 * reach), op.constants.add(points[:, None])
     index = pw.add(pw.cast(pw.unary("floor", centre), DType.int64), pw.sub(Iota(shape, 1), reach - 1))
     inside = resampling.clamped(index, x.shape[dim])
     weights = kernel(pw.mul(pw.sub(pw.cast(index, DType.float64), centre), narrowing))

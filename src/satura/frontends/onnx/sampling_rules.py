@@ -1,4 +1,4 @@
-"""Sampling on a grid, and Fourier transforms."""
+"""Lowering rules for ONNX's GridSample, DFT and STFT. `lowering.py` finds them in the table."""
 
 import math
 
@@ -16,10 +16,9 @@ from satura.ir.graph.nodes import Iota, Node
 def _grid_sample(op: Op, x: Node, grid: Node, *, align_corners: int, mode: str, padding_mode: str) -> Node:
     count = choose("mode", mode, {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4})
     reflection = resampling.reflected if align_corners else resampling.mirrored
-    border = choose(
-        "padding_mode", padding_mode, {"zeros": None, "border": resampling.clamped, "reflection": reflection}
-    )
-    op.afford(count ** grid.shape[-1])
+    borders = {"zeros": None, "border": resampling.clamped, "reflection": reflection}
+    border = choose("padding_mode", padding_mode, borders)
+    op.count_ops(count ** grid.shape[-1])
     taps = []
     for n, size in zip(range(grid.shape[-1])[::-1], x.shape[2:], strict=True):  # The grid lists the last dim first.
         unit = pw.add(pw.widen(views.take_one(grid, len(grid.shape) - 1, n)), 1)
@@ -29,19 +28,16 @@ def _grid_sample(op: Op, x: Node, grid: Node, *, align_corners: int, mode: str, 
 
 
 def _fourier(x: Node, length: int, onesided: int) -> Node:
-    """Over the last two dims, which are time and the parts of a number. It is a product with a table."""
+    """The DFT of `x`, of shape (..., time, real and imaginary part), as a product with a table of cosines."""
     (time, parts), frequencies = x.shape[-2:], length // 2 + 1 if onesided else length
     if parts not in (1, 2):
         raise ShapeError(f"the last dim holds a real or a complex number, so it cannot have size {parts}")
-    limits.check(frequencies * time, limits.KNOWN_ELEMENTS, "elements computed while compiling")
+    limits.check_evaluated(frequencies * time)
     shape = (frequencies, 2, time, parts)
-    # In quarters of a step: from a real part to an imaginary one is a quarter turn.
-    quarters = pw.add(
-        pw.mul(pw.mul(Iota(shape, 0), Iota(shape, 2)), -4), pw.mul(pw.sub(Iota(shape, 3), Iota(shape, 1)), length)
-    )
-    table = pw.unary(
-        "cos", pw.mul(pw.cast(resampling.wrapped(quarters, 4 * length), DType.float64), math.pi / 2 / length)
-    )
+    # The unit of angle is a quarter turn over `length`. A sine is then a cosine that is shifted by `length` units.
+    phase = pw.mul(pw.mul(Iota(shape, 0), Iota(shape, 2)), -4)
+    angle = resampling.wrapped(pw.add(phase, pw.mul(pw.sub(Iota(shape, 3), Iota(shape, 1)), length)), 4 * length)
+    table = pw.unary("cos", pw.mul(pw.cast(angle, DType.float64), math.pi / 2 / length))
     return linalg.einsum("...tp,fqtp->...fq", pw.cast(x, DType.float64), table)
 
 

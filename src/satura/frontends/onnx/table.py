@@ -1,11 +1,4 @@
-"""The table of ONNX lowerings.
-
-A rule takes an `Op`, the node's inputs by position with None for one that is left out, and its attributes by name in
-snake case, with the defaults of the model's opset filled in. Where an attribute became an input in a later opset, one
-parameter takes both. An attribute that a rule does not name is refused, never ignored.
-
-It gives a value, or a list with at least one for each output. NotImplemented asks for the op's own function body.
-"""
+"""The table from ONNX op names to lowering rules. The `*_rules.py` fill it, and `definitions.py` looks rules up."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +8,8 @@ from typing import Any, TypeVar
 import onnx
 
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends.onnx.known import Known, dtype_of
-from satura.frontends.onnx.sizes import concrete
+from satura.frontends.onnx.constant_folding import ConstantFolder, dtype_of
+from satura.frontends.onnx.shape_arithmetic import concrete
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Node
 
@@ -28,12 +21,20 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Rule:
+    """`lower` takes the node's inputs by position, with None for one that is left out, and its attributes by name.
+
+    Names are in snake case, and the opset's defaults are filled in. Where an attribute became an input in a later
+    opset, one parameter takes both. An attribute that the rule neither takes nor ignores is refused.
+    It returns a value, a list with at least one for each output, or NotImplemented to use the op's function body.
+    """
+
     lower: Callable[..., Any]
-    attributes: frozenset[str]
+    parameters: frozenset[str]  # If one is `op`, it comes before the inputs and is given the `Op`.
+    ignored: frozenset[str]  # attributes that cannot change the result
 
 
 RULES: dict[str, Rule] = {}
-NEWEST_OPSET = 29  # that the rules were written from. An op that has changed since is refused.
+NEWEST_OPSET = 29  # The rules were written from this opset, so an op that has changed since is refused.
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,19 @@ class Op:
 
     name: str
     version: int  # the opset in which the op last changed
-    outputs: int  # up to the last that has a name
-    known: Known
+    outputs: int  # how many are wanted, without unnamed optional ones at the end
+    constants: ConstantFolder
+    explicit_casts: set[Node]  # A rule adds the roundings that `keep_precision` must not drop.
     run: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]  # lowers a subgraph, in the node's scope
-    afford: Callable[[int], None]  # counts ops that the rule is about to unroll against the limit
+    count_ops: Callable[[int], None]  # counts ops that the rule is about to unroll against the limit
 
     def numbers(self, x: Node | float | Sequence[float]) -> list[Any]:
         """The numbers in an input or an attribute, which must be known while compiling."""
         return list(map(concrete, self.sizes(x)))
 
     def sizes(self, x: Node | float | Sequence[float]) -> list[Any]:
-        """As `numbers`, for a rule that can take symbolic ones."""
-        return self.known.sizes(x) if isinstance(x, Node) else list(x) if isinstance(x, Sequence) else [x]
+        """Like `numbers`, but those that depend on symbols stay symbolic."""
+        return self.constants.sizes(x) if isinstance(x, Node) else list(x) if isinstance(x, Sequence) else [x]
 
     def number(self, x: Node | float) -> Any:
         numbers = self.numbers(x)
@@ -62,12 +64,13 @@ class Op:
         return numbers[0]
 
 
-def lowers(names: str, takes: str = "") -> Callable[[R], R]:
-    """Enter a rule for ops of the default domain. `takes` names the attributes that go to its `**` parameter."""
+def lowers(names: str, takes: str = "", ignores: str = "") -> Callable[[R], R]:
+    """Register a rule for ops of the default domain. `takes` names the attributes that go to its `**` parameter."""
 
     def enter(rule: R) -> R:
-        attributes = frozenset([*signature(rule).parameters, *takes.split()])
-        RULES.update(dict.fromkeys(names.split(), Rule(rule, attributes)))
+        parameters = frozenset([*signature(rule).parameters, *takes.split()])
+        ignored = frozenset([*ignores.split(), "consumed_inputs"])  # The last was a hint about reusing memory.
+        RULES.update(dict.fromkeys(names.split(), Rule(rule, parameters, ignored)))
         return rule
 
     return enter
@@ -81,6 +84,7 @@ def element_type(code: int) -> DType:
 
 
 def choose(attribute: str, value: str, options: Mapping[str, T]) -> T:
+    """The option that an attribute's value selects. Any other value is refused, with a list of the options."""
     if value not in options:
         raise UnsupportedError(f"{attribute} can be {', '.join(options)}, but not {value!r}")
     return options[value]

@@ -1,7 +1,6 @@
-"""Lowering for as many sizes as the model allows.
+"""Lowers a model with a symbol for each dim that it leaves open, so that one graph serves many sizes.
 
-Each dim that the model leaves open starts as a symbol. Where lowering finds that a symbol must equal a number or other
-symbols, that takes its place, and the model is lowered again. Concrete sizes are the last resort, and give the errors.
+`satura.onnx` calls it. Concrete sizes are the last resort, and it is their errors that the user sees.
 """
 
 from collections.abc import Collection, Mapping
@@ -10,29 +9,30 @@ from dataclasses import replace
 import numpy as np
 
 from satura.errors import SaturaError, ShapeError
-from satura.frontends.onnx.known import NeedsValuesError
+from satura.frontends.onnx.constant_folding import NeedsValuesError
 from satura.frontends.onnx.lowering import Feeds, Lowered, lower
 from satura.frontends.onnx.model import Model
-from satura.frontends.onnx.sizes import PinnedError
+from satura.frontends.onnx.shape_arithmetic import NeedsSizesError
 from satura.frontends.tensor.named_sizes import HINT_FLOORS, is_tight
 from satura.ir.graph.nodes import Shape
 from satura.ir.graph.specialise import all_guards, shape_at
 from satura.ir.graph.verify import verify
 from satura.ir.sizes import Symbolic, divide, equal, evaluate, guarding, hint, symbol, symbols_in
 
-_BATCH, _ROWS = 2, 32  # guesses for an open first dim: of anything, and of a matrix in which nothing else is open
-_LENGTHS = 128, 32  # for other dims, in the order of trying, since a model's table of positions may be short
+# Hints for open dims when there is no example. The first dim gets _ROWS if it is a matrix's only open one.
+_BATCH, _ROWS = 2, 32
+_LENGTHS = 128, 32  # Other dims try each in turn, since a model's table of positions may be short.
 
 
-def lower_open(model: Model, feeds: Feeds, exact: bool = False) -> Lowered:
-    """A graph that serves these inputs. Its hints are their sizes, or unless `exact`, more where those are small."""
+def lower_symbolic(model: Model, feeds: Feeds, exact: bool = False) -> Lowered:
+    """A graph that serves these inputs. Their sizes are its hints, but small ones are raised unless `exact`."""
     tried = []
     for floors in HINT_FLOORS[-1:] if exact else HINT_FLOORS:
-        shapes, actual, names = _symbolic(model, feeds, floors)
+        shapes, actual, names = _symbolic_shapes(model, feeds, floors)
         if actual and shapes not in tried:
             tried.append(shapes)
             try:
-                return replace(_solved(model, feeds, shapes, actual, blank=False), names=names)
+                return replace(_lower_unifying(model, feeds, shapes, actual, shapes_only=False), names=names)
             except ShapeError:
                 continue
             except SaturaError:  # Other hints would seldom help, and a model past a limit is slow to try.
@@ -40,8 +40,8 @@ def lower_open(model: Model, feeds: Feeds, exact: bool = False) -> Lowered:
     return lower(model, feeds)
 
 
-def lower_unseen(model: Model) -> Lowered:
-    """A graph that is tuned for guessed sizes. It raises NeedsValuesError where only real inputs will do."""
+def lower_declared(model: Model) -> Lowered:
+    """A graph from the declared input types alone, with guessed hints. It may raise NeedsValuesError."""
     declared = {name: model.inputs[name] for name in model.required}
     if any(x.shape is None or x.sequence or x.optional for x in declared.values()):
         raise NeedsValuesError
@@ -58,31 +58,30 @@ def lower_unseen(model: Model) -> Lowered:
                 for size, guess in zip(shape, guessed, strict=True)
             ]
             feeds[name] = np.broadcast_to(np.zeros((), x.dtype.numpy), sizes)
-        shapes, actual, names = _symbolic(model, feeds, (1, 1))
+        shapes, actual, names = _symbolic_shapes(model, feeds, (1, 1))
         if not actual:
-            return lower(model, feeds, blank=True)
+            return lower(model, feeds, shapes_only=True)
         try:
-            return replace(_solved(model, feeds, shapes, actual, blank=True), names=names)
+            return replace(_lower_unifying(model, feeds, shapes, actual, shapes_only=True), names=names)
         except SaturaError as error:
-            if str(error) in faults and not isinstance(error, ShapeError):  # Then the guess is not to blame.
+            if str(error) in faults and not isinstance(error, ShapeError):  # Another guess failed the same way.
                 raise
             faults.add(str(error))
     raise NeedsValuesError
 
 
-def _symbolic(
+def _symbolic_shapes(
     model: Model, feeds: Feeds, floors: tuple[int, int]
 ) -> tuple[dict[str, Shape], list[int], tuple[str, ...]]:
     """The inputs' shapes with a symbol for each open dim, and each symbol's size in the feeds and its name."""
     symbols: dict[tuple[str, int], int] = {}
 
     def size_of(name: str, dim: int, declared: int | str, size: int) -> int:
-        if isinstance(declared, int) or not size:  # No symbol is zero.
+        if isinstance(declared, int) or not size:  # A symbol is at least 1, so an empty dim stays concrete.
             return size
         # Exporters reuse names carelessly, so two dims share a symbol only if their sizes agree too.
-        return symbols.setdefault(
-            (declared or f"{name}[{dim}]", size), symbol(len(symbols), max(size, floors[dim > 0]))
-        )
+        key = declared or f"{name}[{dim}]", size
+        return symbols.setdefault(key, symbol(len(symbols), max(size, floors[dim > 0])))
 
     shapes = {
         name: tuple(size_of(name, dim, own, fed.shape[dim]) for dim, own in enumerate(declared))
@@ -92,22 +91,25 @@ def _symbolic(
     return shapes, [size for _, size in symbols], tuple(name for name, _ in symbols)
 
 
-def _solved(model: Model, feeds: Feeds, shapes: Mapping[str, Shape], actual: list[int], blank: bool) -> Lowered:
+def _lower_unifying(
+    model: Model, feeds: Feeds, shapes: Mapping[str, Shape], actual: list[int], shapes_only: bool
+) -> Lowered:
+    """Where lowering finds a symbol equal to a number or to other symbols, substitute that and lower again."""
     while True:
         symbols = symbols_in(*(size for shape in shapes.values() for size in shape))
         own = {x.number: symbol(x.number, x.hint) for x in symbols}
         with guarding() as guards:
             try:
-                lowered: Lowered | SaturaError = lower(model, feeds, blank, shapes)
-            except PinnedError as error:
+                lowered: Lowered | SaturaError = lower(model, feeds, shapes_only, shapes)
+            except NeedsSizesError as error:
                 for x in error.symbols:
                     equal(own[x.number], x.hint)
             except SaturaError as error:
                 lowered = error
-        if (values := _equalities(guards, own)) == own:
+        if (values := _solve_equalities(guards, own)) == own:
             break
         pinned = {number: actual[number] for number, value in values.items() if not isinstance(value, Symbolic)}
-        if blank and pinned:
+        if shapes_only and pinned:
             raise NeedsValuesError
         if any(evaluate(value, actual) != actual[number] for number, value in (values | pinned).items()):
             raise ShapeError("sizes that are equal at the hints differ in the inputs")
@@ -120,13 +122,13 @@ def _solved(model: Model, feeds: Feeds, shapes: Mapping[str, Shape], actual: lis
     return replace(lowered, graph=graph)
 
 
-def _equalities(guards: Collection[int], values: dict[int, int]) -> dict[int, int]:
-    """`values`, the symbols by number, with those that pairs of guards determine written in the others."""
+def _solve_equalities(guards: Collection[int], values: dict[int, int]) -> dict[int, int]:
+    """`values`, each symbol's size by its number, after eliminating the symbols that equality guards determine."""
     for guard in guards:
         zero = evaluate(guard, values)
         if not is_tight(guard, guards) or not isinstance(zero, Symbolic):
             continue
-        # Of a sum and its parts, the sum goes: the parts can then each be as small as 1.
+        # In `a = b + c`, eliminate the largest symbol, `a`, so that `b` and `c` can each be as small as 1.
         for x in sorted(zero.symbols, key=lambda x: (-x.hint, -x.number)):
             free = values[x.number]
             choices = [x.hint] if divide(zero, free - x.hint)[1] == 0 else [free - zero, free + zero]

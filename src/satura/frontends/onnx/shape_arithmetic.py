@@ -1,7 +1,4 @@
-"""Shape arithmetic on symbols: single elements of tensors that depend on sizes, as ints or as `Symbolic`.
-
-Only the elements that are asked for are computed, so a side of a Where that is not taken leaves no guard.
-"""
+"""Evaluates single elements of tensors that depend on symbols, to ints or `Symbolic`s, for `constant_folding.py`."""
 
 import operator
 from collections.abc import Callable, Collection
@@ -11,29 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from satura.composite.pointwise import cast
 from satura.ir.dtypes import Array, DType
-from satura.ir.graph.nodes import (
-    Binary,
-    Cast,
-    Constant,
-    Gather,
-    Iota,
-    Node,
-    Reduce,
-    Select,
-    Unary,
-    View,
-    constant,
-    dims,
-)
+from satura.ir.graph.nodes import Binary, Cast, Constant, Gather, Iota, Node, Reduce, Select, Unary, View, dims
 from satura.ir.graph.reference import evaluate_boxes
 from satura.ir.sizes import Symbol, Symbolic, equal, hint, symbols_in
 
 Position = tuple[int, ...]
 
 
-class PinnedError(Exception):
-    """A shape or a branch depends on these symbols in a way that takes their values."""
+class NeedsSizesError(Exception):
+    """A shape or a branch cannot be written in these symbols, so they must be specialised to concrete sizes."""
 
     def __init__(self, symbols: Collection[Symbol]) -> None:
         self.symbols = symbols
@@ -44,11 +29,12 @@ def _truncated(x: int, y: int) -> int:
 
 
 def _ordered(x: int, y: int) -> tuple[int, int]:
-    """The guard that keeps them so admits a tie."""
+    """The smaller and the larger. It compares with `<=`, so that the guard which it records also allows a tie."""
     low, high = sorted((x, y), key=hint)
     return (low, high) if low <= high else (high, low)
 
 
+# The pointwise functions that can be applied to symbolic sizes.
 _EXACT: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "abs": abs,
@@ -68,9 +54,11 @@ _EXACT: dict[str, Callable[..., Any]] = {
 }
 
 
-class Elements:
+class SymbolicEvaluator:
+    """It computes only the elements that are asked for, so the side of a Where that is not taken leaves no guard."""
+
     def __init__(self, symbols: Callable[[Node], frozenset[Symbol]], values: Callable[[Node], Array]) -> None:
-        """`symbols` gives those that a node depends on, and `values` computes a node that depends on none."""
+        """`symbols` gives the symbols that a node depends on, and `values` computes a node that depends on none."""
         self._symbols, self._values = symbols, values
         self._found: dict[tuple[Node, Position], Any] = {}
 
@@ -78,8 +66,8 @@ class Elements:
         if (x, position) not in self._found:
             try:
                 self._found[x, position] = self._compute(x, position)
-            except RecursionError:  # A long loop over sizes.
-                raise PinnedError(self._symbols(x)) from None
+            except RecursionError:  # An unrolled loop over sizes can be deeper than Python's stack.
+                raise NeedsSizesError(self._symbols(x)) from None
         return self._found[x, position]
 
     def _compute(self, x: Node, position: Position) -> Any:
@@ -98,44 +86,45 @@ class Elements:
             case Select(condition, first, second):
                 return self.at(first if self.at(condition, position) else second, position)
             case Cast() | Unary() | Binary():
-                return _applied(x, [self.at(operand, position) for operand in x.operands])
+                return _apply(x, [self.at(operand, position) for operand in x.operands])
             case Gather(source, indices):
                 place = tuple(self.at(index, position) for index in indices)
                 if not all(0 <= at < size for at, size in zip(place, source.shape, strict=True)):
                     raise IndexError(f"index {place} is out of range for shape {source.shape}")
                 return self.at(source, place)
             case Reduce(fn, source, over) if source.size != 0 and not symbols_in(source.size):
-                kept, scalar = iter(position), constant(0, x.dtype)
+                kept, scalar = iter(position), cast(0, x.dtype)
                 spans = [range(size) if dim in over else [next(kept)] for dim, size in enumerate(source.shape)]
                 terms = (self.at(source, place) for place in product(*spans))
-                return reduce(lambda a, b: _applied(Binary(fn, scalar, scalar), [a, b]), terms)
-        raise PinnedError(self._symbols(x))
+                return reduce(lambda a, b: _apply(Binary(fn, scalar, scalar), [a, b]), terms)
+        raise NeedsSizesError(self._symbols(x))
 
 
-def _applied(x: Node, operands: list[Any]) -> Any:
+def _apply(x: Node, operands: list[Any]) -> Any:
     """The pointwise op of `x` on single numbers."""
     if any(isinstance(operand, Symbolic) for operand in operands):
         match x:
             case Cast(_, DType.bool):
                 return not equal(operands[0], 0)
             case Cast(_, dtype) if dtype.is_integer:
-                return _unwrapped(operands[0], dtype)
+                return _without_overflow(operands[0], dtype)
             case Unary(fn) | Binary(fn) if fn in _EXACT:
-                return _unwrapped(_EXACT[fn](*operands), x.dtype)
-    numbers = tuple(constant(concrete(value), y.dtype) for value, y in zip(operands, x.operands, strict=True))
+                return _without_overflow(_EXACT[fn](*operands), x.dtype)
+    numbers = tuple(cast(concrete(value), y.dtype) for value, y in zip(operands, x.operands, strict=True))
     return evaluate_boxes([x.with_operands(numbers)], [], {})[0].item()
 
 
-def _unwrapped(value: Any, dtype: DType) -> Any:
-    """Polynomials do not wrap around, so a narrow type gets guards that it does not either."""
+def _without_overflow(value: Any, dtype: DType) -> Any:
+    """Symbolic sizes do not wrap around, so comparing with a narrow type's bounds guards that the value fits."""
     if dtype.is_integer and dtype is not DType.int64:
         bounds = np.iinfo(dtype.numpy)
         if not bounds.min <= value <= bounds.max:
-            return constant(concrete(value), dtype).value
+            return np.array(concrete(value)).astype(dtype.numpy).item()
     return value
 
 
 def concrete(value: Any) -> Any:
+    """`value`, unless it is symbolic, in which case the model is lowered again with its symbols specialised."""
     if isinstance(value, Symbolic):
-        raise PinnedError(value.symbols)
+        raise NeedsSizesError(value.symbols)
     return value

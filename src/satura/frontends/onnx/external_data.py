@@ -1,20 +1,21 @@
-"""Where a model's external data may lie. A model must not be able to read just any file as its weights.
+"""Resolves the location of a tensor's external data to a file, for `model.py`.
 
-Hugging Face's cache has a link at `<cache>/<repository>/snapshots/<revision>/<name>` for each file. It leads to
-`<cache>/<repository>/blobs/<hash>`, which for a large file may be another link, into a store that all repositories
-share: `<cache>/blobs/<first two digits>/<hash>`. So a model and its data may really be in different folders.
+It refuses files outside the model's folders, so that a model cannot read just any file as its weights.
 """
 
 import re
 from pathlib import Path
 
+# Hugging Face's cache has a link at `<cache>/<repository>/snapshots/<revision>/<name>` for each file. It leads to
+# `<cache>/<repository>/blobs/<hash>`, which for a large file may be another link, into a store that all repositories
+# share: `<cache>/blobs/<first two digits>/<hash>`. So a model and its data may really be in different folders.
 _STORE_MARKER = ".huggingface-shared-blobs"
 _STORE_ENTRY = re.compile(r"([0-9a-f]{2})/\1[0-9a-f]{62}")
 
 
 def locate(model: Path, location: str) -> Path:
     """The real path of the data that the file `model` calls `location`. It raises ValueError if that is refused."""
-    names = _names(model.parent / location)
+    names = _link_chain(model.parent / location)
     data, folders = names[-1], _folders(model)
     if not any(data.is_relative_to(folder) for folder in folders) and not _is_shared_with(folders, names):
         raise ValueError(f"it leaves the model's folder, for {data}")
@@ -23,7 +24,7 @@ def locate(model: Path, location: str) -> Path:
     return data
 
 
-def _names(path: Path) -> list[Path]:
+def _link_chain(path: Path) -> list[Path]:
     """Each link on the way from `path` to its file, and then the file. None of them has a link among its folders."""
     names: list[Path] = []
     while (path := path.parent.resolve() / path.name).is_symlink():
@@ -36,7 +37,7 @@ def _names(path: Path) -> list[Path]:
 
 def _folders(model: Path) -> set[Path]:
     """The folders that count as the model's own. No part of a shared store does, since it holds other models too."""
-    first, *others = _names(model)
+    first, *others = _link_chain(model)
     folders = {first.parent, *(name.parent for name in others if not _store_of(name))}
     snapshots = {x for folder in folders for x in folder.parents if x.name == "snapshots" and "--" in x.parent.name}
     return folders | {x.with_name("blobs") for x in snapshots}

@@ -1,0 +1,150 @@
+"""Constant folding during lowering: a node in, its numbers out. Rules call it for shapes, axes and branches."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from satura.errors import UnsupportedError
+from satura.frontends.onnx import limits
+from satura.frontends.onnx.shape_arithmetic import NeedsSizesError, SymbolicEvaluator
+from satura.ir.dag import postorder, rewrite
+from satura.ir.dtypes import Array, DType
+from satura.ir.graph.nodes import Constant, Input, Node, Shape, constant, number, symbols_of
+from satura.ir.graph.reference import evaluate_boxes
+from satura.ir.sizes import Symbol, at_most, guarding, hint, symbols_in
+
+_SMALL = 1 << 12  # A scalar is always folded if no tensor that it is computed from has more elements than this.
+
+
+class NeedsValuesError(Exception):
+    """A shape or a branch depends on an input that has no example."""
+
+
+@dataclass(frozen=True)
+class _Dependencies:
+    """Unlike `constant_nodes`, this says which inputs and symbols must be specialised to make a node constant."""
+
+    arguments: frozenset[int]  # the positions of the caller's inputs that the node depends on
+    symbols: frozenset[Symbol]
+    largest: int  # the number of elements in the largest tensor that must be computed to get the node
+
+
+def dtype_of(dtype: Any) -> DType:
+    name = np.dtype(dtype).name
+    if name not in DType.__members__:
+        raise UnsupportedError(f"tensors of {'strings' if name == 'object' else name} are not supported")
+    return DType[name]
+
+
+class ConstantFolder:
+    """Creates the graph's inputs, first the caller's and then the frozen ones, and evaluates nodes on their arrays.
+
+    A number that depends on the caller's data may decide a shape or a branch, but is never folded into the graph.
+    """
+
+    def __init__(self, shapes_only: bool) -> None:
+        self._shapes_only = shapes_only  # The arguments' arrays are placeholders, whose values must not be read.
+        self.inputs: list[Input] = []
+        self.arrays: list[Array] = []
+        self.static: set[int] = set()  # The graph is right only for the values that these arguments have now.
+        self.names: list[str] = []
+        self._constants: dict[Hashable, Node] = {}
+        self._analysed: dict[Node, _Dependencies] = {}
+        self._values: dict[Node, Array] = {}  # Caching small tensors keeps a loop from recomputing earlier turns.
+
+    def argument(self, name: str, example: Array, shape: Shape) -> Node:
+        self.names.append(name)
+        return self._input(example, shape, frozen=False)
+
+    def add(self, array: Array, key: Hashable = None) -> Node:
+        """A node for a constant array. Equal arrays share a node, and a unique `key` saves comparing their bytes."""
+        dtype = dtype_of(array.dtype)
+        if array.size <= 1:
+            return Constant(array.tobytes() or bytes(dtype.itemsize), array.shape, dtype)
+        key = key or (dtype, array.shape, array.tobytes())
+        if key not in self._constants:
+            self._constants[key] = self._input(np.require(array, requirements=("C", "A")), array.shape, frozen=True)
+        return self._constants[key]
+
+    def evaluate(self, x: Node) -> Array:
+        """The elements of `x`. The arguments that it depends on become static: the graph is tied to their values."""
+        needs = self._check_evaluable(x)
+        if needs.symbols:
+            raise NeedsSizesError(needs.symbols)
+        self.static |= needs.arguments
+        if x in self._values:
+            return self._values[x]
+        order = postorder([x], lambda node: () if node in self._values else node.operands)
+        given = [node for node in order if node in self._values]
+        inputs: list[Node] = [Input(at, node.shape, node.dtype, True) for at, node in enumerate(given)]
+        # 16-bit floats are not cached, because that would round them earlier than the kernels do.
+        kept = [y for y in order if y not in self._values and y.size <= _SMALL and y.dtype.widened is y.dtype]
+        wanted = rewrite([*kept, x], done=dict(zip(given, inputs, strict=True)))
+        *found, result = evaluate_boxes(wanted, [self._values[y] for y in given], {})
+        self._values.update(zip(kept, found, strict=True))
+        return result
+
+    def sizes(self, x: Node) -> list[Any]:
+        """The elements of `x` in row-major order. Those that depend on symbols are symbolic."""
+        if not self._check_evaluable(x).symbols:
+            return list(self.evaluate(x).ravel().tolist())
+        if symbols_in(x.size) or x.size > _SMALL:
+            raise NeedsSizesError(self._dependencies(x).symbols)
+        elements = SymbolicEvaluator(lambda node: self._dependencies(node).symbols, self.evaluate)
+        return [elements.at(x, position) for position in product(*map(range, x.shape))]
+
+    def depends_on_data(self, x: Node) -> bool:
+        return bool(self._dependencies(x).arguments)
+
+    def folded(self, x: Node) -> Node:
+        """`x`, or if it is one known number, a Constant or a symbolic size that later rules can match."""
+        if x.size == 0:
+            return constant(0, x.dtype, x.shape)
+        if x.size != 1 or isinstance(x, Constant):
+            return x
+        if (needs := self._dependencies(x)).arguments or needs.largest > _SMALL:
+            return x
+        if not needs.symbols:
+            return self.add(self.evaluate(x))
+        # If folding would add a guard, the kernels compute the number, so that the plan serves more sizes.
+        with guarding() as guards:
+            try:
+                [value] = self.sizes(x)
+            except NeedsSizesError:
+                return x
+        return x if guards or (symbols_in(value) and not at_most(0, value)) else number(value, x.dtype, x.shape)
+
+    def _check_evaluable(self, x: Node) -> _Dependencies:
+        needs = self._dependencies(x)
+        for position in sorted(needs.arguments):
+            if self.arrays[position].size > limits.STATIC_ELEMENTS:
+                name, limit = self.names[position], limits.STATIC_ELEMENTS
+                raise UnsupportedError(
+                    f"a shape or a branch depends on the data in input {name!r}, which has more than {limit} elements"
+                )
+        if self._shapes_only and needs.arguments:
+            raise NeedsValuesError
+        limits.check_evaluated(needs.largest)
+        return needs
+
+    def _input(self, array: Array, shape: Shape, frozen: bool) -> Node:
+        self.inputs.append(node := Input(len(self.inputs), shape, dtype_of(array.dtype), frozen))
+        self.arrays.append(array)
+        self._values[node] = array
+        self._analysed[node] = _Dependencies(frozenset(() if frozen else [node.position]), symbols_of(node), 0)
+        return node
+
+    def _dependencies(self, x: Node) -> _Dependencies:
+        analysed = self._analysed
+        for node in postorder([x], lambda node: () if node in analysed else node.operands):
+            if node not in analysed:
+                below = [analysed[operand] for operand in node.operands]
+                arguments = frozenset[int]().union(*(needs.arguments for needs in below))
+                symbols = symbols_of(node).union(*(needs.symbols for needs in below))
+                # A symbolic size is written as one element of a long Iota, which is never built and so is free.
+                own = hint(node.size) if node.operands or not symbols else 0
+                analysed[node] = _Dependencies(arguments, symbols, max([own, *(needs.largest for needs in below)]))
+        return analysed[x]
