@@ -182,6 +182,31 @@ for dtype in INTEGERS:
     CASES[f"{dtype}-casts"] = (lambda x: [x.astype(t) for t in (*INTEGERS, bool, "float32")], extremes(dtype))
 
 
+def bitcasts(*dtypes):
+    return each([partial(lax.bitcast_convert_type, new_dtype=dtype) for dtype in dtypes])
+
+
+for dtype in INTEGERS:
+    # The last dim holds the parts of one element of the wider type.
+    CASES[f"{dtype}-bitcasts"] = (
+        lambda x: [
+            lax.bitcast_convert_type(x.reshape(-1, n) if (n := np.dtype(t).itemsize // x.itemsize) > 1 else x, t)
+            for t in INTEGERS
+        ],
+        np.tile(extremes(dtype), 2),
+    )
+for dtype in ("float32", "float16", "bfloat16"):
+    with np.errstate(over="ignore"):
+        numbers = np.append(EDGES[1:], 2.0**-20).astype(dtype)
+    CASES[f"{dtype}-bitcasts"] = (bitcasts("uint8", "int16", "uint16"), numbers)
+    words = ("int32", "uint32") if dtype == "float32" else ("int16", "uint16")
+    CASES[f"bitcasts-to-{dtype}"] = (
+        lambda *xs, dtype=dtype: [lax.bitcast_convert_type(x, dtype) for x in xs],
+        *map(numbers.view, words),
+    )
+CASES["signs-and-exponents"] = (each([jnp.signbit, jnp.frexp, bitcasts("int32", "uint32")]), EDGES[1:])
+
+
 def with_derivatives(function):
     def run(*args):
         floats = [n for n, arg in enumerate(args) if arg.dtype.kind == "f"]
@@ -254,6 +279,16 @@ def test_64_bit_types(run):
         return x.astype("int64"), jnp.exp(x), lax.div(i, j), lax.rem(i, j), lax.shift_right_logical(i, j), x[i]
 
     args = np.append(EDGES, [2.0**63, -1e300]), *pairs(extremes("int64"))
+    with jax.enable_x64():
+        assert_same(run(function, *args), jax.jit(function)(*args))
+
+
+@pytest.mark.parametrize("run", WAYS)
+def test_bitcasts_tell_int64_from_the_unsigned_types_that_it_stands_for(run):
+    def function(wide, pair, real):
+        return bitcasts("uint16", "uint32")(wide), bitcasts("int64", "int32")(pair), bitcasts("int64")(real)
+
+    args = extremes("int64"), extremes("uint32").reshape(5, 2), EDGES[1:].astype("d")
     with jax.enable_x64():
         assert_same(run(function, *args), jax.jit(function)(*args))
 

@@ -239,12 +239,41 @@ def test_float16_is_rounded_only_by_a_cast_and_as_an_output():
     assert (kept.tolist(), rounded.tolist()) == ([1000, 3], [1, np.inf])
 
 
+def compiled(model, feeds):
+    return satura.onnx.Backend.run_model(model, feeds, budget=0)
+
+
+WAYS = [interpreted, pytest.param(compiled, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("run", WAYS)
+@pytest.mark.parametrize(
+    "pair", [("float64", "int64"), ("float32", "int32"), ("float16", "int16"), ("int8", "uint8")], ids="-".join
+)
+def test_a_bit_cast_keeps_the_bytes(run, pair):
+    numbers = [0.0, -0.0, 1.5, -3, 2.0**-20, np.inf] if "float" in pair[0] else [0, -1, 127, -128]
+    x = np.array(numbers, pair[0])
+    for given, expected in itertools.permutations([x, x.view(pair[1])]):
+        [found] = run(*case("BitCast", 26, given, to=helper.np_dtype_to_tensor_dtype(expected.dtype)).values)
+        assert (found.dtype, found.tobytes()) == (expected.dtype, expected.tobytes())
+
+
+@pytest.mark.parametrize("run", WAYS)
+def test_a_bit_cast_sees_a_rounded_float16(run):
+    model = onnx.parser.parse_model("""<opset_import: ["": 26]>
+        g (float16[4] x) => (int16[4] y) { square = Mul(x, x)  y = BitCast<to=5>(square) }""")
+    x = np.float16([1.1, 3.3, 0.7, 1000])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(run(model, {"x": x})[0], (x * x).view(np.int16), strict=True)
+
+
 @pytest.mark.parametrize(
     ("refused", "cause"),
     [
         (case("NonZero", 13, floats(3)), "NonZero.*depends on data"),
         (case("Dropout", 13, floats(3), np.float32(0.5), np.True_), "Dropout.*random"),
         (case("Cast", 19, floats(3), to=onnx.TensorProto.FLOAT8E5M2), "Cast.*float8_e5m2"),
+        (case("BitCast", 26, floats(3), to=onnx.TensorProto.INT16), "BitCast.*float32.*int16"),
         (case("Constant", 13, value_string="a"), "Constant.*value_string"),
         (case("Pad", 19, floats(3), ints(1, 1), mode="spiral"), "Pad.*spiral"),
     ],

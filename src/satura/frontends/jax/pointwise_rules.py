@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from satura.composite import bits
 from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
 from satura.frontends.jax.table import RULES, Spec, lowers
@@ -145,9 +146,9 @@ def _select(which: Node, *cases: Node) -> Node:
 
 @lowers("bitcast_convert_type")
 def _bitcast(out: Spec, x: Node) -> Node:
-    if out.shape != x.shape or x.dtype.is_float or out.dtype.is_float:
-        raise UnsupportedError("other than between integers of one width")
-    return x
+    if x.dtype is DType.int64:  # It may stand for uint16 or uint32. Its true width follows from the result's bytes.
+        x = pw.cast(x, DType[f"int{8 * out.stored.itemsize * math.prod(out.shape) // x.size}"])
+    return bits.bitcast(x, out.stored)
 
 
 @lowers("reduce_precision")

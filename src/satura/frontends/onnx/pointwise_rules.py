@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
+from satura.composite import bits, views
 from satura.composite import pointwise as pw
-from satura.composite import views
 from satura.composite.pointwise import Operand, widening
 from satura.errors import UnsupportedError
 from satura.frontends.onnx.table import Op, choose, element_type, lowers
@@ -121,11 +121,12 @@ def _cast(op: Op, x: Node, like: Node | None = None, *, to: int = 0) -> Node:
 
 
 @lowers("BitCast")
-def _bit_cast(x: Node, *, to: int) -> Node:
-    dtype = element_type(to)
-    if dtype is not x.dtype and (x.dtype.is_float or not dtype.is_integer or dtype.itemsize != x.dtype.itemsize):
+def _bit_cast(op: Op, x: Node, *, to: int) -> Node:
+    if (dtype := element_type(to)).itemsize != x.dtype.itemsize:
         raise UnsupportedError(f"the bits of {x.dtype.name} cannot be read as {dtype.name}")
-    return pw.cast(x, dtype)
+    if x.dtype is DType.float16:  # It may still be held as a float32, and the bits must be those of the rounded value.
+        x = _cast(op, pw.widen(x), x)
+    return bits.bitcast(x, dtype)
 
 
 @lowers("PRelu")
