@@ -132,6 +132,14 @@ def test_frozen_weights_can_be_loaded_and_converted_in_any_way(way):
         torch.testing.assert_close(fast(x), model(x))
 
 
+def test_a_frozen_weight_can_be_transposed_in_its_own_memory():
+    model, x = nn.Linear(24, 24), torch.randn(3, 24)
+    fast = satura.compile(model, x, budget=0, strict=True)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), model(x))
+        model.weight.data = model.weight.data.t()
+
+
 TYPES = [
     torch.uint8,
     torch.int16,

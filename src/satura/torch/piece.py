@@ -70,7 +70,7 @@ class CompiledPiece:
         self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
         self._updated = [self.variable.index(self.reads[position]) for _, position in piece.graph.updates]
         self._pools = [TensorPool(TORCH_DTYPES[spec.dtype]) for _, spec in piece.outputs]
-        self._bindings: dict[tuple[int, ...], tuple[Snapshot, Any]] = {}  # By the frozen tensors' addresses.
+        self._bindings: dict[tuple[Any, ...], tuple[Snapshot, Any]] = {}  # By the frozen tensors' addresses.
         self._sizes: Sequence[int] = ()
         self._layouts: list[Layout] = []
 
@@ -84,9 +84,14 @@ class CompiledPiece:
         sized._sizes = tuple(size if number in used else 0 for number, size in enumerate(sizes))
         return sized
 
-    def run(self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """`variable` must have the traced layout and lie on the device `place.memory`, as the results will."""
-        key = tuple(map(_address, frozen))
+    def run(
+        self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor], strides: tuple[Any, ...] = ()
+    ) -> list[torch.Tensor]:
+        """`variable` must have the traced layout and lie on the device `place.memory`, as the results will.
+
+        `strides` are those of `frozen`, if no guard fixes them: `w.data = w.data.t()` changes nothing else.
+        """
+        key = tuple(map(_address, frozen)) + strides
         snapshot, executable = self._bindings.get(key, _UNBOUND)
         if snapshot is None or (frozen and not snapshot.holds_for(frozen)):
             executable = self._bind(key, frozen)
@@ -104,7 +109,8 @@ class CompiledPiece:
     def run_anywhere(self, values: Mapping[fx.Node, Any]) -> list[torch.Tensor]:
         """Like `run`, for tensors of any layout on any device."""
         variable = [with_layout(values[node], self.specs[node], self.place.memory) for node in self.variable]
-        results = self.run(variable, [values[node] for node in self.frozen])
+        frozen = [values[node] for node in self.frozen]
+        results = self.run(variable, frozen, tuple(map(torch.Tensor.stride, frozen)))
         for n in self._updated:
             if variable[n] is not values[self.variable[n]]:
                 values[self.variable[n]].copy_(variable[n])
@@ -121,7 +127,7 @@ class CompiledPiece:
         executable.run_on_device(list(map(_address, held)), list(map(_address, results)), stream)
         return results
 
-    def _bind(self, key: tuple[int, ...], frozen: Sequence[torch.Tensor]) -> Any:
+    def _bind(self, key: tuple[Any, ...], frozen: Sequence[torch.Tensor]) -> Any:
         """Fold and pack `frozen` into a new executable, and drop those that it makes stale."""
         bindings = self._bindings
         outdated = [other for other, (old, _) in list(bindings.items()) if old.is_outdated_by(frozen)]
