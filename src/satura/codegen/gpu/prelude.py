@@ -8,6 +8,7 @@ Dialect = Literal["cuda", "metal", "wgsl"]
 
 _INCLUDE = Path(__file__).with_name("include")
 _COMMON = ("arithmetic.h", "casts.h", "memory.h", "shuffles.h")
+_CPU_TABLES = "../../cpu/include/vector_coefficients.h"
 
 
 @functools.cache
@@ -18,7 +19,7 @@ def prelude(dialect: Dialect) -> str:
             parts = _read("cuda.h", *_COMMON, "cuda_tiles.h", "cuda_queues.h")
         case "metal":
             # Metal shares the CPU's polynomial tables, but needs an address space on global data.
-            tables = _read("../../include/vector_coefficients.h")[0].replace("static const ", "static constant ")
+            tables = _read(_CPU_TABLES)[0].replace("static const ", "static constant ")
             parts = [*_read("metal.h"), tables, *_read("metal_math.h", *_COMMON, "metal_tiles.h")]
         case "wgsl":
             parts = _read(*sorted(path.name for path in _INCLUDE.glob("*.wgsl")))
