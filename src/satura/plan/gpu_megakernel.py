@@ -72,7 +72,8 @@ def fuse(
     steps = []
     for call in calls:
         launch, function = launch_of(call), functions[plan.libraries[call.library].source][call.name]
-        routine = Routine(function, launch.threads, launch.shared, teams_of(call, threads, device))
+        teams = teams_of(call, threads, device)
+        routine = Routine(call.library, call.name, function, launch.threads, launch.shared, teams)
         places = tuple(numbers[place] for place in call.args)
         weights = places[weights_of(call, 0, device.cores, fixed)[0]]
         parts = parts_of(call, device.cores)

@@ -21,6 +21,8 @@ _EPOCH = 1 << 20  # A counter grows by this much in each launch, so none needs a
 class Routine(NamedTuple):
     """A kernel, and how a worker runs it."""
 
+    library: int
+    name: str
     function: DeviceFunction
     threads: int  # in a team
     shared: int  # bytes for each team
