@@ -17,7 +17,7 @@ from roofs import MOST_BYTES, Shares, bytes_per_second, operations_per_second, s
 from workloads import EVERY
 
 from satura.compiler.pipeline import CompiledGraph
-from satura.runtime.cpu.executable import Executable
+from satura.runtime.cpu.executable import CpuExecutable
 from satura.runtime.cpu.launch import Launcher
 from satura.targets.host import host
 
@@ -65,7 +65,7 @@ def compiled(module, inputs, options):
     fast = torch.compile(module.eval(), backend="satura", fullgraph=True, options={"freeze": True, **options})
     with (
         mock.patch.object(CompiledGraph, "bind", autospec=True, side_effect=CompiledGraph.bind) as bind,
-        mock.patch.object(Executable, "__init__", autospec=True, side_effect=Executable.__init__) as made,
+        mock.patch.object(CpuExecutable, "__init__", autospec=True, side_effect=CpuExecutable.__init__) as made,
     ):
         fast(*inputs)
     with mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as launch:

@@ -19,7 +19,7 @@ from satura.egraph.matching import calls
 from satura.egraph.space import SearchSpace
 from satura.errors import OpError
 from satura.partition.regions import partition
-from satura.runtime.cpu.executable import Executable
+from satura.runtime.cpu.executable import CpuExecutable
 from satura.search.backends import generate_source
 from satura.search.cache.keys import region_key
 from satura.search.measured import predefined
@@ -169,7 +169,7 @@ def test_a_task_that_calls_an_op_touches_no_more_than_it_says(offer, seed, monke
     graph, inputs = trace(function, *arrays(*shapes))
     executable = bound(graph, inputs, with_ops(Random(seed), []))
     monkeypatch.setattr(test_megakernel, "drawn", lambda _: (graph, inputs, executable))
-    test_megakernel.test_a_task_touches_no_more_than_it_says(seed)
+    test_megakernel.test_a_task_stays_within_its_footprint(seed)
 
 
 def test_an_op_matches_its_meaning_and_nothing_like_it(offer):
@@ -212,7 +212,7 @@ def test_an_op_is_explained_runs_in_a_megakernel_and_is_saved(offer, tmp_path):
     assert np.allclose(fast(x), expected, atol=0.05)
     own = fast._component.executable
     for threads in (2, 3, 8):
-        fused = Executable(replace(own.plan, megakernel=True), own.memory, threads)
+        fused = CpuExecutable(replace(own.plan, megakernel=True), own.memory, threads)
         assert np.array_equal(fused.run([x.ctypes.data])[0], fast(x))
     fast.save(tmp_path / "plan")
     _registered.clear()

@@ -73,3 +73,15 @@ def test_norms_of_queries_and_keys_go_inside_streamed_attention():
     assert [len(contractions(kernel)) for kernel in kernels(candidate)] == [2]
     assert any(isinstance(x, Horner) for x in walk(candidate.choices.form.roots))
     assert {"recentre", "telescope"} <= set(candidate.choices.form.rules)
+
+
+def test_transposes_and_reshapes_around_a_product_are_only_addresses():
+    candidate = picked(lambda x, y: (x.permute([1, 0, 2]).reshape((6, 40)) @ y.T).T, [(5, 6, 8), (24, 40)])
+    [product] = (x for x in walk(candidate.choices.form.roots) if isinstance(x, Reduction))
+    assert all(isinstance(x, Load) for x in product.x.operands)
+
+
+def test_linear_attention_multiplies_keys_and_values_first():
+    candidate = picked(lambda q, k, v: (q @ k.T) @ v, [(600, 16)] * 3)
+    assert "exchange" in candidate.choices.form.rules
+    assert max(volume(x.axes) for x in walk(candidate.choices.form.roots)) == 600 * 16 * 16

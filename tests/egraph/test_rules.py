@@ -182,5 +182,5 @@ def test_a_long_product_stops_at_the_node_limit_and_says_so():
     def product(x, scales):
         return math.prod((scales[n, :, None] for n in range(14)), start=x).sum(-1)
 
-    growth = space_of(product, (5, 7), (14, 5), limits=Limits(value_nodes=500, depth=1)).growth
+    growth = space_of(product, (5, 7), (14, 5), limits=Limits(value_nodes=500, depth=1)).saturation
     assert growth.algebra is StopReason.NODES

@@ -76,7 +76,7 @@ def test_no_term_of_a_random_program_outgrows_it(seed, kind):
 
 def column_means(x):
     scores = reductions.softmax(linalg.matmul(x, Input(1, (128, 128), F32, True)), (1,))
-    return pw.add(scores, reductions.spread(reductions.mean(x, (0,)), x, (0,)))
+    return pw.add(scores, reductions.broadcast_back(reductions.mean(x, (0,)), x, (0,)))
 
 
 def linear_attention(x):
@@ -88,7 +88,7 @@ def linear_attention(x):
 def pooled_rows(x):
     """The column sums are of a softmax over the rows, which streams."""
     weighted = reductions.fold(pw.mul(reductions.softmax(x, (0,)), x), "add", (0,))
-    return pw.add(linalg.matmul(x, Input(1, (128, 128), F32, True)), reductions.spread(weighted, x, (0,)))
+    return pw.add(linalg.matmul(x, Input(1, (128, 128), F32, True)), reductions.broadcast_back(weighted, x, (0,)))
 
 
 def windows_of_sums(x):

@@ -25,7 +25,7 @@ from satura.ir.graph.nodes import (
     dims,
 )
 from satura.ir.graph.reference import evaluate
-from satura.ir.graph.sampling import sample_with
+from satura.ir.graph.sampling import sample
 from satura.ir.graph.verify import verify
 from satura.ir.index import flatten, unflatten
 
@@ -48,7 +48,7 @@ def run(build, *arrays):
     assert result.flags.writeable
     rng = np.random.default_rng(0)
     positions = [rng.integers(0, max(size, 1), min(size, 3)) for size in node.shape]
-    got, want = sample_with(node, arrays, positions)[0], result[np.ix_(*positions)]
+    got, want = sample(node, arrays, positions)[0], result[np.ix_(*positions)]
     np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol=1e-6)
     return result
 
@@ -159,7 +159,7 @@ def test_sampling_a_long_attention_takes_little_memory():
     total = view(Reduce("add", weights, (1,)), weights.shape, lambda i, j: (i,))
     rows, columns = np.array([23999, 0, 77]), np.array([3, 31])
     tracemalloc.start()
-    got, _ = sample_with(matmul(Binary("div", weights, total), c), arrays, [rows, columns])
+    got, _ = sample(matmul(Binary("div", weights, total), c), arrays, [rows, columns])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     exact = np.exp(q[rows].astype(np.float64) @ k)

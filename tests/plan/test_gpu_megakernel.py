@@ -168,7 +168,7 @@ def test_a_megakernel_and_its_rival_are_each_timed_as_one_call_with_a_cold_l2(ex
     driver.libraries.update({library.code: library for library in plan.libraries})
     monkeypatch.setattr(end_to_end, "_TURNS", 1)
     rivals = [bind(replace(plan, megakernel=fused), weights, 1) for fused in (False, True)]
-    end_to_end.race([(rival, lambda rival: rival.run([X.ctypes.data])) for rival in rivals])
+    end_to_end.time_pair([(rival, lambda rival: rival.run([X.ctypes.data])) for rival in rivals])
     events = [at for at, step in enumerate(driver.log) if step == "event"]
     starts, ends = events[::2], events[1::2]
     spans = [tuple(driver.log[start + 1 : end]) for start, end in zip(starts, ends, strict=True)]

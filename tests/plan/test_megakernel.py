@@ -15,12 +15,12 @@ from satura import Tensor
 from satura.compiler.pipeline import compile_graph
 from satura.errors import ScheduleError
 from satura.options import Options
-from satura.plan.megakernel import spans, stages_of
+from satura.plan.megakernel import byte_ranges, split_kernels
 from satura.plan.tasks import Access, SplitKernel, schedule
 from satura.plan.verify import verify_tasks
 from satura.runtime import toolchain
 from satura.runtime.cpu import executable, launch
-from satura.runtime.cpu.executable import Executable
+from satura.runtime.cpu.executable import CpuExecutable
 
 
 def random_stages(random, workers):
@@ -42,7 +42,7 @@ def is_safe(stages, tasks):
         queues.setdefault(task.worker, []).append(number)
 
     def cells(task, only_writes):
-        own = [x for x in stages[task.stage].touches if x.writes or not only_writes]
+        own = [x for x in stages[task.stage].accesses if x.writes or not only_writes]
         return {(x.memory, at) for x in own for at in range(x.starts[task.part], x.ends[task.part])}
 
     return all(
@@ -79,7 +79,7 @@ def halves(writes, memory):
 def test_a_tile_waits_only_for_the_tiles_that_it_reads():
     crossed = Access("b", False, np.array([10, 10]), np.array([20, 20]))
     chain = [(halves(True, "a"),), (halves(False, "a"), halves(True, "b")), (crossed,)]
-    tasks = schedule([SplitKernel(2, 1.0, touches) for touches in chain], 2, 0.1)
+    tasks = schedule([SplitKernel(2, 1.0, accesses) for accesses in chain], 2, 0.1)
     assert [task.waits for task in tasks] == [(), (), (), (), ((1, 2),), ()]
 
 
@@ -103,7 +103,7 @@ def drawn(seed):
 def test_a_task_stays_within_its_footprint(seed):
     """With all other memory poisoned, a part must write the same, and only within its footprint."""
     graph, inputs, apart = drawn(seed)
-    fused = Executable(replace(apart.plan, megakernel=True), apart.memory, 3)
+    fused = CpuExecutable(replace(apart.plan, megakernel=True), apart.memory, 3)
     assert_matches_reference(graph, inputs, fused.run([x.ctypes.data for x in inputs[:2]]))
     plan, numbers = apart.plan, np.random.default_rng(0)
     memory = {place: array.reshape(-1).view(np.uint8) for place, array in apart.memory.items()}
@@ -126,7 +126,7 @@ def test_a_task_stays_within_its_footprint(seed):
         for part in range(parts):
             said = {writes: {key: np.zeros(len(x), bool) for key, x in memory.items()} for writes in (False, True)}
             for footprint in call.footprints:
-                place, (starts, ends) = call.args[footprint.arg], spans(footprint, call.grid, parts)
+                place, (starts, ends) = call.args[footprint.arg], byte_ranges(footprint, call.grid, parts)
                 key, offset = (("arena", 0), place.at) if place.kind == "arena" else (place, 0)
                 for writes in {False, footprint.writes}:
                     said[writes][key][offset + starts[part] : offset + ends[part]] = True
@@ -162,7 +162,7 @@ def run_many(steps):
     wanted = [apart.run([x.ctypes.data, inputs[1].ctypes.data])[0] for x in given]
     assert_matches_reference(graph, inputs, wanted[:1])
     for workers in (1, 2, 3, 8):
-        fused = Executable(replace(apart.plan, megakernel=True), apart.memory, workers)
+        fused = CpuExecutable(replace(apart.plan, megakernel=True), apart.memory, workers)
         for step in range(steps):
             [found] = fused.run([given[step % 2].ctypes.data, inputs[1].ctypes.data])
             assert found.tobytes() == wanted[step % 2].tobytes()
@@ -241,7 +241,7 @@ def sanitized(plan, inputs, rows, waits, workers, folder):
 def test_thread_sanitizer_finds_no_race_until_the_waits_are_removed(workers, tmp_path):
     _, inputs, compiled = layers()
     plan = replace(compiled.plan, calls=tuple(call for call in compiled.plan.calls if not call.once))
-    assert any(stage.parts > 1 for stage in stages_of(plan.calls, workers))
+    assert any(stage.parts > 1 for stage in split_kernels(plan.calls, workers))
     parts, waits = launch.queues_of(plan.calls, set(), workers)
     clean = sanitized(plan, inputs, parts, waits, workers, tmp_path)
     assert (clean.returncode, clean.stderr) == (0, "")

@@ -102,8 +102,8 @@ CHECKS = {
     "gpu.md-0": emulated_softmax,
     "jax.md-0": layer_gradient,
     "jax.md-1": swish_gradient,
-    "megakernels.md-0": predefined_norm,
     "onnx.md-0": onnx_scores,
+    "predefined-ops.md-0": predefined_norm,
     "pytorch.md-0": training,
     "usage.md-0": eager,
     "usage.md-1": classifier,
@@ -135,3 +135,36 @@ def test_the_tutorial_ends_in_a_streaming_loop(capsys):
     printed = capsys.readouterr().out
     assert "stream " in printed
     assert "decay" in printed
+
+
+def anchor(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_somewhere(page):
+    for name, place in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if place:
+            assert place in map(anchor, re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_source_file_that_is_named_exists(page):
+    files = [
+        f"/{x.relative_to(ROOT)}"
+        for top in ("src", "tests", "bench", "tools", "suites")
+        for x in (ROOT / top).rglob("*")
+    ]
+    named = re.findall(r"[` ]([\w./]+(?:\.(?:py|egg|toml|h|c|wgsl)|/))`", page.read_text(encoding="utf-8"))
+    missing = [x for x in named if not any(file.endswith("/" + x.rstrip("/")) for file in files)]
+    assert [x for x in missing if not (ROOT / x).exists()] == []
+
+
+def test_the_tables_of_rules_are_complete():
+    rules = "\n".join(path.read_text(encoding="utf-8") for path in (ROOT / "src/satura/egraph/rules").iterdir())
+    page = (
+        (ROOT / "docs/search-space.md").read_text(encoding="utf-8").replace("`apply0` to", "`apply0` `apply1` `apply2`")
+    )
+    assert [name for name in re.findall(r':name "([^"]+)"', rules) if f"`{name}`" not in page] == []

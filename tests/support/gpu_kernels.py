@@ -3,7 +3,7 @@
 import numpy as np
 
 from satura.plan.plan import Library
-from satura.runtime.emulator import queue as emulator
+from satura.runtime import emulator
 from satura.runtime.gpu.queue import Dispatch, Range
 
 DIALECTS = ["cuda", "metal"]

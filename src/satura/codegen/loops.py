@@ -55,7 +55,7 @@ def counters(nest: Nest) -> list[tuple[Var, int, Var]]:
     return [(axis, size, Var(f"{axis}_tile{depth}", 0, last)) for axis, size, last in lasts if last != 0]
 
 
-def largest(index: Index, spans: Mapping[Var, Span], spell: Callable[[Index], str]) -> str:
+def max_in_tile(index: Index, spans: Mapping[Var, Span], spell: Callable[[Index], str]) -> str:
     """The largest value of an affine index within the current tile."""
     tiles = {axis: spans.get(axis) or Span.whole(axis) for axis in sorted(index.vars, key=repr)}
     corner = spell(index.substitute({axis: span.start() for axis, span in tiles.items()}))
@@ -64,7 +64,7 @@ def largest(index: Index, spans: Mapping[Var, Span], spell: Callable[[Index], st
     return " + ".join([corner, *rising])
 
 
-def turn_number(level: Level, spans: Mapping[Var, Span]) -> Index:
+def iteration_number(level: Level, spans: Mapping[Var, Span]) -> Index:
     """The number of the current iteration of the outermost loop."""
     number = const(0)
     for axis, size in zip(level.band, level.sizes, strict=True):

@@ -13,7 +13,7 @@ from satura.ir.graph.verify import verify
 from satura.options import Options
 from satura.plan.plan import Plan
 from satura.rewrites.precision import widened_late, without_float64
-from satura.runtime.binding import Runnable, bind
+from satura.runtime.binding import AnyExecutable, bind
 from satura.runtime.forks import compiling
 from satura.runtime.gpu.devices import describe
 from satura.search.cache.keys import plan_key
@@ -31,7 +31,7 @@ class CompiledGraph:
     plan: Plan
     summary: Summary
 
-    def bind(self, frozen: Mapping[int, Array]) -> Runnable:
+    def bind(self, frozen: Mapping[int, Array]) -> AnyExecutable:
         """Fold and pack the frozen inputs, given by position as dense arrays. Some may be read again in each call."""
         return bind(self.plan, frozen, self.summary.device.cores)
 

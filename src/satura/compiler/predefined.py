@@ -93,7 +93,7 @@ class RegisteredOp:
 
     def _pattern(self, reduced: tuple[int, ...]) -> Pattern | None:
         """The meaning, traced with these lengths for its reduced axes. None if that fails, or needs a guard."""
-        lengths = _lengths(self.op, 0) | dict(zip(self.op.whole, reduced, strict=True))
+        lengths = _lengths(self.op, 0) | dict(zip(self.op.reduced, reduced, strict=True))
         try:
             with guarding() as guards:
                 graph = _traced(self._meaning, self.op.tensors, lengths)
@@ -153,10 +153,10 @@ def _parse_op(
     if (result := graph.outputs[0].dtype) is not result.widened:
         raise OpError(f"its result is {result.name}; give float32, and generated code will round it")
     reduced = reduced_letters(pattern_of(graph, letters))
-    for letter, lengths in op.footprint:
+    for letter, lengths in op.tile_limits:
         if letter not in reduced and lengths != range(1, lengths[-1] + 1):
             raise OpError(f"the tile of {letter!r} must be a number: the axis is not reduced, so its edge is ragged")
-    return replace(op, tensors=(*tensors[:-1], (letters[-1], result)), whole=reduced)
+    return replace(op, tensors=(*tensors[:-1], (letters[-1], result)), reduced=reduced)
 
 
 def _letters(signature: str) -> list[str]:
@@ -192,7 +192,7 @@ def _lengths(op: OpSpec, case: int) -> dict[str, int]:
     for letter, odd in zip(op.letters, _ODD, strict=False):
         allowed = op.lengths(letter)
         length = (odd, min(most, allowed[-1] if allowed else 256), 2)[case]
-        if allowed and (letter in op.whole or allowed != range(1, allowed[-1] + 1)):
+        if allowed and (letter in op.reduced or allowed != range(1, allowed[-1] + 1)):
             length = allowed[min(len(allowed) - 1, max(0, -((allowed.start - length) // allowed.step)))]
         elif case == 1 and allowed:
             length += 1  # One call gets a full tile, and the next a single position.

@@ -18,7 +18,7 @@ from satura.ir.graph.specialise import shape_at
 from satura.ir.sizes import Size, evaluate
 from satura.plan.plan import Place
 from satura.runtime import plan_files
-from satura.runtime.binding import Runnable, host_memory
+from satura.runtime.binding import AnyExecutable, host_memory
 
 Path = str | os.PathLike[str]
 
@@ -65,7 +65,7 @@ class Interface:
 
 def save(
     path: Path,
-    executable: Runnable,
+    executable: AnyExecutable,
     weights: Mapping[int, Array],
     arguments: Sequence[Argument],
     results: Any,
@@ -122,7 +122,7 @@ def load(path: Path) -> "LoadedProgram":
 class LoadedProgram:
     """A saved program. Call it with the arrays of its inputs in order and unnested, or by name if it is from ONNX."""
 
-    def __init__(self, executable: Runnable, interface: Interface) -> None:
+    def __init__(self, executable: AnyExecutable, interface: Interface) -> None:
         self._executable, self.interface = executable, interface
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:

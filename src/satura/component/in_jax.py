@@ -16,7 +16,7 @@ from satura.component.core import Component, dense
 from satura.ir.dtypes import DType
 from satura.jax import ffi
 from satura.jax.compiler import require_cpu
-from satura.runtime.cpu.executable import Executable
+from satura.runtime.cpu.executable import CpuExecutable
 
 component_p: Any = Primitive("satura_component")
 component_p.multiple_results = True
@@ -67,7 +67,7 @@ def _batch(inputs: Sequence[Any], dims: Sequence[int | None], *, component: Comp
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, component: Component) -> Any:
     # XLA does not take Python's lock, so it gets an executable of its own.
     executable = component.compiled.bind(component.frozen)
-    assert isinstance(executable, Executable)
+    assert isinstance(executable, CpuExecutable)
     # Live weights become constants, as any array that a jitted function closes over. As bytes, they keep their type.
     live = [dense(array).reshape(-1).view(np.uint8).copy() for array in component.live.values()]
 

@@ -201,7 +201,9 @@ def peak_positions(x: Node, rank: int, slide: Callable[[Node, float], Node]) -> 
     size = math.prod(plane)
     values = slide(x, identity("max", x.dtype))
     peak, position = reductions.fold(values, "max", over), slide(views.reshape(Iota((size,), 0), plane), 2**62)
-    first = reductions.fold(pw.where(pw.eq(values, reductions.spread(peak, values, over)), position, size), "min", over)
+    first = reductions.fold(
+        pw.where(pw.eq(values, reductions.broadcast_back(peak, values, over)), position, size), "min", over
+    )
     return pw.where(pw.isnan(peak), reductions.fold(pw.where(pw.isnan(values), position, 0), "max", over), first)
 
 

@@ -100,12 +100,15 @@ def _pulled_back(node: Node, g: Node) -> Iterator[tuple[Node, Callable[[], Node]
             yield x, lambda: pw.where(condition, g, 0)
             yield y, lambda: pw.where(condition, 0, g)
         case nodes.Reduce("add", x, over):
-            yield x, lambda: reductions.spread(g, x, over)
+            yield x, lambda: reductions.broadcast_back(g, x, over)
         case nodes.Reduce("mul", x, over):
-            yield x, lambda: pw.mul(reductions.spread(g, x, over), _product_of_others(x, over))
+            yield x, lambda: pw.mul(reductions.broadcast_back(g, x, over), _product_of_others(x, over))
         case nodes.Reduce("max" | "min", x, over):
-            hit = pw.cast(pw.eq(x, reductions.spread(node, x, over)), x.dtype)
-            yield x, lambda: pw.mul(hit, reductions.spread(pw.div(g, reductions.fold(hit, "add", over)), x, over))
+            hit = pw.cast(pw.eq(x, reductions.broadcast_back(node, x, over)), x.dtype)
+            yield (
+                x,
+                lambda: pw.mul(hit, reductions.broadcast_back(pw.div(g, reductions.fold(hit, "add", over)), x, over)),
+            )
         case nodes.Scan("add", x, dim):
             yield x, lambda: views.flip(reductions.scan(views.flip(g, [dim]), "add", dim), [dim])
         case nodes.Gather(x, indices):

@@ -42,7 +42,7 @@ def scan(x: Node, fn: str, dim: int) -> Node:
     return pw.cast(Scan(checked_fold(fn, x.dtype), pw.cast(x, carried), dim), x.dtype)
 
 
-def spread(folded: Node, like: Node, over: Dims) -> Node:
+def broadcast_back(folded: Node, like: Node, over: Dims) -> Node:
     """The result of a fold of `like`, broadcast back."""
     return views.place(folded, like.shape, [dim for dim in range(len(like.shape)) if dim not in over])
 
@@ -63,7 +63,7 @@ def mean(x: Node, over: Dims) -> Node:
 
 @widening
 def variance(x: Node, over: Dims, correction: float = 0) -> Node:
-    centred = pw.sub(x, spread(mean(x, over), x, over))
+    centred = pw.sub(x, broadcast_back(mean(x, over), x, over))
     freedom = pw.maximum(pw.sub(pw.cast(count(x, over), DType.float64), correction), 0)
     return pw.div(fold(pw.mul(centred, centred), "add", over), pw.cast(freedom, x.dtype))
 
@@ -88,26 +88,26 @@ def arg_extreme(x: Node, fn: str, dim: int) -> Node:
         return constant(0, DType.int64)
     if x.shape[dim] == 0:
         raise ShapeError(f"an empty dim has no arg{fn}")
-    found = pw.either(pw.eq(x, spread(fold(x, fn, (dim,)), x, (dim,))), pw.isnan(x))
+    found = pw.either(pw.eq(x, broadcast_back(fold(x, fn, (dim,)), x, (dim,))), pw.isnan(x))
     # The last position stands in for the others, so that the result is always a valid index.
     return fold(pw.where(found, Iota(x.shape, dim), x.shape[dim] - 1), "min", (dim,))
 
 
 def below_peak(x: Node, over: Dims) -> Node:
     """`x` less its maximum."""
-    return pw.sub(x, spread(fold(x, "max", over), x, over))
+    return pw.sub(x, broadcast_back(fold(x, "max", over), x, over))
 
 
 @widening
 def softmax(x: Node, over: Dims) -> Node:
     weights = pw.exp(below_peak(x, over))
-    return pw.mul(weights, spread(pw.recip(fold(weights, "add", over)), x, over))
+    return pw.mul(weights, broadcast_back(pw.recip(fold(weights, "add", over)), x, over))
 
 
 @widening
 def log_softmax(x: Node, over: Dims) -> Node:
     centred = below_peak(x, over)
-    return pw.sub(centred, spread(pw.log(fold(pw.exp(centred), "add", over)), x, over))
+    return pw.sub(centred, broadcast_back(pw.log(fold(pw.exp(centred), "add", over)), x, over))
 
 
 @widening
@@ -139,13 +139,13 @@ def inverse_deviation(x: Node, over: Dims, eps: float) -> Node:
 
 @widening
 def layer_norm(x: Node, over: Dims, weight: Node | None, bias: Node | None, eps: float) -> Node:
-    centred = pw.sub(x, spread(mean(x, over), x, over))
-    return affine(pw.mul(centred, spread(inverse_deviation(x, over, eps), x, over)), weight, bias)
+    centred = pw.sub(x, broadcast_back(mean(x, over), x, over))
+    return affine(pw.mul(centred, broadcast_back(inverse_deviation(x, over, eps), x, over)), weight, bias)
 
 
 @widening
 def rms_norm(x: Node, over: Dims, weight: Node | None, eps: float) -> Node:
-    return affine(pw.mul(x, spread(pw.rsqrt(pw.add(mean(pw.mul(x, x), over), eps)), x, over)), weight, None)
+    return affine(pw.mul(x, broadcast_back(pw.rsqrt(pw.add(mean(pw.mul(x, x), over), eps)), x, over)), weight, None)
 
 
 @widening

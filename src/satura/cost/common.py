@@ -26,7 +26,7 @@ def takes_too_much_memory(buffers: Iterable[int], arguments: Iterable[int]) -> b
     return max(buffers, default=0) > max(_ALWAYS_ALLOWED_BYTES, 4 * max(arguments, default=0))
 
 
-def operations(kernel: Kernel) -> float:
+def operation_count(kernel: Kernel) -> float:
     """How many scalar functions a kernel evaluates. A multiply and an add count as two."""
     total = 0.0
     for block, share in unmasked_blocks(kernel.body, 1.0):

@@ -80,11 +80,11 @@ def calls(
     """The values of a region that `op` can compute, each as a call of it.
 
     A meaning may hold the length of an axis that it reduces, as a mean does. So `patterns` gives it for the
-    lengths of `op.whole`, and each way to take those from the region's reductions is tried.
+    lengths of `op.reduced`, and each way to take those from the region's reductions is tried.
     """
     values = walk(roots)
     lengths = dict.fromkeys(x.band[0].length for x in values if isinstance(x, ir.Reduction) and len(x.band) == 1)
-    choices = product(*([n for n in lengths if _is_among(n, op.lengths(letter))] for letter in op.whole))
+    choices = product(*([n for n in lengths if _is_among(n, op.lengths(letter))] for letter in op.reduced))
     stored = [root.target.address for root in roots if isinstance(root, ir.Write)]
     found: list[Predefined] = []
     for pattern in filter(None, map(patterns, choices)):

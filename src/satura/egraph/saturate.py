@@ -203,8 +203,8 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
 
 
 def _encode_call(call: ir.Predefined, label: str, values: Sequence[Value], groups: Sequence[Band]) -> str:
-    lines = [f'(set (reduces "{label}") {_set_of(axis.name for axis in call.site.whole)})']
-    lines.append(_limit_repeats(label, call.site.whole, groups))
+    lines = [f'(set (reduces "{label}") {_set_of(axis.name for axis in call.site.reduced)})']
+    lines.append(_limit_repeats(label, call.site.reduced, groups))
     lines += [f'(Feeds "{label}" {_global(values.index(x))})' for x in call.operands]
     return "\n".join([*lines, f'(union {_global(values.index(call.site.covered[-1]))} (Predefined "{label}"))'])
 

@@ -30,7 +30,7 @@ class SearchSpace:
         verify(roots)
         self.roots = tuple(roots)
         self._egraph = egraph = saturate(roots, limits, calls)
-        self.growth = egraph.saturation
+        self.saturation = egraph.saturation
         self.top = egraph.tables["Top"][0][1]
         self._names = {kind: dict(egraph.tables[kind]) for kind in ("Use", "Held", "Make")}
         steps = egraph.tables["Inside"] + egraph.tables["Along"]
@@ -84,7 +84,7 @@ class SearchSpace:
         inner = fields[0]
         match kind, value:
             case "Loop", ir.Predefined(site):
-                return self._bands[inner][0] not in site.whole
+                return self._bands[inner][0] not in site.reduced
             case "Loop", _:
                 # Such a loop would never reach a node that computes a running maximum, or a scan along it.
                 scanned = isinstance(value, ir.Prefix) and value.band == self._bands[inner]

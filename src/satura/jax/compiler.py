@@ -17,7 +17,7 @@ from satura.frontends.jax.partition import Equation, Piece, Value, partition
 from satura.ir.graph.nodes import Graph, walk
 from satura.jax import ffi
 from satura.options import Options
-from satura.runtime.cpu.executable import Executable
+from satura.runtime.cpu.executable import CpuExecutable
 
 logger = logging.getLogger("satura")
 
@@ -81,7 +81,7 @@ class Compiler:
             values.update(zip(step.outputs, results, strict=True))
         return read(parts.outputs)
 
-    def _bind(self, piece: Piece, share: float) -> Executable:
+    def _bind(self, piece: Piece, share: float) -> CpuExecutable:
         """The piece's executable. If its graph is new, it is searched with this `share` of the budget."""
         if piece.graph not in self._compiled:
             options = replace(self._options, budget=self._options.budget * share)
@@ -89,7 +89,7 @@ class Compiler:
             if logger.isEnabledFor(logging.INFO):
                 logger.info("%s", compiled.explain())
         executable = self._compiled[piece.graph].bind(piece.frozen)
-        assert isinstance(executable, Executable)
+        assert isinstance(executable, CpuExecutable)
         return executable
 
 

@@ -17,14 +17,14 @@ import numpy as np
 from jax.interpreters import mlir
 
 from satura.errors import DeviceError
-from satura.runtime.cpu.executable import Executable
+from satura.runtime.cpu.executable import CpuExecutable
 from satura.runtime.locks import Lock
 from satura.runtime.toolchain import build, load
 
 _TARGET = "satura"
 
 # An executable lives while a lowering refers to it, and then while XLA holds a program that was compiled from that.
-_executables: dict[int, Executable] = {}
+_executables: dict[int, CpuExecutable] = {}
 _released: set[int] = set()  # The keys that no lowering refers to any more.
 _registering = Lock()
 _forked = threading.Event()
@@ -37,7 +37,9 @@ class _Keepalive:
     """A lowering holds one of these for each executable, and its finaliser releases the executable."""
 
 
-def call(context: mlir.ModuleContext, executable: Executable, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+def call(
+    context: mlir.ModuleContext, executable: CpuExecutable, operands: Sequence[Any], results: Sequence[Any]
+) -> Any:
     """Trace a call for the module that is being lowered. `results` has the type of each output."""
     with _registering.current:
         handler = _handler()

@@ -9,8 +9,8 @@ import numpy as np
 from satura.ir.dtypes import Array
 from satura.llm.compiled import Compiled, Phase
 from satura.llm.text import Language
-from satura.runtime.binding import Runnable
-from satura.runtime.cpu.executable import Executable
+from satura.runtime.binding import AnyExecutable
+from satura.runtime.cpu.executable import CpuExecutable
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.targets.host import host
 
@@ -51,7 +51,7 @@ class Decoder:
             self._addresses[2:] = [0] * len(self._cache)
         return logits
 
-    def _run(self, runnable: Runnable, addresses: Sequence[int]) -> list[Array]:
+    def _run(self, runnable: AnyExecutable, addresses: Sequence[int]) -> list[Array]:
         """The sizes are the two symbols of `Graphs.step`. A GPU's plans have none, and ignore them."""
         return runnable.run(addresses, (self._length, self._capacity - self._length))
 
@@ -70,10 +70,10 @@ def positions(prompt: int, count: int, context: int) -> int:
     return min(prompt + count - 1, context)
 
 
-def _runnable(model: Compiled, phase: Phase) -> Runnable:
+def _runnable(model: Compiled, phase: Phase) -> AnyExecutable:
     memory = {place: model.weights[start:end] for place, start, end in phase.places}
     if phase.plan.target == "cpu":
-        return Executable(phase.plan, memory, host().cores, model.contents.drivers)
+        return CpuExecutable(phase.plan, memory, host().cores, model.contents.drivers)
     return GpuExecutable(phase.plan, memory)
 
 

@@ -19,7 +19,7 @@ from satura.ir.graph.specialise import shape_at, solve
 from satura.ir.sizes import hint
 from satura.options import Options
 from satura.plan.plan import why_unserved
-from satura.runtime.binding import Runnable
+from satura.runtime.binding import AnyExecutable
 from satura.runtime.forks import compiling
 from satura.runtime.locks import Lock
 
@@ -40,7 +40,7 @@ class _Plan:
     results: Nesting
     symbol_names: tuple[str, ...]
     compiled: pipeline.CompiledGraph
-    executable: Runnable
+    executable: AnyExecutable
 
     def sizes_for(self, signature: Signature, given: Sequence[Array]) -> list[int] | None:
         """The values of its symbols, or None if it does not serve these inputs."""

@@ -9,7 +9,7 @@ from itertools import groupby
 from satura.codegen.gpu.megakernel import LINE, NAME, Entry, Routine, Step, generate
 from satura.codegen.source import DeviceFunction, Launch
 from satura.ir.tiles.gpu.layouts import WARP
-from satura.plan.megakernel import parts_of, stages_of, weights_of
+from satura.plan.megakernel import parts_of, split_kernels, weights_of
 from satura.plan.plan import Call, Plan, launch_of, sizes_of
 from satura.plan.tasks import Task, schedule
 from satura.plan.verify import verify_tasks
@@ -50,7 +50,7 @@ def teams_of(call: Call, threads: int, device: Device) -> int:
 
 def checked_tasks(calls: Sequence[Call], workers: int, latency: float) -> list[Task]:
     """The scheduled and verified tasks. A kernel's tasks with many waits share one list, to keep the table short."""
-    kernels, tasks = stages_of(calls, workers), []
+    kernels, tasks = split_kernels(calls, workers), []
     for _, own in groupby(schedule(kernels, workers, latency), lambda task: task.stage):
         parts = list(own)
         # The waits are sorted, so the dict keeps the largest count for each worker.

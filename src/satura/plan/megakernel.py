@@ -20,13 +20,13 @@ WAIT_SECONDS = 1e-7  # for one core to see what another has written
 
 def tasks_of(calls: Sequence[Call], workers: int, latency: float = WAIT_SECONDS) -> list[Task]:
     """The scheduled and verified tasks of a megakernel that makes these calls."""
-    kernels = stages_of(calls, workers)
+    kernels = split_kernels(calls, workers)
     tasks = schedule(kernels, workers, latency)
     verify_tasks(kernels, tasks, workers)
     return tasks
 
 
-def stages_of(calls: Sequence[Call], workers: int) -> list[SplitKernel]:
+def split_kernels(calls: Sequence[Call], workers: int) -> list[SplitKernel]:
     """Each call in parts, with their accesses to the memory that any call writes."""
     written = {_memory(call.args[x.arg])[0] for call in calls for x in call.footprints if x.writes}
     kernels = []
@@ -35,7 +35,7 @@ def stages_of(calls: Sequence[Call], workers: int) -> list[SplitKernel]:
         for footprint in call.footprints:
             memory, offset = _memory(call.args[footprint.arg])
             if memory in written:
-                starts, ends = spans(footprint, call.grid, parts)
+                starts, ends = byte_ranges(footprint, call.grid, parts)
                 accesses.append(Access(memory, footprint.writes, starts + offset, ends + offset))
         kernels.append(SplitKernel(parts, call.seconds, tuple(accesses)))
     return kernels
@@ -51,13 +51,13 @@ def weights_of(call: Call, part: int, workers: int, fixed: set[Place]) -> tuple[
     found = [(0, 0, 0)]
     for footprint in call.footprints:
         if call.args[footprint.arg] in fixed and not footprint.is_lookup:
-            start, end = (int(edges[part]) for edges in spans(footprint, call.grid, parts_of(call, workers)))
+            start, end = (int(edges[part]) for edges in byte_ranges(footprint, call.grid, parts_of(call, workers)))
             found.append((footprint.arg, start, end - start))
     return max(found, key=lambda span: span[2])
 
 
 @lru_cache(maxsize=1 << 10)
-def spans(footprint: Footprint, grid: tuple[int, ...], parts: int) -> tuple[Integers, Integers]:
+def byte_ranges(footprint: Footprint, grid: tuple[int, ...], parts: int) -> tuple[Integers, Integers]:
     """For each part, the first byte that it may access and the one after the last."""
     least = most = np.zeros(parts, np.int64)
     if any(footprint.steps):

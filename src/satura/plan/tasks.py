@@ -26,7 +26,7 @@ class SplitKernel(NamedTuple):
 
     parts: int
     seconds: float  # for each part
-    touches: tuple[Access, ...]
+    accesses: tuple[Access, ...]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def schedule(kernels: Sequence[SplitKernel], workers: int, latency: float) -> li
     history: dict[Hashable, Integers] = {}
     for number, kernel in enumerate(kernels):
         first, needs = len(tasks), np.zeros((kernel.parts, workers), np.int64)
-        for access in kernel.touches:
+        for access in kernel.accesses:
             if (past := history.get(access.memory)) is not None:
                 past = past if access.writes else past[past[:, 2] == 1]
                 parts, rows = np.nonzero((access.starts[:, None] < past[:, 1]) & (past[:, 0] < access.ends[:, None]))
@@ -61,7 +61,7 @@ def schedule(kernels: Sequence[SplitKernel], workers: int, latency: float) -> li
             worker = part if kernel.parts == workers else queues.soonest(needs[part], taken)
             taken[worker] = True
             tasks.append(Task(number, part, worker, *queues.append(len(tasks), worker, needs[part], kernel.seconds)))
-        for access in kernel.touches:
+        for access in kernel.accesses:
             _record(history, access, first)
     return tasks
 

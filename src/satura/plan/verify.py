@@ -16,14 +16,14 @@ def verify_tasks(kernels: Sequence[SplitKernel], tasks: Sequence[Task], workers:
         raise ScheduleError("the tasks are not the parts of the kernels, each once and in order")
     clocks, first = _clocks(tasks, workers), 0
     edges: dict[Hashable, list[Integers]] = defaultdict(list)
-    for access in (access for kernel in kernels for access in kernel.touches):
+    for access in (access for kernel in kernels for access in kernel.accesses):
         edges[access.memory] += [access.starts, access.ends]
     bounds = {memory: np.unique(np.concatenate(found)) for memory, found in edges.items()}
     # For the bytes between each two bounds: each worker's last task to access them, and its last to write them.
     seen = {memory: np.zeros((2, len(cuts), workers), np.int64) for memory, cuts in bounds.items()}
     for kernel in kernels:
         marks = []
-        for access in kernel.touches:
+        for access in kernel.accesses:
             spans = np.searchsorted(bounds[access.memory], [access.starts, access.ends]).T.tolist()
             for number, (start, end) in enumerate(spans, first):
                 latest = seen[access.memory][:, start:end]

@@ -40,7 +40,7 @@ def _temporary_folder(parent: Path) -> Iterator[Path]:
                 os.close(write_end)
 
 
-def scratch() -> Path:
+def process_folder() -> Path:
     """The temporary folder of this process, which its forks share."""
     path = _scratch()
     path.mkdir(mode=0o700, exist_ok=True)  # A fork may have outlived the parent that removed it.

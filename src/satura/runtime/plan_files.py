@@ -10,8 +10,8 @@ from satura.errors import FileFormatError, ToolchainError
 from satura.ir.dtypes import Array
 from satura.plan import file
 from satura.plan.plan import Place, Plan
-from satura.runtime.binding import Runnable, build_for
-from satura.runtime.cpu.executable import Executable
+from satura.runtime.binding import AnyExecutable, build_for
+from satura.runtime.cpu.executable import CpuExecutable
 from satura.runtime.cpu.launch import build_driver
 from satura.runtime.files import replacing
 from satura.runtime.gpu.devices import describe, is_emulated
@@ -30,7 +30,7 @@ def save(path: str | os.PathLike[str], plan: Plan, memory: Mapping[Place, Array]
         file.write(draft, header, memory, drivers, str(path))
 
 
-def load(path: str | os.PathLike[str]) -> tuple[Runnable, Any]:
+def load(path: str | os.PathLike[str]) -> tuple[AnyExecutable, Any]:
     """The executable in a plan file, and the interface that was saved with it."""
     header, memory, drivers = file.read(Path(path), aligned_copy)
     plan, device = header.plan, describe(header.plan.target)
@@ -40,7 +40,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Runnable, Any]:
         except ToolchainError as error:
             cause = f"{path} was built for {header.processor}, and this machine lacks {', '.join(missing)}"
             raise FileFormatError(f"{cause}. It cannot be built again here: {error}") from error
-    executable = GpuExecutable(plan, memory) if device.gpu else Executable(plan, memory, device.cores, drivers)
+    executable = GpuExecutable(plan, memory) if device.gpu else CpuExecutable(plan, memory, device.cores, drivers)
     return executable, header.interface
 
 

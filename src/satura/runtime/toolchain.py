@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Literal
 
 from satura.errors import ToolchainError
-from satura.runtime.files import scratch
+from satura.runtime.files import process_folder
 from satura.targets.host import host
 
 INCLUDE = Path(__file__).parent.parent / "codegen" / "cpu" / "include"
@@ -83,7 +83,7 @@ def build(source: str, *, timeout: float | None = None, flags: Sequence[str] = (
     known = _COMPILERS[language]
     command = [*require_compiler(language), *FLAGS, *target_flags(), *_LIBRARY_FLAGS, *known.flags]
     command += [f"-I{INCLUDE}", *flags]
-    library = scratch() / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
+    library = process_folder() / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
     if not library.exists():
         # Built aside and then renamed, so that no other thread sees half a library.
         with tempfile.TemporaryDirectory(dir=library.parent, ignore_cleanup_errors=True) as work:

@@ -10,7 +10,7 @@ from math import inf, nan
 import numpy as np
 
 from satura.ir.functions import identity
-from satura.ir.tiles.nests import SHARE, SHARES, Buffer, Level, Nest, trip_count, turn_axis
+from satura.ir.tiles.nests import SHARE, SHARES, Buffer, Level, Nest, iteration_axis, trip_count
 from satura.ir.tiles.program import Block, For, Kernel, MemoryRef, Statement
 from satura.ir.tiles.terms import Compute, FinalMaxLoop, FoldLoop, HornerLoop, Loop, Term, Tile
 from satura.ir.values.nodes import Lookup, PartialFold, RunningMax, Update, Value, Write, apply, literal, walk
@@ -118,7 +118,9 @@ class _Lowering:
             share, shares = (Buffer((level,), job.value, role) for role in (SHARE, SHARES))
             apart.append(_Job(Loop(level, job.tile.body), share, job.value))
             together.append(_Job(FoldLoop(level, job.tile.fn, Compute(share)), job.target, share))
-            at_once.append(_Job(Compute(PartialFold(job.tile.fn, (turn_axis(share.nest),), shares)), job.target, share))
+            at_once.append(
+                _Job(Compute(PartialFold(job.tile.fn, (iteration_axis(share.nest),), shares)), job.target, share)
+            )
         after = [self.compute((), job) for job in at_once] if self.many_threads else [self.loop((), together)]
         return [self.loop((), apart), *after]
 

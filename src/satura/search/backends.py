@@ -9,7 +9,7 @@ from satura.cost.gpu import model as gpu_model
 from satura.egraph.choices import Choices
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.in_place import overwritable
-from satura.ir.tiles.program import Program, all_blocks, copied_slots, storage
+from satura.ir.tiles.program import CpuProgram, all_blocks, copied_slots, storage
 from satura.ir.tiles.terms import Term
 from satura.ir.tiles.verify import verify
 from satura.plan.plan import Binary
@@ -25,7 +25,7 @@ from satura.targets.device import Device
 
 def schedule_term(
     term: Term, choices: Choices, device: Device, weights: int
-) -> tuple[Program | GpuProgram, list[float]]:
+) -> tuple[CpuProgram | GpuProgram, list[float]]:
     """The tile program, and the predicted seconds of each of its kernels."""
     if device.gpu and choices.config:
         on_gpu = arrange_threads(lower_for_gpu(term), device.gpu, choices.lanes, choices.pins, choices.config)
@@ -34,10 +34,10 @@ def schedule_term(
     return program, model.predict(program, cycles, device, weights)
 
 
-def generate_source(program: Program | GpuProgram, arguments: int, device: Device) -> Binary:
+def generate_source(program: CpuProgram | GpuProgram, arguments: int, device: Device) -> Binary:
     """Verify and print a program. The binary has no code until `build_binary` compiles it."""
     verify(program.kernels)
-    if isinstance(program, Program):
+    if isinstance(program, CpuProgram):
         return Binary(c.generate(with_inner_loops(program), arguments), b"", tuple(overwritable(program)))
     assert device.gpu
     # No kernel may be given one tensor twice. So an output takes an input's memory only where that saves a copy.

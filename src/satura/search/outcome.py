@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from satura.codegen.gpu.megakernel import device_functions
 from satura.codegen.source import DeviceFunction
-from satura.cost.common import compulsory_bytes, operations
+from satura.cost.common import compulsory_bytes, operation_count
 from satura.cost.gpu.occupancy import resident
 from satura.ir.graph.nodes import Node
 from satura.ir.tiles.gpu.program import GpuProgram
@@ -37,7 +37,7 @@ def outcome_of(search: ModelledSearch, best: Candidate, binary: Binary, history:
             tuple(describe_kernel(x, program, names)),
             x.once,
             seconds,
-            operations(x),
+            operation_count(x),
             sum(compulsory_bytes(x).values()),
             launch,
         )
@@ -49,7 +49,7 @@ def outcome_of(search: ModelledSearch, best: Candidate, binary: Binary, history:
         _tensors(body.inputs, 0),
         _tensors(body.outputs, len(body.inputs)),
         tuple(sorted((axis.name, axis.size) for band in bands(search.space.roots) for axis in band)),
-        str(search.space.growth),
+        str(search.space.saturation),
         best.choices.form.rules,
         tuple(rule for rule in best.rules if not rule.startswith("apply")),
         len(search.seen),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from satura.codegen.cpu import access
 from satura.codegen.cpu.access import Access
-from satura.codegen.loops import Span, turn_number
+from satura.codegen.loops import Span, iteration_number
 from satura.codegen.source import FAULTS
 from satura.codegen.writer import Writer, c_index, c_number
 from satura.ir.dag import postorder
@@ -17,7 +17,7 @@ from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import at_most
 from satura.ir.tiles.nests import SHARE, Buffer
-from satura.ir.tiles.program import MemoryRef, Program, RegisterTile
+from satura.ir.tiles.program import CpuProgram, MemoryRef, RegisterTile
 from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
 
 # Where in its register tile a vector lies: the row, the first lane, and how many lanes are in use.
@@ -30,7 +30,7 @@ class Scope:
     """A C scope inside a block: the current tile of each axis, and the variables that are already defined."""
 
     out: Writer
-    program: Program
+    program: CpuProgram
     pointer: Callable[[Buffer | int], str]
     tiling: RegisterTile
     spans: Mapping[Var, Span]
@@ -103,7 +103,7 @@ class Scope:
                 address, length = self.program.address(memory)
                 address, lane = self.locate(address, point, len(nest))
                 if memory.role == SHARE:
-                    address += turn_number(nest[0], self.spans) * length
+                    address += iteration_number(nest[0], self.spans) * length
                 return Access(self.pointer(memory), memory.stored, address, lane, used=self._used(point))
             case Load(slot, address, size, stored):
                 bound, used = size if memory.may_stray else None, self._used(point)

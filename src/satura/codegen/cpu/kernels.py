@@ -7,7 +7,7 @@ from satura.codegen.cpu.blocks import emit_block
 from satura.codegen.cpu.expressions import INNERMOST, Scope
 from satura.codegen.cpu.predefined import Ops
 from satura.codegen.footprints import footprint
-from satura.codegen.loops import Span, counters, largest
+from satura.codegen.loops import Span, counters, max_in_tile
 from satura.codegen.source import SIZES, Footprint, Function, Source
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
@@ -15,13 +15,24 @@ from satura.ir.index import Var
 from satura.ir.sizes import Symbol, at_most, symbols_in
 from satura.ir.tiles.nests import Buffer, tiled_axes
 from satura.ir.tiles.printing import Names, describe_block
-from satura.ir.tiles.program import Block, Body, For, Kernel, Program, base_of, blocks, copied_slots, nbytes, statements
+from satura.ir.tiles.program import (
+    Block,
+    Body,
+    CpuProgram,
+    For,
+    Kernel,
+    base_of,
+    blocks,
+    copied_slots,
+    nbytes,
+    statements,
+)
 from satura.ir.values.nodes import IndexTest, Load, Position, Predefined
 
 _ALIGNMENT = 64
 
 
-def generate(program: Program, arguments: int) -> Source:
+def generate(program: CpuProgram, arguments: int) -> Source:
     """The C for a program whose inner loops are decided. Its region has `arguments` inputs and outputs."""
     out, names = Writer(), Names(program.kernels)
     out.line(f"#define LANES {program.lanes}")
@@ -53,7 +64,7 @@ def _symbols(kernel: Kernel) -> frozenset[Symbol]:
 
 
 class _KernelPrinter:
-    def __init__(self, out: Writer, program: Program, names: Names, ops: Ops) -> None:
+    def __init__(self, out: Writer, program: CpuProgram, names: Names, ops: Ops) -> None:
         self.out, self.program, self.names, self.ops = out, program, names, ops
         self.scratch = 0
 
@@ -144,7 +155,7 @@ class _KernelPrinter:
                 span = spans.get(axis) or Span.whole(axis)
                 spans[axis] = self.open_loop(braces, span, len(loop.nest) - 1, size, counter)
             if loop.needed:
-                tests = " && ".join(f"{largest(index, spans, c_index)} >= 0" for index in loop.needed)
+                tests = " && ".join(f"{max_in_tile(index, spans, c_index)} >= 0" for index in loop.needed)
                 braces.enter_context(self.out.braces(f"if ({tests})"))
             self.body(loop.body, spans)
 

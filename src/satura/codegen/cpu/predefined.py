@@ -7,7 +7,7 @@ from satura.codegen.writer import c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
 from satura.ir.tiles.nests import Buffer
-from satura.ir.tiles.program import Block, Program
+from satura.ir.tiles.program import Block, CpuProgram
 from satura.ir.values.nodes import Load, Predefined
 from satura.ir.values.predefined import OpSpec
 
@@ -45,7 +45,7 @@ class Ops:
         ]
 
     def call(
-        self, program: Program, block: Block, spans: Mapping[Var, Span], pointer: Callable[[Buffer | int], str]
+        self, program: CpuProgram, block: Block, spans: Mapping[Var, Span], pointer: Callable[[Buffer | int], str]
     ) -> str:
         """The statement that calls a block's op on the tile `spans`."""
         assert isinstance(block.expression, Predefined)

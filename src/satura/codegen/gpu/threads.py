@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer, both
-from satura.codegen.loops import Span, turn_number
+from satura.codegen.loops import Span, iteration_number
 from satura.codegen.source import FAULTS
 from satura.codegen.writer import c_index
 from satura.ir.dtypes import DType
@@ -208,7 +208,7 @@ class Thread:
             return self.locate(alloc.address, point)
         address = self.locate(alloc.address, point, len(memory.nest) if alloc.shared else 0)
         if memory.role == SHARE:
-            address += turn_number(memory.nest[0], self.spans) * (alloc.address.hi + 1)
+            address += iteration_number(memory.nest[0], self.spans) * (alloc.address.hi + 1)
         return address + self.group.stage_in_use.get(memory, const(0)) * alloc.length
 
     def place(self, memory: MemoryRef, alloc: Allocation, point: Point) -> tuple[Pointer, str, str]:

@@ -8,14 +8,14 @@ from satura.cost.common import SETUP_WEIGHT, miss_rate, takes_too_much_memory, u
 from satura.cost.cpu.traffic import Flow, traffic
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, extent, tiled_axes, trip_count
-from satura.ir.tiles.program import Block, Kernel, Program, is_prefetched, nbytes
+from satura.ir.tiles.program import Block, CpuProgram, Kernel, is_prefetched, nbytes
 from satura.ir.values.nodes import Load, expands_weights
 from satura.targets.device import Device, Rates
 
 _WRITE_BACK = 1.5  # A cache line that is written is first read, and later written back.
 
 
-def predict(program: Program, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
+def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
     """The seconds that each kernel takes in a call, in a graph whose frozen tensors have `weights` bytes."""
     memories = {memory for block in program.tilings for memory in block.memories}
     arguments = {x.slot: hint(x.size) * x.stored.itemsize for x in memories if isinstance(x, Load)}
@@ -40,7 +40,7 @@ def predict(program: Program, cycles: dict[Block, float], device: Device, weight
     return [each * (1 + device.rates.hand_over * (kernels - 1)) for each in seconds]
 
 
-def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Program, rates: Rates) -> float:
+def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: CpuProgram, rates: Rates) -> float:
     """The cycles of a block, whose arithmetic hides part of its data movement."""
     movement = exposed = 0.0
     streamed = {x.memory for each in program.row_prefetches[block].values() for x in each}

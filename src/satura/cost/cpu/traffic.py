@@ -14,10 +14,10 @@ from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, Nest, extent, shared_depth
 from satura.ir.tiles.program import (
     Block,
+    CpuProgram,
     Kernel,
     Layout,
     MemoryRef,
-    Program,
     RegisterTile,
     base_of,
     blocks,
@@ -56,7 +56,7 @@ class _Walk(NamedTuple):
 
 
 def traffic(
-    kernel: Kernel, program: Program, device: Device, cold: tuple[float, float]
+    kernel: Kernel, program: CpuProgram, device: Device, cold: tuple[float, float]
 ) -> Iterator[tuple[Block, list[Flow]]]:
     """Each block of a kernel, with its flows.
 

@@ -36,9 +36,9 @@ def _logsumexp_sum(terms: Node, over: reductions.Dims) -> Node | None:
         case _:
             return None
     bare, kept = (pw.where(is_finite(m), m, 0) for m in (peak, reductions.keep_dims(peak, x, over)))
-    if shift not in (reductions.spread(bare, x, over), views.broadcast(kept, x.shape)):
+    if shift not in (reductions.broadcast_back(bare, x, over), views.broadcast(kept, x.shape)):
         return None
-    total = reductions.fold(pw.exp(pw.sub(x, reductions.spread(peak, x, over))), "add", over)
+    total = reductions.fold(pw.exp(pw.sub(x, reductions.broadcast_back(peak, x, over))), "add", over)
     return pw.where(pw.isinf(peak), pw.maximum(peak, 0), total)
 
 
@@ -196,7 +196,7 @@ def _selected(x: Node, counts: Shape, select: Any, window: dict[str, Any]) -> No
     step = views.place(views.reshape(Iota((last + 1,), 0), sizes), values.shape, over)
 
     def over_window(terms: Node, fn: str) -> Node:
-        return reductions.spread(reductions.fold(terms, fn, over), values, over)
+        return reductions.broadcast_back(reductions.fold(terms, fn, over), values, over)
 
     after = pw.lt(over_window(pw.where(pw.isnan(values), step, -1), "max"), step)
     extreme = pw.both(after, pw.eq(values, over_window(pw.where(after, values, nothing), fn)))

@@ -99,15 +99,15 @@ def _batch_norm(
 def _standardise(x: Node, *, axes: Sequence[int], epsilon: float = 1e-9) -> Node:
     """ONNX's function body is not used, because its variance from raw moments loses digits."""
     over, wide = views.axes(axes or None, len(x.shape)), pw.widen(x)
-    centred = pw.sub(wide, reductions.spread(reductions.mean(wide, over), x, over))
+    centred = pw.sub(wide, reductions.broadcast_back(reductions.mean(wide, over), x, over))
     deviation = pw.add(reductions.deviation(wide, over), epsilon)
-    return pw.cast(pw.div(centred, reductions.spread(deviation, x, over)), x.dtype)
+    return pw.cast(pw.div(centred, reductions.broadcast_back(deviation, x, over)), x.dtype)
 
 
 @lowers("LpNormalization")
 def _normalise(x: Node, *, axis: int, p: int) -> Node:
     over, wide = (views.axis(axis, len(x.shape)),), pw.widen(x)
-    norm = reductions.spread(reductions.norm(wide, over, p), x, over)
+    norm = reductions.broadcast_back(reductions.norm(wide, over, p), x, over)
     return pw.cast(pw.where(pw.eq(norm, 0), 0, pw.div(wide, norm)), x.dtype)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from satura.composite import pointwise as pw
 from satura.composite import views
 from satura.composite.pointwise import widening
-from satura.composite.reductions import Dims, below_peak, fold, keep_dims, spread
+from satura.composite.reductions import Dims, below_peak, broadcast_back, fold, keep_dims
 from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Binary, Cast, Node, Reduce, Select, Unary, View
@@ -38,7 +38,7 @@ def log_softmax(x: Node, over: Dims) -> Node:
     largest = pw.eq(centred, 0)
     ties = pw.sub(fold(pw.cast(largest, x.dtype), "add", over), 1)
     rest = pw.add(fold(pw.where(largest, 0, pw.exp(centred)), "add", over), ties)
-    return pw.sub(centred, spread(pw.log1p(rest), x, over))
+    return pw.sub(centred, broadcast_back(pw.log1p(rest), x, over))
 
 
 def _match_log_softmax(node: Node) -> Node:

@@ -79,5 +79,5 @@ def _hardmax(op: Op, x: Node, *, axis: int) -> Node:
     over = _softmax_dims(op, x, axis)
     dim, end = over[0], over[-1] + 1
     rows = views.reshape(x, (*x.shape[:dim], math.prod(x.shape[dim:end]), *x.shape[end:]))
-    first = reductions.spread(reductions.arg_extreme(rows, "max", dim), rows, (dim,))
+    first = reductions.broadcast_back(reductions.arg_extreme(rows, "max", dim), rows, (dim,))
     return views.reshape(pw.cast(pw.eq(first, Iota(rows.shape, dim)), x.dtype), x.shape)

@@ -178,5 +178,5 @@ def _filter(
     if exclude:
         weights = pw.where(pw.eq(index, inside), weights, 0)
     if exclude or narrowing < 1:
-        weights = pw.div(weights, reductions.spread(reductions.fold(weights, "add", (1,)), weights, (1,)))
+        weights = pw.div(weights, reductions.broadcast_back(reductions.fold(weights, "add", (1,)), weights, (1,)))
     return resampling.filtered(x, dim, inside, weights)

@@ -70,7 +70,7 @@ lowers("aminmax")(lambda out, x, dim=None, keepdim=False: [_fold("min", out[0], 
 @lowers("_safe_softmax")
 def _safe_softmax(out: Spec, x: Node, dim: int, *_: Any) -> Node:
     x, over = pw.widen(pw.cast(x, out.dtype)), _over(x, dim)
-    hidden = reductions.spread(pw.eq(reductions.fold(x, "max", over), float("-inf")), x, over)
+    hidden = reductions.broadcast_back(pw.eq(reductions.fold(x, "max", over), float("-inf")), x, over)
     return pw.where(hidden, 0, reductions.softmax(x, over))
 
 

@@ -50,7 +50,7 @@ def _kth_value(out: list[Spec], x: Node, k: int, dim: int = -1, keepdim: bool = 
 def _median(skips_nan: bool, out: list[Spec], x: Node, dim: int, keepdim: bool = False) -> list[Node]:
     """The lower of two middle elements. Where a NaN counts, the first NaN."""
     x, dim = _line(x, dim)
-    numbers = reductions.spread(reductions.fold(pw.cast(pw.eq(x, x), DType.int64), "add", (dim,)), x, (dim,))
+    numbers = reductions.broadcast_back(reductions.fold(pw.cast(pw.eq(x, x), DType.int64), "add", (dim,)), x, (dim,))
     middle = pw.binary("shr", pw.sub(pw.where(pw.eq(numbers, 0), x.shape[dim], numbers), 1), 1)
     wanted = middle if skips_nan else pw.where(pw.lt(numbers, x.shape[dim]), numbers, middle)
     return _chosen(out, x, dim, pw.eq(sorting.ranks(x, dim), wanted))

@@ -12,7 +12,7 @@ from satura.ir.graph.nodes import Gather, Input, Iota, Node, Reduce, Scan, Scatt
 from satura.ir.graph.reference import Box, evaluate_boxes, folded_box, full_box, grid, sources
 
 
-def sample_with(
+def sample(
     node: Node, inputs: Sequence[Array], positions: Sequence[Array], inner: Sequence[Node] = ()
 ) -> tuple[Array, list[Array]]:
     """The elements `np.ix_(*positions)` of `node`, and the elements of each of `inner` that went into them.

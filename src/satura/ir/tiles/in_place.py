@@ -1,10 +1,10 @@
 """Finds the outputs of a CPU program that may be written over its inputs, for `search/backends.py`."""
 
-from satura.ir.tiles.program import Program, blocks, same_elements, storage
+from satura.ir.tiles.program import CpuProgram, blocks, same_elements, storage
 from satura.ir.values.nodes import Load, Predefined
 
 
-def overwritable(program: Program) -> list[tuple[int, int]]:
+def overwritable(program: CpuProgram) -> list[tuple[int, int]]:
     """The pairs of an output's slot and an input's slot that may share memory.
 
     They may if, once the kernel that writes the output starts, the input is read only by the block
@@ -17,10 +17,10 @@ def overwritable(program: Program) -> list[tuple[int, int]]:
             # A predefined op reads and writes in an order of its own.
             if not isinstance(target := block.target, Load) or isinstance(block.expression, Predefined):
                 continue
-            touches = [(other, x) for later in per_kernel[number:] for other in later for x in other.memories]
+            accesses = [(other, x) for later in per_kernel[number:] for other in later for x in other.memories]
             for read in block.memories[:-1]:
                 if not isinstance(read, Load) or read.frozen or not same_elements(read, target):
                     continue
-                if all((other, x) == (block, read) for other, x in touches if storage(x) == read.slot):
+                if all((other, x) == (block, read) for other, x in accesses if storage(x) == read.slot):
                     pairs.append((target.slot, read.slot))
     return pairs

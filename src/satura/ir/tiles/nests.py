@@ -34,8 +34,8 @@ class Buffer(Value):
     role: str  # Empty, unless the value has several buffers in this nest.
 
     def __post_init__(self) -> None:
-        iteration = [turn_axis(self.nest)] if self.role == SHARES else []
-        self.follow(self.value.dtype, own=self.value.axes.union(iteration))
+        iteration = [iteration_axis(self.nest)] if self.role == SHARES else []
+        self.infer_attributes(self.value.dtype, own=self.value.axes.union(iteration))
         self.derive(fixed=self.value.fixed and not self.nest)
 
     @property
@@ -107,7 +107,7 @@ def trip_count(nest: Nest) -> int:
     return prod(tiles_along(nest, axis) for axis in tiled_axes(nest))
 
 
-def turn_axis(nest: Nest) -> Var:
+def iteration_axis(nest: Nest) -> Var:
     """An axis with one position for each iteration of a nest."""
     return Var("turn", 0, trip_count(nest) - 1)
 

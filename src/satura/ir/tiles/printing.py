@@ -6,7 +6,7 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import WARP_BITS
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.nests import Buffer, extent
-from satura.ir.tiles.program import Block, For, Kernel, Program, Statement, all_blocks, storage
+from satura.ir.tiles.program import Block, CpuProgram, For, Kernel, Statement, all_blocks, storage
 from satura.ir.values.nodes import Load, Predefined, RunningMax, Value
 from satura.ir.values.printing import show
 
@@ -36,7 +36,7 @@ def describe_block(block: Block, names: Names) -> str:
     return f"{show(block.target, names)} = {show(block.expression, names)}"
 
 
-def describe_kernel(kernel: Kernel, program: Program | GpuProgram, names: Names) -> Iterator[str]:
+def describe_kernel(kernel: Kernel, program: CpuProgram | GpuProgram, names: Names) -> Iterator[str]:
     """The loop nest of a kernel, with the register tile of each block."""
 
     def lines(body: Iterable[Statement], indent: str) -> Iterator[str]:
@@ -45,7 +45,7 @@ def describe_kernel(kernel: Kernel, program: Program | GpuProgram, names: Names)
                 yield indent + _head(x, any(x is loop for loop in kernel.parallel))
                 yield from lines(x.body, indent + "  ")
             else:
-                note = _registers(x, program) if isinstance(program, Program) else _threads(x, program)
+                note = _registers(x, program) if isinstance(program, CpuProgram) else _threads(x, program)
                 yield f"{indent}{describe_block(x, names)}{f'    # {note}' if note else ''}"
 
     return lines(kernel.body, "")
@@ -60,7 +60,7 @@ def _head(loop: For, parallel: bool) -> str:
     return f"{word} {ranges}{f', where some {skips}' if skips else ''}:"
 
 
-def _registers(block: Block, program: Program) -> str:
+def _registers(block: Block, program: CpuProgram) -> str:
     if isinstance(block.expression, Predefined):
         site = block.expression.site
         return ", ".join(f"its {x} is {axis or 'absent'}" for x, axis in zip(site.op.letters, site.dims, strict=True))
@@ -75,7 +75,7 @@ def _registers(block: Block, program: Program) -> str:
 def _threads(block: Block, program: GpuProgram) -> str:
     """A block's thread layout: the warps, lanes and registers along each axis, and then where the result goes."""
     layout, notes = program.tilings[block], []
-    for axis, along in layout.spreads:
+    for axis, along in layout.axis_layouts:
         warps = sum(bit >= WARP_BITS for bit in along.bits)
         counts = {"w": 2**warps, "l": 2 ** (len(along.bits) - warps), "r": len(along.offsets)}
         if along.step > 1:

@@ -44,7 +44,7 @@ class Block(Interned):
     @cached_property
     def fold_axes(self) -> tuple[Var, ...]:
         if isinstance(self.expression, Predefined):
-            return tuple(axis for axis in self.expression.site.whole if axis not in self.axes)
+            return tuple(axis for axis in self.expression.site.reduced if axis not in self.axes)
         return tuple(dict.fromkeys(axis for fold in self.folds for axis in fold.band))
 
     @cached_property
@@ -146,7 +146,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Program:
+class CpuProgram:
     """A region's kernels for a CPU, with every decision that the scheduler has made about them."""
 
     kernels: tuple[Kernel, ...]
@@ -214,12 +214,12 @@ def buffer_address(buffer: Buffer, layout: Layout, lanes: int) -> tuple[Index, i
     return flatten(index, shape), prod(shape)
 
 
-def nbytes(program: Program, buffer: Buffer) -> int:
+def nbytes(program: CpuProgram, buffer: Buffer) -> int:
     copies = tile_count(buffer.nest[0]) if buffer.role == SHARE else 1
     return copies * program.address(buffer)[1] * buffer.stored.itemsize
 
 
-def is_prefetched(buffer: Buffer, program: Program) -> bool:
+def is_prefetched(buffer: Buffer, program: CpuProgram) -> bool:
     """Top-level buffers in panels are read in a known order, so a fold prefetches one while it works on another."""
     return not buffer.nest and program.layouts[buffer].panel > 0
 

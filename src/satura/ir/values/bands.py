@@ -40,7 +40,7 @@ def bands(roots: Sequence[Value]) -> list[Band]:
     sets = [index.vars for value in values for index in _indices(value)] + [
         set(_folded_axes(value)) for value in values
     ]
-    sets += [{axis} for value in values if isinstance(value, nodes.Predefined) for axis in value.site.whole]
+    sets += [{axis} for value in values if isinstance(value, nodes.Predefined) for axis in value.site.reduced]
     groups: dict[tuple[bool, ...], list[Var]] = defaultdict(list)
     for axis in _axes(values):
         groups[tuple(axis in axes for axes in sets)].append(axis)
@@ -61,7 +61,7 @@ def _folded_axes(value: Value) -> tuple[Var, ...]:
         case Reduction(_, axes) | nodes.Prefix(_, axes) | nodes.Update(_, _, axes):
             return axes
         case nodes.Predefined(site):
-            return site.whole
+            return site.reduced
     return ()
 
 

@@ -37,7 +37,7 @@ class Value(Interned):
         def fixed(self) -> bool:
             """Whether it is the same in every call."""
 
-    def follow(self, dtype: DType, *operands: Value, own: Iterable[Var] = (), bound: Band = ()) -> None:
+    def infer_attributes(self, dtype: DType, *operands: Value, own: Iterable[Var] = (), bound: Band = ()) -> None:
         """Derive the attributes. The axes are the operands' and `own`, less the `bound` ones that it reduces."""
         axes = frozenset(own).union(*(x.axes for x in operands)).difference(bound)
         fixed = all(x.fixed for x in operands) and not any(axis.is_symbolic for axis in (*axes, *bound))
@@ -73,7 +73,7 @@ class Load(Value):
     padded: bool
 
     def __post_init__(self) -> None:
-        self.follow(self.stored.widened, own=self.address.vars)
+        self.infer_attributes(self.stored.widened, own=self.address.vars)
         self.derive(fixed=self.frozen and not self.address.symbols)
 
     def at(self, address: Index) -> Load:
@@ -89,7 +89,7 @@ class Literal(Value):
     number: Constant
 
     def __post_init__(self) -> None:
-        self.follow(self.number.dtype)
+        self.infer_attributes(self.number.dtype)
 
 
 class Position(Value):
@@ -99,7 +99,7 @@ class Position(Value):
     dtype: DType
 
     def __post_init__(self) -> None:
-        self.follow(self.dtype, own=self.index.vars)
+        self.infer_attributes(self.dtype, own=self.index.vars)
         self.derive(fixed=not self.index.symbols)
 
 
@@ -109,7 +109,7 @@ class IndexTest(Value):
     index: Index
 
     def __post_init__(self) -> None:
-        self.follow(DType.bool, own=self.index.vars)
+        self.infer_attributes(DType.bool, own=self.index.vars)
         self.derive(fixed=not self.index.symbols)
 
 
@@ -130,7 +130,7 @@ class Apply(Value):
             dtype = REINTERPRETED[self.operands[0].dtype]
         else:
             dtype = DType.bool if self.fn in COMPARISONS else self.operands[-1].dtype
-        self.follow(dtype, *self.operands)
+        self.infer_attributes(dtype, *self.operands)
 
 
 class Lookup(Value):
@@ -140,7 +140,7 @@ class Lookup(Value):
     offset: Value
 
     def __post_init__(self) -> None:
-        self.follow(self.base.dtype, self.offset, own=self.base.axes)
+        self.infer_attributes(self.base.dtype, self.offset, own=self.base.axes)
         self.derive(fixed=self.base.fixed and self.offset.fixed)
 
 
@@ -150,7 +150,7 @@ class _Fold(Value):
     x: Value
 
     def __post_init__(self) -> None:
-        self.follow(self.x.dtype, self.x, bound=self.band)
+        self.infer_attributes(self.x.dtype, self.x, bound=self.band)
 
 
 class Reduction(_Fold):
@@ -165,7 +165,7 @@ class Prefix(_Fold):
     """A scan along `band`, which is a single axis."""
 
     def __post_init__(self) -> None:
-        self.follow(self.x.dtype, self.x, own=self.band)
+        self.infer_attributes(self.x.dtype, self.x, own=self.band)
 
 
 class RunningMax(Value):
@@ -175,7 +175,7 @@ class RunningMax(Value):
     x: Value
 
     def __post_init__(self) -> None:
-        self.follow(self.x.dtype, self.x, bound=self.band)
+        self.infer_attributes(self.x.dtype, self.x, bound=self.band)
 
 
 class FinalMax(Value):
@@ -185,7 +185,7 @@ class FinalMax(Value):
     running: Value
 
     def __post_init__(self) -> None:
-        self.follow(self.running.dtype, self.running)
+        self.infer_attributes(self.running.dtype, self.running)
 
 
 class Horner(Value):
@@ -196,7 +196,7 @@ class Horner(Value):
     x: Value
 
     def __post_init__(self) -> None:
-        self.follow(self.x.dtype, self.running, self.x, bound=self.band)
+        self.infer_attributes(self.x.dtype, self.running, self.x, bound=self.band)
 
 
 class Write(Value):
@@ -206,7 +206,7 @@ class Write(Value):
     x: Value
 
     def __post_init__(self) -> None:
-        self.follow(self.x.dtype, self.x, own=self.target.axes)
+        self.infer_attributes(self.x.dtype, self.x, own=self.target.axes)
 
 
 class Update(Value):
@@ -219,7 +219,7 @@ class Update(Value):
     x: Value
 
     def __post_init__(self) -> None:
-        self.follow(self.x.dtype, self.offset, self.x, own=self.order)
+        self.infer_attributes(self.x.dtype, self.offset, self.x, own=self.order)
 
 
 class CallSite(Interned):
@@ -230,9 +230,9 @@ class CallSite(Interned):
     covered: tuple[Value, ...]  # The region's values that the op computes, with its result last.
 
     @property
-    def whole(self) -> tuple[Var, ...]:
+    def reduced(self) -> tuple[Var, ...]:
         """The axes that the op reduces."""
-        return tuple(axis for x, axis in zip(self.op.letters, self.dims, strict=True) if axis and x in self.op.whole)
+        return tuple(axis for x, axis in zip(self.op.letters, self.dims, strict=True) if axis and x in self.op.reduced)
 
     def axes_of(self, number: int) -> list[Var | None]:
         return [self.dims[self.op.letters.index(letter)] for letter in self.op.tensors[number][0]]
@@ -251,7 +251,7 @@ class CallSite(Interned):
         if axis not in self.dims:
             return 1
         lengths = self.op.lengths(self.op.letters[self.dims.index(axis)])
-        return lengths[-1] if lengths and axis not in self.whole else None
+        return lengths[-1] if lengths and axis not in self.reduced else None
 
     def takes(self, number: int, load: Load) -> bool:
         """Whether `load` can be passed in place as tensor `number`, by a pointer and strides."""

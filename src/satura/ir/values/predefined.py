@@ -12,8 +12,8 @@ class OpSpec:
     name: str
     source: str
     tensors: tuple[tuple[str, DType], ...]  # the letters of each, outermost first, and its type in memory
-    whole: str  # The letters that the op reduces over. One call covers all of such an axis.
-    footprint: tuple[tuple[str, range], ...]  # the lengths that a call may be given, for the letters that have a limit
+    reduced: str  # The letters that the op reduces over. One call covers all of such an axis.
+    tile_limits: tuple[tuple[str, range], ...]  # the lengths that a call may be given, for letters with a limit
     cycles: float | None  # the cost of each combination of positions on its axes
 
     @property
@@ -21,7 +21,7 @@ class OpSpec:
         return "".join(dict.fromkeys("".join(letters for letters, _ in self.tensors)))
 
     def lengths(self, letter: str) -> range | None:
-        return dict(self.footprint).get(letter)
+        return dict(self.tile_limits).get(letter)
 
     def __str__(self) -> str:
         """The name is quoted, so that one with spaces or line breaks cannot break up a report."""

@@ -15,16 +15,16 @@ from satura.runtime.memory import OutputPool, aligned
 from satura.runtime.toolchain import load
 
 
-def bind(plan: Plan, frozen: Mapping[int, Array], threads: int) -> "Executable":
+def bind(plan: Plan, frozen: Mapping[int, Array], threads: int) -> "CpuExecutable":
     """Compute the plan's constants from the frozen inputs, which are given by position."""
     memory = {Place("constant", number): aligned(nbytes) for number, nbytes in enumerate(plan.constants)}
     memory |= {Place("input", position): array for position, array in frozen.items()}
     once = tuple(call for call in plan.calls if call.once)
-    Executable(Plan((), (), plan.libraries, once, (), plan.arena, plan.scratch), memory, threads).run([])
-    return Executable(replace(plan, calls=tuple(call for call in plan.calls if not call.once)), memory, threads)
+    CpuExecutable(Plan((), (), plan.libraries, once, (), plan.arena, plan.scratch), memory, threads).run([])
+    return CpuExecutable(replace(plan, calls=tuple(call for call in plan.calls if not call.once)), memory, threads)
 
 
-class Executable:
+class CpuExecutable:
     """A plan with the memory that it reads. Calls from several threads take turns, since they share the arena."""
 
     def __init__(

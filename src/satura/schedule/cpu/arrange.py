@@ -8,7 +8,7 @@ from satura.cost.cpu.predefined import predefined_cycles
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
 from satura.ir.tiles.nests import Buffer, cuts, extent
-from satura.ir.tiles.program import Block, Kernel, Layout, Program, RegisterTile, all_blocks
+from satura.ir.tiles.program import Block, CpuProgram, Kernel, Layout, RegisterTile, all_blocks
 from satura.ir.tiles.terms import Pins
 from satura.ir.values.nodes import Band, Predefined
 from satura.schedule.cpu.prefetch import row_streams
@@ -19,7 +19,7 @@ from satura.targets.device import CACHE_LINE, Device
 
 def arrange(
     kernels: tuple[Kernel, ...], device: Device, lanes: Mapping[Band, Var], pins: Pins
-) -> tuple[Program, dict[Block, float]]:
+) -> tuple[CpuProgram, dict[Block, float]]:
     """A program, and the arithmetic cycles of each block. Contractions over a band put their lanes along `lanes`."""
     chosen: dict[Block, RegisterTile] = {}
     cycles: dict[Block, float] = {}
@@ -44,7 +44,7 @@ def arrange(
         if isinstance(block.target, Buffer) and block.target not in layouts:
             layouts[block.target] = Layout(block.axes)
     prefetches = {block: row_streams(block, tiling) for block, tiling in chosen.items()}
-    return Program(kernels, chosen, layouts, device.lanes, prefetches), cycles
+    return CpuProgram(kernels, chosen, layouts, device.lanes, prefetches), cycles
 
 
 def _call_tile(block: Block, call: Predefined, device: Device) -> RegisterTile:

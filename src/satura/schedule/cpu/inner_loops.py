@@ -9,7 +9,7 @@ from satura.ir.index import Var
 from satura.ir.sizes import at_most, hint
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops
 from satura.ir.tiles.nests import cuts, loop_bound, tile_lengths
-from satura.ir.tiles.program import Block, For, Program, statements
+from satura.ir.tiles.program import Block, CpuProgram, For, statements
 from satura.ir.values.nodes import Band, PartialFold, walk
 from satura.schedule.cpu import prefetch
 
@@ -21,7 +21,7 @@ _UNROLL = 4
 _SMALL_STEP = 6  # values for each fold. A larger step hides the loop's overhead without unrolling.
 
 
-def with_inner_loops(program: Program) -> Program:
+def with_inner_loops(program: CpuProgram) -> CpuProgram:
     """The program, ready to be printed."""
     bodies = [kernel.body for kernel in program.kernels]
     bodies += [x.body for kernel in program.kernels for x in statements(kernel.body) if isinstance(x, For)]
@@ -35,7 +35,7 @@ def with_inner_loops(program: Program) -> Program:
     return replace(program, inner_loops=decided)
 
 
-def _fold_loops(block: Block, band: Band, program: Program) -> FoldLoops:
+def _fold_loops(block: Block, band: Band, program: CpuProgram) -> FoldLoops:
     lanes, folds = program.tilings[block].lanes, [fold for fold in block.folds if fold.band == band]
     axes = sorted(band, key=lambda axis: axis is lanes)
     trips = [program.inner_trips(block, axis) for axis in axes]

@@ -9,7 +9,7 @@ from satura.cost.arithmetic import instructions
 from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import PanelPrefetch, Prefetch
 from satura.ir.tiles.nests import Buffer, loop_bound
-from satura.ir.tiles.program import Block, Body, Program, RegisterTile, is_prefetched
+from satura.ir.tiles.program import Block, Body, CpuProgram, RegisterTile, is_prefetched
 from satura.ir.values.nodes import Band, Load, volume, walk
 
 _L2_BYTES = 1 << 20  # A smaller tensor may well be in L2.
@@ -21,7 +21,7 @@ _LITTLE_REUSE = 8
 _BUSY = 10  # instructions per vector. A block with fewer has no time to hide a prefetch in.
 
 
-def sibling_streams(body: Body, program: Program) -> dict[Block, list[Prefetch]]:
+def sibling_streams(body: Body, program: CpuProgram) -> dict[Block, list[Prefetch]]:
     """The busiest pointwise block of a loop's body prefetches the large tensors that its siblings stream through.
 
     Those of later blocks are fetched for this iteration, and those of earlier blocks for the next.
@@ -66,14 +66,14 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
     return found
 
 
-def epilogue_reads(block: Block, program: Program) -> list[Prefetch]:
+def epilogue_reads(block: Block, program: CpuProgram) -> list[Prefetch]:
     """Packed weights that a register tile needs once its folds are done can arrive while those run."""
     stepped = {x for values in block.phases.steps.values() for x in values}
     buffers = [x for x in block.memories if isinstance(x, Buffer) and x.fixed and x not in stepped]
     return [Prefetch(x, 0) for x in buffers if stepped and x.axes == set(block.axes) and is_prefetched(x, program)]
 
 
-def panels(block: Block, program: Program) -> list[PanelPrefetch]:
+def panels(block: Block, program: CpuProgram) -> list[PanelPrefetch]:
     """A fold prefetches the next panel of each packed operand, at an even pace over the work on the current one."""
     tiling, found = program.tilings[block], []
     if tiling.lanes is None or tiling.lanes not in tiling.order:

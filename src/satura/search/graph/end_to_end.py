@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from satura.plan.plan import Plan
-from satura.runtime.binding import Runnable
+from satura.runtime.binding import AnyExecutable
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.search.backends import can_be_timed
 from satura.search.cache.memo import Memo
@@ -45,13 +45,13 @@ class EndToEndTimer:
             return known
         start, arrays = time.monotonic(), self._examples()
         with suppress(IndexError, ZeroDivisionError):  # The examples need not be inputs that the program accepts.
-            known = race([graph.bind_examples(arrays, plan) for graph, plan in rivals()])
+            known = time_pair([graph.bind_examples(arrays, plan) for graph, plan in rivals()])
             self._memo.put_pair(key, known)
         self._left -= time.monotonic() - start
         return known
 
 
-def race(rivals: Sequence[tuple[Runnable, Callable[[Runnable], object]]]) -> tuple[float, float]:
+def time_pair(rivals: Sequence[tuple[AnyExecutable, Callable[[AnyExecutable], object]]]) -> tuple[float, float]:
     """The seconds of two bound plans. Each comes with a function that calls it."""
     timers = [partial(_seconds, *rival) for rival in rivals]
     time_in_turns(timers, 1)  # to warm up
@@ -59,7 +59,7 @@ def race(rivals: Sequence[tuple[Runnable, Callable[[Runnable], object]]]) -> tup
     return first, second
 
 
-def _seconds(runnable: Runnable, call: Callable[[Runnable], object]) -> float:
+def _seconds(runnable: AnyExecutable, call: Callable[[AnyExecutable], object]) -> float:
     if isinstance(runnable, GpuExecutable):
         call(runnable)  # It uploads the inputs, which `seconds` then runs on.
         return runnable.seconds()

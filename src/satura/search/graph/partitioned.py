@@ -12,7 +12,7 @@ from satura.ir.values.nodes import Predefined
 from satura.partition.regions import copy_region, partition
 from satura.plan.linking import link
 from satura.plan.plan import Plan
-from satura.runtime.binding import Runnable, bind
+from satura.runtime.binding import AnyExecutable, bind
 from satura.runtime.memory import aligned_copy
 from satura.search.graph import launch_mode
 from satura.search.outcome import Outcome
@@ -53,7 +53,9 @@ class PartitionedGraph:
         plan = link(self.graph.inputs, self.outputs, steps, self.device.target, updates)
         return replace(plan, symbols=self.symbols, guards=self.guards)
 
-    def bind_examples(self, arrays: Sequence[Array], plan: Plan) -> tuple[Runnable, Callable[[Runnable], list[Array]]]:
+    def bind_examples(
+        self, arrays: Sequence[Array], plan: Plan
+    ) -> tuple[AnyExecutable, Callable[[AnyExecutable], list[Array]]]:
         """The plan bound to example weights, and a function that runs it on the examples and a copy of the state."""
         frozen, sizes = {x.position: arrays[x.position] for x in self.graph.inputs if x.frozen}, hints(self.graph)
         held = {at: aligned_copy(arrays[at]) if at in plan.updated else arrays[at] for at in plan.inputs}

@@ -11,7 +11,7 @@ import numpy as np
 from satura.ir.dtypes import Array, DType
 from satura.ir.graph.arithmetic import binary
 from satura.ir.graph.nodes import Binary, Cast, Graph, Input, Node, Reduce, Scan, Scatter, Unary, View, walk
-from satura.ir.graph.sampling import sample_with
+from satura.ir.graph.sampling import sample
 from satura.runtime.memory import aligned_copy
 from satura.search.measured.integers import IntegerInputs
 
@@ -118,7 +118,7 @@ class Cases:
     def _case(self, inputs: list[Array]) -> Case:
         expected, extremes = [], 0
         for output, at, sums in zip(self._region.outputs, self._positions, self._sums, strict=True):
-            samples, totals = sample_with(output, inputs, at, sums)
+            samples, totals = sample(output, inputs, at, sums)
             expected.append(samples)
             extremes += int(np.count_nonzero(~(np.abs(samples.astype(np.float64)) < _EXTREME)))
             for size in (np.abs(x.astype(np.float64)) for x in totals):

@@ -9,7 +9,7 @@ from satura.ir.dtypes import Array
 from satura.ir.graph.nodes import Graph
 from satura.ir.graph.specialise import hints, specialised
 from satura.plan.plan import Plan
-from satura.runtime.binding import Runnable, bind
+from satura.runtime.binding import AnyExecutable, bind
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.memory import aligned_copy
 from satura.search.measured.cases import Case, Cases
@@ -53,7 +53,7 @@ class Harness:
         self._timers[name] = self._timer([*(bind(plan, x, self.device.cores) for x in self._weights[1:]), executable])
         return True
 
-    def fence(self, plan: Plan) -> None:
+    def run_guarded(self, plan: Plan) -> None:
         """Run a plan with a guard page after each tensor, so that an overrun crashes."""
         run_guarded(plan, self.inputs)
 
@@ -68,7 +68,7 @@ class Harness:
     def _addresses(self, case: Case) -> list[int]:
         return [case.inputs[x.position].ctypes.data for x in self.region.inputs if not x.frozen]
 
-    def _poisoned_run(self, executable: Runnable, case: Case) -> list[Array]:
+    def _poisoned_run(self, executable: AnyExecutable, case: Case) -> list[Array]:
         """The outputs of a call in memory that holds no earlier answer, so that what it fails to write is wrong."""
         addresses = self._addresses(case)
         if isinstance(executable, GpuExecutable):
@@ -77,7 +77,7 @@ class Harness:
             _poison(executable.run(addresses, self.sizes))  # These outputs are freed, and the next call reuses them.
         return executable.run(addresses, self.sizes)
 
-    def _timer(self, copies: list[Runnable]) -> Callable[[], float]:
+    def _timer(self, copies: list[AnyExecutable]) -> Callable[[], float]:
         if isinstance(copies[0], GpuExecutable):
             return copies[0].seconds
         rotation, addresses, sizes = cycle(copies), self._addresses(self.cases.ordinary), self.sizes

@@ -13,7 +13,7 @@ from satura.egraph.saturate import Limits
 from satura.egraph.space import SearchSpace
 from satura.errors import ToolchainError
 from satura.ir.tiles.gpu.program import GpuProgram
-from satura.ir.tiles.program import Program
+from satura.ir.tiles.program import CpuProgram
 from satura.ir.values.predefined import OpSpec
 from satura.partition.naming import name_axes
 from satura.plan.linking import link_alone
@@ -42,7 +42,7 @@ def fault_alone(problem: Problem, staged: bool, worker: Worker) -> str:
     wide = [x for x, (_, dtype) in zip((*call.operands, call), call.site.op.tensors, strict=True) if dtype is x.dtype]
     choices = Choices(next(space.forms([call.site.op])), places=dict.fromkeys(wide * staged, 0))
     program, _ = schedule_term(extract(space, choices), choices, problem.device, 0)
-    return _fault(problem, program, worker, fenced=True)
+    return _fault(problem, program, worker, guarded=True)
 
 
 def fault_in_region(problem: Problem, candidate: Candidate) -> str:
@@ -59,7 +59,7 @@ def fault_in_region(problem: Problem, candidate: Candidate) -> str:
 
 
 def _fault(
-    problem: Problem, program: Program | GpuProgram, worker: Worker, seconds: float = 0, fenced: bool = False
+    problem: Problem, program: CpuProgram | GpuProgram, worker: Worker, seconds: float = 0, guarded: bool = False
 ) -> str:
     worker.start()
     try:
@@ -69,8 +69,8 @@ def _fault(
     plan, patience = link_alone(problem.body, binary), _HANG_SECONDS + 1000 * seconds
     try:
         worker.call("begin", problem.body, problem.device, 0, timeout=_START_SECONDS)
-        if fenced:
-            worker.call("fence", plan, timeout=patience)
+        if guarded:
+            worker.call("run_guarded", plan, timeout=patience)
         return "" if worker.call("check", "", plan, timeout=patience) else "gave a wrong answer"
     except WorkerError as error:
-        return "crashed, or touched memory past a tensor's end," if fenced and str(error) == "crashed" else str(error)
+        return "crashed, or touched memory past a tensor's end," if guarded and str(error) == "crashed" else str(error)

@@ -12,7 +12,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
-from satura.runtime.files import scratch
+from satura.runtime.files import process_folder
 from satura.search.measured.harness import Harness
 
 # Not multiprocessing: its spawn would run the user's script again, and its fork would inherit OpenMP's threads.
@@ -34,7 +34,7 @@ class Worker:
     def start(self) -> Connection:
         if self._running is None:
             # A worker always ends by being killed, so its temporary files go where `close` can remove them.
-            folder = tempfile.mkdtemp(dir=scratch())
+            folder = tempfile.mkdtemp(dir=process_folder())
             near, far = socket.socketpair()
             with far:
                 command = [sys.executable, "-c", _START, str(far.fileno()), *map(str, sys.path)]

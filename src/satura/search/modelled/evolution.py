@@ -18,7 +18,7 @@ from satura.egraph.saturate import Limits, lossy_rules
 from satura.egraph.space import SearchSpace
 from satura.ir.graph.nodes import Graph
 from satura.ir.tiles.gpu.program import GpuProgram
-from satura.ir.tiles.program import Program
+from satura.ir.tiles.program import CpuProgram
 from satura.ir.values.nodes import FinalMax, Horner, Predefined, Reduction, is_contraction, walk
 from satura.ir.values.predefined import OpSpec
 from satura.partition.naming import name_axes
@@ -55,7 +55,7 @@ class Candidate:
     """The tile program that some choices lead to, with its predicted time."""
 
     choices: Choices
-    program: Program | GpuProgram
+    program: CpuProgram | GpuProgram
     rules: tuple[str, ...]  # the loop rules behind it. The algebraic ones are in `choices.form`.
     kernel_seconds: list[float]  # predicted
 

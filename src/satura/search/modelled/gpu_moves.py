@@ -13,7 +13,7 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import WARP
 from satura.ir.tiles.gpu.memory import contiguous_axis
 from satura.ir.tiles.gpu.program import GpuProgram, LaunchConfig
-from satura.ir.tiles.program import Program
+from satura.ir.tiles.program import CpuProgram
 from satura.ir.values.nodes import Band, Horner, Reduction, Value, Write, volume, walk
 from satura.search.modelled.moves import Moves
 from satura.targets.device import Device
@@ -70,7 +70,7 @@ class GpuMoves(Moves):
         stored = [contiguous_axis(root.target, ()) for root in self.form.roots if isinstance(root, Write)]
         return next((axis for axis in (*later, *stored) if axis and axis in fold.axes), fold.band[-1])
 
-    def neighbour(self, choices: Choices, program: Program | GpuProgram, pins: bool = False) -> Choices:
+    def neighbour(self, choices: Choices, program: CpuProgram | GpuProgram, pins: bool = False) -> Choices:
         if self.random.random() < 0.15:
             return self._rescale(choices)
         if self.random.random() < 0.25:

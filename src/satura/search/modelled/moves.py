@@ -9,7 +9,7 @@ from satura.egraph.forms import Form
 from satura.ir.dag import postorder
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import GpuProgram
-from satura.ir.tiles.program import Program
+from satura.ir.tiles.program import CpuProgram
 from satura.ir.values.bands import bands
 from satura.ir.values.nodes import (
     Band,
@@ -73,7 +73,7 @@ class Moves:
                 places[value], loops[value] = 0, (tile(value.band, self._size(volume(value.band))),)
         return Choices(self.form, loops, places, lanes)
 
-    def neighbour(self, choices: Choices, program: Program | GpuProgram, pins: bool = False) -> Choices:
+    def neighbour(self, choices: Choices, program: CpuProgram | GpuProgram, pins: bool = False) -> Choices:
         """One or more random moves. With `pins`, more of them override the cost model's choice of register tile."""
         moves: list[Callable[[Choices], Choices]] = [self._remove_loop, self._reorder_loops, self._redraw_outer_loops]
         moves += [self._resize_tile] * 4 + [self._add_loop, self._move_value] * 2
@@ -192,7 +192,7 @@ class Moves:
         places = {x: at for x, at in choices.places.items() if not isinstance(x, Load)}
         return replace(choices, lanes=lanes, places=places)
 
-    def _pin(self, choices: Choices, program: Program | GpuProgram) -> Choices:
+    def _pin(self, choices: Choices, program: CpuProgram | GpuProgram) -> Choices:
         """Another register tile for a block, most often for one that folds."""
         every = list(program.tilings)
         block = self.random.choices(every, [10 if block.folds else 1 for block in every])[0]

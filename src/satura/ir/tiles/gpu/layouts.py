@@ -118,12 +118,12 @@ class MatrixOp(NamedTuple):
 class ThreadLayout(Interned):
     """The layout of each axis of a block, folded axes included, in the order in which their loops nest."""
 
-    spreads: AxisLayouts
+    axis_layouts: AxisLayouts
     matrix: MatrixOp | None
 
     @cached_property
     def of(self) -> dict[Var, AxisLayout]:
-        return dict(self.spreads)
+        return dict(self.axis_layouts)
 
     @cached_property
     def of_right(self) -> dict[Var, AxisLayout]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, flatten
 from satura.ir.tiles.gpu.layouts import FRAGMENT, AxisLayout, ThreadLayout, by_name
-from satura.ir.tiles.nests import SHARES, Buffer, Nest, cuts, extent, trip_count, turn_axis
+from satura.ir.tiles.nests import SHARES, Buffer, Nest, cuts, extent, iteration_axis, trip_count
 from satura.ir.tiles.program import Block, MemoryRef, base_of
 from satura.ir.values.nodes import CASTS, Apply, Literal, Load, Lookup, Value, volume, walk
 
@@ -59,7 +59,7 @@ def global_allocation(memory: MemoryRef) -> Allocation:
     axes = by_name(base.axes)
     address, length = flatten([axis.index for axis in axes], [axis.size for axis in axes]), volume(axes)
     if isinstance(memory, Buffer) and memory.role == SHARES:
-        address += turn_axis(base.nest).index * length
+        address += iteration_axis(base.nest).index * length
     return Allocation(narrowest(base), address, length * trip_count(base.nest), False)
 
 
