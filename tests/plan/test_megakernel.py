@@ -42,14 +42,14 @@ def is_safe(stages, tasks):
         queues.setdefault(task.worker, []).append(number)
 
     def cells(task, only_writes):
-        own = [x for x in stages[task.stage].accesses if x.writes or not only_writes]
+        own = [x for x in stages[task.kernel].accesses if x.writes or not only_writes]
         return {(x.memory, at) for x in own for at in range(x.starts[task.part], x.ends[task.part])}
 
     return all(
         early in before[late] or not (cells(a, True) & cells(b, False) or cells(a, False) & cells(b, True))
         for late, b in enumerate(tasks)
         for early, a in enumerate(tasks)
-        if a.stage < b.stage
+        if a.kernel < b.kernel
     )
 
 

@@ -11,6 +11,7 @@ from satura.ir.index import Index, Var, const, flatten
 
 
 def transposed(view: View, g: Node) -> Node:
+    """The gradient of `view.x`, given the gradient `g` of the view."""
     source = view.x
     if view.valid:
         shown = views.view(constant(True, DType.bool, source.shape), view.shape, view.index, view.valid, False)

@@ -17,7 +17,7 @@ SETUP_WEIGHT = 1e-4
 
 
 def miss_rate(size: float, capacity: float) -> float:
-    """The share of a working set that a cache does not keep from one pass to the next."""
+    """The share of a working set that a cache loses between passes: none up to 60% of its capacity, all from 140%."""
     return min(1.0, max(0.0, (size / capacity - 0.6) / 0.8))
 
 

@@ -34,6 +34,7 @@ class Choices:
 
 
 def tile(band: Band, positions: int) -> Tiles:
+    """A loop over `band` whose tiles hold about `positions` elements."""
     return band, tile_sizes(band, positions)
 
 

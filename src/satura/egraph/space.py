@@ -46,7 +46,7 @@ class SearchSpace:
         return forms(self._egraph, self.roots, ops)
 
     def ways(self, name: str, nest: ClassId, value: Value, form: Form) -> Alternatives:
-        """The nodes of the class `(name nest value)` whose operands belong to `form`."""
+        """The nodes of the class `(name nest value)` within `form`. `name` is Use, Held or Make, as in loops.egg."""
         key = (name, nest, value)
         if key not in self._ways:
             ways: Alternatives = {}

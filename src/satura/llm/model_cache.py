@@ -65,7 +65,7 @@ def fetch(wanted: Label) -> Compiled | None:
 
 
 def fetch_language(wanted: Label) -> Language | None:
-    """From any file of this version of the model, whatever its format and sizes."""
+    """The tokenizer, chat template and settings, from any cached file of this version of the model."""
     for path in _folder().glob("*.zip"):
         with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(path) as file:
             if (label := _label(file)).model == wanted.model and label.version == wanted.version:

@@ -51,7 +51,7 @@ def teams_of(call: Call, threads: int, device: Device) -> int:
 def checked_tasks(calls: Sequence[Call], workers: int, latency: float) -> list[Task]:
     """The scheduled and verified tasks. A kernel's tasks with many waits share one list, to keep the table short."""
     kernels, tasks = split_kernels(calls, workers), []
-    for _, own in groupby(schedule(kernels, workers, latency), lambda task: task.stage):
+    for _, own in groupby(schedule(kernels, workers, latency), lambda task: task.kernel):
         parts = list(own)
         # The waits are sorted, so the dict keeps the largest count for each worker.
         common = tuple(dict(sorted({wait for x in parts if len(x.waits) > _FEW_WAITS for wait in x.waits})).items())
@@ -80,10 +80,10 @@ def fuse(
         steps.append(Step(routines.setdefault(routine, len(routines)), call.tasks, parts, places, weights))
     queues: list[list[Entry]] = [[] for _ in range(workers)]
     for task in tasks:
-        arg, start, nbytes = weights_of(calls[task.stage], task.part, device.cores, fixed)
-        step = steps[task.stage]
+        arg, start, nbytes = weights_of(calls[task.kernel], task.part, device.cores, fixed)
+        step = steps[task.kernel]
         lines = range(start // LINE, -(-(start + nbytes) // LINE) if nbytes and step.places[arg] == step.weights else 0)
-        queues[task.worker].append(Entry(task.stage, task.part, task.waits, lines[:most_lines]))
+        queues[task.worker].append(Entry(task.kernel, task.part, task.waits, lines[:most_lines]))
     source = generate(list(routines), steps, queues, len(fixed), threads)
     launch = Launch(
         threads,

@@ -33,7 +33,7 @@ class SplitKernel(NamedTuple):
 class Task:
     """One part of one kernel, in the queue of one worker."""
 
-    stage: int  # the number of its kernel
+    kernel: int  # its number among the calls
     part: int
     worker: int
     waits: tuple[tuple[int, int], ...]  # another worker, and how many tasks it must have done

@@ -12,7 +12,7 @@ from satura.plan.tasks import Integers, SplitKernel, Task
 def verify_tasks(kernels: Sequence[SplitKernel], tasks: Sequence[Task], workers: int) -> None:
     """Raise ScheduleError unless each part runs once, no queue can wait for ever and all reuse of memory is ordered."""
     wanted = [(number, part) for number, kernel in enumerate(kernels) for part in range(kernel.parts)]
-    if [(task.stage, task.part) for task in tasks] != wanted:
+    if [(task.kernel, task.part) for task in tasks] != wanted:
         raise ScheduleError("the tasks are not the parts of the kernels, each once and in order")
     clocks, first = _clocks(tasks, workers), 0
     edges: dict[Hashable, list[Integers]] = defaultdict(list)

@@ -28,7 +28,7 @@ def without_float64(graph: Graph, device: str) -> Graph:
 
 
 def widened_late(graph: Graph) -> Graph:
-    """Move casts to float32 after views. A tensor under a window is stored, and matrix instructions need 16 bits."""
+    """Turn view(cast(x)) into cast(view(x)), so that a convolution reads 16 bits, as matrix instructions need."""
 
     def rule(_: Node, node: Node) -> Node:
         match node:

@@ -37,7 +37,7 @@ Rule = Callable[[MatchContext], Iterator[Proposal]]
 
 
 def materialised(node: Node) -> Node:
-    """The same tensor, stored in row-major order."""
+    """The same tensor, stored in row-major order. The mark is a cast to its own dtype, where partitioning must cut."""
     return node if isinstance(node, Input) or is_materialised(node) else Cast(node, node.dtype)
 
 

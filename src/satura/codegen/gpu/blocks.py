@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from satura.codegen.gpu.dialect import both
+from satura.codegen.gpu.dialect import all_of
 from satura.codegen.gpu.matrices import Sums, multiply
 from satura.codegen.gpu.threads import Group, Point, Thread, spell
 from satura.codegen.gpu.warps import combined, fold_across, neutral, scan_across
 from satura.codegen.loops import Span
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
-from satura.ir.tiles.gpu.layouts import carried, phases
+from satura.ir.tiles.gpu.layouts import initial_accumulator, phases
 from satura.ir.tiles.gpu.memory import async_copy_access, global_allocation
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block
@@ -33,7 +33,7 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
         for band in dict.fromkeys(fold.band for fold in folds):
             _fold(thread, band, [fold for fold in folds if fold.band == band], points)
         # The compiler cannot move a load past a store that may alias it, so all loads are printed first.
-        for x in phases(block, layout)[-1].values[:-1] if not carried(block, layout) else ():
+        for x in phases(block, layout)[-1].values[:-1] if not initial_accumulator(block, layout) else ():
             for point in points if isinstance(x, Buffer | Load) else ():
                 thread.value(x, point)
         for point in points:
@@ -42,7 +42,7 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
 
 def _fold(thread: Thread, band: Band, folds: Sequence[PartialFold], points: Sequence[Point]) -> None:
     """Run the folds over one band together, and make their results known to `thread`."""
-    block, out, earlier = thread.block, thread.out, carried(thread.block, thread.layout)
+    block, out, earlier = thread.block, thread.out, initial_accumulator(thread.block, thread.layout)
     sums: Sums = {}
     for fold in folds:
         for point in points:
@@ -126,6 +126,6 @@ def _copy(thread: Thread) -> None:
         if (together := thread.pack(point, pack))[0] == point:
             pointer, at, ok = thread.place(source, global_allocation(source), point)
             where = f"{group.pointers[target].name}, {spell(thread.address(target, alloc, point))}"
-            with thread.out.when(both(thread.inside(overhangs, point), thread.owns)):
+            with thread.out.when(all_of(thread.inside(overhangs, point), thread.owns)):
                 size = len(together) * alloc.stored.itemsize
                 thread.out.line(f"copy_async<{size}>({where}, {pointer.name}, {at}, {ok});")

@@ -102,5 +102,5 @@ class Dialect(Writer):
                 yield
 
 
-def both(*conditions: str) -> str:
+def all_of(*conditions: str) -> str:
     return " && ".join(dict.fromkeys(x for x in conditions if x != TRUE)) or TRUE

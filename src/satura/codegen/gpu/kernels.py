@@ -10,7 +10,7 @@ from math import prod
 from satura.codegen.footprints import footprint, grid
 from satura.codegen.gpu.blocks import emit_block
 from satura.codegen.gpu.cpp import Cuda, Metal
-from satura.codegen.gpu.dialect import TRUE, Dialect, LaunchShape, Pointer, both
+from satura.codegen.gpu.dialect import TRUE, Dialect, LaunchShape, Pointer, all_of
 from satura.codegen.gpu.threads import Group, spell
 from satura.codegen.gpu.wgsl import Wgsl
 from satura.codegen.loops import Span, counters, max_in_tile
@@ -122,7 +122,7 @@ class _Kernel:
                 braces.enter_context(out.when(f"{size} * {counter} < {span.length}" if len(span.lengths) > 1 else TRUE))
                 spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, least)
             needed = [x for loop in loops for x in loop.needed if max(x.hi, -x.lo, abs(x.offset)) < INT32_LIMIT // 2]
-            braces.enter_context(out.when(both(*(f"{max_in_tile(index, spans, spell)} >= 0" for index in needed))))
+            braces.enter_context(out.when(all_of(*(f"{max_in_tile(index, spans, spell)} >= 0" for index in needed))))
             yield spans
 
     def body(self, body: Sequence[Statement], spans: Spans) -> None:

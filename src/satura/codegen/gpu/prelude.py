@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Literal
 
-Dialect = Literal["cuda", "metal", "wgsl"]
+DialectName = Literal["cuda", "metal", "wgsl"]
 
 _INCLUDE = Path(__file__).with_name("include")
 _COMMON = ("arithmetic.h", "casts.h", "memory.h", "shuffles.h")
@@ -12,7 +12,7 @@ _CPU_TABLES = "../../cpu/include/vector_coefficients.h"
 
 
 @functools.cache
-def prelude(dialect: Dialect) -> str:
+def prelude(dialect: DialectName) -> str:
     """One self-contained text, since these compilers are given no files."""
     match dialect:
         case "cuda":

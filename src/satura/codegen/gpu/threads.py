@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer, both
+from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer, all_of
 from satura.codegen.loops import Span, iteration_number
 from satura.codegen.source import FAULTS
 from satura.codegen.writer import c_index
@@ -116,7 +116,7 @@ class Thread:
                 if (axis, position) not in self.known:
                     self.known[axis, position] = self.out.let(DType.bool, f"{spell(position)} < {span.length}", "ok")
                 tests.append(self.known[axis, position])
-        return both(*tests)
+        return all_of(*tests)
 
     @property
     def owns(self) -> str:
@@ -181,7 +181,7 @@ class Thread:
         suffix, x, zero, below = check.dtype.value, names[0], self.number(0, check.dtype), check.fn == "below"
         test = f"lt_{suffix}({x}, {zero}) || le_{suffix}({names[-1]}, {x})" if below else f"eq_{suffix}({x}, {zero})"
         bad = self.out.let(DType.bool, test)
-        with self.out.when(both(bad, self.inside(check.axes, point))):
+        with self.out.when(all_of(bad, self.inside(check.axes, point))):
             self.out.fault(FAULTS[check.fn])
         return self._unless(bad, int(not below), x, check.dtype)
 
@@ -228,8 +228,8 @@ class Thread:
             at = f"{at} + {offset if self.out.wide else f'cast_i64_i32({offset})'}"
         if isinstance(base, Load) and (base.address.lo < 0 or base.address.hi >= base.size):
             self.out.declare(name := self.out.name("at"), None, at)
-            at, ok = name, both(ok, f"{name} >= 0", f"{name} < {base.size}")
-        return pointer, at, both(ok, self.owns) if memory is self.block.target else ok
+            at, ok = name, all_of(ok, f"{name} >= 0", f"{name} < {base.size}")
+        return pointer, at, all_of(ok, self.owns) if memory is self.block.target else ok
 
     def pack(self, point: Point, pack: tuple[Var | None, int] | None) -> list[Point]:
         """All points of the vector access that `point` belongs to."""

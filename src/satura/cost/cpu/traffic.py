@@ -38,7 +38,7 @@ class Flow(NamedTuple):
 
     memory: MemoryRef
     moved: list[float]  # bytes into L1, L2 and L3
-    run: float  # contiguous bytes. The hardware prefetcher starts anew after each such run.
+    run: float  # the bytes that the hardware prefetcher follows before it has to start anew
 
 
 class _Footprint(NamedTuple):

@@ -13,7 +13,7 @@ from satura.cost.common import miss_rate
 from satura.cost.gpu.transactions import SECTOR, accesses
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.exchange import EXCHANGED_BITS, EXCHANGED_VALUES
-from satura.ir.tiles.gpu.layouts import FRAGMENT, WARP, WARP_BITS, Phase, ThreadLayout, carried, phases
+from satura.ir.tiles.gpu.layouts import FRAGMENT, WARP, WARP_BITS, Phase, ThreadLayout, initial_accumulator, phases
 from satura.ir.tiles.gpu.memory import Allocation, contiguous_axis, loads_as_matrix, vector_access
 from satura.ir.tiles.nests import cuts, extent, tile_lengths
 from satura.ir.tiles.program import Block, MemoryRef
@@ -153,6 +153,6 @@ def temporaries(block: Block, layout: ThreadLayout) -> int:
             return sum(words(x, phase, 16 * steps) for x in reads) * 2 // steps
         return sum(words(x, phase, 32 if phase.band else 16) for x in reads)
 
-    sums = 0 if carried(block, layout) else layout.held(block.axes)
+    sums = 0 if initial_accumulator(block, layout) else layout.held(block.axes)
     held = sum(max(1, fold.dtype.itemsize // 4) * sums for fold in block.folds)
     return held + min(80, sum(map(operands, phases(block, layout))))

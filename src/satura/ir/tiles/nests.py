@@ -31,7 +31,7 @@ class Buffer(Value):
 
     nest: Nest
     value: Value
-    role: str  # Empty, unless the value has several buffers in this nest.
+    role: str  # It tells the buffers of one value apart: "", SHARE, SHARES, "peak", "decay", "total" or "stage".
 
     def __post_init__(self) -> None:
         iteration = [iteration_axis(self.nest)] if self.role == SHARES else []
@@ -76,12 +76,12 @@ def extent(nest: Nest, axis: Var) -> int:
 
 
 def longest(nest: Nest, axis: Var) -> int:
-    """As `extent`, but exact, and so perhaps symbolic."""
+    """The length of the longest tile of `axis`. It is symbolic if the axis is and no loop cuts it."""
     return min(cuts(nest, axis), default=axis.length) if axis.is_symbolic else extent(nest, axis)
 
 
 def loop_bound(nest: Nest, axis: Var) -> int:
-    """As `longest`, but an axis that provably fits in one tile keeps its own length, since it gets no loop."""
+    """The longest tile of `axis`, or the axis's own length if that provably fits in one tile, and so gets no loop."""
     sizes = cuts(nest, axis)
     fits = sizes and sizes[0] == min(sizes) and (axis.length - 1) // sizes[0] == 0
     return axis.length if fits else longest(nest, axis)

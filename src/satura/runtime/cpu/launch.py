@@ -99,9 +99,9 @@ def queues_of(calls: Sequence[Call], constant: set[Place], workers: int) -> Queu
     tasks = tasks_of(calls, workers)
     parts, waits = [], list[tuple[int, int]]()
     for task in tasks:
-        call = calls[task.stage]
+        call = calls[task.kernel]
         arg, offset, nbytes = weights_of(call, task.part, workers, constant) if task.waits else (0, 0, 0)
-        part = task.stage, task.part, parts_of(call, workers), task.worker
+        part = task.kernel, task.part, parts_of(call, workers), task.worker
         parts.append((*part, len(waits), len(task.waits), arg, offset, min(nbytes, _MAX_PREFETCH)))
         waits += task.waits
     # Each queue ends with a wait for all workers, so that a thread which has finished steals from the others.

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from satura.codegen.gpu.prelude import Dialect, prelude
+from satura.codegen.gpu.prelude import DialectName, prelude
 from satura.errors import DeviceError
 from satura.runtime import toolchain
 from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
@@ -38,7 +38,7 @@ _METAL_ARGUMENTS = {
 _lock = threading.Lock()  # The engine keeps a launch in global variables, which are the fastest to access.
 
 
-def build(source: str, dialect: Dialect, timeout: float | None = None) -> bytes:
+def build(source: str, dialect: DialectName, timeout: float | None = None) -> bytes:
     """Compile the prelude of a dialect and the kernels in `source`, as C++, to a library that the engine can run."""
     if dialect not in ("cuda", "metal"):
         raise DeviceError(f"the emulator runs cuda and metal, not {dialect!r}")

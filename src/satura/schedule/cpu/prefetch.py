@@ -22,7 +22,7 @@ _BUSY = 10  # instructions per vector. A block with fewer has no time to hide a 
 
 
 def sibling_streams(body: Body, program: CpuProgram) -> dict[Block, list[Prefetch]]:
-    """The busiest pointwise block of a loop's body prefetches the large tensors that its siblings stream through.
+    """The busiest pointwise block of a loop's body prefetches the large tensors that the body accesses contiguously.
 
     Those of later blocks are fetched for this iteration, and those of earlier blocks for the next.
     """

@@ -163,7 +163,7 @@ def _on_matrices(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> 
         return None
     rows, side, builder = matrix.rows, matrix.side, _LayoutBuilder(block, config.threads)
     builder.free = builder.free[WARP_BITS:]
-    # Warps are the top digits, so that a thread's fragments are adjacent. But they are counted first, on stand-ins.
+    # The warps are shared out first, over one placeholder digit. The real digits then go below those of the warps.
     builder.digits |= {rows: [Digit(side)], columns: [Digit(side)]}
     builder.threads(columns, config.across - 2)
     for axis in (rows, *others, columns):

@@ -17,7 +17,7 @@ _ROUNDINGS = 64  # units in the last place of the narrowest type, which a stable
 
 
 class ErrorBudget:
-    """The stable programs stand in for the exact result. A part of the tolerance is left for their own rounding."""
+    """Measures error against the graph with no lossy rule. Part of the tolerance is left for that one's rounding."""
 
     def __init__(self, tolerance: float, stable: PartitionedGraph, regions: RegionSearch, examples: Examples) -> None:
         self._stable, self._regions, self._examples = stable, regions, examples

@@ -21,7 +21,7 @@ _ROUND_TRIPS = 3  # to L2, from the end of a task to the start of one that waits
 
 
 def forecast(plan: Plan, outcomes: Iterable[Outcome], device: Device) -> tuple[Plan, Timeline | None]:
-    """The plan with a megakernel beside its kernels, and its tasks, if the model expects that to pay."""
+    """Build a megakernel, with as many threads as do not spill, if it is predicted to pay. Gives its tasks too."""
     gpu, calls = device.gpu, [call for call in plan.calls if not call.once and call.tasks]
     assert gpu
     if gpu.dialect != "cuda" or int(gpu.architecture.removeprefix("sm_")) < 70 or len(calls) < 2:

@@ -38,7 +38,9 @@ def forecast(plan: Plan, device: Device) -> Timeline | None:
 
 def task_spans(calls: Sequence[Call], tasks: Sequence[Task]) -> tuple[TaskSpan, ...]:
     return tuple(
-        TaskSpan(x.worker, calls[x.stage].library, calls[x.stage].name, x.start, x.end, tuple(at for at, _ in x.waits))
+        TaskSpan(
+            x.worker, calls[x.kernel].library, calls[x.kernel].name, x.start, x.end, tuple(at for at, _ in x.waits)
+        )
         for x in tasks[:_MOST_SPANS]
     )
 

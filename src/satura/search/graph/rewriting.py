@@ -16,6 +16,7 @@ from satura.search.reports import RewriteReport
 from satura.targets.device import Device
 from satura.targets.host import instruction_set
 
+# The rules that need no tolerance, in the order in which they are tried.
 STABLE: tuple[Rule, ...] = (
     linear.add_products,
     linear.reassociate,

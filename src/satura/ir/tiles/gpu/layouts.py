@@ -24,7 +24,7 @@ _LONGEST_CHAIN = 16384  # additions to one accumulator over all tiles of a fold,
 
 
 class Digit(NamedTuple):
-    """One mixed-radix digit of a position: bits of the thread's number from `bit` up, or else a register's number."""
+    """A digit of a position, with `size` values: bits of the thread's number from `bit` up, or else a register."""
 
     size: int
     bit: int | None = None
@@ -98,12 +98,12 @@ class MatrixOp(NamedTuple):
 
     @property
     def side(self) -> int:
-        """The rows of one instruction, and its depth."""
+        """Both the number of rows and the depth of one instruction: 16 for 16-bit types, and 8 for float32."""
         return 2 * FRAGMENT if self.dtype.itemsize == 2 else FRAGMENT
 
     @property
     def is_opaque(self) -> bool:
-        """Whether the hardware hides which thread holds which element, as Metal's does."""
+        """Whether the hardware hides which thread holds which element. Metal's does, and only it takes float32."""
         return self.side == FRAGMENT
 
     def depth(self, band: Band) -> Var:
@@ -127,7 +127,7 @@ class ThreadLayout(Interned):
 
     @cached_property
     def of_right(self) -> dict[Var, AxisLayout]:
-        """The layouts for a matrix instruction's right factor, whose columns take the lanes of the result's rows."""
+        """The layouts of the right factor: the thread bits that pick a result's row pick its column."""
         assert self.matrix
         columns = self.of[self.matrix.columns]
         warps = [digit for digit in columns.digits if (digit.bit or 0) >= WARP_BITS]
@@ -181,7 +181,7 @@ def by_name(axes: frozenset[Var]) -> Band:
     return tuple(sorted(axes, key=lambda axis: axis.name))
 
 
-def carried(block: Block, layout: ThreadLayout) -> Value | None:
+def initial_accumulator(block: Block, layout: ThreadLayout) -> Value | None:
     """The partial result of earlier tiles, if the block's accumulators can start from it in place of the identity."""
     match block.expression:
         case Apply(fn, (earlier, PartialFold() as fold)) if fold.fn == fn and block.folds == [fold]:

@@ -46,7 +46,7 @@ def narrowest(value: Value) -> DType:
 
 
 def word_type(dtype: DType) -> DType:
-    """The type in which shared memory holds a register. Not every device can address less than a word of it."""
+    """`dtype`, or int32 if it is narrower than a word, since some devices address shared memory only by words."""
     return dtype if dtype.itemsize >= 4 else DType.int32
 
 
