@@ -66,17 +66,19 @@ def interpreting(graph, options, examples=None):
     """Stands in for `pipeline.compile_graph`."""
     verify(graph)
 
-    def run(frozen, addresses, sizes):
+    def run_into(frozen, addresses, outputs, sizes):
         sized, given = specialised(graph, sizes), iter(addresses)
         arrays = [frozen[x.position] if x.frozen else _at(next(given), x) for x in sized.inputs]
         results = [np.array(result) for result in evaluate(sized, arrays)]
         for output, position in sized.updates:
             arrays[position][...] = results[output]
-        return results
+        for address, node, result in zip(outputs, sized.outputs, results, strict=False):
+            _at(address, node)[...] = result
 
-    return SimpleNamespace(
-        plan=SimpleNamespace(symbols=symbols(graph)), bind=lambda frozen: SimpleNamespace(run=partial(run, frozen))
-    )
+    def bind(frozen):
+        return SimpleNamespace(run_into=partial(run_into, frozen))
+
+    return SimpleNamespace(plan=SimpleNamespace(symbols=symbols(graph)), bind=bind)
 
 
 def _at(address, node):

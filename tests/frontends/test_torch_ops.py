@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -341,3 +344,10 @@ def test_an_op_that_needs_nothing_computed_does_not_cut_a_piece():
     _, parts = steps_of(lambda x, y: x.exp() + y.mode(keepdim=True).values, X, Y)
     assert [type(step) for step in parts.steps].count(Piece) == 1
     assert [step.complaint for step in parts.steps if isinstance(step, Fallback)] == ["aten.mode.default", ""]
+
+
+def test_the_opinfo_suite_interprets_what_the_back_end_lowers(tmp_path):
+    suite = Path(__file__).parents[2] / "suites" / "opinfo.py"
+    command = [sys.executable, suite, tmp_path / "results.json", "softmax", "index_add", "--samples", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "2 pass, 0 refused, 0 wrong, 0 crash" in done.stdout, done.stdout + done.stderr
