@@ -36,6 +36,7 @@ class Options:
     strict: bool = False
     tolerance: float = 0.0
     cluster: str | None = None
+    background: bool = False
 
     def __post_init__(self) -> None:
         if self.device is not None:
@@ -46,12 +47,14 @@ class Options:
             raise OptionError(f"tolerance must be a relative error from 0 up to 1, not {self.tolerance!r}")
         if self.cluster is not None and not (isinstance(self.cluster, str) and self.cluster):
             raise OptionError(f"cluster must be the address of a Dask scheduler, not {self.cluster!r}")
-        for name in ("freeze", "strict"):
+        for name in ("freeze", "strict", "background"):
             if not isinstance(getattr(self, name), bool):
                 raise OptionError(f"{name} must be True or False, not {getattr(self, name)!r}")
 
     @staticmethod
-    def parse(given: Mapping[str, Any]) -> "Options":
+    def parse(given: Mapping[str, Any], under_torch_compile: bool = False) -> "Options":
+        if given.get("background") and not under_torch_compile:
+            raise OptionError("background is only for torch.compile, where PyTorch can run the graph meanwhile")
         names = [field.name for field in fields(Options)]
         for name in given:
             if name not in names:

@@ -1,6 +1,7 @@
 """Files that released versions wrote. They must never be written again: they stand for what users have stored.
 
-Each plan computes `wanted`, at `budget=0` on 24 rows. The cache is that of the first plan.
+Each plan computes `wanted`, at `budget=0` on 24 rows.
+One cache is that of the first plan, and the other that of a product.
 """
 
 import json
@@ -12,6 +13,7 @@ import pytest
 import satura
 from satura.cli import main
 from satura.runtime import plan_files
+from satura.search.graph import regions
 
 FOLDER = Path(__file__).with_name("released")
 WEIGHT = (np.arange(48 * 20, dtype=np.float32).reshape(48, 20) % 13 - 6) / 16
@@ -59,3 +61,13 @@ def test_an_exported_cache_is_imported_whole(capsys):
     capsys.readouterr()
     assert main(["cache", "list", "--json"]) == 0
     assert json.dumps(json.loads(capsys.readouterr().out)).count("f32[24, 48]") >= 3
+
+
+def test_the_entries_of_an_exported_cache_seed_the_search(monkeypatch):
+    seeds, restore = [], regions.restore_choices
+    monkeypatch.setattr(regions, "restore_choices", lambda *args: seeds.append(restore(*args)) or seeds[-1])
+    assert main(["cache", "import", str(FOLDER / "cache-1-product.sqlite")]) == 0
+    x, w = np.random.default_rng(0).standard_normal((2, 200, 200), np.float32)
+    np.testing.assert_allclose(satura.compile(lambda x: x @ w, x, budget=0)(x), x @ w, atol=1e-3)
+    [choices] = seeds
+    assert [sizes for _, sizes in choices.loops[None]] == [(50,)]

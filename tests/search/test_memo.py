@@ -17,9 +17,11 @@ import pytest
 
 import satura
 from satura.cli import main
-from satura.search.cache import store
+from satura.errors import OptionError
+from satura.search.cache import memo, store
 from satura.search.graph import regions as region_search
 from satura.search.measured import checker, tuner
+from satura.search.modelled.evolution import ModelledSearch
 
 NUMBERS = np.random.default_rng(0)
 X, W, OTHER = NUMBERS.standard_normal((3, 200, 200), np.float32)
@@ -219,3 +221,41 @@ def test_a_killed_process_loses_no_finished_entry(no_search):
         finished += process.communicate()[0].split()
     no_search()
     assert_remembered(map(int, finished))
+
+
+def test_what_was_used_least_recently_goes_first(monkeypatch, no_search):
+    def use(n):
+        return satura.compile(lambda x: x + n, X[0], budget=0)(X[0])
+
+    for n in (1, 2, 3, 4, 5, 1):
+        use(n)
+    limit = store.location().stat().st_size
+    monkeypatch.setenv("SATURA_CACHE_MB", str(limit / 1e6))
+    use(6)
+    assert store.location().stat().st_size <= limit
+    no_search()
+    assert [use(n)[0] for n in (1, 6)] == [X[0, 0] + 1, X[0, 0] + 6]
+    with pytest.raises(NameError, match="ModelledSearch"):
+        use(2)
+
+
+@pytest.mark.parametrize("setting", ["0", "-5", "nan", "1 GB"])
+def test_a_bad_limit_is_named(setting, monkeypatch):
+    monkeypatch.setenv("SATURA_CACHE_MB", setting)
+    with pytest.raises(OptionError, match=f"SATURA_CACHE_MB .* not '{setting}'"):
+        linear(budget=0)
+
+
+def test_a_winner_that_another_version_timed_is_built_again_with_no_search(monkeypatch):
+    def loops(fast):
+        return [line for line in fast.explain().splitlines() if line.startswith("    ")]
+
+    # A poor program stands for the old winner, since no search would find it again.
+    monkeypatch.setattr(tuner.Tuner, "_untried", lambda *_: [])
+    with monkeypatch.context() as old:
+        old.setattr(memo, "compiler_key", lambda _: "an older Satura")
+        old.setattr(ModelledSearch, "run", lambda self: self.evaluate(next(iter(self.moves.values())).plainest()))
+        first = linear(budget=60)
+    assert timed(first) == 1
+    monkeypatch.delattr(ModelledSearch, "run")
+    assert loops(linear(OTHER, budget=0)) == loops(first)

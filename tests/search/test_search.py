@@ -3,6 +3,8 @@
 import itertools
 import logging
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -159,3 +161,21 @@ def test_the_demo(capsys):
     printed = capsys.readouterr().out
     assert "stream " in printed
     assert "eager PyTorch" in printed
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_timing_is_spoilt_by_the_watched_program_and_not_by_its_own_work(is_busy):
+    script = """if True:
+        import os, time
+        from satura.search.measured import load
+        load.watch(os.getppid())
+        with load.undisturbed():
+            end = time.process_time() + 0.5
+            while time.process_time() < end:
+                pass
+    """
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as timing:
+        while is_busy and timing.poll() is None:
+            pass
+        errors = timing.communicate()[1]
+    assert (timing.returncode, "BusyError" in errors) == (int(is_busy), is_busy)

@@ -3,6 +3,7 @@ launch. Every front end ends here.
 """
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from satura.compiler.predefined import calls_in
@@ -49,7 +50,13 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     device = describe(options.device or "cpu")
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
-    region_search = RegionSearch(device)
+    with closing(RegionSearch(device)) as region_search:
+        return _compile(graph, options, examples, region_search)
+
+
+def _compile(graph: Graph, options: Options, examples: Examples | None, region_search: RegionSearch) -> CompiledGraph:
+    device, progress = region_search.device, region_search.progress
+    progress.phase("trying rewrites", "regions searched")
     end_to_end = EndToEndTimer(examples, options.budget, device, region_search.memo)
     parts = PartitionedGraph(widened_late(graph) if device.gpu else graph, device, calls_in)
     parts, rewrites = rewriting.improve(parts, rewriting.STABLE, region_search, end_to_end)
@@ -60,6 +67,7 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
         parts, lossy = rewriting.improve(parts, rules, region_search, end_to_end, error_budget.admits)
         rewrites += lossy
     problems = parts.problems() + [parts.problem(body, lossy=True) for body in parts.uses if error_budget]
+    progress.phase("searching", "regions", sum(x not in region_search.outcomes for x in problems))
     region_search.predict(problems)
     reserved = 0.0  # seconds of the budget that are kept for timing the plan end to end
     if options.budget:

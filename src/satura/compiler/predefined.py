@@ -64,6 +64,10 @@ def register_op(
     return entry
 
 
+def any_registered() -> bool:
+    return bool(_registered)
+
+
 def calls_in(body: Graph) -> tuple[Predefined, ...]:
     """The calls of registered ops that could stand in a region."""
     entries = sorted(_registered.items())

@@ -1,7 +1,8 @@
 """Turns the winner of a region's search into plain data, which the memo stores and plans are linked from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from satura.codegen.gpu.megakernel import device_functions
 from satura.codegen.source import DeviceFunction
@@ -19,11 +20,10 @@ from satura.search.reports import KernelReport, RegionReport, TimingHistory
 from satura.targets.device import Device
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True, rename={"saved_choices": "recipe"}):
     report: RegionReport
     binary: Binary
-    saved_choices: SavedChoices  # for a later search to go on from
+    saved_choices: SavedChoices  # A later search goes on from these, even in another version, so their keys stay.
     granted: float = 0.0  # the budget in seconds that its last completed measured search had
     settled: bool = False  # The measured search ran out of candidates before it ran out of time.
     # For a CUDA megakernel, by kernel name. They are printed here because the memo keeps no tile program.

@@ -50,7 +50,7 @@ def backend(
     try:
         if mode is not None:
             raise OptionError(f"Satura has no mode {mode!r}; pass options instead")
-        parsed = Options.parse(options or {})
+        parsed = Options.parse(options or {}, under_torch_compile=True)
     except OptionError as error:
         return _raising(error)
     _omit_profiler_range()

@@ -19,11 +19,14 @@ from satura.errors import ShapeError
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec
 from satura.frontends.torch.steps import Piece
 from satura.ir.dtypes import Array
+from satura.ir.graph.nodes import Graph
 from satura.options import Options
 from satura.runtime.gpu.queue import DeviceMemory
+from satura.search.graph.partitioned import Examples
 from satura.torch.frozen import Snapshot
 from satura.torch.results import Layout, TensorPool, adopted
 
+Request = tuple[Graph, Options, Examples | None]
 HOST = torch.device("cpu")
 _CUDA_ALIGNMENT = 16
 _UNBOUND: tuple[None, Any] = None, None
@@ -47,6 +50,17 @@ def placement(devices: Iterable[torch.device], asked: str | None) -> Placement:
     return Placement(asked or "cpu", HOST, on_stream=False)
 
 
+def request(piece: Piece, options: Options, examples: Mapping[fx.Node, Any], sizes: Sequence[int]) -> Request:
+    """The arguments of `compile_graph` for a piece. In `examples`, the symbols have the values `sizes`."""
+    known = all(node in examples for node, _ in piece.inputs)
+    arrays = (lambda: [on_host(examples[node], spec.at(sizes)) for node, spec in piece.inputs]) if known else None
+    return piece.graph, replace(options, device=placement(_devices(piece), options.device).target), arrays
+
+
+def _devices(piece: Piece) -> list[torch.device]:
+    return [spec.device for _, spec in (*piece.inputs, *piece.outputs)]
+
+
 class CompiledPiece:
     """A piece, with one executable for each live set of frozen tensors.
 
@@ -54,16 +68,12 @@ class CompiledPiece:
     frozen tensors are looked at in every call.
     """
 
-    def __init__(self, piece: Piece, options: Options, examples: Mapping[fx.Node, Any], sizes: Sequence[int]) -> None:
-        """The error under a `tolerance` is measured on `examples`, in which the symbols have the values `sizes`."""
-        self.specs, self.outputs = dict(piece.inputs), piece.outputs
-        devices = [spec.device for _, spec in (*piece.inputs, *piece.outputs)]
+    def __init__(self, piece: Piece, options: Options, compiled: pipeline.CompiledGraph) -> None:
+        self.specs, self.outputs, self.compiled = dict(piece.inputs), piece.outputs, compiled
+        devices = _devices(piece)
         self.place = placement(devices, options.device)
         self.crosses_devices = any(device != self.place.memory for device in devices)
         self.reads = list(self.specs)
-        known = all(node in examples for node in self.reads)
-        arrays = (lambda: [on_host(examples[node], spec.at(sizes)) for node, spec in piece.inputs]) if known else None
-        self.compiled = pipeline.compile_graph(piece.graph, replace(options, device=self.place.target), arrays)
         self.writes = [node for node, _ in piece.outputs]
         self._frozen_positions = [memory.position for memory in piece.graph.inputs if memory.frozen]
         self.frozen = [self.reads[position] for position in self._frozen_positions]

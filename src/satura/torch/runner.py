@@ -3,8 +3,9 @@ The back end and `CompiledModule` make an `AtenRunner` for each graph.
 """
 
 import logging
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
@@ -14,6 +15,8 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from satura.compiler import background, pipeline
+from satura.compiler.pipeline import CompiledGraph
 from satura.errors import ShapeError
 from satura.frontends.torch.as_strided import uses_as_strided
 from satura.frontends.torch.partition import eager_partition, fallback_steps, partition
@@ -26,7 +29,7 @@ from satura.options import Options
 from satura.runtime.locks import Lock
 from satura.torch import frozen
 from satura.torch.fallback import is_setup_error, report_fallback
-from satura.torch.piece import CompiledPiece, placement, with_layout
+from satura.torch.piece import CompiledPiece, Request, placement, request, with_layout
 
 logger = logging.getLogger("satura")
 
@@ -43,6 +46,16 @@ class Variant:
     steps: tuple[CompiledStep, ...]
 
 
+@dataclass(eq=False)
+class _Awaited:
+    """A partition whose pieces compile in the background. `current` stands for it among `variants` meanwhile."""
+
+    parts: Partition
+    jobs: dict[int, background.Job]  # by the number of the step
+    variants: list[Variant]
+    current: Variant
+
+
 class AtenRunner:
     """An ATen graph. It is compiled on first use, and again only for sizes that no earlier variant serves."""
 
@@ -57,6 +70,7 @@ class AtenRunner:
         self._specialisations: dict[tuple[Any, ...], Specialisation] = {}
         self._only: Run | None = None  # What all calls run, if no size or offset varies and no weight is trained.
         self._warned: set[str] = set()
+        self._awaited: list[_Awaited] = []
         self._compiling = Lock()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -66,6 +80,8 @@ class AtenRunner:
 
     def specialise(self, args: Sequence[Any]) -> "Specialisation":
         """The steps for the sizes of `args`, compiled now if need be."""
+        if self._awaited:
+            self._collect()
         values = self._symbols.values(args)
         # If one weight is trained, its neighbours may change unseen, as BatchNorm's statistics do.
         thawed = bool(self._weights) and frozen.any_trained(args[n] for n in self._weights)
@@ -77,20 +93,22 @@ class AtenRunner:
         with self._compiling.current, _disable_current_modes(), torch._C.DisableTorchFunction():
             variants = self._variants[thawed, offsets]
             found = next((each for each in variants if each.parts.serves(values)), None)
-            variant = found or self._compile(args, values, () if thawed else self._weights)
+            variant = found or self._compile(args, values, () if thawed else self._weights, variants)
             if len(self._specialisations) >= _REMEMBERED_SIZES:
                 del self._specialisations[next(iter(self._specialisations))]
             describe = Describer(self._symbols.at(values))
             self._specialisations[key] = sized = Specialisation(self._module.graph, variant, values, describe)
-            if not any(key):
+            if not any(key) and not self._awaited:
                 self._only = sized.run
             if not found:
                 variants.append(variant)
-                if logger.isEnabledFor(logging.INFO):
+                if logger.isEnabledFor(logging.INFO) and all(x.current is not variant for x in self._awaited):
                     logger.info("%s", sized.explain())
         return sized
 
-    def _compile(self, args: Sequence[Any], values: Sequence[Any], weights: Collection[int]) -> Variant:
+    def _compile(
+        self, args: Sequence[Any], values: Sequence[Any], weights: Collection[int], variants: list[Variant]
+    ) -> Variant:
         # A tensor made in inference mode has no version counter, so a change to it would go unseen.
         weights = [n for n in weights if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
         traced = tree_leaves([node.meta.get("val") for node in self._module.graph.nodes])
@@ -103,12 +121,18 @@ class AtenRunner:
                 parts = partition(self._module, args, weights, symbolic=on_cpu, in_place=in_place, excluded=excluded)
             except Exception as fault:
                 parts = eager_partition(self._module, values, fault)
-            if self._options.strict:
+            if self._options.strict or self._options.background:
                 self._report(parts)
-            steps, failed = self._build(parts, args, values)
+            requests = self._requests(parts, args, values)
+            if self._options.background and requests:
+                eager = replace(eager_partition(self._module, values, None), values=parts.values, guards=parts.guards)
+                jobs = {at: background.submit(*request) for at, request in requests.items()}
+                self._awaited.append(_Awaited(parts, jobs, variants, self._variant(eager, {})))
+                return self._awaited[-1].current
+            compiled, failed = self._build(parts, requests)
             if not failed:
                 self._report(parts)
-                return Variant(parts, steps)
+                return self._variant(parts, compiled)
             excluded |= failed
 
     def _report(self, parts: Partition) -> None:
@@ -117,30 +141,73 @@ class AtenRunner:
                 report_fallback(step.complaint, self._options, step.node, step.fault)
                 self._warned.add(op)
 
-    def _build(
-        self, parts: Partition, args: Sequence[Any], values: Sequence[Any]
-    ) -> tuple[tuple[CompiledStep, ...], dict[fx.Node, Fallback]]:
-        """The steps with their pieces compiled, and the steps that must take the place of pieces which failed."""
-        nodes = {id(step): len(walk(step.graph.outputs)) for step in parts.steps if isinstance(step, Piece)}
+    def _requests(self, parts: Partition, args: Sequence[Any], values: Sequence[Any]) -> dict[int, Request]:
+        """What to compile for each piece, by the number of its step. The pieces share the budget by their size."""
+        pieces = {at: step for at, step in enumerate(parts.steps) if isinstance(step, Piece)}
+        nodes = {at: len(walk(piece.graph.outputs)) for at, piece in pieces.items()}
         share = self._options.budget / max(sum(nodes.values()), 1)
         given = parts.known | dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
         # A tolerance bounds the error of the whole graph, which can be measured only if that is a single piece.
-        examples = given if len(nodes) == 1 and not parts.fallback_ops else {}
-        steps: list[CompiledStep] = []
-        failed: dict[fx.Node, Fallback] = {}
-        for step in parts.steps:
+        examples = given if len(pieces) == 1 and not parts.fallback_ops else {}
+        return {
+            at: request(piece, replace(self._options, budget=share * nodes[at]), examples, values)
+            for at, piece in pieces.items()
+        }
+
+    def _build(
+        self, parts: Partition, requests: Mapping[int, Request]
+    ) -> tuple[dict[int, CompiledGraph], dict[fx.Node, Fallback]]:
+        """The pieces that compile, and the steps that must take the place of those which fail."""
+        compiled, failed = {}, dict[fx.Node, Fallback]()
+        for at, step in enumerate(parts.steps):
             if not isinstance(step, Piece):
-                steps.append(step)
                 continue
-            options = replace(self._options, budget=share * nodes[id(step)])
             try:
-                steps.append(CompiledPiece(step, options, examples, values))
+                compiled[at] = pipeline.compile_graph(*requests[at])
             except Exception as fault:
-                if options.strict or is_setup_error(fault):
+                if self._options.strict or is_setup_error(fault):
                     raise
                 # A piece with no ops of its own only writes to arguments.
                 failed |= fallback_steps(step.nodes or list(filter(is_write, self._module.graph.nodes)), fault)
-        return tuple(steps), failed
+        return compiled, failed
+
+    def _variant(self, parts: Partition, compiled: Mapping[int, CompiledGraph]) -> Variant:
+        steps = (
+            CompiledPiece(step, self._options, compiled[at]) if isinstance(step, Piece) else step
+            for at, step in enumerate(parts.steps)
+        )
+        return Variant(parts, tuple(steps))
+
+    def _collect(self) -> None:
+        """Take up the plans that the background has made since the last call."""
+        with self._compiling.current:
+            for awaited in list(self._awaited):
+                jobs = awaited.jobs
+                is_last = all(job.done for job in jobs.values())  # Read first, so that no later plan is missed.
+                compiled = {at: job.compiled for at, job in jobs.items() if job.compiled}
+                running = [x.compiled for x in awaited.current.steps if isinstance(x, CompiledPiece)]
+                is_new = list(map(id, running)) != list(map(id, compiled.values()))
+                # Each change packs the weights again, so after the first one it waits for all measured searches.
+                if len(compiled) == len(jobs) and is_new and (is_last or not running):
+                    at = next(at for at, x in enumerate(awaited.variants) if x is awaited.current)
+                    awaited.variants[at] = awaited.current = self._variant(awaited.parts, compiled)
+                    self._specialisations.clear()
+                    for each in compiled.values() if logger.isEnabledFor(logging.INFO) else ():
+                        logger.info("%s", each.explain())
+                if is_last:
+                    self._awaited.remove(awaited)
+                    self._specialisations.clear()  # The next one can then become the only one.
+                    _warn_of(list(jobs.values()))
+
+
+def _warn_of(jobs: Sequence[background.Job]) -> None:
+    for message, category in dict.fromkeys(said for job in jobs for said in job.warnings):
+        warnings.warn(message, category, stacklevel=1)
+    if error := next((job.error for job in jobs if job.error), None):
+        if all(job.compiled for job in jobs):
+            warnings.warn(f"Satura failed to tune a graph ({error}), and keeps its first plan", stacklevel=1)
+        else:
+            report_fallback("a graph in the background", Options(), fault=error)
 
 
 class Specialisation:

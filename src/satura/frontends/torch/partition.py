@@ -87,18 +87,18 @@ def partition(
     return attempt(values)
 
 
-def eager_partition(module: fx.GraphModule, values: Sequence[Any], fault: Exception) -> Partition:
+def eager_partition(module: fx.GraphModule, values: Sequence[Any], fault: Exception | None) -> Partition:
     """The partition in which PyTorch runs everything. It is the last resort, so it does nothing that could fail."""
     known = {node: operator.attrgetter(node.target)(module) for node in module.graph.nodes if node.op == "get_attr"}
     ops = [node for node in module.graph.nodes if node.op == "call_function"]
     return Partition(tuple(fallback_steps(ops, fault).values()), known, (), (), tuple(values))
 
 
-def fallback_steps(nodes: Sequence[fx.Node], fault: Exception) -> dict[fx.Node, Fallback]:
-    """Steps for ops that failed together, with one complaint for them all."""
+def fallback_steps(nodes: Sequence[fx.Node], fault: Exception | None) -> dict[fx.Node, Fallback]:
+    """Steps in which PyTorch runs some ops. If that is for a fault, there is one complaint for them all."""
     ops = [node for node in nodes if isinstance(node.target, OpOverload)]
     steps = {node: Fallback(node, "") for node in nodes}
-    if ops:
+    if ops and fault:
         others = f" and the {len(ops) - 1} ops after it" if len(ops) > 1 else ""
         steps[ops[0]] = Fallback(ops[0], f"{ops[0].target}{others}", fault)
     return steps

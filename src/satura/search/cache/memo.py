@@ -2,36 +2,64 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
+from msgspec import Struct
 
 from satura.search.cache import store
 from satura.search.cache.keys import compiler_key, hardware_key, region_key
+from satura.search.modelled.saved_choices import SavedChoices
 from satura.search.outcome import Outcome
 from satura.search.problem import Problem
 from satura.targets.device import Device
 
-_WHERE = "WHERE region = ? AND hardware = ? AND compiler = ?"
+
+class _Foreign(Struct, rename={"saved_choices": "recipe"}):
+    """All that can be used of an outcome that another version of Satura, or another compiler, made."""
+
+    saved_choices: SavedChoices
 
 
 class Memo:
     """It only ever saves time: whatever goes wrong with it is one warning, and compiling goes on."""
 
     def __init__(self, device: Device) -> None:
-        self._path = store.location()
+        self._path, self._limit = store.location(), store.size_limit()
         self._scope = (hardware_key(device), compiler_key(device))
+        self._used: set[tuple[str, str, str]] = set()
         self._warned = False
 
     def get(self, problem: Problem) -> Outcome | None:
         key = self._key(problem)
         with self._guarded():
-            for stored, check in store.rows(self._path, f"SELECT outcome, digest FROM winners {_WHERE}", *key):
+            for stored, check in store.rows(self._path, f"SELECT outcome, digest FROM winners {store.WHERE}", *key):
                 if check and check == store.checksum(key, stored):
                     return msgspec.msgpack.decode(stored, type=Outcome)
                 self.forget(problem)
                 self._warn("an entry was damaged, and its region is searched again")
         return None
+
+    def seed(self, problem: Problem) -> tuple[SavedChoices, bool] | None:
+        """The choices of the best entry that `get` cannot use, and whether they were timed on this hardware."""
+        region, hardware, _ = self._key(problem)
+        query = """SELECT region, hardware, compiler, outcome, digest, seconds FROM winners WHERE region = ?
+            ORDER BY hardware = ? DESC, effort DESC"""
+        with self._guarded():
+            for *key, stored, check, seconds in store.rows(self._path, query, region, hardware):
+                with suppress(msgspec.MsgspecError):
+                    if check and check == store.checksum(tuple(key), stored):
+                        found = msgspec.msgpack.decode(stored, type=_Foreign)
+                        return found.saved_choices, key[1] == hardware and seconds is not None
+        return None
+
+    def close(self) -> None:
+        """Record which entries were used, and keep the file within its limit."""
+        # A memo that cannot be written may still have served every region, so that is no cause for a warning.
+        with suppress(*store.FAULTS, OSError):
+            if self._used:
+                store.record_uses(self._path, self._used)
+                store.trim(self._path, self._limit)
 
     def put(self, problem: Problem, outcome: Outcome, timings: Mapping[str, float] | None = None) -> None:
         """`timings` has the seconds of further programs, by `program_key`."""
@@ -45,19 +73,21 @@ class Memo:
     def forget(self, problem: Problem) -> None:
         with self._guarded(), store.writing(self._path) as database:
             for table in ("winners", "timings"):
-                database.execute(f"DELETE FROM {table} {_WHERE}", self._key(problem))
+                database.execute(f"DELETE FROM {table} {store.WHERE}", self._key(problem))
 
     def timed(self, problem: Problem) -> set[str]:
         """The keys of the programs that have been timed."""
         with self._guarded():
-            rows = store.rows(self._path, f"SELECT program FROM timings {_WHERE}", *self._key(problem))
+            rows = store.rows(self._path, f"SELECT program FROM timings {store.WHERE}", *self._key(problem))
             return {program for (program,) in rows}
         return set()
 
     def pair(self, key: str) -> tuple[float, float] | None:
         """The seconds of the two graphs or plans that were compared under `key`."""
         with self._guarded():
-            match store.rows(self._path, f"SELECT seconds FROM timings {_WHERE} ORDER BY program", key, *self._scope):
+            match store.rows(
+                self._path, f"SELECT seconds FROM timings {store.WHERE} ORDER BY program", *self._use(key)
+            ):
                 case [(float(first),), (float(second),)] if first > 0:
                     return first, second
         return None
@@ -65,10 +95,14 @@ class Memo:
     def put_pair(self, key: str, seconds: tuple[float, float]) -> None:
         timings = zip(("first", "second"), seconds, strict=True)
         with self._guarded(), store.writing(self._path) as database:
-            database.executemany(store.PUT_TIMING, [(key, *self._scope, *timing) for timing in timings])
+            database.executemany(store.PUT_TIMING, [(*self._use(key), *timing) for timing in timings])
 
     def _key(self, problem: Problem) -> tuple[str, str, str]:
-        return region_key(problem), *self._scope
+        return self._use(region_key(problem))
+
+    def _use(self, name: str) -> tuple[str, str, str]:
+        self._used.add(key := (name, *self._scope))
+        return key
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

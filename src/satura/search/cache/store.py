@@ -2,15 +2,16 @@
 
 import os
 import sqlite3
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from satura.errors import FileFormatError
+from satura.errors import FileFormatError, OptionError
 from satura.runtime.files import replacing
 from satura.search.cache.keys import digest
 
@@ -29,6 +30,15 @@ _TABLES = (
         region TEXT, hardware TEXT, compiler TEXT, program TEXT, seconds REAL,
         PRIMARY KEY (region, hardware, compiler, program))""",
 )
+# When each entry was last read or written. It is no part of the format: an entry with no row here is the oldest.
+_USES = """CREATE TABLE IF NOT EXISTS uses (
+    region TEXT, hardware TEXT, compiler TEXT, time REAL, PRIMARY KEY (region, hardware, compiler))"""
+_LATEST_FIRST = """SELECT region, hardware, compiler FROM (
+    SELECT region, hardware, compiler FROM winners UNION SELECT region, hardware, compiler FROM timings
+) LEFT JOIN uses USING (region, hardware, compiler) ORDER BY time DESC"""
+WHERE = "WHERE region = ? AND hardware = ? AND compiler = ?"
+_USUAL_MEGABYTES = 1000
+_FILL = 0.8  # of the limit, after entries are dropped. The room that is left saves most compiles from dropping any.
 # Of two outcomes for a region, the one from the longer search stays.
 PUT_WINNER = """INSERT INTO winners VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
     effort = excluded.effort, seconds = excluded.seconds, outcome = excluded.outcome, digest = excluded.digest
@@ -39,6 +49,15 @@ PUT_TIMING = "INSERT OR REPLACE INTO timings VALUES (?, ?, ?, ?, ?)"
 def location() -> Path:
     folder = os.environ.get("SATURA_CACHE") or platformdirs.user_cache_dir("satura")
     return Path(folder).expanduser() / f"memo-{VERSION}.sqlite"
+
+
+def size_limit() -> float:
+    """In bytes."""
+    setting = os.environ.get("SATURA_CACHE_MB") or _USUAL_MEGABYTES
+    with suppress(ValueError):
+        if float(setting) > 0:
+            return float(setting) * 1e6
+    raise OptionError(f"SATURA_CACHE_MB must be a positive number of megabytes, not {setting!r}")
 
 
 def checksum(key: tuple[Any, ...], outcome: Any) -> str:
@@ -70,6 +89,32 @@ def rows(path: Path, query: str, *values: Any) -> list[Any]:
         return database.execute(query, values).fetchall() if started else []
 
 
+def record_uses(path: Path, keys: Iterable[tuple[str, str, str]]) -> None:
+    with writing(path) as database:
+        database.execute(_USES)
+        database.executemany("INSERT OR REPLACE INTO uses VALUES (?, ?, ?, ?)", [(*key, time.time()) for key in keys])
+
+
+def trim(path: Path, limit: float) -> None:
+    """If the file is over `limit` bytes, drop the entries that were used least recently. Uses must be on record."""
+    if path.stat().st_size <= limit:
+        return
+    with writing(path) as database:
+        keys = database.execute(_LATEST_FIRST).fetchall()
+        while keys and _bytes_in_use(database) > _FILL * limit:
+            key = keys.pop()
+            for table in ("winners", "timings", "uses"):
+                database.execute(f"DELETE FROM {table} {WHERE}", key)
+    rows(path, "VACUUM")
+
+
+def _bytes_in_use(database: sqlite3.Connection) -> int:
+    pages, free, size = (
+        database.execute(f"PRAGMA {x}").fetchone()[0] for x in ("page_count", "freelist_count", "page_size")
+    )
+    return int((pages - free) * size)
+
+
 def listing() -> list[dict[str, Any]]:
     names = ("label", "seconds", "effort", "hardware", "compiler")
     with _explained(location(), "; `satura cache clear` starts a new one"):
@@ -85,7 +130,7 @@ def clear() -> None:
 def export_file(target: Path) -> int:
     """Replace `target` by a copy of the memo. Gives the number of regions."""
     with replacing(target) as draft:
-        return _merge(location(), draft)
+        return len(_merge(location(), draft))
 
 
 def import_file(source: Path) -> int:
@@ -97,10 +142,14 @@ def import_file(source: Path) -> int:
         raise FileFormatError(f"{source} is not an exported Satura cache")
     if marks[1] != [(VERSION,)]:
         raise FileFormatError(f"{source} has format version {marks[1][0][0]}, and this Satura reads {VERSION}")
-    return _merge(source, location())
+    keys = _merge(source, location())
+    with _explained(location()):
+        record_uses(location(), keys)
+    return len(keys)
 
 
-def _merge(source: Path, target: Path) -> int:
+def _merge(source: Path, target: Path) -> list[tuple[str, str, str]]:
+    """Gives the keys of the regions."""
     with _explained(source):
         winners, timings = (rows(source, f"SELECT * FROM {table}") for table in ("winners", "timings"))
     sound = [row for row in winners if row[-1] and row[-1] == checksum(row[:3], row[-2])]
@@ -109,7 +158,7 @@ def _merge(source: Path, target: Path) -> int:
     with _explained(target), writing(target) as database:
         database.executemany(PUT_WINNER, sound)
         database.executemany(PUT_TIMING, timings)
-    return len(sound)
+    return [row[:3] for row in sound]
 
 
 @contextmanager

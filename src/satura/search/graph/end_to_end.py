@@ -11,6 +11,7 @@ from satura.runtime.gpu.executable import GpuExecutable
 from satura.search.backends import can_be_timed
 from satura.search.cache.memo import Memo
 from satura.search.graph.partitioned import Examples, PartitionedGraph
+from satura.search.measured.load import undisturbed
 from satura.search.measured.timing import median_time, time_in_turns
 from satura.targets.device import Device
 
@@ -55,7 +56,8 @@ def time_pair(rivals: Sequence[tuple[AnyExecutable, Callable[[AnyExecutable], ob
     """The seconds of two bound plans. Each comes with a function that calls it."""
     timers = [partial(_seconds, *rival) for rival in rivals]
     time_in_turns(timers, 1)  # to warm up
-    first, second = time_in_turns(timers, _TURNS)
+    with undisturbed():
+        first, second = time_in_turns(timers, _TURNS)
     return first, second
 
 

@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from math import inf
-from typing import Any
 
-from tqdm import tqdm
+from msgspec import structs
 
 from satura.cost.gpu.model import predict
 from satura.egraph.saturate import Limits
@@ -26,8 +25,10 @@ from satura.search.measured.cluster import Cluster
 from satura.search.measured.predefined import fault_in_region
 from satura.search.measured.tuner import Tuner
 from satura.search.modelled.evolution import Candidate, ModelledSearch
+from satura.search.modelled.saved_choices import restore_choices
 from satura.search.outcome import Outcome, outcome_of
 from satura.search.problem import Problem
+from satura.search.progress import Progress
 from satura.search.reports import TimingHistory
 from satura.targets.device import Device
 from satura.targets.host import host
@@ -46,10 +47,14 @@ _UNCONFIRMED = (
 
 class RegionSearch:
     def __init__(self, device: Device) -> None:
-        self.device, self.memo = device, Memo(device)
+        self.device, self.memo, self.progress = device, Memo(device), Progress()
         self.outcomes: dict[Problem, Outcome] = {}
         self._searches: dict[Problem, ModelledSearch] = {}
         self._start = time.monotonic()
+
+    def close(self) -> None:
+        self.progress.close()
+        self.memo.close()
 
     def predict(self, problems: Iterable[Problem]) -> None:
         """Give each problem an outcome without timing anything. A lossy one that has no lossy form gets none."""
@@ -72,6 +77,7 @@ class RegionSearch:
                     self.outcomes[problem] = known
                 elif best := self._search_by_model(problem):
                     pending.append(pool.submit(finish, problem, best))
+                self.progress.advance()
             for future in pending:
                 future.result()
 
@@ -87,12 +93,23 @@ class RegionSearch:
     def _search_by_model(self, problem: Problem) -> Candidate | None:
         search = ModelledSearch(problem.body, self.device, problem.weights, Limits(lossy=problem.lossy), problem.calls)
         self._searches[problem] = search
-        best = search.run() if search.moves else None
+        seed, was_timed = self._seed(problem, search)
+        # A program that won by timing on this hardware is better than any that the model could find.
+        best = seed if seed and was_timed else search.run() if search.moves else None
         if best and best.seconds == inf and self.device.gpu:
             shapes = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in (*problem.body.inputs, *problem.body.outputs))
             limits = "shared memory, registers and loop turns"
             raise UnsupportedError(f"no program was found within {self.device.name}'s limits on {limits}, for {shapes}")
         return best
+
+    def _seed(self, problem: Problem, search: ModelledSearch) -> tuple[Candidate | None, bool]:
+        """Add to a search the winner from another version, compiler or machine. Says if it was timed on this one."""
+        saved, was_timed = self.memo.seed(problem) or (None, False)
+        if saved is None or problem.calls or (saved.config is None) != (self.device.gpu is None):
+            return None, False
+        choices = restore_choices(saved, search.moves, search.space.roots)
+        seed = choices and search.evaluate(choices)
+        return (seed, was_timed) if seed and seed.seconds < inf else (None, False)
 
     def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None, kept_back: float = 0) -> None:
         """Spend `budget` seconds on the regions, in proportion to the time that each is predicted to take.
@@ -109,22 +126,18 @@ class RegionSearch:
         queue.sort(key=lambda x: -shares[x])
         spent = min(time.monotonic() - self._start, budget / 2)
         end = time.monotonic() + budget - spent - kept_back
-        layout = "{desc} |{bar}| {n:.0f} of {total:.0f} s{postfix}"
-        with (
-            closing(Cluster(cluster, self.device.target) if cluster else Checker()) as checker,
-            tqdm(total=budget, initial=spent, desc="satura", bar_format=layout, leave=False, disable=None) as bar,
-        ):
+        self.progress.phase("timing candidates", "s", budget - spent)
+        with closing(Cluster(cluster, self.device.target) if cluster else Checker()) as checker:
             try:
                 for at, problem in enumerate(queue):
                     left = end - time.monotonic()
-                    bar.set_postfix_str(f"region {at + 1} of {len(queue)}")
                     share = max(_LEAST_SECONDS, left * shares[problem] / sum(shares[x] for x in queue[at:]))
-                    if left < min(_LEAST_SECONDS, budget / 4) or self._tune(problem, checker, share, end, bar):
-                        self._keep(problem, replace(self.outcomes[problem], granted=shares[problem]))
+                    if left < min(_LEAST_SECONDS, budget / 4) or self._tune(problem, checker, share, end):
+                        self._keep(problem, structs.replace(self.outcomes[problem], granted=shares[problem]))
             except KeyboardInterrupt:
                 warnings.warn("the search was interrupted, and keeps the best that it has found", stacklevel=1)
 
-    def _tune(self, problem: Problem, checker: Checker | Cluster, share: float, end: float, bar: "tqdm[Any]") -> bool:
+    def _tune(self, problem: Problem, checker: Checker | Cluster, share: float, end: float) -> bool:
         """Search one region for `share` seconds, but not past `end`. False if its best program fails the check."""
         deadline, last_step = min(end, time.monotonic() + share), 0.0
         if problem not in self._searches:
@@ -138,7 +151,7 @@ class RegionSearch:
             else:
                 self._keep(problem, tuner.outcome, timings)
             last_step = time.monotonic() - start
-            bar.update(min(last_step, (bar.total or 0) - bar.n))
+            self.progress.advance(last_step)
         if tuner.rejected:
             warnings.warn(_UNCONFIRMED, RuntimeWarning, stacklevel=1)
         return not tuner.rejected

@@ -12,6 +12,7 @@ from satura.plan.linking import link_alone
 from satura.plan.plan import Binary
 from satura.search.backends import build_binary
 from satura.search.cache.keys import program_key
+from satura.search.measured.load import undisturbed
 from satura.search.measured.worker import Worker, WorkerError
 from satura.search.problem import Problem
 from satura.targets.device import Device
@@ -53,7 +54,8 @@ class Checker:
         self._deadline = 0.0
 
     def run(self, batches: Sequence[Batch]) -> list[BatchResult]:
-        return [self._run(batch) for batch in batches]
+        with undisturbed():  # A batch that the user's load left no time for must not count as searched.
+            return [self._run(batch) for batch in batches]
 
     def close(self) -> None:
         self._worker.close()
@@ -128,4 +130,6 @@ class Checker:
     def _time(self, programs: dict[int, Binary], turns: int) -> dict[int, float]:
         names = [program_key(binary) for binary in programs.values()]
         self._loaded = set(names)  # The harness frees the others.
-        return dict(zip(programs, self._worker.call("time", names, turns, timeout=self._timeout(600)), strict=True))
+        with undisturbed():
+            seconds = self._worker.call("time", names, turns, timeout=self._timeout(600))
+        return dict(zip(programs, seconds, strict=True))

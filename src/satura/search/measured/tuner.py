@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import chain
 
+from msgspec import structs
+
 from satura.plan.plan import Binary
 from satura.search.backends import generate_source
 from satura.search.cache.keys import program_key
@@ -83,7 +85,7 @@ class Tuner:
         progress = (*history.progress, (spent, seconds)) if seconds else history.progress
         history = replace(history, timed=history.timed + len(timings), progress=progress)
         settled = not self._failed and (not candidates or self._idle >= _IDLE_CANDIDATES)
-        self.outcome = replace(outcome_of(self._search, self._incumbent, binary, history), settled=settled)
+        self.outcome = structs.replace(outcome_of(self._search, self._incumbent, binary, history), settled=settled)
         return timings
 
     def _untried(self, count: int) -> list[tuple[Candidate, Binary]]:

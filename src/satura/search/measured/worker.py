@@ -1,5 +1,5 @@
-"""Runs a `Harness` in a child process, so that a candidate which crashes or hangs takes nothing else with it. `Checker`
-and the checks of predefined ops call it."""
+"""Runs an object in a child process, so that a crash or a hang there takes nothing else with it. `Checker` and the
+checks of predefined ops keep a `Harness` there, and background compilation a compiler."""
 
 import contextlib
 import os
@@ -22,13 +22,14 @@ _START = (
 
 
 class WorkerError(Exception):
-    """The worker crashed, raised or ran out of time. Its process and its harness are gone."""
+    """The worker crashed, raised or ran out of time. Its process and its object are gone."""
 
 
 class Worker:
-    """The method "begin" makes a new `Harness`, and any other is called on it. The process starts on first use."""
+    """The method "begin" makes a new object of `kind`, and any other is called on it. It starts on first use."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: type = Harness) -> None:
+        self._kind = kind
         self._running: tuple[subprocess.Popen[bytes], Connection, str] | None = None
 
     def start(self) -> Connection:
@@ -49,10 +50,10 @@ class Worker:
             self._running = process, Connection(near.detach()), folder
         return self._running[1]
 
-    def call(self, method: str, *args: Any, timeout: float) -> Any:
+    def call(self, method: str, *args: Any, timeout: float | None) -> Any:
         connection = self.start()
         try:
-            connection.send((method, args))
+            connection.send((method, (self._kind, *args) if method == "begin" else args))
             failure, result = connection.recv() if connection.poll(timeout) else ("ran out of time", None)
         except (EOFError, OSError):
             failure, result = "crashed", None
@@ -79,16 +80,16 @@ def _end_with_parent() -> None:
 
 def serve(descriptor: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    connection, harness = Connection(descriptor), None
+    connection, held = Connection(descriptor), None
     with contextlib.suppress(EOFError):
         while True:
             method, args = connection.recv()
             try:
                 if method == "begin":
-                    del harness  # Its inputs may be large.
-                    harness, result = Harness(*args), None
+                    del held  # A harness's inputs may be large.
+                    held, result = args[0](*args[1:]), None
                 else:
-                    result = getattr(harness, method)(*args)
+                    result = getattr(held, method)(*args)
             except Exception as error:
                 connection.send((f"raised {error!r}", None))
             else:

@@ -1,7 +1,8 @@
-"""Choices as plain data for the memo, so that `Tuner` can resume a search. Values are numbered, and axes named."""
+"""Choices as plain data for the memo, so that a search can be resumed. Values are numbered, and axes named."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from satura.egraph.choices import Choices
 from satura.egraph.forms import Form
@@ -12,8 +13,7 @@ from satura.ir.values.nodes import Value, Write, band_name, walk
 _ROOTS = -1  # the owner of the loops around a region's results
 
 
-@dataclass(frozen=True)
-class SavedChoices:
+class SavedChoices(Struct, frozen=True, rename={"config": "crew"}):
     rules: tuple[str, ...]
     size: int  # values in the form
     loops: dict[int, tuple[tuple[str, tuple[int, ...]], ...]]
@@ -49,11 +49,14 @@ def restore_choices(saved: SavedChoices, forms: Iterable[Form], roots: tuple[Val
     values, groups = _values(form), {band_name(band): band for band in bands(roots)}
     axes = {axis.name: axis for band in groups.values() for axis in band}
     owners = {_ROOTS: None} | dict(enumerate(values))
-    return Choices(
-        form,
-        {owners[at]: tuple((groups[band], sizes) for band, sizes in loops) for at, loops in saved.loops.items()},
-        {values[at]: place for at, place in saved.places.items()},
-        {groups[band]: axes[axis] for band, axis in saved.lanes.items()},
-        {values[at]: (axes[axis] if axis else None, skip) for at, (axis, skip) in saved.pins.items()},
-        saved.config,
-    )
+    try:
+        return Choices(
+            form,
+            {owners[at]: tuple((groups[band], sizes) for band, sizes in loops) for at, loops in saved.loops.items()},
+            {values[at]: place for at, place in saved.places.items()},
+            {groups[band]: axes[axis] for band, axis in saved.lanes.items()},
+            {values[at]: (axes[axis] if axis else None, skip) for at, (axis, skip) in saved.pins.items()},
+            saved.config,
+        )
+    except LookupError:  # The version that saved them named the axes differently.
+        return None
