@@ -13,7 +13,7 @@ import pytest
 import satura
 from satura.cli import main
 from satura.runtime import plan_files
-from satura.search.graph import regions
+from satura.search.modelled import evolution
 
 FOLDER = Path(__file__).with_name("released")
 WEIGHT = (np.arange(48 * 20, dtype=np.float32).reshape(48, 20) % 13 - 6) / 16
@@ -64,8 +64,8 @@ def test_an_exported_cache_is_imported_whole(capsys):
 
 
 def test_the_entries_of_an_exported_cache_seed_the_search(monkeypatch):
-    seeds, restore = [], regions.restore_choices
-    monkeypatch.setattr(regions, "restore_choices", lambda *args: seeds.append(restore(*args)) or seeds[-1])
+    seeds, restore = [], evolution.restore_choices
+    monkeypatch.setattr(evolution, "restore_choices", lambda *args: seeds.append(restore(*args)) or seeds[-1])
     assert main(["cache", "import", str(FOLDER / "cache-1-product.sqlite")]) == 0
     x, w = np.random.default_rng(0).standard_normal((2, 200, 200), np.float32)
     np.testing.assert_allclose(satura.compile(lambda x: x @ w, x, budget=0)(x), x @ w, atol=1e-3)

@@ -18,6 +18,7 @@ import pytest
 import satura
 from satura.cli import main
 from satura.errors import OptionError
+from satura.search import outcome
 from satura.search.cache import memo, store
 from satura.search.graph import regions as region_search
 from satura.search.measured import checker, tuner
@@ -40,7 +41,7 @@ def timed(fast):
 @pytest.fixture
 def no_search(monkeypatch):
     """Call it, and any search from then on fails."""
-    return lambda: [monkeypatch.delattr(region_search, name) for name in ("ModelledSearch", "Checker")]
+    return lambda: [monkeypatch.delattr(outcome, "ModelledSearch"), monkeypatch.delattr(region_search, "Checker")]
 
 
 def test_other_weights_need_no_second_search(no_search):

@@ -1,5 +1,6 @@
 """The search from end to end: what it shares, what it reports, and what it does with candidates that fail."""
 
+import gc
 import itertools
 import logging
 import re
@@ -10,16 +11,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from extraction import trace
+from processes import in_new_process
 
 import satura
 from satura.cli import main
 from satura.compiler import pipeline
+from satura.egraph import saturate
 from satura.errors import ToolchainError
 from satura.options import Options
 from satura.runtime.toolchain import build
 from satura.search import backends
-from satura.search.graph import regions
+from satura.search.cache import store
+from satura.search.graph import regions, rewriting, searchers
 from satura.search.measured import checker, tuner
+from satura.search.reports import RewriteReport
+from satura.targets.host import host
 
 NUMBERS = np.random.default_rng(0)
 X, Y = NUMBERS.standard_normal((2, 200, 200), np.float32)
@@ -179,3 +185,59 @@ def test_a_timing_is_spoilt_by_the_watched_program_and_not_by_its_own_work(is_bu
             pass
         errors = timing.communicate()[1]
     assert (timing.returncode, "BusyError" in errors) == (int(is_busy), is_busy)
+
+
+def several_regions(x):
+    for width in (24, 40, 56):
+        x = (x @ np.ones((x.shape[1], width), np.float32)).tanh().cumsum(0)
+    return x
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_workers_find_the_programs_that_one_process_would(dies, monkeypatch):
+    x, called, call = np.ones((48, 32), np.float32), [], searchers.Worker.call
+    alone = satura.compile(several_regions, x, budget=0).explain()
+    store.clear()
+
+    def counted(self, method, *args, **options):
+        called.append(method)
+        return call(self, "absent" if dies and method == "search" else method, *args, **options)
+
+    monkeypatch.setattr(searchers, "_ALONE_SECONDS", -1)
+    monkeypatch.setattr(searchers, "host", lambda: replace(host(), cores=3))
+    monkeypatch.setattr(searchers.Worker, "call", counted)
+    assert satura.compile(several_regions, x, budget=0).explain() == alone
+    assert "search" in called
+
+
+def test_regions_that_differ_only_in_size_share_an_e_graph(monkeypatch):
+    def compiled(rows, depth, columns):
+        a, b = np.random.default_rng(0).standard_normal((2, 300, 300), np.float32)
+        a, b = a[:rows, :depth].copy(), b[:depth, :columns].copy()
+        np.testing.assert_allclose(satura.compile(lambda a, b: a @ b, a, b, budget=0)(a, b), a @ b, atol=1e-3)
+
+    compiled(40, 200, 30)
+    monkeypatch.delattr(saturate, "_egraph")
+    compiled(17, 300, 90)
+
+
+def test_the_regions_of_a_rejected_rewrite_are_not_built(monkeypatch):
+    built, build = [], regions.build_binary
+    monkeypatch.setattr(regions, "build_binary", lambda *args: built.append(args) or build(*args))
+    monkeypatch.setattr(RewriteReport, "wins", False)
+    priced, price = [], rewriting._predicted
+    monkeypatch.setattr(rewriting, "_predicted", lambda *args: priced.append(args) or price(*args))
+    x, a, b = np.random.default_rng(0).standard_normal((3, 160, 160), np.float32)
+    distinct = re.search(r"(\d+) distinct", satura.compile(lambda x: (x @ a, x @ b), x, budget=0).explain())[1]
+    assert priced
+    assert len(built) == int(distinct)
+
+
+def test_a_worker_starts_without_the_slow_import_of_bfloat16():
+    in_new_process("import sys, satura.search.graph.searchers; assert 'ml_dtypes' not in sys.modules")
+
+
+def test_the_collector_is_left_as_it_was():
+    before = gc.get_threshold(), gc.isenabled()
+    satura.compile(lambda x: x + 1, np.ones(3, np.float32), budget=0)
+    assert (gc.get_threshold(), gc.isenabled()) == before

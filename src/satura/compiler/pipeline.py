@@ -18,6 +18,7 @@ from satura.runtime.binding import AnyExecutable, bind
 from satura.runtime.forks import compiling
 from satura.runtime.gpu.devices import describe
 from satura.search.cache.keys import plan_key
+from satura.search.garbage import without_full_collection
 from satura.search.graph import gpu_launch_mode, launch_mode, rewriting
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.error_budget import ErrorBudget
@@ -41,6 +42,7 @@ class CompiledGraph:
 
 
 @compiling()
+@without_full_collection()
 def compile_graph(graph: Graph, options: Options, examples: Examples | None = None) -> CompiledGraph:
     """Compile a graph. `examples` gives a dense array for every input, at the symbols' hints.
 
@@ -67,7 +69,7 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
         parts, lossy = rewriting.improve(parts, rules, region_search, end_to_end, error_budget.admits)
         rewrites += lossy
     problems = parts.problems() + [parts.problem(body, lossy=True) for body in parts.uses if error_budget]
-    progress.phase("searching", "regions", sum(x not in region_search.outcomes for x in problems))
+    progress.phase("searching", "regions", sum(map(region_search.lacks, problems)))
     region_search.predict(problems)
     reserved = 0.0  # seconds of the budget that are kept for timing the plan end to end
     if options.budget:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from importlib import resources
 from typing import Any
 
@@ -20,6 +20,7 @@ from satura.ir.values.bands import bands
 from satura.ir.values.nodes import Band, Value, band_name, volume, walk
 
 ClassId = bindings.Value
+Tables = dict[str, list[tuple[tuple[Any, ...], ClassId]]]
 # egglog starts its threads when it is imported: one, unless this variable asks for more.
 _IMPORTER, _IS_PARALLEL = os.getpid(), os.environ.get("RAYON_NUM_THREADS", "1") != "1"
 
@@ -67,7 +68,7 @@ class Saturation:
 class EGraphTables:
     """The tables of a finished e-graph, and what its strings stand for."""
 
-    tables: dict[str, list[tuple[tuple[Any, ...], ClassId]]]  # Strings are decoded; other fields are classes.
+    tables: Tables  # Strings are decoded; other fields are classes.
     written: dict[Value, ClassId]  # the class of each value of the region as it was written
     labels: dict[str, Value]  # a value that has this label
     bands: dict[str, Band]
@@ -119,7 +120,23 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[ir.Predefin
 
     Each of `calls` joins the class of the value that it computes.
     """
-    egraph, rules = _egraph(), _rules(bool(calls))
+    values, groups = walk(roots), bands(roots)
+    source, labels = _encode(values, groups)
+    for number, call in enumerate(calls):
+        labels[f"!{number}"] = call
+        source += "\n" + _encode_call(call, f"!{number}", values, groups)
+    tileable = tuple(band_name(band) for band in groups if _is_tileable(band, values, limits))
+    tables, saturation = _grow(source, tuple(map(values.index, roots)), tileable, limits, bool(calls))
+    written = {value: tables[_global(number)][0][1] for number, value in enumerate(values)}
+    return EGraphTables(tables, written, labels, {band_name(band): band for band in groups}, saturation)
+
+
+@lru_cache(maxsize=32)
+def _grow(
+    source: str, roots: tuple[int, ...], tileable: tuple[str, ...], limits: Limits, has_calls: bool
+) -> tuple[Tables, Saturation]:
+    """No size reaches the e-graph, so regions that differ only in their sizes share one."""
+    egraph, rules = _egraph(), _rules(has_calls)
     egraph.run_program(*(command for command in rules if _rule_name(command) not in limits.without))
 
     def run(text: str) -> list[Any]:
@@ -128,12 +145,7 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[ir.Predefin
     def size() -> int:
         return sum(count for name, count in run("(print-size)")[0].sizes if name[0].isupper())
 
-    values, groups = walk(roots), bands(roots)
-    source, labels = _encode(values, groups)
     run(source)
-    for number, call in enumerate(calls):
-        labels[f"!{number}"] = call
-        run(_encode_call(call, f"!{number}", values, groups))
     if limits.lossy:
         run("(run-schedule (saturate facts) lossy)")
     algebra = StopReason.ROUNDS
@@ -145,9 +157,8 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[ir.Predefin
             algebra = StopReason.NODES
             break
 
-    tileable = [band for band in groups if _is_tileable(band, values, limits)]
-    run("".join(f'(Tileable "{band_name(band)}")' for band in tileable))
-    run("".join(f"(Make (Top) {_global(values.index(root))})" for root in roots))
+    run("".join(f'(Tileable "{band}")' for band in tileable))
+    run("".join(f"(Make (Top) {_global(root)})" for root in roots))
     add_loops = "(run-schedule (saturate (saturate facts) loops))"
     run(add_loops)
     loops, depth, nodes, last = StopReason.DEPTH, 0, size(), 0
@@ -159,10 +170,7 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[ir.Predefin
         run(f"(Grows {depth}) {add_loops}")
         depth, nodes, last = depth + 1, size(), nodes
 
-    tables = _tables(egraph)
-    written = {value: tables[_global(number)][0][1] for number, value in enumerate(values)}
-    named = {band_name(band): band for band in groups}
-    return EGraphTables(tables, written, labels, named, Saturation(nodes, algebra, loops, depth))
+    return _tables(egraph), Saturation(nodes, algebra, loops, depth)
 
 
 def _is_tileable(band: Band, values: Sequence[Value], limits: Limits) -> bool:
@@ -231,7 +239,7 @@ def _spans(value: Value) -> frozenset[Var]:
     return frozenset() if isinstance(value, ir.Apply) else value.axes
 
 
-def _tables(egraph: bindings.EGraph) -> dict[str, list[tuple[tuple[Any, ...], ClassId]]]:
+def _tables(egraph: bindings.EGraph) -> Tables:
     text = cache(egraph.value_to_string)
     tables = {}
     for name, function in egraph.freeze().functions.items():

@@ -8,6 +8,7 @@ from satura.codegen.gpu.megakernel import device_functions
 from satura.codegen.source import DeviceFunction
 from satura.cost.common import compulsory_bytes, operation_count
 from satura.cost.gpu.occupancy import resident
+from satura.egraph.saturate import Limits
 from satura.ir.graph.nodes import Node
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.printing import Names, describe_kernel
@@ -16,14 +17,18 @@ from satura.plan.plan import Binary
 from satura.search.backends import register_counts
 from satura.search.modelled.evolution import Candidate, ModelledSearch
 from satura.search.modelled.saved_choices import SavedChoices, save_choices
+from satura.search.problem import Problem
 from satura.search.reports import KernelReport, RegionReport, TimingHistory
 from satura.targets.device import Device
+
+_LEADERS = 8
 
 
 class Outcome(Struct, frozen=True, rename={"saved_choices": "recipe"}):
     report: RegionReport
     binary: Binary
     saved_choices: SavedChoices  # A later search goes on from these, even in another version, so their keys stay.
+    runners_up: tuple[SavedChoices, ...] = ()  # the leaders of other families, from which a measured search starts
     granted: float = 0.0  # the budget in seconds that its last completed measured search had
     settled: bool = False  # The measured search ran out of candidates before it ran out of time.
     # For a CUDA megakernel, by kernel name. They are printed here because the memo keeps no tile program.
@@ -52,13 +57,27 @@ def outcome_of(search: ModelledSearch, best: Candidate, binary: Binary, history:
         str(search.space.saturation),
         best.choices.form.rules,
         tuple(rule for rule in best.rules if not rule.startswith("apply")),
-        len(search.seen),
+        search.ranked_before + len(search.seen),
         kernels,
         history,
     )
     on_cuda = search.device.gpu and search.device.gpu.dialect == "cuda"
     functions = device_functions(program) if on_cuda and isinstance(program, GpuProgram) else {}
-    return Outcome(report, binary, save_choices(best.choices), device_functions=functions)
+    others = tuple(save_choices(x.choices) for x in (*search.leaders()[:_LEADERS], *search.best_per_op_set()))
+    return Outcome(report, binary, save_choices(best.choices), others, device_functions=functions)
+
+
+def resumed(problem: Problem, outcome: Outcome) -> ModelledSearch:
+    """A search that knows the best candidates of the one behind `outcome`, without climbing to them again."""
+    search = start_search(problem)
+    for saved in (outcome.saved_choices, *outcome.runners_up):
+        search.restore(saved)
+    search.ranked_before = outcome.report.ranked - len(search.seen)
+    return search
+
+
+def start_search(problem: Problem) -> ModelledSearch:
+    return ModelledSearch(problem.body, problem.device, problem.weights, Limits(lossy=problem.lossy), problem.calls)
 
 
 def _launches(best: Candidate, binary: Binary, device: Device) -> list[str]:

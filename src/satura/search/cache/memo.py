@@ -50,7 +50,8 @@ class Memo:
                 with suppress(msgspec.MsgspecError):
                     if check and check == store.checksum(tuple(key), stored):
                         found = msgspec.msgpack.decode(stored, type=_Foreign)
-                        return found.saved_choices, key[1] == hardware and seconds is not None
+                        if (found.saved_choices.config is None) == (problem.device.gpu is None):
+                            return found.saved_choices, key[1] == hardware and seconds is not None
         return None
 
     def close(self) -> None:

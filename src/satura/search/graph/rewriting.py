@@ -94,5 +94,5 @@ def _next_group(current: PartitionedGraph, rule: Rule, tried: set[Hashable]) -> 
 def _predicted(graph: PartitionedGraph, other: PartitionedGraph, regions: RegionSearch) -> float:
     """The predicted seconds of the regions that `other` lacks."""
     own = {graph.problem(body): count for body, count in (graph.uses - other.uses).items()}
-    regions.predict(own)
+    regions.predict(own, build=False)
     return sum(count * regions.outcomes[problem].report.predicted for problem, count in own.items())

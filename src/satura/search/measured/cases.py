@@ -5,7 +5,6 @@ have numbers that move running maxima, overflow a bare exponential and take the 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 
 from satura.ir.dtypes import Array, DType
@@ -180,7 +179,7 @@ def _close(found: Array, expected: Array, tolerance: float, slack: Array | float
     found, expected = (np.asarray(x, dtype.widened.numpy) for x in (found, expected))
     scale = float(np.abs(expected).max(where=np.isfinite(expected), initial=0))
     # Denormal results have few digits, and a GPU may flush them to zero.
-    limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
-    floor = float(2 * limits.smallest_subnormal if dtype is DType.float16 else limits.smallest_normal / limits.eps)
+    tiny, eps = float(np.finfo(dtype.widened.numpy).smallest_normal), float(np.spacing(dtype.numpy.type(1)))
+    floor = 2 * float(np.finfo(np.float16).smallest_subnormal) if dtype is DType.float16 else tiny / eps
     with np.errstate(all="ignore"):
         return bool(np.allclose(found, expected, rtol=0, atol=max(tolerance * scale, floor) + slack, equal_nan=True))

@@ -14,7 +14,6 @@ from satura.search.cache.keys import program_key
 from satura.search.measured.beam import BeamSearch
 from satura.search.measured.checker import INCUMBENT, Batch, BatchResult
 from satura.search.modelled.evolution import Candidate, ModelledSearch
-from satura.search.modelled.saved_choices import restore_choices
 from satura.search.outcome import Outcome, outcome_of
 from satura.search.problem import Problem
 
@@ -28,8 +27,7 @@ class Tuner:
     def __init__(self, problem: Problem, search: ModelledSearch, outcome: Outcome, timed: set[str]) -> None:
         """`timed` has the keys of the programs that earlier searches have timed."""
         self._problem, self._search, self.outcome = problem, search, outcome
-        choices = restore_choices(outcome.saved_choices, search.moves, search.space.roots)
-        self._incumbent = (choices and search.evaluate(choices)) or search.leaders()[0]
+        self._incumbent = search.restore(outcome.saved_choices) or search.run()
         self._beam = BeamSearch(search, self._incumbent)
         self._tried = timed | {program_key(outcome.binary)}
         self._relative_time = 1.0  # the incumbent's time over that of the first incumbent

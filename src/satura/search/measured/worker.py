@@ -1,5 +1,5 @@
 """Runs an object in a child process, so that a crash or a hang there takes nothing else with it. `Checker` and the
-checks of predefined ops keep a `Harness` there, and background compilation a compiler."""
+checks of predefined ops keep a `Harness` there, and other callers a search."""
 
 import contextlib
 import os

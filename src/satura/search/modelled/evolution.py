@@ -1,9 +1,7 @@
 """Hill climbing over a region's choices, ranked by the cost model. `RegionSearch` runs it for the first program, and
 the measured search draws further candidates from it."""
 
-import gc
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import inf
@@ -25,6 +23,7 @@ from satura.partition.naming import name_axes
 from satura.search.backends import schedule_term
 from satura.search.modelled.gpu_moves import GpuMoves
 from satura.search.modelled.moves import Moves
+from satura.search.modelled.saved_choices import SavedChoices, restore_choices
 from satura.targets.device import Device
 
 _FORMS_RANKED = 200
@@ -36,18 +35,6 @@ _TIE = 1.0005  # A simpler program may be this many times slower.
 _GAIN = 1.003  # A climb ends once half of its steps in a row have gained less.
 _NEGLIGIBLE = 3e-6  # seconds. A shorter region is not searched.
 _BRIEF = 3e-4  # seconds of one core. A shorter region has less to gain, and is climbed half as far.
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A search makes many small objects and no cycles. Collecting meanwhile would rescan the user's model."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +90,7 @@ class ModelledSearch:
             forms += self._promising_forms(some)[:_FORMS_WITH_OPS]
         self.moves = {form: (GpuMoves if device.gpu else Moves)(form, device, self.random) for form in forms}
         self.seen: dict[object, Candidate] = {}
+        self.ranked_before = 0  # other candidates, which an earlier search of the region priced
 
     def _promising_forms(self, ops: frozenset[OpSpec] = frozenset()) -> list[Form]:
         """The form as written, and for each set of rules the one with least work. A lossy search takes lossy ones."""
@@ -131,6 +119,11 @@ class ModelledSearch:
             self.seen[key] = Candidate(choices, program, term.rules, seconds)
         return replace(self.seen[key], choices=choices)
 
+    def restore(self, saved: SavedChoices) -> Candidate | None:
+        """The candidate for choices that an earlier search saved, if they still lead to a program."""
+        choices = restore_choices(saved, self.moves, self.space.roots)
+        return choices and self.evaluate(choices)
+
     def neighbour(self, candidate: Candidate, pins: bool = False) -> Candidate | None:
         return self.evaluate(self.moves[candidate.choices.form].neighbour(candidate.choices, candidate.program, pins))
 
@@ -155,7 +148,6 @@ class ModelledSearch:
         self.moves = {form: moves for form, moves in self.moves.items() if form.ops.isdisjoint(ops)}
         self.seen = {key: x for key, x in self.seen.items() if x.choices.form in self.moves}
 
-    @_without_collection()
     def run(self) -> Candidate:
         """The best program. Generated code is searched first, and then each set of predefined ops on its own."""
         found = [self._run(ops) for ops in dict.fromkeys(form.ops for form in self.moves)]
