@@ -122,7 +122,7 @@ class ModelledSearch:
     def restore(self, saved: SavedChoices) -> Candidate | None:
         """The candidate for choices that an earlier search saved, if they still lead to a program."""
         choices = restore_choices(saved, self.moves, self.space.roots)
-        return choices and self.evaluate(choices)
+        return self.evaluate(choices) if choices else None
 
     def neighbour(self, candidate: Candidate, pins: bool = False) -> Candidate | None:
         return self.evaluate(self.moves[candidate.choices.form].neighbour(candidate.choices, candidate.program, pins))
