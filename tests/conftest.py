@@ -15,3 +15,9 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("SATURA_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _search_in_this_process(monkeypatch):
+    """Workers would not see what a test has patched, and the other cores are busy with other tests."""
+    monkeypatch.setattr("satura.search.graph.searchers._ALONE_SECONDS", float("inf"))

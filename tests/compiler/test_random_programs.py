@@ -15,7 +15,7 @@ def seeds(quick, every):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, every))]
 
 
-@pytest.mark.parametrize("seed", seeds(60, 900))
+@pytest.mark.parametrize("seed", seeds(40, 900))
 def test_a_randomly_extracted_program_matches_the_reference(seed):
     random = Random(seed)
     function, arrays = random_function(random)

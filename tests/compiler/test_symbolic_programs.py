@@ -52,7 +52,7 @@ def seeds(quick, every):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, every))]
 
 
-@pytest.mark.parametrize("seed", seeds(16, 900))
+@pytest.mark.parametrize("seed", seeds(10, 900))
 def test_a_randomly_extracted_program_is_right_at_other_sizes(seed):
     random = Random(seed)
     graph, frozen = random_graph(random)

@@ -60,17 +60,19 @@ class RegionSearch:
                 seeds[problem] = None if problem.calls else self.memo.seed(problem)
         # The C compiler works on one region while the next is searched.
         with ThreadPoolExecutor(host().cores) as pool:
-            pending = [pool.submit(self._build, x) for x in problems if build and x in self._unbuilt]
+            earlier = [pool.submit(self._build, x) for x in problems if build and x in self._unbuilt]
+            pending = []
             for problem, outcome in self._searchers.search(seeds):
                 if outcome:
                     self.outcomes[problem] = outcome
                     self._unbuilt.add(problem)
                     pending += [pool.submit(self._build, problem)] if build or self.device.gpu else []
-                if not build:
-                    self.progress.advance()
+                self.progress.advance()
+            for future in earlier:
+                future.result()
+                self.progress.advance()
             for future in pending:
                 future.result()
-                self.progress.advance(build)
 
     def lacks(self, problem: Problem) -> bool:
         """Whether `predict` still has to search or to build its program."""

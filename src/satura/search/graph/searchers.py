@@ -28,6 +28,7 @@ from satura.targets.host import host
 # The winner of another version, compiler or machine, and whether it was timed on this hardware.
 Seed = tuple[SavedChoices, bool] | None
 
+_START_SECONDS = 30.0
 _MOST_WORKERS = 7  # Each takes about 100 MB.
 _ALONE_SECONDS = 1.0  # A worker takes half of this to start, so a shorter search gets none.
 _RETRIES = 6
@@ -64,9 +65,9 @@ class Searchers:
     def _search_in_worker(self, problem: Problem, seed: Seed) -> Outcome | None:
         worker = self._workers.setdefault(threading.get_ident(), Worker(_Searcher))
         try:
-            worker.call("begin", timeout=None)
+            worker.call("begin", timeout=_START_SECONDS)
             found: Outcome | None = worker.call("search", problem, seed, timeout=None)
-        except WorkerError:
+        except (WorkerError, OSError):
             return None
         return found
 
