@@ -66,10 +66,10 @@ def proof(setting: Setting, name: str) -> Row:
     chosen = _sample(body, device, setting.size(30, 3))
     with ThreadPoolExecutor() as threads:
         binaries = list(threads.map(lambda binary: build_binary(binary, device), chosen))
-    trial, names = Harness(body, device, 0), [str(number) for number in range(len(binaries))]
+    harness, names = Harness(body, device, 0), [str(number) for number in range(len(binaries))]
     for key, binary in zip(names, binaries, strict=True):
-        assert trial.check(key, link_alone(body, binary, device.target)), f"candidate {key} gives a wrong answer"
-    measured, predicted = trial.time(names, setting.size(5, 1)), [x.seconds for x in chosen.values()]
+        assert harness.check(key, link_alone(body, binary, device.target)), f"candidate {key} gives a wrong answer"
+    measured, predicted = harness.time(names, setting.size(5, 1)), [x.seconds for x in chosen.values()]
     figures = {
         "rank correlation": float(spearmanr(measured, predicted)[0]) if len(set(predicted)) > 1 else 0.0,
         "pick over best": measured[0] / min(measured),
