@@ -260,3 +260,11 @@ def test_a_winner_that_another_version_timed_is_built_again_with_no_search(monke
     assert timed(first) == 1
     monkeypatch.delattr(ModelledSearch, "run")
     assert loops(linear(OTHER, budget=0)) == loops(first)
+
+
+def test_a_seed_that_cannot_be_used_costs_only_time(monkeypatch):
+    with monkeypatch.context() as old:
+        old.setattr(memo, "compiler_key", lambda _: "an older Satura")
+        first = linear(budget=0)
+    monkeypatch.setattr(ModelledSearch, "restore", lambda *_: 1 / 0)
+    assert linear(budget=0).explain() == first.explain()

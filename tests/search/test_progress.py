@@ -60,3 +60,21 @@ def test_the_logger_silences_both(long, monkeypatch, caplog):
         monkeypatch.setattr(sys, "stderr", stream)
         satura.compile(lambda x: x + 1, X, budget=0)
         assert stream.getvalue() == ""
+
+
+class Tee:
+    def write(self, text):
+        raise BrokenPipeError
+
+    def flush(self):
+        pass
+
+
+def test_a_stream_that_is_closed_or_no_file_stops_no_compilation(long, monkeypatch):
+    closed = io.StringIO()
+    closed.close()
+    for stream in (Tee(), closed, None):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stderr", stream)
+            y = satura.compile(lambda x: x + 1, X, budget=0)(X)
+        assert (y == 2).all()

@@ -144,3 +144,21 @@ def test_the_program_ends_without_waiting_and_leaves_nothing(tmp_path):
 def test_only_torch_compile_takes_the_option():
     with pytest.raises(OptionError, match=r"only for torch\.compile"):
         satura.compile(network(), torch.ones(1, 16), background=True)
+
+
+@pytest.mark.slow
+def test_a_forked_child_gets_the_plan_that_its_parent_was_waiting_for():
+    script = """import logging, os, time, torch
+ said, x = [], torch.randn(9)
+ logging.getLogger("satura").setLevel(logging.INFO)
+ logging.getLogger("satura").addFilter(said.append)
+ fast = torch.compile(lambda x: x.exp() + 1, backend="satura", options={"background": True, "budget": 0})
+ fast(x)
+ if (child := os.fork()) == 0:
+     deadline = time.monotonic() + 120
+     while not said and time.monotonic() < deadline:
+         fast(x)
+         time.sleep(0.05)
+     os._exit(not (said and torch.allclose(fast(x), x.exp() + 1)))
+ assert os.waitpid(child, 0)[1] == 0"""
+    in_new_process(script)

@@ -5,7 +5,6 @@ A thread would do no good: the search is Python, and would hold the interpreter'
 
 import os
 import pickle
-import signal
 import threading
 import time
 import warnings
@@ -41,6 +40,13 @@ class Job:
     warnings: list[tuple[str, type[Warning]]] = field(default_factory=list)
     done: bool = False
     spoilt: int = 0
+    process: int = 0  # whose scheduler has it
+
+    def ensure_queued(self) -> None:
+        """A forked child inherits its parent's jobs, but not the thread that serves them."""
+        if not self.done and self.process != os.getpid():
+            self.process = os.getpid()
+            _scheduler(self.process).put(self)
 
 
 def submit(graph: Graph, options: Options, examples: Examples | None) -> Job:
@@ -52,7 +58,7 @@ def submit(graph: Graph, options: Options, examples: Examples | None) -> Job:
     request = pickle.dumps((walk(graph.outputs), graph, options, arrays))
     # Only the load on the CPU can be seen, so no timing on a GPU is trusted.
     job = Job(request, options.budget if options.device == "cpu" else 0)
-    _scheduler(os.getpid()).put(job)
+    job.ensure_queued()
     return job
 
 
@@ -108,7 +114,6 @@ class _Compiler:
 
     def __init__(self, user: int) -> None:
         os.setpriority(os.PRIO_PROCESS, 0, _LOWEST_PRIORITY)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C in a notebook or a REPL is meant for the user's code.
         watch(user)
 
     def is_quiet(self) -> bool:

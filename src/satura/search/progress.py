@@ -6,6 +6,7 @@ On a terminal that is a bar. Elsewhere it is a few lines on standard error, thro
 import logging
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -18,7 +19,9 @@ _COUNTED, _OPEN = "{desc} |{bar}| {n:.0f} of {total:.0f} {unit}", "{desc}: {n:.0
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr)  # Looked up each time, since notebooks and tests replace it.
+        # The stream is looked up each time, since notebooks replace it. One that is closed must not end a compilation.
+        with suppress(OSError, ValueError):
+            print(self.format(record), file=sys.stderr)
 
 
 logger = logging.getLogger("satura.progress")
@@ -26,6 +29,12 @@ logger.propagate = False  # What the logger `satura` gets is the text of `explai
 logger.addHandler(_StandardError())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def _is_terminal() -> bool:
+    with suppress(AttributeError, ValueError):  # A program may have closed the stream, or put any writer in its place.
+        return sys.stderr.isatty()
+    return False
 
 
 class Progress:
@@ -41,7 +50,7 @@ class Progress:
         self._end_bar()
         self._name, self._unit, self._done, self._total = name, unit, 0, total
         self._next_line = _LINE_DELAY
-        if self._is_wanted and sys.stderr.isatty():
+        if self._is_wanted and _is_terminal():
             layout, delay = _COUNTED if total else _OPEN, max(0, _BAR_DELAY - self._seconds)
             self._bar = tqdm(
                 desc=f"satura: {name}", total=total, unit=unit, bar_format=layout, leave=False, delay=delay, miniters=0

@@ -94,16 +94,16 @@ class AtenRunner:
             variants = self._variants[thawed, offsets]
             found = next((each for each in variants if each.parts.serves(values)), None)
             variant = found or self._compile(args, values, () if thawed else self._weights, variants)
+            if not found:
+                variants.append(variant)
             if len(self._specialisations) >= _REMEMBERED_SIZES:
                 del self._specialisations[next(iter(self._specialisations))]
             describe = Describer(self._symbols.at(values))
             self._specialisations[key] = sized = Specialisation(self._module.graph, variant, values, describe)
             if not any(key) and not self._awaited:
                 self._only = sized.run
-            if not found:
-                variants.append(variant)
-                if logger.isEnabledFor(logging.INFO) and all(x.current is not variant for x in self._awaited):
-                    logger.info("%s", sized.explain())
+            if not found and logger.isEnabledFor(logging.INFO) and all(x.current is not variant for x in self._awaited):
+                logger.info("%s", sized.explain())
         return sized
 
     def _compile(
@@ -183,7 +183,14 @@ class AtenRunner:
         with self._compiling.current:
             for awaited in list(self._awaited):
                 jobs = awaited.jobs
-                is_last = all(job.done for job in jobs.values())  # Read first, so that no later plan is missed.
+                # This is read first, so that no later plan is missed. One piece without a plan ends the wait for all.
+                failed = any(job.error and not job.compiled for job in jobs.values())
+                is_last = failed or all(job.done for job in jobs.values())
+                for job in jobs.values():
+                    job.ensure_queued()
+                    job.budget = 0 if failed else job.budget
+                    while job.warnings:
+                        warnings.warn(*job.warnings.pop(0), stacklevel=1)
                 compiled = {at: job.compiled for at, job in jobs.items() if job.compiled}
                 running = [x.compiled for x in awaited.current.steps if isinstance(x, CompiledPiece)]
                 is_new = list(map(id, running)) != list(map(id, compiled.values()))
@@ -197,17 +204,14 @@ class AtenRunner:
                 if is_last:
                     self._awaited.remove(awaited)
                     self._specialisations.clear()  # The next one can then become the only one.
-                    _warn_of(list(jobs.values()))
+                    _report_errors(list(jobs.values()))
 
 
-def _warn_of(jobs: Sequence[background.Job]) -> None:
-    for message, category in dict.fromkeys(said for job in jobs for said in job.warnings):
-        warnings.warn(message, category, stacklevel=1)
-    if error := next((job.error for job in jobs if job.error), None):
-        if all(job.compiled for job in jobs):
-            warnings.warn(f"Satura failed to tune a graph ({error}), and keeps its first plan", stacklevel=1)
-        else:
-            report_fallback("a graph in the background", Options(), fault=error)
+def _report_errors(jobs: Sequence[background.Job]) -> None:
+    if fatal := next((job.error for job in jobs if job.error and not job.compiled), None):
+        report_fallback("a graph in the background", Options(), fault=fatal)
+    elif error := next((job.error for job in jobs if job.error), None):
+        warnings.warn(f"Satura failed to tune a graph ({error}), and keeps its first plan", stacklevel=1)
 
 
 class Specialisation:

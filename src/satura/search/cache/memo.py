@@ -14,6 +14,8 @@ from satura.search.outcome import Outcome
 from satura.search.problem import Problem
 from satura.targets.device import Device
 
+_BRIEF_WAIT = 0.5  # seconds. A compile that only read the memo does not queue behind a writer to say so.
+
 
 class _Foreign(Struct, rename={"saved_choices": "recipe"}):
     """All that can be used of an outcome that another version of Satura, or another compiler, made."""
@@ -59,7 +61,8 @@ class Memo:
         # A memo that cannot be written may still have served every region, so that is no cause for a warning.
         with suppress(*store.FAULTS, OSError):
             if self._used:
-                store.record_uses(self._path, self._used)
+                with store.writing(self._path, _BRIEF_WAIT) as database:
+                    store.record_uses(database, self._used)
                 store.trim(self._path, self._limit)
 
     def put(self, problem: Problem, outcome: Outcome, timings: Mapping[str, float] | None = None) -> None:
@@ -69,6 +72,7 @@ class Memo:
         row = (*key, label, report.history.searched, report.history.seconds, stored, store.checksum(key, stored))
         with self._guarded(), store.writing(self._path) as database:
             database.execute(store.PUT_WINNER, row)
+            store.record_uses(database, [key])  # At once, since the process may be ended before it closes the memo.
             database.executemany(store.PUT_TIMING, [(*key, *timing) for timing in (timings or {}).items()])
 
     def forget(self, problem: Problem) -> None:
@@ -97,6 +101,7 @@ class Memo:
         timings = zip(("first", "second"), seconds, strict=True)
         with self._guarded(), store.writing(self._path) as database:
             database.executemany(store.PUT_TIMING, [(*self._use(key), *timing) for timing in timings])
+            store.record_uses(database, [self._use(key)])
 
     def _key(self, problem: Problem) -> tuple[str, str, str]:
         return self._use(region_key(problem))

@@ -66,12 +66,12 @@ def checksum(key: tuple[Any, ...], outcome: Any) -> str:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[sqlite3.Connection]:
+def writing(path: Path, wait: float = _WAIT_SECONDS) -> Iterator[sqlite3.Connection]:
     """One transaction, on a file that is made if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):  # A file that SQLite made would not follow a umask that lets the group write.
         path.touch(exist_ok=False)
-    with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)) as database:
+    with closing(sqlite3.connect(path, timeout=wait, isolation_level=None)) as database:
         database.execute("BEGIN IMMEDIATE")
         if not database.execute("PRAGMA user_version").fetchone()[0]:
             for statement in (*_TABLES, f"PRAGMA application_id = {_APPLICATION}", f"PRAGMA user_version = {VERSION}"):
@@ -89,10 +89,9 @@ def rows(path: Path, query: str, *values: Any) -> list[Any]:
         return database.execute(query, values).fetchall() if started else []
 
 
-def record_uses(path: Path, keys: Iterable[tuple[str, str, str]]) -> None:
-    with writing(path) as database:
-        database.execute(_USES)
-        database.executemany("INSERT OR REPLACE INTO uses VALUES (?, ?, ?, ?)", [(*key, time.time()) for key in keys])
+def record_uses(database: sqlite3.Connection, keys: Iterable[tuple[str, str, str]]) -> None:
+    database.execute(_USES)
+    database.executemany("INSERT OR REPLACE INTO uses VALUES (?, ?, ?, ?)", [(*key, time.time()) for key in keys])
 
 
 def trim(path: Path, limit: float) -> None:
@@ -143,8 +142,8 @@ def import_file(source: Path) -> int:
     if marks[1] != [(VERSION,)]:
         raise FileFormatError(f"{source} has format version {marks[1][0][0]}, and this Satura reads {VERSION}")
     keys = _merge(source, location())
-    with _explained(location()):
-        record_uses(location(), keys)
+    with _explained(location()), writing(location()) as database:
+        record_uses(database, keys)
     return len(keys)
 
 

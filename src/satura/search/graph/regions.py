@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from msgspec import structs
 
@@ -59,7 +59,9 @@ class RegionSearch:
             else:
                 seeds[problem] = None if problem.calls else self.memo.seed(problem)
         # The C compiler works on one region while the next is searched.
-        with ThreadPoolExecutor(host().cores) as pool:
+        with ExitStack() as stack:
+            pool = ThreadPoolExecutor(host().cores)
+            stack.callback(pool.shutdown, cancel_futures=True)
             earlier = [pool.submit(self._build, x) for x in problems if build and x in self._unbuilt]
             pending = []
             for problem, outcome in self._searchers.search(seeds):

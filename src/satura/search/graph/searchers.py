@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from math import inf
 
@@ -58,7 +59,10 @@ class Searchers:
             self._searched += time.monotonic() - start
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in list(self._workers.values()):
+            worker.interrupt()
+        self._threads.shutdown()
         for worker in self._workers.values():
             worker.close()
 
@@ -82,6 +86,13 @@ class _Searcher:
 @without_collection()
 def first_outcome(problem: Problem, seed: Seed) -> Outcome | None:
     """The cost model's pick. For a CPU its source is not built yet. A lossy problem with no lossy form has none."""
+    if seed:
+        with suppress(Exception):  # The memo only saves time, whatever another version has put in it.
+            return _search(problem, seed)
+    return _search(problem, None)
+
+
+def _search(problem: Problem, seed: Seed) -> Outcome | None:
     search, device, history = start_search(problem), problem.device, TimingHistory()
     if not search.moves:
         return None

@@ -46,6 +46,7 @@ class Worker:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     env=os.environ | {"TMPDIR": folder},
+                    process_group=0,  # Ctrl-C is meant for the user's code, which decides whether this process ends.
                 )
             self._running = process, Connection(near.detach()), folder
         return self._running[1]
@@ -61,6 +62,11 @@ class Worker:
             self.close()
             raise WorkerError(failure)
         return result
+
+    def interrupt(self) -> None:
+        """Make a call that another thread is waiting for fail now."""
+        if running := self._running:
+            running[0].kill()
 
     def close(self) -> None:
         if self._running:
