@@ -6,13 +6,10 @@ import numpy as np
 import pytest
 from extraction import assert_matches_reference, random_program, random_term, run, trace
 from programs import random_function
+from seeds import seeds
 
 from satura.compiler.pipeline import compile_graph
 from satura.options import Options
-
-
-def seeds(quick, every):
-    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, every))]
 
 
 @pytest.mark.parametrize("seed", seeds(40, 900))

@@ -6,6 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 from extraction import assert_matches_reference, bound, random_program, random_term
+from seeds import seeds
 from symbolic_programs import random_graph
 
 import satura
@@ -46,10 +47,6 @@ def assert_right_at_many_sizes(graph, frozen, executable, random):
         given = [numbers.standard_normal(shape_at(x.shape, sizes), np.float32) for x in graph.inputs[:2]]
         found = executable.run([array.ctypes.data for array in given], sizes)
         assert_matches_reference(specialised(graph, sizes), [*given, *frozen], found)
-
-
-def seeds(quick, every):
-    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, every))]
 
 
 @pytest.mark.parametrize("seed", seeds(10, 900))

@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 from extraction import LIMITS, random_term
+from seeds import seeds
 from symbolic_programs import F32, SymbolicBuilder, random_graph
 
 from satura.composite import linalg, reductions, views
@@ -68,7 +69,7 @@ class FoldsBuilder(SymbolicBuilder):
 
 
 @pytest.mark.parametrize("kind", [SymbolicBuilder, FoldsBuilder])
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 300))])
+@pytest.mark.parametrize("seed", seeds(12, 300))
 def test_no_term_of_a_random_program_outgrows_it(seed, kind):
     random = Random(seed)
     assert_no_term_grows_faster(random_graph(random, kind, (1, 3))[0], random, terms=25)
