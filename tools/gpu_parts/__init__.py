@@ -1,10 +1,12 @@
 """The parts of gpu_check.py.
 
 Each has `cases(setting)`, functions by name that give a row or raise; the `COLUMNS` of those rows; `verdicts(rows)`;
-and `TIMES`, which says that its cases must have the GPU to themselves.
+and `TIMES`, which says that its cases are generators: they yield once when they are ready to be timed, and then have
+the machine to themselves.
 """
 
 import sys
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 sys.path += [str(Path(__file__).parents[2] / "tests" / x) for x in ("support", "codegen")]  # for their programs
 
 Row = dict[str, Any]
+Timed = Generator[None, None, Row]
+Case = Callable[[], Row | Timed]
 
 
 @dataclass(frozen=True)

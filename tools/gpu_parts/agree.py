@@ -1,8 +1,11 @@
 """Agreement: the test suite's programs against the reference interpreter, and PyTorch modules against float64."""
 
-from collections.abc import Callable
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial, reduce
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -12,7 +15,7 @@ from extraction import assert_matches_reference, trace
 from programs import random_function
 from test_gpu_programs import CONTRACTIONS, PROGRAMS, drawn, example, searched
 
-from gpu_parts import Row, Setting, workloads
+from gpu_parts import Case, Row, Setting, workloads
 from satura.compiler.pipeline import compile_graph
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import walk
@@ -21,10 +24,18 @@ from satura.runtime.binding import bind
 
 COLUMNS = ("programs", "error against float64")
 TIMES = False
+# For each tool of compute-sanitizer, the cases that it watches.
+_SANITIZED = {
+    "memcheck": "^(matmul|gather|scatter|causal attention, float16)$",
+    "racecheck": "^(attention, float16|scan)$",
+}
 
 
-def cases(setting: Setting) -> dict[str, Callable[[], Row]]:
-    found = {name: partial(kernel, setting, name, DType.float32) for name in PROGRAMS}
+def cases(setting: Setting) -> dict[str, Case]:
+    found: dict[str, Case] = {}
+    if setting.on_cuda and shutil.which("compute-sanitizer"):  # These take longest, so they start first.
+        found |= {f"compute-sanitizer, {tool}": partial(sanitized, setting, tool) for tool in _SANITIZED}
+    found |= {name: partial(kernel, setting, name, DType.float32) for name in PROGRAMS}
     for dtype in (DType.float16, DType.bfloat16):
         found |= {f"{name}, {dtype.name}": partial(kernel, setting, name, dtype) for name in CONTRACTIONS}
     found |= {f"module: {name}": partial(module, setting, name) for name in workloads.fusable(setting)}
@@ -49,6 +60,14 @@ def kernel(setting: Setting, name: str, dtype: DType) -> Row:
     for seed in range(draws):
         assert_matches_reference(graph, inputs, drawn(graph, inputs, setting.device, Random(f"{name} {seed}")))
     return {"programs": 1 + draws}
+
+
+def sanitized(setting: Setting, tool: str) -> Row:
+    check = [sys.executable, str(Path(__file__).parents[1] / "gpu_check.py"), "agree", f"--device={setting.device}"]
+    watch = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--target-processes=all"]
+    ended = subprocess.run([*watch, *check, f"--only={_SANITIZED[tool]}"], capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, (ended.stdout + ended.stderr)[-1500:]
+    return {"programs": 0}  # They are counted where they run unwatched.
 
 
 def randoms(setting: Setting, seeds: range) -> Row:

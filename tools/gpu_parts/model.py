@@ -1,18 +1,18 @@
 """The cost model's proof: predicted against measured time for many candidates, and occupancy against the driver's."""
 
 import statistics
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from random import Random
 from typing import Any
 
+import msgspec
 import numpy as np
 from extraction import trace
 from scipy.stats import spearmanr
 from test_gpu_programs import attention
 
-from gpu_parts import Row, Setting, verdict
+from gpu_parts import Case, Row, Setting, Timed, verdict
 from satura.cost.gpu.occupancy import resident
 from satura.ir.graph.nodes import Graph
 from satura.ir.values.nodes import volume, walk
@@ -25,6 +25,7 @@ from satura.runtime.gpu.queue import Dispatch
 from satura.search.backends import build_binary, generate_source
 from satura.search.measured.harness import Harness
 from satura.search.modelled.evolution import Candidate, ModelledSearch
+from satura.search.modelled.saved_choices import save_choices
 from satura.targets.device import Device
 
 COLUMNS = ("candidates", "rank correlation", "pick over best", "predicted over measured", "occupancies as the driver's")
@@ -49,7 +50,7 @@ def programs(n: int) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def cases(setting: Setting) -> dict[str, Callable[[], Row]]:
+def cases(setting: Setting) -> dict[str, Case]:
     return {name: partial(proof, setting, name) for name in programs(64)}
 
 
@@ -58,7 +59,7 @@ def verdicts(rows: dict[str, Row]) -> list[str]:
     return [verdict(f"Median rank correlation of {len(found)}", statistics.median(found), 0.8)] if found else []
 
 
-def proof(setting: Setting, name: str) -> Row:
+def proof(setting: Setting, name: str) -> Timed:
     function, dtype, *shapes = programs(setting.size(2048, 64))[name]
     regions, _ = partition(trace(function, *(np.zeros(shape, dtype) for shape in shapes))[0])
     body = max((x.body for x in regions), key=lambda body: sum(volume(x.axes) for x in walk(name_axes(body))))
@@ -69,6 +70,7 @@ def proof(setting: Setting, name: str) -> Row:
     harness, names = Harness(body, device, 0), [str(number) for number in range(len(binaries))]
     for key, binary in zip(names, binaries, strict=True):
         assert harness.check(key, link_alone(body, binary, device.target)), f"candidate {key} gives a wrong answer"
+    yield
     measured, predicted = harness.time(names, setting.size(5, 1)), [x.seconds for x in chosen.values()]
     figures = {
         "rank correlation": float(spearmanr(measured, predicted)[0]) if len(set(predicted)) > 1 else 0.0,
@@ -76,6 +78,7 @@ def proof(setting: Setting, name: str) -> Row:
         "predicted over measured": statistics.median(a / b for a, b in zip(predicted, measured, strict=True)),
         "predicted seconds": predicted,
         "measured seconds": measured,
+        "choices": msgspec.to_builtins([save_choices(x.choices) for x in chosen.values()]),  # to fit the model again
     }
     row: Row = {"candidates": len(names)} | (figures if setting.real else {})
     if setting.on_cuda:

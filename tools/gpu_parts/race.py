@@ -7,20 +7,20 @@ from functools import partial
 
 import torch
 
-from gpu_parts import Row, Setting, verdict, workloads
+from gpu_parts import Case, Row, Setting, Timed, verdict, workloads
 
 COLUMNS = ("error", "compile, s", "peer", "Satura, us", "peer, us", "speed-up", "in a graph, us", "speed-up there")
 TIMES = True
 _TURNS, _CALLS = 9, 20
 
 
-def cases(setting: Setting) -> dict[str, Callable[[], Row]]:
+def cases(setting: Setting) -> dict[str, Case]:
     return {name: partial(race, setting, name) for name in workloads.matmuls(setting) | workloads.fusable(setting)}
 
 
 def verdicts(rows: dict[str, Row]) -> list[str]:
     lines = []
-    for peer, goal in (("cuBLAS", 0.8), ("torch.compile", 1.2)):
+    for peer, goal in (("cuBLAS", 0.9), ("torch.compile", 1.5)):
         if own := [row for row in rows.values() if row.get("peer") == peer]:
             for column, how in (("speed-up", "called from Python"), ("speed-up there", "replayed in CUDA graphs")):
                 mean = statistics.geometric_mean(row[column] for row in own)
@@ -29,12 +29,13 @@ def verdicts(rows: dict[str, Row]) -> list[str]:
 
 
 @torch.no_grad()
-def race(setting: Setting, name: str) -> Row:
+def race(setting: Setting, name: str) -> Timed:
     plain = workloads.matmuls(setting)
     module, inputs = (plain | workloads.fusable(setting))[name].make(setting)
     ours, start = workloads.compiled(module, setting, setting.budget if setting.real else 0), time.perf_counter()
-    ours(*inputs)
-    row: Row = {"compile, s": time.perf_counter() - start if setting.real else None}
+    with workloads.explanations() as plans:
+        ours(*inputs)
+    row: Row = {"compile, s": time.perf_counter() - start if setting.real else None, "plans": plans}
     inputs = [torch.randn_like(x) for x in inputs]
     row["error"] = workloads.checked_error(ours(*inputs), module, inputs)
     if not setting.on_cuda:
@@ -42,7 +43,9 @@ def race(setting: Setting, name: str) -> Row:
     peer = module if name in plain else torch.compile(module, dynamic=False)
     with torch.cuda.device(inputs[0].device):
         calls = [_repeated(partial(contender, *inputs)) for contender in (ours, peer)]
-        mine, theirs, my_graph, their_graph = _in_turns([*calls, *map(_captured, calls)])
+        graphs = list(map(_captured, calls))
+        yield
+        mine, theirs, my_graph, their_graph = _in_turns([*calls, *graphs])
     return row | {
         "peer": "cuBLAS" if name in plain else "torch.compile",
         "Satura, us": mine,

@@ -1,9 +1,12 @@
 """Programs as a PyTorch user writes them, and how to run them with Satura."""
 
 import copy
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import torch
@@ -50,6 +53,19 @@ def compiled(module: Callable[..., Any], setting: Setting, budget: float = 0) ->
     torch.compiler.reset()
     options = {"device": setting.device, "budget": budget, "strict": True, "freeze": True}
     return torch.compile(module, backend=backend, dynamic=False, options=options)
+
+
+@contextmanager
+def explanations() -> Iterator[list[str]]:
+    """What Satura logs meanwhile, which is the explanation of each plan. The list is filled at the end."""
+    logger, handler, texts = logging.getLogger("satura"), BufferingHandler(10_000), list[str]()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield texts
+    finally:
+        logger.removeHandler(handler)
+        texts += [record.getMessage() for record in handler.buffer]
 
 
 def checked_error(found: Tensor, module: nn.Module, inputs: list[Tensor]) -> float:
