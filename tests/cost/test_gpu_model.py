@@ -180,7 +180,8 @@ def test_sixteen_bit_products_use_tensor_cores_and_do_not_spill(function, shapes
     products = [line for line in text.splitlines() if "sum<" in line and "packed" in line]
     assert [f"{'b' * (dtype is torch.bfloat16)}f16 matrices" in line for line in products] == [True] * (len(shapes) - 1)
     assert f"-arch {gpu.architecture}".encode() in library.code
-    assert all(word in library.source for word in ("mma_", "load_matrices<", "copy_async<16>"))
+    words = ("wgmma", "copy_in_bulk") if target == "cuda:h100" else ("mma_", "load_matrices<", "copy_async<16>")
+    assert all(word in library.source for word in words)
     assert used.spilled_bytes == 0
     groups = resident(gpu, call.launch.threads, used.registers, call.launch.shared + used.shared)
     assert f"{call.launch.shared:,} shared bytes, {used.registers} registers; {groups} resident" in text

@@ -466,6 +466,14 @@ def test_faults_on_a_stream(driver):
         on_stream(driver, program, X, 11)
 
 
+def test_a_call_waits_only_for_the_kernels_that_can_fault(driver):
+    program = GpuExecutable(plan("cuda:h100", "checked x0 t0", *["triple t0 t1"] * 8, "triple t1 y0"), {})
+    output = on_stream(driver, program, X, 11)
+    assert not output.any()
+    driver.finish()
+    assert output.tolist() == (9 * (X + 1)).tolist()
+
+
 def test_frozen_inputs_on_the_device_are_read_in_the_order_of_the_stream(driver):
     address, weight = driver.tensor(np.zeros_like(W))
     driver.streams[11] += [lambda: None] * 20 + [lambda: np.copyto(weight, W)]

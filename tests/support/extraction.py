@@ -90,7 +90,7 @@ def random_program(choices, term, random):
     return arrange(kernels, device, choices.lanes, random_pins(kernels, random))[0]
 
 
-def random_gpu_program(space, random, device, forms=None):
+def random_gpu_program(space, random, device, forms=None, warpgroups=False):
     """A program within the device's limits, from random choices or from those that a search might start with."""
     forms = forms or list(islice(space.forms(), 50))
     while True:
@@ -99,13 +99,15 @@ def random_gpu_program(space, random, device, forms=None):
         config = LaunchConfig(
             random.choice([32, 64, 128]), random.randint(0, 5), random.randint(1, 3), random.random() < 0.8
         )
+        if warpgroups:
+            config = LaunchConfig(random.choice([128, 256]), random.randint(2, 3), random.randint(1, 4), True, True)
         try:
             term = extract(space, replace(choices, config=config))
         except DeadEndError:
             continue
         pins = random_pins(lower_for_gpu(term), random)
         program, seconds = schedule_term(term, replace(choices, config=config, pins=pins), device, 0)
-        if sum(seconds) < math.inf:
+        if sum(seconds) < math.inf and program.uses_warpgroups == warpgroups:
             return program
 
 

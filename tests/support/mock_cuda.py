@@ -13,11 +13,13 @@ import re
 import threading
 import traceback
 from collections import Counter, defaultdict, deque
-from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64
 from types import SimpleNamespace
 
 from cuda.bindings import driver
 
+from satura.ir.dtypes import DType
+from satura.ir.tiles.gpu.warpgroups import TensorMap
 from satura.runtime import emulator, toolchain
 from satura.runtime.gpu.queue import Dispatch, Range
 
@@ -52,6 +54,14 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
 
 class NodeParameters(ctypes.Structure):
     _fields_ = (("function", Handle), ("sizes", c_uint * 7), ("parameters", POINTER(Out)), ("extra", Handle))
+
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("key", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (("sizes", c_uint * 7), ("stream", Handle), ("attributes", POINTER(LaunchAttribute)), ("count", c_uint))
 
 
 class Driver:
@@ -129,15 +139,23 @@ class Driver:
         # A megakernel has one parameter, which holds all addresses.
         addresses = [parameters[0][n] if kernel.is_struct else parameters[n][0] for n in range(kernel.count)]
 
+        maps = [self._map(parameters[n], addresses) for n in range(kernel.count, kernel.count + kernel.maps)]
+
         def step():
             rests = map(self._rest, addresses)
             bindings = tuple(Range(SimpleNamespace(data=rest), 0, rest.size) for rest in rests)
-            dispatch = Dispatch(kernel.library, kernel.name, bindings, groups, threads, shared, cooperative)
+            dispatch = Dispatch(
+                kernel.library, kernel.name, bindings, groups, threads, shared, cooperative, tuple(maps)
+            )
             self._emulator.record([dispatch])()
             self.clock += 0.01  # milliseconds
             self.log.append(kernel.name)
 
         return step
+
+    def _map(self, words, addresses):
+        """The mock's tensor map holds an address and a handle. The emulator wants the binding at that address."""
+        return addresses.index(words[0]), self.objects[words[1]]
 
     def _node(self, node):
         assert not node.extra
@@ -174,6 +192,9 @@ class Driver:
 
     # The driver API.
 
+    def cuGetProcAddress(self, name: c_char_p, function: Out, release: c_int, flags: c_uint64, status: POINTER(c_int)):
+        function[0], status[0] = ctypes.cast(self.entry(name), ctypes.c_void_p).value, 0
+
     def cuInit(self, flags: c_uint):
         return 0 if self.present else NO_DEVICE
 
@@ -195,6 +216,9 @@ class Driver:
 
     def cuDevicePrimaryCtxRetain(self, context: Out, device: c_int):
         context[0] = CONTEXT
+
+    def cuCtxGetCurrent(self, context: Out):
+        context[0] = CONTEXT if self._state().contexts else 0
 
     def cuCtxPushCurrent(self, context: Handle):
         assert context == CONTEXT
@@ -245,6 +269,8 @@ class Driver:
         places = re.search(r"Places<(\d+), (\d+)>", found[1])
         count = sum(map(int, places.groups())) if places else found[1].count("*")
         kernel = SimpleNamespace(library=library, name=name, count=count, is_struct=places, most_shared=48 << 10)
+        kernel.maps = found[1].count("TensorMap")
+        kernel.waits = "await_earlier_kernel" in library.source[found.end() :].partition("__global__")[0]
         return self._new(function, kernel)
 
     def cuFuncSetAttribute(self, function: Handle, key: c_int, value: c_int):
@@ -267,6 +293,44 @@ class Driver:
     ):
         assert not extra
         self._submit(stream, self._kernel(function, (groups, y, z, threads, ty, tz, shared), parameters))
+
+    def cuLaunchKernelEx(
+        self, config: POINTER(LaunchConfig), function: Handle, parameters: POINTER(Out), extra: Handle
+    ):
+        [attribute] = config[0].attributes[: config[0].count]
+        assert attribute.key == driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        assert attribute.value[0] == 1
+        assert self.objects[function].waits, "it would run beside the kernel before it"
+        self._submit(config[0].stream, self._kernel(function, config[0].sizes, parameters))
+
+    def cuTensorMapEncodeTiled(
+        self,
+        words: Out,
+        kind: c_int,
+        dims: c_uint,
+        address: Handle,
+        sizes: Out,
+        strides: Out,
+        box: POINTER(c_uint),
+        steps: POINTER(c_uint),
+        interleave: c_int,
+        swizzle: c_int,
+        promotion: c_int,
+        fill: c_int,
+    ):
+        name = driver.CUtensorMapDataType(kind).name.rpartition("_")[2]
+        stored = DType.float16 if name == "UINT16" else DType.float32
+        assert ctypes.addressof(words.contents) % 64 == 0
+        assert (interleave, fill, steps[:dims]) == (0, 0, [1] * dims)
+        assert all(x % 16 == 0 for x in (address, *strides[: dims - 1]))
+        assert dims <= 5 and all(0 < x <= 256 for x in box[:dims])  # noqa: PT018
+        assert box[0] * stored.itemsize == 16 << swizzle
+        shape = (tuple(x[:n]) for x, n in ((sizes, dims), (strides, dims - 1), (box, dims)))
+        words[0], words[1] = address, next(self._handles)
+        self.objects[words[1]] = TensorMap(stored, 0, *shape, rounds=name == "TFLOAT32")
+
+    def cuTensorMapReplaceAddress(self, words: Out, address: Handle):
+        words[0] = address
 
     def cuLaunchCooperativeKernel(
         self,
@@ -330,11 +394,17 @@ class Driver:
         self._new(graph, {})
 
     def cuGraphAddKernelNode(self, node: Out, graph: Handle, before: Out, count: c_size_t, p: POINTER(NodeParameters)):
-        assert before[:count] == list(self.objects[graph])[-1:], "it would not wait for the kernel before it"
-        node[0] = next(self._handles)
+        self._new(node, SimpleNamespace(before=before[:count], waits=self.objects[p[0].function].waits))
         self.objects[graph][node[0]] = self._node(p[0])
 
+    def cuGraphAddDependencies(self, graph: Handle, earlier: Out, later: Out, edge: POINTER(c_ubyte), count: c_size_t):
+        assert (count, edge[:3]) == (1, [1, 0, 1]), "this is no programmatic edge"
+        assert self.objects[later[0]].waits, "it would run beside the kernel before it"
+        self.objects[later[0]].before.append(earlier[0])
+
     def cuGraphInstantiateWithFlags(self, executable: Out, graph: Handle, flags: c_uint64):
+        for earlier, later in itertools.pairwise(self.objects[graph]):
+            assert self.objects[later].before == [earlier], "it would not wait for the kernel before it"
         self._new(executable, SimpleNamespace(graph=graph, steps=dict(self.objects[graph])))
 
     def cuGraphExecKernelNodeSetParams(self, executable: Handle, node: Handle, p: POINTER(NodeParameters)):

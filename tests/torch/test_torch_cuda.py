@@ -2,7 +2,6 @@
 
 import ctypes.util
 import sys
-from types import SimpleNamespace
 
 import mock_cuda
 import numpy as np
@@ -69,7 +68,7 @@ def driver(monkeypatch):
     monkeypatch.setattr(nvrtc, "build", built)
     monkeypatch.setattr("satura.torch.piece._address", address)
     monkeypatch.setattr("satura.torch.piece.placement", lambda *_: Placement("cuda:0", HOST, on_stream=True))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=STREAM))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
     monkeypatch.setattr(mock, "present", True)
     monkeypatch.setattr(mock, "seen", seen, raising=False)
     torch.compiler.reset()
@@ -100,3 +99,18 @@ def test_a_call_is_queued_on_the_callers_stream_and_copies_nothing(driver):
     result = fast(unaligned)
     driver.finish()
     torch.testing.assert_close(result, model(unaligned))
+
+
+@torch.no_grad()
+def test_tensor_maps_and_scratch_memory_follow_the_callers_tensors(driver, monkeypatch):
+    monkeypatch.setitem(mock_cuda.H100, "MULTIPROCESSOR_COUNT", 1)  # Small layers then get the tiles of large ones.
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Softmax(0)) for _ in range(4))).half()
+    fast = torch.compile(model, backend="satura", options={"budget": 0, "strict": True, "freeze": True})
+    inputs = [torch.randn(256, 256).half() for _ in range(2)]
+    results = [fast(inputs[0])]
+    driver.calls.clear()
+    results.append(fast(inputs[1]))
+    assert driver.calls["cuTensorMapReplaceAddress"]
+    assert [driver.calls[name] for name in ("cuGraphLaunch", "cuMemAlloc", "cuStreamWaitEvent")] == [1, 0, 0]
+    driver.finish()
+    torch.testing.assert_close(results, list(map(model, inputs)), rtol=1e-2, atol=1e-5)

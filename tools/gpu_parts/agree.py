@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+import test_gpu_warpgroups as warpgroups
 import torch
 import transformers
 from extraction import assert_matches_reference, trace
@@ -21,12 +22,13 @@ from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import walk
 from satura.options import Options
 from satura.runtime.binding import bind
+from satura.runtime.gpu.devices import describe
 
 COLUMNS = ("programs", "error against float64")
 TIMES = False
 # For each tool of compute-sanitizer, the cases that it watches.
 _SANITIZED = {
-    "memcheck": "^(matmul|gather|scatter|causal attention, float16)$",
+    "memcheck": "^(matmul|gather|scatter|causal attention, float16|warpgroups: matmul)$",
     "racecheck": "^(attention, float16|scan)$",
 }
 
@@ -42,6 +44,11 @@ def cases(setting: Setting) -> dict[str, Case]:
     found |= {"faults": partial(faults, setting), "BERT": partial(bert, setting)}
     if setting.device.startswith("cuda"):
         found["megakernel"] = partial(megakernel, setting)
+        rows = describe(setting.device).gpu.lossy_matrix
+        found |= {"TF32": partial(tf32, setting, "odd matmul", False)} if rows else {}
+        if "tf32 by warpgroups" in rows:
+            found |= {f"warpgroups: {name}": partial(by_warpgroups, setting, name) for name in warpgroups.PROGRAMS}
+            found["warpgroups: TF32"] = partial(tf32, setting, "linear", True)
     if setting.on_cuda:
         found |= {"streams": partial(streams, setting), "capture": partial(capture, setting)}
     batches = [range(start, start + setting.size(10, 3)) for start in range(0, setting.size(200, 20), 10)]
@@ -60,6 +67,18 @@ def kernel(setting: Setting, name: str, dtype: DType) -> Row:
     for seed in range(draws):
         assert_matches_reference(graph, inputs, drawn(graph, inputs, setting.device, Random(f"{name} {seed}")))
     return {"programs": 1 + draws}
+
+
+def by_warpgroups(setting: Setting, name: str) -> Row:
+    seeds = range(setting.size(6, 1))
+    for seed in seeds:
+        warpgroups.check_halves(name, seed, setting.device)
+    return {"programs": len(seeds)}
+
+
+def tf32(setting: Setting, name: str, by_warpgroups: bool) -> Row:
+    errors = [warpgroups.check_tf32(name, seed, setting.device, by_warpgroups) for seed in range(setting.size(4, 1))]
+    return _row(*errors) | {"programs": len(errors)}
 
 
 def sanitized(setting: Setting, tool: str) -> Row:

@@ -26,7 +26,7 @@ from satura.search.backends import build_binary, generate_source
 from satura.search.measured.harness import Harness
 from satura.search.modelled.evolution import Candidate, ModelledSearch
 from satura.search.modelled.saved_choices import save_choices
-from satura.targets.device import Device
+from satura.targets.device import Device, with_lossy_matrices
 
 COLUMNS = ("candidates", "rank correlation", "pick over best", "predicted over measured", "occupancies as the driver's")
 TIMES = True
@@ -39,6 +39,12 @@ def programs(n: int) -> dict[str, tuple[Any, ...]]:
     return {
         "matmul, float16": (lambda a, b: a @ b, half, (n, n), (n, n)),
         "matmul, float32": (lambda a, b: a @ b, single, (n // 2, n // 2), (n // 2, n // 2)),
+        "large matmul, float16": (lambda a, b: a @ b, half, *[(2 * n, 2 * n)] * 2),
+        "linear layer, float16": (lambda x, w: x @ w.T, half, (n, n // 2), (2 * n, n // 2)),
+        "small layer, float16": (lambda x, w: (x @ w.T).gelu(), half, (n // 8, n // 4), (n, n // 4)),
+        "few rows, float16": (lambda x, w: x @ w.T, half, (16, 2 * n), (2 * n, 2 * n)),
+        "matvec, float16": (lambda w, x: w @ x, half, (n, n), (n,)),
+        "linear layer, TF32": (lambda x, w: x @ w.T, single, (n, n // 2), (n, n // 2)),
         "batched matmul": (lambda a, b: a @ b.mT, half, *[(head, n // 8, 2 * head)] * 2),
         "matvec": (lambda w, x: w @ x, single, (2 * n, n), (n,)),
         "attention": (attention, half, *[(head // 4, n // 2, head)] * 3),
@@ -63,8 +69,8 @@ def proof(setting: Setting, name: str) -> Timed:
     function, dtype, *shapes = programs(setting.size(2048, 64))[name]
     regions, _ = partition(trace(function, *(np.zeros(shape, dtype) for shape in shapes))[0])
     body = max((x.body for x in regions), key=lambda body: sum(volume(x.axes) for x in walk(name_axes(body))))
-    device = describe(setting.device)
-    chosen = _sample(body, device, setting.size(30, 3))
+    device = with_lossy_matrices(describe(setting.device)) if "TF32" in name else describe(setting.device)
+    chosen = _sample(body, device, setting.size(40, 3))
     with ThreadPoolExecutor() as threads:
         binaries = list(threads.map(lambda binary: build_binary(binary, device), chosen))
     harness, names = Harness(body, device, 0), [str(number) for number in range(len(binaries))]
@@ -106,8 +112,8 @@ def occupancies_agree(binary: Binary, device: Device) -> list[bool]:
     """For each kernel, whether the model and the driver find room for as many groups on a multiprocessor."""
     from cuda.bindings import driver
 
-    from satura.runtime.cuda.driver import checked
     from satura.runtime.cuda.nvrtc import usage
+    from satura.runtime.cuda.status import checked
 
     queue, library, used, same = open_queue(device.target), Library("", binary.code), usage(binary.code), []
     for kernel in binary.source.functions:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from gpu_parts import Case, Row, Setting, Timed, verdict, workloads
+from satura.runtime.gpu.devices import open_queue
 
 COLUMNS = ("error", "compile, s", "peer", "Satura, us", "peer, us", "speed-up", "in a graph, us", "speed-up there")
 TIMES = True
@@ -15,7 +16,11 @@ _TURNS, _CALLS = 9, 20
 
 
 def cases(setting: Setting) -> dict[str, Case]:
-    return {name: partial(race, setting, name) for name in workloads.matmuls(setting) | workloads.fusable(setting)}
+    return {name: partial(race, setting, name) for name in _workloads(setting)}
+
+
+def _workloads(setting: Setting) -> dict[str, workloads.Workload]:
+    return workloads.matmuls(setting) | workloads.fusable(setting) | workloads.decoder(setting)
 
 
 def verdicts(rows: dict[str, Row]) -> list[str]:
@@ -25,13 +30,15 @@ def verdicts(rows: dict[str, Row]) -> list[str]:
             for column, how in (("speed-up", "called from Python"), ("speed-up there", "replayed in CUDA graphs")):
                 mean = statistics.geometric_mean(row[column] for row in own)
                 lines.append(verdict(f"Geometric mean of {len(own)} against {peer}, {how}", mean, goal))
+    if row := rows.get("decoding", {}).get("weights, GB/s"):
+        lines.append(verdict("Share of the bus's peak that decoding draws", row / rows["decoding"]["bus, GB/s"], 0.7))
     return lines
 
 
 @torch.no_grad()
 def race(setting: Setting, name: str) -> Timed:
     plain = workloads.matmuls(setting)
-    module, inputs = (plain | workloads.fusable(setting))[name].make(setting)
+    module, inputs = _workloads(setting)[name].make(setting)
     ours, start = workloads.compiled(module, setting, setting.budget if setting.real else 0), time.perf_counter()
     with workloads.explanations() as plans:
         ours(*inputs)
@@ -40,14 +47,17 @@ def race(setting: Setting, name: str) -> Timed:
     row["error"] = workloads.checked_error(ours(*inputs), module, inputs)
     if not setting.on_cuda:
         return row
-    peer = module if name in plain else torch.compile(module, dynamic=False)
+    rival = "cuBLAS" if name in plain else "torch.compile" if name in workloads.fusable(setting) else "eager"
+    peer = torch.compile(module, dynamic=False) if rival == "torch.compile" else module
     with torch.cuda.device(inputs[0].device):
         calls = [_repeated(partial(contender, *inputs)) for contender in (ours, peer)]
         graphs = list(map(_captured, calls))
         yield
         mine, theirs, my_graph, their_graph = _in_turns([*calls, *graphs])
     return row | {
-        "peer": "cuBLAS" if name in plain else "torch.compile",
+        "peer": rival,
+        "weights, GB/s": sum(x.nbytes for x in module.parameters()) / my_graph / 1e3,
+        "bus, GB/s": open_queue(setting.device).bus_rate() / 1e9,
         "Satura, us": mine,
         "peer, us": theirs,
         "speed-up": theirs / mine,

@@ -39,7 +39,9 @@ class Workload:
 
     def make(self, setting: Setting) -> tuple[nn.Module, list[Tensor]]:
         torch.manual_seed(0)
-        weights = [torch.randn(shape) / math.sqrt(math.prod(shape[1:])) for shape in self.weights]
+        weights = [
+            torch.randn(shape, device=torch_device(setting)) / math.sqrt(math.prod(shape[1:])) for shape in self.weights
+        ]
         module = Module(self.function, weights).to(torch_device(setting), self.dtype)
         return module, [torch.randn(shape).to(torch_device(setting), self.dtype) for shape in self.inputs]
 
@@ -75,6 +77,27 @@ def checked_error(found: Tensor, module: nn.Module, inputs: list[Tensor]) -> flo
     error = float((found.double() - exact).norm() / exact.norm())
     assert error <= TOLERANCE[found.dtype], f"the relative error is {error:.2g}"
     return error
+
+
+def decoder(setting: Setting) -> dict[str, Workload]:
+    """One token through the layers of a language model with a billion weights, and a cache of 256 positions."""
+    width, heads, layers = setting.size(2048, 64), setting.size(32, 4), setting.size(16, 1)
+    head, shared, hidden = width // heads, heads // 4, 4 * width
+    cache, keys = (shared, setting.size(256, 8), head), (shared * head, width)
+    layer = (width,), (width, width), keys, keys, cache, cache, (width, width)
+    layer += (width,), (hidden, width), (hidden, width), (width, hidden)
+
+    def step(x: Tensor, *weights: Tensor) -> Tensor:
+        for first in range(0, len(weights), len(layer)):
+            gain, to_q, to_k, to_v, k, v, out, second_gain, gate, up, down = weights[first : first + len(layer)]
+            y = F.rms_norm(x, (width,), gain)
+            k, v = (old + F.linear(y, w).view(shared, 1, head) for old, w in ((k, to_k), (v, to_v)))
+            x = x + F.linear(attention(F.linear(y, to_q).view(shared, -1, head), k, v).view(1, width), out)
+            y = F.rms_norm(x, (width,), second_gain)
+            x = x + F.linear(F.silu(F.linear(y, gate)) * F.linear(y, up), down)
+        return x
+
+    return {"decoding": Workload(step, [(1, width)], layer * layers)}
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, window: int = 0, cap: float = 0) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from satura.ir.sizes import Size
+from satura.ir.tiles.gpu.warpgroups import TensorMap
 
 FAULTS = {"below": 1, "nonzero": 2}  # the bit that each check raises
 UNBOUNDED = 2**60  # bytes: the limit of an argument whose size is symbolic
@@ -27,6 +28,9 @@ class Launch:
     registers: int = 0  # of a thread, as the model estimates
     cycles: int = 0  # that one group takes alone on a multiprocessor, as the model estimates
     cooperative: bool = False  # A megakernel takes a progress counter for each group after its arguments.
+    warpgroups: bool = False  # It needs whole warpgroups and aligned shared memory, so it cannot join a megakernel.
+    maps: tuple[tuple[int, TensorMap], ...] = ()  # parameters after the fault word, with the argument that each maps
+    overlaps: bool = False  # It waits for the kernel before it by itself, so it may be started early.
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def threads_for(calls: Sequence[Call], device: Device) -> int:
     assert gpu
     places = [place for call in calls for place in call.args]
     small = len(set(places)) <= _MOST_PLACES and len(calls) <= _MOST_CALLS and len(places) <= _MOST_ARGUMENTS
-    if not small or any(launch.bundle or not all(launch.sizes) for launch in launches):
+    if not small or any(launch.bundle or launch.warpgroups or not all(launch.sizes) for launch in launches):
         return 0
     registers = min(device.registers, max(launch.registers for launch in launches) + _OWN_REGISTERS)
     possible = 1 << min(gpu.group_threads, gpu.core_registers // registers).bit_length() - 1

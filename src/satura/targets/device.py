@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -51,6 +51,8 @@ class Gpu:
     bandwidth: float
     latency: float
     launch: float
+    lossy_matrix: tuple[str, ...] = ()
+    overlaps_launches: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,12 @@ class Device:
     rates: Rates = field(default_factory=lambda: described("cpu").rates)  # type: ignore[has-type]
     gpu: Gpu | None = None
     target: str = "cpu"  # the value of the option `device` that selects it
+
+
+def with_lossy_matrices(device: Device) -> Device:
+    """The device as the search sees it where products of float32 may round their factors, as TF32 does."""
+    gpu = device.gpu
+    return replace(device, gpu=replace(gpu, matrix=gpu.matrix + gpu.lossy_matrix, lossy_matrix=())) if gpu else device
 
 
 @functools.cache

@@ -6,7 +6,9 @@ import copy
 import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import prod
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -131,10 +133,15 @@ class CompiledPiece:
     def _queue(self, executable: Any, variable: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """PyTorch's allocator reuses memory in the order of the stream, so nothing need outlive the call."""
         device = self.place.memory
-        held = [_aligned(tensor, self.specs[node]) for node, tensor in zip(self.variable, variable, strict=True)]
+        addresses = list(map(_address, variable))
+        if reduce(or_, addresses, 0) % _CUDA_ALIGNMENT:
+            variable = [_aligned(x, self.specs[node]) for node, x in zip(self.variable, variable, strict=True)]
+            addresses = list(map(_address, variable))
         results = [spec.empty(device) for _, spec in self.outputs]
-        stream = torch.cuda.current_stream(device).cuda_stream
-        executable.run_on_device(list(map(_address, held)), list(map(_address, results)), stream)
+        nbytes = executable.scratch_bytes
+        scratch = torch.empty(nbytes, dtype=torch.uint8, device=device) if nbytes else None
+        stream = torch._C._cuda_getCurrentRawStream(device.index)  # `current_stream` takes longer than a launch.
+        executable.run_on_device(addresses, list(map(_address, results)), stream, _address(scratch) if nbytes else 0)
         return results
 
     def _bind(self, key: tuple[Any, ...], frozen: Sequence[torch.Tensor]) -> Any:

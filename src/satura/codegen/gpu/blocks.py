@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from satura.codegen.gpu.dialect import all_of
 from satura.codegen.gpu.matrices import Sums, multiply
 from satura.codegen.gpu.threads import Group, Point, Thread, spell
+from satura.codegen.gpu.warpgroups import start_bulk_copy
 from satura.codegen.gpu.warps import combined, fold_across, neutral, scan_across
 from satura.codegen.loops import Span
 from satura.ir.dtypes import DType
@@ -19,7 +20,11 @@ from satura.ir.values.nodes import Apply, Band, Load, PartialFold, Prefix
 def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
     layout = group.program.tilings[block]
     spans = {**{axis: Span.whole(axis) for axis in layout.of}, **spans}
-    start = Thread(group, block, spans, {}, {}).with_layouts(layout.of)
+    start = Thread(group, block, spans, {}, {})
+    if block in group.program.bulk:
+        start_bulk_copy(start, *group.bulk[block])
+        return
+    start = start.with_layouts(layout.of)
     free = [axis for axis in block.axes if axis not in block.scanned]
     with start.loops(free) as thread:
         if isinstance(block.expression, Prefix):
@@ -30,6 +35,11 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
             return
         points = thread.points(free)
         folds = [fold for fold in block.folds if isinstance(fold, PartialFold)]
+        if block in group.program.lagging:  # Its sums are in use until its loop has waited, so they cannot be copied.
+            assert isinstance(block.target, Buffer)
+            sums: Sums = {(folds[0], tuple(x.values())): thread.register(block.target, x) for x in points}
+            multiply(thread, folds[0].band, folds, sums)
+            return
         for band in dict.fromkeys(fold.band for fold in folds):
             _fold(thread, band, [fold for fold in folds if fold.band == band], points)
         # The compiler cannot move a load past a store that may alias it, so all loads are printed first.

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from satura.codegen.gpu.dialect import TRUE, Dialect, LaunchShape, Pointer
 from satura.ir.dtypes import DType
+from satura.ir.tiles.gpu.warpgroups import SWIZZLE_ALIGNMENT
 
 
 class _Cpp(Dialect):
@@ -63,17 +64,23 @@ class Cuda(_Cpp):
     @contextmanager
     def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> Iterator[None]:
         # One thread may read after a barrier what another wrote, so only read-only arguments are `__restrict__`.
+        # Nor are those that an earlier kernel may still be writing, since such a load can move above the wait for it.
         parameters = [
-            f"{x.stored.value}_t *{x.name}" if x.written else f"const {x.stored.value}_t *__restrict__ {x.name}"
+            f"{'const ' * (not x.written)}{x.stored.value}_t *"
+            f"{'__restrict__ ' * (x.fixed or not (x.written or shape.overlaps))}{x.name}"
             for x in pointers
             if x.offset is None
         ]
         parameters += ["char *bundle"] * _has_bundle(pointers)
         bounds = f"{shape.threads}, {shape.least_resident}" if shape.least_resident else shape.threads
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}'
-        with self.braces(f"{head}({', '.join([*parameters, 'unsigned *faults'])})"):
-            self.line("extern __shared__ __align__(16) char shared[];")
+        maps = [f"const __grid_constant__ TensorMap map{number}" for number in range(shape.maps or 0)]
+        with self.braces(f"{head}({', '.join([*parameters, 'unsigned *faults', *maps])})"):
+            self.line(f"extern __shared__ __align__({16 if shape.maps is None else SWIZZLE_ALIGNMENT}) char shared[];")
             self.line(f"const {self._int} task = blockIdx.x, tid = threadIdx.x;")
+            self.line("__builtin_assume(task >= 0 && tid >= 0);")  # Their divisions are then shifts.
+            if shape.maps is not None:
+                self.line("const int warpgroup = warpgroup_number();")
             self._aliases(pointers)
             yield
 

@@ -26,18 +26,22 @@ class Pointer(NamedTuple):
     written: bool = True
     length: int = 0  # in shared memory
     offset: int | None = None  # bytes into shared memory, or into the bundle
+    fixed: bool = False  # whether no kernel of a call writes it
 
 
 class LaunchShape(NamedTuple):
     groups: int
     threads: int  # in each group
     least_resident: int  # If set, the compiler need leave registers for only this many groups on a multiprocessor.
+    maps: int | None = None  # how many tensor maps it takes, if its program uses warpgroups
+    overlaps: bool = False  # whether it may start before the kernel before it has ended
 
 
 class Dialect(Writer):
     """Writes source code in one language."""
 
     wide = False  # whether positions take 64 bits in the kernel that is being written
+    launches_alone = True  # whether that kernel is a launch of its own, and no part of a megakernel
 
     def type(self, dtype: DType) -> str:
         """The type of a register that holds `dtype`."""

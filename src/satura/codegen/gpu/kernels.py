@@ -5,6 +5,7 @@ The loops over tiles and the barriers are printed here, and the blocks by blocks
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from math import prod
 
 from satura.codegen.footprints import footprint, grid
@@ -12,16 +13,29 @@ from satura.codegen.gpu.blocks import emit_block
 from satura.codegen.gpu.cpp import Cuda, Metal
 from satura.codegen.gpu.dialect import TRUE, Dialect, LaunchShape, Pointer, all_of
 from satura.codegen.gpu.threads import Group, spell
+from satura.codegen.gpu.warpgroups import settled
 from satura.codegen.gpu.wgsl import Wgsl
 from satura.codegen.loops import Span, counters, max_in_tile
 from satura.codegen.source import FAULTS, Footprint, Function, Launch, Source
 from satura.errors import UnsupportedError
+from satura.ir.dtypes import DType
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.memory import global_allocation
 from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
+from satura.ir.tiles.gpu.warpgroups import TensorMap, bulk_copy, only_multiplied
 from satura.ir.tiles.nests import Buffer
 from satura.ir.tiles.printing import Names, describe_block
-from satura.ir.tiles.program import Block, For, Kernel, Statement, blocks, copied_slots, storage
+from satura.ir.tiles.program import (
+    Block,
+    For,
+    Kernel,
+    MemoryRef,
+    Statement,
+    blocks,
+    copied_slots,
+    frozen_tensors,
+    storage,
+)
 from satura.ir.values.nodes import Apply, Load
 from satura.targets.device import Gpu
 
@@ -63,6 +77,9 @@ def _function(program: GpuProgram, number: int, name: str, slots: Mapping[Buffer
         tuple(schedule.bundle.values()),
         schedule.resources.registers,
         round(schedule.resources.lone_cycles),
+        overlaps=schedule.overlaps,
+        warpgroups=program.uses_warpgroups,
+        maps=tuple(_tensor_map(copy, program, schedule) for copy in program.arrivals(kernel)),
     )
     args = tuple(slots[key] if isinstance(key, Buffer) else key for key in schedule.arguments)
     copies, digits = copied_slots(kernel) is not None, tuple(counter.size for *_, counter in grid(kernel))
@@ -70,11 +87,19 @@ def _function(program: GpuProgram, number: int, name: str, slots: Mapping[Buffer
     return Function(name, args, _turns(kernel.parallel), kernel.once, launch, copies, digits, footprints)
 
 
+def _tensor_map(copy: Block, program: GpuProgram, schedule: KernelSchedule) -> tuple[int, TensorMap]:
+    assert isinstance(copy.target, Buffer)
+    found = bulk_copy(copy, program.shared[copy.target])
+    assert found
+    rounds = found[0].stored is DType.float32 and only_multiplied(copy.target, program.tilings)
+    return list(schedule.arguments).index(storage(copy.memories[0])), replace(found[0], rounds=rounds)
+
+
 def _footprints(kernel: Kernel, schedule: KernelSchedule) -> Iterator[Footprint]:
     numbers = {key: number for number, key in enumerate(schedule.arguments)}
     for block in blocks(kernel.body):
         for memory in (x for x in block.memories if storage(x) in numbers):
-            stored, address, length, _ = global_allocation(memory)
+            stored, address, length, *_ = global_allocation(memory)
             known = isinstance(memory, Load) or (isinstance(memory, Buffer) and not memory.nest)
             arg, writes = numbers[storage(memory)], memory is block.target
             yield footprint(kernel, arg, writes, address if known else None, length, stored.itemsize)
@@ -87,24 +112,39 @@ class _Kernel:
         pointers: dict[Buffer | str | int, Pointer] = {}
         for key, x in schedule.arguments.items():
             name = names.buffers[key] if isinstance(key, Buffer) else f"arg{key}"
-            pointers[key] = Pointer(name, x.stored, False, key in kernel.written, offset=schedule.bundle.get(key))
+            written, offset = key in kernel.written, schedule.bundle.get(key)
+            pointers[key] = Pointer(name, x.stored, False, written, offset=offset, fixed=key in frozen_tensors(kernel))
         for array, (stored, length, offset) in schedule.shared.items():
             name = names.buffers[array] if isinstance(array, Buffer) else array
             pointers[array] = Pointer(name, stored, True, True, length, offset)
         memories = (x for block in blocks(kernel.body) for x in block.memories)
         registers = {x: names.buffers[x] for x in memories if isinstance(x, Buffer) and x in program.registers}
-        self.group = Group(out, program, schedule, pointers, registers)
+        self.group, self.arrivals = Group(out, program, schedule, pointers, registers), program.arrivals(kernel)
 
     def emit(self, name: str) -> None:
         out, kernel, pointers = self.out, self.kernel, list(self.group.pointers.values())
         out.wide = self.schedule.longest >= INT32_LIMIT
-        shape = LaunchShape(_turns(kernel.parallel), self.program.config.threads, self.schedule.least_resident)
+        config, maps = self.program.config, len(self.arrivals) if self.program.uses_warpgroups else None
+        overlaps = self.schedule.overlaps and out.launches_alone
+        shape = LaunchShape(_turns(kernel.parallel), config.threads, self.schedule.least_resident, maps, overlaps)
         with out.kernel(name, pointers, shape):
             for buffer, array in self.group.registers.items():
-                out.array(array, buffer.dtype, prod(len(x.offsets) for _, x in self.program.registers[buffer]))
+                out.array(array, buffer.dtype, self.held(buffer))
+            for array in dict.fromkeys(self.arrivals.values()):
+                out.line(f"unsigned {array}_phases = 0;")
+                out.line(f"if (tid == 0) open_barriers({array}, {config.stages});")
+            if overlaps:
+                self.await_earlier_kernel()
             with self.turn(kernel.parallel, "task", {}) as spans:
                 self.body(kernel.inside, spans)
         out.line("")
+
+    def await_earlier_kernel(self) -> None:
+        """Weights do not depend on that kernel, so each group has its share of their bytes brought to L2 meanwhile."""
+        groups = _turns(self.kernel.parallel)
+        for key, nbytes in self.schedule.early_weights.items():
+            self.out.line(f"if (tid == 0) prefetch_share<{nbytes}, {groups}>({self.group.pointers[key].name}, task);")
+        self.out.line("await_earlier_kernel();")
 
     @contextmanager
     def turn(self, loops: Sequence[For], number: str, outer: Spans) -> Iterator[Spans]:
@@ -141,31 +181,68 @@ class _Kernel:
 
     def pipeline(self, loop: For, copies: Sequence[Block], spans: Spans) -> None:
         """A software-pipelined loop: its stages are filled some turns ahead, and a prologue starts the first copies."""
-        out, ahead, turns = self.out, self.program.config.stages - 1, _turns([loop])
+        out, program, turns = self.out, self.program, _turns([loop])
+        ahead, stages = program.lead(copies[0]), program.config.stages
         first, current = Var(out.name("turn"), 0, ahead), Var(out.name("turn"), 0, turns)
         later = Var(out.name("turn"), 0, turns + ahead)
+        bulk, plain = ([x for x in copies if (x in program.bulk) == wanted] for wanted in (True, False))
+        arrivals, rest = self.arrivals[bulk[0]] if bulk else "", [x for x in loop.body if x not in copies]
+        lagging = [x.target for x in rest if isinstance(x, Block) and x in program.lagging]
 
         def run(statements: Sequence[Statement], number: Var) -> None:
-            stages = [x.target for x in copies if isinstance(x.target, Buffer)]
-            self.group.stage_in_use.update(dict.fromkeys(stages, number.index % (ahead + 1)))
+            targets = [x.target for x in copies if isinstance(x.target, Buffer)]
+            self.group.stage_in_use.update(dict.fromkeys(targets, number.index % stages))
             with self.turn([loop], number.name, spans) as inner:
                 self.body(statements, inner)
 
         def start(number: Var) -> None:
-            with out.when(f"{number} < {turns}"):
-                run(copies, number)
-            out.line("commit_copies();")
+            if bulk:
+                barrier = f"{arrivals} + {number} % {stages}"
+                self.group.bulk.update({x: (list(self.arrivals).index(x), barrier) for x in bulk})
+                with out.when(f"tid == 0 && {number} < {turns}"):
+                    run(bulk, number)
+                    out.line(f"commit_bulk_copies({barrier});")
+            if plain:
+                with out.when(f"{number} < {turns}"):
+                    run(plain, number)
+                out.line("commit_copies();")
 
+        if bulk:
+            out.line("publish_shared();")  # The copy engine is to write after whatever threads have written there.
         out.barrier()  # An earlier loop, or this one in an outer loop's last turn, may still be reading the stages.
         with out.loop(first.name, f"{first} < {ahead}"):
             start(first)
+        self.settle(lagging)
         with out.loop(current.name, f"{current} < {turns}"):
-            # After this wait the oldest copy has arrived for all threads, and none reads the stage that is filled next.
-            out.line(f"wait_copies<{ahead - 1}>();")
+            # After these waits the oldest copies have arrived for all threads, and none reads what is filled next.
+            if plain:
+                out.line(f"wait_copies<{ahead - 1}>();")
+                self.publish(plain)
             out.barrier()
             out.declare(later.name, None, f"{current} + {ahead}")
             start(later)
-            run([x for x in loop.body if x not in copies], current)
+            if bulk:
+                out.line(f"wait_bulk_copies({arrivals}, {current} % {stages}, {arrivals}_phases);")
+            run(rest, current)
+            if lagging:
+                out.line("commit_products();")
+                out.line("await_products<1>();")
+        if lagging:
+            out.line("await_products<0>();")
+            self.settle(lagging)
+
+    def settle(self, buffers: Sequence[MemoryRef]) -> None:
+        for buffer in buffers:
+            assert isinstance(buffer, Buffer)
+            self.out.line(settled([f"{self.group.registers[buffer]}[{at}]" for at in range(self.held(buffer))]))
+
+    def held(self, buffer: Buffer) -> int:
+        return prod(len(along.offsets) for _, along in self.program.registers[buffer])
+
+    def publish(self, writers: Sequence[Block]) -> None:
+        """A warpgroup's instructions read shared memory by another path, which sees no store before a fence."""
+        if any((alloc := self.program.allocation(x.target)) and alloc.swizzle for x in writers):
+            self.out.line("publish_shared();")
 
     def block(self, block: Block, spans: Spans) -> None:
         if block in self.schedule.barriers:
@@ -173,6 +250,7 @@ class _Kernel:
         self.out.line(f"// {describe_block(block, self.names)}")
         with self.out.braces():
             emit_block(self.group, block, spans)
+        self.publish([] if block in self.program.ahead else [block])
 
 
 def _turns(loops: Sequence[For]) -> int:

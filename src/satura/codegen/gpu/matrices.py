@@ -1,14 +1,16 @@
-"""Prints a contraction as matrix instructions, for blocks.py: CUDA's `mma.sync`, or Metal's opaque matrices."""
+"""Prints a contraction as matrix instructions, for blocks.py: `mma.sync`, `wgmma`, or Metal's opaque matrices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from satura.codegen.gpu import warpgroups
 from satura.codegen.gpu.dialect import TRUE
 from satura.codegen.gpu.threads import Point, Thread, spell
 from satura.ir.index import Index, Var, const
 from satura.ir.tiles.gpu.exchange import FRAGMENT_SCRATCH
 from satura.ir.tiles.gpu.layouts import FRAGMENT, WARP, WARP_BITS
 from satura.ir.tiles.gpu.memory import loads_as_matrix
+from satura.ir.tiles.gpu.warpgroups import by_descriptor, columns_at_once
 from satura.ir.tiles.nests import Buffer
 from satura.ir.values.nodes import Band, PartialFold, Value
 
@@ -20,11 +22,13 @@ def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sum
     matrix, out, axes = thread.layout.matrix, thread.out, thread.block.axes
     assert matrix
     rows, columns, depth = matrix.rows, matrix.columns, matrix.depth(band)
-    corners = [x for x in thread.points(axes) if x[rows] % matrix.side == 0 and x[columns] % FRAGMENT == 0]
+    width = columns_at_once(thread.layout) if matrix.by_warpgroups else FRAGMENT
+    corners = [x for x in thread.points(axes) if x[rows] % matrix.side == 0 and x[columns] % width == 0]
     opaque = matrix.is_opaque
 
     def results(fold: PartialFold, corner: Point) -> list[str]:
-        steps = [(down, right) for down in range(0, matrix.side, FRAGMENT) for right in (0, 1)]
+        downs = range(0, matrix.side, FRAGMENT)
+        steps = [(down, left + right) for left in range(0, width, FRAGMENT) for down in downs for right in (0, 1)]
         points = [{**corner, rows: corner[rows] + down, columns: corner[columns] + right} for down, right in steps]
         return [sums[fold, tuple(point[axis] for axis in axes)] for point in points]
 
@@ -34,17 +38,32 @@ def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sum
     with thread.loops(band) as inner:
         left = _FactorLoader(inner, rows, depth)
         right = _FactorLoader(inner.with_layouts(thread.layout.of_right), columns, depth)
-        for step in range(0, inner.by_axis[depth].step, matrix.side):
+        products = []
+        for step in range(0, inner.by_axis[depth].step, matrix.instruction.depth):
             for fold, corner, name in work:
                 (a, b), at = matrix.factors(fold), {**dict.fromkeys(band, 0), **corner, depth: step}
                 if opaque:
                     out.line(f"multiply_matrices({name}, {left.matrix(a, at)}, {right.matrix(b, at, turned=True)});")
-                    continue
-                parts = [left.fragment(a, at, down, along) for along in (0, FRAGMENT) for down in (0, FRAGMENT)]
-                parts += [right.fragment(b, at, 0, along) for along in (0, FRAGMENT)]
-                out.line(f"mma_{matrix.dtype.value}({', '.join([*results(fold, corner), *parts])});")
+                elif matrix.by_warpgroups:
+                    first, second = left.descriptor(a, at) or left.registers(a, at), right.descriptor(b, at)
+                    assert second
+                    products.append(warpgroups.product(matrix.instruction, results(fold, corner), first, second))
+                else:
+                    parts = [*results(fold, corner), *left.registers(a, at), *right.registers(b, at)]
+                    out.line(f"mma_{matrix.instruction.type}({', '.join(parts)});")
+        if products:
+            _run_in_background(inner, products, list(sums.values()))
     for fold, corner, name in work if opaque else ():
         _add_elements(thread, name, results(fold, corner))
+
+
+def _run_in_background(thread: Thread, products: Sequence[str], sums: Sequence[str]) -> None:
+    """All registers are ready before the first product starts. If they lag, their loop waits for them."""
+    lines, settle = ["begin_products();", *products], warpgroups.settled(sums)
+    if thread.block not in thread.group.program.lagging:
+        lines = [settle, *lines, "commit_products();", "await_products<0>();", settle]
+    for line in lines:
+        thread.out.line(line)
 
 
 def _add_elements(thread: Thread, matrix: str, sums: Sequence[str]) -> None:
@@ -89,7 +108,32 @@ class _FactorLoader:
             group.out.line(f"const Matrix {name} = load_matrix({where}, {pitch}, {str(transposed).lower()});")
         return self.made[key]
 
-    def fragment(self, factor: Value, corner: Point, down: int, along: int) -> str:
+    def descriptor(self, factor: Value, point: Point) -> warpgroups.Descriptor | None:
+        thread = self.thread
+        alloc = thread.group.program.allocation(factor) if isinstance(factor, Buffer) else None
+        if not by_descriptor(factor, alloc, self.outer, self.depth, thread.layout, thread.block.nest):
+            return None
+        assert isinstance(factor, Buffer)
+        return warpgroups.descriptor(thread, factor, self.depth, point)
+
+    def registers(self, factor: Value, corner: Point) -> list[str]:
+        """This thread's part of a factor of one instruction, in the order of that instruction's operands."""
+        matrix = self.thread.layout.matrix
+        assert matrix
+        downs = (0, FRAGMENT) if self.outer is matrix.rows else (0,)
+        if matrix.instruction.stored.itemsize == 2:
+            return [self._fragment(factor, corner, down, along) for along in (0, FRAGMENT) for down in downs]
+        # The instruction takes a lane's two words for depths q and q + 4. Any order will do if both factors share it.
+        return [self._word(factor, self._moved(corner, down, along)) for along in (0, 1) for down in downs]
+
+    def _word(self, factor: Value, point: Point) -> str:
+        if (key := self._key(factor, point)) not in self.made:
+            thread, self.made[key] = self.thread, self.thread.out.name("word")
+            word, ok = f"round_tf32({thread.value(factor, point)})", thread.inside([self.depth], point)
+            thread.out.line(f"const unsigned {self.made[key]} = {word if ok == TRUE else f'{ok} ? {word} : 0u'};")
+        return self.made[key]
+
+    def _fragment(self, factor: Value, corner: Point, down: int, along: int) -> str:
         """A register with this thread's two adjacent elements of one fragment."""
         thread, point = self.thread, self._moved(corner, down, along)
         if self._key(factor, point) not in self.made:
@@ -111,8 +155,9 @@ class _FactorLoader:
     def _gather(self, factor: Value, point: Point) -> None:
         matrix = self.thread.layout.matrix
         assert matrix
-        halves = [self.thread.unrounded(factor, self._moved(point, 0, step), matrix.dtype) for step in (0, 1)]
-        self._keep(factor, point, f"pair_{matrix.dtype.value}({', '.join(halves)})")
+        stored = matrix.instruction.stored
+        halves = [self.thread.unrounded(factor, self._moved(point, 0, step), stored) for step in (0, 1)]
+        self._keep(factor, point, f"pair_{stored.value}({', '.join(halves)})")
 
     def _load_four(self, factor: Value, corner: Point) -> None:
         """One `ldmatrix`: each thread points to a row of one of four fragments, and gets a pair from each fragment."""

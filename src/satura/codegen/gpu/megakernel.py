@@ -51,6 +51,8 @@ class Entry(NamedTuple):
 class _Team(Cuda):
     """Prints each kernel as a device function, in which one team does the work of the group `number`."""
 
+    launches_alone = False
+
     def __init__(self, threads: int) -> None:
         super().__init__()
         self.threads, self.functions = threads, dict[str, DeviceFunction]()
@@ -72,6 +74,8 @@ class _Team(Cuda):
 
 def device_functions(program: GpuProgram) -> dict[str, DeviceFunction]:
     """Each kernel of a program, by its name, as a megakernel can call it."""
+    if program.uses_warpgroups:
+        return {}
     out = _Team(program.config.threads)
     emit_kernels(out, program)
     return out.functions

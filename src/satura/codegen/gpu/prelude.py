@@ -16,7 +16,7 @@ def prelude(dialect: DialectName) -> str:
     """One self-contained text, since these compilers are given no files."""
     match dialect:
         case "cuda":
-            parts = _read("cuda.h", *_COMMON, "cuda_tiles.h", "cuda_queues.h")
+            parts = _read("cuda.h", *_COMMON, "cuda_tiles.h", "cuda_warpgroups.h", "cuda_queues.h")
         case "metal":
             # Metal shares the CPU's polynomial tables, but needs an address space on global data.
             tables = _read(_CPU_TABLES)[0].replace("static const ", "static constant ")

@@ -39,10 +39,14 @@ class Group:
     pointers: Mapping[Buffer | str | int, Pointer]  # for buffers, scratch arrays and arguments
     registers: Mapping[Buffer, str]
     stage_in_use: dict[Buffer, Index] = field(default_factory=dict)  # which copy of each pipelined stage
+    bulk: dict[Block, tuple[int, str]] = field(default_factory=dict)  # each bulk copy's tensor map, and its barrier now
 
     @property
     def tid(self) -> Index:
         return Var("tid", 0, self.program.config.threads - 1).index
+
+    def stage_start(self, buffer: Buffer) -> Index:
+        return self.stage_in_use.get(buffer, const(0)) * self.program.shared[buffer].length
 
 
 def spell(index: Index) -> str:
@@ -209,7 +213,12 @@ class Thread:
         address = self.locate(alloc.address, point, len(memory.nest) if alloc.shared else 0)
         if memory.role == SHARE:
             address += iteration_number(memory.nest[0], self.spans) * (alloc.address.hi + 1)
-        return address + self.group.stage_in_use.get(memory, const(0)) * alloc.length
+        if alloc.swizzle:
+            name, itemsize = self.out.name("at"), alloc.stored.itemsize
+            permuted = f"swizzled<{alloc.swizzle.width * itemsize}, {itemsize}>({spell(alloc.in_panels(address))})"
+            self.out.declare(name, None, permuted)
+            address = Var(name, 0, alloc.length - 1).index
+        return address + self.group.stage_start(memory) if alloc.shared else address
 
     def place(self, memory: MemoryRef, alloc: Allocation, point: Point) -> tuple[Pointer, str, str]:
         """The pointer and index of an element, and the condition under which it may be accessed."""

@@ -4,7 +4,7 @@ from collections.abc import Container
 from math import prod
 
 from satura.cost.common import unmasked_blocks
-from satura.cost.gpu.work import Work, barrier, temporaries, work
+from satura.cost.gpu.work import Work, barrier, bulk_work, temporaries, work
 from satura.ir.tiles.gpu.layouts import WARP, WARP_BITS
 from satura.ir.tiles.gpu.program import GpuProgram, Resources
 from satura.ir.tiles.nests import trip_count
@@ -34,7 +34,10 @@ def kernel_work(kernel: Kernel, program: GpuProgram, barriers: Container[Block],
     threads, total = program.config.threads, Work()
     for block, share in unmasked_blocks(kernel.body, 1.0):
         own = work(block, program.tilings[block], tuple(map(program.allocation, block.memories)), threads, gpu)
-        if block in program.ahead:
+        if block in program.bulk:
+            own = bulk_work(block, program.shared[block.target])
+            own = own._replace(trips=own.trips / 4 / program.config.stages)
+        elif block in program.ahead:
             # Warps that have the same positions as another start no copy.
             copying = (WARP << sum(bit >= WARP_BITS for bit in program.tilings[block].bits(block.axes))) / threads
             # An asynchronous copy bypasses the registers, and has had some turns to arrive.
@@ -54,7 +57,7 @@ def overlapped(*times: float) -> float:
 def _registers(kernel: Kernel, program: GpuProgram) -> int:
     """The most that are live in any block. A buffer that an inner loop uses is live throughout that loop."""
     order = blocks(kernel.body)
-    live = [temporaries(block, program.tilings[block]) for block in order]
+    live = [0 if block in program.bulk else temporaries(block, program.tilings[block]) for block in order]
     for buffer, by_axis in program.registers.items():
         users = [at for at, block in enumerate(order) if buffer in block.memories]
         if not users:

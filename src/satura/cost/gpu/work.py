@@ -15,15 +15,18 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.exchange import EXCHANGED_BITS, EXCHANGED_VALUES
 from satura.ir.tiles.gpu.layouts import FRAGMENT, WARP, WARP_BITS, Phase, ThreadLayout, initial_accumulator, phases
 from satura.ir.tiles.gpu.memory import Allocation, contiguous_axis, loads_as_matrix, vector_access
-from satura.ir.tiles.nests import cuts, extent, tile_lengths
+from satura.ir.tiles.gpu.warpgroups import ROWS, by_descriptor, columns_at_once
+from satura.ir.tiles.nests import cuts, extent, tile_lengths, tiled_axes, tiles_along, trip_count
 from satura.ir.tiles.program import Block, MemoryRef
-from satura.ir.values.nodes import Apply, PartialFold, Prefix, Value
+from satura.ir.values.nodes import Apply, PartialFold, Prefix, Value, volume
 from satura.targets.device import Gpu
 
 # The instructions of the scalar functions that cost a GPU otherwise than a CPU's vector unit.
 _INSTRUCTIONS = {"max": 1, "min": 1, "exp": 8, "exp_nonpositive": 4, "sqrt": 8, "recip": 6, "pow": 60}
 _IN_FLIGHT = 4  # turns of a loop whose loads the compiler issues together
 _BARRIER, _SHUFFLE, _SHARED_LATENCY = 40, 25, 30  # cycles
+_BULK_ISSUES = 10  # instructions that start one bulk copy
+_PASS = 128  # bytes that shared memory serves in a cycle
 _L1_SHARE = 48 << 10  # bytes of L1 that a group can count on
 
 
@@ -32,12 +35,21 @@ class Work(NamedTuple):
     passes: float = 0  # cycles of the port of L1 and shared memory
     sectors: float = 0  # that loads and stores of global memory ask for
     fetched: float = 0  # bytes of those sectors that miss L1
-    products: float = 0  # multiply-adds of matrix instructions
+    products: float = 0  # multiply-adds of matrix instructions, as if all ran at the device's `matrix_rate`
     trips: float = 0  # times that a group waits for global memory
     stalls: float = 0  # cycles that a group waits for anything else
 
     def plus(self, other: Iterable[float], times: float = 1) -> "Work":
         return Work(*(x + y * times for x, y in zip(self, other, strict=True)))
+
+
+def bulk_work(block: Block, alloc: Allocation) -> Work:
+    """A bulk copy takes no thread's time but one's."""
+    assert alloc.swizzle
+    copies, nbytes = trip_count(block.nest), volume(block.axes) * alloc.stored.itemsize
+    nbytes *= prod(tiles_along(block.nest, axis) for axis in tiled_axes(block.nest).difference(block.axes))
+    issues = copies * _BULK_ISSUES * alloc.swizzle.pitch // alloc.swizzle.width
+    return Work(issues, copies * alloc.nbytes / _PASS / 2, nbytes / SECTOR, nbytes, trips=copies)
 
 
 def barrier(warps: int) -> Work:
@@ -98,6 +110,12 @@ def _traffic(
     if (matrix := layout.matrix) and phase.band:
         outer = matrix.rows if phase.by_axis is layout.of else matrix.columns
         depth = matrix.depth(phase.band)
+        if memory.axes >= {outer, depth} and by_descriptor(memory, alloc, outer, depth, layout, block.nest):
+            # Each instruction reads both of its factors anew. The warps of a warpgroup share the right one.
+            reuse = ROWS if outer is matrix.columns else columns_at_once(layout)
+            elements = layout.held(block.axes) * WARP * warps / reuse
+            elements *= prod(layout.of[x].step for x in phase.band) * _turns(block, layout, {*block.axes, *phase.band})
+            return Work(passes=elements * alloc.stored.itemsize / _PASS)
         if memory.axes >= {outer, depth} and loads_as_matrix(memory, alloc, outer, depth, layout, block.nest):
             fragments = _slots(memory, phase) / 2 * warps * _turns(block, layout, {*block.axes, *phase.band})
             return Work(issues=fragments / (matrix.side // FRAGMENT) ** 2, passes=fragments * alloc.stored.itemsize / 2)
@@ -131,7 +149,8 @@ def _matrices(block: Block, layout: ThreadLayout, fold: PartialFold | Prefix, wa
     results = layout.held(block.axes) * WARP * warps
     depth = prod(layout.of[axis].step for axis in fold.band)
     products = results * depth * _turns(block, layout, {*block.axes, *fold.band})
-    total = Work(issues=products / (layout.matrix.side**2 * FRAGMENT), products=products)
+    row, columns = layout.matrix.instruction, columns_at_once(layout) / 3 if layout.matrix.by_warpgroups else FRAGMENT
+    total = Work(issues=products / (row.side * row.depth * columns), products=products / row.speed)
     if layout.matrix.is_opaque:  # Its elements can only be read through shared memory.
         fragments = results / FRAGMENT**2
         total = total.plus(Work(issues=6 * fragments, passes=4 * fragments), _turns(block, layout, block.axes))
@@ -149,6 +168,8 @@ def temporaries(block: Block, layout: ThreadLayout) -> int:
         """The compiler need not load all operands at once, so each counts up to a cap."""
         steps = prod(len(phase.by_axis[axis].offsets) for axis in phase.band)
         reads = [x for x in phase.values if isinstance(x, MemoryRef) and x is not block.target]
+        if layout.matrix and layout.matrix.by_warpgroups and phase.band:
+            return 0  # Its factors are in shared memory, or in the registers of a buffer.
         if layout.matrix:
             return sum(words(x, phase, 16 * steps) for x in reads) * 2 // steps
         return sum(words(x, phase, 32 if phase.band else 16) for x in reads)

@@ -75,13 +75,16 @@ def _registers(block: Block, program: CpuProgram) -> str:
 def _threads(block: Block, program: GpuProgram) -> str:
     """A block's thread layout: the warps, lanes and registers along each axis, and then where the result goes."""
     layout, notes = program.tilings[block], []
+    if block in program.bulk:
+        return f"in bulk, to shared, {program.lead(block)} ahead"
     for axis, along in layout.axis_layouts:
         warps = sum(bit >= WARP_BITS for bit in along.bits)
         counts = {"w": 2**warps, "l": 2 ** (len(along.bits) - warps), "r": len(along.offsets)}
         if along.step > 1:
             notes.append(f"{axis} {' '.join(f'{count}{unit}' for unit, count in counts.items() if count > 1)}")
-    notes += [f"{layout.matrix.dtype.value} matrices"] if layout.matrix else []
+    if matrix := layout.matrix:
+        notes.append(f"{matrix.instruction.type} matrices{' by warpgroups' * matrix.by_warpgroups}")
     if isinstance(target := block.target, Buffer) and target.is_local:
-        ahead = f", {program.config.stages - 1} ahead" * (block in program.ahead)
+        ahead = f", {program.lead(block)} ahead" * (block in program.ahead)
         notes.append("to registers" if target in program.registers else f"to shared{ahead}")
     return ", ".join(notes)

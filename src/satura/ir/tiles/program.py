@@ -177,6 +177,12 @@ def storage(memory: MemoryRef) -> Buffer | int:
     return base.slot if isinstance(base := base_of(memory), Load) else base
 
 
+def frozen_tensors(kernel: Kernel) -> set[Buffer | int]:
+    """The tensors that a kernel reads and that hold the same values in every call."""
+    memories = (base_of(x) for block in blocks(kernel.body) for x in block.memories)
+    return set() if kernel.once else {storage(x) for x in memories if x.fixed} - kernel.written
+
+
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement, at any depth, in the order of the text."""
     for statement in body:

@@ -5,31 +5,25 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from cuda import bindings
 from cuda.bindings import driver
 
 from satura.errors import DeviceError
+from satura.ir.tiles.gpu.instructions import INSTRUCTIONS, WARPGROUP_ARCHITECTURE
 from satura.options import DESCRIBED
 from satura.runtime.cuda import nvrtc
-from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
+from satura.runtime.cuda.recording import Buffer, Recording, address_of
+from satura.runtime.cuda.status import checked
+from satura.runtime.gpu.queue import Bytes, Command, Dispatch, Range, whole_words
 from satura.targets.device import Device, described
 
 _DEFAULT_SHARED = 48 << 10  # A kernel that needs more shared memory has to opt in.
-_GRAPH_KERNELS = 3  # With fewer kernels than this, separate launches are faster than a graph.
 _BUS_EFFICIENCY = 0.9  # the share of the memory bus's peak rate that kernels achieve
 _MOST_LEAD = 64  # how often a timer may repeat its `before` commands, to keep the device busy
 _ADVICE = "It takes an NVIDIA GPU: install its driver, release 525 or later for CUDA 12, and 580 or later for CUDA 13."
-
-
-def checked(answer: tuple[Any, ...]) -> Any:
-    """Raise if a call to the driver failed, and otherwise give its last result."""
-    if answer[0]:
-        raise DeviceError(f"CUDA failed with {answer[0].name}")
-    return answer[-1]
 
 
 def _count() -> int:
@@ -83,6 +77,12 @@ def _capability(number: int) -> int:
     return 10 * _attribute(number, "COMPUTE_CAPABILITY_MAJOR") + _attribute(number, "COMPUTE_CAPABILITY_MINOR")
 
 
+def _available(rows: Sequence[str], capability: int) -> tuple[str, ...]:
+    """Those of the matrix instructions that an architecture has."""
+    warpgroups = f"sm_{capability}" == WARPGROUP_ARCHITECTURE
+    return tuple(x for x in rows if capability >= 80 and (warpgroups or INSTRUCTIONS[x].operands != "descriptors"))
+
+
 def find(target: str) -> int:
     """The number of a target's device. For a described target, it is the first that has the same architecture."""
     if target not in DESCRIBED:
@@ -106,17 +106,13 @@ def open_queue(number: int) -> "CudaQueue":
     return CudaQueue(number)
 
 
-@dataclass(eq=False)
-class Buffer:
-    address: int
-
-
 class CudaQueue:
     """A stream of its own on one device. A buffer is anything with an `address`."""
 
     def __init__(self, number: int) -> None:
         self.number = number
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(number))))
+        self.can_overlap = _capability(number) >= 90 and _driver_release() >= (12, 3)  # kernels, also in a graph
         self._module = functools.cache(_load)
         self.describe = functools.cache(self._describe)
         with self.current():
@@ -134,6 +130,9 @@ class CudaQueue:
                 driver.cuThreadExchangeStreamCaptureMode(mode)
             driver.cuCtxPopCurrent()
 
+    def is_current(self) -> bool:
+        return int(driver.cuCtxGetCurrent()[1]) == int(self._context)
+
     def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
         """Release a handle of the driver's when `owner` is collected."""
 
@@ -143,15 +142,22 @@ class CudaQueue:
 
         weakref.finalize(owner, finish).atexit = False
 
+    def bus_rate(self) -> float:
+        """The most bytes that main memory's bus can move in a second, at double data rate."""
+        return (
+            2e3 * _attribute(self.number, "MEMORY_CLOCK_RATE") * _attribute(self.number, "GLOBAL_MEMORY_BUS_WIDTH") / 8
+        )
+
     def _describe(self) -> Device:
         ask, capability = functools.partial(_attribute, self.number), _capability(self.number)
         model = described("a100" if capability == 80 else "h100" if 90 <= capability < 120 else "rtx4090")
         assert model.gpu
-        bus = 2 * 1e3 * ask("MEMORY_CLOCK_RATE") * ask("GLOBAL_MEMORY_BUS_WIDTH") / 8  # at double data rate
         gpu = replace(
             model.gpu,
             architecture=f"sm_{capability}",
-            matrix=model.gpu.matrix if capability >= 80 else (),
+            matrix=_available(model.gpu.matrix, capability),
+            lossy_matrix=_available(model.gpu.lossy_matrix, capability),
+            overlaps_launches=capability >= 90,
             copies_async=capability >= 80,
             group_threads=ask("MAX_THREADS_PER_BLOCK"),
             group_shared=ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
@@ -160,7 +166,7 @@ class CudaQueue:
             core_registers=ask("MAX_REGISTERS_PER_MULTIPROCESSOR"),
             core_shared=ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
             shared_reserve=ask("RESERVED_SHARED_MEMORY_PER_BLOCK"),
-            bandwidth=_BUS_EFFICIENCY * bus or model.gpu.bandwidth,
+            bandwidth=_BUS_EFFICIENCY * self.bus_rate() or model.gpu.bandwidth,
         )
         name = checked(driver.cuDeviceGetName(256, checked(driver.cuDeviceGet(self.number))))
         return replace(
@@ -180,12 +186,12 @@ class CudaQueue:
 
     def upload(self, target: Range, data: Bytes) -> None:
         with self.current():
-            checked(driver.cuMemcpyHtoDAsync(_address(target), data.ctypes.data, data.size, self.stream))
+            checked(driver.cuMemcpyHtoDAsync(address_of(target), data.ctypes.data, data.size, self.stream))
             checked(driver.cuStreamSynchronize(self.stream))
 
     def download(self, source: Range, data: Bytes) -> None:
         with self.current():
-            checked(driver.cuMemcpyDtoHAsync(data.ctypes.data, _address(source), data.size, self.stream))
+            checked(driver.cuMemcpyDtoHAsync(data.ctypes.data, address_of(source), data.size, self.stream))
             checked(driver.cuStreamSynchronize(self.stream))
 
     def record(self, commands: Sequence[Command]) -> Callable[[], None]:
@@ -241,90 +247,3 @@ class CudaQueue:
             most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, most, dispatch.shared))
         return function
-
-
-def _address(span: Range) -> int:
-    return int(span.buffer.address + span.offset)
-
-
-class _Kernel:
-    """A dispatch as the driver takes it: an array of pointers, one to the value of each parameter."""
-
-    def __init__(self, function: Any, dispatch: Dispatch) -> None:
-        self.values = np.array([_address(span) for span in dispatch.bindings], np.uint64)
-        self._pointers = self.values.ctypes.data + 8 * np.arange(len(self.values), dtype=np.uint64)
-        self._launch = function, dispatch.groups, 1, 1, dispatch.threads, 1, 1, dispatch.shared
-        self._parameters, self.cooperative = self._pointers.ctypes.data, dispatch.cooperative
-        self.node = driver.CUDA_KERNEL_NODE_PARAMS()
-        fields = "func gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes kernelParams"
-        for field, value in zip(fields.split(), (*self._launch, self._parameters), strict=True):
-            setattr(self.node, field, value)
-
-    def launch(self, stream: Any) -> None:
-        if self.cooperative:  # Its one parameter is all of the values, which start where the first pointer points.
-            checked(driver.cuLaunchCooperativeKernel(*self._launch, stream, self._parameters))
-        else:
-            checked(driver.cuLaunchKernel(*self._launch, stream, self._parameters, 0))
-
-
-class Recording:
-    """Commands that can be launched again and again, as one graph where that pays. The context must be current.
-
-    The driver copies a kernel's parameters at each launch, so a buffer may move while earlier launches are in flight.
-    """
-
-    def __init__(self, queue: CudaQueue, commands: Sequence[Command]) -> None:
-        self._queue, self._commands = queue, commands  # The commands keep their buffers allocated.
-        with queue.current():
-            self._steps = [x if isinstance(x, Copy) else _Kernel(queue.function(x), x) for x in commands]
-        self._uses: dict[object, list[tuple[_Kernel, int, int]]] = {}
-        for step, command in zip(self._steps, commands, strict=True):
-            if isinstance(step, _Kernel) and isinstance(command, Dispatch):
-                for number, span in enumerate(command.bindings):
-                    self._uses.setdefault(span.buffer, []).append((step, number, span.offset))
-        # Copies come only with kernels of hundreds of parameters, which are too rare to need a graph.
-        self._wants_graph = len(commands) >= _GRAPH_KERNELS and not any(
-            isinstance(x, Copy) or x.cooperative for x in commands
-        )
-        self._graph: Any = None
-        self._nodes: dict[_Kernel, Any] = {}
-        self._stale: set[_Kernel] = set()
-
-    def move(self, buffer: Buffer, address: int) -> None:
-        """Make later launches use another address for a buffer."""
-        buffer.address = address
-        for kernel, number, offset in self._uses.get(buffer, ()):
-            kernel.values[number] = address + offset
-            self._stale.add(kernel)
-
-    def launch(self, stream: Any) -> None:
-        if not self._wants_graph:
-            self.launch_singly(stream)
-            return
-        if self._graph is None:
-            self._graph = self._instantiate()
-        else:
-            for kernel in self._stale:
-                checked(driver.cuGraphExecKernelNodeSetParams(self._graph, self._nodes[kernel], kernel.node))
-        self._stale.clear()
-        checked(driver.cuGraphLaunch(self._graph, stream))
-
-    def launch_singly(self, stream: Any) -> None:
-        for step in self._steps:
-            if isinstance(step, Copy):
-                target, source = _address(step.target), _address(step.source)
-                checked(driver.cuMemcpyDtoDAsync(target, source, step.source.nbytes, stream))
-            else:
-                step.launch(stream)
-
-    def _instantiate(self) -> Any:
-        graph = checked(driver.cuGraphCreate(0))
-        self._queue.release_with(self, driver.cuGraphDestroy, graph)  # Updates name its nodes, so it has to stay.
-        before: list[Any] = []
-        for kernel in self._steps:
-            assert isinstance(kernel, _Kernel)
-            self._nodes[kernel] = checked(driver.cuGraphAddKernelNode(graph, before, len(before), kernel.node))
-            before = [self._nodes[kernel]]
-        executable = checked(driver.cuGraphInstantiate(graph, 0))
-        self._queue.release_with(self, driver.cuGraphExecDestroy, executable)
-        return executable

@@ -13,6 +13,7 @@ from elftools.elf.elffile import ELFFile
 
 from satura.codegen.gpu.prelude import prelude
 from satura.errors import DeviceError, ToolchainError
+from satura.ir.tiles.gpu.instructions import WARPGROUP_ARCHITECTURE
 
 NAME = "NVRTC"
 # Never fast-math, and no multiply-add that the source does not spell out: the numerics rest on both.
@@ -37,6 +38,10 @@ class Usage:
 def build(source: str, architecture: str, timeout: float | None = None) -> bytes:
     """The cubin of the prelude and this source."""
     text = prelude("cuda") + source
+    if "WARPGROUP_PRODUCT" in source:
+        if architecture != WARPGROUP_ARCHITECTURE:
+            raise ToolchainError(f"its kernels use instructions that only {WARPGROUP_ARCHITECTURE} has")
+        architecture += "a"
     if timeout is None:
         return compile_text(text, architecture)[0]
     pool = ThreadPoolExecutor(1)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from cuda.bindings import driver
 
-from satura.plan.plan import Call, Place, Plan
-from satura.runtime.cuda.driver import Buffer, CudaQueue, Recording, checked
+from satura.plan.plan import Call, Place, Plan, launch_of
+from satura.runtime.cuda.driver import CudaQueue
+from satura.runtime.cuda.recording import Buffer, Recording
+from satura.runtime.cuda.status import checked
 from satura.runtime.gpu.queue import Range
 from satura.runtime.gpu.workspace import FaultWord, Workspace
 
@@ -16,18 +18,19 @@ _ALIGNMENT = 16  # of a kernel's widest access
 
 @dataclass(frozen=True)
 class _Instance:
-    """The recorded kernels of a call, with a workspace of their own."""
+    """The recorded kernels of a call: those up to the last that can fault, and the rest."""
 
-    recording: Recording
-    pointers: list[Buffer]  # one for each input and output, which moves to wherever the caller's tensor is
-    has_workspace: bool
+    recordings: tuple[Recording, Recording]
+    pointers: list[Buffer]  # one for each input and output, and perhaps the arena. Each moves to the caller's memory.
+    has_workspace: bool  # whether it has memory of its own, which two calls must not use at once
 
     def point_at(self, addresses: Sequence[int]) -> None:
         for pointer, address in zip(self.pointers, addresses, strict=True):
             if pointer.address != address:
                 if address % _ALIGNMENT:
                     raise ValueError(f"the device address {address:#x} is not a multiple of {_ALIGNMENT}")
-                self.recording.move(pointer, address)
+                for recording in self.recordings:
+                    recording.move(pointer, address)
 
 
 class StreamRunner:
@@ -38,40 +41,54 @@ class StreamRunner:
     ) -> None:
         self._queue, self._plan, self._calls, self._weights, self._places = queue, plan, calls, weights, places
         self._faults = FaultWord(queue, calls)
-        self._eager: _Instance | None = None
-        self._captured: dict[tuple[int, int], _Instance] = {}
-        self._done = queue.event(self, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._instances: dict[tuple[int, ...], _Instance] = {}
+        self._done, self._checked = (queue.event(self, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING) for _ in range(2))
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        with self._queue.current():
-            if checked(driver.cuStreamIsCapturing(stream)):
-                self._capture(addresses, stream)
-                return
-            self._launch(addresses, stream)
-            if self._faults.possible:
-                checked(driver.cuStreamSynchronize(stream))
-                self._faults.check()
-
-    def _new_instance(self) -> _Instance:
-        space = Workspace(self._plan, self._calls, self._queue)
-        varying = {place: Range(Buffer(0), 0, 0) for place in self._places}
-        recording = Recording(self._queue, space.commands({**self._weights, **varying}, self._faults.range))
-        return _Instance(recording, [span.buffer for span in varying.values()], not space.is_empty)
-
-    def _launch(self, addresses: Sequence[int], stream: int) -> None:
-        instance = self._eager = self._eager or self._new_instance()
+        """`addresses` has one for each place, and then one for the arena if the caller lends that."""
+        if not self._queue.is_current():
+            with self._queue.current():
+                return self(addresses, stream)
+        instance = self._instance(len(addresses))
+        first, rest = instance.recordings
+        is_plain = not (instance.has_workspace or self._faults.possible or rest.is_graph)
+        if not is_plain and checked(driver.cuStreamIsCapturing(stream)):
+            return self._capture(instance, addresses, stream)
         instance.point_at(addresses)
         if instance.has_workspace:
             # The same handle as in the last call proves nothing: it may have been reused, or name a per-thread stream.
             checked(driver.cuStreamWaitEvent(stream, self._done, 0))
-        instance.recording.launch(stream)
+        if self._faults.possible:
+            first.launch(stream)
+            checked(driver.cuEventRecord(self._checked, stream))
+        rest.launch(stream)
         if instance.has_workspace:
             checked(driver.cuEventRecord(self._done, stream))
+        if self._faults.possible:  # The device goes on with the rest meanwhile, so it does not idle between calls.
+            with self._queue.current():
+                checked(driver.cuEventSynchronize(self._checked))
+                self._faults.check()
+        return None
 
-    def _capture(self, addresses: Sequence[int], stream: int) -> None:
+    def _instance(self, count: int, *capture: int) -> _Instance:
+        key = count, *capture
+        if key not in self._instances:
+            arena = [Buffer(0)] * (count - len(self._places))
+            space = Workspace(self._plan, self._calls, self._queue, *arena)
+            varying = {place: Range(Buffer(0), 0, 0) for place in self._places}
+            risky = max((at + 1 for at, call in enumerate(self._calls) if launch_of(call).faults), default=0)
+            first, rest = (
+                Recording(self._queue, space.commands({**self._weights, **varying}, self._faults.range, calls))
+                for calls in (self._calls[:risky], self._calls[risky:])
+            )
+            pointers = [*(span.buffer for span in varying.values()), *arena]
+            self._instances[key] = _Instance((first, rest), pointers, not space.is_empty)
+        return self._instances[key]
+
+    def _capture(self, instance: _Instance, addresses: Sequence[int], stream: int) -> None:
         """The caller's graph may be replayed at any time, beside any other call, so it gets a workspace for good."""
-        key = int(checked(driver.cuStreamGetCaptureInfo(stream)[:3])), stream
-        if key not in self._captured:
-            self._captured[key] = self._new_instance()
-        self._captured[key].point_at(addresses)
-        self._captured[key].recording.launch_singly(stream)
+        if instance.has_workspace:
+            instance = self._instance(len(addresses), int(checked(driver.cuStreamGetCaptureInfo(stream)[:3])), stream)
+        instance.point_at(addresses)
+        for recording in instance.recordings:
+            recording.launch_singly(stream)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from satura.codegen.gpu.prelude import DialectName, prelude
 from satura.errors import DeviceError
+from satura.ir.tiles.gpu.warpgroups import MOST_DIMS, TensorMap
 from satura.runtime import toolchain
 from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
 from satura.runtime.memory import aligned
@@ -62,8 +62,9 @@ def _export(kernel: re.Match[str]) -> str:
             continue
         buffer = re.search(r"\[\[buffer\((\d+)\)\]\]", parameter)
         number = int(buffer[1]) if buffer else position
-        access[number] = "r" if re.search(r"\bconst\b.*\*", parameter) else "w"
-        arguments.append(f"Argument{{binding[{number}]}}")
+        kind = "TensorMap" if " TensorMap " in parameter else "Argument"
+        access[number] = "r" if re.search(r"\bconst\b.*(\*|TensorMap)", parameter) else "w"
+        arguments.append(f"{kind}{{binding[{number}]}}")
     modes = "".join(access.get(number, "r") for number in range(max(access, default=-1) + 1))
     return f'EXPORT_KERNEL({kernel["name"]}, "{modes}", {kernel["threads"] or "MOST_THREADS"}, {", ".join(arguments)})'
 
@@ -87,6 +88,14 @@ def _bytes(span: Range) -> Bytes:
     if not 0 <= span.offset <= span.offset + span.nbytes <= len(data):
         raise DeviceError(f"{span.nbytes} bytes at offset {span.offset} do not fit a buffer of {len(data)} bytes")
     return data[span.offset :][: span.nbytes]
+
+
+def _packed(binding: int, described: TensorMap) -> Bytes:
+    """A tensor map as the engine's `MappedTensor`."""
+    itemsize, dims = described.stored.itemsize, len(described.sizes)
+    rows = (np.pad(x, (0, MOST_DIMS - dims)) for x in (described.sizes, (itemsize, *described.strides), described.box))
+    head = binding, described.offset, itemsize, described.rounds, dims
+    return np.concatenate([head, *rows], dtype=np.int64).view(np.uint8)
 
 
 def _copy(source: Bytes, target: Bytes) -> None:
@@ -132,10 +141,11 @@ class EmulatedQueue:
         for number, span in enumerate(command.bindings):
             if span.offset % _BINDING_ALIGNMENT:
                 raise DeviceError(f"{command.name}: binding {number} is misaligned, at offset {span.offset}")
-        ranges = np.array([(_bytes(span).ctypes.data, span.nbytes) for span in command.bindings], np.int64)
-        return functools.partial(self._launch, command, ctypes.addressof(kernel), ranges)
+        memory = [*map(_bytes, command.bindings), *(_packed(*each) for each in command.maps)]
+        return functools.partial(self._launch, command, ctypes.addressof(kernel), memory)
 
-    def _launch(self, command: Dispatch, kernel: int, ranges: NDArray[np.int64]) -> None:
+    def _launch(self, command: Dispatch, kernel: int, memory: Sequence[Bytes]) -> None:
+        ranges = np.array([(data.ctypes.data, data.size) for data in memory], np.int64)
         counts, count = self.transactions, ctypes.c_int64()
         sizes = len(ranges), command.groups, command.threads, command.shared, command.cooperative
         with _lock:

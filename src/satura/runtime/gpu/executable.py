@@ -14,7 +14,7 @@ from satura.plan.plan import Call, Place, Plan, sizes_of
 from satura.runtime.gpu.devices import open_queue
 from satura.runtime.gpu.queue import Bytes, Command, DeviceMemory, DeviceQueue, Queue, Range, new_range
 from satura.runtime.gpu.timing import Stopwatch
-from satura.runtime.gpu.workspace import FaultWord, Workspace, check_sizes
+from satura.runtime.gpu.workspace import FaultWord, Workspace, arena_bytes, check_sizes
 from satura.runtime.memory import OutputPool
 
 
@@ -48,6 +48,10 @@ class GpuExecutable:
             return [fused]
         return [call for call in self.plan.calls if not call.once]
 
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        return arena_bytes(self._calls)
+
     def run(self, addresses: Sequence[int], sizes: Sequence[int] = ()) -> list[Array]:
         """New outputs, given the host address of each input that is not frozen. The caller has checked those.
 
@@ -74,17 +78,18 @@ class GpuExecutable:
                     self.queue.download(source, _bytes_of(output))
         return outputs
 
-    def run_on_device(self, inputs: Sequence[int], outputs: Sequence[int], stream: int) -> None:
+    def run_on_device(self, inputs: Sequence[int], outputs: Sequence[int], stream: int, scratch: int = 0) -> None:
         """Queue a call on a CUDA stream, given the device address, aligned to 16, of each tensor that is not frozen.
 
-        It waits for the device only if the plan can fault. A stream that is being captured cannot be waited for, so
-        the fault of a replay is raised by the next call that is not captured.
+        `scratch` is the address of `scratch_bytes` that the call may use. Without it, the executable keeps its own.
+        It waits only for the kernels that can fault. A stream that is being captured cannot be waited for, so the fault
+        of a replay is raised by the next call that is not captured.
         """
         if (len(inputs), len(outputs)) != (len(self._inputs), len(self._outputs)):
             raise ValueError(f"the plan has {len(self._inputs)} inputs and {len(self._outputs)} outputs")
         with self._lock:
             self._runner = self._runner or self._open_runner(stream)
-            self._runner([*inputs, *outputs], stream)
+            self._runner([*inputs, *outputs, scratch] if scratch else [*inputs, *outputs], stream)
 
     def seconds(self) -> float:
         """The device's time for one call with cold caches, on the inputs of the last `run`, without any transfer."""
@@ -131,7 +136,7 @@ class GpuExecutable:
         if once := [call for call in self.plan.calls if call.once]:
             faults, space = FaultWord(self.queue, once), Workspace(self.plan, once, self.queue)
             self._fill([*made.values(), *space.ranges.values()])
-            submit = self.queue.record(space.commands(ranges, faults.range))
+            submit = self.queue.record(space.commands(ranges, faults.range, once))
             submit()
             faults.check()  # Also waits, so that the constants are ready for any stream.
         return {place: ranges[place] for place in sizes_of(self._calls) if place in ranges}
@@ -171,7 +176,7 @@ class GpuExecutable:
     @functools.cached_property
     def _commands(self) -> list[Command]:
         ranges = self._weights | self._varying  # This checks the plan's sizes, so it comes before the workspace.
-        return self._space.commands(ranges, self._faults.range)
+        return self._space.commands(ranges, self._faults.range, self._calls)
 
     @functools.cached_property
     def _submit(self) -> Callable[[], None]:

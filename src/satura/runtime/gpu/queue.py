@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from satura.ir.tiles.gpu.warpgroups import TensorMap
 from satura.plan.plan import Library
 from satura.targets.device import Device
 
@@ -32,6 +33,8 @@ class Dispatch:
     threads: int
     shared: int
     cooperative: bool = False  # If so, all groups are resident at once, and the bindings are one parameter.
+    maps: tuple[tuple[int, TensorMap], ...] = ()  # further parameters, each of which describes one of the bindings
+    overlaps: bool = False  # It may start before the kernel before it has ended.
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ def check_sizes(plan: Plan) -> None:
                 raise UnsupportedError(f"{cause}, which binds at most {limit}")
 
 
+def arena_bytes(calls: Sequence[Call]) -> int:
+    return max((place.at + nbytes for place, nbytes in sizes_of(calls).items() if place.kind == "arena"), default=0)
+
+
 def _bundled(launch: Launch) -> Iterable[tuple[int, int]]:
     """The arguments that share one buffer because bindings ran out: the number of each, and its offset there."""
     return enumerate(launch.bundle, len(launch.sizes) - len(launch.bundle))
@@ -60,26 +64,27 @@ class FaultWord:
 class Workspace:
     """The memory that some calls need only while they run. Two runs that use it must not overlap."""
 
-    def __init__(self, plan: Plan, calls: Sequence[Call], queue: Queue) -> None:
-        self._plan, self._calls, self._queue = plan, calls, queue
+    def __init__(self, plan: Plan, calls: Sequence[Call], queue: Queue, lent: object = None) -> None:
+        """`lent` is a buffer of the caller's that serves as the arena."""
+        self._plan, self._queue = plan, queue
         sizes = {place: nbytes for place, nbytes in sizes_of(calls).items() if place.kind == "arena"}
-        extent = max((place.at + nbytes for place, nbytes in sizes.items()), default=0)
+        extent = 0 if lent else arena_bytes(calls)
         gpu = describe(plan.target).gpu
         if gpu and 0 < gpu.tensor_bytes < extent:
             # The arena is too large for one buffer. Tensors overlap in it only to save memory, so each can get its own.
             self.ranges = {place: new_range(queue, nbytes) for place, nbytes in sizes.items()}
         else:
-            arena = queue.allocate(extent) if extent else None
+            arena = queue.allocate(extent) if extent else lent
             self.ranges = {place: Range(arena, place.at, nbytes) for place, nbytes in sizes.items()}
         bundle = max((_bundle_bytes(launch_of(call)) for call in calls), default=0)
         self._bundle = queue.allocate(bundle) if bundle else None
         self._counters = [_zeros(queue, 8 * call.tasks) for call in calls if launch_of(call).cooperative]
         self.is_empty = not (extent or bundle or self._counters)
 
-    def commands(self, others: Mapping[Place, Range], faults: Range) -> list[Command]:
-        """The calls as commands, given the memory of every place outside the arena."""
+    def commands(self, others: Mapping[Place, Range], faults: Range, calls: Sequence[Call]) -> list[Command]:
+        """Some of its calls as commands, given the memory of every place outside the arena."""
         ranges = {**others, **self.ranges}
-        return [command for call in self._calls if call.tasks for command in self._commands(call, ranges, faults)]
+        return [command for call in calls if call.tasks for command in self._commands(call, ranges, faults)]
 
     def _commands(self, call: Call, ranges: Mapping[Place, Range], faults: Range) -> list[Command]:
         launch = launch_of(call)
@@ -93,10 +98,11 @@ class Workspace:
             bindings.append(Range(self._bundle, 0, nbytes) if nbytes else self._empty())
         parts = {n: Range(self._bundle, offset, args[n].nbytes) for n, offset in _bundled(launch) if args[n].nbytes}
         library, bound = self._plan.libraries[call.library], (*bindings, *self._counters, faults)
+        how = launch.cooperative, launch.maps, launch.overlaps
         return [
             # Outputs are copied into the bundle too, since a kernel may write only some of their elements.
             *(Copy(args[number], part) for number, part in parts.items()),
-            Dispatch(library, call.name, bound, call.tasks, launch.threads, launch.shared, launch.cooperative),
+            Dispatch(library, call.name, bound, call.tasks, launch.threads, launch.shared, *how),
             *(Copy(part, args[number]) for number, part in parts.items() if launch.written[number]),
         ]
 

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from satura.cost.gpu.work import work
 from satura.ir.index import Var, flatten
-from satura.ir.tiles.gpu.layouts import AxisLayouts, ThreadLayout, by_name, memory_layouts
+from satura.ir.tiles.gpu.layouts import FRAGMENT, AxisLayouts, ThreadLayout, by_name, memory_layouts
 from satura.ir.tiles.gpu.memory import (
     Allocation,
-    async_copy_access,
     contiguous_axis,
     global_allocation,
     loads_as_matrix,
@@ -21,12 +20,14 @@ from satura.ir.tiles.gpu.memory import (
     word_type,
 )
 from satura.ir.tiles.gpu.program import GpuProgram, LaunchConfig
+from satura.ir.tiles.gpu.warpgroups import swizzled_allocation
 from satura.ir.tiles.nests import Buffer, cuts, extent
 from satura.ir.tiles.program import Block, Kernel, MemoryRef, blocks
 from satura.ir.tiles.terms import Pins
 from satura.ir.values.nodes import Band
 from satura.schedule.gpu.kernels import schedule_kernel
-from satura.schedule.gpu.lower import is_stage, streamed_copies
+from satura.schedule.gpu.lower import is_stage
+from satura.schedule.gpu.pipelines import descriptors_are_safe, reads_its_factors, with_pipelines
 from satura.schedule.gpu.thread_layouts import candidate_layouts
 from satura.schedule.order import pin_key, priority
 from satura.targets.device import Gpu
@@ -53,10 +54,11 @@ def arrange(
         known.update(zip(_locals(block), placements, strict=True))
     registers = {buffer: x.registers for buffer, x in known.items() if x.registers is not None}
     shared = {buffer: x.shared for buffer, x in known.items() if x.registers is None}
-    pipelined = config.stages > 1 and gpu.copies_async
-    copies = [copy for kernel in kernels if pipelined for copy in streamed_copies(kernel)]
-    ahead = frozenset(x for x, stage in copies if async_copy_access(x, chosen[x], shared[stage]))
-    program = GpuProgram(kernels, chosen, registers, shared, ahead, config, gpu.shuffles, gpu.vector_bytes)
+    program = with_pipelines(
+        GpuProgram(kernels, chosen, registers, shared, frozenset(), config, gpu.shuffles, gpu.vector_bytes), gpu
+    )
+    if not descriptors_are_safe(program):
+        return arrange(kernels, gpu, lanes, pins, replace(config, warpgroups=False))
     return replace(program, schedules=tuple(schedule_kernel(kernel, program, gpu) for kernel in kernels))
 
 
@@ -78,6 +80,8 @@ def _options(
         after = {x: _place(x, prior, block, layout, gpu) for x, prior in before.items()}
         if layout.matrix and layout.matrix.is_opaque and not _factors_load_as_matrices(block, layout, after):
             return _options(block, settled, lanes, replace(config, matrix=False), gpu)
+        if not reads_its_factors(block, layout, {x: y.shared for x, y in after.items() if y.registers is None}):
+            return _options(block, settled, lanes, replace(config, warpgroups=False), gpu)
         cycles = _cycles(block, layout, before, after, config, gpu) if len(candidates) > 1 else 0
         found.append((cycles, layout, list(after.values())))
     return [(layout, placements) for _, layout, placements in sorted(found, key=lambda option: option[0])]
@@ -106,12 +110,10 @@ def _cycles(
 def _factors_load_as_matrices(block: Block, layout: ThreadLayout, known: Mapping[Buffer, _Placement]) -> bool:
     """Whether every factor can be loaded by fragments, which is the only way to fill an opaque matrix."""
     assert layout.matrix
-    for fold in block.folds:
-        depth = layout.matrix.depth(fold.band)
-        for x, outer in zip(layout.matrix.factors(fold), (layout.matrix.rows, layout.matrix.columns), strict=True):
-            if not (isinstance(x, Buffer) and loads_as_matrix(x, known[x].shared, outer, depth, layout, block.nest)):
-                return False
-    return True
+    return all(
+        isinstance(x, Buffer) and loads_as_matrix(x, known[x].shared, outer, depth, layout, block.nest)
+        for x, outer, depth in layout.matrix.operands(block)
+    )
 
 
 def _place(buffer: Buffer, prior: _Placement | None, block: Block, layout: ThreadLayout, gpu: Gpu) -> _Placement:
@@ -128,6 +130,10 @@ def _place(buffer: Buffer, prior: _Placement | None, block: Block, layout: Threa
     agrees = len(ways) == 1 and (not prior or prior.registers == by_axis)
     keeps = covered and agrees and not is_stage(buffer) and not repeated
     alloc = prior.shared if prior else None
+    if alloc is None and layout.matrix and factor:
+        outer, depth = next(axes for x, *axes in layout.matrix.operands(block) if x is buffer)
+        if swizzled := swizzled_allocation(buffer, outer, depth, layout, block.nest):
+            return _Placement(by_axis if keeps else None, swizzled)
     if alloc is None or (factor and layout.matrix):
         alloc = _allocate_shared(buffer, by_axis, block, layout, gpu, alloc)
     return _Placement(by_axis if keeps else None, alloc)
@@ -144,7 +150,9 @@ def _allocate_shared(
     steps = {axis: along.step if layout.matrix else 1 for axis, along in by_axis}
     if earlier is not None:
         last = {axis: -(-extent(buffer.nest, axis) // step) * step - 1 for axis, step in steps.items()}
-        return earlier._replace(length=max(earlier.length, -(-(int(earlier.address.evaluate(last)) + 1) // 16) * 16))
+        unit = earlier.swizzle.pitch * FRAGMENT if earlier.swizzle else 16
+        length = -(-(int(earlier.address.evaluate(last)) + 1) // unit) * unit
+        return earlier._replace(length=max(earlier.length, length))
     lead = min(by_axis, key=lambda pair: (-pair[1].run, min(pair[1].bits, default=99)))[0]
     inner = contiguous_axis(buffer, buffer.nest) or lead
     order = sorted(by_name(buffer.axes), key=lambda axis: axis is inner)

@@ -8,7 +8,7 @@ from satura.ir.dag import rewrite
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import LEAST_REUSE
 from satura.ir.tiles.nests import Buffer, Level, Nest, extent, tile_sizes
-from satura.ir.tiles.program import Block, For, Kernel, blocks, storage
+from satura.ir.tiles.program import Block, For, Kernel
 from satura.ir.tiles.terms import Compute, FoldLoop, HornerLoop, Loop, Term, Tile
 from satura.ir.values.nodes import Load, Lookup, PartialFold, Value, is_contraction, volume, walk
 from satura.schedule.lower import lower
@@ -83,12 +83,3 @@ def independent_axes(block: Block) -> tuple[Var, ...]:
 def is_stage(buffer: Buffer) -> bool:
     """Whether a local buffer is a plain copy of another memory."""
     return isinstance(buffer.value, Load | Buffer)
-
-
-def streamed_copies(kernel: Kernel) -> list[tuple[Block, Buffer]]:
-    """The blocks that can be pipelined, with their stages: each copies from global memory in every turn of a loop."""
-    found = []
-    for x in blocks(loop for loop in kernel.inside if isinstance(loop, For)):
-        if isinstance(stage := x.target, Buffer) and is_stage(stage) and stage.nest == x.nest:
-            found += [(x, stage)] * (x.expression is stage.value and storage(x.memories[0]) not in kernel.written)
-    return found

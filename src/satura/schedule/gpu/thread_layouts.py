@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
+from satura.ir.tiles.gpu.instructions import INSTRUCTIONS, WARPGROUP, WARPGROUP_BITS
 from satura.ir.tiles.gpu.layouts import (
     FRAGMENT,
+    WARP,
     WARP_BITS,
     AxisLayout,
     AxisLayouts,
@@ -28,7 +30,7 @@ from satura.targets.device import Gpu
 _SLOTS = 32  # positions that one thread holds of a block with no contraction
 _SUMS = 64  # accumulators of one thread
 _MATRIX_SUMS = 128  # accumulators of one thread, with matrix instructions
-_UNROLLED_DEPTH = 128  # the longest fold that matrix instructions cover with no loop
+_UNROLLED_STEPS = 8  # the most matrix instructions that cover a fold with no loop, or twice as many of a warpgroup's
 _LONGEST_UNROLLED = 1500  # values times positions in one thread, which bounds the size of the code
 
 
@@ -159,31 +161,35 @@ def _contraction(block: Block, lanes: Var, runs: Mapping[Var, int], config: Laun
 
 def _on_matrices(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> ThreadLayout | None:
     others = _rows(block, columns)
-    if columns not in block.axes or not others or not (matrix := _matrix_op(block, columns, gpu)):
+    if columns not in block.axes or not others or not (matrix := _matrix_op(block, columns, config, gpu)):
         return None
     rows, side, builder = matrix.rows, matrix.side, _LayoutBuilder(block, config.threads)
-    builder.free = builder.free[WARP_BITS:]
-    # The warps are shared out first, over one placeholder digit. The real digits then go below those of the warps.
-    builder.digits |= {rows: [Digit(side)], columns: [Digit(side)]}
+    # The warps of a warpgroup take consecutive rows of one instruction.
+    together = [Digit(WARPGROUP // WARP, WARP_BITS)] * matrix.by_warpgroups
+    builder.free = builder.free[WARPGROUP_BITS if together else WARP_BITS :]
+    # The warps are shared out first, over placeholder digits. The real digits then go below those of the warps.
+    builder.digits |= {rows: [Digit(side), *together], columns: [Digit(side)]}
     builder.threads(columns, config.across - 2)
     for axis in (rows, *others, columns):
         builder.threads(axis)
-    warps = {axis: builder.digits[axis][1:] for axis in (rows, columns)}
+    warps = {rows: builder.digits[rows][1 + len(together) :], columns: builder.digits[columns][1:]}
     fragments = _MATRIX_SUMS * 32 // side**2 // len(block.folds)
-    wide = min(builder.left(columns), fragments, 128 // side)
+    wide = min(builder.left(columns), fragments, (256 if together else 128) // side)
     high = min(builder.left(rows), fragments // wide)
-    builder.digits[rows] = [Digit(FRAGMENT, 2), Digit(high * side // FRAGMENT), *warps[rows]]
+    builder.digits[rows] = [Digit(FRAGMENT, 2), Digit(side // FRAGMENT), *together, Digit(high), *warps[rows]]
     builder.digits[columns] = [Digit(2), Digit(4, 0), Digit(wide * side // FRAGMENT), *warps[columns]]
     builder.fill([axis for axis in others if axis is not rows], fragments // (wide * high))
     for depth in matrix.depths:
-        steps = -(-extent(block.nest, depth) // side)
-        steps = steps if steps * side <= _UNROLLED_DEPTH and side > FRAGMENT else 1
-        builder.digits[depth] = [Digit(2), Digit(4, 0), Digit(steps * side // FRAGMENT)]
+        unit = matrix.instruction.depth
+        steps = -(-extent(block.nest, depth) // unit)
+        if matrix.is_opaque or steps > _UNROLLED_STEPS * (2 if together else 1):
+            steps = gcd(steps, _UNROLLED_STEPS) if together else 1
+        builder.digits[depth] = [Digit(2), Digit(4, 0), Digit(steps * unit // FRAGMENT)]
     return builder.build(matrix)
 
 
-def _matrix_op(block: Block, columns: Var, gpu: Gpu) -> MatrixOp | None:
-    """The matrix instruction that can do every fold of a block, if any."""
+def _matrix_op(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> MatrixOp | None:
+    """The first of the device's matrix instructions that can do every fold of a block, if any."""
     rows, factors = _rows(block, columns)[0], list[Value]()
     depths = {
         fold.band: max(by_name(frozenset(fold.band)), key=lambda x: extent(block.nest, x)) for fold in block.folds
@@ -200,10 +206,14 @@ def _matrix_op(block: Block, columns: Var, gpu: Gpu) -> MatrixOp | None:
     if min(extent(block.nest, axis) for axis in depths.values()) < FRAGMENT:
         return None
     kinds = set(map(narrowest, factors))
-    if len(kinds) == 1 and (dtype := kinds.pop()).itemsize == 2 and dtype.value in gpu.matrix:
-        return MatrixOp(dtype, rows, columns, tuple(depths.values()))
-    # Matrices of float32 are opaque: they load from shared memory only, and cannot mask a ragged edge.
     even = all(x % FRAGMENT == 0 for depth in depths.values() for x in (depth.size, *cuts(block.nest, depth)))
-    if "f32" in gpu.matrix and even and all(isinstance(x, Buffer) and x.is_local for x in factors):
-        return MatrixOp(DType.float32, rows, columns, tuple(depths.values()))
+    usable = {
+        "registers": True,
+        # Opaque matrices load from shared memory only, and cannot mask a ragged edge.
+        "opaque": even and all(isinstance(x, Buffer) and x.is_local for x in factors),
+        "descriptors": config.warpgroups and config.threads >= WARPGROUP,
+    }
+    for name, row in INSTRUCTIONS.items():
+        if name in gpu.matrix and usable[row.operands] and (row.stored is DType.float32 or kinds == {row.stored}):
+            return MatrixOp(row, rows, columns, tuple(depths.values()))
     return None

@@ -10,8 +10,9 @@ from random import Random
 from satura.egraph.choices import Choices, Tiles, tile
 from satura.egraph.forms import Form
 from satura.ir.index import Var
+from satura.ir.tiles.gpu.instructions import INSTRUCTIONS, WARPGROUP
 from satura.ir.tiles.gpu.layouts import WARP
-from satura.ir.tiles.gpu.memory import contiguous_axis
+from satura.ir.tiles.gpu.memory import contiguous_axis, narrowest
 from satura.ir.tiles.gpu.program import GpuProgram, LaunchConfig
 from satura.ir.tiles.program import CpuProgram
 from satura.ir.values.nodes import Band, Horner, Reduction, Value, Write, volume, walk
@@ -31,6 +32,9 @@ class GpuMoves(Moves):
         super().__init__(form, device, random)
         assert device.gpu
         self.gpu = device.gpu
+        stored = {narrowest(x) for fold in self.contractions for x in fold.x.operands}
+        rows = (INSTRUCTIONS[name] for name in self.gpu.matrix)
+        self.has_warpgroups = any(row.operands == "descriptors" and row.stored in stored for row in rows)
         # With lanes along a streamed axis, one product's results are laid out as the next one's left factor.
         self.streamed = list(dict.fromkeys(x.band for x in self.values if isinstance(x, Horner)))
         self.bands = [*self.bands, *(band for band in self.streamed if band not in self.bands)]
@@ -52,9 +56,8 @@ class GpuMoves(Moves):
         config = self._launch_config()
         if usual and self.contractions:
             # If each row of a streamed fold stays within one warp, its maximum needs no barrier.
-            config = replace(
-                config, threads=self._threads_for(loops[None]), across=2 if self.streamed else config.across
-            )
+            threads = max(self._threads_for(loops[None]), WARPGROUP * config.warpgroups)
+            config = replace(config, threads=threads, across=2 if self.streamed else config.across)
         return replace(choices, loops=loops, lanes=lanes, config=config)
 
     def _threads_for(self, loops: tuple[Tiles, ...]) -> int:
@@ -75,7 +78,8 @@ class GpuMoves(Moves):
             return self._rescale(choices)
         if self.random.random() < 0.25:
             assert choices.config
-            name = self.random.choice(("threads", "threads", "across", "stages") if self.contractions else ("threads",))
+            names = ("threads", "threads", "across", "stages", *("warpgroups", "stages") * self.has_warpgroups)
+            name = self.random.choice(names if self.contractions else names[:1])
             choices = replace(choices, config=replace(choices.config, **{name: getattr(self._launch_config(), name)}))
             if self.random.random() < 0.6:
                 return choices
@@ -101,6 +105,9 @@ class GpuMoves(Moves):
             return LaunchConfig(threads)
         across = random.choice((2, 2, 2, 3, 4) if self.streamed else (2, 3, 3, 4, 4, 5))
         stages = random.choice((1, 2, 3, 3, 4)) if gpu.copies_async else 1
+        if self.has_warpgroups and random.random() < 0.6:
+            across, stages = random.choice((2, 2, 2, 3)), random.choice((2, 3, 4, 4, 5, 6))
+            return LaunchConfig(random.choice((1, 2)) * WARPGROUP, across, stages, warpgroups=True)
         return LaunchConfig(threads, across, stages)
 
     def _size(self, length: int) -> int:

@@ -12,6 +12,7 @@
 #ifndef EMULATED
 #define HERE
 #define AND_HERE
+#define FROM_HERE
 #endif
 
 typedef int i32;

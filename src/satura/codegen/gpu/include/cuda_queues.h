@@ -1,4 +1,4 @@
-// Part of CUDA's prelude: what a megakernel needs. Its groups tell each other of their progress through counters.
+// Part of CUDA's prelude: how kernels follow each other. The groups of a megakernel tell of their progress by counters.
 
 // Every tensor of a plan. The first FIXED are never written.
 template <int FIXED, int WRITTEN> struct Places {
@@ -38,6 +38,26 @@ INLINE void await_count(const u64 *counters, int i, u64 least) {
 INLINE void prefetch(const char *p, i64 i) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(p + i)));
 }
+
+// From sm_90 on, a kernel may start early. Once the kernel before it has ended, it lets the next one start in turn.
+INLINE void await_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+INLINE void prefetch_bytes(const char *p, i64 i, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(p + i)), "r"(bytes));
+#endif
+}
 #else
 #include "cuda_queues_stand_in.h"
 #endif
+
+// Asks L2 for a group's share of the first BYTES of a tensor. Only the first groups start early, so they share it all.
+template <int BYTES, int GROUPS> INLINE void prefetch_share(const void *p, i64 group) {
+    const int share = (BYTES / (GROUPS < 128 ? GROUPS : 128) + 1023) / 1024 * 1024;
+    const i64 first = group * share;
+    if (first < BYTES) prefetch_bytes((const char *)p, first, BYTES - first < share ? BYTES - first : share);
+}

@@ -62,6 +62,20 @@ template <int N, bool TRANSPOSED, typename T, typename I> INLINE Pack<unsigned, 
     }
 TENSOR_CORE(f16)
 TENSOR_CORE(bf16)
+
+// For TF32 the depth is 8, and a register holds one element: a0 to a3 are A[g][q], A[g + 8][q], A[g][q + 4] and
+// A[g + 8][q + 4], and b0 and b1 are B[q][g] and B[q + 4][g].
+INLINE u32 round_tf32(f32 a) {
+    u32 out;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(out) : "f"(a));
+    return out;
+}
+INLINE void mma_tf32(f32 &d0, f32 &d1, f32 &d2, f32 &d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
 #else
 #include "cuda_tiles_stand_in.h"
 #endif

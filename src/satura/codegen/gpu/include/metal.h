@@ -14,6 +14,7 @@ using namespace metal;
 #ifndef EMULATED
 #define HERE
 #define AND_HERE
+#define FROM_HERE
 #endif
 
 typedef int i32;

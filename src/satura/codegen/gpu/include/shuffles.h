@@ -1,9 +1,5 @@
 // Part of the preludes of CUDA and Metal: the value that lane `lane ^ mask` holds. All 32 lanes must take part.
 
-#ifndef EMULATED
-#define FROM_HERE
-#endif
-
 #define SHUFFLE(T, R, result) \
     INLINE R shuffle_xor_##T(R a, int mask AND_HERE) { return result; }
 #define SWAPPED(bits) shuffle_xor_bits(u32(bits), mask FROM_HERE)

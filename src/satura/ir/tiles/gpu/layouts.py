@@ -11,9 +11,9 @@ from math import prod
 from typing import NamedTuple
 
 from satura.ir.dag import postorder
-from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.interned import Interned
+from satura.ir.tiles.gpu.instructions import Instruction
 from satura.ir.tiles.program import Block, MemoryRef
 from satura.ir.values.nodes import Apply, Band, PartialFold, Value, volume, walk
 
@@ -89,22 +89,24 @@ AxisLayouts = tuple[tuple[Var, AxisLayout], ...]
 
 
 class MatrixOp(NamedTuple):
-    """Says that a block's folds run as matrix instructions on `dtype`. `depths` has one axis of each folded band."""
+    """Says that a block's folds run as a matrix instruction. `depths` has one axis of each folded band."""
 
-    dtype: DType
+    instruction: Instruction
     rows: Var
     columns: Var
     depths: tuple[Var, ...]
 
     @property
     def side(self) -> int:
-        """Both the number of rows and the depth of one instruction: 16 for 16-bit types, and 8 for float32."""
-        return 2 * FRAGMENT if self.dtype.itemsize == 2 else FRAGMENT
+        return self.instruction.side
 
     @property
     def is_opaque(self) -> bool:
-        """Whether the hardware hides which thread holds which element. Metal's does, and only it takes float32."""
-        return self.side == FRAGMENT
+        return self.instruction.operands == "opaque"
+
+    @property
+    def by_warpgroups(self) -> bool:
+        return self.instruction.operands == "descriptors"
 
     def depth(self, band: Band) -> Var:
         return next(axis for axis in self.depths if axis in band)
@@ -113,6 +115,14 @@ class MatrixOp(NamedTuple):
         """The factor along the rows, and the one along the columns."""
         left, right = fold.operands[0].operands
         return (left, right) if self.rows in left.axes else (right, left)
+
+    def operands(self, block: Block) -> list[tuple[Value, Var, Var]]:
+        """Each factor of a block's folds, with its outer axis and its depth."""
+        return [
+            (factor, outer, self.depth(fold.band))
+            for fold in block.folds
+            for factor, outer in zip(self.factors(fold), (self.rows, self.columns), strict=True)
+        ]
 
 
 class ThreadLayout(Interned):

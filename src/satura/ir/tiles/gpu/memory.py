@@ -15,6 +15,16 @@ from satura.ir.tiles.program import Block, MemoryRef, base_of
 from satura.ir.values.nodes import CASTS, Apply, Literal, Load, Lookup, Value, volume, walk
 
 
+class Swizzle(NamedTuple):
+    """Rows of `pitch` elements are cut into panels of `width`, and each panel holds its part of all rows.
+
+    Within a panel, the 16-byte pieces of a row are permuted by the row's number, so a column has no bank conflicts.
+    """
+
+    pitch: int
+    width: int
+
+
 class Allocation(NamedTuple):
     """Where the elements of a memory lie. A local buffer's address counts from the corner of its tile."""
 
@@ -22,10 +32,18 @@ class Allocation(NamedTuple):
     address: Index
     length: int
     shared: bool  # whether it is in shared memory, and not in global memory
+    swizzle: Swizzle | None = None  # If set, `address` is where an element would lie without it.
 
     @property
     def nbytes(self) -> int:
         return self.length * self.stored.itemsize
+
+    def in_panels(self, address: Index) -> Index:
+        """Where an element of a swizzled array lies, before the pieces of its row are permuted."""
+        assert self.swizzle
+        pitch, width = self.swizzle
+        column = address % pitch
+        return (column // width * (self.length // pitch) + address // pitch) * width + column % width
 
 
 @lru_cache(maxsize=1 << 12)
@@ -87,7 +105,10 @@ def loads_as_matrix(
 ) -> bool:
     """Whether a factor of a matrix instruction lies in shared memory so that a warp can load it by fragments."""
     assert layout.matrix
-    if not (isinstance(factor, Buffer) and alloc and alloc.shared and alloc.stored is layout.matrix.dtype):
+    stored = layout.matrix.instruction.stored
+    if not (isinstance(factor, Buffer) and alloc and alloc.shared and alloc.stored is stored):
+        return False
+    if stored.itemsize != 2 and not layout.matrix.is_opaque:  # `ldmatrix` moves 16-bit elements.
         return False
     unit = FRAGMENT if alloc.stored.itemsize == 2 else 1
     strides = sorted(factor for _, factor in alloc.address.terms)

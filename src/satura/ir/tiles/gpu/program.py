@@ -1,13 +1,14 @@
 """A tile program for a GPU, with every decision of schedule/gpu as data. One group of threads runs each task."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from satura.ir.dtypes import DType
 from satura.ir.tiles.gpu.layouts import AxisLayouts, ThreadLayout
 from satura.ir.tiles.gpu.memory import Allocation, global_allocation
 from satura.ir.tiles.nests import Buffer
-from satura.ir.tiles.program import Block, Kernel, MemoryRef
+from satura.ir.tiles.program import Block, For, Kernel, MemoryRef, statements
 from satura.ir.values.nodes import Band
 
 LEAST_REUSE = 4  # A stage, which is a copy in shared memory, pays if a group reads each element this often.
@@ -22,12 +23,20 @@ class LaunchConfig:
     across: int = 2  # A contraction first lays 2**across threads along the axis of its lanes.
     stages: int = 1  # the depth of the software pipeline: how many copies an asynchronously filled stage has
     matrix: bool = True  # whether to use matrix instructions where they fit
+    warpgroups: bool = False  # whether those may be a warpgroup's
 
 
 class SharedArray(NamedTuple):
     stored: DType
     length: int
     offset: int  # in bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length * self.stored.itemsize
+
+    def overlaps(self, other: "SharedArray") -> bool:
+        return self.offset < other.end and other.offset < self.end
 
 
 class Resources(NamedTuple):
@@ -52,6 +61,8 @@ class KernelSchedule(NamedTuple):
     longest: int  # of its tensors and axes. From INT32_LIMIT on, positions take 64 bits.
     resources: Resources
     least_resident: int  # the launch bound on groups for each multiprocessor, or 0 for none
+    overlaps: bool  # It may start while the kernel before it runs.
+    early_weights: dict[Buffer | int, int]  # the first bytes of tensors, which it has fetched to L2 meanwhile
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,23 @@ class GpuProgram:
     config: LaunchConfig
     shuffles: bool  # whether the threads of a warp exchange values without shared memory
     vector_bytes: int  # of the widest load or store
+    bulk: frozenset[Block] = frozenset()  # those of `ahead` that one thread hands to the copy engine
+    # A warpgroup's products that go on into the next turn of their loop, with the copies that feed them.
+    lagging: frozenset[Block] = frozenset()
     schedules: tuple[KernelSchedule, ...] = ()  # one for each kernel
+
+    @cached_property
+    def uses_warpgroups(self) -> bool:
+        return any(layout.matrix and layout.matrix.by_warpgroups for layout in self.tilings.values())
+
+    def lead(self, copy: Block) -> int:
+        """How many turns before its use a copy starts. A stage that a product still reads cannot be filled."""
+        return self.config.stages - 1 - (copy in self.lagging)
+
+    def arrivals(self, kernel: Kernel) -> dict[Block, str]:
+        """For each bulk copy, the array of barriers on which all those of its loop report that they have arrived."""
+        loops = (x for x in statements(kernel.inside) if isinstance(x, For) and not self.bulk.isdisjoint(x.body))
+        return {x: f"arrivals{n}" for n, loop in enumerate(loops) for x in loop.body if x in self.bulk}
 
     def allocation(self, memory: MemoryRef) -> Allocation | None:
         """Where a memory lies, or None if it is in registers."""

@@ -9,6 +9,7 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __builtin_assume(condition)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct Position {

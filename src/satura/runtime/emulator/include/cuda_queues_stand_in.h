@@ -12,3 +12,8 @@ INLINE u64 read_count(const u64 *counters, int i AND_HERE) { return engine.await
 INLINE void await_count(const u64 *counters, int i, u64 least AND_HERE) { engine.await(counters + i, least, line); }
 
 INLINE void prefetch(const char *p, i64 i AND_HERE) { engine.load_global(p, i, 1, true, line); }
+
+INLINE void await_earlier_kernel() {}
+INLINE void prefetch_bytes(const char *p, i64 i, int bytes AND_HERE) {
+    engine.load_global(p, i, 16, true, line), engine.load_global(p, i + bytes - 16, 16, true, line);
+}

@@ -28,3 +28,10 @@ ACCESSOR Pack<unsigned, N> load_matrices(const T *p, I i AND_HERE) {
     }
 TENSOR_CORE(f16)
 TENSOR_CORE(bf16)
+
+INLINE u32 round_tf32(f32 a) { return to_tf32(a); }
+ACCESSOR void mma_tf32(f32 &d0, f32 &d1, f32 &d2, f32 &d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1 AND_HERE) {
+    Fragments operand = {{d0, d1, d2, d3}, {a0, a1, a2, a3}, {b0, b1}};
+    engine.arrive(Collective::mma_tf32, &operand, line);
+    d0 = operand.d[0], d1 = operand.d[1], d2 = operand.d[2], d3 = operand.d[3];
+}

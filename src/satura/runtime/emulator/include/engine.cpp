@@ -47,6 +47,7 @@ static char message[512];
 #include "races.h"
 #include "accesses.h"
 #include "warps.h"
+#include "warpgroups.h"
 
 struct Arrival {
     Collective collective;
@@ -65,6 +66,7 @@ static void *operands[MOST_THREADS];
 static jmp_buf &resumption(unsigned thread) { return starting ? fibers[thread].start : fibers[thread].paused; }
 
 static void arrive(Collective collective, void *operand, int line) {
+    if (collective >= Collective::open_barrier) return use_barrier(collective, *(const Bulk *)operand, line);
     const unsigned self = member;
     arrivals[self] = {collective, line}, operands[self] = operand;
     switch_fiber(fibers[self].paused, self % WARP == WARP - 1 ? scheduler : resumption(++member));
@@ -98,7 +100,8 @@ static void run_thread() {
 static void require_together(unsigned one, unsigned other) {
     if (arrivals[one].collective == arrivals[other].collective && arrivals[one].line == arrivals[other].line) return;
     const char *const names[] = {"", "barrier", "warp barrier", "shuffle", "matrix load", "matrix product",
-                                 "matrix product", "matrix load", "matrix store", "matrix product", "team's barrier"};
+                                 "matrix product", "matrix load", "matrix store", "matrix product", "team's barrier",
+                                 "matrix product", "warpgroup's product", "commit", "wait for products"};
     char states[2][64] = {"has ended", "has ended"};
     for (int i = 0; i < 2; i++) {
         const Arrival &at = arrivals[i ? other : one];
@@ -134,6 +137,11 @@ static void run_warp(unsigned first, bool from_start) {
             case Collective::load_tile: move_tile<false>({operands + first}, line); break;
             case Collective::store_tile: move_tile<true>({operands + first}, line); break;
             case Collective::multiply: multiply({operands + first}); break;
+            case Collective::mma_tf32: mma_tf32({operands + first}); break;
+            case Collective::start_product: start_product({operands + first}, line); break;
+            case Collective::commit_products: products[first / WARP].committed++; break;
+            case Collective::await_products: await_products(*(const int *)operands[first]); break;
+            default: break;  // One thread's own never stops a warp.
         }
     }
 }
@@ -173,6 +181,7 @@ static bool run_group(unsigned threads) {
             require_together(0, first);
         }
     }
+    end_bulk_copies();
     return true;
 }
 
@@ -227,6 +236,8 @@ static void launch(const Range *ranges, int64_t count, int64_t groups, int64_t t
     for (; created < threads; created++)
         if (!create_fiber(fibers[created], created, run_thread)) fail("there is no memory left for its stacks");
     for (int thread = 0; thread < threads; thread++) copies[thread].under_way.clear();
+    for (auto &warp : products) warp.under_way.clear();
+    transaction_barriers.clear();
     bind(ranges, count);
     shared = {kernel->shared, shared_bytes};
     shared_shadow.reset(shared_bytes);

@@ -8,7 +8,9 @@ enum { WARP = 32, MOST_THREADS = 1024, MOST_SHARED = 256 << 10 };
 // The operations that all lanes of a warp execute together.
 enum class Collective {
     exit, barrier, warp_barrier, shuffle, load_rows, mma_f16, mma_bf16, load_tile, store_tile, multiply,
-    team_barrier,
+    team_barrier, mma_tf32, start_product, commit_products, await_products,
+    // The rest are one thread's own, and take effect at once.
+    open_barrier, expect_bytes, bulk_copy, commit_bulk_copies, test_phase,
 };
 
 // One lane's operands for each collective. The engine writes results in place.
@@ -34,6 +36,18 @@ struct Tile {  // simdgroup_load and simdgroup_store
 };
 struct Product {  // simdgroup_multiply_accumulate
     float sum[2], a[2], b[2];
+};
+struct GroupProduct {  // wgmma
+    const char *ptx;
+    float *const *sums;
+    const unsigned long long *factors;
+    int sum_count, factor_count;
+};
+struct Bulk {  // mbarrier and cp.async.bulk.tensor
+    const void *barrier;
+    int number;  // of bytes, a parity, or how many positions there are
+    const void *target, *map;
+    const int *positions;
 };
 
 // Checks an access of `bytes` at `offset` from a kernel's pointer, and gives the address at which to make it.
@@ -79,4 +93,10 @@ static inline unsigned short to_half(float value) {
     // Beside 0.5, float32 has the spacing of float16 subnormals, so the addition does the rounding.
     if (size < 0x1p-14f) return sign | (same_bits<unsigned>(size + 0.5f) - same_bits<unsigned>(0.5f));
     return sign | (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+// TF32 is a float32 with ten bits of mantissa. Instructions ignore the other bits, and conversions round them away.
+static inline float from_tf32(unsigned bits) { return same_bits<float>(bits & ~0x1fffu); }
+static inline unsigned to_tf32(float value) {
+    return value == value ? (same_bits<unsigned>(value) + 0x1000) & ~0x1fffu : 0x7fffe000u;
 }

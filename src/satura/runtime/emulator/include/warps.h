@@ -57,6 +57,19 @@ template <float widen(unsigned short)> static void mma(Operands<Fragments> lanes
         for (int n = 0; n < 2; n++) memcpy(&lanes[lane].d[2 * n], &d[lane / 4 + n * 8][lane % 4 * 2], 8);
 }
 
+static void mma_tf32(Operands<Fragments> lanes) {
+    float a[16][8], b[8][8], d[16][8];
+    for (int lane = 0; lane < WARP; lane++) {
+        const int g = lane / 4, q = lane % 4;
+        for (int n = 0; n < 4; n++) a[g + n % 2 * 8][q + n / 2 * 4] = from_tf32(lanes[lane].a[n]);
+        for (int n = 0; n < 2; n++) b[q + n * 4][g] = from_tf32(lanes[lane].b[n]);
+        for (int n = 0; n < 2; n++) memcpy(&d[g + n * 8][2 * q], &lanes[lane].d[2 * n], 8);
+    }
+    multiply_add(d, a, b);
+    for (int lane = 0; lane < WARP; lane++)
+        for (int n = 0; n < 2; n++) memcpy(&lanes[lane].d[2 * n], &d[lane / 4 + n * 8][lane % 4 * 2], 8);
+}
+
 // Metal's matrices. Lane i holds elements 2i and 2i + 1, but their accesses are the whole warp's, so a kernel that
 // relied on that would be found to race.
 
