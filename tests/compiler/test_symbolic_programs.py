@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 from extraction import assert_matches_reference, bound, random_program, random_term
 from seeds import seeds
-from symbolic_programs import random_graph
+from symbolic_programs import decode_step, random_graph
 
 import satura
 from satura.compiler import saved
 from satura.compiler.pipeline import compile_graph
-from satura.composite import linalg, reductions, views
 from satura.composite import pointwise as pw
+from satura.composite import reductions, views
 from satura.egraph.choices import Choices, tile
 from satura.egraph.extract import extract
 from satura.egraph.space import SearchSpace
 from satura.errors import ShapeError
 from satura.ir.dtypes import DType
 from satura.ir.graph import nodes
-from satura.ir.graph.nodes import Binary, Graph, Input, Iota, Scatter, number
+from satura.ir.graph.nodes import Binary, Graph, Input, Scatter
 from satura.ir.graph.specialise import all_guards, hints, shape_at, specialised
 from satura.ir.sizes import evaluate, symbol, symbols_in
 from satura.ir.values.nodes import Load, Reduction, walk
@@ -63,18 +63,6 @@ def test_a_searched_program_is_right_at_other_sizes(seed):
     graph, frozen = random_graph(random)
     executable = compile_graph(graph, Options(budget=0)).bind(dict(enumerate(frozen, 2)))
     assert_right_at_many_sizes(graph, frozen, executable, random)
-
-
-def decode_step(capacity=300):
-    """A new key and value go into their caches, and a query attends to all that are there."""
-    past = symbol(0, 200, lo=0)
-    keys, values = (Input(at, (2, capacity, 32), F32, False) for at in (0, 1))
-    q, k, v = (Input(at, (heads, 1, 32), F32, False) for at, heads in ((2, 6), (3, 2), (4, 2)))
-    at = (Iota(k.shape, 0), number(past, DType.int64, k.shape), Iota(k.shape, 2))
-    new = [Scatter("set", cache, at, x) for cache, x in ((keys, k), (values, v))]
-    shape = (2, past + 1, 32)
-    result = linalg.attention(q, *(views.view(x, shape, views.positions(shape)) for x in new))
-    return Graph((keys, values, q, k, v), (result, *new), (capacity - 1 - past,), ((1, 0), (2, 1)))
 
 
 @pytest.mark.parametrize("budget", [0, 1])

@@ -260,7 +260,7 @@ def test_webgpu_is_timed_by_the_devices_clock(lines, monkeypatch):
     monkeypatch.setattr(webgpu, "host_seconds", None)
     program = GpuExecutable(plan("webgpu", *lines), {})
     run(program, X)
-    timer, spans = program.queue.timer(program._commands, []), []
+    timer, spans = program.queue.timer(program._latest.commands, []), []
     whole = timing.host_seconds(lambda: spans.append(timer()))
     assert 0 < spans[0] < whole  # A span in another unit, or from a stamp that was never written, would not fit.
 
@@ -273,7 +273,7 @@ def test_without_timestamps_webgpu_reads_nothing_back_while_it_is_timed(monkeypa
         real = getattr(queue, name)
         monkeypatch.setattr(queue, name, lambda *x, name=name, real=real: done.append(name) or real(*x))
     monkeypatch.setattr(webgpu, "_tick_seconds", lambda device: 0)
-    assert program.queue.timer(program._commands, [])() > 0
+    assert program.queue.timer(program._latest.commands, [])() > 0
     assert done == ["submit", "on_submitted_work_done_sync"] * 2
 
 
@@ -302,6 +302,13 @@ def test_usage_is_what_ptxas_reports(architecture):
         reported[part.partition("'")[0]] = nvrtc.Usage(*(int(found[1]) if found else 0 for found in numbers))
     assert nvrtc.usage(cubin) == reported
     assert (reported["spills"].spilled_bytes > 0, reported["fixed"].shared) == (True, 400)
+
+
+def test_the_stack_frame_of_a_sine_is_no_spill():
+    source = 'extern "C" __global__ void wave(double *p) { *p = sin(*p); }'
+    cubin, log = nvrtc.compile_text(source, "sm_90", ["--ptxas-options=-v"])
+    assert re.search(r"[1-9]\d* bytes stack frame, 0 bytes spill", log)
+    assert nvrtc.usage(cubin)["wave"].spilled_bytes == 0
 
 
 def test_nvrtc_reports_errors_and_timeouts():

@@ -140,12 +140,13 @@ class Driver:
         addresses = [parameters[0][n] if kernel.is_struct else parameters[n][0] for n in range(kernel.count)]
 
         maps = [self._map(parameters[n], addresses) for n in range(kernel.count, kernel.count + kernel.maps)]
+        symbols = tuple(parameters[kernel.count + kernel.maps][: kernel.symbols]) if kernel.symbols else ()
 
         def step():
             rests = map(self._rest, addresses)
             bindings = tuple(Range(SimpleNamespace(data=rest), 0, rest.size) for rest in rests)
             dispatch = Dispatch(
-                kernel.library, kernel.name, bindings, groups, threads, shared, cooperative, tuple(maps)
+                kernel.library, kernel.name, bindings, groups, threads, shared, cooperative, tuple(maps), sizes=symbols
             )
             self._emulator.record([dispatch])()
             self.clock += 0.01  # milliseconds
@@ -269,6 +270,7 @@ class Driver:
         places = re.search(r"Places<(\d+), (\d+)>", found[1])
         count = sum(map(int, places.groups())) if places else found[1].count("*")
         kernel = SimpleNamespace(library=library, name=name, count=count, is_struct=places, most_shared=48 << 10)
+        kernel.symbols = sum(map(int, re.findall(r"Sizes<(\d+)>", found[1])))
         kernel.maps = found[1].count("TensorMap")
         kernel.waits = "await_earlier_kernel" in library.source[found.end() :].partition("__global__")[0]
         return self._new(function, kernel)

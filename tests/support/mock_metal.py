@@ -10,6 +10,8 @@ import threading
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
+
 from satura.codegen.gpu.prelude import prelude
 from satura.errors import DeviceError, ToolchainError
 from satura.plan.plan import Library
@@ -212,6 +214,11 @@ class ComputeEncoder(_Encoder):
     def setBuffer_offset_atIndex_(self, buffer, offset, index):
         assert 0 <= index < 31
         self.bound[index] = buffer.rest(offset)
+
+    def setBytes_length_atIndex_(self, data, length, index):
+        assert 0 <= index < 31
+        assert length == len(data) <= 4096
+        self.bound[index] = Range(SimpleNamespace(data=np.frombuffer(data, np.uint8)), 0, length)
 
     def setThreadgroupMemoryLength_atIndex_(self, length, index):
         assert index == length % 16 == 0 < length <= 32768

@@ -7,11 +7,11 @@ import numpy as np
 from programs import Builder
 
 from satura import Tensor
-from satura.composite import indexing, views
+from satura.composite import indexing, linalg, views
 from satura.frontends.tensor.tensor import node_of
 from satura.frontends.tensor.tracing import tracing
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Graph, Input, Iota, number
+from satura.ir.graph.nodes import Graph, Input, Iota, Scatter, number
 from satura.ir.index import const, flatten
 from satura.ir.sizes import guarding, hint, symbol, symbols_in
 
@@ -125,3 +125,15 @@ def random_graph(random, kind=SymbolicBuilder, steps=(1, 5)):
             builder.step()
         output = node_of(builder.made[-1])
     return Graph(tuple(traced.inputs), (output,), tuple(guards)), traced.captured
+
+
+def decode_step(capacity=300):
+    """A new key and value go into their caches, and a query attends to all that are there."""
+    past = symbol(0, 200, lo=0)
+    keys, values = (Input(at, (2, capacity, 32), F32, False) for at in (0, 1))
+    q, k, v = (Input(at, (heads, 1, 32), F32, False) for at, heads in ((2, 6), (3, 2), (4, 2)))
+    at = (Iota(k.shape, 0), number(past, DType.int64, k.shape), Iota(k.shape, 2))
+    new = [Scatter("set", cache, at, x) for cache, x in ((keys, k), (values, v))]
+    shape = (2, past + 1, 32)
+    result = linalg.attention(q, *(views.view(x, shape, views.positions(shape)) for x in new))
+    return Graph((keys, values, q, k, v), (result, *new), (capacity - 1 - past,), ((1, 0), (2, 1)))

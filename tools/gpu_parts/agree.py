@@ -3,12 +3,14 @@
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from random import Random
 
 import numpy as np
+import test_gpu_symbolic as symbolic
 import test_gpu_warpgroups as warpgroups
 import torch
 import transformers
@@ -47,11 +49,21 @@ def cases(setting: Setting) -> dict[str, Case]:
         rows = describe(setting.device).gpu.lossy_matrix
         found |= {"TF32": partial(tf32, setting, "odd matmul", False)} if rows else {}
         if "tf32 by warpgroups" in rows:
-            found |= {f"warpgroups: {name}": partial(by_warpgroups, setting, name) for name in warpgroups.PROGRAMS}
+            found |= {
+                f"warpgroups: {name}": partial(
+                    each_seed, setting, partial(warpgroups.check_halves, name), range(setting.size(6, 1))
+                )
+                for name in warpgroups.PROGRAMS
+            }
+            found["warpgroups: symbolic"] = partial(
+                each_seed, setting, symbolic.check_attention, range(setting.size(6, 1))
+            )
             found["warpgroups: TF32"] = partial(tf32, setting, "linear", True)
     if setting.on_cuda:
         found |= {"streams": partial(streams, setting), "capture": partial(capture, setting)}
     batches = [range(start, start + setting.size(10, 3)) for start in range(0, setting.size(200, 20), 10)]
+    for seeds in (range(start, start + setting.size(6, 2)) for start in range(0, setting.size(48, 6), 6)):
+        found[f"symbolic, from seed {seeds[0]}"] = partial(each_seed, setting, symbolic.check_random_program, seeds)
     return found | {f"random, from seed {seeds[0]}": partial(randoms, setting, seeds) for seeds in batches}
 
 
@@ -69,10 +81,9 @@ def kernel(setting: Setting, name: str, dtype: DType) -> Row:
     return {"programs": 1 + draws}
 
 
-def by_warpgroups(setting: Setting, name: str) -> Row:
-    seeds = range(setting.size(6, 1))
+def each_seed(setting: Setting, check: Callable[[int, str], None], seeds: range) -> Row:
     for seed in seeds:
-        warpgroups.check_halves(name, seed, setting.device)
+        check(seed, setting.device)
     return {"programs": len(seeds)}
 
 

@@ -21,16 +21,19 @@ class Launch:
 
     threads: int
     shared: int  # bytes of a group's shared memory
-    sizes: tuple[int, ...]  # the bytes of each argument
+    sizes: tuple[Size, ...]  # the bytes of each argument
     written: tuple[bool, ...]  # for each argument
     faults: bool  # whether it can raise any
-    bundle: tuple[int, ...] = ()  # offsets in bytes
+    bundle: tuple[Size, ...] = ()  # offsets in bytes
     registers: int = 0  # of a thread, as the model estimates
     cycles: int = 0  # that one group takes alone on a multiprocessor, as the model estimates
     cooperative: bool = False  # A megakernel takes a progress counter for each group after its arguments.
     warpgroups: bool = False  # It needs whole warpgroups and aligned shared memory, so it cannot join a megakernel.
     maps: tuple[tuple[int, TensorMap], ...] = ()  # parameters after the fault word, with the argument that each maps
     overlaps: bool = False  # It waits for the kernel before it by itself, so it may be started early.
+    symbols: tuple[int, ...] = ()  # the numbers of those whose values it takes, as its last parameter
+    extents: tuple[Size, ...] = ()  # It counts in 32 bits, so it serves only sizes at which these are small enough.
+    loop_turns: Size = 0  # of one thread, if they are symbolic and the device limits them
 
 
 @dataclass(frozen=True)

@@ -63,9 +63,9 @@ def _atom(atom: Atom, unsigned: bool) -> str:
     if isinstance(atom, Var):
         return atom.name
     if isinstance(atom.by, Symbolic) or isinstance(atom.x.lo, Symbolic):
-        dividend, by = c_index(atom.x), c_size(atom.by)
+        dividend, by, sign = c_index(atom.x, unsigned), c_size(atom.by), "/" if isinstance(atom, Quotient) else "%"
         if at_most(0, atom.x.lo):
-            return f"(int64_t)((uint64_t)({dividend}) {'/' if isinstance(atom, Quotient) else '%'} {by})"
+            return f"(int64_t)((uint64_t)({dividend}) {sign} {by})" if unsigned else f"(({dividend}) {sign} {by})"
         return f"{'floor_div' if isinstance(atom, Quotient) else 'floor_mod'}({dividend}, {by})"
     # C rounds towards zero, so the dividend is first moved to where that is the same as rounding down.
     shift = max(0, -(atom.x.lo // atom.by))

@@ -20,6 +20,11 @@ class LiveRange:
     last: int
 
 
+def padded(nbytes: int) -> int:
+    """What a tensor takes of the arena."""
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
 def pack(lives: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
     """An offset for each tensor, and the arena's size. Each takes the lowest gap that is free at its first use."""
     offsets: dict[Key, int] = {}
@@ -27,7 +32,7 @@ def pack(lives: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:
     size = 0
     for key, life in sorted(lives.items(), key=lambda item: (item[1].first, -item[1].nbytes)):
         held = sorted(span for span in held if span[2] >= life.first)
-        length, start = -(-life.nbytes // _ALIGNMENT) * _ALIGNMENT, 0
+        length, start = padded(life.nbytes), 0
         for taken, end, _ in held:
             if start + length <= taken:
                 break

@@ -166,6 +166,8 @@ def _encode(encoder: Any, step: _Bound | Copy) -> None:
             encoder.setComputePipelineState_(pipeline)
             for number, span in enumerate(dispatch.bindings):
                 encoder.setBuffer_offset_atIndex_(span.buffer, span.offset, number)
+            if sizes := np.array(dispatch.sizes, np.int64).tobytes():
+                encoder.setBytes_length_atIndex_(sizes, len(sizes), len(dispatch.bindings))
             # Every kernel has the parameter, and Metal's validation wants memory behind it.
             encoder.setThreadgroupMemoryLength_atIndex_(max(1, -(-dispatch.shared // _SHARED_UNIT)) * _SHARED_UNIT, 0)
             groups, threads = Metal.MTLSize(dispatch.groups, 1, 1), Metal.MTLSize(dispatch.threads, 1, 1)

@@ -12,7 +12,7 @@ import numpy as np
 import wgpu  # type: ignore[import-untyped]
 
 from satura.codegen.gpu.prelude import prelude
-from satura.codegen.gpu.wgsl import GRID_WIDTH
+from satura.codegen.gpu.wgsl import GRID_WIDTH, MOST_SYMBOLS
 from satura.errors import DeviceError
 from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
 from satura.runtime.gpu.timing import host_seconds
@@ -32,7 +32,7 @@ class _Bound:
     """A dispatch, with the objects that WebGPU wants for it."""
 
     pipeline: Any
-    group: Any
+    groups: tuple[Any, Any]
     grid: tuple[int, int]
 
 
@@ -89,9 +89,9 @@ class WebGpuQueue:
                 required_limits=adapter.limits | (limits or {}),
             )
         # The prelude needs zeros that the shader compiler cannot fold, in bind group 1. New buffers start as zeros.
-        zeros = self._device.create_buffer(size=16, usage=wgpu.BufferUsage.UNIFORM)
-        self._zeros_layout = self._layout(1, "uniform")
-        self._zeros = self._group(self._zeros_layout, [Range(zeros, 0, 16)])
+        self._zeros = Range(self._device.create_buffer(size=16, usage=wgpu.BufferUsage.UNIFORM), 0, 16)
+        self._uniform_layout = self._layout(2, "uniform")
+        self._uniforms = functools.lru_cache(256)(self._new_uniforms)
         self._storage_layout = functools.cache(lambda count: self._layout(count, "storage"))
         self._module = functools.lru_cache(16)(self._new_module)
         self._pipeline = functools.lru_cache(256)(self._new_pipeline)
@@ -188,7 +188,13 @@ class WebGpuQueue:
         count = len(dispatch.bindings)
         pipeline = self._pipeline(dispatch.library.source, dispatch.name, count)
         grid = min(dispatch.groups, GRID_WIDTH), -(-dispatch.groups // GRID_WIDTH)
-        return _Bound(pipeline, self._group(self._storage_layout(count), dispatch.bindings), grid)
+        storage = self._group(self._storage_layout(count), dispatch.bindings)
+        return _Bound(pipeline, (storage, self._uniforms(dispatch.sizes)), grid)
+
+    def _new_uniforms(self, sizes: tuple[int, ...]) -> Any:
+        data = np.pad(np.array(sizes, np.int32), (0, MOST_SYMBOLS - len(sizes)))
+        values = self._device.create_buffer_with_data(data=data, usage=wgpu.BufferUsage.UNIFORM)
+        return self._group(self._uniform_layout, [self._zeros, Range(values, 0, data.nbytes)])
 
     def _encode(self, steps: Sequence[Any], stamps: Any = None) -> Any:
         """An encoder, whose commands WebGPU lets run only once. Two `stamps` get the times of their start and end."""
@@ -208,10 +214,10 @@ class WebGpuQueue:
             compute = encoder.begin_compute_pass(
                 timestamp_writes={"query_set": stamps, **writes} if stamps and writes else None
             )
-            compute.set_bind_group(1, self._zeros)
             for bound in run:  # Each dispatch sees what those before it wrote.
                 compute.set_pipeline(bound.pipeline)
-                compute.set_bind_group(0, bound.group)
+                for index, group in enumerate(bound.groups):
+                    compute.set_bind_group(index, group)
                 compute.dispatch_workgroups(*bound.grid)
             compute.end()
         return encoder
@@ -220,7 +226,7 @@ class WebGpuQueue:
         return self._device.create_shader_module(code=prelude("wgsl") + source)
 
     def _new_pipeline(self, source: str, name: str, count: int) -> Any:
-        layouts = [self._storage_layout(count), self._zeros_layout]
+        layouts = [self._storage_layout(count), self._uniform_layout]
         return self._device.create_compute_pipeline(
             layout=self._device.create_pipeline_layout(bind_group_layouts=layouts),
             compute={"module": self._module(source), "entry_point": name},

@@ -76,7 +76,13 @@ class Device:
 def with_lossy_matrices(device: Device) -> Device:
     """The device as the search sees it where products of float32 may round their factors, as TF32 does."""
     gpu = device.gpu
-    return replace(device, gpu=replace(gpu, matrix=gpu.matrix + gpu.lossy_matrix, lossy_matrix=())) if gpu else device
+    return (
+        replace(device, gpu=replace(gpu, matrix=tuple(dict.fromkeys(gpu.matrix + gpu.lossy_matrix)))) if gpu else device
+    )
+
+
+def has_lossy_matrices(device: Device) -> bool:
+    return device.gpu is not None and not set(device.gpu.lossy_matrix).isdisjoint(device.gpu.matrix)
 
 
 @functools.cache

@@ -138,10 +138,11 @@ class CompiledPiece:
             variable = [_aligned(x, self.specs[node]) for node, x in zip(self.variable, variable, strict=True)]
             addresses = list(map(_address, variable))
         results = [spec.empty(device) for _, spec in self.outputs]
-        nbytes = executable.scratch_bytes
+        nbytes = executable.scratch_bytes(self._sizes)
         scratch = torch.empty(nbytes, dtype=torch.uint8, device=device) if nbytes else None
         stream = torch._C._cuda_getCurrentRawStream(device.index)  # `current_stream` takes longer than a launch.
-        executable.run_on_device(addresses, list(map(_address, results)), stream, _address(scratch) if nbytes else 0)
+        lent = 0 if scratch is None else _address(scratch)
+        executable.run_on_device(addresses, list(map(_address, results)), stream, lent, self._sizes)
         return results
 
     def _bind(self, key: tuple[Any, ...], frozen: Sequence[torch.Tensor]) -> Any:

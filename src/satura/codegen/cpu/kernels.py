@@ -12,8 +12,9 @@ from satura.codegen.source import SIZES, Footprint, Function, Source
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
-from satura.ir.sizes import Symbol, at_most, symbols_in
-from satura.ir.tiles.nests import Buffer, tiled_axes
+from satura.ir.sizes import at_most, symbols_in
+from satura.ir.tiles.extents import symbols_used
+from satura.ir.tiles.nests import Buffer
 from satura.ir.tiles.printing import Names, describe_block
 from satura.ir.tiles.program import (
     Block,
@@ -25,9 +26,8 @@ from satura.ir.tiles.program import (
     blocks,
     copied_slots,
     nbytes,
-    statements,
 )
-from satura.ir.values.nodes import IndexTest, Load, Position, Predefined
+from satura.ir.values.nodes import Load, Predefined
 
 _ALIGNMENT = 64
 
@@ -49,18 +49,6 @@ def generate(program: CpuProgram, arguments: int) -> Source:
     scratch = sum(scratches) if symbols_in(*scratches) else max(scratches)
     buffers = tuple((nbytes(program, buffer), buffer.fixed) for buffer in top)
     return Source("\n".join([*out.lines, *ops.definitions()]) + "\n", tuple(functions), buffers, scratch)
-
-
-def _symbols(kernel: Kernel) -> frozenset[Symbol]:
-    """The symbols that a kernel's code mentions."""
-    sizes, indices = [], [x for loop in statements(kernel.body) if isinstance(loop, For) for x in loop.needed]
-    for block in blocks(kernel.body):
-        sizes += [axis.length for axis in (*block.axes, *block.fold_axes, *tiled_axes(block.nest))]
-        sizes += [axis.length for memory in block.memories for axis in memory.axes]
-        loads = [x for x in map(base_of, block.memories) if isinstance(x, Load)]
-        sizes += [x.size for x in loads if x.may_stray]
-        indices += [x.address for x in loads] + [x.index for x in block.values if isinstance(x, Position | IndexTest)]
-    return symbols_in(*sizes).union(*(index.symbols for index in indices))
 
 
 class _KernelPrinter:
@@ -113,7 +101,7 @@ class _KernelPrinter:
             base = base_of(memory)
             types[base.slot if isinstance(base, Load) else base] = base.stored
         args: list[int] = []
-        symbols, tensors = _symbols(kernel), sum(not (isinstance(key, Buffer) and key.is_local) for key in types)
+        symbols, tensors = symbols_used(kernel), sum(not (isinstance(key, Buffer) and key.is_local) for key in types)
         for symbol in sorted(symbols, key=repr):
             self.out.line(f"const int64_t {symbol} = ((const int64_t *)args[{tensors}])[{symbol.number}];")
         for key, dtype in types.items():

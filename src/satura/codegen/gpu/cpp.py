@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from satura.codegen.gpu.dialect import TRUE, Dialect, LaunchShape, Pointer
+from satura.codegen.writer import c_size
 from satura.ir.dtypes import DType
 from satura.ir.tiles.gpu.warpgroups import SWIZZLE_ALIGNMENT
 
@@ -52,12 +53,18 @@ class _Cpp(Dialect):
     def long(self, value: int) -> str:
         return f"(i64({value + 1}) - 1)" if value == -(2**63) else f"i64({value})"
 
+    def _symbols(self, shape: LaunchShape) -> None:
+        for number, symbol in enumerate(shape.symbols):
+            self.declare(str(symbol), None, f"sizes.at[{number}]")
+
     def _aliases(self, pointers: Sequence[Pointer], shared_space: str = "", global_space: str = "") -> None:
         """Declare the pointers into shared memory and into the bundle."""
         for x in pointers:
             if x.offset is not None:
                 kind = f"{shared_space if x.shared else global_space}{x.stored.value}_t *"
-                self.line(f"{kind}const {x.name} = ({kind})({'shared' if x.shared else 'bundle'} + {x.offset});")
+                self.line(
+                    f"{kind}const {x.name} = ({kind})({'shared' if x.shared else 'bundle'} + {c_size(x.offset)});"
+                )
 
 
 class Cuda(_Cpp):
@@ -75,12 +82,14 @@ class Cuda(_Cpp):
         bounds = f"{shape.threads}, {shape.least_resident}" if shape.least_resident else shape.threads
         head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}'
         maps = [f"const __grid_constant__ TensorMap map{number}" for number in range(shape.maps or 0)]
-        with self.braces(f"{head}({', '.join([*parameters, 'unsigned *faults', *maps])})"):
+        sizes = [f"const Sizes<{len(shape.symbols)}> sizes"] * bool(shape.symbols)
+        with self.braces(f"{head}({', '.join([*parameters, 'unsigned *faults', *maps, *sizes])})"):
             self.line(f"extern __shared__ __align__({16 if shape.maps is None else SWIZZLE_ALIGNMENT}) char shared[];")
             self.line(f"const {self._int} task = blockIdx.x, tid = threadIdx.x;")
             self.line("__builtin_assume(task >= 0 && tid >= 0);")  # Their divisions are then shifts.
             if shape.maps is not None:
                 self.line("const int warpgroup = warpgroup_number();")
+            self._symbols(shape)
             self._aliases(pointers)
             yield
 
@@ -93,11 +102,14 @@ class Metal(_Cpp):
         self.line(f"kernel void {name}(")
         for number, buffer in enumerate(buffers):
             self.line(f"    device {buffer} [[buffer({number})]],")
+        if shape.symbols:
+            self.line(f"    constant Sizes<{len(shape.symbols)}> &sizes [[buffer({len(buffers)})]],")
         self.line("    threadgroup char *shared [[threadgroup(0)]],")
         with self.braces(
             "uint group [[threadgroup_position_in_grid]], uint member [[thread_position_in_threadgroup]])"
         ):
             self.line(f"const {self._int} task = group, tid = member;")
+            self._symbols(shape)
             self._aliases(pointers, "threadgroup ", "device ")
             yield
 

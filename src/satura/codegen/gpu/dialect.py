@@ -13,6 +13,7 @@ import numpy as np
 from satura.codegen.writer import Writer
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Constant
+from satura.ir.sizes import Symbol
 
 TRUE = "true"
 
@@ -35,6 +36,7 @@ class LaunchShape(NamedTuple):
     least_resident: int  # If set, the compiler need leave registers for only this many groups on a multiprocessor.
     maps: int | None = None  # how many tensor maps it takes, if its program uses warpgroups
     overlaps: bool = False  # whether it may start before the kernel before it has ended
+    symbols: tuple[Symbol, ...] = ()  # whose values it is given
 
 
 class Dialect(Writer):
@@ -58,7 +60,7 @@ class Dialect(Writer):
         raise NotImplementedError
 
     def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> AbstractContextManager[None]:
-        """Open a kernel, and declare in it the pointers, the group's number `task` and the thread's number `tid`."""
+        """Open a kernel, and declare its symbols and pointers, the group's number `task` and the thread's, `tid`."""
         raise NotImplementedError
 
     def load(self, pointer: Pointer, at: str, count: int, ok: str) -> list[str]:

@@ -17,9 +17,11 @@ from satura.codegen.gpu.warpgroups import settled
 from satura.codegen.gpu.wgsl import Wgsl
 from satura.codegen.loops import Span, counters, max_in_tile
 from satura.codegen.source import FAULTS, Footprint, Function, Launch, Source
+from satura.codegen.writer import c_size
 from satura.errors import UnsupportedError
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
+from satura.ir.sizes import symbols_in
 from satura.ir.tiles.gpu.memory import global_allocation
 from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
 from satura.ir.tiles.gpu.warpgroups import TensorMap, bulk_copy, only_multiplied
@@ -46,9 +48,8 @@ Spans = Mapping[Var, Span]
 
 def generate(program: GpuProgram, arguments: int, gpu: Gpu) -> Source:
     """The source for a program whose region has this many inputs and outputs. It goes after the dialect's prelude."""
-    longest = max((schedule.longest for schedule in program.schedules), default=0)
-    if longest >= INT32_LIMIT and gpu.dialect == "wgsl":
-        raise UnsupportedError(f"WebGPU counts positions in 32 bits, which is too few for {longest:,}")
+    if gpu.dialect == "wgsl" and any(schedule.wide for schedule in program.schedules):
+        raise UnsupportedError(f"WebGPU counts positions in 32 bits, which is too few for {INT32_LIMIT:,} or more")
     out = DIALECTS[gpu.dialect]()
     names = emit_kernels(out, program)
     top = [buffer for buffer in Names(program.kernels).buffers if not buffer.is_local]
@@ -78,11 +79,15 @@ def _function(program: GpuProgram, number: int, name: str, slots: Mapping[Buffer
         schedule.resources.registers,
         round(schedule.resources.lone_cycles),
         overlaps=schedule.overlaps,
+        symbols=tuple(symbol.number for symbol in schedule.symbols),
+        extents=() if schedule.wide else schedule.extents,
+        loop_turns=schedule.loop_turns if symbols_in(schedule.loop_turns) else 0,
         warpgroups=program.uses_warpgroups,
         maps=tuple(_tensor_map(copy, program, schedule) for copy in program.arrivals(kernel)),
     )
     args = tuple(slots[key] if isinstance(key, Buffer) else key for key in schedule.arguments)
-    copies, digits = copied_slots(kernel) is not None, tuple(counter.size for *_, counter in grid(kernel))
+    copies, digits = copied_slots(kernel) is not None, tuple(counter.length for *_, counter in grid(kernel))
+    digits = () if symbols_in(*digits) else digits
     footprints = tuple(dict.fromkeys(_footprints(kernel, schedule)))
     return Function(name, args, _turns(kernel.parallel), kernel.once, launch, copies, digits, footprints)
 
@@ -123,10 +128,12 @@ class _Kernel:
 
     def emit(self, name: str) -> None:
         out, kernel, pointers = self.out, self.kernel, list(self.group.pointers.values())
-        out.wide = self.schedule.longest >= INT32_LIMIT
+        out.wide = self.schedule.wide
         config, maps = self.program.config, len(self.arrivals) if self.program.uses_warpgroups else None
         overlaps = self.schedule.overlaps and out.launches_alone
-        shape = LaunchShape(_turns(kernel.parallel), config.threads, self.schedule.least_resident, maps, overlaps)
+        shape = LaunchShape(
+            _turns(kernel.parallel), config.threads, self.schedule.least_resident, maps, overlaps, self.schedule.symbols
+        )
         with out.kernel(name, pointers, shape):
             for buffer, array in self.group.registers.items():
                 out.array(array, buffer.dtype, self.held(buffer))
@@ -141,27 +148,35 @@ class _Kernel:
 
     def await_earlier_kernel(self) -> None:
         """Weights do not depend on that kernel, so each group has its share of their bytes brought to L2 meanwhile."""
-        groups = _turns(self.kernel.parallel)
+        groups = c_size(_turns(self.kernel.parallel))
         for key, nbytes in self.schedule.early_weights.items():
-            self.out.line(f"if (tid == 0) prefetch_share<{nbytes}, {groups}>({self.group.pointers[key].name}, task);")
+            self.out.line(f"if (tid == 0) prefetch_share({self.group.pointers[key].name}, {nbytes}, task, {groups});")
         self.out.line("await_earlier_kernel();")
 
     @contextmanager
     def turn(self, loops: Sequence[For], number: str, outer: Spans) -> Iterator[Spans]:
         """Give the tiles of turn `number` of some loops, flattened into one. An empty or masked tile is skipped."""
-        out, spans, later = self.out, dict(outer), _turns(loops)
+        out, spans = self.out, dict(outer)
+        digits = [(loop, *each) for loop in loops for each in counters(loop.nest)]
 
         def least(name: str, left: str, size: int) -> None:
             out.declare(name, None, f"min_{'i64' if out.wide else 'i32'}({left}, {size})")
 
         with ExitStack() as braces:
-            for loop, axis, size, counter in [(x, *each) for x in loops for each in counters(x.nest)]:
-                first, later, span = later == _turns(loops), later // counter.size, spans.get(axis) or Span.whole(axis)
-                digit = number if later == 1 else f"{number} / {later}"
-                out.declare(counter.name, None, digit if first else f"{digit} % {counter.size}")
-                braces.enter_context(out.when(f"{size} * {counter} < {span.length}" if len(span.lengths) > 1 else TRUE))
+            for at, (loop, axis, size, counter) in enumerate(digits):
+                later, span = prod(x.length for *_, x in digits[at + 1 :]), spans.get(axis) or Span.whole(axis)
+                digit = number if later == 1 else f"{number} / {c_size(later)}"
+                out.declare(counter.name, None, f"{digit} % {c_size(counter.length)}" if at else digit)
+                braces.enter_context(
+                    out.when(f"{size} * {counter} < {span.length}" if len(span.lengths) != 1 else TRUE)
+                )
                 spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, least)
-            needed = [x for loop in loops for x in loop.needed if max(x.hi, -x.lo, abs(x.offset)) < INT32_LIMIT // 2]
+            needed = [
+                x
+                for loop in loops
+                for x in loop.needed
+                if x.symbols or max(x.hi, -x.lo, abs(x.offset)) < INT32_LIMIT // 2
+            ]
             braces.enter_context(out.when(all_of(*(f"{max_in_tile(index, spans, spell)} >= 0" for index in needed))))
             yield spans
 
@@ -174,7 +189,7 @@ class _Kernel:
             else:
                 counter = self.out.name("turn")
                 with (
-                    self.out.loop(counter, f"{counter} < {_turns([statement])}"),
+                    self.out.loop(counter, f"{counter} < {c_size(_turns([statement]))}"),
                     self.turn([statement], counter, spans) as inner,
                 ):
                     self.body(statement.body, inner)
@@ -185,6 +200,7 @@ class _Kernel:
         ahead, stages = program.lead(copies[0]), program.config.stages
         first, current = Var(out.name("turn"), 0, ahead), Var(out.name("turn"), 0, turns)
         later = Var(out.name("turn"), 0, turns + ahead)
+        end = c_size(turns)
         bulk, plain = ([x for x in copies if (x in program.bulk) == wanted] for wanted in (True, False))
         arrivals, rest = self.arrivals[bulk[0]] if bulk else "", [x for x in loop.body if x not in copies]
         lagging = [x.target for x in rest if isinstance(x, Block) and x in program.lagging]
@@ -199,11 +215,11 @@ class _Kernel:
             if bulk:
                 barrier = f"{arrivals} + {number} % {stages}"
                 self.group.bulk.update({x: (list(self.arrivals).index(x), barrier) for x in bulk})
-                with out.when(f"tid == 0 && {number} < {turns}"):
+                with out.when(f"tid == 0 && {number} < {end}"):
                     run(bulk, number)
                     out.line(f"commit_bulk_copies({barrier});")
             if plain:
-                with out.when(f"{number} < {turns}"):
+                with out.when(f"{number} < {end}"):
                     run(plain, number)
                 out.line("commit_copies();")
 
@@ -213,7 +229,7 @@ class _Kernel:
         with out.loop(first.name, f"{first} < {ahead}"):
             start(first)
         self.settle(lagging)
-        with out.loop(current.name, f"{current} < {turns}"):
+        with out.loop(current.name, f"{current} < {end}"):
             # After these waits the oldest copies have arrived for all threads, and none reads what is filled next.
             if plain:
                 out.line(f"wait_copies<{ahead - 1}>();")
@@ -254,4 +270,4 @@ class _Kernel:
 
 
 def _turns(loops: Sequence[For]) -> int:
-    return prod(counter.size for loop in loops for *_, counter in counters(loop.nest))
+    return prod(counter.length for loop in loops for *_, counter in counters(loop.nest))

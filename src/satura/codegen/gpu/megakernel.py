@@ -74,7 +74,7 @@ class _Team(Cuda):
 
 def device_functions(program: GpuProgram) -> dict[str, DeviceFunction]:
     """Each kernel of a program, by its name, as a megakernel can call it."""
-    if program.uses_warpgroups:
+    if program.uses_warpgroups or any(schedule.symbols for schedule in program.schedules):
         return {}
     out = _Team(program.config.threads)
     emit_kernels(out, program)

@@ -14,11 +14,12 @@ from itertools import product
 from satura.codegen.gpu.dialect import TRUE, Dialect, Pointer, all_of
 from satura.codegen.loops import Span, iteration_number
 from satura.codegen.source import FAULTS
-from satura.codegen.writer import c_index
+from satura.codegen.writer import c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.functions import DIVISIONS
 from satura.ir.graph.nodes import constant
 from satura.ir.index import Index, Quotient, Var, const
+from satura.ir.sizes import at_most
 from satura.ir.tiles.gpu.layouts import AxisLayout, ThreadLayout, by_name
 from satura.ir.tiles.gpu.memory import Allocation, vector_access
 from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
@@ -91,8 +92,8 @@ class Thread:
         steps = dict(self.steps)
         with ExitStack() as braces:
             for axis in axes:
-                if (turns := -(-max(self.spans[axis].lengths) // self.by_axis[axis].step)) > 1:
-                    counter = Var(self.out.name(f"{axis}_"), 0, turns - 1)
+                if (last := (self.spans[axis].longest - 1) // self.by_axis[axis].step) != 0:
+                    counter = Var(self.out.name(f"{axis}_"), 0, last)
                     steps[axis] = counter.index * self.by_axis[axis].step
                     braces.enter_context(
                         self.out.loop(counter.name, f"{spell(steps[axis])} < {self.spans[axis].length}")
@@ -116,7 +117,8 @@ class Thread:
         tests = []
         for axis in by_name(frozenset(axes)):
             span, position = self.spans[axis], self.position(axis, point)
-            if position.hi >= min(span.lengths) and any(length % self.by_axis[axis].step for length in span.lengths):
+            ragged = any(length % self.by_axis[axis].step for length in span.lengths or [1])
+            if ragged and not at_most(position.hi + 1, min(span.lengths, default=1)):
                 if (axis, position) not in self.known:
                     self.known[axis, position] = self.out.let(DType.bool, f"{spell(position)} < {span.length}", "ok")
                 tests.append(self.known[axis, position])
@@ -155,12 +157,14 @@ class Thread:
                 return self._load(value, point)
             case Position(index, dtype):
                 located = self.locate(index, point)
-                if _is_small(located) and not out.wide:
+                if out.wide and (index.symbols or located.symbols):
+                    return out.let(dtype, f"cast_i64_{dtype.value}({spell(located)})")
+                if _is_small(index, located) and not out.wide:
                     return out.let(dtype, spell(located) if dtype is DType.int32 else f"cast_i32_i64({spell(located)})")
                 return out.let(dtype, f"cast_i64_{dtype.value}({self._long(located)})")
             case IndexTest(index):
                 located = self.locate(index, point)
-                small = _is_small(located)
+                small = _is_small(index, located)
                 return out.let(
                     DType.bool, f"{spell(located)} >= 0" if small else f"le_i64({out.long(0)}, {self._long(located)})"
                 )
@@ -228,16 +232,16 @@ class Thread:
             alloc.shared
             and isinstance(memory, Buffer)
             and memory is not self.block.target
-            and self.locate(alloc.address, point, len(memory.nest)).hi < alloc.length
+            and at_most(self.locate(alloc.address, point, len(memory.nest)).hi + 1, alloc.length)
         ):
             return pointer, at, TRUE  # An overhanging read stays within the array, and its value is never used.
         ok = self.inside(memory.axes, point)
         if isinstance(memory, Lookup):
             offset = self.value(memory.offset, point)
             at = f"{at} + {offset if self.out.wide else f'cast_i64_i32({offset})'}"
-        if isinstance(base, Load) and (base.address.lo < 0 or base.address.hi >= base.size):
+        if isinstance(base, Load) and base.may_stray:
             self.out.declare(name := self.out.name("at"), None, at)
-            at, ok = name, all_of(ok, f"{name} >= 0", f"{name} < {base.size}")
+            at, ok = name, all_of(ok, f"{name} >= 0", f"{name} < {c_size(base.size)}")
         return pointer, at, all_of(ok, self.owns) if memory is self.block.target else ok
 
     def pack(self, point: Point, pack: tuple[Var | None, int] | None) -> list[Point]:
@@ -295,7 +299,11 @@ def _key(value: Value, point: Point) -> object:
     return value, *(point[axis] for axis in by_name(value.axes))
 
 
-def _is_small(index: Index) -> bool:
-    """Whether every step of computing it fits an `int`."""
+def _is_small(index: Index, located: Index) -> bool:
+    """Whether a position's type holds every step of computing an index. For a symbolic one, each call checks that."""
+    return bool(index.symbols or located.symbols) or _fits(located)
+
+
+def _fits(index: Index) -> bool:
     size = abs(index.offset) + sum(abs(factor) * max(atom.hi, -atom.lo, 1) for atom, factor in index.terms)
-    return size < INT32_LIMIT and all(isinstance(atom, Var) or _is_small(atom.x) for atom, _ in index.terms)
+    return size < INT32_LIMIT and all(isinstance(atom, Var) or _fits(atom.x) for atom, _ in index.terms)

@@ -4,13 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from satura.codegen.gpu.dialect import TRUE, Dialect, LaunchShape, Pointer
+from satura.codegen.writer import c_size
+from satura.errors import UnsupportedError
 from satura.ir.dtypes import DType
+from satura.ir.sizes import at_most, symbols_in
 
 GRID_WIDTH = 65535  # Every adapter takes this many groups along one dimension of a dispatch.
+MOST_SYMBOLS = 64  # that the prelude's `symbol_values` holds
 
 
 class Wgsl(Dialect):
     _kernel = ""  # Variables at the top of a module take its name as a prefix.
+    _symbols: Sequence[str] = ()  # the lines that declare its symbols
 
     def type(self, dtype: DType) -> str:
         return "i64_t" if dtype is DType.int64 else super().type(dtype)
@@ -51,6 +56,9 @@ class Wgsl(Dialect):
     @contextmanager
     def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> Iterator[None]:
         self._kernel = name
+        self._symbols = [f"let {x} = symbol_values[{n // 4}][{n % 4}];" for n, x in enumerate(shape.symbols)]
+        if len(shape.symbols) > MOST_SYMBOLS:
+            raise UnsupportedError(f"a WebGPU kernel can depend on at most {MOST_SYMBOLS} symbolic sizes")
         tensors = [x for x in pointers if not x.shared]
         bindings = {x.name: [x] for x in tensors if x.offset is None}
         bindings |= {"bundle": bundled} if (bundled := [x for x in tensors if x.offset is not None]) else {}
@@ -69,15 +77,17 @@ class Wgsl(Dialect):
         with self.braces(f"fn {name}({inputs})"):
             self.line(f"let task = i32(group.x + group.y * {GRID_WIDTH}u);")
             self.line("let tid = i32(member);")
-            if shape.groups > GRID_WIDTH:
-                self.line(f"if (task >= {shape.groups}) {{ return; }}")
+            for line in self._symbols:
+                self.line(line)
+            if not at_most(shape.groups, GRID_WIDTH):
+                self.line(f"if (task >= {c_size(shape.groups)}) {{ return; }}")
             yield
 
     def _accessors(self, pointer: Pointer, binding: str, atomic: bool) -> None:
         stored, kind, bits = pointer.stored, self.type(pointer.stored), 8 * pointer.stored.itemsize
 
         def word(at: str) -> str:
-            return f"{binding}[{at}{f' + {pointer.offset // 4}' if pointer.offset else ''}]"
+            return f"{binding}[{at}{f' + {c_size(pointer.offset // 4)}' if pointer.offset else ''}]"
 
         def read(at: str) -> str:
             return f"atomicLoad(&{word(at)})" if atomic else word(at)
@@ -104,10 +114,13 @@ class Wgsl(Dialect):
                 f"atomicOr(&{word(at)}, ({value} & {mask}) << {shift});",
             ]
         name = f"{self._kernel}_{pointer.name}"
+        symbols = self._symbols if symbols_in(pointer.offset or 0) else []
         with self.braces(f"fn load_{name}(at: i32, ok: bool) -> {kind}"):
+            for line in symbols:
+                self.line(line)
             self.line("let i = select(0, at, ok);")
             self.line(f"return select({kind}(), {loaded}, ok);")
         if pointer.written:
             with self.braces(f"fn store_{name}(i: i32, x: {kind})"):
-                for line in stores:
+                for line in (*symbols, *stores):
                     self.line(line)

@@ -5,41 +5,53 @@ A kernel is bound by its busiest pipe, by main memory, or by its waits where too
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from math import inf, prod
+from math import inf
 
 from satura.cost.common import SETUP_WEIGHT, compulsory_bytes, miss_rate, takes_too_much_memory
 from satura.cost.gpu.occupancy import resident
 from satura.cost.gpu.resources import overlapped
 from satura.ir.index import Var
+from satura.ir.sizes import hint
 from satura.ir.tiles.gpu.program import GpuProgram, Resources
-from satura.ir.tiles.nests import Buffer, extent
-from satura.ir.tiles.program import Block, For, Kernel, Statement, blocks, storage
+from satura.ir.tiles.nests import Buffer, extent, is_bounded, tiled_axes
+from satura.ir.tiles.program import Kernel, blocks, storage
 from satura.targets.device import Device
 
 _SPILLING = 2  # A kernel that spills is taken to be this many times slower.
+_SERIAL = 1.2  # So much is charged for a grid that suits the hints of the symbols, and no larger sizes.
 
 
 def predict(program: GpuProgram, device: Device, registers: Sequence[int] = ()) -> list[float]:
     """The seconds of each kernel, which are infinite past a limit. `registers` are the compiler's counts, if known."""
     gpu, threads = device.gpu, program.config.threads
     assert gpu
-    sizes = {key: x.nbytes for schedule in program.schedules for key, x in schedule.arguments.items()}
+    sizes = {key: hint(x.nbytes) for schedule in program.schedules for key, x in schedule.arguments.items()}
     buffers = [size for key, size in sizes.items() if isinstance(key, Buffer)]
     if takes_too_much_memory(buffers, (size for key, size in sizes.items() if isinstance(key, int))):
         return [inf]
+    if not all(map(is_bounded, (*program.registers, *program.shared))):
+        return [inf]
     seconds = []
     for at, (kernel, schedule) in enumerate(zip(program.kernels, program.schedules, strict=True)):
-        needs, slowdown = schedule.resources, 1
+        needs, slowdown = schedule.resources, 1.0
         used = needs.registers
         if registers:
             slowdown = _SPILLING if registers[at] > device.registers else 1
             used = min(registers[at], device.registers, gpu.core_registers // threads)
         held = resident(gpu, threads, used, schedule.shared_bytes)
         launches = held and needs.groups < 2**31 and used <= device.registers
-        fits = launches and (not gpu.loop_turns or _loop_turns(kernel.inside, program) < gpu.loop_turns)
+        fits = launches and (not gpu.loop_turns or hint(schedule.loop_turns) < gpu.loop_turns)
         each = _seconds(kernel, needs, held, device) if fits else inf
+        slowdown *= _SERIAL if _ignores_growth(kernel) else 1
         seconds.append(each * slowdown * (SETUP_WEIGHT if kernel.once else 1))
     return seconds
+
+
+def _ignores_growth(kernel: Kernel) -> bool:
+    """Whether its results have symbolic axes, but its groups are as many at any size."""
+    results = (x.target for x in blocks(kernel.body) if not (isinstance(x.target, Buffer) and x.target.is_local))
+    grid = tiled_axes(kernel.parallel[-1].nest if kernel.parallel else ())
+    return any(axis.is_symbolic for x in results for axis in x.axes) and not any(axis.is_symbolic for axis in grid)
 
 
 def _seconds(kernel: Kernel, needs: Resources, held: int, device: Device) -> float:
@@ -68,28 +80,3 @@ def _from_main_memory(kernel: Kernel, sizes: Mapping[Buffer | int, int], groups:
             for key in (key for key in moved if axis not in axes[key]):
                 moved[key] *= 1 + miss_rate(sum(working_set.values()), cache) * (waves - 1)
     return sum(moved.values())
-
-
-def _loop_turns(body: Sequence[Statement], program: GpuProgram) -> int:
-    """An upper bound on the turns of all loops of one thread, which some devices limit. Leaving a loop counts too."""
-    total = 0
-    for x in body:
-        if isinstance(x, For):
-            count = prod(
-                -(-extent(x.nest[:-1], axis) // size) for axis, size in zip(x.level.band, x.level.sizes, strict=True)
-            )
-            total += 1 + count * (1 + _loop_turns(x.body, program))
-        else:
-            total += _block_turns(x, program)
-    return total
-
-
-def _block_turns(block: Block, program: GpuProgram) -> int:
-    def nested(axes: Sequence[Var], inside: int) -> int:
-        for axis in reversed(axes):
-            count = -(-extent(block.nest, axis) // program.tilings[block].of[axis].step)
-            inside = 1 + count * (1 + inside) if count > 1 else inside
-        return inside
-
-    bands = dict.fromkeys(fold.band for fold in block.folds)
-    return nested([x for x in block.axes if x not in block.scanned], sum(nested(band, 0) for band in bands))

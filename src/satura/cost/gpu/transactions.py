@@ -10,6 +10,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from satura.ir.index import Var
+from satura.ir.sizes import hint
 from satura.ir.tiles.gpu.layouts import WARP, WARP_BITS, AxisLayout, by_name
 from satura.ir.tiles.gpu.memory import Allocation
 from satura.ir.tiles.nests import Nest, cuts, tile_lengths
@@ -42,11 +43,11 @@ def accesses(
     """The cost of accessing each element of the memory once. `pack` is the axis and length of a vector access."""
     itemsize = alloc.stored.itemsize
     origin = dict.fromkeys(alloc.address.vars, 0)
-    start = alloc.address.evaluate(origin)
+    start = hint(alloc.address.evaluate(origin))
     alignment, cases = SECTOR, []
     for axis in by_name(memory.axes):
         step = alloc.address.stride(axis)
-        step = alloc.address.evaluate(origin | {axis: 1}) - start if step is None else step
+        step = hint(alloc.address.evaluate(origin | {axis: 1}) - start if step is None else step)
         stride = _SCATTERED if isinstance(memory, Lookup) and axis in memory.offset.axes else step * itemsize
         vector = pack[1] if pack and pack[0] is axis else 1
         lanes, lefts, unit = _axis_patterns(by_axis[axis], axis.size, cuts(nest, axis), vector)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from satura.ir.dag import rewrite
 from satura.ir.graph.nodes import Constant, Graph, Input, Iota, Node, Shape, View, symbols_of, walk
 from satura.ir.index import Index, Quotient, Var, const
-from satura.ir.sizes import Symbol, Symbolic, at_most, evaluate, symbols_in
+from satura.ir.sizes import Symbol, Symbolic, at_most, evaluate, hint, symbols_in
 
 Values = Sequence[int] | Mapping[int, int]
 
@@ -28,18 +28,26 @@ def hints(graph: Graph) -> list[int]:
     return [known.get(number, 0) for number in range(max(known, default=-1) + 1)]
 
 
-def solve(declared: Iterable[Shape], given: Iterable[Shape]) -> list[int]:
-    """The value of each symbol, by number, solved from the first declared size of the form `a * symbol + b`.
+def solving_dims(declared: Iterable[Shape]) -> dict[int, tuple[int, int, int, int]]:
+    """For each symbol by number, the first size of the form `a * symbol + b`: its shape, its dim, `a` and `b`."""
+    found: dict[int, tuple[int, int, int, int]] = {}
+    for at, shape in enumerate(declared):
+        for dim, size in enumerate(shape):
+            match size:
+                case Symbolic(terms=[((Symbol() as symbol,), factor), *rest]) if not any(x for x, _ in rest):
+                    found.setdefault(symbol.number, (at, dim, factor, sum(n for _, n in rest)))
+    return found
+
+
+def solve(declared: Sequence[Shape], given: Sequence[Shape]) -> list[int]:
+    """The value of each symbol, by number. Where a given shape lacks the dim that would tell it, that is its hint.
 
     Nothing is checked here: the caller compares the declared shapes, at those values, with the given ones.
     """
-    values: dict[int, int] = {}
-    for shape, found in zip(declared, given, strict=True):
-        for size, actual in zip(shape, found, strict=False):
-            match size:
-                case Symbolic(terms=[((Symbol() as symbol,), factor), *rest]) if not any(x for x, _ in rest):
-                    values.setdefault(symbol.number, (actual - sum(n for _, n in rest)) // factor)
-        values |= {x.number: x.hint for x in symbols_in(*shape) if len(shape) != len(found) and x.number not in values}
+    values = {
+        number: ((given[at][dim] if dim < len(given[at]) else hint(declared[at][dim])) - offset) // factor
+        for number, (at, dim, factor, offset) in solving_dims(declared).items()
+    }
     return [values.get(number, 0) for number in range(max(values, default=-1) + 1)]
 
 

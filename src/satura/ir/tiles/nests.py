@@ -108,8 +108,18 @@ def trip_count(nest: Nest) -> int:
 
 
 def iteration_axis(nest: Nest) -> Var:
-    """An axis with one position for each iteration of a nest."""
-    return Var("turn", 0, trip_count(nest) - 1)
+    """An axis with one position for each iteration of an outermost loop."""
+    return Var("turn", 0, tile_count(nest[0]) - 1)
+
+
+def divides_tiles(step: int, nest: Nest, axis: Var) -> bool:
+    """Whether every tile of an axis is provably a multiple of `step` long."""
+    return all(length % step == 0 for length in (axis.length, *cuts(nest, axis)))
+
+
+def is_bounded(buffer: Buffer) -> bool:
+    """Whether its tile has a largest size that is known before the call."""
+    return all(cuts(buffer.nest, axis) or not axis.is_symbolic for axis in buffer.axes)
 
 
 def tile_sizes(band: Band, positions: int) -> tuple[int, ...]:

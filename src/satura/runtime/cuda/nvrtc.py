@@ -23,6 +23,8 @@ FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--pre
 _HEADER = struct.Struct("<BBH")
 _WITH_LENGTH = 4
 _REGISTERS, _STACK = 0x2F, 0x12  # attributes whose payload is the number of a symbol, and a value
+_SPILLS = 0x55  # an attribute of a kernel's own section, which lists the instructions that spill
+_LIBRARY_STACK = 40  # bytes in which `sin` and `cos` reduce huge arguments. Ordinary ones never touch them.
 _RESERVED_SHARED = 1024
 
 
@@ -92,8 +94,12 @@ def usage(cubin: bytes) -> dict[str, Usage]:
         section = sections.get(f".nv.shared.{name}")
         return max(0, int(section["sh_size"]) - reserved) if section else 0
 
+    def spilled(name: str) -> int:
+        stack, own = facts[name].get(_STACK, 0), sections[f".nv.info.{name}"].data()
+        return stack if stack > _LIBRARY_STACK or _SPILLS in dict(_records(own)) else 0
+
     kernels = {name: found for name, found in facts.items() if _REGISTERS in found}
-    return {name: Usage(found[_REGISTERS], found.get(_STACK, 0), shared(name)) for name, found in kernels.items()}
+    return {name: Usage(found[_REGISTERS], spilled(name), shared(name)) for name, found in kernels.items()}
 
 
 def _capability(elf: Any) -> int:

@@ -37,7 +37,9 @@ class _Kernel:
         self._values = np.zeros(len(dispatch.bindings), np.uint64)
         self._maps = [(binding, EncodedMap(described)) for binding, described in dispatch.maps]
         values = (self._values.ctypes.data + 8 * number for number in range(len(self._values)))
-        self._pointers = np.array([*values, *(encoded.address for _, encoded in self._maps)], np.uint64)
+        self._sizes = np.array(dispatch.sizes, np.int64)
+        others = [*(encoded.address for _, encoded in self._maps), self._sizes.ctypes.data]
+        self._pointers = np.array([*values, *others], np.uint64)
         self._parameters = self._pointers.ctypes.data
         self._grid = dispatch.groups, 1, 1, dispatch.threads, 1, 1, dispatch.shared
         self.node, self._config = driver.CUDA_KERNEL_NODE_PARAMS(), driver.CUlaunchConfig()

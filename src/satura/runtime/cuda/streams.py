@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from cuda.bindings import driver
 
-from satura.plan.plan import Call, Place, Plan, launch_of
+from satura.plan.plan import Place, launch_of
 from satura.runtime.cuda.driver import CudaQueue
 from satura.runtime.cuda.recording import Buffer, Recording
 from satura.runtime.cuda.status import checked
 from satura.runtime.gpu.queue import Range
+from satura.runtime.gpu.sized import SizedPlan
 from satura.runtime.gpu.workspace import FaultWord, Workspace
 
 _ALIGNMENT = 16  # of a kernel's widest access
@@ -36,11 +37,10 @@ class _Instance:
 class StreamRunner:
     """Calls must not overlap on the host. On the device, an event orders those that share a workspace."""
 
-    def __init__(
-        self, queue: CudaQueue, plan: Plan, calls: Sequence[Call], weights: Mapping[Place, Range], places: list[Place]
-    ) -> None:
-        self._queue, self._plan, self._calls, self._weights, self._places = queue, plan, calls, weights, places
-        self._faults = FaultWord(queue, calls)
+    def __init__(self, queue: CudaQueue, sized: SizedPlan, weights: Mapping[Place, Range], faults: FaultWord) -> None:
+        self._queue, self._sized, self._weights, self._faults = queue, sized, weights, faults
+        self._calls, self._places = sized.calls, sized.inputs + sized.outputs
+        self.is_captured = False  # whether a graph of the caller's uses memory that this owns
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._done, self._checked = (queue.event(self, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING) for _ in range(2))
 
@@ -74,7 +74,7 @@ class StreamRunner:
         key = count, *capture
         if key not in self._instances:
             arena = [Buffer(0)] * (count - len(self._places))
-            space = Workspace(self._plan, self._calls, self._queue, *arena)
+            space = Workspace(self._sized.plan, self._calls, self._queue, self._sized.sizes, *arena)
             varying = {place: Range(Buffer(0), 0, 0) for place in self._places}
             risky = max((at + 1 for at, call in enumerate(self._calls) if launch_of(call).faults), default=0)
             first, rest = (
@@ -88,6 +88,7 @@ class StreamRunner:
     def _capture(self, instance: _Instance, addresses: Sequence[int], stream: int) -> None:
         """The caller's graph may be replayed at any time, beside any other call, so it gets a workspace for good."""
         if instance.has_workspace:
+            self.is_captured = True
             instance = self._instance(len(addresses), int(checked(driver.cuStreamGetCaptureInfo(stream)[:3])), stream)
         instance.point_at(addresses)
         for recording in instance.recordings:

@@ -18,7 +18,7 @@ _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_uint32
 
 @functools.cache
 def _function(name: str, *types: Any) -> Callable[..., int]:
-    """The bindings would put a map in a Python object, which is not aligned as the driver needs. So they are bypassed."""
+    """The driver's own function. The bindings would put a map in a Python object, where it is misaligned."""
     address = checked(driver.cuGetProcAddress(name.encode(), _SINCE, 0)[:2])
     return ctypes.CFUNCTYPE(ctypes.c_int, *types)(int(address))
 

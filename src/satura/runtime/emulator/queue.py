@@ -62,6 +62,10 @@ def _export(kernel: re.Match[str]) -> str:
             continue
         buffer = re.search(r"\[\[buffer\((\d+)\)\]\]", parameter)
         number = int(buffer[1]) if buffer else position
+        if sizes := re.search(r"Sizes<\d+>", parameter):
+            access[number] = "r"
+            arguments.append(f"*({sizes[0]} *)engine.load_global(binding[{number}], 0, 8, true, 0)")
+            continue
         kind = "TensorMap" if " TensorMap " in parameter else "Argument"
         access[number] = "r" if re.search(r"\bconst\b.*(\*|TensorMap)", parameter) else "w"
         arguments.append(f"{kind}{{binding[{number}]}}")
@@ -142,6 +146,7 @@ class EmulatedQueue:
             if span.offset % _BINDING_ALIGNMENT:
                 raise DeviceError(f"{command.name}: binding {number} is misaligned, at offset {span.offset}")
         memory = [*map(_bytes, command.bindings), *(_packed(*each) for each in command.maps)]
+        memory += [np.array(command.sizes, np.int64).view(np.uint8)] if command.sizes else []
         return functools.partial(self._launch, command, ctypes.addressof(kernel), memory)
 
     def _launch(self, command: Dispatch, kernel: int, memory: Sequence[Bytes]) -> None:

@@ -5,17 +5,41 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from satura.errors import DeviceError
 from satura.ir.dtypes import Array
-from satura.plan.plan import Call, Place, Plan, sizes_of
-from satura.runtime.gpu.devices import open_queue
-from satura.runtime.gpu.queue import Bytes, Command, DeviceMemory, DeviceQueue, Queue, Range, new_range
+from satura.plan.plan import Place, Plan, sizes_of
+from satura.runtime.gpu.devices import describe, open_queue
+from satura.runtime.gpu.queue import Bytes, DeviceMemory, Queue, Range, new_range
+from satura.runtime.gpu.sized import GrowingBuffers, SizedPlan
 from satura.runtime.gpu.timing import Stopwatch
-from satura.runtime.gpu.workspace import FaultWord, Workspace, arena_bytes, check_sizes
+from satura.runtime.gpu.workspace import FaultWord, Workspace
 from satura.runtime.memory import OutputPool
+
+_REMEMBERED_SIZES = 256
+
+
+class _HostCall:
+    """The commands of a call whose tensors come from the host, with the device's copies of those."""
+
+    def __init__(
+        self, sized: SizedPlan, queue: Queue, buffers: GrowingBuffers, weights: Mapping[Place, Range], faults: Range
+    ) -> None:
+        self.sized, self._queue = sized, queue
+        used = (place for place in sized.inputs + sized.outputs if place in sized.nbytes)
+        self.varying = {place: buffers.take(place, sized.nbytes[place]) for place in used}
+        arena = buffers.take("arena", sized.arena).buffer if sized.arena and buffers.fits(sized.arena) else None
+        self.space = Workspace(sized.plan, sized.calls, queue, sized.sizes, arena)
+        self.commands = self.space.commands({**weights, **self.varying}, faults, sized.calls)
+        self.submit: Callable[[], None] = queue.record(self.commands)
+        self.pools = [OutputPool(shape, dtype.numpy) for shape, dtype in sized.plan.outputs]
+
+    @functools.cached_property
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self._queue, self.commands)
 
 
 class GpuExecutable:
@@ -28,11 +52,10 @@ class GpuExecutable:
     def __init__(self, plan: Plan, memory: Mapping[Place, Array | DeviceMemory], queue: Queue | None = None) -> None:
         self.plan, self.memory = plan, memory
         self._given_queue = queue
-        self._pools = [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
-        self._inputs = [Place("input", position) for position in plan.inputs]
-        self._outputs = [Place("output", position) for position in range(len(plan.outputs))]
         self._updated = {Place("input", position) for position in plan.updated}
-        self._runner: Callable[[Sequence[int], int], None] | None = None
+        self._sized: dict[tuple[int, ...], SizedPlan] = {}
+        self._captured: list[SizedPlan] = []  # They are no longer remembered, but a graph of the caller's needs them.
+        self._latest: _HostCall | None = None
         self._poison: int | None = None
         self._lock = threading.Lock()
 
@@ -40,61 +63,64 @@ class GpuExecutable:
     def queue(self) -> Queue:
         return self._given_queue or open_queue(self.plan.target)
 
-    @functools.cached_property
-    def _calls(self) -> list[Call]:
-        """The calls of each run. A card with fewer multiprocessors than the megakernel has workers cannot use it."""
-        fused = self.plan.cooperative if self.plan.megakernel else None
-        if fused and (not isinstance(self.queue, DeviceQueue) or fused.tasks <= self.queue.describe().cores):
-            return [fused]
-        return [call for call in self.plan.calls if not call.once]
-
-    @functools.cached_property
-    def scratch_bytes(self) -> int:
-        return arena_bytes(self._calls)
-
     def run(self, addresses: Sequence[int], sizes: Sequence[int] = ()) -> list[Array]:
-        """New outputs, given the host address of each input that is not frozen. The caller has checked those.
+        """New outputs, given the host address of each input that is not frozen, and the value of each symbol.
 
-        An input that the plan updates is copied back. If its address is 0, it is copied neither way: the call goes on
-        from what the last one left on the device.
+        The caller has checked the inputs. One that the plan updates is copied back. If its address is 0, it is copied
+        neither way: the call goes on from what the last one left on the device.
         """
         with self._lock:
-            submit, varying = self._submit, self._varying
+            sized = self._at(sizes)
+            if not self._latest or self._latest.sized is not sized:
+                self._latest = None  # Its memory can then be freed first.
+                self._latest = _HostCall(sized, self.queue, self._buffers, self._weights, self._faults.range)
+            call, varying = self._latest, self._latest.varying
+            if self._poison is not None:
+                self._fill([*(varying[x] for x in sized.outputs if x in varying), *call.space.ranges.values()])
+                self._poison = None
             given = {
                 place: _bytes_at(address, varying[place].nbytes)
-                for place, address in zip(self._inputs, addresses, strict=True)
+                for place, address in zip(sized.inputs, addresses, strict=True)
                 if place in varying and (address or place not in self._updated)
             }
             for place, data in given.items():
                 self.queue.upload(varying[place], data)
-            submit()
+            call.submit()
             if self._faults.possible:
                 self._faults.check()
             for place in self._updated.intersection(given):
                 self.queue.download(varying[place], given[place])
-            outputs = [pool.take()[0] for pool in self._pools]
-            for place, output in zip(self._outputs, outputs, strict=True):
+            outputs = [pool.take()[0] for pool in call.pools]
+            for place, output in zip(sized.outputs, outputs, strict=True):
                 if source := varying.get(place):
                     self.queue.download(source, _bytes_of(output))
         return outputs
 
-    def run_on_device(self, inputs: Sequence[int], outputs: Sequence[int], stream: int, scratch: int = 0) -> None:
+    def scratch_bytes(self, sizes: Sequence[int] = ()) -> int:
+        with self._lock:
+            return self._at(sizes).arena
+
+    def run_on_device(
+        self, inputs: Sequence[int], outputs: Sequence[int], stream: int, scratch: int = 0, sizes: Sequence[int] = ()
+    ) -> None:
         """Queue a call on a CUDA stream, given the device address, aligned to 16, of each tensor that is not frozen.
 
         `scratch` is the address of `scratch_bytes` that the call may use. Without it, the executable keeps its own.
         It waits only for the kernels that can fault. A stream that is being captured cannot be waited for, so the fault
         of a replay is raised by the next call that is not captured.
         """
-        if (len(inputs), len(outputs)) != (len(self._inputs), len(self._outputs)):
-            raise ValueError(f"the plan has {len(self._inputs)} inputs and {len(self._outputs)} outputs")
         with self._lock:
-            self._runner = self._runner or self._open_runner(stream)
-            self._runner([*inputs, *outputs, scratch] if scratch else [*inputs, *outputs], stream)
+            sized = self._at(sizes)
+            if (len(inputs), len(outputs)) != (len(sized.inputs), len(sized.outputs)):
+                raise ValueError(f"the plan has {len(sized.inputs)} inputs and {len(sized.outputs)} outputs")
+            sized.runner = sized.runner or self._open_runner(sized, stream)
+            sized.runner([*inputs, *outputs, scratch] if scratch else [*inputs, *outputs], stream)
 
     def seconds(self) -> float:
         """The device's time for one call with cold caches, on the inputs of the last `run`, without any transfer."""
         with self._lock:
-            seconds = self._stopwatch.seconds()
+            assert self._latest
+            seconds = self._latest.stopwatch.seconds()
             if self._faults.possible:
                 self._faults.clear()
         return seconds
@@ -104,10 +130,16 @@ class GpuExecutable:
 
         Otherwise a kernel that fails to write could pass a check, with the answer of an earlier call or plan.
         """
-        with self._lock:
-            self._poison = byte
-            outputs = [self._varying[place] for place in self._outputs if place in self._varying]
-            self._fill([*outputs, *self._space.ranges.values()])
+        self._poison = byte
+
+    def _at(self, sizes: Sequence[int]) -> SizedPlan:
+        key = tuple(sizes) if self.plan.symbols else ()
+        if key not in self._sized:
+            if len(self._sized) >= _REMEMBERED_SIZES:
+                oldest = self._sized.pop(next(iter(self._sized)))
+                self._captured += [oldest] if oldest.runner and oldest.runner.is_captured else []
+            self._sized[key] = SizedPlan(self.plan, key, self.queue)
+        return self._sized[key]
 
     def _fill(self, targets: Iterable[Range]) -> None:
         if self._poison is not None:
@@ -128,18 +160,18 @@ class GpuExecutable:
     @functools.cached_property
     def _weights(self) -> dict[Place, Range]:
         """The frozen inputs and the constants that each call reads. What only the `once` calls read is freed."""
-        check_sizes(self.plan)
-        sizes = sizes_of(self.plan.calls)
+        sized = next(iter(self._sized.values()))  # Any will do, since no weight's size is symbolic.
+        sizes = sizes_of(sized.plan.calls)
         ranges = {place: self._frozen(place, n) for place, n in sizes.items() if place in self.memory}
         made = {x: new_range(self.queue, n) for x, n in sizes.items() if x.kind == "constant" and x not in ranges}
         ranges |= made
-        if once := [call for call in self.plan.calls if call.once]:
-            faults, space = FaultWord(self.queue, once), Workspace(self.plan, once, self.queue)
+        if once := [call for call in sized.plan.calls if call.once]:
+            faults, space = FaultWord(self.queue, once), Workspace(sized.plan, once, self.queue)
             self._fill([*made.values(), *space.ranges.values()])
             submit = self.queue.record(space.commands(ranges, faults.range, once))
             submit()
             faults.check()  # Also waits, so that the constants are ready for any stream.
-        return {place: ranges[place] for place in sizes_of(self._calls) if place in ranges}
+        return {place: ranges[place] for place in sized.nbytes if place in ranges}
 
     def _frozen(self, place: Place, nbytes: int) -> Range:
         value = self.memory[place]
@@ -160,41 +192,24 @@ class GpuExecutable:
             raise DeviceError(f"a plan for {self.plan.target} takes arrays on the host, and none on a CUDA device")
 
     @functools.cached_property
-    def _varying(self) -> dict[Place, Range]:
-        """The device's copies of the inputs and outputs of `run`."""
-        sizes = sizes_of(self._calls)
-        return {place: new_range(self.queue, sizes[place]) for place in self._inputs + self._outputs if place in sizes}
+    def _buffers(self) -> GrowingBuffers:
+        gpu = describe(self.plan.target).gpu
+        return GrowingBuffers(self.queue, gpu.tensor_bytes if gpu else 0)
 
     @functools.cached_property
     def _faults(self) -> FaultWord:
-        return FaultWord(self.queue, self._calls)
+        return FaultWord(self.queue, [call for call in self.plan.calls if not call.once])
 
-    @functools.cached_property
-    def _space(self) -> Workspace:
-        return Workspace(self.plan, self._calls, self.queue)
-
-    @functools.cached_property
-    def _commands(self) -> list[Command]:
-        ranges = self._weights | self._varying  # This checks the plan's sizes, so it comes before the workspace.
-        return self._space.commands(ranges, self._faults.range, self._calls)
-
-    @functools.cached_property
-    def _submit(self) -> Callable[[], None]:
-        return self.queue.record(self._commands)
-
-    @functools.cached_property
-    def _stopwatch(self) -> Stopwatch:
-        return Stopwatch(self.queue, self._commands)
-
-    def _open_runner(self, stream: int) -> Callable[[Sequence[int], int], None]:
+    def _open_runner(self, sized: SizedPlan, stream: int) -> Any:
         self._require_cuda()
         queue = self.queue  # Its errors say what to install, so it comes before the imports.
         from satura.runtime.cuda.driver import CudaQueue
         from satura.runtime.cuda.streams import StreamRunner
 
         assert isinstance(queue, CudaQueue)
-        queue.wait_for(stream)  # It may still be writing the frozen inputs.
-        return StreamRunner(queue, self.plan, self._calls, self._weights, self._inputs + self._outputs)
+        if "_weights" not in vars(self):
+            queue.wait_for(stream)  # It may still be writing the frozen inputs.
+        return StreamRunner(queue, sized, self._weights, self._faults)
 
 
 def _bytes_of(array: Array) -> Bytes:

@@ -35,6 +35,7 @@ class Dispatch:
     cooperative: bool = False  # If so, all groups are resident at once, and the bindings are one parameter.
     maps: tuple[tuple[int, TensorMap], ...] = ()  # further parameters, each of which describes one of the bindings
     overlaps: bool = False  # It may start before the kernel before it has ended.
+    sizes: tuple[int, ...] = ()  # the values of its symbols, as one last parameter
 
 
 @dataclass(frozen=True)

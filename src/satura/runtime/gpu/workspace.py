@@ -6,6 +6,7 @@ import numpy as np
 
 from satura.codegen.source import Launch
 from satura.errors import UnsupportedError
+from satura.ir.tiles.gpu.program import INT32_LIMIT
 from satura.plan.plan import Call, Place, Plan, launch_of, sizes_of
 from satura.runtime.faults import raise_faults
 from satura.runtime.gpu.devices import describe
@@ -13,10 +14,15 @@ from satura.runtime.gpu.queue import Command, Copy, Dispatch, Queue, Range, new_
 
 
 def check_sizes(plan: Plan) -> None:
-    """Refuse a plan that binds more bytes at once than its device allows."""
+    """Refuse a plan that binds more bytes at once than its device allows, or whose sizes its kernels cannot count."""
     device = describe(plan.target)
-    limit = device.gpu.tensor_bytes if device.gpu else 0
+    assert device.gpu
+    limit = device.gpu.tensor_bytes
     for launch in map(launch_of, plan.calls):
+        too_long = 0 < device.gpu.loop_turns <= launch.loop_turns
+        if too_long or max(map(abs, launch.extents), default=0) >= INT32_LIMIT:
+            cause = f"loops longer than {device.name} allows" if too_long else "positions of more than 32 bits"
+            raise UnsupportedError(f"at these sizes a kernel would need {cause}; compile for them as concrete sizes")
         for what, n in ("a tensor", max(launch.sizes, default=0)), ("a bundle of tensors", _bundle_bytes(launch)):
             if 0 < limit < n:
                 cause = f"{what} of {n} bytes is too large for {device.name}"
@@ -64,18 +70,20 @@ class FaultWord:
 class Workspace:
     """The memory that some calls need only while they run. Two runs that use it must not overlap."""
 
-    def __init__(self, plan: Plan, calls: Sequence[Call], queue: Queue, lent: object = None) -> None:
-        """`lent` is a buffer of the caller's that serves as the arena."""
-        self._plan, self._queue = plan, queue
-        sizes = {place: nbytes for place, nbytes in sizes_of(calls).items() if place.kind == "arena"}
+    def __init__(
+        self, plan: Plan, calls: Sequence[Call], queue: Queue, sizes: Sequence[int] = (), lent: object = None
+    ) -> None:
+        """The plan is specialised at `sizes`. `lent` is a buffer of the caller's that serves as the arena."""
+        self._plan, self._queue, self._sizes = plan, queue, sizes
+        tensors = {place: nbytes for place, nbytes in sizes_of(calls).items() if place.kind == "arena"}
         extent = 0 if lent else arena_bytes(calls)
         gpu = describe(plan.target).gpu
         if gpu and 0 < gpu.tensor_bytes < extent:
             # The arena is too large for one buffer. Tensors overlap in it only to save memory, so each can get its own.
-            self.ranges = {place: new_range(queue, nbytes) for place, nbytes in sizes.items()}
+            self.ranges = {place: new_range(queue, nbytes) for place, nbytes in tensors.items()}
         else:
             arena = queue.allocate(extent) if extent else lent
-            self.ranges = {place: Range(arena, place.at, nbytes) for place, nbytes in sizes.items()}
+            self.ranges = {place: Range(arena, place.at, nbytes) for place, nbytes in tensors.items()}
         bundle = max((_bundle_bytes(launch_of(call)) for call in calls), default=0)
         self._bundle = queue.allocate(bundle) if bundle else None
         self._counters = [_zeros(queue, 8 * call.tasks) for call in calls if launch_of(call).cooperative]
@@ -98,7 +106,7 @@ class Workspace:
             bindings.append(Range(self._bundle, 0, nbytes) if nbytes else self._empty())
         parts = {n: Range(self._bundle, offset, args[n].nbytes) for n, offset in _bundled(launch) if args[n].nbytes}
         library, bound = self._plan.libraries[call.library], (*bindings, *self._counters, faults)
-        how = launch.cooperative, launch.maps, launch.overlaps
+        how = launch.cooperative, launch.maps, launch.overlaps, tuple(self._sizes[n] for n in launch.symbols)
         return [
             # Outputs are copied into the bundle too, since a kernel may write only some of their elements.
             *(Copy(args[number], part) for number, part in parts.items()),

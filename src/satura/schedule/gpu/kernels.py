@@ -3,18 +3,22 @@
 arrange.py calls it once every block has a thread layout and every buffer a place.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 
 from satura.cost.common import compulsory_bytes
 from satura.cost.gpu.occupancy import resident
 from satura.cost.gpu.resources import estimate_resources
+from satura.ir.index import Var
+from satura.ir.sizes import hint, symbols_in
+from satura.ir.tiles.extents import magnitudes, sizes_and_indices, symbols_used
 from satura.ir.tiles.gpu.layouts import ThreadLayout
 from satura.ir.tiles.gpu.memory import Allocation, global_allocation
-from satura.ir.tiles.gpu.program import GpuProgram, KernelSchedule
-from satura.ir.tiles.nests import Buffer, extent
-from satura.ir.tiles.program import Block, Kernel, blocks, frozen_tensors, storage
-from satura.ir.values.nodes import Band, Lookup, PartialFold
+from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
+from satura.ir.tiles.nests import Buffer, extent, longest
+from satura.ir.tiles.program import Block, For, Kernel, Statement, base_of, blocks, frozen_tensors, storage
+from satura.ir.values.nodes import Band, Load, Lookup, PartialFold
 from satura.schedule.gpu.barriers import place_barriers
 from satura.schedule.gpu.shared_memory import lay_out_shared
 from satura.targets.device import Gpu
@@ -23,19 +27,30 @@ _BUNDLE_ALIGNMENT = 16  # bytes
 _MARGIN = 16  # registers that an estimate may be short by
 _PLENTY = 128  # registers of a thread
 _EARLY_BYTES = 8 << 20  # about what main memory delivers between two kernels
+_GROWTH = 64  # A symbolic size can grow at least this much beyond its hint, on a device with 64-bit positions.
 _LONGEST_SUM, _SUBTOTAL = 4096, 512  # additions to one accumulator
 
 
 def schedule_kernel(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> KernelSchedule:
     order, threads = blocks(kernel.body), program.config.threads
-    tensors = (x for block in order for x in block.memories if not (isinstance(x, Buffer) and x.is_local))
+    tensors = [x for block in order for x in block.memories if not (isinstance(x, Buffer) and x.is_local)]
     arguments = {storage(x): global_allocation(x) for x in tensors}
-    bundle = _bundle(arguments, gpu.bindings)
+    used = symbols_used(kernel) | symbols_in(*(x.length for x in arguments.values()))
+    symbols = tuple(sorted(used, key=lambda symbol: symbol.number))
+    bundle = _bundle(arguments, gpu.bindings - (bool(symbols) and gpu.dialect == "metal"))  # They take one there.
     arguments |= {key: arguments.pop(key) for key in bundle}  # Those in the bundle move to the end.
     shared, nbytes = lay_out_shared(kernel, program, reuse=gpu.dialect == "cuda")
     barriers = place_barriers(kernel, program, shared)
     subtotals = {(x, band): turns for x in order for band, turns in _subtotals(x, program.tilings[x])}
-    longest = max([x.length for x in arguments.values()] + [axis.size for x in order for axis in x.axes + x.fold_axes])
+    sizes, indices = sizes_and_indices(kernel)
+    # Other concrete indices are computed in 64 bits one by one, where they need it.
+    addresses = {x.address for x in map(base_of, tensors) if isinstance(x, Load)}
+    sizes += [size for x in indices if x.symbols or x in addresses for size in magnitudes(x)]
+    sizes += [x.length for x in arguments.values()]
+    extents = tuple(x for x in dict.fromkeys(sizes) if symbols_in(x))
+    room = _GROWTH if gpu.dialect != "wgsl" else 1
+    wide = any(abs(hint(x)) * (room if symbols_in(x) else 1) >= INT32_LIMIT for x in sizes)
+    turns = _loop_turns(kernel.inside, program) if gpu.loop_turns else 0
     resources = estimate_resources(kernel, program, barriers, gpu)
     # The compiler does not know how much shared memory a launch asks for, and may spill to make room for groups
     # that can never be resident. So it is told their number, if they are so few that registers are plentiful.
@@ -44,7 +59,20 @@ def schedule_kernel(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> KernelSche
     overlaps = gpu.overlaps_launches and not kernel.once and not bundle
     early = _early_weights(kernel, arguments) if overlaps else {}
     return KernelSchedule(
-        arguments, bundle, shared, nbytes, barriers, subtotals, longest, resources, bound, overlaps, early
+        arguments,
+        bundle,
+        shared,
+        nbytes,
+        barriers,
+        subtotals,
+        wide,
+        symbols,
+        extents,
+        turns,
+        resources,
+        bound,
+        overlaps,
+        early,
     )
 
 
@@ -62,9 +90,9 @@ def _bundle(arguments: dict[Buffer | int, Allocation], bindings: int) -> dict[Bu
     offsets: dict[Buffer | int, int] = {}
     if len(arguments) >= bindings:
         end = 0
-        for key in sorted(arguments, key=lambda key: arguments[key].nbytes)[: len(arguments) - bindings + 2]:
+        for key in sorted(arguments, key=lambda key: hint(arguments[key].nbytes))[: len(arguments) - bindings + 2]:
             offsets[key] = end
-            end += -(-arguments[key].nbytes // _BUNDLE_ALIGNMENT) * _BUNDLE_ALIGNMENT
+            end += ((arguments[key].nbytes - 1) // _BUNDLE_ALIGNMENT + 1) * _BUNDLE_ALIGNMENT
     return offsets
 
 
@@ -73,5 +101,30 @@ def _subtotals(block: Block, layout: ThreadLayout) -> list[tuple[Band, int]]:
     """A long sum of floats is made of subtotals, to bound its rounding error. Gives the loop turns in each."""
     sums = [x.band for x in block.folds if isinstance(x, PartialFold) and x.fn == "add" and x.dtype.is_float]
     turns = {band: prod(-(-extent(block.nest, axis) // layout.of[axis].step) for axis in band) for band in sums}
-    long = [band for band in turns if not layout.matrix and turns[band] * layout.held(band) > _LONGEST_SUM]
+    unbounded = {band for band in turns if any(symbols_in(longest(block.nest, axis)) for axis in band)}
+    long = [x for x in turns if not layout.matrix and (x in unbounded or turns[x] * layout.held(x) > _LONGEST_SUM)]
     return [(band, max(1, _SUBTOTAL // layout.held(band))) for band in long]
+
+
+def _loop_turns(body: Sequence[Statement], program: GpuProgram) -> int:
+    """An upper bound on the turns of all loops of one thread, which some devices limit. Leaving a loop counts too."""
+    total = 0
+    for x in body:
+        if isinstance(x, For):
+            cut = zip(x.level.band, x.level.sizes, strict=True)
+            count = prod((longest(x.nest[:-1], axis) - 1) // size + 1 for axis, size in cut)
+            total += 1 + count * (1 + _loop_turns(x.body, program))
+        else:
+            total += _block_turns(x, program)
+    return total
+
+
+def _block_turns(block: Block, program: GpuProgram) -> int:
+    def nested(axes: Sequence[Var], inside: int) -> int:
+        for axis in reversed(axes):
+            count = (longest(block.nest, axis) - 1) // program.tilings[block].of[axis].step + 1
+            inside = inside if count == 1 else 1 + count * (1 + inside)
+        return inside
+
+    bands = dict.fromkeys(fold.band for fold in block.folds)
+    return nested([x for x in block.axes if x not in block.scanned], sum(nested(band, 0) for band in bands))

@@ -6,6 +6,7 @@ from math import prod
 
 from satura.ir.dag import rewrite
 from satura.ir.index import Var
+from satura.ir.sizes import at_most, hint
 from satura.ir.tiles.gpu.program import LEAST_REUSE
 from satura.ir.tiles.nests import Buffer, Level, Nest, extent, tile_sizes
 from satura.ir.tiles.program import Block, For, Kernel
@@ -73,10 +74,11 @@ def independent_axes(block: Block) -> tuple[Var, ...]:
         return tuple(axis for axis in block.axes if axis not in block.scanned)
     # Scattered updates cannot collide if the part of their address that does not depend on data differs.
     address, span = block.target.base.address, 0
-    for atom, factor in sorted(address.terms, key=lambda term: abs(term[1])):
-        if not isinstance(atom, Var) or abs(factor) <= span:
+    for atom, factor in sorted(address.terms, key=lambda term: abs(hint(term[1]))):
+        step = -factor if hint(factor) < 0 else factor
+        if not isinstance(atom, Var) or not at_most(span + 1, step):
             return ()
-        span += abs(factor) * atom.hi
+        span += step * atom.hi
     return tuple(axis for axis in block.axes if axis in address.vars)
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from satura.ir.sizes import at_most
 from satura.ir.tiles.gpu.layouts import ThreadLayout, initial_accumulator
 from satura.ir.tiles.gpu.memory import Allocation, async_copy_access
 from satura.ir.tiles.gpu.program import GpuProgram
-from satura.ir.tiles.gpu.warpgroups import bulk_copy, by_descriptor, overhangs, overhangs_only_its_end
-from satura.ir.tiles.nests import Buffer, extent
+from satura.ir.tiles.gpu.warpgroups import bulk_copy, by_descriptor, overhangs_only_its_end
+from satura.ir.tiles.nests import Buffer, divides_tiles, longest
 from satura.ir.tiles.program import Block, For, Kernel, Statement, blocks, statements, storage
 from satura.ir.values.nodes import Value
 from satura.schedule.gpu.lower import is_stage
@@ -54,7 +55,7 @@ def _can_lag(block: Statement, program: GpuProgram) -> bool:
     if isinstance(block, For) or not (matrix := (layout := program.tilings[block]).matrix):
         return False
     in_place = initial_accumulator(block, layout) is block.target and block.target in program.registers
-    unrolled = all(extent(block.nest, axis) <= along.step for axis, along in layout.axis_layouts)
+    unrolled = all(at_most(longest(block.nest, axis), along.step) for axis, along in layout.axis_layouts)
     return (
         in_place and unrolled and all(_described(x, block, layout, program.shared) for x, *_ in matrix.operands(block))
     )
@@ -87,7 +88,8 @@ def descriptors_are_safe(program: GpuProgram) -> bool:
         if not reads_its_factors(block, layout, program.shared):
             return False
         for x, _, depth in layout.matrix.operands(block):
-            if overhangs(block.nest, depth, layout) and _described(x, block, layout, program.shared):  # noqa: SIM102
-                if x not in zeroed or not overhangs_only_its_end(block.nest, depth, layout):
-                    return False
+            is_even = divides_tiles(layout.of[depth].step, block.nest, depth)
+            is_zeroed = x in zeroed and overhangs_only_its_end(block.nest, depth, layout)
+            if not (is_even or is_zeroed) and _described(x, block, layout, program.shared):
+                return False
     return True

@@ -21,7 +21,7 @@ from satura.ir.tiles.gpu.layouts import (
 )
 from satura.ir.tiles.gpu.memory import contiguous_axis, narrowest
 from satura.ir.tiles.gpu.program import LaunchConfig
-from satura.ir.tiles.nests import Buffer, cuts, extent
+from satura.ir.tiles.nests import Buffer, divides_tiles, extent
 from satura.ir.tiles.program import Block, MemoryRef, base_of
 from satura.ir.values.nodes import Apply, Lookup, PartialFold, Value
 from satura.schedule.gpu.lower import independent_axes
@@ -104,7 +104,7 @@ def _runs(block: Block, gpu: Gpu) -> dict[Var, int]:
     for memory in sorted(block.memories, key=lambda x: -prod(extent(block.nest, axis) for axis in x.axes)):
         if axis := contiguous_axis(memory, block.nest):
             count = gpu.vector_bytes // max(narrowest(base_of(memory)).itemsize, 2)
-            while count > 1 and any(length % count for length in (axis.size, *cuts(block.nest, axis))):
+            while count > 1 and not divides_tiles(count, block.nest, axis):
                 count //= 2
             runs[axis] = max(runs.get(axis, 1), count)
     return runs
@@ -206,7 +206,7 @@ def _matrix_op(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> Ma
     if min(extent(block.nest, axis) for axis in depths.values()) < FRAGMENT:
         return None
     kinds = set(map(narrowest, factors))
-    even = all(x % FRAGMENT == 0 for depth in depths.values() for x in (depth.size, *cuts(block.nest, depth)))
+    even = all(divides_tiles(FRAGMENT, block.nest, depth) for depth in depths.values())
     usable = {
         "registers": True,
         # Opaque matrices load from shared memory only, and cannot mask a ragged edge.

@@ -24,7 +24,7 @@ def forecast(plan: Plan, outcomes: Iterable[Outcome], device: Device) -> tuple[P
     """Build a megakernel, with as many threads as do not spill, if it is predicted to pay. Gives its tasks too."""
     gpu, calls = device.gpu, [call for call in plan.calls if not call.once and call.tasks]
     assert gpu
-    if gpu.dialect != "cuda" or int(gpu.architecture.removeprefix("sm_")) < 70 or len(calls) < 2:
+    if gpu.dialect != "cuda" or int(gpu.architecture.removeprefix("sm_")) < 70 or len(calls) < 2 or plan.symbols:
         return plan, None
     functions = {outcome.binary.source.text: outcome.device_functions for outcome in outcomes}
     apart = sum(call.seconds + gpu.launch for call in calls)

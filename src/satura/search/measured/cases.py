@@ -37,12 +37,15 @@ class Case:
 
 
 class Cases:
-    def __init__(self, region: Graph) -> None:
+    def __init__(self, region: Graph, rounds: bool = False) -> None:
+        """With `rounds`, products may round their factors to as few digits as a float16 has."""
         self._region, self._nodes = region, walk(region.outputs)
         self._generator = generator = np.random.default_rng(0)
         self._positions = [_positions(output.shape, generator) for output in region.outputs]
         self._sums = [[x for x in walk([output]) if _can_overflow(x)] for output in region.outputs]
         self._tolerances = [_by_narrowest_type(_TOLERANCE, output) for output in region.outputs]
+        self._tolerances = [max(x, rounds * _TOLERANCE[DType.float16]) if x else 0 for x in self._tolerances]
+        self._least_nudge = rounds * _NUDGE[DType.float16]
         self._has_pairs = any(isinstance(x, Binary) and x.fn == "dot_bf16" for x in self._nodes)
         self._integers = IntegerInputs(region, generator)
         # Weights are varied only if there are no other floats, since each candidate then has to pack them again.
@@ -98,7 +101,7 @@ class Cases:
 
         There is none if right programs could differ on it by more than rounding, or if it would raise.
         """
-        step = max(_by_narrowest_type(_NUDGE, x) for x in (*self._region.outputs, *numbers))
+        step = max(self._least_nudge, *(_by_narrowest_type(_NUDGE, x) for x in (*self._region.outputs, *numbers)))
         noise = self._generator.uniform(-1, 1, _NOISE_PERIOD) * (_NUDGE[DType.bfloat16] if self._has_pairs else step)
 
         def moved(way: int) -> Case | None:

@@ -2,24 +2,28 @@
 back to `Tuner`."""
 
 import time
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
 from satura.errors import ToolchainError
+from satura.ir.sizes import hint
 from satura.plan.linking import link_alone
 from satura.plan.plan import Binary
 from satura.search.backends import build_binary
 from satura.search.cache.keys import program_key
 from satura.search.measured.load import undisturbed
-from satura.search.measured.worker import Worker, WorkerError
+from satura.search.measured.worker import NoDeviceError, Worker, WorkerError
 from satura.search.problem import Problem
 from satura.targets.device import Device
 from satura.targets.host import host
 
 _MARGIN = 0.985  # A candidate must take under this share of the incumbent's time in two separate timings.
 _HANG_SECONDS = 5.0
+# Bytes of a region's tensors that a check gets through in a second. On a GPU, their copies far outlast the kernel.
+_CHECK_RATE = 2e7
 INCUMBENT = -1  # stands for the incumbent where candidates are numbered
 
 
@@ -77,6 +81,8 @@ class Checker:
                 self._compare(programs, result)
         except WorkerError as error:
             self._problem, result.error = None, str(error)
+            if isinstance(error, NoDeviceError):
+                warnings.warn(f"{error}, so the cost model's programs are kept", stacklevel=1)
         return result
 
     def _timeout(self, seconds: float) -> float:
@@ -92,6 +98,7 @@ class Checker:
     def _check(self, batch: Batch, programs: dict[int, Binary], result: BatchResult) -> None:
         """Remove from `programs` those that fail. A crash loses the worker, so the earlier ones are loaded again."""
         problem, body = batch.problem, batch.problem.body
+        nbytes = sum(hint(x.size) * x.dtype.itemsize for x in (*body.inputs, *body.outputs))
         while True:
             if self._problem != problem:
                 self._worker.call("begin", body, problem.device, problem.weights, timeout=self._timeout(60))
@@ -101,7 +108,7 @@ class Checker:
                 return
             binary = programs[number]
             plan = link_alone(body, binary, problem.device.target)
-            timeout = self._timeout(_HANG_SECONDS + 50 * batch.expected)
+            timeout = self._timeout(_HANG_SECONDS + 50 * batch.expected + nbytes / _CHECK_RATE)
             try:
                 passed = self._worker.call("check", program_key(binary), plan, timeout=timeout)
                 fault = "" if passed else "gave a wrong answer"

@@ -10,12 +10,13 @@ from satura.ir.graph.nodes import Graph
 from satura.ir.graph.specialise import hints, specialised
 from satura.plan.plan import Plan
 from satura.runtime.binding import AnyExecutable, bind
+from satura.runtime.gpu.devices import open_queue
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.memory import aligned_copy
 from satura.search.measured.cases import Case, Cases
 from satura.search.measured.guard_pages import run_guarded
 from satura.search.measured.timing import median_time, time_in_turns
-from satura.targets.device import Device
+from satura.targets.device import Device, has_lossy_matrices
 
 _POISON = 0x7F  # In every byte, this is a huge number or a NaN in each type.
 _TURN_SECONDS = 0.008
@@ -25,9 +26,11 @@ _MOST_COPIES = 32
 class Harness:
     def __init__(self, region: Graph, device: Device, weights: int) -> None:
         """`weights` is the size in bytes of all the frozen inputs of the graph that the region is part of."""
+        if device.gpu:
+            open_queue(device.target)  # A GPU that refuses this process must not look like a faulty candidate.
         self.sizes = hints(region)
         self.region, self.device = specialised(region, self.sizes), device
-        self.cases = Cases(self.region)
+        self.cases = Cases(self.region, rounds=has_lossy_matrices(device))
         self.inputs = self.cases.ordinary.inputs
         # In the full graph, other weights evict these between calls. On a CPU, rotating through copies does the same.
         frozen = self._frozen(self.cases.ordinary)

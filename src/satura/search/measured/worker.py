@@ -12,6 +12,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
+from satura.errors import DeviceError
 from satura.runtime.files import process_folder
 from satura.search.measured.harness import Harness
 
@@ -23,6 +24,10 @@ _START = (
 
 class WorkerError(Exception):
     """The worker crashed, raised or ran out of time. Its process and its object are gone."""
+
+
+class NoDeviceError(WorkerError):
+    """A second process cannot use the GPU, as when that is in exclusive-process mode."""
 
 
 class Worker:
@@ -60,7 +65,7 @@ class Worker:
             failure, result = "crashed", None
         if failure:
             self.close()
-            raise WorkerError(failure)
+            raise failure if isinstance(failure, WorkerError) else WorkerError(failure)
         return result
 
     def interrupt(self) -> None:
@@ -97,6 +102,8 @@ def serve(descriptor: int) -> None:
                 else:
                     result = getattr(held, method)(*args)
             except Exception as error:
-                connection.send((f"raised {error!r}", None))
+                refused = NoDeviceError(f"the process that times candidates cannot open the GPU ({error})")
+                is_refusal = method == "begin" and isinstance(error, DeviceError)
+                connection.send((refused if is_refusal else f"raised {error!r}", None))
             else:
                 connection.send((None, result))

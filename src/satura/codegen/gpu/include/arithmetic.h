@@ -86,3 +86,11 @@ EXTREMES(f32)
 FLOAT(f64)
 EXTREMES(f64)
 #endif
+
+// Symbolic sizes. A kernel is given the values of those symbols that it mentions. Divisors are positive.
+
+template <int N> struct Sizes {
+    i64 at[N];
+};
+template <typename A, typename B> INLINE auto floor_div(A a, B b) -> decltype(a / b) { return a / b - (a % b < 0); }
+template <typename A, typename B> INLINE auto floor_mod(A a, B b) -> decltype(a / b) { return a - floor_div(a, b) * b; }

@@ -55,9 +55,9 @@ INLINE void prefetch_bytes(const char *p, i64 i, int bytes) {
 #include "cuda_queues_stand_in.h"
 #endif
 
-// Asks L2 for a group's share of the first BYTES of a tensor. Only the first groups start early, so they share it all.
-template <int BYTES, int GROUPS> INLINE void prefetch_share(const void *p, i64 group) {
-    const int share = (BYTES / (GROUPS < 128 ? GROUPS : 128) + 1023) / 1024 * 1024;
+// Asks L2 for a group's share of the first `bytes` of a tensor. Only the first groups start early, so they share it all.
+INLINE void prefetch_share(const void *p, int bytes, i64 group, i64 groups) {
+    const int share = (bytes / int(groups < 128 ? groups : 128) + 1024) / 1024 * 1024;
     const i64 first = group * share;
-    if (first < BYTES) prefetch_bytes((const char *)p, first, BYTES - first < share ? BYTES - first : share);
+    if (first < bytes) prefetch_bytes((const char *)p, first, bytes - first < share ? bytes - first : share);
 }

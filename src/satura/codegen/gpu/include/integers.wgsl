@@ -107,3 +107,9 @@ fn truncdiv_i16(a: i32, b: i32) -> i32 { return wrap_i16(truncdiv_i32(a, b)); }
 fn fmod_i16(a: i32, b: i32) -> i32 { return fmod_i32(a, b); }
 fn floordiv_i16(a: i32, b: i32) -> i32 { return wrap_i16(floordiv_i32(a, b)); }
 fn mod_i16(a: i32, b: i32) -> i32 { return mod_i32(a, b); }
+
+// Symbolic sizes. A kernel is given the values of those symbols that it mentions, four to an element.
+
+@group(1) @binding(1) var<uniform> symbol_values: array<vec4<i32>, 16>;
+fn floor_div(a: i32, b: i32) -> i32 { return floordiv_i32(a, b); }
+fn floor_mod(a: i32, b: i32) -> i32 { return mod_i32(a, b); }

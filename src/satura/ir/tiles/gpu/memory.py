@@ -5,14 +5,15 @@ Scheduling, pricing and printing all ask here, so that they agree.
 
 from collections.abc import Mapping
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, flatten
 from satura.ir.tiles.gpu.layouts import FRAGMENT, AxisLayout, ThreadLayout, by_name
-from satura.ir.tiles.nests import SHARES, Buffer, Nest, cuts, extent, iteration_axis, trip_count
+from satura.ir.tiles.nests import SHARES, Buffer, Nest, cuts, extent, iteration_axis, tile_count
 from satura.ir.tiles.program import Block, MemoryRef, base_of
-from satura.ir.values.nodes import CASTS, Apply, Literal, Load, Lookup, Value, volume, walk
+from satura.ir.values.nodes import CASTS, Apply, Literal, Load, Lookup, Value, walk
 
 
 class Swizzle(NamedTuple):
@@ -75,10 +76,14 @@ def global_allocation(memory: MemoryRef) -> Allocation:
     if isinstance(base, Load):
         return Allocation(base.stored, base.address, base.size, False)
     axes = by_name(base.axes)
-    address, length = flatten([axis.index for axis in axes], [axis.size for axis in axes]), volume(axes)
+    address, length = flatten([axis.index for axis in axes], [axis.length for axis in axes]), _elements(base)
     if isinstance(memory, Buffer) and memory.role == SHARES:
         address += iteration_axis(base.nest).index * length
-    return Allocation(narrowest(base), address, length * trip_count(base.nest), False)
+    return Allocation(narrowest(base), address, length * (tile_count(base.nest[0]) if base.nest else 1), False)
+
+
+def _elements(memory: MemoryRef) -> int:
+    return prod(axis.length for axis in memory.axes)
 
 
 def vector_access(
@@ -90,10 +95,10 @@ def vector_access(
         return None
     others = [factor for atom, factor in alloc.address.terms if atom is not axis]
     # A read may overrun a row of shared memory. Any other vector must be all inside the tile or all outside.
-    ends = [] if alloc.shared and memory is not block.target else [axis.size, alloc.length, *cuts(block.nest, axis)]
+    ends = [] if alloc.shared and memory is not block.target else [axis.length, alloc.length, *cuts(block.nest, axis)]
     inner = cuts(block.nest[len(memory.nest) :] if alloc.shared and isinstance(memory, Buffer) else block.nest, axis)
     if isinstance(memory, Buffer) and memory.nest and not alloc.shared:
-        others.append(volume(base_of(memory).axes))
+        others.append(_elements(base_of(memory)))
     count = widest // alloc.stored.itemsize
     while count > 1 and any(x % count for x in (by_axis[axis].run, alloc.address.offset, *others, *ends, *inner)):
         count //= 2

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from satura.ir.dtypes import DType
+from satura.ir.sizes import Symbol
 from satura.ir.tiles.gpu.layouts import AxisLayouts, ThreadLayout
 from satura.ir.tiles.gpu.memory import Allocation, global_allocation
 from satura.ir.tiles.nests import Buffer
@@ -58,7 +59,10 @@ class KernelSchedule(NamedTuple):
     shared_bytes: int
     barriers: set[Block]  # A barrier precedes each of these.
     subtotals: dict[tuple[Block, Band], int]  # for a long sum: the turns after which it starts a new subtotal
-    longest: int  # of its tensors and axes. From INT32_LIMIT on, positions take 64 bits.
+    wide: bool  # Its positions take 64 bits.
+    symbols: tuple[Symbol, ...]  # that its code mentions
+    extents: tuple[int, ...]  # Unless it is wide, these symbolic sizes must stay under INT32_LIMIT.
+    loop_turns: int  # of all loops of one thread, at most, on a device that limits them
     resources: Resources
     least_resident: int  # the launch bound on groups for each multiprocessor, or 0 for none
     overlaps: bool  # It may start while the kernel before it runs.

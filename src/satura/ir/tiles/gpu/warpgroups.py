@@ -11,9 +11,10 @@ from math import prod
 
 from satura.ir.dtypes import DType
 from satura.ir.index import Atom, Var, flatten
+from satura.ir.sizes import Size, hint
 from satura.ir.tiles.gpu.layouts import ThreadLayout, by_name
 from satura.ir.tiles.gpu.memory import Allocation, Swizzle, contiguous_axis, global_allocation, narrowest
-from satura.ir.tiles.nests import Buffer, Nest, cuts, extent, tile_lengths
+from satura.ir.tiles.nests import Buffer, Nest, cuts, extent
 from satura.ir.tiles.program import Block
 from satura.ir.values.nodes import Lookup, Value
 
@@ -28,9 +29,9 @@ class TensorMap:
     """A tensor as the copy engine sees it. Its dims go from the contiguous one outwards."""
 
     stored: DType
-    offset: int  # bytes
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]  # bytes, from the second dim on
+    offset: Size  # bytes
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]  # bytes, from the second dim on
     box: tuple[int, ...]  # what one copy moves, which is a panel. Whatever lies past `sizes` arrives as zeros.
     rounds: bool = False  # It rounds float32 to TF32 on the way. An instruction would only cut the other bits off.
 
@@ -73,14 +74,9 @@ def only_multiplied(buffer: Buffer, tilings: Mapping[Block, ThreadLayout]) -> bo
     return not copied and all(layout.matrix and any(x is fold.x for fold in block.folds) for x, block, layout in users)
 
 
-def overhangs(nest: Nest, axis: Var, layout: ThreadLayout) -> bool:
-    """Whether some tile of an axis is no whole number of the layout's steps."""
-    return any(length % layout.of[axis].step for length, _ in tile_lengths(axis.size, cuts(nest, axis)))
-
-
 def overhangs_only_its_end(nest: Nest, axis: Var, layout: ThreadLayout) -> bool:
     """Whether all positions that overhang a tile lie past the end of the axis, where a bulk copy gives zeros."""
-    sizes = [size for size in cuts(nest, axis) if size < axis.size]
+    sizes = [size for size in cuts(nest, axis) if size < axis.size or axis.is_symbolic]
     return all(outer % inner == 0 for outer, inner in pairwise([*sizes, layout.of[axis].step]))
 
 
@@ -104,7 +100,7 @@ def bulk_copy(block: Block, alloc: Allocation) -> tuple[TensorMap, tuple[Atom, .
     steps = tuple(strides[atom] * itemsize for atom in dims[1:])
     lengths = (alloc.swizzle.width, *(box.get(atom, 1) for atom in dims[1:]))
     offset = origin.address.offset * itemsize
-    aligned = all(x > 0 and x % _MAP_ALIGNMENT == 0 for x in steps) and offset % _MAP_ALIGNMENT == 0
+    aligned = all(hint(x) > 0 and x % _MAP_ALIGNMENT == 0 for x in steps) and offset % _MAP_ALIGNMENT == 0
     within = origin.address.is_within(0, origin.length - 1) and len(dims) <= MOST_DIMS and max(lengths) <= _LONGEST_BOX
     found = TensorMap(alloc.stored, offset, tuple(atom.hi + 1 for atom in dims), steps, lengths)
-    return (found, dims) if aligned and within and max(found.sizes) < 2**31 else None
+    return (found, dims) if aligned and within and max(map(hint, found.sizes)) < 2**31 else None
