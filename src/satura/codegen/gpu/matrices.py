@@ -1,14 +1,14 @@
-"""Prints a contraction as matrix instructions, for blocks.py: `mma.sync`, `wgmma`, or Metal's opaque matrices."""
+"""Prints a contraction as matrix instructions, for blocks.py: `mma.sync`, `wgmma`, or Metal's SIMD-group ones."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 from satura.codegen.gpu import warpgroups
 from satura.codegen.gpu.dialect import TRUE
 from satura.codegen.gpu.threads import Point, Thread, spell
-from satura.ir.index import Index, Var, const
-from satura.ir.tiles.gpu.exchange import FRAGMENT_SCRATCH
-from satura.ir.tiles.gpu.layouts import FRAGMENT, WARP, WARP_BITS
+from satura.ir.index import Index, Var
+from satura.ir.tiles.gpu.layouts import FRAGMENT, WARP_BITS
 from satura.ir.tiles.gpu.memory import loads_as_matrix
 from satura.ir.tiles.gpu.warpgroups import by_descriptor, columns_at_once
 from satura.ir.tiles.nests import Buffer
@@ -24,7 +24,6 @@ def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sum
     rows, columns, depth = matrix.rows, matrix.columns, matrix.depth(band)
     width = columns_at_once(thread.layout) if matrix.by_warpgroups else FRAGMENT
     corners = [x for x in thread.points(axes) if x[rows] % matrix.side == 0 and x[columns] % width == 0]
-    opaque = matrix.is_opaque
 
     def results(fold: PartialFold, corner: Point) -> list[str]:
         downs = range(0, matrix.side, FRAGMENT)
@@ -32,19 +31,14 @@ def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sum
         points = [{**corner, rows: corner[rows] + down, columns: corner[columns] + right} for down, right in steps]
         return [sums[fold, tuple(point[axis] for axis in axes)] for point in points]
 
-    work = [(fold, corner, out.name("matrix") if opaque else "") for fold in folds for corner in corners]
-    for *_, name in work if opaque else ():
-        out.line(f"Matrix {name} = zero_matrix();")
     with thread.loops(band) as inner:
         left = _FactorLoader(inner, rows, depth)
         right = _FactorLoader(inner.with_layouts(thread.layout.of_right), columns, depth)
         products = []
         for step in range(0, inner.by_axis[depth].step, matrix.instruction.depth):
-            for fold, corner, name in work:
+            for fold, corner in product(folds, corners):
                 (a, b), at = matrix.factors(fold), {**dict.fromkeys(band, 0), **corner, depth: step}
-                if opaque:
-                    out.line(f"multiply_matrices({name}, {left.matrix(a, at)}, {right.matrix(b, at, turned=True)});")
-                elif matrix.by_warpgroups:
+                if matrix.by_warpgroups:
                     first, second = left.descriptor(a, at) or left.registers(a, at), right.descriptor(b, at)
                     assert second
                     products.append(warpgroups.product(matrix.instruction, results(fold, corner), first, second))
@@ -53,8 +47,6 @@ def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sum
                     out.line(f"mma_{matrix.instruction.type}({', '.join(parts)});")
         if products:
             _run_in_background(inner, products, list(sums.values()))
-    for fold, corner, name in work if opaque else ():
-        _add_elements(thread, name, results(fold, corner))
 
 
 def _run_in_background(thread: Thread, products: Sequence[str], sums: Sequence[str]) -> None:
@@ -64,16 +56,6 @@ def _run_in_background(thread: Thread, products: Sequence[str], sums: Sequence[s
         lines = [settle, *lines, "commit_products();", "await_products<0>();", settle]
     for line in lines:
         thread.out.line(line)
-
-
-def _add_elements(thread: Thread, matrix: str, sums: Sequence[str]) -> None:
-    """Add an opaque matrix to the accumulators. Its elements can only be read through shared memory."""
-    out, scratch, tid = thread.out, thread.group.pointers[FRAGMENT_SCRATCH], thread.group.tid
-    out.line(f"store_matrix({scratch.name}, {spell(tid // WARP * FRAGMENT**2)}, {FRAGMENT}, {matrix});")
-    out.line("warp_barrier();")
-    for total, element in zip(sums, out.load(scratch, spell(tid * 2), 2, TRUE), strict=True):
-        out.line(f"{total} = add_f32({total}, {element});")
-    out.line("warp_barrier();")
 
 
 class _FactorLoader:
@@ -96,18 +78,6 @@ class _FactorLoader:
         moved = replace(thread, firsts={**thread.firsts, self.outer: warp + down, self.depth: along})
         return spell(moved.address(factor, thread.group.program.shared[factor], point))
 
-    def matrix(self, factor: Value, point: Point, turned: bool = False) -> str:
-        """Load a fragment as an opaque matrix. Its rows lie along the outer axis, unless it is `turned`."""
-        assert isinstance(factor, Buffer)
-        key, group = self._key(factor, point), self.thread.group
-        if key not in self.made:
-            strides = [group.program.shared[factor].address.stride(axis) or 0 for axis in (self.outer, self.depth)]
-            pitch, transposed = strides[strides[0] == 1], (strides[0] == 1) != turned
-            self.made[key] = name = group.out.name("fragment")
-            where = f"{group.pointers[factor].name}, {self._address(factor, point, const(0), const(0))}"
-            group.out.line(f"const Matrix {name} = load_matrix({where}, {pitch}, {str(transposed).lower()});")
-        return self.made[key]
-
     def descriptor(self, factor: Value, point: Point) -> warpgroups.Descriptor | None:
         thread = self.thread
         alloc = thread.group.program.allocation(factor) if isinstance(factor, Buffer) else None
@@ -120,17 +90,21 @@ class _FactorLoader:
         """This thread's part of a factor of one instruction, in the order of that instruction's operands."""
         matrix = self.thread.layout.matrix
         assert matrix
-        downs = (0, FRAGMENT) if self.outer is matrix.rows else (0,)
-        if matrix.instruction.stored.itemsize == 2:
+        row, is_left = matrix.instruction, self.outer is matrix.rows
+        downs = range(0, row.side if is_left else FRAGMENT, FRAGMENT)
+        if row.takes_pairs:
             return [self._fragment(factor, corner, down, along) for along in (0, FRAGMENT) for down in downs]
-        # The instruction takes a lane's two words for depths q and q + 4. Any order will do if both factors share it.
-        return [self._word(factor, self._moved(corner, down, along)) for along in (0, 1) for down in downs]
+        # For TF32, a lane's two elements count as depths q and q + 4. Any order will do if both factors share it.
+        steps = list(product(downs, (0, 1))) if is_left or row.fragment.turns_right else [(0, 0), (1, 0)]
+        return [self._element(factor, self._moved(corner, *x), row.type) for x in sorted(steps, key=lambda x: x[1])]
 
-    def _word(self, factor: Value, point: Point) -> str:
+    def _element(self, factor: Value, point: Point, kind: str) -> str:
+        """It is zero where it overhangs the depth, as a pair is."""
         if (key := self._key(factor, point)) not in self.made:
-            thread, self.made[key] = self.thread, self.thread.out.name("word")
-            word, ok = f"round_tf32({thread.value(factor, point)})", thread.inside([self.depth], point)
-            thread.out.line(f"const unsigned {self.made[key]} = {word if ok == TRUE else f'{ok} ? {word} : 0u'};")
+            thread, self.made[key] = self.thread, self.thread.out.name("factor")
+            value, ok = thread.value(factor, point), thread.inside([self.depth], point)
+            masked = value if ok == TRUE else f"{ok} ? {value} : 0.0f"
+            thread.out.line(f"const auto {self.made[key]} = factor_{kind}({masked});")
         return self.made[key]
 
     def _fragment(self, factor: Value, corner: Point, down: int, along: int) -> str:

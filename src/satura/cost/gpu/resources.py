@@ -1,6 +1,6 @@
 """Estimates the work, registers and cycles of one kernel. schedule/gpu keeps the estimate in the tile program."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from math import prod
 
 from satura.cost.common import unmasked_blocks
@@ -8,7 +8,7 @@ from satura.cost.gpu.work import Work, barrier, bulk_work, temporaries, work
 from satura.ir.tiles.gpu.layouts import WARP, WARP_BITS
 from satura.ir.tiles.gpu.program import GpuProgram, Resources
 from satura.ir.tiles.nests import trip_count
-from satura.ir.tiles.program import Block, Kernel, blocks
+from satura.ir.tiles.program import Block, Kernel, Statement, blocks
 from satura.targets.device import Gpu
 
 _BASE_REGISTERS = 24  # for addresses and counters
@@ -17,22 +17,34 @@ _WARP_PACE = 1.5  # cycles between two instructions of one warp
 
 
 def estimate_resources(kernel: Kernel, program: GpuProgram, barriers: Container[Block], gpu: Gpu) -> Resources:
-    total = kernel_work(kernel, program, barriers, gpu)
-    groups = trip_count(kernel.parallel[-1].nest) if kernel.parallel else 1
-    each = Work().plus(total, 1 / groups)
-    issue, matrix = each.issues / gpu.issue_rate, each.products / gpu.matrix_rate if each.products else 0
-    pipes = issue, each.passes, matrix, each.fetched / gpu.l2_rate
+    groups, total, lone = trip_count(kernel.parallel[-1].nest) if kernel.parallel else 1, Work(), float(_GROUP_START)
     # A lone group waits for each of its loads, and may have fewer warps than the multiprocessor has schedulers.
     schedulers = gpu.issue_rate / (program.config.threads // WARP)
-    busy = max(issue * schedulers * _WARP_PACE, matrix * schedulers, *pipes)
-    lone = busy + (total.trips * gpu.latency + total.stalls) / groups + _GROUP_START
-    return Resources(groups, _registers(kernel, program), overlapped(*pipes), lone, total.fetched)
+    for statement in kernel.inside:  # They follow each other, so only another group can overlap them.
+        each = Work().plus(_work_of([statement], program, barriers, gpu), 1 / groups)
+        issue, _, matrix, _ = pipes = _pipes(each, gpu)
+        issue, matrix = issue * schedulers * _WARP_PACE, matrix * schedulers
+        # A warpgroup does nothing else while it waits for its own products.
+        waits = program.uses_warpgroups and program.lagging.isdisjoint(blocks([statement]))
+        busy = max(issue + matrix * waits, matrix, *pipes)
+        total, lone = total.plus(each), lone + busy + each.trips * gpu.latency + each.stalls
+    return Resources(groups, _registers(kernel, program), overlapped(*_pipes(total, gpu)), lone, total.fetched * groups)
+
+
+def _pipes(each: Work, gpu: Gpu) -> tuple[float, float, float, float]:
+    """The cycles of instruction issue, of shared memory, of the matrix units and of L2."""
+    matrix = each.products / gpu.matrix_rate if each.products else 0
+    return each.issues / gpu.issue_rate, each.passes, matrix, each.fetched / gpu.l2_rate
 
 
 def kernel_work(kernel: Kernel, program: GpuProgram, barriers: Container[Block], gpu: Gpu) -> Work:
     """The work of all blocks in all groups, with that of the barriers which precede some of them."""
+    return _work_of(kernel.body, program, barriers, gpu)
+
+
+def _work_of(body: Sequence[Statement], program: GpuProgram, barriers: Container[Block], gpu: Gpu) -> Work:
     threads, total = program.config.threads, Work()
-    for block, share in unmasked_blocks(kernel.body, 1.0):
+    for block, share in unmasked_blocks(body, 1.0):
         own = work(block, program.tilings[block], tuple(map(program.allocation, block.memories)), threads, gpu)
         if block in program.bulk:
             own = bulk_work(block, program.shared[block.target])

@@ -118,7 +118,7 @@ def _traffic(
             return Work(passes=elements * alloc.stored.itemsize / _PASS)
         if memory.axes >= {outer, depth} and loads_as_matrix(memory, alloc, outer, depth, layout, block.nest):
             fragments = _slots(memory, phase) / 2 * warps * _turns(block, layout, {*block.axes, *phase.band})
-            return Work(issues=fragments / (matrix.side // FRAGMENT) ** 2, passes=fragments * alloc.stored.itemsize / 2)
+            return Work(issues=fragments / 4, passes=fragments)
     pack = vector_access(memory, alloc, phase.by_axis, block, gpu.vector_bytes)
     count, sectors, passes = (x * repeats for x in accesses(memory, alloc, phase.by_axis, block.nest, pack))
     fetched = sectors * SECTOR
@@ -150,11 +150,7 @@ def _matrices(block: Block, layout: ThreadLayout, fold: PartialFold | Prefix, wa
     depth = prod(layout.of[axis].step for axis in fold.band)
     products = results * depth * _turns(block, layout, {*block.axes, *fold.band})
     row, columns = layout.matrix.instruction, columns_at_once(layout) / 3 if layout.matrix.by_warpgroups else FRAGMENT
-    total = Work(issues=products / (row.side * row.depth * columns), products=products / row.speed)
-    if layout.matrix.is_opaque:  # Its elements can only be read through shared memory.
-        fragments = results / FRAGMENT**2
-        total = total.plus(Work(issues=6 * fragments, passes=4 * fragments), _turns(block, layout, block.axes))
-    return total
+    return Work(issues=products / (row.side * row.depth * columns), products=products / row.speed)
 
 
 @lru_cache(maxsize=1 << 13)

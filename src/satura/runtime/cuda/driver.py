@@ -80,7 +80,7 @@ def _capability(number: int) -> int:
 def _available(rows: Sequence[str], capability: int) -> tuple[str, ...]:
     """Those of the matrix instructions that an architecture has."""
     warpgroups = f"sm_{capability}" == WARPGROUP_ARCHITECTURE
-    return tuple(x for x in rows if capability >= 80 and (warpgroups or INSTRUCTIONS[x].operands != "descriptors"))
+    return tuple(x for x in rows if capability >= 80 and (warpgroups or not INSTRUCTIONS[x].by_warpgroups))
 
 
 def find(target: str) -> int:

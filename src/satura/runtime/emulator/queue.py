@@ -19,7 +19,7 @@ from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whol
 from satura.runtime.memory import aligned
 
 _INCLUDE = Path(__file__).with_name("include")
-_FLAGS = ("-std=gnu++14", "-fno-exceptions", "-fno-rtti", f"-I{_INCLUDE}")
+_FLAGS = ("-std=gnu++17", "-fno-exceptions", "-fno-rtti", f"-I{_INCLUDE}")
 # Most kernels run once, so the time to compile counts as much as the time to run.
 _KERNEL_FLAGS = (*_FLAGS, "-Og", "-fvisibility=hidden", "-Wno-attributes", "-Wno-unknown-pragmas")
 _POISON = 0xFF  # A NaN of every float type.
@@ -66,9 +66,9 @@ def _export(kernel: re.Match[str]) -> str:
             access[number] = "r"
             arguments.append(f"*({sizes[0]} *)engine.load_global(binding[{number}], 0, 8, true, 0)")
             continue
-        kind = "TensorMap" if " TensorMap " in parameter else "Argument"
+        argument = "TensorMap{{(u64)binding[%d]}}" if " TensorMap " in parameter else "Argument{binding[%d]}"
         access[number] = "r" if re.search(r"\bconst\b.*(\*|TensorMap)", parameter) else "w"
-        arguments.append(f"{kind}{{binding[{number}]}}")
+        arguments.append(argument % number)
     modes = "".join(access.get(number, "r") for number in range(max(access, default=-1) + 1))
     return f'EXPORT_KERNEL({kernel["name"]}, "{modes}", {kernel["threads"] or "MOST_THREADS"}, {", ".join(arguments)})'
 

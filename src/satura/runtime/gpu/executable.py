@@ -12,11 +12,11 @@ import numpy as np
 from satura.errors import DeviceError
 from satura.ir.dtypes import Array
 from satura.plan.plan import Place, Plan, sizes_of
-from satura.runtime.gpu.devices import describe, open_queue
+from satura.runtime.gpu.devices import open_queue
 from satura.runtime.gpu.queue import Bytes, DeviceMemory, Queue, Range, new_range
 from satura.runtime.gpu.sized import GrowingBuffers, SizedPlan
 from satura.runtime.gpu.timing import Stopwatch
-from satura.runtime.gpu.workspace import FaultWord, Workspace
+from satura.runtime.gpu.workspace import FaultWord, Workspace, largest_buffer
 from satura.runtime.memory import OutputPool
 
 _REMEMBERED_SIZES = 256
@@ -193,8 +193,7 @@ class GpuExecutable:
 
     @functools.cached_property
     def _buffers(self) -> GrowingBuffers:
-        gpu = describe(self.plan.target).gpu
-        return GrowingBuffers(self.queue, gpu.tensor_bytes if gpu else 0)
+        return GrowingBuffers(self.queue, largest_buffer(self.plan))
 
     @functools.cached_property
     def _faults(self) -> FaultWord:

@@ -37,7 +37,6 @@ class GrowingBuffers:
     """Buffers that only grow, so that earlier sizes allocate nothing, and state stays where it is."""
 
     def __init__(self, queue: Queue, largest: int) -> None:
-        """`largest` is the most bytes that the device allows in one buffer, or 0 if there is no such limit."""
         self._queue, self._largest = queue, largest
         self._held: dict[object, Range] = {}
 

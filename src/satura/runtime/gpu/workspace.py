@@ -29,6 +29,12 @@ def check_sizes(plan: Plan) -> None:
                 raise UnsupportedError(f"{cause}, which binds at most {limit}")
 
 
+def largest_buffer(plan: Plan) -> int:
+    """In bytes, or 0 if the plan's device has no such limit."""
+    gpu = describe(plan.target).gpu
+    return gpu.tensor_bytes if gpu else 0
+
+
 def arena_bytes(calls: Sequence[Call]) -> int:
     return max((place.at + nbytes for place, nbytes in sizes_of(calls).items() if place.kind == "arena"), default=0)
 
@@ -77,8 +83,7 @@ class Workspace:
         self._plan, self._queue, self._sizes = plan, queue, sizes
         tensors = {place: nbytes for place, nbytes in sizes_of(calls).items() if place.kind == "arena"}
         extent = 0 if lent else arena_bytes(calls)
-        gpu = describe(plan.target).gpu
-        if gpu and 0 < gpu.tensor_bytes < extent:
+        if 0 < largest_buffer(plan) < extent:
             # The arena is too large for one buffer. Tensors overlap in it only to save memory, so each can get its own.
             self.ranges = {place: new_range(queue, nbytes) for place, nbytes in tensors.items()}
         else:

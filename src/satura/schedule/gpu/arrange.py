@@ -15,7 +15,6 @@ from satura.ir.tiles.gpu.memory import (
     Allocation,
     contiguous_axis,
     global_allocation,
-    loads_as_matrix,
     narrowest,
     word_type,
 )
@@ -78,8 +77,6 @@ def _options(
     candidates = candidate_layouts(block, given, lanes, config, gpu)
     for layout in candidates:
         after = {x: _place(x, prior, block, layout, gpu) for x, prior in before.items()}
-        if layout.matrix and layout.matrix.is_opaque and not _factors_load_as_matrices(block, layout, after):
-            return _options(block, settled, lanes, replace(config, matrix=False), gpu)
         if not reads_its_factors(block, layout, {x: y.shared for x, y in after.items() if y.registers is None}):
             return _options(block, settled, lanes, replace(config, warpgroups=False), gpu)
         cycles = _cycles(block, layout, before, after, config, gpu) if len(candidates) > 1 else 0
@@ -107,15 +104,6 @@ def _cycles(
     return (own.issues / gpu.issue_rate + own.passes + own.fetched / gpu.l2_rate + waits) * (2 if evicted else 1)
 
 
-def _factors_load_as_matrices(block: Block, layout: ThreadLayout, known: Mapping[Buffer, _Placement]) -> bool:
-    """Whether every factor can be loaded by fragments, which is the only way to fill an opaque matrix."""
-    assert layout.matrix
-    return all(
-        isinstance(x, Buffer) and loads_as_matrix(x, known[x].shared, outer, depth, layout, block.nest)
-        for x, outer, depth in layout.matrix.operands(block)
-    )
-
-
 def _place(buffer: Buffer, prior: _Placement | None, block: Block, layout: ThreadLayout, gpu: Gpu) -> _Placement:
     """A buffer stays in registers while all blocks give it the same layout, and cover its tile with no loop."""
     ways = {by_axis for x, by_axis in memory_layouts(block, layout) if x is buffer}
@@ -125,8 +113,8 @@ def _place(buffer: Buffer, prior: _Placement | None, block: Block, layout: Threa
         for axis, along in by_axis
     )
     factor = layout.matrix is not None and any(buffer in layout.matrix.factors(fold) for fold in block.folds)
-    # Several warps need the same right factor, so each would compute it again. An opaque one must be in memory.
-    repeated = factor and layout.matrix and (layout.matrix.is_opaque or layout.matrix.columns in buffer.axes)
+    # Several warps need the same right factor, so each would compute it again.
+    repeated = factor and layout.matrix and layout.matrix.columns in buffer.axes
     agrees = len(ways) == 1 and (not prior or prior.registers == by_axis)
     keeps = covered and agrees and not is_stage(buffer) and not repeated
     alloc = prior.shared if prior else None
@@ -143,7 +131,7 @@ def _allocate_shared(
     buffer: Buffer, by_axis: AxisLayouts, block: Block, layout: ThreadLayout, gpu: Gpu, earlier: Allocation | None
 ) -> Allocation:
     """A place in shared memory. Rows lie an odd number of vectors apart, so that a column has no bank conflicts."""
-    stored = narrowest(buffer) if gpu.copies_async else word_type(buffer.dtype)
+    stored = word_type(buffer.dtype) if gpu.dialect == "wgsl" else narrowest(buffer)
     if not by_axis:
         return Allocation(stored, flatten((), ()), 1, True)
     # Matrix loads are not masked, so the array is padded to a multiple of their step. An earlier one only grows.

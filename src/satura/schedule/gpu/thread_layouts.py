@@ -21,7 +21,7 @@ from satura.ir.tiles.gpu.layouts import (
 )
 from satura.ir.tiles.gpu.memory import contiguous_axis, narrowest
 from satura.ir.tiles.gpu.program import LaunchConfig
-from satura.ir.tiles.nests import Buffer, divides_tiles, extent
+from satura.ir.tiles.nests import divides_tiles, extent
 from satura.ir.tiles.program import Block, MemoryRef, base_of
 from satura.ir.values.nodes import Apply, Lookup, PartialFold, Value
 from satura.schedule.gpu.lower import independent_axes
@@ -176,15 +176,15 @@ def _on_matrices(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> 
     fragments = _MATRIX_SUMS * 32 // side**2 // len(block.folds)
     wide = min(builder.left(columns), fragments, (256 if together else 128) // side)
     high = min(builder.left(rows), fragments // wide)
-    builder.digits[rows] = [Digit(FRAGMENT, 2), Digit(side // FRAGMENT), *together, Digit(high), *warps[rows]]
-    builder.digits[columns] = [Digit(2), Digit(4, 0), Digit(wide * side // FRAGMENT), *warps[columns]]
+    builder.digits[rows] = [*matrix.down, Digit(side // FRAGMENT), *together, Digit(high), *warps[rows]]
+    builder.digits[columns] = [*matrix.across, Digit(wide * side // FRAGMENT), *warps[columns]]
     builder.fill([axis for axis in others if axis is not rows], fragments // (wide * high))
     for depth in matrix.depths:
         unit = matrix.instruction.depth
         steps = -(-extent(block.nest, depth) // unit)
-        if matrix.is_opaque or steps > _UNROLLED_STEPS * (2 if together else 1):
+        if steps > (2 * _UNROLLED_STEPS if together else _UNROLLED_STEPS * side // 16):
             steps = gcd(steps, _UNROLLED_STEPS) if together else 1
-        builder.digits[depth] = [Digit(2), Digit(4, 0), Digit(steps * unit // FRAGMENT)]
+        builder.digits[depth] = [*matrix.across, Digit(steps * unit // FRAGMENT)]
     return builder.build(matrix)
 
 
@@ -206,14 +206,9 @@ def _matrix_op(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> Ma
     if min(extent(block.nest, axis) for axis in depths.values()) < FRAGMENT:
         return None
     kinds = set(map(narrowest, factors))
-    even = all(divides_tiles(FRAGMENT, block.nest, depth) for depth in depths.values())
-    usable = {
-        "registers": True,
-        # Opaque matrices load from shared memory only, and cannot mask a ragged edge.
-        "opaque": even and all(isinstance(x, Buffer) and x.is_local for x in factors),
-        "descriptors": config.warpgroups and config.threads >= WARPGROUP,
-    }
+    warpgroups = config.warpgroups and config.threads >= WARPGROUP
     for name, row in INSTRUCTIONS.items():
-        if name in gpu.matrix and usable[row.operands] and (row.stored is DType.float32 or kinds == {row.stored}):
+        fits = row.stored is DType.float32 or kinds == {row.stored}
+        if name in gpu.matrix and fits and (warpgroups or not row.by_warpgroups):
             return MatrixOp(row, rows, columns, tuple(depths.values()))
     return None

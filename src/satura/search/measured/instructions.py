@@ -107,6 +107,8 @@ def _products(stored: DType) -> Iterator[Graph]:
         a, b = (Input(at, shape, stored, False) for at, shape in enumerate(shapes))
         left, right = (views.transpose(a, -1, -2), b) if turned else (a, views.transpose(b, -1, -2))
         yield Graph((a, b), (linalg.matmul(left, right),))
+    a, b = (Input(at, shape, stored, False) for at, shape in enumerate([(_ROWS, 256), (256, _COLUMNS - 4)]))
+    yield Graph((a, b), (linalg.matmul(a, b),))  # These rows are not aligned for a bulk copy.
     a, b, c = (Input(at, shape, stored, False) for at, shape in enumerate([(_ROWS, 32), (32, _DEPTH), (_DEPTH, 48)]))
     yield Graph((a, b, c), (linalg.matmul(Unary("abs", linalg.matmul(a, b)), c),))
 

@@ -34,7 +34,7 @@ class GpuMoves(Moves):
         self.gpu = device.gpu
         stored = {narrowest(x) for fold in self.contractions for x in fold.x.operands}
         rows = (INSTRUCTIONS[name] for name in self.gpu.matrix)
-        self.has_warpgroups = any(row.operands == "descriptors" and row.stored in stored for row in rows)
+        self.has_warpgroups = any(row.by_warpgroups and row.stored in stored for row in rows)
         # With lanes along a streamed axis, one product's results are laid out as the next one's left factor.
         self.streamed = list(dict.fromkeys(x.band for x in self.values if isinstance(x, Horner)))
         self.bands = [*self.bands, *(band for band in self.streamed if band not in self.bands)]

@@ -8,12 +8,21 @@
 #define SHARED
 #define HAS_F64 1
 
-// The emulator uses these to learn the line of each call, and stands in for the inline PTX.
+// The emulator has its own of these, to learn the line of each call and to interpret the PTX.
 #ifndef EMULATED
 #define HERE
 #define AND_HERE
 #define FROM_HERE
+#define ACCESSOR INLINE
+#define IN(constraint, x) constraint(x)
+#define OUT(constraint, x) constraint(x)
+#define PTX(text, outputs, inputs) asm volatile(text : UNWRAP outputs : UNWRAP inputs : "memory")
+#define ORDERED_PTX(text, outputs, inputs) asm volatile(text : UNWRAP outputs : UNWRAP inputs)
+#define PURE_PTX(text, outputs, inputs) asm(text : UNWRAP outputs : UNWRAP inputs)
+#define SPIN_UNTIL(condition, counter, least) while (!(condition)) {}
+#define SETTLE(...) asm volatile("" : __VA_ARGS__::"memory")
 #endif
+#define UNWRAP(...) __VA_ARGS__
 
 typedef int i32;
 typedef unsigned u32;
@@ -29,41 +38,27 @@ INLINE u64 to_bits_f64(f64 a) { return (u64)__double_as_longlong(a); }
 INLINE i64 reinterpret_f64(f64 a) { return __double_as_longlong(a); }
 INLINE f64 reinterpret_i64(i64 a) { return __longlong_as_double(a); }
 
-#ifndef EMULATED
-INLINE f32 unpack_f16(unsigned short bits) {
-    f32 out;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(bits));
-    return out;
-}
-INLINE unsigned short pack_f16(f32 a) {
-    unsigned short out;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out) : "f"(a));
-    return out;
-}
-INLINE f32 quick_exp2(f32 a) {
-    f32 out;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(a));
-    return out;
-}
-#endif
+#define INSTRUCTION_1(Result, name, A, opcode, to, from)             \
+    ACCESSOR Result name(A a) {                                      \
+        Result out;                                                  \
+        PURE_PTX(opcode " %0, %1;", (OUT(to, out)), (IN(from, a)));  \
+        return out;                                                  \
+    }
+#define INSTRUCTION_2(Result, name, opcode, to, first, second)                              \
+    ACCESSOR Result name(f32 a, f32 b) {                                                    \
+        Result out;                                                                         \
+        PURE_PTX(opcode " %0, %1, %2;", (OUT(to, out)), (IN("f", first), IN("f", second))); \
+        return out;                                                                         \
+    }
+INSTRUCTION_1(f32, unpack_f16, unsigned short, "cvt.f32.f16", "=f", "h")
+INSTRUCTION_1(unsigned short, pack_f16, f32, "cvt.rn.f16.f32", "=h", "f")
+INSTRUCTION_1(f32, quick_exp2, f32, "ex2.approx.ftz.f32", "=f", "f")
 
 #if __CUDA_ARCH__ >= 800
 #define HAS_EXTREMES_AND_BF16 1
-INLINE f32 max_f32(f32 a, f32 b) {
-    f32 out;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(a), "f"(b));
-    return out;
-}
-INLINE f32 min_f32(f32 a, f32 b) {
-    f32 out;
-    asm("min.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(a), "f"(b));
-    return out;
-}
-INLINE unsigned short pack_bf16(f32 a) {
-    unsigned short out;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out) : "f"(a));
-    return out;
-}
+INSTRUCTION_2(f32, max_f32, "max.NaN.f32", "=f", a, b)
+INSTRUCTION_2(f32, min_f32, "min.NaN.f32", "=f", a, b)
+INSTRUCTION_1(unsigned short, pack_bf16, f32, "cvt.rn.bf16.f32", "=h", "f")
 #endif
 
 #define LIBRARY_1(name, fn)                           \

@@ -5,59 +5,52 @@ template <int FIXED, int WRITTEN> struct Places {
     char *at[FIXED + WRITTEN];
 };
 
-#ifndef EMULATED
 // A pointer from a table could be to any memory, which would make each access slower.
 INLINE char *global(char *p) {
     __builtin_assume(__isGlobal(p));
     return p;
 }
+#define GLOBAL_ADDRESS(p) IN("l", __cvta_generic_to_global(p))
 
 // A barrier for a team of THREADS consecutive threads. Hardware barrier 0 is the group's, and teams use the other 15.
-template <int THREADS> INLINE void team_barrier() {
+template <int THREADS> ACCESSOR void team_barrier(HERE) {
     if constexpr (THREADS == 32)
-        __syncwarp();
+        PTX("bar.warp.sync 0xffffffff;", (), ());
     else
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / THREADS), "n"(THREADS) : "memory");
+        PTX("bar.sync %0, %1;", (), (IN("r", 1 + threadIdx.x / THREADS), IN("n", THREADS)));
 }
 
 // A barrier before the release and one after the acquire carry the order to the other threads of both groups.
-INLINE void publish_count(u64 *counters, int i, u64 count) {
-    asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(__cvta_generic_to_global(counters + i)), "l"(count)
-                 : "memory");
+ACCESSOR void publish_count(u64 *counters, int i, u64 count AND_HERE) {
+    PTX("st.release.gpu.global.u64 [%0], %1;", (), (GLOBAL_ADDRESS(counters + i), IN("l", count)));
 }
-INLINE u64 read_count(const u64 *counters, int i) {
+ACCESSOR u64 read_count(const u64 *counters, int i AND_HERE) {
     u64 out;
-    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(out) : "l"(__cvta_generic_to_global(counters + i))
-                 : "memory");
+    PTX("ld.acquire.gpu.global.u64 %0, [%1];", (OUT("=l", out)), (GLOBAL_ADDRESS(counters + i)));
     return out;
 }
-INLINE void await_count(const u64 *counters, int i, u64 least) {
-    while (read_count(counters, i) < least) {}
+ACCESSOR void await_count(const u64 *counters, int i, u64 least AND_HERE) {
+    SPIN_UNTIL(read_count(counters, i FROM_HERE) >= least, counters + i, least);
 }
 
-INLINE void prefetch(const char *p, i64 i) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(p + i)));
+ACCESSOR void prefetch(const char *p, i64 i AND_HERE) {
+    ORDERED_PTX("prefetch.global.L2 [%0];", (), (GLOBAL_ADDRESS(p + i)));
 }
 
 // From sm_90 on, a kernel may start early. Once the kernel before it has ended, it lets the next one start in turn.
-INLINE void await_earlier_kernel() {
+ACCESSOR void await_earlier_kernel(HERE) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+    PTX("griddepcontrol.wait; griddepcontrol.launch_dependents;", (), ());
 #endif
 }
-INLINE void prefetch_bytes(const char *p, i64 i, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(p + i)), "r"(bytes));
-#endif
-}
-#else
-#include "cuda_queues_stand_in.h"
-#endif
 
 // Asks L2 for a group's share of the first `bytes` of a tensor. Only the first groups start early, so they share it all.
-INLINE void prefetch_share(const void *p, int bytes, i64 group, i64 groups) {
+INLINE void prefetch_share(const void *p, int bytes, i64 group, i64 groups AND_HERE) {
+#if __CUDA_ARCH__ >= 900
     const int share = (bytes / int(groups < 128 ? groups : 128) + 1024) / 1024 * 1024;
     const i64 first = group * share;
-    if (first < bytes) prefetch_bytes((const char *)p, first, bytes - first < share ? bytes - first : share);
+    const int own = bytes - first < share ? bytes - first : share;
+    if (first < bytes)
+        ORDERED_PTX("cp.async.bulk.prefetch.L2.global [%0], %1;", (), (GLOBAL_ADDRESS((const char *)p + first), IN("r", own)));
+#endif
 }

@@ -7,36 +7,35 @@
 // load_matrices reads N matrices of 8 x 8. Lane 8n + r points to row r of matrix n, and register n of each lane
 // gets M[g][2q..], or M[2q..][g] if transposed.
 
-#ifndef EMULATED
 INLINE u32 shared_address(const void *p) { return (u32)__cvta_generic_to_shared(p); }
 
 template <int BYTES, typename S, typename I, typename G, typename J>
-INLINE void copy_async(S *to, I i, const G *from, J j, bool ok = true) {
+ACCESSOR void copy_async(S *to, I i, const G *from, J j, bool ok = true AND_HERE) {
     static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async moves 4, 8 or 16 bytes");
     const u32 target = shared_address(to + i), read = ok ? BYTES : 0;  // The bytes that are not read are zeros.
     const u64 source = __cvta_generic_to_global(from + j);
+#define COPY_ASYNC(cache)                                          \
+    PTX("cp.async." cache ".shared.global [%0], [%1], %2, %3;", (), \
+        (IN("r", target), IN("l", source), IN("n", BYTES), IN("r", read)))
     if constexpr (BYTES == 16)  // Only a copy of 16 bytes can bypass L1.
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(read) : "memory");
+        COPY_ASYNC("cg");
     else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(read)
-                     : "memory");
+        COPY_ASYNC("ca");
 }
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+ACCESSOR void commit_copies(HERE) { PTX("cp.async.commit_group;", (), ()); }
 // Waits until at most the N latest of this thread's committed groups are under way.
-template <int N> INLINE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
+template <int N> ACCESSOR void wait_copies(HERE) { PTX("cp.async.wait_group %0;", (), (IN("n", N))); }
 
-#define LOAD_MATRICES(layout)                                                                     \
-    if constexpr (N == 2)                                                                         \
-        asm volatile("ldmatrix.sync.aligned.m8n8.x2" layout ".shared.b16 {%0, %1}, [%2];"         \
-                     : "=r"(out.at[0]), "=r"(out.at[1])                                           \
-                     : "r"(row)                                                                   \
-                     : "memory");                                                                 \
-    else                                                                                          \
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                     : "=r"(out.at[0]), "=r"(out.at[1]), "=r"(out.at[2]), "=r"(out.at[3])         \
-                     : "r"(row)                                                                   \
-                     : "memory");
-template <int N, bool TRANSPOSED, typename T, typename I> INLINE Pack<unsigned, N> load_matrices(const T *p, I i) {
+#define ROW(n) OUT("=r", out.at[n])
+#define LOAD_MATRICES(layout)                                                                            \
+    if constexpr (N == 2)                                                                                \
+        PTX("ldmatrix.sync.aligned.m8n8.x2" layout ".shared.b16 {%0, %1}, [%2];", (ROW(0), ROW(1)),      \
+            (IN("r", row)));                                                                             \
+    else                                                                                                 \
+        PTX("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];",                \
+            (ROW(0), ROW(1), ROW(2), ROW(3)), (IN("r", row)));
+template <int N, bool TRANSPOSED, typename T, typename I>
+ACCESSOR Pack<unsigned, N> load_matrices(const T *p, I i AND_HERE) {
     static_assert(N == 2 || N == 4, "ldmatrix is used for 2 or 4 matrices");
     const u32 row = shared_address(p + i);
     Pack<unsigned, N> out;
@@ -47,35 +46,24 @@ template <int N, bool TRANSPOSED, typename T, typename I> INLINE Pack<unsigned, 
     }
     return out;
 }
+#undef ROW
 
-#define TENSOR_CORE(T)                                                                                        \
-    INLINE u32 pair_##T(f32 low, f32 high) {                                                                  \
-        u32 out;                                                                                              \
-        asm("cvt.rn." #T "x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));                             \
-        return out;                                                                                           \
-    }                                                                                                         \
-    INLINE void mma_##T(f32 &d0, f32 &d1, f32 &d2, f32 &d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { \
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 "                               \
-                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
-                     : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)                                                 \
-                     : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));                                 \
+#define SUM(x) OUT("+f", x)
+#define PAIR(x) IN("r", x)
+#define TENSOR_CORE(T, shape)                                                                                   \
+    ACCESSOR void mma_##T(f32 &d0, f32 &d1, f32 &d2, f32 &d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0,           \
+                          u32 b1 AND_HERE) {                                                                    \
+        ORDERED_PTX("mma.sync.aligned." shape ".row.col.f32." #T "." #T ".f32 "                                 \
+                    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};",                          \
+                    (SUM(d0), SUM(d1), SUM(d2), SUM(d3)),                                                       \
+                    (PAIR(a0), PAIR(a1), PAIR(a2), PAIR(a3), PAIR(b0), PAIR(b1)));                              \
     }
-TENSOR_CORE(f16)
-TENSOR_CORE(bf16)
+TENSOR_CORE(f16, "m16n8k16")
+TENSOR_CORE(bf16, "m16n8k16")
+INSTRUCTION_2(u32, pair_f16, "cvt.rn.f16x2.f32", "=r", b, a)
+INSTRUCTION_2(u32, pair_bf16, "cvt.rn.bf16x2.f32", "=r", b, a)
 
 // For TF32 the depth is 8, and a register holds one element: a0 to a3 are A[g][q], A[g + 8][q], A[g][q + 4] and
 // A[g + 8][q + 4], and b0 and b1 are B[q][g] and B[q + 4][g].
-INLINE u32 round_tf32(f32 a) {
-    u32 out;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(out) : "f"(a));
-    return out;
-}
-INLINE void mma_tf32(f32 &d0, f32 &d1, f32 &d2, f32 &d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)
-                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-#else
-#include "cuda_tiles_stand_in.h"
-#endif
+TENSOR_CORE(tf32, "m16n8k8")
+INSTRUCTION_1(u32, factor_tf32, f32, "cvt.rna.tf32.f32", "=r", "f")

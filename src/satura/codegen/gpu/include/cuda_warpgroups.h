@@ -3,60 +3,55 @@
 // Where element `at` of an array of panels lies, if a row of a panel has ROW bytes.
 template <int ROW, int ITEM> INLINE int swizzled(int at) { return at ^ (at >> 3 & (ROW - 16) / ITEM & -16 / ITEM); }
 
-#ifndef EMULATED
 // The shuffle tells the compiler that the number is the same all over a warp, so descriptors stay in uniform registers.
-INLINE int warpgroup_number() { return __shfl_sync(0xffffffffu, threadIdx.x / 128, 0); }
-INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE int warpgroup_number(HERE) { return __shfl_sync(0xffffffffu, threadIdx.x / 128, 0); }
+ACCESSOR void publish_shared(HERE) { PTX("fence.proxy.async.shared::cta;", (), ()); }
 
-#define SUM(x) "+f"(x)
-#define PAIR(x) "r"(x)
-#define DESCRIPTOR(x) "l"(x)
-#define UNWRAP(...) __VA_ARGS__
-#define WARPGROUP_PRODUCT(text, sums, factors) asm volatile(text : UNWRAP sums : UNWRAP factors : "memory")
-#define SETTLE(...) asm volatile("" : __VA_ARGS__::"memory")
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+#define DESCRIPTOR(x) IN("l", x)
+#define WARPGROUP_PRODUCT(text, sums, factors) \
+    do {                                       \
+        const int line = __LINE__;             \
+        PTX(text, sums, factors);              \
+    } while (false)
+ACCESSOR void begin_products(HERE) { PTX("wgmma.fence.sync.aligned;", (), ()); }
+ACCESSOR void commit_products(HERE) { PTX("wgmma.commit_group.sync.aligned;", (), ()); }
 // Waits until at most the N latest of the committed batches are under way.
-template <int N> INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(N) : "memory"); }
+template <int N> ACCESSOR void await_products(HERE) { PTX("wgmma.wait_group.sync.aligned %0;", (), (IN("n", N))); }
 
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
 
 // A barrier's phase ends when one thread has committed, and all the bytes that it expects have arrived.
-INLINE void open_barriers(i64 *barriers, int count) {
-    for (int n = 0; n < count; n++)
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barriers + n)) : "memory");
+#define SHARED_ADDRESS(p) IN("r", shared_address(p))
+ACCESSOR void open_barriers(i64 *barriers, int count AND_HERE) {
+    for (int n = 0; n < count; n++) PTX("mbarrier.init.shared::cta.b64 [%0], 1;", (), (SHARED_ADDRESS(barriers + n)));
 }
-INLINE void expect_bytes(i64 *barrier, int bytes) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
-                 : "memory");
+ACCESSOR void expect_bytes(i64 *barrier, int bytes AND_HERE) {
+    PTX("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;", (), (SHARED_ADDRESS(barrier), IN("r", bytes)));
 }
-INLINE void commit_bulk_copies(i64 *barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+ACCESSOR void commit_bulk_copies(i64 *barrier AND_HERE) {
+    PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", (), (SHARED_ADDRESS(barrier)));
 }
-INLINE void await_phase(i64 *barrier, u32 parity) {
-    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
-                 "@!ended bra.uni again; }" ::"r"(shared_address(barrier)), "r"(parity)
-                 : "memory");
+// The loop is in PTX. Around one in C++, the assembler no longer lets products overlap.
+ACCESSOR void await_phase(i64 *barrier, u32 parity AND_HERE) {
+    PTX("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra.uni again; }",
+        (), (SHARED_ADDRESS(barrier), IN("r", parity)));
 }
 
-#define BULK_COPY(dims, positions, ...)                                                                       \
-    if constexpr (DIMS == dims)                                                                               \
-        asm volatile("cp.async.bulk.tensor." #dims "d.shared::cluster.global.mbarrier::complete_tx::bytes "   \
-                     "[%0], [%1, {" positions "}], [%2];" ::"r"(shared_address(to + i)),                      \
-                     "l"(&map), "r"(shared_address(barrier)), __VA_ARGS__                                     \
-                     : "memory");
+#define AT(n) IN("r", x[n])
+#define BULK_COPY(dims, positions, ...)                                                          \
+    if constexpr (DIMS == dims)                                                                  \
+        PTX("cp.async.bulk.tensor." #dims "d.shared::cluster.global.mbarrier::complete_tx::bytes " \
+            "[%0], [%1, {" positions "}], [%2];",                                                \
+            (), (SHARED_ADDRESS(to + i), IN("l", &map), SHARED_ADDRESS(barrier), __VA_ARGS__));
 template <typename T, typename I, int DIMS>
-INLINE void copy_in_bulk(T *to, I i, const TensorMap &map, i64 *barrier, const int (&x)[DIMS]) {
-    BULK_COPY(2, "%3, %4", "r"(x[0]), "r"(x[1]))
-    BULK_COPY(3, "%3, %4, %5", "r"(x[0]), "r"(x[1]), "r"(x[2]))
-    BULK_COPY(4, "%3, %4, %5, %6", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]))
-    BULK_COPY(5, "%3, %4, %5, %6, %7", "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(x[4]))
+ACCESSOR void copy_in_bulk(T *to, I i, const TensorMap &map, i64 *barrier, const int (&x)[DIMS] AND_HERE) {
+    BULK_COPY(2, "%3, %4", AT(0), AT(1))
+    BULK_COPY(3, "%3, %4, %5", AT(0), AT(1), AT(2))
+    BULK_COPY(4, "%3, %4, %5, %6", AT(0), AT(1), AT(2), AT(3))
+    BULK_COPY(5, "%3, %4, %5, %6, %7", AT(0), AT(1), AT(2), AT(3), AT(4))
 }
-#else
-#include "cuda_warpgroups_stand_in.h"
-#endif
 
 // Bit n of `phases` is the parity of the phase of barrier n that this thread waits for next.
 INLINE void wait_bulk_copies(i64 *barriers, int n, unsigned &phases AND_HERE) {

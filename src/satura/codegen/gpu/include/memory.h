@@ -8,7 +8,6 @@ template <typename T, int N> struct alignas(sizeof(T) * N) Pack {
 };
 
 #ifndef EMULATED
-#define ACCESSOR INLINE
 // The address of p[i], as a pointer to `Moved`: one element, or a Pack.
 #define LOCATE(access, SPACE, Moved) ((SPACE Moved *)(p + i))
 #endif

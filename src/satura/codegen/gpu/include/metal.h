@@ -15,6 +15,7 @@ using namespace metal;
 #define HERE
 #define AND_HERE
 #define FROM_HERE
+#define ACCESSOR INLINE
 #endif
 
 typedef int i32;

@@ -7,7 +7,6 @@ from satura.ir.tiles.gpu.layouts import WARP_BITS
 
 EXCHANGED_VALUES = 4  # of each thread, that pass through shared memory between two barriers
 EXCHANGED_BITS = 4  # of the thread's number, that one round through shared memory spans
-FRAGMENT_SCRATCH = "fragments"  # the scratch array through which each warp reads the elements of an opaque matrix
 
 
 def exchange_scratch(dtype: DType) -> str:

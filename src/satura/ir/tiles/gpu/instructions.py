@@ -1,7 +1,7 @@
 """The table of matrix instructions. A device's description names its rows, and schedule/gpu matches contractions
 against them. Each multiplies two factors and adds the product to sums in float32."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from satura.ir.dtypes import DType
 
@@ -10,25 +10,47 @@ WARPGROUP = 1 << WARPGROUP_BITS
 WARPGROUP_ARCHITECTURE = "sm_90"  # Later ones have other instructions in their place.
 
 
+Digits = tuple[
+    tuple[int, int | None], ...
+]  # as `Digit`s: a size, and the lowest lane bit or else a register
+
+
+class Fragment(NamedTuple):
+    """Which lane holds which elements of an 8 x 8 matrix. Each has two that are adjacent in a row."""
+
+    down: Digits
+    across: Digits
+    turns_right: bool  # whether the right factor is held transposed, with its depth across
+
+
+NVIDIA = Fragment(((8, 2),), ((2, None), (4, 0)), turns_right=True)
+# Metal's specification leaves this open. Apple's MLX relies on it, and a device that differs fails the self-test.
+APPLE = Fragment(((4, 1), (2, 4)), ((2, None), (2, 0), (2, 3)), turns_right=False)
+
+
 class Instruction(NamedTuple):
-    type: str  # of its factors, as the dialect spells it
+    type: str  # of its factors, as the prelude spells it
     stored: DType  # of its factors in memory
     side: int  # the rows that one warp computes
     depth: int
-    # "registers": each thread holds known elements of both factors, as for `mma.sync`.
-    # "opaque": the hardware hides which thread holds which element, so they pass through shared memory.
-    # "descriptors": a warpgroup works in the background on factors that lie in shared memory, as for `wgmma`.
-    operands: Literal["registers", "opaque", "descriptors"]
+    fragment: Fragment = NVIDIA
     speed: float = 1  # as a multiple of the device's `matrix_rate`
+    by_warpgroups: bool = False  # It works in the background, on factors in shared memory that descriptors point to.
+
+    @property
+    def takes_pairs(self) -> bool:
+        """Whether a register holds two elements of a factor."""
+        return self.fragment is NVIDIA and self.stored.itemsize == 2
 
 
-# Where several fit a contraction, the first is taken.
+# Where several fit a contraction, the first is taken. Those of float32 take any narrower factors too.
 INSTRUCTIONS = {
-    "f16 by warpgroups": Instruction("f16", DType.float16, 16, 16, "descriptors", 1.55),
-    "bf16 by warpgroups": Instruction("bf16", DType.bfloat16, 16, 16, "descriptors", 1.55),
-    "f16": Instruction("f16", DType.float16, 16, 16, "registers"),
-    "bf16": Instruction("bf16", DType.bfloat16, 16, 16, "registers"),
-    "tf32 by warpgroups": Instruction("tf32", DType.float32, 16, 8, "descriptors", 0.77),
-    "tf32": Instruction("tf32", DType.float32, 16, 8, "registers", 0.5),
-    "f32": Instruction("f32", DType.float32, 8, 8, "opaque"),
+    "f16 by warpgroups": Instruction("f16", DType.float16, 16, 16, speed=1.55, by_warpgroups=True),
+    "bf16 by warpgroups": Instruction("bf16", DType.bfloat16, 16, 16, speed=1.55, by_warpgroups=True),
+    "f16": Instruction("f16", DType.float16, 16, 16),
+    "bf16": Instruction("bf16", DType.bfloat16, 16, 16),
+    "tf32 by warpgroups": Instruction("tf32", DType.float32, 16, 8, speed=0.77, by_warpgroups=True),
+    "tf32": Instruction("tf32", DType.float32, 16, 8, speed=0.5),
+    "f16 by SIMD groups": Instruction("f16", DType.float16, 8, 8, APPLE),
+    "f32": Instruction("f32", DType.float32, 8, 8, APPLE),
 }

@@ -101,12 +101,16 @@ class MatrixOp(NamedTuple):
         return self.instruction.side
 
     @property
-    def is_opaque(self) -> bool:
-        return self.instruction.operands == "opaque"
+    def by_warpgroups(self) -> bool:
+        return self.instruction.by_warpgroups
 
     @property
-    def by_warpgroups(self) -> bool:
-        return self.instruction.operands == "descriptors"
+    def down(self) -> list[Digit]:
+        return [Digit(*digit) for digit in self.instruction.fragment.down]
+
+    @property
+    def across(self) -> list[Digit]:
+        return [Digit(*digit) for digit in self.instruction.fragment.across]
 
     def depth(self, band: Band) -> Var:
         return next(axis for axis in self.depths if axis in band)
@@ -137,13 +141,16 @@ class ThreadLayout(Interned):
 
     @cached_property
     def of_right(self) -> dict[Var, AxisLayout]:
-        """The layouts of the right factor: the thread bits that pick a result's row pick its column."""
-        assert self.matrix
-        columns = self.of[self.matrix.columns]
-        warps = [digit for digit in columns.digits if (digit.bit or 0) >= WARP_BITS]
-        return self.of | {
-            self.matrix.columns: canonical_layout(Digit(FRAGMENT, 2), Digit(len(columns.offsets) // 2), *warps)
-        }
+        """The layouts of the right factor: the lane bits that pick a result's row pick its column, or its depth."""
+        matrix = self.matrix
+        assert matrix
+
+        def down(along: AxisLayout) -> AxisLayout:
+            warps = [digit for digit in along.digits if (digit.bit or 0) >= WARP_BITS]
+            return canonical_layout(*matrix.down, Digit(len(along.offsets) // 2), *warps)
+
+        turned = [matrix.columns] if matrix.instruction.fragment.turns_right else matrix.depths
+        return self.of | {axis: down(self.of[axis]) for axis in turned}
 
     def bits(self, axes: Band) -> list[int]:
         """The bits of the thread's number that these axes use."""

@@ -108,19 +108,18 @@ def vector_access(
 def loads_as_matrix(
     factor: Value, alloc: Allocation | None, outer: Var, depth: Var, layout: ThreadLayout, nest: Nest
 ) -> bool:
-    """Whether a factor of a matrix instruction lies in shared memory so that a warp can load it by fragments."""
+    """Whether a factor of a matrix instruction lies in shared memory so that a warp can load it with `ldmatrix`."""
     assert layout.matrix
     stored = layout.matrix.instruction.stored
     if not (isinstance(factor, Buffer) and alloc and alloc.shared and alloc.stored is stored):
         return False
-    if stored.itemsize != 2 and not layout.matrix.is_opaque:  # `ldmatrix` moves 16-bit elements.
+    if not layout.matrix.instruction.takes_pairs:
         return False
-    unit = FRAGMENT if alloc.stored.itemsize == 2 else 1
     strides = sorted(factor for _, factor in alloc.address.terms)
     contiguous = 1 in (alloc.address.stride(outer), alloc.address.stride(depth))
     # A register tile that overhangs a part of the buffer could overhang the buffer's padding too.
     even = all(cut % layout.of[x].step == 0 for x in (outer, depth) for cut in cuts(nest[len(factor.nest) :], x))
-    return contiguous and even and all(x % unit == 0 for x in strides[1:])
+    return contiguous and even and all(x % FRAGMENT == 0 for x in strides[1:])
 
 
 @lru_cache(maxsize=1 << 13)

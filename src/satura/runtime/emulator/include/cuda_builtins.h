@@ -1,7 +1,8 @@
-// Stands in for what NVRTC declares by itself, and for the scalar inline PTX of the prelude.
+// Stands in for what NVRTC declares by itself, and hands each statement of inline PTX to the engine.
 
 #include "hooks.h"
 
+#define __CUDA_ARCH__ 900
 #define __global__
 #define __device__
 #define __shared__
@@ -21,6 +22,9 @@ struct Position {
 #define __syncthreads() engine.arrive(Collective::barrier, nullptr, line)
 #define __syncwarp() engine.arrive(Collective::warp_barrier, nullptr, line)
 #define __shfl_xor_sync(lanes, value, mask) exchange_in_warp(value, mask, line)
+#define __shfl_sync(lanes, value, lane) exchange_in_warp(value, threadIdx.x % WARP ^ lane, line)
+#define __cvta_generic_to_shared(p) ((const char *)(p) - shared)
+#define __cvta_generic_to_global(p) ((unsigned long long)(p))
 #define atomicOr(pointer, bits) engine.atomic_or(pointer, bits, line)
 
 #define __uint_as_float same_bits<float, unsigned>
@@ -39,6 +43,24 @@ FROM_C_2(pow) FROM_C_2(atan2) FROM_C_2(copysign) FROM_C_2(fmod)
 #define fmaf __builtin_fmaf
 #define fma __builtin_fma
 
-static inline float unpack_f16(unsigned short bits) { return from_half(bits); }
-static inline unsigned short pack_f16(float a) { return to_half(a); }
-static inline float quick_exp2(float a) { return a < -126 ? 0 : __builtin_exp2f(a); }  // It flushes subnormals.
+template <typename T> static inline unsigned long long bits_of(T value) {
+    unsigned long long bits = 0;
+    __builtin_memcpy(&bits, &value, sizeof value);
+    return bits;
+}
+#define IN(constraint, x) {nullptr, bits_of(x), constraint[0], sizeof(x)}
+#define OUT(constraint, x) {&x, 0, constraint[1], sizeof(x)}
+// Each list starts with a blank, since an array cannot be empty.
+#define INTERPRET(text, outputs, inputs, line)                                                          \
+    do {                                                                                                \
+        const Register written[] = {{}, UNWRAP outputs}, given[] = {{}, UNWRAP inputs};                 \
+        InlinePtx statement = {text, written + 1, given + 1, sizeof written / sizeof *written - 1,      \
+                               sizeof given / sizeof *given - 1};                                       \
+        engine.arrive(Collective::ptx, &statement, line);                                               \
+    } while (false)
+#define PTX(text, outputs, inputs) INTERPRET(text, outputs, inputs, line)
+#define ORDERED_PTX PTX
+#define PURE_PTX(text, outputs, inputs) INTERPRET(text, outputs, inputs, 0)
+#define SETTLE(...)
+// Groups run one after another, so a group that would spin is put off until the others have had their turn.
+#define SPIN_UNTIL(condition, counter, least) engine.await(counter, least, line)

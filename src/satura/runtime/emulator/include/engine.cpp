@@ -12,6 +12,7 @@
 #define _DARWIN_C_SOURCE
 #endif
 
+#include <fnmatch.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -23,6 +24,8 @@
 
 #include <algorithm>
 #include <map>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "interface.h"
@@ -48,6 +51,8 @@ static char message[512];
 #include "accesses.h"
 #include "warps.h"
 #include "warpgroups.h"
+#include "ptx_parser.h"
+#include "ptx.h"
 
 struct Arrival {
     Collective collective;
@@ -66,7 +71,7 @@ static void *operands[MOST_THREADS];
 static jmp_buf &resumption(unsigned thread) { return starting ? fibers[thread].start : fibers[thread].paused; }
 
 static void arrive(Collective collective, void *operand, int line) {
-    if (collective >= Collective::open_barrier) return use_barrier(collective, *(const Bulk *)operand, line);
+    if (collective == Collective::ptx) return interpret(*(const InlinePtx *)operand, line);
     const unsigned self = member;
     arrivals[self] = {collective, line}, operands[self] = operand;
     switch_fiber(fibers[self].paused, self % WARP == WARP - 1 ? scheduler : resumption(++member));
@@ -141,7 +146,7 @@ static void run_warp(unsigned first, bool from_start) {
             case Collective::start_product: start_product({operands + first}, line); break;
             case Collective::commit_products: products[first / WARP].committed++; break;
             case Collective::await_products: await_products(*(const int *)operands[first]); break;
-            default: break;  // One thread's own never stops a warp.
+            case Collective::ptx: break;  // It never stops a warp itself.
         }
     }
 }
@@ -237,7 +242,7 @@ static void launch(const Range *ranges, int64_t count, int64_t groups, int64_t t
         if (!create_fiber(fibers[created], created, run_thread)) fail("there is no memory left for its stacks");
     for (int thread = 0; thread < threads; thread++) copies[thread].under_way.clear();
     for (auto &warp : products) warp.under_way.clear();
-    transaction_barriers.clear();
+    transaction_barriers.clear(), parsed.clear();
     bind(ranges, count);
     shared = {kernel->shared, shared_bytes};
     shared_shadow.reset(shared_bytes);

@@ -9,8 +9,7 @@ enum { WARP = 32, MOST_THREADS = 1024, MOST_SHARED = 256 << 10 };
 enum class Collective {
     exit, barrier, warp_barrier, shuffle, load_rows, mma_f16, mma_bf16, load_tile, store_tile, multiply,
     team_barrier, mma_tf32, start_product, commit_products, await_products,
-    // The rest are one thread's own, and take effect at once.
-    open_barrier, expect_bytes, bulk_copy, commit_bulk_copies, test_phase,
+    ptx,  // The engine interprets a statement at once, and stops the thread only if that holds one of the others.
 };
 
 // One lane's operands for each collective. The engine writes results in place.
@@ -37,17 +36,18 @@ struct Tile {  // simdgroup_load and simdgroup_store
 struct Product {  // simdgroup_multiply_accumulate
     float sum[2], a[2], b[2];
 };
-struct GroupProduct {  // wgmma
-    const char *ptx;
-    float *const *sums;
-    const unsigned long long *factors;
-    int sum_count, factor_count;
+
+// An operand of inline PTX: where an output goes, or the bits of an input.
+struct Register {
+    void *place;
+    unsigned long long bits;
+    char constraint;
+    int bytes;
 };
-struct Bulk {  // mbarrier and cp.async.bulk.tensor
-    const void *barrier;
-    int number;  // of bytes, a parity, or how many positions there are
-    const void *target, *map;
-    const int *positions;
+struct InlinePtx {
+    const char *text;
+    const Register *outputs, *inputs;
+    int output_count, input_count;
 };
 
 // Checks an access of `bytes` at `offset` from a kernel's pointer, and gives the address at which to make it.

@@ -70,8 +70,10 @@ static void mma_tf32(Operands<Fragments> lanes) {
         for (int n = 0; n < 2; n++) memcpy(&lanes[lane].d[2 * n], &d[lane / 4 + n * 8][lane % 4 * 2], 8);
 }
 
-// Metal's matrices. Lane i holds elements 2i and 2i + 1, but their accesses are the whole warp's, so a kernel that
-// relied on that would be found to race.
+// Metal's matrices. A lane holds two adjacent elements of a row. Loads and stores are accesses of the whole warp.
+
+static int row_of(int lane) { return lane / 16 * 4 + lane / 2 % 4; }
+static int column_of(int lane) { return lane / 8 % 2 * 4 + lane % 2 * 2; }
 
 template <bool STORES> static void move_tile(Operands<Tile> lanes, int line) {
     const Tile &first = lanes[0];
@@ -81,7 +83,7 @@ template <bool STORES> static void move_tile(Operands<Tile> lanes, int line) {
             fail("divergence at line %d: the lanes of warp %u of group %u give different places for one matrix", line,
                  member / WARP, group);
         for (int n = 0; n < 2; n++) {
-            const int row = lane / 4, column = lane % 4 * 2 + n;
+            const int row = row_of(lane), column = column_of(lane) + n;
             const int64_t at = tile.transposed ? column * tile.row_stride + row : row * tile.row_stride + column;
             float &element = *(float *)touch_shared<STORES>(shared_offset(tile.start) + 4 * at, 4, WHOLE_WARP, line);
             STORES ? element = tile.elements[n] : tile.elements[n] = element;
@@ -92,11 +94,11 @@ template <bool STORES> static void move_tile(Operands<Tile> lanes, int line) {
 static void multiply(Operands<Product> lanes) {
     float sum[8][8], a[8][8], b[8][8];
     for (int lane = 0; lane < WARP; lane++) {
-        const int row = lane / 4, column = lane % 4 * 2;
+        const int row = row_of(lane), column = column_of(lane);
         memcpy(&sum[row][column], lanes[lane].sum, 8);
         memcpy(&a[row][column], lanes[lane].a, 8);
         memcpy(&b[row][column], lanes[lane].b, 8);
     }
     multiply_add(sum, a, b);
-    for (int lane = 0; lane < WARP; lane++) memcpy(lanes[lane].sum, &sum[lane / 4][lane % 4 * 2], 8);
+    for (int lane = 0; lane < WARP; lane++) memcpy(lanes[lane].sum, &sum[row_of(lane)][column_of(lane)], 8);
 }
