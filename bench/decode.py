@@ -17,13 +17,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from roofs import Shares, bytes_per_second, seconds
+from shares import Shares
 
 from satura.llm import sources
 from satura.llm.decoder import Decoder
 from satura.llm.loading import Model
 from satura.llm.sampling import Sampler
-from satura.search.measured.timing import time_in_turns
+from satura.runtime.cpu.roofs import bytes_per_second
+from satura.search.measured.timing import median_time, time_in_turns
 from satura.targets.host import host
 
 TOKENS = 128
@@ -94,7 +95,8 @@ def gain(decoder, rival):
     """How many times faster `decoder` is. The two take turns at each token."""
     for each in (decoder, rival):
         each.start([1], 1 + TOKENS)
-    ours, theirs = time_in_turns([partial(seconds, each.advance, 1) for each in (decoder, rival)], TOKENS // 2)
+    steps = [partial(median_time, partial(each.advance, 1), 0) for each in (decoder, rival)]
+    ours, theirs = time_in_turns(steps, TOKENS // 2)
     return theirs / ours
 
 

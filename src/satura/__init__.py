@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from satura.compiler.predefined import register_op
     from satura.compiler.saved import load
     from satura.frontends.tensor.tensor import Tensor
+    from satura.profiling.measure import profile
 
 __version__ = "0.1.0"
-__all__ = ["Tensor", "__version__", "compile", "load", "register_op"]
+__all__ = ["Tensor", "__version__", "compile", "load", "profile", "register_op"]
 
 _HOMES = {
     "compile": "satura.api",
     "Tensor": "satura.frontends.tensor.tensor",
     "load": "satura.compiler.saved",
+    "profile": "satura.profiling.measure",
     "register_op": "satura.compiler.predefined",
 }
 _EXTRAS = ("jax", "onnx")  # Each is a module here, an extra, and the package that the extra installs.

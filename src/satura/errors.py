@@ -45,6 +45,6 @@ class ScheduleError(SaturaError, RuntimeError):
     """A schedule fails its static check, as a megakernel that could deadlock does. It is a bug in Satura."""
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """The part of another library's long message that is worth quoting."""
     return str(error).strip().partition("\n")[0]

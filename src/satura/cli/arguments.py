@@ -48,6 +48,10 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-o", "--output", type=Path, help="write the results to this .npz file, or the only one to a .npy")
     bench.add_argument("inputs", type=Path, nargs="*", help=".npy inputs (default: random floats, and zeros)")
     bench.add_argument("--seconds", type=float, default=2, help="how long to run (default: 2)")
+    bench.add_argument("--profile", action="store_true", help="also time each kernel, under the model's layer names")
+    bench.add_argument(
+        "--html", type=Path, nargs="?", const=Path(), metavar="PAGE", help="write the profile as one page"
+    )
     explain.add_argument(
         "--html", type=Path, nargs="?", const=Path(), metavar="PAGE", help="write one self-contained page"
     )

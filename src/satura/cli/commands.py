@@ -21,7 +21,7 @@ from satura.explain.summary import in_bytes, in_seconds
 from satura.ir.dtypes import Array, DType
 from satura.ir.sizes import hint
 from satura.llm import model_cache
-from satura.runtime.gpu.devices import is_described, survey
+from satura.runtime.gpu.devices import is_described, is_emulated, survey
 from satura.search.cache import store
 from satura.search.measured.timing import time_calls
 from satura.targets.device import Device
@@ -84,6 +84,8 @@ def do_run(given: Namespace) -> Answer:
 def do_bench(given: Namespace) -> Answer:
     if not 0 <= given.seconds < float("inf"):
         raise OptionError(f"--seconds must be a finite number, 0 or more, not {given.seconds}")
+    page = given.html and (given.html if given.html.name else given.plan.with_suffix(".profile.html"))
+    page = page and _checked_output(page, given.plan, *given.inputs)
     program, numbers = load(given.plan), np.random.default_rng(0)
     inputs = _read_inputs(program, given.inputs) or [
         np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.dtype.numpy)
@@ -94,8 +96,18 @@ def do_bench(given: Namespace) -> Answer:
     seconds = {"median": statistics.median(times), "least": min(times), "predicted": predicted}
     text = ", ".join(f"{name} {in_seconds(value)}" for name, value in seconds.items())
     shapes = [list(x.shape) for x in inputs]
-    data = {"calls": len(times), "shapes": shapes} | {f"{name}_seconds": x for name, x in seconds.items()}
-    return data, f"{len(times):,} calls on {', '.join(map(str, shapes)) or 'no inputs'}: {text}"
+    data: dict[str, Any] = {"calls": len(times), "shapes": shapes}
+    data |= {f"{name}_seconds": x for name, x in seconds.items()}
+    data["emulated"] = is_emulated(program.interface.summary.device.target)
+    where = " in the emulator" if data["emulated"] else ""
+    text = f"{len(times):,} calls{where} on {', '.join(map(str, shapes)) or 'no inputs'}: {text}"
+    if given.profile or page:
+        profile = satura.profile(program, *inputs, seconds=given.seconds)
+        data["profile"], text = profile.to_dict(), f"{text}\n\n{profile}"
+        if page:
+            profile.save_html(page, given.plan.name)
+            data["page"], text = str(page), f"{text}\n\nwrote {page}"
+    return data, text
 
 
 def do_explain(given: Namespace) -> Answer:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from satura.compiler import arrays
+from satura.compiler import arrays, recording
 from satura.errors import FileFormatError, UnsupportedError
 from satura.explain.summary import Summary
 from satura.ir.dtypes import Array, DType
@@ -137,7 +137,8 @@ class LoadedProgram:
         for number, (array, argument) in enumerate(zip(given, arguments, strict=True)):
             arrays.check(array, number, shape_at(argument.shape, sizes), argument.dtype.numpy)
             held[argument.position] = arrays.dense(array.transpose(argument.order), argument.dtype.numpy)
-        outputs = self._executable.run([held[position].ctypes.data for position in plan.inputs], sizes)
+        addresses = [held[position].ctypes.data for position in plan.inputs]
+        outputs = recording.run(self._executable, self.interface.summary, addresses, sizes)
         convert = arrays.converter_like(inputs[0] if inputs else None)
         return _filled(self.interface.structure, [convert(_view(outputs, x, sizes)) for x in self.interface.results])
 

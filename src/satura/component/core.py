@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-from satura.compiler import arrays, pipeline
+from satura.compiler import arrays, pipeline, recording
 from satura.composite import pointwise as pw
 from satura.composite.gradient import gradients
 from satura.errors import UnsupportedError
@@ -77,7 +77,7 @@ class Component:
         given = [arrays.to_numpy(x, position) for position, x in enumerate((*inputs, *self.live.values()))]
         sizes = self.check(given)
         held = [arrays.dense(array, dtype) for array, (_, dtype) in zip(given, self._expected, strict=True)]
-        return self.executable.run([array.ctypes.data for array in held], sizes)
+        return recording.run(self.executable, self.compiled.summary, [array.ctypes.data for array in held], sizes)
 
     def apply(self, inputs: Sequence[Node]) -> list[Node]:
         """The outputs, with other nodes in place of the arguments and the weights."""

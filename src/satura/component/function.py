@@ -113,7 +113,7 @@ def _trace(
         except ShapeError as error:
             error.args = (with_names(str(error), names),)
             raise
-    graph = Graph(tuple(trace.inputs), tuple(outputs), tuple(guards))
+    graph = Graph(tuple(trace.inputs), tuple(outputs), tuple(guards), layers=trace.layers)
     for guard in all_guards(graph):
         # A guard may ask for divisibility, but not that a size equal a number or another size.
         if (tight := is_tight(guard, guards) and not _divides(guard)) or evaluate(guard, list(actual.values())) < 0:

@@ -1,12 +1,14 @@
-"""Renders a `Summary` as one self-contained page, for `satura explain --html`. It lays out the template's drawings."""
+"""Renders a `Summary` or a `Profile` as one self-contained page. It lays out the templates' drawings."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import ceil, floor, log10
 from typing import Any
 
 import jinja2
 
+from satura.explain.profile import Profile
 from satura.explain.summary import Summary, bar_title, facts, in_seconds, kernel_titles
 from satura.search.reports import Timeline, TimingHistory
 
@@ -28,31 +30,84 @@ class _Scale:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
 
+@dataclass(frozen=True)
+class _Point:
+    """A kernel on the roofline."""
+
+    operations: float
+    nbytes: float
+    seconds: float
+    anchor: str
+    measured: bool
+    name: str
+
+
 def render(summary: Summary, name: str) -> str:
+    return _filled(
+        "explain.html",
+        name=name,
+        headlines=summary.headlines(),
+        regions=_regions(summary),
+        graph=_graph(summary),
+        roofline=_roofline(*summary.nominal_roofs(summary.device), _reported_points(summary)),
+        timeline=_timeline(summary.timeline) if summary.timeline and summary.timeline.wins else None,
+    )
+
+
+def render_profile(profile: Profile, name: str) -> str:
+    links = [f"plan{x.plan}-region{x.region}" for x in profile.kernels]
+    titles, rows = profile.kernel_table()
+    longest = max((x.seconds for x in profile.kernels), default=0) or 1
+    rooflines = []
+    for hardware in profile.hardware:
+        points = [
+            _Point(x.operations, x.bytes, x.seconds, link, True, ", ".join(x.layers) or f"region {x.region}")
+            for x, link in zip(profile.kernels, links, strict=True)
+            if x.device == hardware.target and x.operations and x.bytes and x.seconds
+        ]
+        if points and hardware.operations_per_second and hardware.bytes_per_second:
+            rooflines.append(_roofline(hardware.operations_per_second, hardware.bytes_per_second, points))
+    several = len(profile.plans) > 1
+    return _filled(
+        "profile.html",
+        name=name,
+        headlines=profile.headlines(),
+        titles=titles,
+        kernels=[(row, link, x.seconds / longest) for row, link, x in zip(rows, links, profile.kernels, strict=True)],
+        eager=profile.eager_table(),
+        graph_breaks=profile.graph_breaks,
+        rooflines=rooflines,
+        regions=[
+            region
+            for number, summary in enumerate(profile.plans, 1)
+            for region in _regions(summary, f"plan{number}-", f"plan {number}, " * several)
+        ],
+    )
+
+
+def _filled(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("satura.explain"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    regions = [
+    environment.globals |= {"width": _WIDTH, "height": _HEIGHT, "margin": _MARGIN}
+    return environment.get_template(template).render(values)
+
+
+def _regions(summary: Summary, anchor: str = "", title: str = "") -> list[dict[str, Any]]:
+    """`anchor` and `title` go before each region's own."""
+    return [
         {
-            "title": summary.title(number),
+            "anchor": f"{anchor}region{number + 1}",
+            "title": title + summary.title(number),
+            "layers": summary.layers(number),
             "facts": facts(report),
             "kernels": zip(kernel_titles(report), report.kernels, strict=True),
+            "language": _LANGUAGES[summary.device.gpu.dialect] if summary.device.gpu else "C",
             "source": summary.sources[number],
             "progress": _progress(report.history),
         }
         for number, report in enumerate(summary.reports)
     ]
-    sizes = {"width": _WIDTH, "height": _HEIGHT, "margin": _MARGIN}
-    return environment.get_template("explain.html").render(
-        name=name,
-        language=_LANGUAGES[summary.device.gpu.dialect] if summary.device.gpu else "C",
-        headlines=summary.headlines(),
-        regions=regions,
-        graph=_graph(summary),
-        roofline=_roofline(summary),
-        timeline=_timeline(summary.timeline) if summary.timeline and summary.timeline.wins else None,
-        **sizes,
-    )
 
 
 def _graph(summary: Summary) -> dict[str, Any]:
@@ -67,8 +122,9 @@ def _graph(summary: Summary) -> dict[str, Any]:
     centres = {at: (_COLUMN * column + _COLUMN, _ROW * row + _ROW // 2) for at, (column, row) in places.items()}
     slowest = max((report.predicted for report in summary.reports), default=0) or 1
     nodes = [
-        (*centre, summary.uses[at].report + 1, summary.reports[summary.uses[at].report].predicted / slowest)
-        for at, centre in centres.items()
+        (*centres[at], use.report + 1, summary.reports[use.report].predicted / slowest, ", ".join(use.layers))
+        for at, use in enumerate(summary.uses)
+        if at in centres
     ]
     # An edge that passes rows bows out to the left of them.
     edges = [
@@ -81,26 +137,24 @@ def _graph(summary: Summary) -> dict[str, Any]:
     return {"nodes": nodes, "edges": edges, "size": size}
 
 
-def _roofline(summary: Summary) -> dict[str, Any]:
-    """Each kernel's operations per second against its operations per byte, on logarithmic axes."""
-    device, points = summary.device, []
-    hertz = device.gigahertz * 1e9 * device.cores
-    if gpu := device.gpu:
-        # The roof is that of matrix instructions only if some kernel has them.
-        matrices = any("matrices" in line for x in summary.reports for kernel in x.kernels for line in kernel.lines)
-        products = gpu.matrix_rate if matrices else gpu.issue_rate * device.lanes
-        peak, bandwidth = log10(hertz * products * 2), log10(gpu.bandwidth)
-    else:
-        peak, bandwidth = log10(hertz * device.lanes * 4), log10(hertz / sum(device.rates.per_byte))
+def _reported_points(summary: Summary) -> Iterator[_Point]:
     for number, report in enumerate(summary.reports):
         measured = report.history.seconds
         for at, kernel in enumerate(report.kernels):
             if summary.runs(number) and not kernel.once and kernel.operations and kernel.far_bytes:
-                # Only regions are timed, so a region's time is split among its kernels as predicted.
+                # The search times only regions, so a region's time is split among its kernels as predicted.
                 seconds = kernel.predicted * (measured / report.predicted if measured else 1)
-                rate = log10(kernel.operations / seconds)
-                label = f"region {number + 1}, kernel {at}: {in_seconds(seconds)}, {10 ** (rate - 9):.1f} Gop/s"
-                points.append((log10(kernel.operations / kernel.far_bytes), rate, number + 1, bool(measured), label))
+                anchor, name = f"region{number + 1}", f"region {number + 1}, kernel {at}"
+                yield _Point(kernel.operations, kernel.far_bytes, seconds, anchor, bool(measured), name)
+
+
+def _roofline(operations_per_second: float, bytes_per_second: float, kernels: Iterable[_Point]) -> dict[str, Any]:
+    """Each kernel's operations per second against its operations per byte, on logarithmic axes."""
+    peak, bandwidth, points = log10(operations_per_second), log10(bytes_per_second), []
+    for kernel in kernels:
+        rate = log10(kernel.operations / kernel.seconds)
+        label = f"{kernel.name}: {in_seconds(kernel.seconds)}, {10 ** (rate - 9):.1f} Gop/s"
+        points.append((log10(kernel.operations / kernel.nbytes), rate, kernel.anchor, kernel.measured, label))
     left, right = floor(min([-1, *(p[0] for p in points)])), ceil(max([2, peak - bandwidth, *(p[0] for p in points)]))
     low, high = floor(min([left + bandwidth, *(p[1] for p in points)])), ceil(max([peak, *(p[1] for p in points)]))
     x, y = _Scale(left, right, _MARGIN, _WIDTH - 16), _Scale(low, high, _HEIGHT - _MARGIN, 12)

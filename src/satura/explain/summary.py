@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from satura.explain.attribution import KernelCall, kernel_calls, layers_of
 from satura.ir.graph.nodes import Graph
 from satura.ir.sizes import hint
 from satura.partition.regions import Region
@@ -25,6 +26,7 @@ class RegionUse(Struct, frozen=True, rename={"report": "account"}):
     report: int  # its position in `Summary.reports`
     after: tuple[int, ...]  # the uses whose results it reads
     once: bool
+    layers: tuple[str, ...] = ()  # the user's names for what it computes
 
 
 class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
@@ -41,6 +43,7 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
     timeline: Timeline | None = None  # A bar's `library` is a position in `reports`.
     seconds: float | None = None  # for a call, as predicted
     rewrites: tuple[RewriteReport, ...] = ()
+    calls: tuple[KernelCall, ...] = ()  # the kernels of a call, in order
 
     def runs(self, report: int) -> int:
         return sum(use.report == report and not use.once for use in self.uses)
@@ -51,17 +54,17 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
 
     def headlines(self) -> list[str]:
         device, caches = self.device, " / ".join(map(in_bytes, self.device.caches))
-        regions = f"{_count(len(self.uses), 'region')}, {len(self.reports)} distinct"
+        regions = f"{counted(len(self.uses), 'region')}, {len(self.reports)} distinct"
         traits = f"{device.cores} cores, {device.lanes} lanes, {device.registers} registers, caches {caches}"
         if gpu := device.gpu:
             traits = f"{device.cores} multiprocessors, {in_bytes(gpu.group_shared)} shared by a group, in {gpu.dialect}"
         lines = [
             f"{device.name}: {traits}",
-            f"{regions}; {_count(self.kernels, 'kernel')} in a call",
+            f"{regions}; {counted(self.kernels, 'kernel')} in a call",
             f"arena {in_bytes(self.arena)}; predicted {in_seconds(self.predicted)}",
         ]
         for x in self.rewrites:
-            lines.append(f"rewritten by {', '.join(x.rules)} in {_count(x.places, 'place')}")
+            lines.append(f"rewritten by {', '.join(x.rules)} in {counted(x.places, 'place')}")
             for how, pair in (("its regions are predicted at", x.predicted), ("the graph is measured at", x.measured)):
                 lines += [f"  {how} {in_seconds(pair[1])}, from {in_seconds(pair[0])}"] if pair else []
         if self.timeline:
@@ -70,16 +73,31 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
             lines.append(f"lossy forms: {', '.join(self.lossy)}; relative error {self.error:.1e} on the example inputs")
         return lines
 
+    def nominal_roofs(self, device: Device) -> tuple[float, float]:
+        """The operations and the bytes from main memory in a second that a device's description gives."""
+        hertz = device.gigahertz * 1e9 * device.cores
+        if not (gpu := device.gpu):
+            return hertz * device.lanes * 4, hertz / sum(device.rates.per_byte)
+        # The roof is that of matrix instructions only if some kernel has them.
+        matrices = any("matrices" in line for x in self.reports for kernel in x.kernels for line in kernel.lines)
+        return hertz * (gpu.matrix_rate if matrices else gpu.issue_rate * device.lanes) * 2, gpu.bandwidth
+
     def title(self, number: int) -> str:
-        runs = f"{_count(self.runs(number), 'time')} in a call" if self.runs(number) else "once, on constants"
+        runs = f"{counted(self.runs(number), 'time')} in a call" if self.runs(number) else "once, on constants"
         return f"region {number + 1} (runs {runs})"
+
+    def layers(self, number: int) -> list[str]:
+        """A line of names for each use of a region."""
+        return [", ".join(use.layers) for use in self.uses if use.report == number and use.layers]
 
     def __str__(self) -> str:
         lines = self.headlines()
         if self.timeline and self.timeline.wins:
             lines += ["", *_timeline_lines(self.timeline)]
         for number, report in enumerate(self.reports):
-            lines += ["", self.title(number), *(f"  {name + ':':9} {fact}" for name, fact in facts(report))]
+            lines += ["", self.title(number)]
+            lines += (f"  {'' if at else 'layers:':9} {names}" for at, names in enumerate(self.layers(number)))
+            lines += (f"  {name + ':':9} {fact}" for name, fact in facts(report))
             for title, kernel in zip(kernel_titles(report), report.kernels, strict=True):
                 lines += [f"  {title}", *(f"    {line}" for line in kernel.lines)]
         return "\n".join(lines)
@@ -103,7 +121,10 @@ def summarise(
     producers = {x: at for at, region in enumerate(regions) for x in region.outputs}
     uses = tuple(
         RegionUse(
-            numbers[region.body], tuple(sorted({producers[x] for x in region.inputs if x in producers})), region.fixed
+            numbers[region.body],
+            tuple(sorted({producers[x] for x in region.inputs if x in producers})),
+            region.fixed,
+            layers_of(region),
         )
         for region in regions
     )
@@ -117,14 +138,28 @@ def summarise(
         bars = (replace(x, library=sources.index(plan.libraries[x.library].source)) for x in timeline.bars)
         timeline, seconds = replace(timeline, bars=tuple(bars)), timeline.predicted[timeline.wins]
     arena = plan.arena + sum(max(map(hint, slot)) for slot in plan.slots)
+    calls = tuple(_calls(plan, regions, outcomes, numbers))
     return Summary(
-        device, uses, reports, sources, kernels, arena, tuple(lossy), error, timeline, seconds, tuple(rewrites)
+        device, uses, reports, sources, kernels, arena, tuple(lossy), error, timeline, seconds, tuple(rewrites), calls
     )
+
+
+def _calls(
+    plan: Plan, regions: Sequence[Region], outcomes: Mapping[Graph, "Outcome"], numbers: Mapping[Graph, int]
+) -> Iterator[KernelCall]:
+    """The plan has the regions' kernels in order, less those that would copy a tensor onto itself."""
+    left = [(plan.libraries[call.library].source, call.name) for call in reversed(plan.calls) if not call.once]
+    for region in (region for region in regions if not region.fixed):
+        source = outcomes[region.body].binary.source
+        for function, call in zip(source.functions, kernel_calls(region, source, numbers[region.body]), strict=True):
+            if left and left[-1] == (source.text, function.name):
+                left.pop()
+                yield call
 
 
 def _launch_lines(timeline: Timeline) -> Iterator[str]:
     if timeline.wins:
-        yield f"one launch: a megakernel of {_count(timeline.tasks, 'task')}, with {_count(timeline.waits, 'wait')}"
+        yield f"one launch: a megakernel of {counted(timeline.tasks, 'task')}, with {counted(timeline.waits, 'wait')}"
     else:
         yield "one launch, with a barrier after each kernel"
     for how, pair in (("predicted", timeline.predicted), ("measured", timeline.measured)):
@@ -160,7 +195,7 @@ def facts(report: RegionReport) -> list[tuple[str, str]]:
         ("e-graph", report.growth),
         ("algebra", ", ".join(report.algebra) or "as written"),
         ("loops", ", ".join(report.loops)),
-        ("search", f"{_count(report.ranked, 'candidate')} ranked, {history.timed} timed{dropped}"),
+        ("search", f"{counted(report.ranked, 'candidate')} ranked, {history.timed} timed{dropped}"),
         ("time", f"predicted {in_seconds(report.predicted)}, {measured}"),
     ]
 
@@ -171,7 +206,7 @@ def kernel_titles(report: RegionReport) -> Iterator[str]:
         yield f"kernel {at} ({'; '.join(filter(None, (when, kernel.launch)))})"
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 

@@ -1,13 +1,13 @@
 """What `satura.compile` returns for an ONNX model: it checks each call's inputs, and runs a plan that serves them."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from satura.compiler import arrays, pipeline, saved
+from satura.compiler import arrays, pipeline, recording, saved
 from satura.errors import DTypeError, ShapeError, UnsupportedError
 from satura.frontends.onnx.constant_folding import NeedsValuesError
 from satura.frontends.onnx.definitions import check_ops
@@ -17,6 +17,7 @@ from satura.frontends.onnx.symbolic_dims import lower_declared, lower_symbolic
 from satura.ir.dtypes import Array
 from satura.ir.graph.specialise import shape_at, solve
 from satura.ir.sizes import hint
+from satura.onnx.original import in_onnxruntime
 from satura.options import Options
 from satura.plan.plan import why_unserved
 from satura.runtime.binding import AnyExecutable
@@ -84,13 +85,18 @@ class CompiledModel:
         given = self._by_name(inputs, named)
         feeds = self._feeds(given)
         plan, sizes = self._plan_for(feeds)
-        results = plan.executable.run([array.ctypes.data for array in flatten(feeds.values())[0]], sizes)
+        addresses = [array.ctypes.data for array in flatten(feeds.values())[0]]
+        results = recording.run(plan.executable, plan.compiled.summary, addresses, sizes)
         convert = arrays.converter_like(next(iter(given.values()), None))
         return unflatten(list(map(convert, results)), plan.results)
 
     def explain(self) -> str:
         """Describe the plan that served the last call."""
         return self._latest().compiled.explain()
+
+    def original(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Callable[[], Any]:
+        """The same call in ONNX Runtime, for `satura.profile`."""
+        return in_onnxruntime(self._model, self._feeds(self._by_name(inputs, named)))
 
     def save(self, path: saved.Path) -> None:
         """Write the plan that served the last call. The file serves all the sizes that the plan does."""

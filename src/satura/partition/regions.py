@@ -4,13 +4,13 @@ stays small and repeats no reduction."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from satura.composite.views import positions
 from satura.ir.dag import postorder, rewrite
 from satura.ir.graph import nodes
 from satura.ir.graph.constants import constant_nodes
-from satura.ir.graph.nodes import Graph, Node
+from satura.ir.graph.nodes import Graph, Layers, Node
 from satura.ir.sizes import hint
 from satura.ir.values import nodes as values
 from satura.ir.values.bands import bands
@@ -34,6 +34,7 @@ class Region:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     fixed: bool  # It reads nothing that changes and writes no output, so it runs once.
+    layers: Layers = field(default_factory=dict, compare=False, repr=False)  # those of the whole graph
 
 
 def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
@@ -44,7 +45,8 @@ def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
         while copy in outputs:
             copy = _copy(copy)
         outputs.append(copy)
-    return _Grouping([output for output in outputs if output.size]).regions(), tuple(outputs)
+    regions = _Grouping([output for output in outputs if output.size]).regions()
+    return [replace(region, layers=graph.layers) for region in regions], tuple(outputs)
 
 
 def copy_region(node: Node) -> Region:

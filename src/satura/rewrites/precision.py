@@ -1,12 +1,11 @@
 """Two passes from graph to graph that the compiler runs for GPUs: one removes float64, and one widens 16-bit floats
 as late as possible."""
 
-from dataclasses import replace
-
 from satura.composite.pointwise import cast
 from satura.errors import DTypeError
 from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
+from satura.ir.graph.layers import rebuilt
 from satura.ir.graph.nodes import Cast, Graph, Node, Scan, View, constant, walk
 
 _NARROW = (DType.float16, DType.bfloat16)
@@ -21,10 +20,11 @@ def without_float64(graph: Graph, device: str) -> Graph:
                 return cast(Scan(fn, cast(x, DType.float32), dim), dtype)
         return node
 
-    outputs = tuple(rewrite(graph.outputs, rule))
+    done: dict[Node, Node] = {}
+    outputs = rewrite(graph.outputs, rule, done)
     if any(x.dtype is DType.float64 for x in walk(outputs)):
         raise DTypeError(f"device {device!r} has no float64; use float32, or the device 'cpu' or 'cuda'")
-    return replace(graph, outputs=outputs)
+    return rebuilt(graph, outputs, done)
 
 
 def widened_late(graph: Graph) -> Graph:
@@ -38,4 +38,5 @@ def widened_late(graph: Graph) -> Graph:
                     return Cast(View(x, shape, index, valid, narrow), DType.float32)
         return node
 
-    return replace(graph, outputs=tuple(rewrite(graph.outputs, rule)))
+    done: dict[Node, Node] = {}
+    return rebuilt(graph, rewrite(graph.outputs, rule, done), done)

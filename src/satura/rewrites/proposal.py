@@ -1,11 +1,12 @@
 """What the rules in this package take and yield, and `rewritten`, by which `search.graph` applies a proposal."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from satura.composite import views
 from satura.ir.dag import rewrite
 from satura.ir.graph.constants import constant_nodes
+from satura.ir.graph.layers import rebuilt
 from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, is_materialised, walk
 
 
@@ -53,4 +54,4 @@ def rewritten(graph: Graph, replacements: Mapping[Node, Node]) -> Graph:
     done: dict[Node, Node] = {}
     for node in (x for x in walk(graph.outputs) if x in replacements):
         done[node] = rewrite([node, replacements[node]], tidied, done)[1]
-    return replace(graph, outputs=tuple(rewrite(graph.outputs, tidied, done)))
+    return rebuilt(graph, rewrite(graph.outputs, tidied, done), done, replacements)

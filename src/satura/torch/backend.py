@@ -5,6 +5,8 @@ functional ATen graphs, and an `AtenRunner` runs each of those.
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,9 +22,11 @@ from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from satura.errors import OptionError
+from satura.compiler import recording
+from satura.errors import OptionError, first_line
+from satura.frontends.torch.partition import failure
 from satura.options import Options
-from satura.torch import frozen
+from satura.torch import frozen, watcher
 from satura.torch.fallback import report_fallback
 from satura.torch.runner import AtenRunner
 from satura.torch.substitutes import with_substitutes
@@ -78,14 +82,27 @@ def _compile(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Com
     if mutates:
         compiled = _guard_aliasing(gm, inputs, compiled, options)
     dual = _eager(gm, "a graph whose arguments carry forward-mode tangents", options)
+    cause = _graph_break(gm)
 
     # Dynamo neither sees a tangent nor guards against one, and compiled code would drop it.
     def run(*args: Any) -> Any:
+        if recorder := recording.current.get():
+            recorder.note_dynamo(cause)
         if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
             return dual(*args)
         return compiled(*args)
 
     return run
+
+
+def _graph_break(gm: fx.GraphModule) -> str:
+    """Where and why Dynamo ended the graph, if it did so before the end of the function."""
+    ending = getattr(gm, "compile_subgraph_reason", None)
+    if ending is None or not ending.graph_break:
+        return ""
+    explained = re.search(r"Explanation: (.+)", ending.reason)
+    where = "".join(f"{Path(frame.filename).name}:{frame.lineno}: " for frame in ending.user_stack[-1:])
+    return where + first_line(explained[1] if explained else ending.reason)
 
 
 def _has_tangent(arg: Any) -> bool:
@@ -116,6 +133,10 @@ def _eager(gm: fx.GraphModule, what: str, options: Options, fault: Exception | N
         if not told:
             report_fallback(what, options, fault=fault)
             told = True
+        if recorder := recording.current.get():
+            recorder.note_dynamo("")
+            why = failure(fault) if fault else f"Satura cannot compile {what}"
+            return watcher.eagerly(recorder, "a whole graph", "", why, partial(gm, *args))
         return gm(*args)
 
     return run

@@ -1,7 +1,8 @@
 """`satura.compile` of an `nn.Module` or an `ExportedProgram`: `api.py` passes one, and gets a `CompiledModule`."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class CompiledModule:
         inputs = [_tensor(leaf, position) for position, leaf in enumerate(leaves)]
         self._source = source = functional_graph(program, pytree.tree_unflatten(inputs, self._structure))
         source.check(inputs)
+        self.program = program
         weights = source.weights()
         read_only = [n for n in range(len(weights)) if n not in source.written]
         self._runner = AtenRunner(source.module, options, read_only if options.freeze else ())
@@ -57,6 +59,18 @@ class CompiledModule:
 
     def explain(self) -> str:
         return self._latest.explain()
+
+    def weights(self) -> list[torch.Tensor]:
+        return self._source.weights()
+
+    def original(self, given: Sequence[Any]) -> Callable[[], Any]:
+        """The same call in eager PyTorch, for `satura.profile`."""
+        leaves = _leaves(tuple(given), self._paths)
+        inputs = pytree.tree_unflatten([_tensor(leaf, at) for at, leaf in enumerate(leaves)], self._structure)
+        if isinstance(self.program, torch.nn.Module):
+            return torch.no_grad()(partial(self.program, *inputs))
+        args, kwargs = pytree.tree_unflatten(pytree.tree_leaves(inputs), self.program.call_spec.in_spec)
+        return torch.no_grad()(partial(self.program.module(), *args, **kwargs))
 
     def save(self, path: saved.Path) -> None:
         if self._source.written:

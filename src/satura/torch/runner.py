@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from satura.compiler import background, pipeline
+from satura.compiler import background, pipeline, recording
 from satura.compiler.pipeline import CompiledGraph
 from satura.errors import ShapeError
 from satura.frontends.torch.as_strided import uses_as_strided
@@ -30,6 +31,7 @@ from satura.runtime.locks import Lock
 from satura.torch import frozen
 from satura.torch.fallback import is_setup_error, report_fallback
 from satura.torch.piece import CompiledPiece, Request, placement, request, with_layout
+from satura.torch.watcher import Watcher
 
 logger = logging.getLogger("satura")
 
@@ -218,7 +220,7 @@ class Specialisation:
     """A variant's steps at one value of each symbol, ready to run."""
 
     def __init__(self, graph: fx.Graph, variant: Variant, sizes: Sequence[Any], describe: Describer) -> None:
-        self.variant, self.sizes = variant, sizes
+        self.variant, self.sizes, self._graph = variant, sizes, graph
         self.steps = steps = [_at(step, sizes) for step in variant.steps]
         self.known = variant.parts.known | {node: describe(node.meta["val"]) for node in variant.parts.numbers}
         self.placeholders = graph.find_nodes(op="placeholder")
@@ -253,6 +255,11 @@ class Specialisation:
         def run(args: Sequence[Any]) -> Sequence[Any]:
             if constants:
                 args = (*args, *constants)
+            if recorder := recording.current.get():
+                call = partial(step.run, variable(args), frozen(args))
+                return results(
+                    Watcher(recorder, self._graph, self.sizes).step(step, dict(zip(nodes, args, strict=True)), call)
+                )
             return results(step.run(variable(args), frozen(args)))
 
         return run
@@ -260,23 +267,30 @@ class Specialisation:
     def interpret(self, args: Sequence[Any]) -> Sequence[Any]:
         """Like `run`, but it does not trust the arguments to have the layout that was traced."""
         values = self.known | dict(zip(self.placeholders, args, strict=True))
+        watcher = (recorder := recording.current.get()) and Watcher(recorder, self._graph, self.sizes)
         # The graph already holds the casts of autocast, and needs no gradients.
         with torch.no_grad(), torch._C._DisableAutocast():
             for step, dead in zip(self.steps, self._dead, strict=True):
-                match step:
-                    case CompiledPiece():
-                        values.update(zip(step.writes, step.run_anywhere(values), strict=True))
-                    case Alias(node, spec, base, base_spec):
-                        tensor = values[base] = with_layout(values[base], base_spec, base_spec.device)
-                        values[node] = _view(tensor, base_spec, spec)
-                    case Fallback(fx.Node(args=(Spec() as spec, float(chance))) as node):
-                        values[node] = dropout_mask(spec.at(self.sizes), chance)
-                    case Fallback(node):
-                        op_args, op_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                        values[node] = node.target(*op_args, **op_kwargs)  # type: ignore[operator]
+                if watcher:
+                    watcher.step(step, values, partial(self._take, step, values))
+                else:
+                    self._take(step, values)
                 for node in dead:
                     del values[node]
         return list(fx.node.map_arg(self.results, values.__getitem__))
+
+    def _take(self, step: CompiledStep, values: dict[fx.Node, Any]) -> None:
+        match step:
+            case CompiledPiece():
+                values.update(zip(step.writes, step.run_anywhere(values), strict=True))
+            case Alias(node, spec, base, base_spec):
+                tensor = values[base] = with_layout(values[base], base_spec, base_spec.device)
+                values[node] = _view(tensor, base_spec, spec)
+            case Fallback(fx.Node(args=(Spec() as spec, float(chance))) as node):
+                values[node] = dropout_mask(spec.at(self.sizes), chance)
+            case Fallback(node):
+                op_args, op_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*op_args, **op_kwargs)  # type: ignore[operator]
 
 
 def _view(base: torch.Tensor, traced: Spec, spec: Spec) -> torch.Tensor:

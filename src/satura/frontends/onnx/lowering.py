@@ -19,7 +19,8 @@ from satura.frontends.onnx.model import Model, array_of, initializers
 from satura.frontends.onnx.precision import keep_precision
 from satura.frontends.onnx.table import Op, Rule, Value
 from satura.ir.dtypes import Array
-from satura.ir.graph.nodes import Graph, Node, Shape
+from satura.ir.graph.layers import label
+from satura.ir.graph.nodes import Graph, Layers, Node, Shape
 from satura.ir.sizes import Symbolic, hint
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def lower(model: Model, feeds: Feeds, shapes_only: bool = False, shapes: Mapping
     lowering = _Lowering(model, constants)
     outputs, nesting = flatten(lowering.nodes(model.proto.graph.node, model.outputs, scope))
     static = {position: constants.names[position] for position in sorted(constants.static)}
-    graph = Graph(tuple(constants.inputs), tuple(keep_precision(outputs, lowering.casts)))
+    graph = keep_precision(Graph(tuple(constants.inputs), tuple(outputs), layers=lowering.layers), lowering.casts)
     return Lowered(graph, constants.arrays, static, nesting)
 
 
@@ -79,6 +80,14 @@ class _Scope:
     values: ChainMap[str, Value | Array]  # An initializer stays an array until it is read.
     opsets: definitions.Opsets
     depth: int
+    caller: str = ""  # In a function's body, the name of the node that calls it.
+
+
+def _name_of(node: onnx.NodeProto, scope: _Scope) -> str:
+    """A node that has no name goes by that of its caller, or else by its op and its first output."""
+    if node.name:
+        return f"{scope.caller}/{node.name}" if scope.caller else str(node.name)
+    return scope.caller or f"{node.op_type}({next(filter(None, node.output), '')})"
 
 
 class _Lowering:
@@ -86,6 +95,7 @@ class _Lowering:
         self.model, self.constants = model, constants
         self.ops = 0
         self.casts: set[Node] = set()
+        self.layers: Layers = {}
 
     def nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], scope: _Scope) -> list[Value]:
         limits.check_depth(scope.depth)
@@ -100,6 +110,8 @@ class _Lowering:
                         raise UnsupportedError(f"its output {position} is not supported")
                     if name:
                         scope.values[name] = self.checked(results[position])
+                made = flatten(scope.values[name] for name in node.output if name)[0]
+                label(self.layers, made, _name_of(node, scope))
             except SaturaError as error:
                 raise type(error)(f"{title}: {error}") from error.__cause__
             except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
@@ -109,7 +121,7 @@ class _Lowering:
 
     def node(self, node: onnx.NodeProto, inputs: list[Value], scope: _Scope) -> list[Value]:
         if function := self.model.function_for(node):
-            return self.call(function, node.attribute, inputs, scope)
+            return self.call(function, node.attribute, inputs, replace(scope, caller=_name_of(node, scope)))
         if not (schema := definitions.schema_of(node, scope.opsets)):
             raise UnsupportedError("it is unknown in the model's opsets")
         definitions.check_node(node, schema)
@@ -123,14 +135,15 @@ class _Lowering:
             result = lower(*inputs, **self.keywords(rule, attributes))
             if result is not NotImplemented:
                 return result if isinstance(result, list) else [result]
-        return self.call(definitions.body_of(schema, node, inputs), attributes, inputs, scope)
+        body = definitions.body_of(schema, node, inputs)
+        return self.call(body, attributes, inputs, replace(scope, caller=_name_of(node, scope)))
 
     def call(
         self, function: onnx.FunctionProto, given: Iterable[onnx.AttributeProto], inputs: list[Value], scope: _Scope
     ) -> list[Value]:
         body = definitions.bind_attributes(function, given)
         values: dict[str, Value | Array] = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
-        inner = _Scope(ChainMap(values), {**scope.opsets, **definitions.opsets_of(body)}, scope.depth + 1)
+        inner = _Scope(ChainMap(values), {**scope.opsets, **definitions.opsets_of(body)}, scope.depth + 1, scope.caller)
         # The body of an op defines only the optional outputs that its node asks for.
         defined = {*body.input, *(name for node in body.node for name in node.output)}
         values |= dict.fromkeys(set(body.output) - defined)

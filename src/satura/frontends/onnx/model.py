@@ -83,8 +83,9 @@ def read(source: Source) -> Model:
     graph = proto.graph
     weights = initializers(graph, path)
     inputs = {x.name: _input_type(x.name, x.type) for x in graph.input}
-    bare = onnx.GraphProto(node=graph.node, output=graph.output)
+    bare = onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output)
     kept = onnx.ModelProto(graph=bare, opset_import=proto.opset_import, functions=proto.functions)
+    kept.ir_version = proto.ir_version
     return Model(kept, weights, {(x.domain, x.name, x.overload): x for x in kept.functions}, inputs, path)
 
 

@@ -1,6 +1,6 @@
 """Rewrites a lowered graph to keep digits that op-by-op evaluation would lose. `lowering.py` calls it last."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from satura.composite import pointwise as pw
 from satura.composite import views
@@ -8,10 +8,11 @@ from satura.composite.pointwise import widening
 from satura.composite.reductions import Dims, below_peak, broadcast_back, fold, keep_dims
 from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Binary, Cast, Node, Reduce, Select, Unary, View
+from satura.ir.graph.layers import rebuilt
+from satura.ir.graph.nodes import Binary, Cast, Graph, Node, Reduce, Select, Unary, View
 
 
-def keep_precision(outputs: Sequence[Node], explicit_casts: Collection[Node]) -> list[Node]:
+def keep_precision(graph: Graph, explicit_casts: Collection[Node]) -> Graph:
     """Drop the roundings to 16 bits between ops, but not the model's own casts, and make LogSoftmax accurate."""
     new: dict[Node, Node] = {}
     exact: dict[Node, Node] = {}  # for a 16-bit float, the float32 that it was rounded from
@@ -28,7 +29,7 @@ def keep_precision(outputs: Sequence[Node], explicit_casts: Collection[Node]) ->
                 exact[old] = pw.where(new[condition], *(exact.get(side) or pw.widen(new[side]) for side in (x, y)))
         return _match_log_softmax(node)
 
-    return rewrite(outputs, rule, new)
+    return rebuilt(graph, rewrite(graph.outputs, rule, new), new)
 
 
 @widening

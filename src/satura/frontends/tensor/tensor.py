@@ -109,6 +109,7 @@ class Tensor:
     def __init__(self, value: Any) -> None:
         self._node: Node = value if isinstance(value, Node) else node_of(value)
         self._trace = tracing.current()
+        self._trace.label(self._node)
 
     @property
     def shape(self) -> tuple[int, ...]:

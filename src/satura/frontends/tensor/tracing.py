@@ -1,5 +1,6 @@
 """Collects a function's graph inputs while it is traced: its arguments, and the arrays that `Tensor` ops capture."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,7 +9,8 @@ import numpy as np
 
 from satura.errors import UnsupportedError
 from satura.ir.dtypes import Array, DType
-from satura.ir.graph.nodes import Input, Node, Shape, constant
+from satura.ir.graph.layers import label
+from satura.ir.graph.nodes import Input, Layers, Node, Shape, constant
 
 
 class Trace:
@@ -19,8 +21,17 @@ class Trace:
         pairs = zip(examples, shapes or [array.shape for array in examples], strict=True)
         self.inputs = [Input(n, shape, DType.of(array.dtype), False) for n, (array, shape) in enumerate(pairs)]
         self.captured: list[Array] = []
+        self.layers: Layers = {}
         self._freeze = freeze
         self._seen: dict[int, tuple[Array, Array, Node]] = {}
+
+    def label(self, node: Node) -> None:
+        """A function has no layers, so a new node is named after the user's function and line."""
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get("__name__", "").startswith(("satura.frontends", "satura.component")):
+            frame = frame.f_back
+        if frame:
+            label(self.layers, [node], f"{frame.f_code.co_name}:{frame.f_lineno}")
 
     def capture(self, array: Array) -> Node:
         """The node for an array that the function closes over: an input, or a constant if it is a frozen scalar."""

@@ -16,8 +16,9 @@ from torch._ops import OpOverload
 
 from satura.composite import pointwise as pw
 from satura.composite import views
-from satura.errors import SaturaError, UnsupportedError
+from satura.errors import SaturaError, UnsupportedError, first_line
 from satura.frontends.torch.as_strided import AS_STRIDED_OPS, lower_as_strided, uses_as_strided
+from satura.frontends.torch.layers import layer_of
 from satura.frontends.torch.lowering import as_constant, lower
 from satura.frontends.torch.specs import Describer, Foreign, Spec
 from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, Step, dropout_mask
@@ -25,7 +26,8 @@ from satura.frontends.torch.symbols import SYMBOLIC, Symbols
 from satura.frontends.torch.writes import in_place_slices, is_write, trailing_writes
 from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Graph, Input, Node, View, walk
+from satura.ir.graph.layers import label, rebuilt
+from satura.ir.graph.nodes import Graph, Input, Layers, Node, View, walk
 from satura.ir.graph.specialise import all_guards
 from satura.ir.index import flatten
 from satura.ir.sizes import at_most, guarding, hint, symbols_in
@@ -97,10 +99,11 @@ def eager_partition(module: fx.GraphModule, values: Sequence[Any], fault: Except
 def fallback_steps(nodes: Sequence[fx.Node], fault: Exception | None) -> dict[fx.Node, Fallback]:
     """Steps in which PyTorch runs some ops. If that is for a fault, there is one complaint for them all."""
     ops = [node for node in nodes if isinstance(node.target, OpOverload)]
-    steps = {node: Fallback(node, "") for node in nodes}
+    why = failure(fault) if fault else "the compilation in the background has given no plan yet"
+    steps = {node: Fallback(node, "") for node in nodes} | {node: Fallback(node, "", why=why) for node in ops}
     if ops and fault:
         others = f" and the {len(ops) - 1} ops after it" if len(ops) > 1 else ""
-        steps[ops[0]] = Fallback(ops[0], f"{ops[0].target}{others}", fault)
+        steps[ops[0]] = Fallback(ops[0], f"{ops[0].target}{others}", fault, why)
     return steps
 
 
@@ -153,6 +156,7 @@ class _Partitioner:
         self.steps: list[Step] = []
         self.lowered: dict[fx.Node, Any] = {}  # The values of the open piece.
         self.inputs: dict[fx.Node, Input] = {}  # What the open piece reads.
+        self.layers: Layers = {}  # The user's names for its nodes.
         self.assertions: list[Step] = []  # Checks of its results, which run after it.
 
     def _is_absent(self, node: fx.Node) -> bool:
@@ -165,7 +169,7 @@ class _Partitioner:
             if node.op != "call_function" or not self._needs_tensor(node):
                 continue
             if node.target is aten._assert_async.msg:
-                self.assertions.append(Fallback(node, ""))
+                self.assertions.append(Fallback(node, "", why="it is an assertion"))
                 continue
             if step := excluded.get(node) or self._try_to_lower(node):
                 # An op that needs nothing from the open piece runs ahead of it, and does not cut it.
@@ -186,9 +190,11 @@ class _Partitioner:
         try:
             self.lowered |= self._lower(node)
         except UnsupportedError as error:
-            return Fallback(node, _complaint(node, str(error)))
+            return Fallback(node, _complaint(node, str(error)), why=_why(node, str(error)))
         except Exception as fault:
-            return Fallback(node, str(node.target), fault)
+            return Fallback(node, str(node.target), fault, failure(fault))
+        value = self.lowered[node]
+        label(self.layers, value if isinstance(value, list | tuple) else [value], layer_of(node))
         return None
 
     def _is_float16_input(self, node: fx.Node) -> bool:
@@ -222,20 +228,20 @@ class _Partitioner:
         if isinstance(node.target, OpOverload) and node.target._schema.name == "satura::component":
             kwargs = {**kwargs, "hold": self._read_weight}
         if node.target is aten.bernoulli.p and isinstance(self.specs[node], Spec) and not kwargs:
-            return {node: self._dropout_mask(self.specs[node], args[1])}
+            return {node: self._dropout_mask(node, self.specs[node], args[1])}
         if node.target is aten.native_dropout.default and _drops_some(*args):
-            kwargs = {"kept": self._dropout_mask(self.specs[node][1], 1 - args[1])}
+            kwargs = {"kept": self._dropout_mask(node, self.specs[node][1], 1 - args[1])}
         result = lower(node.target, self.specs[node], args, kwargs)
         parts = [user for user in node.users if user.target is operator.getitem and not self._is_number(user)]
         return {node: result} | {part: lower(part.target, None, (result, part.args[1]), {}) for part in parts}
 
-    def _dropout_mask(self, spec: Spec, chance: Any) -> Any:
+    def _dropout_mask(self, op: fx.Node, spec: Spec, chance: Any) -> Any:
         """A dropout mask. PyTorch's generator draws it ahead of the piece, so that a seed gives eager's numbers."""
         if isinstance(chance, Foreign):
             raise UnsupportedError(chance.reason)
         node = self.extra_nodes.call_function(dropout_mask, (spec, float(chance)))  # type: ignore[arg-type]
-        self.specs[node] = spec
-        self.steps.append(Fallback(node, ""))
+        self.specs[node], node.meta["nn_module_stack"] = spec, op.meta.get("nn_module_stack")
+        self.steps.append(Fallback(node, "", why="PyTorch's generator draws the mask, so that a seed gives eager's"))
         return self._read(node)
 
     def _read_weight(self, weight: torch.Tensor, frozen: bool) -> Any:
@@ -304,7 +310,7 @@ class _Partitioner:
         if stored or updates:
             self.steps.append(self._piece(list(stored), updates or {}))
         self.steps += aliases + self.assertions
-        self.lowered, self.inputs, self.assertions = {}, {}, []
+        self.lowered, self.inputs, self.layers, self.assertions = {}, {}, {}, []
 
     def _needs_tensor(self, user: fx.Node) -> bool:
         return not (user in self.lowered or user in self.writes or self._is_number(user) or self._is_proven_check(user))
@@ -321,12 +327,15 @@ class _Partitioner:
         reached = {*walk(roots), *(self.inputs[node] for node in updates)}
         used = {node: memory for node, memory in self.inputs.items() if memory in reached}
         inputs = {x: Input(position, x.shape, x.dtype, x.frozen) for position, x in enumerate(used.values())}
-        if len(used) < len(self.inputs):
-            roots = rewrite(roots, done=dict(inputs.items()))
         read = tuple((node, self.specs[node]) for node in used)
         written = tuple((node, self.specs[node].packed()) for node in stored)
         replaced = tuple((at, inputs[used[node]].position) for at, node in enumerate(updates, len(stored)))
-        return Piece(Graph(tuple(inputs.values()), tuple(roots), (), replaced), read, written, tuple(self.lowered))
+        for node, root in zip([*stored, *updates], roots, strict=True):
+            label(self.layers, [root], layer_of(node))
+        graph = Graph(tuple(inputs.values()), tuple(roots), (), replaced, self.layers)
+        done: dict[Node, Node] = dict(inputs.items())
+        graph = rebuilt(graph, rewrite(roots, done=done) if len(used) < len(self.inputs) else roots, done)
+        return Piece(graph, read, written, tuple(self.lowered))
 
 
 def _drops_some(x: Any, p: Any, train: bool | None) -> bool:
@@ -343,6 +352,21 @@ def _splits_leading_dims(fine: Sequence[int], coarse: Sequence[int]) -> bool:
     """Whether a reshape from `coarse` to `fine` keeps the last dim, and only splits the others."""
     cuts = {prod(fine[:n]) for n in range(len(fine) + 1)}
     return fine[-1:] == coarse[-1:] and all(prod(coarse[:n]) in cuts for n in range(len(coarse)))
+
+
+def failure(fault: Exception) -> str:
+    return f"Satura failed ({type(fault).__name__}: {first_line(fault)})"
+
+
+def _why(node: fx.Node, reason: str) -> str:
+    if not isinstance(node.target, torch._ops.OperatorBase):
+        return ""
+    if not _complaint(node, reason):
+        return "it copies a result into an argument"
+    if reason:
+        return f"Satura cannot compile {reason}"
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return "PyTorch's generator draws random numbers" if is_random else "Satura has no lowering for it"
 
 
 def _complaint(node: fx.Node, reason: str) -> str:

@@ -39,6 +39,7 @@ class Fallback:
     node: fx.Node
     complaint: str
     fault: Exception | None = None  # What went wrong, if Satura should have been able to compile it.
+    why: str = ""  # For a profile. It is empty for a step that computes nothing.
 
 
 Step = Piece | Alias | Fallback

@@ -4,7 +4,7 @@ tensor, and nothing broadcasts or promotes implicitly."""
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -42,10 +42,10 @@ class Node(Interned):
             return self
         remaining = iter(operands)  # They follow the order of the fields. A View's `fill` comes after them, and stays.
 
-        def replaced(field: Any) -> Any:
-            if isinstance(field, tuple):
-                return tuple(map(replaced, field))
-            return next(remaining, field) if isinstance(field, Node) else field
+        def replaced(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(replaced, value))
+            return next(remaining, value) if isinstance(value, Node) else value
 
         return type(self)(*replaced(self.__reduce__()[1]))
 
@@ -196,6 +196,9 @@ class Scatter(Node):
         self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x, *self.indices, self.updates))
 
 
+Layers = dict[Node, tuple[str, ...]]  # for a node, the user's names for the layers that it comes from
+
+
 @dataclass(frozen=True)
 class Graph:
     """A program. `inputs[n].position` is `n`."""
@@ -205,6 +208,7 @@ class Graph:
     guards: tuple[Size, ...] = ()  # The graph is valid only for symbol values at which none of these is negative.
     # In-place state, as (output, input) positions: the output overwrites that input, and is not returned.
     updates: tuple[tuple[int, int], ...] = ()
+    layers: Layers = field(default_factory=dict, compare=False, repr=False)
 
 
 def constant(value: float, dtype: DType, shape: Shape = ()) -> Constant:

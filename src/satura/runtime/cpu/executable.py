@@ -8,6 +8,7 @@ from dataclasses import replace
 from satura.ir.dtypes import Array
 from satura.ir.sizes import hint
 from satura.plan.plan import Call, Place, Plan
+from satura.runtime.cpu import kernel_times
 from satura.runtime.cpu.launch import Launcher, Step, queues_of
 from satura.runtime.cpu.sizing import Sizing
 from satura.runtime.locks import Lock
@@ -61,7 +62,7 @@ class CpuExecutable:
             with self._lock.current:
                 sizing.resize(sizes, self.launcher)
                 taken = sizing.outputs()
-                self.launcher([0, *addresses, *(address for _, address in taken), *sizing.bases])
+                self._launch([0, *addresses, *(address for _, address in taken), *sizing.bases])
             return [output for output, _ in taken]
         bases, outputs = [0, *addresses], []
         for pool in self._pools:
@@ -69,7 +70,7 @@ class CpuExecutable:
             outputs.append(output)
             bases.append(address)
         with self._lock.current:
-            self.launcher(bases)
+            self._launch(bases)
         return outputs
 
     def run_into(self, addresses: Iterable[int], outputs: Iterable[int], sizes: Sequence[int] = ()) -> None:
@@ -77,9 +78,15 @@ class CpuExecutable:
         with self._lock.current:
             if self._sizing:
                 self._sizing.resize(sizes, self.launcher)
-                self.launcher([0, *addresses, *outputs, *self._sizing.bases])
+                self._launch([0, *addresses, *outputs, *self._sizing.bases])
             else:
-                self.launcher([0, *addresses, *outputs])
+                self._launch([0, *addresses, *outputs])
+
+    def _launch(self, bases: Sequence[int]) -> None:
+        if (times := kernel_times.wanted.get()) is None:
+            self.launcher(bases)
+        else:
+            times[:] = kernel_times.launch(self.launcher, bases)
 
 
 def _address(plan: Plan, call: Call) -> int:

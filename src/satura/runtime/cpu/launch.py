@@ -2,6 +2,7 @@
 Each CPU executable has one launcher."""
 
 import contextlib
+import copy
 import functools
 import os
 import struct
@@ -78,10 +79,23 @@ class Launcher:
         stride = -(-scratch_bytes // _SCRATCH_SPACING) * _SCRATCH_SPACING
         if stride * self._threads > self._scratch.nbytes:
             self._scratch = aligned(stride * self._threads)
+        self._stride = stride
         # The fields of Plan in steps.h, in order.
         tables = (table.ctypes.data for table in (self._steps, self._args, self._addresses, self._scratch))
         queues = self._parts.ctypes.data, self._waits.ctypes.data, len(self._parts), self._most_threads
         self._plan = struct.pack("4P3q2P2q", *tables, len(self._steps), len(self._args), stride, *queues)
+
+    def interleaved(self, between: int, opening: int) -> "Launcher":
+        """A launcher on the same memory, with barriers, whose first thread runs `between` before and after each step.
+
+        Both are kernels that take no arguments. `opening` is shared out first, so that all threads are awake.
+        """
+        other = copy.copy(self)
+        other._steps = np.tile(np.array([between, 0, 1], np.int64), (2 * len(self._steps) + 2, 1))
+        other._steps[0], other._steps[2::2] = (opening, 0, self._threads), self._steps
+        other._parts = other._waits = np.zeros(0, np.int64)
+        other.resize(other._steps[:, 2], self._stride)
+        return other
 
     @property
     def native(self) -> tuple[Callable[..., int], bytes, int]:

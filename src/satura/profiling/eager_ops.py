@@ -1,0 +1,45 @@
+"""Finds the ops that PyTorch runs outside all compiled graphs. Dynamo tells a back end nothing of them."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import profiler_legacy
+
+from satura.compiler.recording import EagerRun
+from satura.torch.watcher import RANGE
+
+_WHY = "it is outside the compiled graphs"
+
+
+def ops_outside(call: Callable[[], object]) -> list[EagerRun]:
+    """Make a recorded call under PyTorch's profiler. That cannot be nested, so under the user's it finds nothing."""
+    if torch._C._autograd._profiler_enabled():
+        return []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # The newer profiler writes its own log to standard error.
+        with profiler_legacy.profile() as trace:  # type: ignore[no-untyped-call]
+            call()
+        events = [event for event in trace.function_events if _is_op(event) and not _is_inside(event)]
+    return [EagerRun(x.name.replace("::", "."), "", _WHY, x.cpu_time_total / 1e6) for x in events if _computes(x.name)]
+
+
+def _is_op(event: Any) -> bool:
+    space, _, name = event.name.partition("::")
+    return name.isidentifier() and hasattr(getattr(torch.ops, space), name)
+
+
+def _is_inside(event: Any) -> bool:
+    while (event := event.cpu_parent) is not None:
+        if event.name == RANGE or _is_op(event):
+            return True
+    return False
+
+
+def _computes(op: str) -> bool:
+    """Views and allocations would only crowd the table. A component is an op too, but its kernels have rows."""
+    space, _, name = op.partition("::")
+    packet = getattr(getattr(torch.ops, space), name)
+    is_view = all(getattr(packet, overload).is_view for overload in packet.overloads())
+    return not (is_view or space == "satura" or name.startswith(("empty", "new_empty")))

@@ -1,0 +1,23 @@
+"""Times each kernel of a CPU plan inside a real call, so that each finds the caches as the one before left them.
+It needs no C compiler, and works with the drivers of old plan files."""
+
+import ctypes
+from collections.abc import Sequence
+from contextvars import ContextVar
+from itertools import pairwise
+from time import perf_counter
+
+from satura.runtime.cpu.launch import Launcher
+
+# While this holds a list, an executable leaves the seconds of its kernels there.
+wanted: ContextVar[list[float] | None] = ContextVar("kernel_times", default=None)
+
+
+def launch(launcher: Launcher, bases: Sequence[int]) -> list[float]:
+    """Run the launcher's steps with a barrier after each, and give their seconds."""
+    stamps: list[float] = []
+    # The callback notes the time and returns no faults. It runs no bytecode, in which a Ctrl-C would be lost.
+    stamp = ctypes.CFUNCTYPE(ctypes.c_int)(map(bool, map(stamps.append, iter(perf_counter, None))).__next__)
+    between, nothing = (ctypes.cast(x, ctypes.c_void_p).value or 0 for x in (stamp, ctypes.CDLL(None).sched_yield))
+    launcher.interleaved(between, nothing)(bases)
+    return [end - start for start, end in pairwise(stamps)]
