@@ -136,7 +136,7 @@ def test_equal_layers_share_one_search_whatever_their_names(monkeypatch, tmp_pat
     loaded = satura.load(tmp_path / "plan")
     assert loaded.explain() == second.explain()
     assert "<b>" not in "".join(loaded.interface.summary.sources)
-    np.testing.assert_array_equal(loaded(np.ones((4, 8), np.int64))[:, 0], [1, 4, 10, 20])
+    np.testing.assert_array_equal(loaded(np.ones((4, 8), np.int64))[:, 0], [1, 3, 6, 10])
 
 
 def test_the_nodes_of_an_onnx_function_are_named_under_its_caller():
