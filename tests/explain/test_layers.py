@@ -101,6 +101,7 @@ def test_names_survive_the_passes_for_gpus():
         ("L['self'].heads._modules[\"it's\"]", "heads.it's"),
         ("L['self']._modules['a']._orig_mod.b", "a.b"),
         ("getattr(getattr(L['self'].body, '1').inner, '0')", "body.1.inner.0"),
+        ("L['args'][0].lm_head", "lm_head"),
         ("G['model'].fc", "model.fc"),
         ("G['__import_app_dot_nets'].model.fc", "model.fc"),
         ("L['self']", "aten.relu"),
@@ -111,6 +112,12 @@ def test_dynamos_expressions_become_module_paths(path, name):
     node = fx.Graph().call_function(torch.ops.aten.relu.default)
     node.meta["nn_module_stack"] = {"key": (path, nn.Module)}
     assert layer_of(node) == name
+
+
+def test_a_global_module_counts_for_the_layer_that_calls_it():
+    node = fx.Graph().call_function(torch.ops.aten.relu.default)
+    node.meta["nn_module_stack"] = {"outer": ("L['self'].attention", nn.Module), "inner": ("G['rotate']", nn.Module)}
+    assert layer_of(node) == "attention"
 
 
 def scans(*names):

@@ -11,6 +11,7 @@ from scipy.special import expit, softmax
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/flash-attention.md"  # Its blocks are one program, which asserts what the text says.
+RECIPES = ROOT / "docs/recipes.md"  # They need published models, so test_recipes.py runs them.
 
 
 def blocks(page):
@@ -18,7 +19,10 @@ def blocks(page):
 
 
 EXAMPLES = {
-    f"{page.name}-{number}": code for page in PAGES if page != TUTORIAL for number, code in enumerate(blocks(page))
+    f"{page.name}-{number}": code
+    for page in PAGES
+    if page not in (TUTORIAL, RECIPES)
+    for number, code in enumerate(blocks(page))
 }
 
 
@@ -97,6 +101,12 @@ def onnx_scores(names, _):
     yield names["fast"](noise(9, 16), noise(16, 4)), softmax(noise(9, 16) @ noise(16, 4), -1)
 
 
+def profiled(names, _):
+    profile = names["profile"]
+    assert {name for kernel in profile.kernels for name in kernel.layers} == {"0", "1", "2"}
+    yield profile.original.relative_error, 0
+
+
 CHECKS = {
     "README.md-0": eager,
     "gpu.md-0": emulated_softmax,
@@ -104,6 +114,7 @@ CHECKS = {
     "jax.md-1": swish_gradient,
     "onnx.md-0": onnx_scores,
     "predefined-ops.md-0": predefined_norm,
+    "profiling.md-0": profiled,
     "pytorch.md-0": training,
     "usage.md-0": eager,
     "usage.md-1": classifier,

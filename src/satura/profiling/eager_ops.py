@@ -41,5 +41,6 @@ def _computes(op: str) -> bool:
     """Views and allocations would only crowd the table. A component is an op too, but its kernels have rows."""
     space, _, name = op.partition("::")
     packet = getattr(getattr(torch.ops, space), name)
-    is_view = all(getattr(packet, overload).is_view for overload in packet.overloads())
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
+    is_view = any(x.is_view or torch.Tag.inplace_view in x.tags for x in overloads)
     return not (is_view or space == "satura" or name.startswith(("empty", "new_empty")))

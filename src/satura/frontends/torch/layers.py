@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from torch import fx
 
@@ -34,7 +35,14 @@ def op_name(node: fx.Node) -> str:
 def _source(node: fx.Node) -> tuple[str, str]:
     """The variable from which the node's module was reached, and the path from there."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    path = str(list(stack.values())[-1][0]) if stack else ""
+    sources = [_parsed(str(path)) for path, _ in (stack or {}).values()] or [("self", "")]
+    # A module that a layer calls but does not own, such as a global one, counts as a part of that layer.
+    return next(source for source in reversed(sources) if source[0] == sources[0][0])
+
+
+@lru_cache(maxsize=1 << 12)
+def _parsed(path: str) -> tuple[str, str]:
+    path = path.replace("L['args'][0]", "L['self']")  # That is how a decorator of `forward` sees it.
     while path.startswith("getattr(") and (plain := _GETATTR.sub(r"\1.\2", path)) != path:
         path = plain
     if not (root := _ROOT.match(path)):
