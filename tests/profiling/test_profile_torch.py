@@ -94,7 +94,8 @@ def test_a_cache_and_a_written_input_stay_as_they_were(way):
     fast, x = (compiled(model), x) if way == "dynamo" else (satura.compile(source, x, budget=0), x.numpy())
     assert fast(copy.deepcopy(x)).tolist() == [2] * 8
     profile = satura.profile(fast, x, seconds=0.05)  # Far more calls than the cache has rows.
-    assert profile.original.relative_error == 0
+    assert (profile.original.relative_error, profile.pytorch) == (0, [])
+    assert all(kernel.layers for kernel in profile.kernels)
     assert x.tolist() == [[1] * 8]
     assert fast(x).tolist() == [4] * 8
 
@@ -117,6 +118,13 @@ def test_a_graph_that_failed_is_listed_with_its_fault(monkeypatch):
 def test_another_back_end_is_refused():
     with pytest.raises(UnsupportedError, match="ran nothing that Satura compiled"):
         satura.profile(torch.compile(nn.Tanh(), backend="eager"), torch.ones(4))
+
+
+def test_a_lazy_module_is_refused_untouched():
+    model = nn.LazyLinear(4)
+    with pytest.raises(UnsupportedError, match="call it once first"):
+        satura.profile(compiled(model), torch.ones(4))
+    assert model.has_uninitialized_params()
 
 
 @pytest.mark.slow

@@ -66,7 +66,8 @@ def _needs(region: Region) -> dict[Node, int]:
 def _ranked(region: Region, needs: dict[Node, int]) -> tuple[str, ...]:
     # What reads no input, such as a mask, is one node for all layers, and is labelled with the first of them.
     chosen = [node for node, mask in needs.items() if mask and computes(node)]
-    return _by_work(region, chosen) or _by_work(region, [x for x in region.outputs if x in needs])
+    written = [x for x in region.outputs if x in needs]
+    return _by_work(region, chosen) or _by_work(region, written) or _by_work(region, region.inputs if written else ())
 
 
 def _by_work(region: Region, nodes: Sequence[Node]) -> tuple[str, ...]:

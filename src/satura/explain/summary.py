@@ -116,7 +116,8 @@ def summarise(
 
     # The plan leaves out the region that copies a state if that state is updated in place.
     called = {plan.libraries[call.library].source for call in plan.calls}
-    regions = [region for region in regions if outcomes[region.body].binary.source.text in called]
+    layers = next((region.layers for region in regions if region.layers), {})  # Such a region has none of its own.
+    regions = [replace(x, layers=layers) for x in regions if outcomes[x.body].binary.source.text in called]
     numbers = {body: number for number, body in enumerate(dict.fromkeys(region.body for region in regions))}
     producers = {x: at for at, region in enumerate(regions) for x in region.outputs}
     uses = tuple(

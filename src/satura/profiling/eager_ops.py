@@ -13,16 +13,17 @@ from satura.torch.watcher import RANGE
 _WHY = "it is outside the compiled graphs"
 
 
-def ops_outside(call: Callable[[], object]) -> list[EagerRun]:
-    """Make a recorded call under PyTorch's profiler. That cannot be nested, so under the user's it finds nothing."""
+def noting_ops_outside(fast: Callable[..., Any], found: list[EagerRun], /, *inputs: Any, **named: Any) -> None:
+    """Call `fast` under PyTorch's profiler. That cannot be nested, so under the user's own it finds nothing."""
     if torch._C._autograd._profiler_enabled():
-        return []
+        return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # The newer profiler writes its own log to standard error.
         with profiler_legacy.profile() as trace:  # type: ignore[no-untyped-call]
-            call()
-        events = [event for event in trace.function_events if _is_op(event) and not _is_inside(event)]
-    return [EagerRun(x.name.replace("::", "."), "", _WHY, x.cpu_time_total / 1e6) for x in events if _computes(x.name)]
+            fast(*inputs, **named)
+    for event in trace.function_events:
+        if _is_op(event) and not _is_inside(event) and _computes(event.name):
+            found.append(EagerRun(event.name.replace("::", "."), "", _WHY, event.cpu_time_total / 1e6))
 
 
 def _is_op(event: Any) -> bool:

@@ -96,9 +96,11 @@ def _profile(caller: _Caller, fast: Call, seconds: float) -> Profile:
     kernels, hardware, plans = kernel_rows(calls)
     eager = eager_rows(calls)
     if recorder.under_dynamo:
-        from satura.profiling.eager_ops import ops_outside
+        from satura.profiling.eager_ops import noting_ops_outside
 
-        eager += eager_rows([ops_outside(lambda: caller.recorded(fast, recorder))])
+        outside: list[EagerRun] = []
+        caller.recorded(partial(noting_ops_outside, fast, outside), recorder)
+        eager += eager_rows([outside])
 
     rivals, name, why = [fast], "", "this program has no original that can be run"
     error: tuple[float | None, float | None] = None, None

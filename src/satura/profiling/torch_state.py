@@ -8,6 +8,7 @@ from torch.autograd.graph import increment_version
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_any, tree_map
 
+from satura.errors import UnsupportedError
 from satura.profiling.state import Found, Restore, generator
 from satura.torch.export import CompiledModule
 
@@ -16,7 +17,7 @@ def save(x: Any) -> Found | None:
     """None for an object that is not PyTorch's."""
     match x:
         case torch.nn.UninitializedParameter() | torch.nn.UninitializedBuffer():
-            return [], []
+            raise UnsupportedError("the model has a lazy module, whose first call cannot be undone: call it once first")
         case torch.Tensor():
             return _tensor(x)
         case torch.nn.Module() | torch.optim.Optimizer() | LRScheduler() | torch.amp.GradScaler():

@@ -102,6 +102,8 @@ def _graph_break(gm: fx.GraphModule) -> str:
         return ""
     explained = re.search(r"Explanation: (.+)", ending.reason)
     where = "".join(f"{Path(frame.filename).name}:{frame.lineno}: " for frame in ending.user_stack[-1:])
+    if ending.reason.startswith("generic_jump"):
+        return where + "a branch depends on a tensor's value"
     return where + first_line(explained[1] if explained else ending.reason)
 
 
