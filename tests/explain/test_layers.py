@@ -14,8 +14,8 @@ from satura.frontends.torch.layers import layer_of
 from satura.frontends.torch.partition import partition
 from satura.rewrites import borders, layouts, linear, lossy, precision
 from satura.rewrites.proposal import MatchContext, rewritten
+from satura.search.cache import store
 from satura.search.graph.partitioned import PartitionedGraph
-from satura.search.graph.searchers import Searchers
 from satura.targets.host import host
 
 HOSTILE = '*/ "<b>\n\x1b[2J ü'
@@ -70,6 +70,7 @@ def test_a_layer_that_is_folded_into_another_keeps_its_name():
     assert names_by_region(graph_of(both, torch.ones(8, 32)), linear.add_products) == [{"base", "extra", "aten.add"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [layouts.fold_innermost, lossy.winograd], ids=lambda rule: rule.__name__)
 def test_a_rewrite_of_every_layer_mixes_no_names(rule):
     layers = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1, bias=False) for _ in range(3)))
@@ -128,16 +129,14 @@ def scans(*names):
     return helper.make_model(helper.make_graph(nodes, "scans", *ends, [axis]))
 
 
-def test_equal_layers_share_one_search_whatever_their_names(monkeypatch, tmp_path):
-    searched, search = [], Searchers.search
-    monkeypatch.setattr(Searchers, "search", lambda self, seeds: searched.extend(seeds) or search(self, seeds))
+def test_equal_layers_share_one_search_whatever_their_names(tmp_path):
     first = satura.compile(scans("one", "two"), budget=0)
     assert "  layers:   one\n            two\n" in first.explain()
     assert "2 regions, 1 distinct" in first.explain()
-    assert len(searched) == 1
+    assert len(store.listing()) == 1
 
     second = satura.compile(scans(HOSTILE, ""), budget=0)
-    assert len(searched) == 1
+    assert len(store.listing()) == 1
     assert '  layers:   */ "<b>\\n\\x1b[2J ü\n            CumSum(t2)\n' in second.explain()
     second.save(tmp_path / "plan")
     loaded = satura.load(tmp_path / "plan")

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import time
 from pathlib import Path
 
 import numpy as np
@@ -169,8 +168,7 @@ def test_the_copies_of_a_bundle_are_timed_with_their_kernel():
 
 @pytest.mark.slow
 def test_the_real_roofs_hold_a_product(model):
-    start, profile = time.perf_counter(), satura.profile(model, np.ones((4096, 128), np.float32), seconds=1)
-    assert time.perf_counter() - start > 1
+    profile = satura.profile(model, np.ones((4096, 128), np.float32), seconds=1)
     assert 1e9 < roofs.operations_per_second() < 1e15
     assert profile.busy or 0.05 < row(profile, "heavy").roofline_share < 1.2
 

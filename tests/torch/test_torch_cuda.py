@@ -11,6 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import satura
 from satura.frontends.torch.partition import partition
 from satura.frontends.torch.steps import Piece
 from satura.plan.plan import Library
@@ -67,7 +68,8 @@ def driver(monkeypatch):
 
     monkeypatch.setattr(nvrtc, "build", built)
     monkeypatch.setattr("satura.torch.piece._address", address)
-    monkeypatch.setattr("satura.torch.piece.placement", lambda *_: Placement("cuda:0", HOST, on_stream=True))
+    for module in ("runner", "piece"):  # If the first were imported under the second's patch, it would keep that.
+        monkeypatch.setattr(f"satura.torch.{module}.placement", lambda *_: Placement("cuda:0", HOST, on_stream=True))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
     monkeypatch.setattr(mock, "present", True)
     monkeypatch.setattr(mock, "seen", seen, raising=False)
@@ -114,3 +116,14 @@ def test_tensor_maps_and_scratch_memory_follow_the_callers_tensors(driver, monke
     assert [driver.calls[name] for name in ("cuGraphLaunch", "cuMemAlloc", "cuStreamWaitEvent")] == [1, 0, 0]
     driver.finish()
     torch.testing.assert_close(results, list(map(model, inputs)), rtol=1e-2, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_profile_times_kernels_through_the_drivers_timer(driver, no_grad, monkeypatch):
+    monkeypatch.setattr("satura.torch.watcher.synchronise", driver.finish)
+    model, x = nn.Sequential(nn.Linear(16, 8), nn.Softmax(-1)), torch.randn(4, 16)
+    fast = torch.compile(model, backend="satura", options={"budget": 0, "freeze": True})
+    profile = satura.profile(fast, x, seconds=0)
+    assert {name for kernel in profile.kernels for name in kernel.layers} == {"0", "1"}
+    assert all(kernel.device == "cuda:0" and kernel.roofline_share > 0 for kernel in profile.kernels)
+    assert profile.original.relative_error < 1e-5

@@ -63,7 +63,9 @@ class _Caller:
         """The numbers in its result. This call may compile, and it shows which parts of the state calls change."""
         inputs, named = self._fresh((self.inputs, self.named))
         try:
-            return list(comparison.numbers_in(function(*inputs, **named)))
+            result = function(*inputs, **named)
+            self._wait()
+            return list(comparison.numbers_in(result))
         finally:
             self.state.restore_all()
 
