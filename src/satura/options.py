@@ -37,6 +37,7 @@ class Options:
     tolerance: float = 0.0
     cluster: str | None = None
     background: bool = False
+    tf32: bool = False  # No user passes this. It says that the framework's own settings allow TF32.
 
     def __post_init__(self) -> None:
         if self.device is not None:
@@ -55,7 +56,7 @@ class Options:
     def parse(given: Mapping[str, Any], under_torch_compile: bool = False) -> "Options":
         if given.get("background") and not under_torch_compile:
             raise OptionError("background is only for torch.compile, where PyTorch can run the graph meanwhile")
-        names = [field.name for field in fields(Options)]
+        names = [field.name for field in fields(Options) if field.name != "tf32"]
         for name in given:
             if name not in names:
                 raise OptionError(f"unknown option {name!r}; the options are {', '.join(names)}")

@@ -11,7 +11,7 @@ from test_gpu_programs import DEVICES, cases
 
 from satura.compiler.pipeline import compile_graph
 from satura.composite import linalg, reductions, views
-from satura.errors import ShapeError, UnsupportedError
+from satura.errors import ShapeError
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Graph, Input, walk
 from satura.ir.graph.specialise import shape_at, specialised
@@ -95,7 +95,7 @@ def test_sizes_that_a_kernel_cannot_count_are_refused_before_memory_is_taken():
     program = compile_graph(Graph((x,), (views.transpose(x, 0, 1),)), Options(device="cuda:emulated", budget=0)).bind(
         {}
     )
-    with pytest.raises(UnsupportedError, match="more than 32 bits; compile for them as concrete sizes"):
+    with pytest.raises(ShapeError, match="does not serve these sizes"):
         program.run([0], (2**20, 2**20))
 
 
@@ -106,5 +106,5 @@ def test_a_loop_that_a_software_adapter_would_cut_short_is_refused():
     program = compile_graph(Graph((x,), (reductions.fold(x, "add", (0,)),)), Options(device="webgpu", budget=0)).bind(
         {}
     )
-    with pytest.raises(UnsupportedError, match="loops longer than"):
+    with pytest.raises(ShapeError, match="does not serve these sizes"):
         program.run([0], [2**24])

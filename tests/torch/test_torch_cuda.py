@@ -2,6 +2,7 @@
 
 import ctypes.util
 import sys
+from functools import partial
 
 import mock_cuda
 import numpy as np
@@ -14,11 +15,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import satura
 from satura.frontends.torch.partition import partition
 from satura.frontends.torch.steps import Piece
+from satura.options import Options
 from satura.plan.plan import Library
 from satura.runtime.cuda import driver as cuda
 from satura.runtime.cuda import nvrtc
 from satura.runtime.emulator import queue
 from satura.torch.piece import HOST, Placement, placement
+from satura.torch.piece import request as compile_request
 
 STREAM = 11
 GPU = torch.device("cuda:1")
@@ -68,8 +71,7 @@ def driver(monkeypatch):
 
     monkeypatch.setattr(nvrtc, "build", built)
     monkeypatch.setattr("satura.torch.piece._address", address)
-    for module in ("runner", "piece"):  # If the first were imported under the second's patch, it would keep that.
-        monkeypatch.setattr(f"satura.torch.{module}.placement", lambda *_: Placement("cuda:0", HOST, on_stream=True))
+    monkeypatch.setattr("satura.torch.piece.placement", lambda *_: Placement("cuda:0", HOST, on_stream=True))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
     monkeypatch.setattr(mock, "present", True)
     monkeypatch.setattr(mock, "seen", seen, raising=False)
@@ -127,3 +129,47 @@ def test_a_profile_times_kernels_through_the_drivers_timer(driver, no_grad, monk
     assert {name for kernel in profile.kernels for name in kernel.layers} == {"0", "1"}
     assert all(kernel.device == "cuda:0" and kernel.roofline_share > 0 for kernel in profile.kernels)
     assert profile.original.relative_error < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("matmul", "conv", "allowed"), [("ieee", "tf32", [0, 0]), ("tf32", "ieee", [1, 0]), ("tf32", "tf32", [1, 1])]
+)
+def test_tf32_follows_pytorchs_own_settings(matmul, conv, allowed, request):
+    for setting, value in ((torch.backends.cuda.matmul, matmul), (torch.backends.cudnn.conv, conv)):
+        request.addfinalizer(partial(setattr, setting, "fp32_precision", setting.fp32_precision))
+        setting.fp32_precision = value
+    found = []
+    for device in (GPU, HOST):
+        for op, shape in ((torch.ops.aten.mm, (4, 4)), (torch.ops.aten.conv1d, (4, 4, 4))):
+            with FakeTensorMode():
+                args = [torch.empty(shape, device=device) for _ in range(2)]
+            [piece] = partition(make_fx(lambda x, w: (op(x, w),), tracing_mode="fake")(*args), args, ()).steps  # noqa: B023
+            found.append(compile_request(piece, Options(), {}, ())[1].tf32)
+    assert found == [*allowed, 0, 0]
+
+
+@torch.no_grad()
+def test_one_plan_serves_every_length_and_writes_a_cache_in_place(driver):
+    def step(cache, x):
+        cache[: len(x)] = x
+        return cache.softmax(0)[: len(x)] * x
+
+    fast = torch.compile(step, backend="satura", dynamic=True, options={"budget": 0, "strict": True})
+    cache, expected, modules = torch.zeros(50, 8), torch.zeros(50, 8), set()
+    for length in (20, 3, 47):
+        x = torch.randn(length, 8)
+        result = fast(cache, x)
+        driver.finish()
+        torch.testing.assert_close([result, cache], [step(expected, x), expected])
+        modules.add(driver.calls["cuModuleLoadData"])
+    assert len(modules) == 1
+
+
+@torch.no_grad()
+def test_a_write_to_an_unaligned_tensor_reaches_it(driver, monkeypatch):
+    copy = torch.Tensor.copy_  # On a GPU the copy back follows the kernels on their stream.
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda x, y: (driver.finish(), copy(x, y))[1])
+    x = torch.zeros(9)[1:]
+    torch.compile(lambda x: x.add_(1).sum(), backend="satura", options={"budget": 0, "strict": True})(x)
+    driver.finish()
+    assert x.tolist() == [1] * 8

@@ -21,11 +21,13 @@ from satura.explain.summary import in_bytes, in_seconds
 from satura.ir.dtypes import Array, DType
 from satura.ir.sizes import hint
 from satura.llm import model_cache
+from satura.runtime.files import process_folder
 from satura.runtime.gpu.devices import is_described, is_emulated, survey
 from satura.search.cache import store
 from satura.search.measured.timing import time_calls
 from satura.targets.device import Device
 from satura.targets.host import host
+from satura.web import export as web
 
 Answer = tuple[Any, str]
 
@@ -46,8 +48,18 @@ def do_compile(given: Namespace) -> Answer:
         raise UnsupportedError(f"compiling {needed}: install Satura with its extra `{extra}`")
     program = given.model if extra == "onnx" else _exported(given.model)
     start = time.perf_counter()
-    options = {name: getattr(given, name) for name in ("device", "budget", "tolerance", "cluster")}
-    satura.compile(program, *map(_read_array, given.inputs), strict=True, **options).save(output)
+    options = {name: getattr(given, name) for name in ("budget", "tolerance", "cluster")}
+    options["device"] = given.device or (web.TARGET if given.web else "cpu")
+    if given.web:
+        web.check(given.web, options["device"])
+    compiled = satura.compile(program, *map(_read_array, given.inputs), strict=True, **options)
+    saved = process_folder() / "web.satura" if given.web and not given.output else output
+    compiled.save(saved)
+    if given.web:
+        web.export(saved, given.web, given.model.stem, getattr(compiled, "output_names", ()))
+        seconds = time.perf_counter() - start
+        data = {"plan": given.output and str(output), "web": str(given.web), "seconds": seconds}
+        return data, f"wrote {given.web} in {seconds:.1f} s; serve that folder, and open its index.html"
     seconds = time.perf_counter() - start
     return {"plan": str(output), "seconds": seconds}, f"wrote {output} in {seconds:.1f} s"
 

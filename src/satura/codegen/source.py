@@ -32,8 +32,7 @@ class Launch:
     maps: tuple[tuple[int, TensorMap], ...] = ()  # parameters after the fault word, with the argument that each maps
     overlaps: bool = False  # It waits for the kernel before it by itself, so it may be started early.
     symbols: tuple[int, ...] = ()  # the numbers of those whose values it takes, as its last parameter
-    extents: tuple[Size, ...] = ()  # It counts in 32 bits, so it serves only sizes at which these are small enough.
-    loop_turns: Size = 0  # of one thread, if they are symbolic and the device limits them
+    guards: tuple[Size, ...] = ()  # Where one is negative, its positions or its loops would pass the device's limits.
 
 
 @dataclass(frozen=True)

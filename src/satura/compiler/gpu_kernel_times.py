@@ -12,12 +12,14 @@ from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Queue, Rang
 from satura.runtime.gpu.timing import Stopwatch
 
 
-def gpu_kernel_times(plan: Plan, memory: Mapping[Place, Any], addresses: Sequence[int]) -> list[float]:
+def gpu_kernel_times(
+    plan: Plan, memory: Mapping[Place, Any], sizes: Sequence[int], addresses: Sequence[int]
+) -> list[float]:
     """The seconds of each kernel of a call. `addresses` are those of the inputs on the host, which it only reads."""
     queue = open_queue(plan.target)
     tap = _Tap(queue)
     executable = GpuExecutable(replace(plan, megakernel=False), memory, tap)
-    executable.run([0 if at in plan.updated else x for at, x in zip(plan.inputs, addresses, strict=True)])
+    executable.run([0 if at in plan.updated else x for at, x in zip(plan.inputs, addresses, strict=True)], sizes)
     # They are timed in order, so that each reads what the earlier ones wrote. All share one evicting copy.
     watches, times = [], []
     for commands in _by_kernel(tap.commands):

@@ -82,4 +82,6 @@ def run(executable: AnyExecutable, summary: Summary, addresses: Sequence[int], s
     if (recorder := current.get()) is None:
         return executable.run(addresses, sizes)
     plan, call = executable.plan, partial(executable.run, addresses, sizes)
-    return recorder.watch(call, summary, plan, sizes, partial(gpu_kernel_times, plan, executable.memory, addresses))
+    return recorder.watch(
+        call, summary, plan, sizes, partial(gpu_kernel_times, plan, executable.memory, sizes, addresses)
+    )

@@ -34,8 +34,6 @@ class CompiledFunction:
         given = [arrays.to_numpy(example, position) for position, example in enumerate(examples)]
         declared = _declared(shapes, given)
         actual = _named_sizes(declared, given)
-        if actual and options.device not in (None, "cpu"):
-            raise OptionError(f"on {options.device} sizes cannot vary: leave out shapes, and compile for each")
         # The error of a lossy form is measured at the hints, so there they must be the examples' own sizes.
         attempts = dict.fromkeys(_symbolic(declared, actual, x) for x in HINT_FLOORS[-1 if options.tolerance else 0 :])
         *raised, exact = attempts

@@ -11,7 +11,7 @@ from satura.compiler import arrays, pipeline, recording, saved
 from satura.errors import DTypeError, ShapeError, UnsupportedError
 from satura.frontends.onnx.constant_folding import NeedsValuesError
 from satura.frontends.onnx.definitions import check_ops
-from satura.frontends.onnx.lowering import Feeds, Lowered, Nesting, flatten, lower, unflatten
+from satura.frontends.onnx.lowering import Feeds, Lowered, Nesting, flatten, unflatten
 from satura.frontends.onnx.model import InputType, Source, read
 from satura.frontends.onnx.symbolic_dims import lower_declared, lower_symbolic
 from satura.ir.dtypes import Array
@@ -66,11 +66,10 @@ class CompiledModel:
         self._plans: tuple[_Plan, ...] = ()  # Newest first. Replaced whole, so reading needs no lock.
         self._last: _Plan | None = None
         self.input_names, self.output_names = self._model.required, self._model.outputs
-        self._symbolic = options.device in (None, "cpu")  # A GPU's plans have concrete sizes.
         is_concrete = all(self._model.inputs[name].is_concrete for name in self.input_names)
         if examples:
             self._plan_for(self._feeds(self._by_name(examples, {})))
-        elif is_concrete or (self._symbolic and not options.tolerance):  # A tolerance needs real inputs to check.
+        elif is_concrete or not options.tolerance:  # A tolerance needs real inputs to check.
             with suppress(NeedsValuesError):
                 signature = tuple(self.input_names), tuple(range(len(self.input_names)))
                 self._last = self._compile(signature, lower_declared(self._model), shapes_only=True)
@@ -155,7 +154,7 @@ class CompiledModel:
     def _lower(self, feeds: Feeds) -> Lowered:
         # The error of a lossy form is measured at the hints, so there they must be the inputs' own sizes.
         exact = bool(self._options.tolerance)
-        return lower_symbolic(self._model, feeds, exact) if self._symbolic else lower(self._model, feeds)
+        return lower_symbolic(self._model, feeds, exact)
 
     def _compile(self, signature: Signature, lowered: Lowered, shapes_only: bool = False) -> _Plan:
         graph, values = lowered.graph, lowered.arrays

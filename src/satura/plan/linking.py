@@ -1,6 +1,6 @@
 """Links the compiled regions of a graph into a plan, with a place in memory for every tensor. The search calls it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -9,7 +9,7 @@ from msgspec import structs
 from satura.codegen.source import SIZES
 from satura.ir.graph.nodes import Graph, Input, Node
 from satura.ir.graph.specialise import symbols
-from satura.ir.sizes import Symbolic, hint
+from satura.ir.sizes import Symbolic, at_most, hint
 from satura.partition.regions import Region
 from satura.plan.memory import LiveRange, pack, share_slots
 from satura.plan.plan import Binary, Call, Library, Place, Plan
@@ -83,10 +83,19 @@ def link(
         arena,
         max(map(hint, scratches), default=0),  # Kernels that run once get this, whatever the symbols' values.
         target,
+        guards=_tightest(x for call, _ in calls if call.launch for x in call.launch.guards),
         slots=slots,
         scratches=tuple(x for x in scratches if isinstance(x, Symbolic)),
         updated=tuple(old.position for _, old in updates),
     )
+
+
+def _tightest(guards: Iterable[int]) -> tuple[int, ...]:
+    """Those that neither always hold nor follow from another. Each call has to evaluate them."""
+    kept = [0]
+    for guard in sorted(dict.fromkeys(guards), key=hint):
+        kept += [] if any(at_most(x, guard) for x in kept) else [guard]
+    return tuple(kept[1:])
 
 
 def link_alone(body: Graph, binary: Binary, target: str = "cpu") -> Plan:

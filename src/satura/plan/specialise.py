@@ -53,6 +53,4 @@ def _launch_at(launch: Launch, sizes: Sequence[int]) -> Launch:
         sizes=shape_at(launch.sizes, sizes),
         bundle=shape_at(launch.bundle, sizes),
         maps=maps,
-        extents=shape_at(launch.extents, sizes),
-        loop_turns=evaluate(launch.loop_turns, sizes),
     )

@@ -56,7 +56,15 @@ def request(piece: Piece, options: Options, examples: Mapping[fx.Node, Any], siz
     """The arguments of `compile_graph` for a piece. In `examples`, the symbols have the values `sizes`."""
     known = all(node in examples for node, _ in piece.inputs)
     arrays = (lambda: [on_host(examples[node], spec.at(sizes)) for node, spec in piece.inputs]) if known else None
-    return piece.graph, replace(options, device=placement(_devices(piece), options.device).target), arrays
+    place = placement(_devices(piece), options.device)
+    return piece.graph, replace(options, device=place.target, tf32=place.on_stream and _allows_tf32(piece)), arrays
+
+
+def _allows_tf32(piece: Piece) -> bool:
+    """Whether PyTorch's own settings would let eager use TF32 for all of a piece's products."""
+    settings = [torch.backends.cuda.matmul]
+    settings += [torch.backends.cudnn.conv] * any("convolution" in str(node.target) for node in piece.nodes)  # type: ignore[attr-defined]
+    return all(setting.fp32_precision == "tf32" for setting in settings)
 
 
 def _devices(piece: Piece) -> list[torch.device]:
@@ -83,7 +91,7 @@ class CompiledPiece:
         self._updated = [self.variable.index(self.reads[position]) for _, position in piece.graph.updates]
         self._pools = [TensorPool(TORCH_DTYPES[spec.dtype]) for _, spec in piece.outputs]
         self._bindings: dict[tuple[Any, ...], tuple[Snapshot, Any]] = {}  # By the frozen tensors' addresses.
-        self._sizes: Sequence[int] = ()
+        self.sizes: Sequence[int] = ()
         self._layouts: list[Layout] = []
 
     def at(self, sizes: Sequence[int]) -> "CompiledPiece":
@@ -93,7 +101,7 @@ class CompiledPiece:
         sized.outputs = tuple((node, spec.at(sizes)) for node, spec in self.outputs)
         sized._layouts = [(spec.shape, spec.strides) for _, spec in sized.outputs]
         used = {symbol.number for symbol in self.compiled.plan.symbols}
-        sized._sizes = tuple(size if number in used else 0 for number, size in enumerate(sizes))
+        sized.sizes = tuple(size if number in used else 0 for number, size in enumerate(sizes))
         return sized
 
     def run(
@@ -112,10 +120,10 @@ class CompiledPiece:
         if self.place.on_stream:
             return self._queue(executable, variable)
         if self.place.target != "cpu":
-            arrays = executable.run(list(map(_address, variable)), self._sizes)
+            arrays = executable.run(list(map(_address, variable)), self.sizes)
             return [adopted(x).as_strided_(*layout) for x, layout in zip(arrays, self._layouts, strict=False)]
         results = list(map(TensorPool.take, self._pools, self._layouts))
-        executable.run_into(map(_address, variable), map(_address, results), self._sizes)
+        executable.run_into(map(_address, variable), map(_address, results), self.sizes)
         return results
 
     def run_anywhere(self, values: Mapping[fx.Node, Any]) -> list[torch.Tensor]:
@@ -135,14 +143,17 @@ class CompiledPiece:
         device = self.place.memory
         addresses = list(map(_address, variable))
         if reduce(or_, addresses, 0) % _CUDA_ALIGNMENT:
-            variable = [_aligned(x, self.specs[node]) for node, x in zip(self.variable, variable, strict=True)]
-            addresses = list(map(_address, variable))
+            held = [_aligned(x, self.specs[node]) for node, x in zip(self.variable, variable, strict=True)]
+            results = self._queue(executable, held)
+            for n in (n for n in self._updated if held[n] is not variable[n]):
+                variable[n].detach().copy_(held[n])
+            return results
         results = [spec.empty(device) for _, spec in self.outputs]
-        nbytes = executable.scratch_bytes(self._sizes)
+        nbytes = executable.scratch_bytes(self.sizes)
         scratch = torch.empty(nbytes, dtype=torch.uint8, device=device) if nbytes else None
         stream = torch._C._cuda_getCurrentRawStream(device.index)  # `current_stream` takes longer than a launch.
         lent = 0 if scratch is None else _address(scratch)
-        executable.run_on_device(addresses, list(map(_address, results)), stream, lent, self._sizes)
+        executable.run_on_device(addresses, list(map(_address, results)), stream, lent, self.sizes)
         return results
 
     def _bind(self, key: tuple[Any, ...], frozen: Sequence[torch.Tensor]) -> Any:

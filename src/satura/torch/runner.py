@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from satura.compiler import background, pipeline, recording
 from satura.compiler.pipeline import CompiledGraph
@@ -27,10 +26,11 @@ from satura.frontends.torch.symbols import Symbols
 from satura.frontends.torch.writes import is_write
 from satura.ir.graph.nodes import walk
 from satura.options import Options
+from satura.plan.plan import why_unserved
 from satura.runtime.locks import Lock
 from satura.torch import frozen
 from satura.torch.fallback import is_setup_error, report_fallback
-from satura.torch.piece import CompiledPiece, Request, placement, request, with_layout
+from satura.torch.piece import CompiledPiece, Request, request, with_layout
 from satura.torch.watcher import Watcher
 
 logger = logging.getLogger("satura")
@@ -46,6 +46,11 @@ class Variant:
 
     parts: Partition
     steps: tuple[CompiledStep, ...]
+
+    def serves(self, values: Sequence[Any]) -> bool:
+        """A GPU's kernels have limits of their own, beside the partition's."""
+        plans = (step.compiled.plan for step in self.steps if isinstance(step, CompiledPiece))
+        return self.parts.serves(values) and not any(why_unserved(plan, values) for plan in plans)
 
 
 @dataclass(eq=False)
@@ -94,7 +99,7 @@ class AtenRunner:
         # Lowering traces decompositions, which a mode of the caller's or of AOTAutograd's would break.
         with self._compiling.current, _disable_current_modes(), torch._C.DisableTorchFunction():
             variants = self._variants[thawed, offsets]
-            found = next((each for each in variants if each.parts.serves(values)), None)
+            found = next((each for each in variants if each.serves(values)), None)
             variant = found or self._compile(args, values, () if thawed else self._weights, variants)
             if not found:
                 variants.append(variant)
@@ -113,14 +118,10 @@ class AtenRunner:
     ) -> Variant:
         # A tensor made in inference mode has no version counter, so a change to it would go unseen.
         weights = [n for n in weights if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
-        traced = tree_leaves([node.meta.get("val") for node in self._module.graph.nodes])
-        devices = {x.device for x in traced if isinstance(x, torch.Tensor)}
-        on_cpu = placement(devices, self._options.device).target == "cpu"
         excluded: dict[fx.Node, Fallback] = {}
         while True:  # The ops of a piece that fails to compile are left to PyTorch in the next round.
-            in_place = on_cpu and not excluded
             try:
-                parts = partition(self._module, args, weights, symbolic=on_cpu, in_place=in_place, excluded=excluded)
+                parts = partition(self._module, args, weights, symbolic=True, in_place=not excluded, excluded=excluded)
             except Exception as fault:
                 parts = eager_partition(self._module, values, fault)
             if self._options.strict or self._options.background:

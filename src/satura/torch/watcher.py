@@ -57,7 +57,7 @@ def synchronise() -> None:
 def _on_gpu(step: CompiledPiece, values: Mapping[fx.Node, Any]) -> list[float]:
     plan, arrays = step.compiled.plan, [on_host(values[node], step.specs[node]) for node in step.reads]
     memory = {Place("input", at): array for at, array in enumerate(arrays) if at not in plan.inputs}
-    return gpu_kernel_times(plan, memory, [arrays[at].ctypes.data for at in plan.inputs])
+    return gpu_kernel_times(plan, memory, step.sizes, [arrays[at].ctypes.data for at in plan.inputs])
 
 
 def _places(recorder: Recorder) -> dict[str, str]:

@@ -16,7 +16,6 @@ from satura.errors import OptionError
 from satura.ir.dtypes import Array
 from satura.ir.graph.specialise import solving_dims
 from satura.ir.sizes import Symbolic
-from satura.ir.tiles.gpu.program import INT32_LIMIT
 from satura.plan.memory import padded
 from satura.plan.plan import Call, Place, Plan, launch_of
 from satura.runtime import plan_files
@@ -27,8 +26,10 @@ TARGET = "webgpu:baseline"  # Its kernels keep to the limits that every adapter 
 _MARK = "// Written by Satura."
 
 
-def check_folder(folder: Path) -> None:
-    """An earlier export may be replaced. Anything else there could be lost, so it is refused."""
+def check(folder: Path, target: str) -> None:
+    """An earlier export may be replaced. Anything else in the folder could be lost, so it is refused."""
+    if target != TARGET:
+        raise OptionError(f"a browser runs plans for WebGPU within every adapter's limits: {TARGET!r}, not {target!r}")
     module = folder / "model.js"
     is_ours = module.is_file() and module.read_bytes().startswith(_MARK.encode())
     if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
@@ -36,11 +37,9 @@ def check_folder(folder: Path) -> None:
 
 
 def export(saved: Path, folder: Path, title: str, output_names: Sequence[str] = ()) -> None:
-    check_folder(folder)
     executable, described = plan_files.load(saved)
     plan, interface, memory = executable.plan, msgspec.convert(described, Interface), host_memory(executable)
-    if not plan.target.startswith("webgpu"):
-        raise OptionError(f"a browser runs plans for WebGPU, and this one is for {plan.target}")
+    check(folder, plan.target)
     weights, places = _packed({place: memory[place] for call in plan.calls for place in call.args if place in memory})
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("satura.web"),
@@ -99,7 +98,7 @@ def _description(
         "weights": weights,
         "libraries": len(plan.libraries),
         "arena": plan.arena,
-        "limits": {"gridWidth": GRID_WIDTH, "symbols": MOST_SYMBOLS, "extent": INT32_LIMIT},
+        "limits": {"gridWidth": GRID_WIDTH, "symbols": MOST_SYMBOLS},
     }
 
 
@@ -117,12 +116,7 @@ def _call(call: Call) -> dict[str, Any]:
     launch = launch_of(call)
     args = zip(map(_name, call.args), launch.sizes, launch.written, strict=True)
     found = {"library": call.library, "name": call.name, "once": call.once, "groups": call.tasks, "args": list(args)}
-    return found | {
-        "bundle": launch.bundle,
-        "symbols": launch.symbols,
-        "extents": launch.extents,
-        "turns": launch.loop_turns,
-    }
+    return found | {"bundle": launch.bundle, "symbols": launch.symbols}
 
 
 def _script(value: Any, indent: str = "") -> str:

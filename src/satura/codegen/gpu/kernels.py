@@ -80,8 +80,7 @@ def _function(program: GpuProgram, number: int, name: str, slots: Mapping[Buffer
         round(schedule.resources.lone_cycles),
         overlaps=schedule.overlaps,
         symbols=tuple(symbol.number for symbol in schedule.symbols),
-        extents=() if schedule.wide else schedule.extents,
-        loop_turns=schedule.loop_turns if symbols_in(schedule.loop_turns) else 0,
+        guards=schedule.guards,
         warpgroups=program.uses_warpgroups,
         maps=tuple(_tensor_map(copy, program, schedule) for copy in program.arrivals(kernel)),
     )

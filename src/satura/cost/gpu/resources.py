@@ -46,8 +46,8 @@ def _work_of(body: Sequence[Statement], program: GpuProgram, barriers: Container
     threads, total = program.config.threads, Work()
     for block, share in unmasked_blocks(body, 1.0):
         own = work(block, program.tilings[block], tuple(map(program.allocation, block.memories)), threads, gpu)
-        if block in program.bulk:
-            own = bulk_work(block, program.shared[block.target])
+        if block in program.bulk and (stage := program.allocation(block.target)):
+            own = bulk_work(block, stage)
             own = own._replace(trips=own.trips / 4 / program.config.stages)
         elif block in program.ahead:
             # Warps that have the same positions as another start no copy.

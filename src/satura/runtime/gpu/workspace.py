@@ -6,7 +6,6 @@ import numpy as np
 
 from satura.codegen.source import Launch
 from satura.errors import UnsupportedError
-from satura.ir.tiles.gpu.program import INT32_LIMIT
 from satura.plan.plan import Call, Place, Plan, launch_of, sizes_of
 from satura.runtime.faults import raise_faults
 from satura.runtime.gpu.devices import describe
@@ -14,15 +13,10 @@ from satura.runtime.gpu.queue import Command, Copy, Dispatch, Queue, Range, new_
 
 
 def check_sizes(plan: Plan) -> None:
-    """Refuse a plan that binds more bytes at once than its device allows, or whose sizes its kernels cannot count."""
+    """Refuse a plan that binds more bytes at once than its device allows."""
     device = describe(plan.target)
-    assert device.gpu
-    limit = device.gpu.tensor_bytes
+    limit = largest_buffer(plan)
     for launch in map(launch_of, plan.calls):
-        too_long = 0 < device.gpu.loop_turns <= launch.loop_turns
-        if too_long or max(map(abs, launch.extents), default=0) >= INT32_LIMIT:
-            cause = f"loops longer than {device.name} allows" if too_long else "positions of more than 32 bits"
-            raise UnsupportedError(f"at these sizes a kernel would need {cause}; compile for them as concrete sizes")
         for what, n in ("a tensor", max(launch.sizes, default=0)), ("a bundle of tensors", _bundle_bytes(launch)):
             if 0 < limit < n:
                 cause = f"{what} of {n} bytes is too large for {device.name}"

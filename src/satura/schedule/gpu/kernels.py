@@ -47,10 +47,11 @@ def schedule_kernel(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> KernelSche
     addresses = {x.address for x in map(base_of, tensors) if isinstance(x, Load)}
     sizes += [size for x in indices if x.symbols or x in addresses for size in magnitudes(x)]
     sizes += [x.length for x in arguments.values()]
-    extents = tuple(x for x in dict.fromkeys(sizes) if symbols_in(x))
     room = _GROWTH if gpu.dialect != "wgsl" else 1
     wide = any(abs(hint(x)) * (room if symbols_in(x) else 1) >= INT32_LIMIT for x in sizes)
     turns = _loop_turns(kernel.inside, program) if gpu.loop_turns else 0
+    guards = [] if wide else [INT32_LIMIT - 1 - (-x if hint(x) < 0 else x) for x in sizes if symbols_in(x)]
+    guards += [gpu.loop_turns - 1 - turns] if symbols_in(turns) else []
     resources = estimate_resources(kernel, program, barriers, gpu)
     # The compiler does not know how much shared memory a launch asks for, and may spill to make room for groups
     # that can never be resident. So it is told their number, if they are so few that registers are plentiful.
@@ -67,7 +68,7 @@ def schedule_kernel(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> KernelSche
         subtotals,
         wide,
         symbols,
-        extents,
+        tuple(dict.fromkeys(guards)),
         turns,
         resources,
         bound,

@@ -9,7 +9,6 @@ const ARRAYS = {
   float32: Float32Array,
   float16: Uint16Array, bfloat16: Uint16Array, // as their bits
 };
-const LLVMPIPE_TURNS = 65535; // That adapter ends any loop once a thread's loops have made this many turns together.
 
 const floor_div = (a, b) => Math.floor(a / Math.max(b, 1));
 const product = (sizes) => sizes.reduce((a, b) => a * b, 1);
@@ -45,21 +44,19 @@ export async function load({ device, base = import.meta.url } = {}) {
 
 class Model {
   #device; #ownsDevice; #layouts = new Map(); #pipelines = new Map(); #buffers = new Map(); #latest = null;
-  #queue = Promise.resolve();
+  #queue = Promise.resolve(); #typical = [];
 
   constructor(device, ownsDevice) {
     [this.#device, this.#ownsDevice] = [device, ownsDevice];
-    const typical = [];
-    for (const symbol of MODEL.symbols) typical[symbol.number] = symbol.typical;
-    this.typical = typical;
-    const { shapes, results } = sized(typical);
+    for (const { number, typical } of MODEL.symbols) this.#typical[number] = typical;
+    const { shapes, results } = sized(this.#typical);
     /** The name, the type and a typical shape of each. */
     this.inputs = MODEL.inputs.map(({ name, dtype }, at) => ({ name, dtype, shape: shapes[at] }));
     this.outputs = MODEL.outputs.map(({ name, dtype }, at) => ({ name, dtype, shape: results[at].shape }));
   }
 
   async prepare(sources, weights) {
-    const device = this.#device, { calls } = sized(this.typical);
+    const device = this.#device, { calls } = sized(this.#typical);
     const needed = Object.values(MODEL.weights).reduce((total, [, bytes]) => total + bytes, 0);
     if (weights.byteLength !== needed) throw new Error(`weights.bin has ${weights.byteLength} bytes, not ${needed}.`);
     await this.#reported(async () => {
@@ -127,7 +124,7 @@ class Model {
     const locate = (place) => (inOneArena && place.startsWith("arena") ? ["arena", Number(place.slice(6))] : [place, 0]);
     const bundleBytes = ({ args, bundle }) => (bundle.length ? bundle.at(-1) + args.at(-1)[1] : 0);
     for (const call of calls) {
-      this.#check(call, Math.max(bundleBytes(call), ...call.args.map(([, bytes]) => bytes)));
+      this.#check(Math.max(bundleBytes(call), ...call.args.map(([, bytes]) => bytes)));
       for (const [place, bytes] of call.args) if (bytes) this.#buffer(locate(place)[0], locate(place)[1] + bytes);
       this.#buffer("bundle", bundleBytes(call));
     }
@@ -160,13 +157,9 @@ class Model {
     });
   }
 
-  #check(call, bytes) {
-    const { limits, adapterInfo } = this.#device, most = Math.min(limits.maxStorageBufferBindingSize, limits.maxBufferSize);
+  #check(bytes) {
+    const { limits } = this.#device, most = Math.min(limits.maxStorageBufferBindingSize, limits.maxBufferSize);
     if (bytes > most) throw new RangeError(`A tensor of ${bytes} bytes is too large: this GPU binds at most ${most}.`);
-    const cutsLoops = /llvmpipe/.test(`${adapterInfo?.device} ${adapterInfo?.description}`);
-    if (call.extents.some((x) => Math.abs(x) >= MODEL.limits.extent) || (cutsLoops && call.turns >= LLVMPIPE_TURNS)) {
-      throw new RangeError("These sizes are too large for the model's kernels on this GPU.");
-    }
   }
 
   /** Runs the steps, raises a kernel's fault, and gives the first bytes of each wanted place. */

@@ -10,9 +10,7 @@ WARPGROUP = 1 << WARPGROUP_BITS
 WARPGROUP_ARCHITECTURE = "sm_90"  # Later ones have other instructions in their place.
 
 
-Digits = tuple[
-    tuple[int, int | None], ...
-]  # as `Digit`s: a size, and the lowest lane bit or else a register
+Digits = tuple[tuple[int, int | None], ...]  # as `Digit`s: a size, and the lowest lane bit or else a register
 
 
 class Fragment(NamedTuple):

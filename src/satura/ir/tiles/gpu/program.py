@@ -61,7 +61,7 @@ class KernelSchedule(NamedTuple):
     subtotals: dict[tuple[Block, Band], int]  # for a long sum: the turns after which it starts a new subtotal
     wide: bool  # Its positions take 64 bits.
     symbols: tuple[Symbol, ...]  # that its code mentions
-    extents: tuple[int, ...]  # Unless it is wide, these symbolic sizes must stay under INT32_LIMIT.
+    guards: tuple[int, ...]  # It is right only at sizes where none of these is negative.
     loop_turns: int  # of all loops of one thread, at most, on a device that limits them
     resources: Resources
     least_resident: int  # the launch bound on groups for each multiprocessor, or 0 for none

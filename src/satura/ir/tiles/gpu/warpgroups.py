@@ -88,7 +88,7 @@ def bulk_copy(block: Block, alloc: Allocation) -> tuple[TensorMap, tuple[Atom, .
     if not alloc.swizzle or isinstance(source, Lookup) or origin.stored is not alloc.stored:
         return None
     # The engine writes a box densely, so the dims must come in the order of the stage.
-    terms = sorted(alloc.address.terms, key=lambda term: (term[1], -extent(block.nest, term[0])))  # type: ignore[arg-type]
+    terms = sorted(alloc.address.terms, key=lambda term: (term[1], -extent(block.nest, term[0])))
     ends = [*(stride for _, stride in terms[1:]), alloc.length]
     box = {axis: end // stride for (axis, stride), end in zip(terms, ends, strict=True) if end > stride}
     strides = dict(origin.address.terms)
