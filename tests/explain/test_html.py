@@ -1,17 +1,14 @@
 """`satura explain --html`, in a browser."""
 
-import shutil
-
 import numpy as np
 import pytest
+from browser import BROWSER, QUIET
 from playwright.sync_api import sync_playwright
 
 import satura
 from satura.cli import main
 from satura.search.measured import tuner
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 NAME = "<img src=x onerror=alert(1)> & {{7*7}} ü.satura"
 
 

@@ -104,7 +104,7 @@ def test_minilm_embeds_three_lengths_as_onnx_runtime_does(tmp_path):
     from huggingface_hub import hf_hub_download
 
     try:
-        model = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "onnx/model.onnx")
+        model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except OSError:
         pytest.skip("MiniLM cannot be downloaded")
     assert main(["compile", model, "--web", str(tmp_path / "site")]) == 0

@@ -58,7 +58,9 @@ def _seconds(kernel: Kernel, needs: Resources, held: int, device: Device) -> flo
     """A multiprocessor runs its share of the groups in waves of `held`."""
     assert device.gpu
     share = -(-needs.groups // device.cores)
-    cycles = overlapped(share * needs.busy_cycles, -(-share // held) * needs.lone_cycles)
+    busy, waves = share * needs.busy_cycles, -(-share // held)
+    # A group's own work is part of its time alone, so only that of the others can delay it further.
+    cycles = max(busy, overlapped(busy - waves * needs.busy_cycles, waves * needs.lone_cycles))
     sizes = compulsory_bytes(kernel)
     moved = _from_main_memory(kernel, sizes, needs.groups, held * device.cores, device.caches[-1])
     moved = min(moved, max(needs.l2_bytes, sum(sizes.values())))

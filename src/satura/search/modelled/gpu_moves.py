@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 from random import Random
 
-from satura.egraph.choices import Choices, Tiles, tile
+from satura.egraph.choices import NEAR, Choices, Tiles, tile
 from satura.egraph.forms import Form
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.instructions import INSTRUCTIONS, WARPGROUP
@@ -58,7 +58,10 @@ class GpuMoves(Moves):
             # If each row of a streamed fold stays within one warp, its maximum needs no barrier.
             threads = max(self._threads_for(loops[None]), WARPGROUP * config.warpgroups)
             config = replace(config, threads=threads, across=2 if self.streamed else config.across)
-        return replace(choices, loops=loops, lanes=lanes, config=config)
+        # A product's results lie scattered over the threads, and can pass through shared memory to be stored in rows.
+        results = [root.x for root in self.form.roots if isinstance(root, Write) and root.x in self.movable]
+        staged = dict.fromkeys(results, NEAR) if self.contractions and self.random.random() < 0.4 else {}
+        return replace(choices, loops=loops, places={**staged, **choices.places}, lanes=lanes, config=config)
 
     def _threads_for(self, loops: tuple[Tiles, ...]) -> int:
         """As many threads as leave each a useful share of a tile's results."""
