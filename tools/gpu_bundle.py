@@ -19,7 +19,7 @@ from pathlib import Path
 
 # Not all that these declare: egglog also asks for IPython and a notebook widget, which Satura never loads.
 PACKAGES = (
-    *("egglog", "ml_dtypes", "msgspec", "platformdirs", "pyelftools"),
+    *("egglog", "ml_dtypes", "msgspec", "platformdirs", "psutil", "pyelftools"),
     *("black", "cloudpickle", "graphviz", "opentelemetry-api"),  # for egglog
     *("click", "mypy_extensions", "packaging", "pathspec", "pytokens"),  # for black
 )

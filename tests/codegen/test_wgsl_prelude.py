@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from test_vector_header import INEXACT, SIGN_OF_ZERO_IS_FREE, assert_close, assert_same, cast, held, values
 
+from satura.errors import DeviceError
 from satura.ir.dtypes import DType
 from satura.ir.functions import BINARY, COMPARISONS, DIVISIONS, UNARY
 from satura.ir.graph import arithmetic
 from satura.plan.plan import Library
+from satura.runtime import webgpu_features as features
 from satura.runtime.gpu.devices import describe, open_queue
 from satura.runtime.gpu.queue import Dispatch, Range
 
@@ -174,3 +176,27 @@ def test_the_limit_on_turns_is_for_all_loops_together(each, cut):
     loop = "for (var i = 0; i < i32(data[0].x); i++) { turns++; }"
     [turns] = evaluate([("turns", np.int32)], np.int32([each]), before=f"var turns = 0; {loop} {loop}")
     assert turns[0] == (limit - 1 if cut else 2 * each)  # The test that ends the first loop takes a turn.
+
+
+def test_an_adapter_that_converts_or_shuffles_in_another_way_is_not_relied_on():
+    def converting(narrow):
+        def run(_, words, __):
+            with np.errstate(all="ignore"):
+                return narrow(words.view(np.float32)).astype(np.float32).view(np.uint32)
+
+        return run
+
+    assert features.converts_halves(converting(np.float16))
+    assert not features.converts_halves(converting(lambda x: np.float16(np.where(abs(x) < 2**-14, 0 * x, x))))
+    assert not features.converts_halves(converting(lambda x: np.float16(np.clip(x, -65504, 65504))))
+    assert features.shuffle_bits(lambda _, words, __: 0 * words + 31, "NVIDIA") == 5
+    assert features.shuffle_bits(lambda _, words, __: 0 * words + 15, "NVIDIA") == 0
+
+
+def test_a_plan_that_shuffles_further_than_the_adapter_can_is_refused():
+    with pytest.raises(DeviceError, match="compile again for this adapter"):
+        evaluate(
+            [("1", np.int32)],
+            np.int32([0]),
+            before="const_assert SHUFFLE_BITS >= 9; // compile again for this adapter\n",
+        )

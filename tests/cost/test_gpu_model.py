@@ -16,6 +16,8 @@ import satura
 from satura.cost.gpu.model import predict
 from satura.cost.gpu.occupancy import resident
 from satura.cost.gpu.resources import kernel_work
+from satura.ir.tiles.nests import SHARES, Buffer
+from satura.ir.tiles.program import blocks
 from satura.partition.regions import partition
 from satura.plan.linking import link_alone
 from satura.runtime import toolchain
@@ -204,3 +206,10 @@ def test_webgpus_baseline_limits_hold_for_a_large_attention():
     for function in binary_of(search, search.run()).source.functions:
         assert function.launch.threads <= 256
         assert function.launch.shared <= 16384
+
+
+def test_a_product_with_too_few_tiles_for_a_wave_is_split_along_its_depth():
+    search = search_for("cuda:h100", np.float16, lambda x, w: (x @ w.T).relu(), (512, 16384), (768, 16384))
+    shares, total = search.run().program.kernels
+    assert len(shares.parallel) == 3
+    assert [x.role for x in blocks(total.body)[0].memories if isinstance(x, Buffer)][:1] == [SHARES]

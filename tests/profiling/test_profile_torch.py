@@ -1,12 +1,12 @@
 """`satura.profile` of what comes from PyTorch."""
 
 import copy
-import shutil
 import warnings
 
 import numpy as np
 import pytest
 import torch
+from browser import BROWSER, QUIET
 from playwright.sync_api import sync_playwright
 from torch import nn
 
@@ -14,8 +14,6 @@ import satura
 from satura.compiler import background
 from satura.errors import UnsupportedError
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 HOSTILE = "<img src=x onerror=alert(1)> & {{7*7}}"
 
 pytestmark = pytest.mark.filterwarnings("ignore:Satura cannot compile")

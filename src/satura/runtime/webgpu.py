@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import wgpu  # type: ignore[import-untyped]
 
-from satura.codegen.gpu.prelude import prelude
+from satura.codegen.gpu.prelude import wgsl_prelude
 from satura.codegen.gpu.wgsl import GRID_WIDTH, MOST_SYMBOLS
 from satura.errors import DeviceError
-from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, whole_words
+from satura.plan.plan import Library
+from satura.runtime import webgpu_features as features
+from satura.runtime.gpu.queue import Bytes, Command, Copy, Dispatch, Range, new_range, whole_words
 from satura.runtime.gpu.timing import host_seconds
 from satura.targets.device import Device, described
 from satura.targets.host import host
@@ -85,7 +87,7 @@ class WebGpuQueue:
         self._info = adapter.info
         with _reported():
             self._device = adapter.request_device_sync(
-                required_features=list({"timestamp-query"} & set(adapter.features)),
+                required_features=list({"timestamp-query", "subgroup"} & set(adapter.features)),
                 required_limits=adapter.limits | (limits or {}),
             )
         # The prelude needs zeros that the shader compiler cannot fold, in bind group 1. New buffers start as zeros.
@@ -109,6 +111,8 @@ class WebGpuQueue:
             core_shared=max(shared, model.gpu.core_shared),
             bindings=min(limits["max-storage-buffers-per-shader-stage"], limits["max-bindings-per-bind-group"]),
             tensor_bytes=largest // 4 * 4,
+            shuffles=bool(self._shuffle_bits),
+            lane_bits=self._shuffle_bits,
             loop_turns=_LLVMPIPE_TURNS if "llvmpipe" in self._info["device"] else 0,
         )
         name = f"{self._info['device']} through {self._info['backend_type']}"
@@ -223,7 +227,28 @@ class WebGpuQueue:
         return encoder
 
     def _new_module(self, source: str) -> Any:
-        return self._device.create_shader_module(code=prelude("wgsl") + source)
+        if "fn probe(" not in source:  # A probe brings its own prelude.
+            source = wgsl_prelude("f16(" in source and self._converts_halves, self._shuffle_bits) + source
+        return self._device.create_shader_module(code=source)
+
+    @functools.cached_property
+    def _shuffle_bits(self) -> int:
+        with contextlib.suppress(DeviceError):  # The adapter lacks the feature, or this release of wgpu does.
+            return features.shuffle_bits(self._probe, self._info["vendor"])
+        return 0
+
+    @functools.cached_property
+    def _converts_halves(self) -> bool:
+        with contextlib.suppress(DeviceError):
+            return features.converts_halves(self._probe)
+        return False
+
+    def _probe(self, module: str, words: features.Words, threads: int) -> features.Words:
+        memory, found = new_range(self, words.nbytes), np.empty_like(words)
+        self.upload(memory, words.view(np.uint8))
+        self.record([Dispatch(Library(module, b""), "probe", (memory,), len(words) // threads, threads, 0)])()
+        self.download(memory, found.view(np.uint8))
+        return found
 
     def _new_pipeline(self, source: str, name: str, count: int) -> Any:
         layouts = [self._storage_layout(count), self._uniform_layout]

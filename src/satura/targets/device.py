@@ -53,6 +53,11 @@ class Gpu:
     launch: float
     lossy_matrix: tuple[str, ...] = ()
     overlaps_launches: bool = False
+    lane_bits: int = 5  # of a thread's number, across which it can shuffle if it can at all
+
+    @property
+    def shuffle_bits(self) -> int:
+        return self.lane_bits if self.shuffles else 0
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def generate(program: GpuProgram, arguments: int, gpu: Gpu) -> Source:
     if gpu.dialect == "wgsl" and any(schedule.wide for schedule in program.schedules):
         raise UnsupportedError(f"WebGPU counts positions in 32 bits, which is too few for {INT32_LIMIT:,} or more")
     out = DIALECTS[gpu.dialect]()
+    if gpu.dialect == "wgsl" and gpu.shuffles:
+        out.line(f"const_assert SHUFFLE_BITS >= {gpu.shuffle_bits};  // Otherwise, compile again for this adapter.")
     names = emit_kernels(out, program)
     top = [buffer for buffer in Names(program.kernels).buffers if not buffer.is_local]
     slots = {buffer: arguments + number for number, buffer in enumerate(top)}

@@ -22,8 +22,16 @@ def prelude(dialect: DialectName) -> str:
             tables = _read(_CPU_TABLES)[0].replace("static const ", "static constant ")
             parts = [*_read("metal.h"), tables, *_read("metal_math.h", *_COMMON, "metal_tiles.h")]
         case "wgsl":
-            parts = _read(*sorted(path.name for path in _INCLUDE.glob("*.wgsl")))
+            return wgsl_prelude(native_halves=False, shuffle_bits=0)
     return "\n".join([*parts, ""])
+
+
+@functools.cache
+def wgsl_prelude(native_halves: bool, shuffle_bits: int) -> str:
+    """For an adapter with these features. A kernel that shuffles asserts that there are enough `SHUFFLE_BITS`."""
+    features = ["native_halves" if native_halves else "soft_halves", *["shuffles"] * bool(shuffle_bits)]
+    parts = _read(*sorted(path.name for path in _INCLUDE.glob("*.wgsl")), *(f"features/{x}.wgsl" for x in features))
+    return "\n".join([f"const SHUFFLE_BITS = {shuffle_bits};", *parts, ""])
 
 
 def _read(*names: str) -> list[str]:

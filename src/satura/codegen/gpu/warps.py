@@ -22,7 +22,7 @@ def neutral(thread: Thread, fold: PartialFold | Prefix) -> str:
 
 def fold_across(thread: Thread, fold: PartialFold, parts: list[str]) -> list[str]:
     """Fold each part over all threads along the band. Every one of them gets a bitwise equal result."""
-    for each in exchange_rounds(sorted(thread.layout.bits(fold.band)), thread.group.program.shuffles):
+    for each in exchange_rounds(sorted(thread.layout.bits(fold.band)), thread.group.program.shuffle_bits):
         parts = [combined(thread, fold, *(x for x, _ in peers)) for peers in _exchange(thread, fold, parts, *each)]
     return parts
 
@@ -30,7 +30,7 @@ def fold_across(thread: Thread, fold: PartialFold, parts: list[str]) -> list[str
 def scan_across(thread: Thread, fold: Prefix, terms: list[str]) -> tuple[list[str], list[str]]:
     """For each term: its fold with the terms of all earlier threads, and the fold over all threads."""
     prefixes, totals, select = list(terms), terms, f"select_{fold.dtype.value}"
-    for each in exchange_rounds(thread.layout.bits(fold.band), thread.group.program.shuffles):
+    for each in exchange_rounds(thread.layout.bits(fold.band), thread.group.program.shuffle_bits):
         exchanged = _exchange(thread, fold, totals, *each)
         for at, peers in enumerate(exchanged):
             earlier = [f"{select}({before}, {x}, {neutral(thread, fold)})" for x, before in peers if before]

@@ -135,7 +135,7 @@ def _traffic(
 def _exchange(block: Block, layout: ThreadLayout, fold: PartialFold | Prefix, warps: int, gpu: Gpu) -> Work:
     """The threads along a fold combine their results: by shuffles within a warp, and else through shared memory."""
     bits, sums = layout.bits(fold.band), layout.held(block.axes)
-    shuffled = sum(bit < WARP_BITS for bit in bits) if gpu.shuffles else 0
+    shuffled = sum(bit < gpu.shuffle_bits for bit in bits)
     through_memory = len(bits) - shuffled
     rounds = -(-through_memory // EXCHANGED_BITS)
     moves = sums * warps * (shuffled + rounds * (1 + 2 ** (through_memory / max(rounds, 1))))

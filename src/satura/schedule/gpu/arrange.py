@@ -54,7 +54,7 @@ def arrange(
     registers = {buffer: x.registers for buffer, x in known.items() if x.registers is not None}
     shared = {buffer: x.shared for buffer, x in known.items() if x.registers is None}
     program = with_pipelines(
-        GpuProgram(kernels, chosen, registers, shared, frozenset(), config, gpu.shuffles, gpu.vector_bytes), gpu
+        GpuProgram(kernels, chosen, registers, shared, frozenset(), config, gpu.shuffle_bits, gpu.vector_bytes), gpu
     )
     if not descriptors_are_safe(program):
         return arrange(kernels, gpu, lanes, pins, replace(config, warpgroups=False))

@@ -2,14 +2,15 @@
 that stay within a group, and a grid of tasks to what schedule/lower.py does for every device.
 """
 
+from dataclasses import replace
 from math import prod
 
 from satura.ir.dag import rewrite
 from satura.ir.index import Var
 from satura.ir.sizes import at_most, hint
 from satura.ir.tiles.gpu.program import LEAST_REUSE
-from satura.ir.tiles.nests import Buffer, Level, Nest, extent, tile_sizes
-from satura.ir.tiles.program import Block, For, Kernel
+from satura.ir.tiles.nests import SHARES, Buffer, Level, Nest, extent, tile_sizes, tiled_axes
+from satura.ir.tiles.program import Block, Body, For, Kernel, all_blocks
 from satura.ir.tiles.terms import Compute, FoldLoop, HornerLoop, Loop, Term, Tile
 from satura.ir.values.nodes import Load, Lookup, PartialFold, Value, is_contraction, volume, walk
 from satura.schedule.lower import lower
@@ -23,7 +24,34 @@ def lower_for_gpu(term: Term) -> tuple[Kernel, ...]:
     for buffer, tile in term.stores.items():
         stores[buffer] = _localise(tile, buffer.nest, buffer.value, stores)
     roots = tuple((root, _localise(tile, (), root, stores)) for root, tile in term.roots)
-    return tuple(map(_on_grid, lower(Term(roots, stores, term.rules), many_threads=True)))
+    return tuple(map(_on_grid, _with_shares_inlined(lower(Term(roots, stores, term.rules), many_threads=True))))
+
+
+def _with_shares_inlined(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
+    """A split fold's shares are combined by the one block that reads the total, if that reads each element once."""
+    for at, kernel in enumerate(kernels):
+        match kernel.body:
+            case (Block(_, Buffer() as total, _, PartialFold(_, _, Buffer() as shares) as fold),) if (
+                shares.role == SHARES
+            ):
+                rest = kernels[:at] + kernels[at + 1 :]
+                users = [block for block in all_blocks(rest) if total in block.memories]
+                if len(users) == 1 and _is_pointwise(users[0], total.axes):
+                    old = users[0]
+                    new = Block(old.nest, old.target, old.axes, rewrite([old.expression], done={total: fold})[0])
+                    return _with_shares_inlined(tuple(Kernel(_replaced(x.body, old, new), x.once) for x in rest))
+    return kernels
+
+
+def _is_pointwise(block: Block, axes: frozenset[Var]) -> bool:
+    covers = axes == set(block.axes) and axes >= tiled_axes(block.nest)
+    return covers and not block.folds and not isinstance(block.target, Lookup)
+
+
+def _replaced(body: Body, old: Block, new: Block) -> Body:
+    return tuple(
+        replace(x, body=_replaced(x.body, old, new)) if isinstance(x, For) else new if x is old else x for x in body
+    )
 
 
 def _localise(tile: Tile, nest: Nest, value: Value, stores: dict[Buffer, Tile]) -> Tile:

@@ -2,7 +2,6 @@
 
 from satura.ir.dtypes import DType
 from satura.ir.tiles.gpu.exchange import EXCHANGED_VALUES, exchange_scratch
-from satura.ir.tiles.gpu.layouts import WARP_BITS
 from satura.ir.tiles.gpu.memory import word_type
 from satura.ir.tiles.gpu.program import GpuProgram, SharedArray
 from satura.ir.tiles.gpu.warpgroups import SWIZZLE_ALIGNMENT
@@ -22,7 +21,7 @@ def lay_out_shared(kernel: Kernel, program: GpuProgram, reuse: bool) -> tuple[di
             is_pipelined = any(copy.target is block.target for copy in program.ahead)
             wanted[block.target] = alloc.stored, alloc.length * (program.config.stages if is_pipelined else 1)
         for fold in () if layout.matrix else block.folds:
-            through_memory = any(bit >= WARP_BITS or not program.shuffles for bit in layout.bits(fold.band))
+            through_memory = any(bit >= program.shuffle_bits for bit in layout.bits(fold.band))
             scratch = exchange_scratch(fold.dtype)
             length = through_memory * threads * min(EXCHANGED_VALUES, layout.held(block.axes))
             if length > wanted.get(scratch, (None, 0))[1]:

@@ -21,7 +21,12 @@ from satura.targets.device import Device
 
 _SIDES = (16, 32, 32, 64, 64, 64, 128, 128, 128, 256)  # of a contraction's tile
 _DEPTHS = (16, 32, 32, 64, 64, 128)  # of a tile along a contraction's fold
+_SHARE_UNIT = 64  # positions of a depth, of which each share has a multiple
 _WORK = (256, 1024, 2048, 4096, 8192, 32768)  # positions of a group with no contraction
+
+
+def _can_split(fold: Value) -> bool:
+    return isinstance(fold, Reduction) and not fold.fixed and volume(fold.band) >= 8 * _SHARE_UNIT
 
 
 class GpuMoves(Moves):
@@ -44,6 +49,11 @@ class GpuMoves(Moves):
 
     def seed(self) -> Choices:
         choices = super().seed()
+        if self.random.random() < 0.12 and (deep := [x for x in self.contractions if _can_split(x)]):
+            # Shares of the depth make more groups, so that a last wave leaves fewer multiprocessors idle.
+            fold, shares = self.random.choice(deep), self.random.choice((2, 2, 3, 4, 6, 8))
+            loop = tile(fold.band, -(-volume(fold.band) // (shares * _SHARE_UNIT)) * _SHARE_UNIT)
+            choices = replace(choices, places={**choices.places, fold: 0}, loops={**choices.loops, fold: (loop,)})
         loops = dict(choices.loops)
         for value, own in choices.loops.items():
             # A contraction that is split along its fold needs a grid and short folds inside each share too.
@@ -56,12 +66,17 @@ class GpuMoves(Moves):
         config = self._launch_config()
         if usual and self.contractions:
             # If each row of a streamed fold stays within one warp, its maximum needs no barrier.
-            threads = max(self._threads_for(loops[None]), WARPGROUP * config.warpgroups)
+            threads = max(self._threads_for(loops[self._tiled_by(choices)]), WARPGROUP * config.warpgroups)
             config = replace(config, threads=threads, across=2 if self.streamed else config.across)
         # A product's results lie scattered over the threads, and can pass through shared memory to be stored in rows.
         results = [root.x for root in self.form.roots if isinstance(root, Write) and root.x in self.movable]
         staged = dict.fromkeys(results, NEAR) if self.contractions and self.random.random() < 0.4 else {}
         return replace(choices, loops=loops, places={**staged, **choices.places}, lanes=lanes, config=config)
+
+    def _tiled_by(self, choices: Choices) -> Value | None:
+        """The owner of the loops that tile the first contraction."""
+        first = self.contractions[0]
+        return first if choices.places.get(first) == 0 else None
 
     def _threads_for(self, loops: tuple[Tiles, ...]) -> int:
         """As many threads as leave each a useful share of a tile's results."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from satura.ir.dtypes import DType
-from satura.ir.tiles.gpu.layouts import WARP_BITS
 
 EXCHANGED_VALUES = 4  # of each thread, that pass through shared memory between two barriers
 EXCHANGED_BITS = 4  # of the thread's number, that one round through shared memory spans
@@ -14,12 +13,12 @@ def exchange_scratch(dtype: DType) -> str:
     return f"exchange_{dtype.value}"
 
 
-def exchange_rounds(bits: Sequence[int], shuffles: bool) -> list[tuple[list[int], bool]]:
+def exchange_rounds(bits: Sequence[int], shuffle_bits: int) -> list[tuple[list[int], bool]]:
     """How threads that differ in `bits` combine their values: the bits of each round, and whether it is a shuffle."""
     rounds: list[tuple[list[int], bool]] = []
     for bit in bits:
         taken, was_shuffle = rounds[-1] if rounds else ([], True)
-        is_shuffle = shuffles and bit < WARP_BITS
+        is_shuffle = bit < shuffle_bits
         if is_shuffle or was_shuffle or bit <= taken[-1] or len(taken) == EXCHANGED_BITS:
             rounds.append(([bit], is_shuffle))
         else:

@@ -77,7 +77,7 @@ class GpuProgram:
     shared: dict[Buffer, Allocation]  # the other local buffers
     ahead: frozenset[Block]  # asynchronous copies to stages, which start some turns before they are needed
     config: LaunchConfig
-    shuffles: bool  # whether the threads of a warp exchange values without shared memory
+    shuffle_bits: int  # Threads whose numbers differ only in so many low bits exchange values without shared memory
     vector_bytes: int  # of the widest load or store
     bulk: frozenset[Block] = frozenset()  # those of `ahead` that one thread hands to the copy engine
     # A warpgroup's products that go on into the next turn of their loop, with the copies that feed them.
