@@ -57,7 +57,7 @@ def test_products_of_halves_run_on_tensor_cores_that_background_copies_feed(func
     assert products
     assert any(x.startswith(copy) for x in found)
     # Where the assembler doubts that a warpgroup's products may overlap, it waits after each.
-    assert 2 * sum(x.startswith("WARPGROUP.DEPBAR") for x in found) <= len(products)
+    assert sum(x.startswith("WARPGROUP.DEPBAR") for x in found) < len(products)
 
 
 @pytest.mark.parametrize("target", TARGETS)

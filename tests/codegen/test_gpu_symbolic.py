@@ -6,9 +6,11 @@ from random import Random
 import numpy as np
 import pytest
 from extraction import assert_matches_reference, bound, random_gpu_program
+from safetensors import safe_open
 from symbolic_programs import decode_step, random_graph
 from test_gpu_programs import DEVICES, cases
 
+import satura
 from satura.compiler.pipeline import compile_graph
 from satura.composite import linalg, reductions, views
 from satura.errors import ShapeError
@@ -108,3 +110,16 @@ def test_a_loop_that_a_software_adapter_would_cut_short_is_refused():
     )
     with pytest.raises(ShapeError, match="does not serve these sizes"):
         program.run([0], [2**24])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_saved_plan_serves_every_length(device, tmp_path):
+    example = np.ones((9, 8), np.float32)
+    satura.compile(lambda x: x.softmax(0), example, shapes=[("rows", 8)], device=device, budget=0).save(
+        tmp_path / "plan"
+    )
+    with safe_open(tmp_path / "plan", "numpy") as file:
+        assert file.metadata()["version"] == "3"
+    for rows in (1, 700):
+        x = np.random.default_rng(0).standard_normal((rows, 8), np.float32)
+        np.testing.assert_allclose(satura.load(tmp_path / "plan")(x), np.exp(x) / np.exp(x).sum(0), rtol=1e-4)

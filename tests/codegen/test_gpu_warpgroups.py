@@ -54,7 +54,7 @@ def check_tf32(name, seed, target, warpgroups):
     graph, inputs = example(name, np.float32)
 
     def wanted(program):
-        return any(layout.matrix for layout in program.tilings.values()) and (program.bulk or not warpgroups)
+        return any(layout.matrix for layout in program.tilings.values())
 
     device = with_lossy_matrices(describe(target))
     [found], [exact] = drawn(graph, inputs, device, Random(seed), warpgroups, wanted), evaluate(graph, inputs)

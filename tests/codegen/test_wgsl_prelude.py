@@ -180,9 +180,11 @@ def test_the_limit_on_turns_is_for_all_loops_together(each, cut):
 
 def test_an_adapter_that_converts_or_shuffles_in_another_way_is_not_relied_on():
     def converting(narrow):
-        def run(_, words, __):
+        def run(module, words, _):
+            expression = module.rpartition("=")[2]
             with np.errstate(all="ignore"):
-                return narrow(words.view(np.float32)).astype(np.float32).view(np.uint32)
+                halves = narrow(words.view(np.float32)) if "bitcast<f32>" in expression else np.uint16(words).view("f2")
+                return halves.astype("f4").view("u4") if "unpack" in expression else halves.view("u2").astype("u4")
 
         return run
 

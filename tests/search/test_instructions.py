@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from extraction import trace
 
-from satura.ir.tiles.gpu.instructions import INSTRUCTIONS
+from satura.ir.tiles.gpu.instructions import APPLE, INSTRUCTIONS
 from satura.runtime.gpu.devices import describe
 from satura.search import backends
 from satura.search.measured import instructions
@@ -14,7 +14,7 @@ from satura.search.measured.instructions import fault_of, with_proven_instructio
 
 
 def with_only(*names):
-    device = describe("metal:emulated" if names == ("f32",) else "cuda:emulated")
+    device = describe("metal:emulated" if INSTRUCTIONS[names[0]].fragment is APPLE else "cuda:emulated")
     return replace(device, gpu=replace(device.gpu, matrix=names))
 
 

@@ -329,7 +329,7 @@ class Driver:
         assert box[0] * stored.itemsize == 16 << swizzle
         shape = (tuple(x[:n]) for x, n in ((sizes, dims), (strides, dims - 1), (box, dims)))
         words[0], words[1] = address, next(self._handles)
-        self.objects[words[1]] = TensorMap(stored, 0, *shape, rounds=name == "TFLOAT32")
+        self.objects[words[1]] = TensorMap(stored, 0, *shape)
 
     def cuTensorMapReplaceAddress(self, words: Out, address: Handle):
         words[0] = address

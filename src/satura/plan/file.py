@@ -17,8 +17,8 @@ from satura.ir.dtypes import Array
 from satura.plan.plan import Library, Place, Plan
 
 FORMAT = "satura-plan"
-VERSION = 2
-_READABLE = ("1", "2")  # Version 1 lacks only what has a default: the fields for GPUs.
+VERSION = 3
+_READABLE = ("1", "2", "3")  # Earlier versions lack only fields that have a default.
 _DRIVERS = ("driver.parallel", "driver.serial")  # builds of the CPU's driver, with OpenMP and without
 
 
@@ -40,11 +40,21 @@ def write(path: Path, header: Header, memory: Mapping[Place, Array], drivers: tu
     tensors |= {_name(place): array.reshape(-1).view(np.uint8) for place, array in memory.items()}
     bare = with_code(header.plan, [b""] * len(libraries))
     text = msgspec.json.encode(replace(header, plan=bare)).decode()
-    metadata = {"format": FORMAT, "version": str(VERSION), "header": text, "checksum": _checksum(text, tensors)}
+    metadata = {
+        "format": FORMAT,
+        "version": _version(header.plan),
+        "header": text,
+        "checksum": _checksum(text, tensors),
+    }
     try:
         safetensors.numpy.save_file(tensors, path, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {name}: {error}") from error
+
+
+def _version(plan: Plan) -> str:
+    """The oldest that can run the plan. A reader of version 2 would launch some kernels with too few parameters."""
+    return "3" if any(call.launch and (call.launch.maps or call.launch.symbols) for call in plan.calls) else "2"
 
 
 def read(path: Path, copy: Callable[[Array], Array]) -> tuple[Header, dict[Place, Array], tuple[bytes, ...]]:

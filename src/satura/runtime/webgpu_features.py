@@ -35,7 +35,19 @@ def converts_halves(run: Run) -> bool:
         ties = ((exact.astype(np.float64) + np.roll(exact, -1)) / 2).astype(np.float32)
         edges = np.resize(np.array([65519, 65520, 1e30, -65520, 1e-30], np.float32), 256)
         singles = np.concatenate([exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), edges])
-        wanted = singles.astype(np.float16).astype(np.float32)
-    body = "words[id.x] = bitcast<u32>(unpack_f16(pack_f16(bitcast<f32>(x)))); }"
-    found = run(wgsl_prelude(True, 0) + _HEAD.format(threads=64) + body, singles.view(np.uint32), 64)
-    return bool(np.where(np.isnan(wanted), np.isnan(found.view(np.float32)), found == wanted.view(np.uint32)).all())
+        narrow = singles.astype(np.float16)
+
+    def converted(expression: str, words: Words) -> Words:
+        return run(wgsl_prelude(True, 0) + _HEAD.format(threads=64) + f"words[id.x] = {expression}; }}", words, 64)
+
+    bits = singles.view(np.uint32)
+    widened = converted("bitcast<u32>(unpack_f16(x))", halves.view(np.uint16).astype(np.uint32)).view(np.float32)
+    packed = converted("pack_f16(bitcast<f32>(x))", bits).astype(np.uint16).view(np.float16)
+    # A compiler may drop a conversion that is undone at once.
+    rounded = converted("bitcast<u32>(unpack_f16(pack_f16(bitcast<f32>(x))))", bits).view(np.float32)
+    return all(map(_same, (widened, packed, rounded), (exact, narrow, narrow)))
+
+
+def _same(found: NDArray[np.floating], wanted: NDArray[np.floating]) -> bool:
+    is_equal = (found == wanted) & (np.signbit(found) == np.signbit(wanted))
+    return bool(np.where(np.isnan(wanted), np.isnan(found), is_equal).all())

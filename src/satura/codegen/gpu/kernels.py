@@ -5,7 +5,6 @@ The loops over tiles and the barriers are printed here, and the blocks by blocks
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from math import prod
 
 from satura.codegen.footprints import footprint, grid
@@ -19,12 +18,11 @@ from satura.codegen.loops import Span, counters, max_in_tile
 from satura.codegen.source import FAULTS, Footprint, Function, Launch, Source
 from satura.codegen.writer import c_size
 from satura.errors import UnsupportedError
-from satura.ir.dtypes import DType
 from satura.ir.index import Var
 from satura.ir.sizes import symbols_in
 from satura.ir.tiles.gpu.memory import global_allocation
 from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
-from satura.ir.tiles.gpu.warpgroups import TensorMap, bulk_copy, only_multiplied
+from satura.ir.tiles.gpu.warpgroups import TensorMap, bulk_copy
 from satura.ir.tiles.nests import Buffer
 from satura.ir.tiles.printing import Names, describe_block
 from satura.ir.tiles.program import (
@@ -97,8 +95,7 @@ def _tensor_map(copy: Block, program: GpuProgram, schedule: KernelSchedule) -> t
     assert isinstance(copy.target, Buffer)
     found = bulk_copy(copy, program.shared[copy.target])
     assert found
-    rounds = found[0].stored is DType.float32 and only_multiplied(copy.target, program.tilings)
-    return list(schedule.arguments).index(storage(copy.memories[0])), replace(found[0], rounds=rounds)
+    return list(schedule.arguments).index(storage(copy.memories[0])), found[0]
 
 
 def _footprints(kernel: Kernel, schedule: KernelSchedule) -> Iterator[Footprint]:

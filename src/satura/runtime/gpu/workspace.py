@@ -105,7 +105,8 @@ class Workspace:
             bindings.append(Range(self._bundle, 0, nbytes) if nbytes else self._empty())
         parts = {n: Range(self._bundle, offset, args[n].nbytes) for n, offset in _bundled(launch) if args[n].nbytes}
         library, bound = self._plan.libraries[call.library], (*bindings, *self._counters, faults)
-        how = launch.cooperative, launch.maps, launch.overlaps, tuple(self._sizes[n] for n in launch.symbols)
+        overlaps = launch.overlaps and not call.once  # What a kernel takes for weights, the one before may be folding.
+        how = launch.cooperative, launch.maps, overlaps, tuple(self._sizes[n] for n in launch.symbols)
         return [
             # Outputs are copied into the bundle too, since a kernel may write only some of their elements.
             *(Copy(args[number], part) for number, part in parts.items()),

@@ -7,7 +7,7 @@ from satura.ir.sizes import at_most
 from satura.ir.tiles.gpu.layouts import ThreadLayout, initial_accumulator
 from satura.ir.tiles.gpu.memory import Allocation, async_copy_access
 from satura.ir.tiles.gpu.program import GpuProgram
-from satura.ir.tiles.gpu.warpgroups import bulk_copy, by_descriptor, overhangs_only_its_end
+from satura.ir.tiles.gpu.warpgroups import bulk_copy, by_descriptor, only_multiplied, overhangs_only_its_end
 from satura.ir.tiles.nests import Buffer, divides_tiles, longest
 from satura.ir.tiles.program import Block, For, Kernel, Statement, blocks, statements, storage
 from satura.ir.values.nodes import Value
@@ -80,7 +80,10 @@ def reads_its_factors(block: Block, layout: ThreadLayout, shared: _Shared) -> bo
 
 
 def descriptors_are_safe(program: GpuProgram) -> bool:
-    """Nothing masks what a descriptor reads. So where its depth overhangs, a bulk copy must have put zeros."""
+    """Nothing masks what a descriptor reads. So where its depth overhangs, a bulk copy must have put zeros.
+
+    Such a copy must also round a float32 factor to TF32, which no other reader of that stage may then see.
+    """
     zeroed = {copy.target for copy in program.bulk}
     for block, layout in program.tilings.items():
         if not (layout.matrix and layout.matrix.by_warpgroups):
@@ -90,6 +93,7 @@ def descriptors_are_safe(program: GpuProgram) -> bool:
         for x, _, depth in layout.matrix.operands(block):
             is_even = divides_tiles(layout.of[depth].step, block.nest, depth)
             is_zeroed = x in zeroed and overhangs_only_its_end(block.nest, depth, layout)
-            if not (is_even or is_zeroed) and _described(x, block, layout, program.shared):
+            is_rounded = layout.matrix.instruction.takes_pairs or (x in zeroed and only_multiplied(x, program.tilings))
+            if not (is_rounded and (is_even or is_zeroed)) and _described(x, block, layout, program.shared):
                 return False
     return True

@@ -33,7 +33,11 @@ class TensorMap:
     sizes: tuple[Size, ...]
     strides: tuple[Size, ...]  # bytes, from the second dim on
     box: tuple[int, ...]  # what one copy moves, which is a panel. Whatever lies past `sizes` arrives as zeros.
-    rounds: bool = False  # It rounds float32 to TF32 on the way. An instruction would only cut the other bits off.
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it rounds to TF32 on the way. The instruction would only cut the other bits off."""
+        return self.stored is DType.float32
 
 
 def columns_at_once(layout: ThreadLayout) -> int:
@@ -67,7 +71,7 @@ def by_descriptor(
     return bool(alloc and alloc.swizzle) and alloc == swizzled_allocation(factor, outer, depth, layout, nest)
 
 
-def only_multiplied(buffer: Buffer, tilings: Mapping[Block, ThreadLayout]) -> bool:
+def only_multiplied(buffer: Value, tilings: Mapping[Block, ThreadLayout]) -> bool:
     """Whether nothing but matrix instructions reads a buffer."""
     users = [(x, block, layout) for block, layout in tilings.items() for x in block.values if buffer in x.operands]
     copied = any(block.expression is buffer for block in tilings)
