@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from satura.errors import UnsupportedError
 from satura.ir.dtypes import Array
 from satura.ir.graph.nodes import Graph, Scatter
 from satura.ir.graph.specialise import all_guards, hints, symbols
@@ -27,8 +26,6 @@ class PartitionedGraph:
         """`calls_in` gives the calls of predefined ops that fit a region."""
         self.graph, self.device, self.calls_in = graph, device, calls_in
         self.symbols, self.guards = symbols(graph), all_guards(graph)
-        if device.gpu and self.symbols:
-            raise UnsupportedError(f"a plan for {device.target} has concrete sizes; specialise the graph first")
         regions, made = partition(graph)
         state = {made[at]: graph.inputs[position] for at, position in graph.updates}
         self.outputs = [x for x in made if x not in state]
@@ -51,7 +48,7 @@ class PartitionedGraph:
         steps = [(region, binaries[region.body]) for region in self.regions]
         updates = [(region.outputs[0], old) for region, old in self.copies]
         plan = link(self.graph.inputs, self.outputs, steps, self.device.target, updates)
-        return replace(plan, symbols=self.symbols, guards=self.guards)
+        return replace(plan, symbols=self.symbols, guards=self.guards + plan.guards)
 
     def bind_examples(
         self, arrays: Sequence[Array], plan: Plan
