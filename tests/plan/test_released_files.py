@@ -69,5 +69,5 @@ def test_the_entries_of_an_exported_cache_seed_the_search(monkeypatch):
     assert main(["cache", "import", str(FOLDER / "cache-1-product.sqlite")]) == 0
     x, w = np.random.default_rng(0).standard_normal((2, 200, 200), np.float32)
     np.testing.assert_allclose(satura.compile(lambda x: x @ w, x, budget=0)(x), x @ w, atol=1e-3)
-    [choices] = seeds
+    choices = seeds[0]
     assert [sizes for _, sizes in choices.loops[None]] == [(50,)]

@@ -255,7 +255,7 @@ def test_a_winner_that_another_version_timed_is_built_again_with_no_search(monke
     monkeypatch.setattr(tuner.Tuner, "_untried", lambda *_: [])
     with monkeypatch.context() as old:
         old.setattr(memo, "compiler_key", lambda _: "an older Satura")
-        old.setattr(ModelledSearch, "run", lambda self: self.evaluate(next(iter(self.moves.values())).plainest()))
+        old.setattr(ModelledSearch, "run", lambda self, *_: self.evaluate(next(iter(self.moves.values())).plainest()))
         first = linear(budget=60)
     assert timed(first) == 1
     monkeypatch.delattr(ModelledSearch, "run")
@@ -263,8 +263,7 @@ def test_a_winner_that_another_version_timed_is_built_again_with_no_search(monke
 
 
 def test_a_seed_that_cannot_be_used_costs_only_time(monkeypatch):
-    with monkeypatch.context() as old:
-        old.setattr(memo, "compiler_key", lambda _: "an older Satura")
-        first = linear(budget=0)
-    monkeypatch.setattr(ModelledSearch, "restore", lambda *_: 1 / 0)
+    first = linear(budget=0)
+    store.clear()
+    monkeypatch.setattr(memo.Memo, "seed", lambda *_: ("choices in a form that this version cannot read", False))
     assert linear(budget=0).explain() == first.explain()

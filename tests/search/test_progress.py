@@ -32,12 +32,14 @@ def compile_two_regions(budget=0):
 
 
 def test_each_phase_gets_a_line_where_there_is_no_terminal(long, capsys):
-    compile_two_regions(budget=2)
+    compile_two_regions(budget=6)
     printed = capsys.readouterr()
     lines = [re.sub(r"[\d.]+ s\b", "N s", line) for line in printed.err.splitlines()]
-    assert lines[0] == "satura: searching, 1 of 2 regions (N s so far)"
-    assert re.fullmatch(r"satura: timing candidates, \d of N s \(N s so far\)", lines[1])
-    assert (lines[2:], printed.out) == (["satura: ended after N s"], "")
+    assert lines[:2] == [
+        f"satura: {phase}, 1 of 2 regions (N s so far)" for phase in ("making first plans", "searching")
+    ]
+    assert re.fullmatch(r"satura: timing candidates, \d of N s \(N s so far\)", lines[2])
+    assert (lines[3:], printed.out) == (["satura: ended after N s"], "")
 
 
 def test_a_terminal_gets_a_bar_that_is_wiped_at_the_end(long, monkeypatch):

@@ -52,15 +52,18 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     device = describe(options.device or "cpu")
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
-    with closing(RegionSearch(device)) as region_search:
+    with closing(RegionSearch(device, options.budget)) as region_search:
         return _compile(graph, options, examples, region_search)
 
 
 def _compile(graph: Graph, options: Options, examples: Examples | None, region_search: RegionSearch) -> CompiledGraph:
     device, progress = region_search.device, region_search.progress
+    with region_search.budget.paused():
+        parts = PartitionedGraph(widened_late(graph) if device.gpu else graph, device, calls_in)
+        progress.phase("making first plans", "regions", len(parts.problems()))
+        region_search.sketch(parts.problem_uses())
     progress.phase("trying rewrites", "regions searched")
-    end_to_end = EndToEndTimer(examples, options.budget, device, region_search.memo)
-    parts = PartitionedGraph(widened_late(graph) if device.gpu else graph, device, calls_in)
+    end_to_end = EndToEndTimer(examples, region_search.budget, device, region_search.memo)
     parts, rewrites = rewriting.improve(parts, rewriting.STABLE, region_search, end_to_end)
     error_budget = None
     if options.tolerance and examples:
@@ -68,14 +71,14 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
         rules = rewriting.lossy_rules(device)
         parts, lossy = rewriting.improve(parts, rules, region_search, end_to_end, error_budget.admits)
         rewrites += lossy
-    problems = parts.problems() + [parts.problem(body, lossy=True) for body in parts.uses if error_budget]
-    progress.phase("searching", "regions", sum(map(region_search.lacks, problems)))
-    region_search.predict(problems)
-    reserved = 0.0  # seconds of the budget that are kept for timing the plan end to end
+    uses = parts.problem_uses(lossy=error_budget is not None)
+    region_search.sketch(uses)
+    progress.phase("searching", "regions", sum(map(region_search.lacks, uses)))
+    region_search.predict(parts, paid=True, lossy=error_budget is not None)
+    # Some seconds of the budget are kept for timing the plan end to end.
+    reserved = end_to_end.price(region_search.sketch(parts.problem_uses()), parts.weights)
     if options.budget:
-        reserved = end_to_end.price(parts.plan(region_search.programs(parts.problems())))
-        uses = {problem: parts.uses[problem.body] for problem in problems}
-        region_search.measure(uses, options.budget, options.cluster, kept_back=reserved)
+        region_search.measure(uses, options.cluster, kept_back=reserved)
     chosen = error_budget.programs(parts) if error_budget else region_search.programs(parts.problems())
     plan = parts.plan(chosen)
     if device.gpu:

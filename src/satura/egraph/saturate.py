@@ -131,7 +131,7 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[ir.Predefin
     return EGraphTables(tables, written, labels, {band_name(band): band for band in groups}, saturation)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=64)
 def _grow(
     source: str, roots: tuple[int, ...], tileable: tuple[str, ...], limits: Limits, has_calls: bool
 ) -> tuple[Tables, Saturation]:

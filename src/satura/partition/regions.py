@@ -3,8 +3,9 @@ Regions then merge across the largest tensors first, since those cost the most t
 stays small and repeats no reduction."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from satura.composite.views import positions
 from satura.ir.dag import postorder, rewrite
@@ -77,6 +78,7 @@ class _Grouping:
             for node in order:
                 if node in settled:
                     self._settle(node)
+        self.made: dict[Group, Region] = {}  # No cut moves from here on, so a group's region stays the same.
         self.group = {node: frozenset([node]) for node in self.stored}
         # A group's rank is above that of every group that it reads.
         self.rank = {self.group[node]: self.position[node] for node in self.stored}
@@ -97,7 +99,7 @@ class _Grouping:
         while True:
             region, origins = self._cut_out(group, [node])
             try:
-                roots = name_axes(region.body)
+                contractions = _measure(region.body).contractions
                 break
             except RepeatedWorkError as error:
                 repeated = origins[error.args[0]]
@@ -106,12 +108,15 @@ class _Grouping:
                 self._settle(repeated)
         for source in region.inputs:
             self.users[source].add(node)
-        if _contractions(roots):
+        if contractions:
             self.contracting.add(node)
 
     def _region(self, group: Group) -> Region:
-        members = sorted(group, key=self.position.__getitem__)
-        return self._cut_out(group, [x for x in members if x in self.outputs or not self.users[x] <= group])[0]
+        if group not in self.made:
+            members = sorted(group, key=self.position.__getitem__)
+            roots = [x for x in members if x in self.outputs or not self.users[x] <= group]
+            self.made[group] = self._cut_out(group, roots)[0]
+        return self.made[group]
 
     def _cut_out(self, group: Group, roots: list[Node]) -> tuple[Region, dict[Node, Node]]:
         """The region of a group, and the node of the graph behind each node of its body."""
@@ -171,26 +176,40 @@ class _Grouping:
         if any(isinstance(x, nodes.Scan | nodes.Scatter) for x in merged) or len({x in self.fixed for x in merged}) > 1:
             return False
         region = self._region(merged)
-        try:
-            roots = name_axes(region.body)
-        except RepeatedWorkError:
+        whole = _measure_if_nameable(region.body)
+        if not whole or whole.values > MAX_VALUES or whole.reductions > MAX_REDUCTIONS or whole.bands > MAX_BANDS:
             return False
-        named = values.walk(roots)
-        reductions = sum(isinstance(value, values.Reduction) for value in named)
-        if len(named) > MAX_VALUES or reductions > MAX_REDUCTIONS or len(bands(roots)) > MAX_BANDS:
-            return False
-        parts = [name_axes(self._region(group).body) for group in groups]
-        if _contractions(roots) <= max(map(_contractions, parts)):
+        parts = [_measure(self._region(group).body) for group in groups]
+        if whole.contractions <= max(part.contractions for part in parts):
             return True
         # Joining contractions doubles the search. It pays if they run over the same axes, or if the tensor between
         # them is large beside the region's inputs and outputs, or much larger than those that it is computed from.
         smallest_output = min(hint(x.size) for x in region.outputs)
         largest_input = max((hint(x.size) for x in region.inputs), default=0)
-        alike = len(bands(roots)) <= max(len(bands(part)) for part in parts)
+        alike = whole.bands <= max(part.bands for part in parts)
         sources = max((hint(x.size) for x in self._region(self.group[across]).inputs), default=0)
         pays = alike or hint(across.size) > min(4 * sources, max(smallest_output, largest_input // 8))
-        return pays and _contractions(roots) <= MAX_CONTRACTIONS
+        return pays and whole.contractions <= MAX_CONTRACTIONS
 
 
-def _contractions(roots: Iterable[values.Value]) -> int:
-    return sum(map(values.is_contraction, values.walk(roots)))
+class _Measures(NamedTuple):
+    values: int
+    reductions: int
+    contractions: int
+    bands: int
+
+
+# Repeated layers ask about the same bodies, and so does each rewrite of a graph.
+@lru_cache(maxsize=4096)
+def _measure(body: Graph) -> _Measures:
+    named = values.walk(roots := name_axes(body))
+    reductions = sum(isinstance(value, values.Reduction) for value in named)
+    return _Measures(len(named), reductions, sum(map(values.is_contraction, named)), len(bands(roots)))
+
+
+@lru_cache(maxsize=4096)
+def _measure_if_nameable(body: Graph) -> _Measures | None:
+    try:
+        return _measure(body)
+    except RepeatedWorkError:
+        return None

@@ -33,9 +33,12 @@ class Outcome(Struct, frozen=True, rename={"saved_choices": "recipe"}):
     settled: bool = False  # The measured search ran out of candidates before it ran out of time.
     # For a CUDA megakernel, by kernel name. They are printed here because the memo keeps no tile program.
     device_functions: dict[str, DeviceFunction] = field(default_factory=dict)
+    effort: float = 1.0  # that of the draft which it was made from
 
 
-def outcome_of(search: ModelledSearch, best: Candidate, binary: Binary, history: TimingHistory) -> Outcome:
+def outcome_of(
+    search: ModelledSearch, best: Candidate, binary: Binary, history: TimingHistory, effort: float = 1.0
+) -> Outcome:
     body, program, names = search.region, best.program, Names(best.program.kernels)
     kernels = tuple(
         KernelReport(
@@ -63,16 +66,18 @@ def outcome_of(search: ModelledSearch, best: Candidate, binary: Binary, history:
     )
     on_cuda = search.device.gpu and search.device.gpu.dialect == "cuda"
     functions = device_functions(program) if on_cuda and isinstance(program, GpuProgram) else {}
-    others = tuple(save_choices(x.choices) for x in (*search.leaders()[:_LEADERS], *search.best_per_op_set()))
-    return Outcome(report, binary, save_choices(best.choices), others, device_functions=functions)
+    others = tuple(save_choices(x.choices) for x in runners_up(search))
+    return Outcome(report, binary, save_choices(best.choices), others, device_functions=functions, effort=effort)
+
+
+def runners_up(search: ModelledSearch) -> list[Candidate]:
+    return [*search.leaders()[:_LEADERS], *search.best_per_op_set()]
 
 
 def resumed(problem: Problem, outcome: Outcome) -> ModelledSearch:
     """A search that knows the best candidates of the one behind `outcome`, without climbing to them again."""
     search = start_search(problem)
-    for saved in (outcome.saved_choices, *outcome.runners_up):
-        search.restore(saved)
-    search.ranked_before = outcome.report.ranked - len(search.seen)
+    search.resume((outcome.saved_choices, *outcome.runners_up), outcome.report.ranked)
     return search
 
 

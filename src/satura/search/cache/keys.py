@@ -2,7 +2,7 @@
 on the values of weights."""
 
 import hashlib
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ def digest(text: str | bytes) -> str:
     return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()[:32]
 
 
+@lru_cache(maxsize=1024)
 def region_key(problem: Problem) -> str:
     body = problem.body
     # Weights that come from main memory in each call favour other programs than those that stay in the cache.
@@ -41,6 +42,23 @@ def region_key(problem: Problem) -> str:
     nodes = [(type(node).__name__, canonical(node.__reduce__()[1])) for node in order]
     ranges = [(x.number, x.hint, x.lo, x.hi) for x in symbols(body)]
     return digest(repr((nodes, canonical(body.outputs), ranges, cold, problem.lossy, *_calls(problem))))
+
+
+@lru_cache(maxsize=1024)
+def structure_key(problem: Problem) -> str:
+    """It is the same for regions that differ only in their sizes and numbers, so that one's choices fit the other."""
+    order = values.walk(name_axes(problem.body))
+    numbers = {value: at for at, value in enumerate(order)}
+
+    def outline(value: values.Value) -> object:
+        load = getattr(value, "target", value)
+        # Which axis is contiguous, and which tensors can be packed, decide the vector axis.
+        inner = [x.name for x in load.axes if load.address.stride(x) == 1] if isinstance(load, values.Load) else []
+        what = (type(value).__name__, getattr(value, "fn", ""), getattr(load, "stored", value.dtype).value)
+        axes = sorted(axis.name for axis in value.axes)
+        return what, [numbers[x] for x in value.operands], axes, sorted(inner), getattr(value, "frozen", False)
+
+    return digest(repr((list(map(outline, order)), problem.lossy, *_calls(problem))))
 
 
 def _calls(problem: Problem) -> list[object]:

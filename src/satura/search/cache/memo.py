@@ -1,4 +1,4 @@
-"""Stores and looks up outcomes and timings for `RegionSearch`, under this hardware and this compiler."""
+"""Stores and looks up drafts, outcomes and timings for `RegionSearch`, under this hardware and this compiler."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from satura.search.cache import store
-from satura.search.cache.keys import compiler_key, hardware_key, region_key
+from satura.search.cache.keys import compiler_key, hardware_key, region_key, structure_key
+from satura.search.draft import Draft
 from satura.search.modelled.saved_choices import SavedChoices
 from satura.search.outcome import Outcome
 from satura.search.problem import Problem
@@ -55,6 +56,23 @@ class Memo:
                         if (found.saved_choices.config is None) == (problem.device.gpu is None):
                             return found.saved_choices, key[1] == hardware and seconds is not None
         return None
+
+    def drafts(self, structure: str) -> dict[str, Draft]:
+        """The drafts of the regions with one `structure_key`, by `region_key`."""
+        condition = "WHERE structure = ? AND hardware = ? AND compiler = ? ORDER BY region"
+        with self._guarded():
+            rows = store.drafts(self._path, condition, structure, *self._scope)
+            return {region: msgspec.msgpack.decode(stored, type=Draft) for region, *_, stored, _ in rows}
+        return {}
+
+    def put_drafts(self, drafts: Mapping[Problem, Draft]) -> None:
+        rows = []
+        for problem, draft in drafts.items():
+            key, stored = self._key(problem), msgspec.msgpack.encode(draft)
+            rows.append((*key, structure_key(problem), draft.effort, stored, store.checksum(key, stored)))
+        with self._guarded(), store.writing(self._path) as database:
+            store.put_drafts(database, rows)
+            store.record_uses(database, [row[:3] for row in rows])
 
     def close(self) -> None:
         """Record which entries were used, and keep the file within its limit."""

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,11 +30,21 @@ _TABLES = (
         region TEXT, hardware TEXT, compiler TEXT, program TEXT, seconds REAL,
         PRIMARY KEY (region, hardware, compiler, program))""",
 )
+# What the modelled search knows of each region, built or not. A file of an earlier release lacks this table.
+_DRAFTS = (
+    """CREATE TABLE IF NOT EXISTS drafts (
+        region TEXT, hardware TEXT, compiler TEXT, structure TEXT, effort REAL, draft BLOB, digest TEXT,
+        PRIMARY KEY (region, hardware, compiler))""",
+    "CREATE INDEX IF NOT EXISTS structures ON drafts (structure)",
+)
+_PUT_DRAFT = """INSERT INTO drafts VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    effort = excluded.effort, draft = excluded.draft, digest = excluded.digest WHERE excluded.effort >= drafts.effort"""
 # When each entry was last read or written. It is no part of the format: an entry with no row here is the oldest.
 _USES = """CREATE TABLE IF NOT EXISTS uses (
     region TEXT, hardware TEXT, compiler TEXT, time REAL, PRIMARY KEY (region, hardware, compiler))"""
 _LATEST_FIRST = """SELECT region, hardware, compiler FROM (
     SELECT region, hardware, compiler FROM winners UNION SELECT region, hardware, compiler FROM timings
+    UNION SELECT region, hardware, compiler FROM drafts
 ) LEFT JOIN uses USING (region, hardware, compiler) ORDER BY time DESC"""
 WHERE = "WHERE region = ? AND hardware = ? AND compiler = ?"
 _USUAL_MEGABYTES = 1000
@@ -89,6 +99,23 @@ def rows(path: Path, query: str, *values: Any) -> list[Any]:
         return database.execute(query, values).fetchall() if started else []
 
 
+def drafts(path: Path, condition: str = "", *values: Any) -> list[Any]:
+    """The sound rows of the table `drafts`. A damaged one costs only a search, so it is passed over in silence."""
+    if not rows(path, "SELECT 1 FROM sqlite_master WHERE name = 'drafts'"):
+        return []
+    return [row for row in rows(path, f"SELECT * FROM drafts {condition}", *values) if _is_sound(row)]
+
+
+def put_drafts(database: sqlite3.Connection, new: Iterable[Sequence[Any]]) -> None:
+    for statement in _DRAFTS:
+        database.execute(statement)
+    database.executemany(_PUT_DRAFT, new)
+
+
+def _is_sound(row: tuple[Any, ...]) -> bool:
+    return bool(row[-1]) and row[-1] == checksum(row[:3], row[-2])
+
+
 def record_uses(database: sqlite3.Connection, keys: Iterable[tuple[str, str, str]]) -> None:
     database.execute(_USES)
     database.executemany("INSERT OR REPLACE INTO uses VALUES (?, ?, ?, ?)", [(*key, time.time()) for key in keys])
@@ -99,10 +126,11 @@ def trim(path: Path, limit: float) -> None:
     if path.stat().st_size <= limit:
         return
     with writing(path) as database:
+        put_drafts(database, [])
         keys = database.execute(_LATEST_FIRST).fetchall()
         while keys and _bytes_in_use(database) > _FILL * limit:
             key = keys.pop()
-            for table in ("winners", "timings", "uses"):
+            for table in ("winners", "timings", "drafts", "uses"):
                 database.execute(f"DELETE FROM {table} {WHERE}", key)
     rows(path, "VACUUM")
 
@@ -151,12 +179,14 @@ def _merge(source: Path, target: Path) -> list[tuple[str, str, str]]:
     """Gives the keys of the regions."""
     with _explained(source):
         winners, timings = (rows(source, f"SELECT * FROM {table}") for table in ("winners", "timings"))
-    sound = [row for row in winners if row[-1] and row[-1] == checksum(row[:3], row[-2])]
+        known = drafts(source)
+    sound = list(filter(_is_sound, winners))
     if len(sound) < len(winners):  # A damaged entry could take the place of a good one.
         warnings.warn(f"left out {len(winners) - len(sound)} damaged entries of {source}", RuntimeWarning, stacklevel=1)
     with _explained(target), writing(target) as database:
         database.executemany(PUT_WINNER, sound)
         database.executemany(PUT_TIMING, timings)
+        put_drafts(database, known)
     return [row[:3] for row in sound]
 
 

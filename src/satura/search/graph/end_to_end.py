@@ -10,33 +10,35 @@ from satura.runtime.binding import AnyExecutable
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.search.backends import can_be_timed
 from satura.search.cache.memo import Memo
+from satura.search.graph.budget import Budget
 from satura.search.graph.partitioned import Examples, PartitionedGraph
 from satura.search.measured.load import undisturbed
 from satura.search.measured.timing import median_time, time_in_turns
 from satura.targets.device import Device
+from satura.targets.host import host
 
 _BUDGET_SHARE = 0.3  # at most
 _TURNS = 5
 _TURN_SECONDS = 0.004
+_BUILD_SECONDS = 0.25  # for one region, about
 _PACKING_RATE = 2e9  # bytes of weights that are bound in a second, about
 
 
 class EndToEndTimer:
     """It spends at most a share of the budget, over all comparisons."""
 
-    def __init__(self, examples: Examples | None, budget: float, device: Device, memo: Memo) -> None:
-        self._examples, self._memo = examples, memo
-        self._left = _BUDGET_SHARE * budget if examples and can_be_timed(device) else 0.0
+    def __init__(self, examples: Examples | None, budget: Budget, device: Device, memo: Memo) -> None:
+        self._examples, self._budget, self._memo = examples, budget, memo
+        self._left = _BUDGET_SHARE * budget.seconds if examples and can_be_timed(device) else 0.0
 
-    @property
-    def has_time(self) -> bool:
-        return self._left > 0
+    def price(self, call: float, weights: int, builds: int = 0) -> float:
+        """About how many seconds it takes to time two plans, or 0 if too little of the budget is left.
 
-    def price(self, plan: Plan) -> float:
-        """About how many seconds it takes to time two such plans, or 0 if too little of the budget is left."""
-        call = sum(call.seconds for call in plan.calls if not call.once)
-        seconds = 2 * ((_TURNS + 1) * max(call, _TURN_SECONDS) + sum(plan.constants) / _PACKING_RATE)
-        return seconds if seconds < self._left else 0.0
+        Each takes about `call` seconds and has `weights` bytes to pack, and `builds` regions must be built first.
+        """
+        seconds = 2 * ((_TURNS + 1) * max(call, _TURN_SECONDS) + weights / _PACKING_RATE)
+        seconds += -(-builds // host().cores) * _BUILD_SECONDS
+        return seconds if seconds < min(self._left, self._budget.left) else 0.0
 
     def seconds(
         self, key: str, rivals: Callable[[], Sequence[tuple[PartitionedGraph, Plan]]] | None

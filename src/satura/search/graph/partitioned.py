@@ -34,17 +34,23 @@ class PartitionedGraph:
         self.outputs = [x for x in made if x not in state]
         self.copies = [(copy_region(new), old) for new, old in state.items() if new.size]
         self.regions = regions + [region for region, _ in self.copies]
+        self.runs = Counter(x.body for x in self.regions if not x.fixed)
         # `uses` counts the regions to tune. A scatter into state is not one: alone, it makes a copy that a plan omits.
         scatters = {x for x in state if isinstance(x, Scatter)}
         self.uses = Counter(x.body for x in regions if not x.fixed and scatters.isdisjoint(x.outputs))
-        self._weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
+        self.weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
 
     def problem(self, body: Graph, lossy: bool = False) -> Problem:
         calls = () if lossy or self.device.gpu else self.calls_in(body)
-        return Problem(body, self.device, self._weights, lossy, calls)
+        return Problem(body, self.device, self.weights, lossy, calls)
 
     def problems(self) -> list[Problem]:
         return [self.problem(body) for body in dict.fromkeys(region.body for region in self.regions)]
+
+    def problem_uses(self, lossy: bool = False) -> dict[Problem, int]:
+        """Every problem, with its count in `uses`. With `lossy`, those to tune are also given in that form."""
+        problems = self.problems() + [self.problem(body, lossy=True) for body in self.uses if lossy]
+        return {problem: self.uses[problem.body] for problem in problems}
 
     def plan(self, outcomes: Mapping[Graph, Outcome]) -> Plan:
         binaries = {body: launch_mode.with_seconds(outcome, self.device) for body, outcome in outcomes.items()}

@@ -1,19 +1,24 @@
-"""Finds an outcome for each `Problem`: in the memo, or else by the modelled search, and then by the measured one.
-`compiler.pipeline` makes one `RegionSearch` for each compilation."""
+"""`RegionSearch` finds an outcome for each `Problem` of one compilation: in the memo, or else from a first plan, which
+the modelled search and then the measured one improve as far as its share of a call warrants."""
 
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from math import inf
 
 from msgspec import structs
 
 from satura.ir.graph.nodes import Graph
 from satura.search.backends import build_binary, can_be_timed
+from satura.search.cache.keys import structure_key
 from satura.search.cache.memo import Memo
+from satura.search.graph.budget import Budget
+from satura.search.graph.drafts import Drafts
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.searchers import Searchers
+from satura.search.job import Job
 from satura.search.measured.checker import Checker
 from satura.search.measured.cluster import Cluster
 from satura.search.measured.tuner import Tuner
@@ -25,6 +30,7 @@ from satura.targets.host import host
 
 _LEAST_SECONDS = 0.5  # A region's share of the budget has to pay for its inputs and one batch.
 _WORTH_TIMING = 1e-5  # seconds in a call
+_LEAST_SHARE = 0.01  # of a call, for a region to be timed
 _WORTH_RESUMING = 1.5  # A region is searched further if its share is this many times what it has had.
 _GRACE_SECONDS = 1.0
 _UNCONFIRMED = (
@@ -33,58 +39,104 @@ _UNCONFIRMED = (
 )
 
 
+Uses = Mapping[Problem, int]  # how often each region runs in a call
+Efforts = Mapping[Problem, tuple[float, float]]  # what each is to have had, and the least of that if time runs out
+
+
 class RegionSearch:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, budget: float) -> None:
         self.device, self.memo, self.progress = device, Memo(device), Progress()
+        self.budget = Budget(budget, device)
         self.outcomes: dict[Problem, Outcome] = {}
-        self._unbuilt: set[Problem] = set()
-        self._searchers = Searchers()
-        self._start = time.monotonic()
+        self._drafts, self._searchers = Drafts(self.memo), Searchers()
+        self._asked: set[Problem] = set()  # Those among them with no draft have no lossy form.
 
     def close(self) -> None:
         self._searchers.close()
         self.progress.close()
+        self._drafts.save()
         self.memo.close()
 
-    def predict(self, problems: Iterable[Problem], build: bool = True) -> None:
-        """Give each problem an outcome without timing anything. A lossy one that has no lossy form gets none.
-
-        Without `build`, an outcome may lack its native code: most regions that a rewrite prices are never run.
-        """
-        problems, seeds = list(dict.fromkeys(problems)), {}
-        for problem in (x for x in problems if x not in self.outcomes):
+    def sketch(self, uses: Uses) -> float:
+        """Give each problem that is new a first plan. Returns the predicted seconds of them all, with what is known."""
+        new = [x for x in uses if x not in self._asked]
+        for problem in new:
             if known := self.memo.get(problem):
                 self.outcomes[problem] = known
-                self.progress.advance()
-            else:
-                seeds[problem] = None if problem.calls else self.memo.seed(problem)
+                self._drafts.recover(problem, known)
+        self._draft({x: (0.0, 0.0) for x in new if not self._drafts.get(x)})
+        self._asked.update(new)
+        return sum(count * draft.seconds for x, count in uses.items() if (draft := self._drafts.get(x)))
+
+    def improve(self, uses: Uses, call: float, paid: bool) -> None:
+        """Give sketched problems the effort that their shares of a call of these seconds earn. Nothing is built."""
+        paid = paid and time.monotonic() < self.budget.deadline(is_pricing=True)
+        self._draft(self._due(uses, call, paid))
+
+    def predict(self, graph: PartitionedGraph, paid: bool = False, lossy: bool = False) -> None:
+        """Give each region a built outcome without timing anything. With `lossy`, a lossy one too if it has one."""
+        stable, uses = graph.problem_uses(), {x: graph.runs[x.body] for x in graph.problem_uses(lossy)}
+        self.sketch(uses)
         # The C compiler works on one region while the next is searched.
         with ExitStack() as stack:
             pool = ThreadPoolExecutor(host().cores)
             stack.callback(pool.shutdown, cancel_futures=True)
-            earlier = [pool.submit(self._build, x) for x in problems if build and x in self._unbuilt]
-            pending = []
-            for problem, outcome in self._searchers.search(seeds):
-                if outcome:
-                    self.outcomes[problem] = outcome
-                    self._unbuilt.add(problem)
-                    pending += [pool.submit(self._build, problem)] if build or self.device.gpu else []
-                self.progress.advance()
-            for future in earlier:
-                future.result()
-                self.progress.advance()
-            for future in pending:
-                future.result()
+            # Each gain raises the others' shares. Going on until none is due leaves nothing for the next run to change.
+            while (due := self._due(uses, self.sketch(stable), paid)) or any(map(self.lacks, uses)):
+                due |= {x: (0.0, 0.0) for x in uses if x not in due and self.lacks(x)}
+                builds = [pool.submit(self._build, *x) for x in self._search(due, finish=True)]
+                with self.budget.paused() if paid else nullcontext():  # Other builds may be for a losing plan.
+                    for future in builds:
+                        future.result()
 
     def lacks(self, problem: Problem) -> bool:
-        """Whether `predict` still has to search or to build its program."""
-        return problem not in self.outcomes or problem in self._unbuilt
+        """Whether a sketched problem's best program is still to be built."""
+        outcome, draft = self.outcomes.get(problem), self._drafts.get(problem)
+        return draft is not None and (not outcome or (outcome.effort < draft.effort and not self._was_timed(problem)))
 
-    def _build(self, problem: Problem) -> None:
-        outcome = self.outcomes[problem]
+    def _was_timed(self, problem: Problem) -> bool:
+        """If so, only timing may replace its program."""
+        return problem in self.outcomes and self.outcomes[problem].report.history.seconds is not None
+
+    def _due(self, uses: Uses, call: float, paid: bool) -> dict[Problem, tuple[float, float]]:
+        """The problems that have earned more effort, largest first, each with that and the least that it must get."""
+        due, drafts = {}, {x: draft for x in uses if (draft := self._drafts.get(x)) and not self._was_timed(x)}
+        for problem, draft in sorted(drafts.items(), key=lambda item: -uses[item[0]] * item[1].seconds):
+            share = uses[problem] * draft.seconds / call if 0 < call < inf else uses[problem]
+            effort = self.budget.effort(share, paid)
+            if effort and not draft.covers(effort):
+                due[problem] = effort, self.budget.effort(share, paid=False)
+        return due
+
+    def _draft(self, efforts: Efforts) -> None:
+        for _ in self._search(efforts, finish=False):
+            pass
+
+    def _search(self, efforts: Efforts, finish: bool) -> Iterator[tuple[Problem, Outcome]]:
+        """Run a job for each problem, and yield the outcomes of those that `finish`.
+
+        The first region of each structure goes before the others, so that they can start from its winner.
+        """
+        searched = {structure_key(x): x for x in reversed(list(efforts)) if efforts[x][0]}
+        heirs = [x for x in efforts if efforts[x][0] and searched[structure_key(x)] is not x]
+        # Those that are only to be printed come first, so that the C compiler has work.
+        for wave in (sorted((x for x in efforts if x not in heirs), key=lambda x: efforts[x][0] > 0), heirs):
+            jobs = [self._job(x, *efforts[x], finish) for x in wave]
+            for problem, (draft, outcome) in zip(wave, self._searchers.search(jobs), strict=True):
+                if draft:
+                    self._drafts.put(problem, draft)
+                if outcome:
+                    yield problem, outcome
+                self.progress.advance()
+
+    def _job(self, problem: Problem, effort: float, least: float, finish: bool) -> Job:
+        draft, relative = self._drafts.get(problem), self._drafts.relative(problem, effort)
+        seed = None if draft or problem.calls else self.memo.seed(problem)
+        return Job(problem, effort, least, self.budget.deadline(is_pricing=not finish), finish, draft, relative, seed)
+
+    def _build(self, problem: Problem, outcome: Outcome) -> None:
         binary = outcome.binary if self.device.gpu else build_binary(outcome.binary, self.device)
         self._keep(problem, structs.replace(outcome, binary=binary))
-        self._unbuilt.discard(problem)
 
     def programs(self, problems: Iterable[Problem]) -> dict[Graph, Outcome]:
         """The best known outcome for each problem that has one, by the body of its region."""
@@ -92,40 +144,42 @@ class RegionSearch:
 
     def stable_programs(self, graph: PartitionedGraph) -> dict[Graph, Outcome]:
         """For every region its stable outcome, from the modelled search where none is known yet."""
-        self.predict(graph.problems())
+        self.predict(graph)
         return self.programs(graph.problems())
 
-    def measure(self, uses: Mapping[Problem, int], budget: float, cluster: str | None, kept_back: float = 0) -> None:
-        """Spend `budget` seconds on the regions, in proportion to the time that each is predicted to take.
+    def measure(self, uses: Uses, cluster: str | None, kept_back: float = 0) -> None:
+        """Spend what is left of the budget on the regions, in proportion to the time that each is predicted to take.
 
-        The modelled search is paid from the budget too, but leaves at least half of it. `kept_back` seconds
-        of it are for the caller.
+        `kept_back` seconds of it are for the caller.
         """
         costs = {x: uses[x] * outcome.report.predicted for x, outcome in self.outcomes.items() if x in uses}
-        shares = {x: budget * cost / sum(costs.values()) for x, cost in costs.items() if cost >= _WORTH_TIMING}
+        budget, call = self.budget.seconds, sum(costs.values())
+        shares = {
+            x: budget * cost / call for x, cost in costs.items() if cost >= max(_WORTH_TIMING, _LEAST_SHARE * call)
+        }
         unsettled = (x for x in shares if not self.outcomes[x].settled)
         queue = [x for x in unsettled if shares[x] > _WORTH_RESUMING * self.outcomes[x].granted]
         if not queue or not can_be_timed(self.device):
             return
         queue.sort(key=lambda x: -shares[x])
-        spent = min(time.monotonic() - self._start, budget / 2)
-        end = time.monotonic() + budget - spent - kept_back
-        self.progress.phase("timing candidates", "s", budget - spent)
+        end = time.monotonic() + self.budget.left - kept_back
+        self.progress.phase("timing candidates", "s", self.budget.left)
         with closing(Cluster(cluster, self.device.target) if cluster else Checker()) as checker:
             try:
                 for at, problem in enumerate(queue):
                     left = end - time.monotonic()
                     share = max(_LEAST_SECONDS, left * shares[problem] / sum(shares[x] for x in queue[at:]))
-                    if left < min(_LEAST_SECONDS, budget / 4) or self._tune(problem, checker, share, end):
+                    patience = self.budget.patience(costs[problem])
+                    if left < min(_LEAST_SECONDS, budget / 4) or self._tune(problem, checker, share, end, patience):
                         self._keep(problem, structs.replace(self.outcomes[problem], granted=shares[problem]))
             except KeyboardInterrupt:
                 warnings.warn("the search was interrupted, and keeps the best that it has found", stacklevel=1)
 
-    def _tune(self, problem: Problem, checker: Checker | Cluster, share: float, end: float) -> bool:
+    def _tune(self, problem: Problem, checker: Checker | Cluster, share: float, end: float, patience: float) -> bool:
         """Search one region for `share` seconds, but not past `end`. False if its best program fails the check."""
         deadline, last_step = min(end, time.monotonic() + share), 0.0
         outcome = self.outcomes[problem]
-        tuner = Tuner(problem, resumed(problem, outcome), outcome, self.memo.timed(problem))
+        tuner = Tuner(problem, resumed(problem, outcome), outcome, self.memo.timed(problem), patience)
         while not tuner.is_over and (start := time.monotonic()) + last_step / 2 < deadline:
             timings = tuner.step(checker.run, checker.parallelism, end + _GRACE_SECONDS - start)
             if tuner.rejected:
@@ -137,6 +191,8 @@ class RegionSearch:
             self.progress.advance(last_step)
         if tuner.rejected:
             warnings.warn(_UNCONFIRMED, RuntimeWarning, stacklevel=1)
+        elif (draft := self._drafts.get(problem)) and (winner := tuner.outcome.saved_choices) != draft.choices[0]:
+            self._drafts.put(problem, structs.replace(draft, choices=(winner, *draft.choices)))  # for its relatives
         return not tuner.rejected
 
     def _keep(self, problem: Problem, outcome: Outcome, timings: Mapping[str, float] | None = None) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from math import inf
 
 from satura.errors import UnsupportedError
 from satura.ir.sizes import guarding
@@ -29,6 +30,9 @@ STABLE: tuple[Rule, ...] = (
 
 _LEAST_WORK = 1 << 21  # multiply-adds. A smaller proposal is not worth the search of its new regions.
 _CUTOFF = 1.1  # A proposal that is predicted this many times slower is not timed.
+_VISIBLE = 0.05  # A change to a smaller share of a call would be lost in the noise of timing it.
+# More search seldom overturns a lead of this factor. On a GPU, first plans are too far from the best to tell.
+_CLEAR_AT_FIRST, _CLEAR_ONCE_SEARCHED = 1.25, 1.08
 _MOST_TRIES = 12  # for each rule
 
 
@@ -66,12 +70,18 @@ def _compare(
     """Both graphs' predicted and measured times. The memo keeps both, as tuning would change the prediction."""
     both = (current, proposed)
     key = digest(repr([[(region_key(x.problem(body)), n) for body, n in x.uses.items()] for x in both]))
-    if known := regions.memo.pair(f"predicted {key}"):
+    # A verdict that no budget has paid for does not bind a compilation that has one.
+    labels = [f"predicted {key}", *([] if regions.budget.seconds else [f"sketched {key}"])]
+    if known := next(filter(None, map(regions.memo.pair, labels)), None):
         return known, timer.seconds(key, None)
-    predicted = _predicted(current, proposed, regions), _predicted(proposed, current, regions)
-    regions.memo.put_pair(f"predicted {key}", predicted)
-    is_close = predicted[1] < _CUTOFF * predicted[0]
-    if not (is_close and timer.has_time and timer.price(current.plan(regions.stable_programs(current)))):
+    call = regions.sketch(current.problem_uses())
+    predicted = _predicted(current, proposed, regions, call)
+    regions.memo.put_pair(labels[-1], predicted)
+    if not (regions.budget.seconds and predicted[1] < _CUTOFF * predicted[0] and predicted[0] > _VISIBLE * call):
+        return predicted, timer.seconds(key, None)
+    regions.sketch(proposed.problem_uses())
+    builds = sum(map(regions.lacks, {problem for x in both for problem in x.problems()}))
+    if not timer.price(call, current.weights, builds):
         return predicted, timer.seconds(key, None)
     return predicted, timer.seconds(key, lambda: [(x, x.plan(regions.stable_programs(x))) for x in both])
 
@@ -91,8 +101,18 @@ def _next_group(current: PartitionedGraph, rule: Rule, tried: set[Hashable]) -> 
     return groups[key]
 
 
-def _predicted(graph: PartitionedGraph, other: PartitionedGraph, regions: RegionSearch) -> float:
-    """The predicted seconds of the regions that `other` lacks."""
-    own = {graph.problem(body): count for body, count in (graph.uses - other.uses).items()}
-    regions.predict(own, build=False)
-    return sum(count * regions.outcomes[problem].report.predicted for problem, count in own.items())
+def _predicted(
+    current: PartitionedGraph, proposed: PartitionedGraph, regions: RegionSearch, call: float
+) -> tuple[float, float]:
+    """For each graph, the seconds of the regions that the other lacks. They are searched until one is clearly ahead."""
+    old, new = (
+        {graph.problem(body): count for body, count in (graph.uses - other.uses).items()}
+        for graph, other in ((current, proposed), (proposed, current))
+    )
+    before, after = regions.sketch(old), regions.sketch(new)
+    for paid, lead in ((False, inf if current.device.gpu else _CLEAR_AT_FIRST), (True, _CLEAR_ONCE_SEARCHED)):
+        if max(before, after) > lead * min(before, after):
+            break
+        regions.improve(old | new, call, paid)
+        before, after = regions.sketch(old), regions.sketch(new)
+    return before, after

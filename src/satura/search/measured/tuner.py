@@ -24,14 +24,17 @@ _IDLE_CANDIDATES = 40  # The search ends after this many in a row without a gain
 class Tuner:
     """`outcome` is valid after each step, so the search may be stopped between any two."""
 
-    def __init__(self, problem: Problem, search: ModelledSearch, outcome: Outcome, timed: set[str]) -> None:
-        """`timed` has the keys of the programs that earlier searches have timed."""
+    def __init__(
+        self, problem: Problem, search: ModelledSearch, outcome: Outcome, timed: set[str], patience: float = 1.0
+    ) -> None:
+        """`timed` has the keys of the programs that earlier searches have timed. With less `patience` than
+        1, it gives up after that share of the usual number of candidates without a gain."""
         self._problem, self._search, self.outcome = problem, search, outcome
         self._incumbent = search.restore(outcome.saved_choices) or search.run()
         self._beam = BeamSearch(search, self._incumbent)
         self._tried = timed | {program_key(outcome.binary)}
         self._relative_time = 1.0  # the incumbent's time over that of the first incumbent
-        self._idle = 0
+        self._idle, self._most_idle = 0, max(1, patience * _IDLE_CANDIDATES)
         # An incumbent that has just been replaced is timed once more, since on a busy machine one batch can mislead.
         self._replaced: list[tuple[Candidate, Binary]] = []
         self.rejected = False  # whether the first incumbent failed its check, and nothing has replaced it
@@ -39,7 +42,7 @@ class Tuner:
 
     @property
     def is_over(self) -> bool:
-        return self._failed or self.outcome.settled
+        return self._failed or self.outcome.settled or (self._idle >= self._most_idle and not self.rejected)
 
     def step(self, run: Callable[[list[Batch]], list[BatchResult]], count: int, timeout: float) -> Mapping[str, float]:
         """Have `run` time up to `count` batches. Returns the new timings, by `program_key`."""
@@ -83,7 +86,8 @@ class Tuner:
         progress = (*history.progress, (spent, seconds)) if seconds else history.progress
         history = replace(history, timed=history.timed + len(timings), progress=progress)
         settled = not self._failed and (not candidates or self._idle >= _IDLE_CANDIDATES)
-        self.outcome = structs.replace(outcome_of(self._search, self._incumbent, binary, history), settled=settled)
+        outcome = outcome_of(self._search, self._incumbent, binary, history, self.outcome.effort)
+        self.outcome = structs.replace(outcome, settled=settled)
         return timings
 
     def _untried(self, count: int) -> list[tuple[Candidate, Binary]]:

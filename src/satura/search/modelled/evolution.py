@@ -1,10 +1,12 @@
-"""Hill climbing over a region's choices, ranked by the cost model. `RegionSearch` runs it for the first program, and
-the measured search draws further candidates from it."""
+"""Hill climbing over a region's choices, ranked by the cost model. A `Job` runs it with some effort, and the measured
+search draws further candidates from it."""
 
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
-from math import inf
+from math import ceil, inf
 from random import Random
 from typing import Any
 
@@ -21,6 +23,7 @@ from satura.ir.values.nodes import FinalMax, Horner, Predefined, Reduction, is_c
 from satura.ir.values.predefined import OpSpec
 from satura.partition.naming import name_axes
 from satura.search.backends import schedule_term
+from satura.search.modelled.computed_tiles import ComputedTiles, Outline
 from satura.search.modelled.gpu_moves import GpuMoves
 from satura.search.modelled.moves import Moves
 from satura.search.modelled.saved_choices import SavedChoices, restore_choices
@@ -31,6 +34,8 @@ _FORMS_SEARCHED = 4
 _FORMS_WITH_OPS = 2  # for each set of predefined ops
 _WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is not searched.
 _FAMILIES = 6  # The first stage climbs from this many, and each later one from the better half.
+_FIRST_DRAWS = 8  # starting points for a first plan on a GPU, where no tiles are computed
+_EVALUATIONS = 6  # that a whole search makes for each of its `_steps`, about
 _TIE = 1.0005  # A simpler program may be this many times slower.
 _GAIN = 1.003  # A climb ends once half of its steps in a row have gained less.
 _NEGLIGIBLE = 3e-6  # seconds. A shorter region is not searched.
@@ -91,6 +96,8 @@ class ModelledSearch:
         self.moves = {form: (GpuMoves if device.gpu else Moves)(form, device, self.random) for form in forms}
         self.seen: dict[object, Candidate] = {}
         self.ranked_before = 0  # other candidates, which an earlier search of the region priced
+        self._is_resumed = False
+        self._deadline, self._owed = inf, 0.0  # The deadline waits until no more evaluations are owed.
 
     def _promising_forms(self, ops: frozenset[OpSpec] = frozenset()) -> list[Form]:
         """The form as written, and for each set of rules the one with least work. A lossy search takes lossy ones."""
@@ -108,6 +115,7 @@ class ModelledSearch:
 
     def evaluate(self, choices: Choices) -> Candidate | None:
         """None if no term can be extracted for these choices."""
+        self._owed -= 1
         try:
             term = extract(self.space, choices)
         except DeadEndError:
@@ -123,6 +131,12 @@ class ModelledSearch:
         """The candidate for choices that an earlier search saved, if they still lead to a program."""
         choices = restore_choices(saved, self.moves, self.space.roots)
         return self.evaluate(choices) if choices else None
+
+    def resume(self, saved: Sequence[SavedChoices], ranked: int) -> Candidate | None:
+        """Restore the best candidates of an earlier search, which priced `ranked` in all. Gives the first."""
+        first, *_ = map(self.restore, saved)
+        self.ranked_before, self._is_resumed = ranked - len(self.seen), first is not None
+        return first
 
     def neighbour(self, candidate: Candidate, pins: bool = False) -> Candidate | None:
         return self.evaluate(self.moves[candidate.choices.form].neighbour(candidate.choices, candidate.program, pins))
@@ -148,38 +162,79 @@ class ModelledSearch:
         self.moves = {form: moves for form, moves in self.moves.items() if form.ops.isdisjoint(ops)}
         self.seen = {key: x for key, x in self.seen.items() if x.choices.form in self.moves}
 
-    def run(self) -> Candidate:
-        """The best program. Generated code is searched first, and then each set of predefined ops on its own."""
-        found = [self._run(ops) for ops in dict.fromkeys(form.ops for form in self.moves)]
-        return min(filter(None, found), key=lambda candidate: candidate.seconds)
+    def run(self, effort: float = 1.0, explores: bool = True, deadline: float = inf, least: float = 0.0) -> Candidate:
+        """The best program. Generated code is searched first, and then each set of predefined ops on its own.
 
-    def _run(self, ops: frozenset[OpSpec]) -> Candidate | None:
-        """Draw starting points, then climb from the best of several families, and from fewer as it goes on."""
-        values = walk(self.space.roots)
-        folds = sum(isinstance(x, Reduction) for x in values)
-        effort = 12 + 6 * min(folds, 3) + 36 * min(sum(map(is_contraction, values)), 2)
+        `effort` is the share of a full search to make, and 0 gives a first plan. Unless it `explores`, the search only
+        climbs from the candidates that it has. It ends at `deadline` on the monotonic clock, if it has made
+        the effort `least` by then.
+        """
+        self._deadline, self._owed = deadline if least < effort else inf, _EVALUATIONS * least * self._steps
+        found = [self._run(ops, effort, explores) for ops in dict.fromkeys(form.ops for form in self.moves)]
+        best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
+        if (best is None or best.seconds == inf) and (effort, explores, deadline) != (1, True, inf):
+            return self.run()  # Few programs are within the device's limits, and one must be found at any price.
+        assert best
+        return best
+
+    def _run(self, ops: frozenset[OpSpec], effort: float, explores: bool) -> Candidate | None:
+        """Find starting points, then climb from the best of several families, and from fewer as it goes on."""
+        steps = ceil(effort * self._steps)
         own = [moves for form, moves in self.moves.items() if form.ops == ops]
-        self.evaluate(own[0].plainest())
         for leader in self.leaders(frozenset())[:_FAMILIES] if ops else ():
             for moves in own:
                 self.evaluate(_carried_over(leader.choices, moves.form))
+        if not (self._is_resumed or self.device.gpu):
+            self._compute_tiles(own)
+        if explores and (effort or not self.leaders(ops) or self.leaders(ops)[0].seconds < 2 * _NEGLIGIBLE):
+            self.evaluate(own[0].plainest())
         if self.leaders(ops) and self.leaders(ops)[0].seconds < _NEGLIGIBLE:
             return self.leaders(ops)[0]
-        for _ in range(2 * effort // len(own) + 1):
-            for moves in own:
+        draws = max(2 * steps, _FIRST_DRAWS if self.device.gpu else 0)
+        for _ in range(draws // len(own) + 1 if draws and explores else 0):
+            for moves in own if self._has_time else ():
                 self.evaluate(moves.seed())
-        if not self.leaders(ops):
-            return None
+        if not (self.leaders(ops) and steps):
+            return next(iter(self.leaders(ops)), None)
         if self.leaders(ops)[0].seconds * self.device.cores < _BRIEF:
-            effort //= 2
-        width = _FAMILIES
+            steps //= 2
+        width = ceil(_FAMILIES * effort)
         while width:
             leaders = self.leaders(ops)[:width]
             for leader in leaders:
                 if leader.seconds <= (1 + width / 4) * leaders[0].seconds:
-                    self._climb(leader, 2 * effort // width)
+                    self._climb(leader, 2 * steps // width)
             width //= 2
         return self._simplify(self.leaders(ops)[0])
+
+    def _compute_tiles(self, own: Sequence[Moves]) -> None:
+        """Settle one decision after another, and then price the other forms with the same ones."""
+        first, *others = map(ComputedTiles, sorted(own, key=lambda moves: least_work(moves.form.roots)))
+        prices: dict[object, float] = {}
+
+        def seconds(tiles: ComputedTiles, outline: Outline) -> float:
+            choices = tiles.choices(outline)
+            key = (tiles, *(frozenset(table.items()) for table in (choices.loops, choices.places, choices.lanes)))
+            if key not in prices:
+                prices[key] = found.seconds if (found := self.evaluate(choices)) else inf
+            return prices[key]
+
+        best = Outline()
+        for decision in Outline._fields:
+            best = min(first.alternatives(best, decision), key=partial(seconds, first))
+        for tiles in others:
+            seconds(tiles, best)
+
+    @cached_property
+    def _steps(self) -> int:
+        """Half the evaluations of each stage of a full search."""
+        values = walk(self.space.roots)
+        folds = sum(isinstance(x, Reduction) for x in values)
+        return 12 + 6 * min(folds, 3) + 36 * min(sum(map(is_contraction, values)), 2)
+
+    @property
+    def _has_time(self) -> bool:
+        return self._deadline == inf or self._owed > 0 or time.monotonic() < self._deadline
 
     def _climb(self, current: Candidate, steps: int) -> None:
         start, stale = current, 0
@@ -189,7 +244,7 @@ class ModelledSearch:
             # Sideways steps cross the plateaus between one gain and the next.
             if found and found.seconds <= current.seconds:
                 current = found
-            if stale > steps // 2:
+            if stale > steps // 2 or not self._has_time:
                 break
         if current is not start:
             self._simplify(current)

@@ -52,14 +52,14 @@ class Moves:
     def seed(self) -> Choices:
         """A plausible program: one vector axis wherever it fits, all in one kernel or cut around contractions."""
         random = self.random
-        favourite = random.choice([axis for fold in self.contractions for axis in self._lane_axes(fold)] or [None])
+        favourite = random.choice([axis for fold in self.contractions for axis in self.lane_axes(fold)] or [None])
         lanes = {}
         for fold in self.contractions:
-            axes = self._lane_axes(fold)
+            axes = self.lane_axes(fold)
             lanes[fold.band] = favourite if favourite and favourite in axes else random.choice(axes)
         defaults = default_places(self.form, frozenset(lanes.items()), self.device.gpu is not None)
         cut_chance = random.choice((0, 0, 0.5, 1))
-        places = {x: 0 for x in self._kernel_boundaries(defaults) if random.random() < cut_chance}
+        places = {x: 0 for x in self.kernel_boundaries(defaults) if random.random() < cut_chance}
         loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._outer_loops(None)}
         folding = random.choice(self.folding)
         for value in self.values:
@@ -82,7 +82,7 @@ class Moves:
         choices = self.random.choice(moves)(choices)
         return self.neighbour(choices, program, pins) if self.random.random() < 0.3 else choices
 
-    def _kernel_boundaries(self, defaults: dict[Value, int]) -> list[Value]:
+    def kernel_boundaries(self, defaults: dict[Value, int]) -> list[Value]:
         """The stored values on either side of a contraction, where one kernel could end and the next begin."""
 
         def sources(value: Value) -> list[Value]:
@@ -94,7 +94,7 @@ class Moves:
         after = {x for x in stored if any(y in self.contractions and defaults[y] == INLINE for y in sources(x))}
         return [x for x in stored if x in before or x in after or x in self.contractions]
 
-    def _lane_axes(self, fold: Reduction | Horner) -> list[Var]:
+    def lane_axes(self, fold: Reduction | Horner) -> list[Var]:
         """The axes that a contraction could be vectorised along. Those of its results are listed twice, as likelier."""
         own = [band for band in self.bands if band[0] in fold.axes]
         axes = [axis for band in own for axis in {band[-1], max(band, key=lambda axis: axis.size)}]
@@ -188,7 +188,7 @@ class Moves:
     def _change_lanes(self, choices: Choices) -> Choices:
         """Another vector axis for a contraction. Loads go back to their default places, to be packed to suit it."""
         fold = self.random.choice(self.contractions)
-        lanes = {**choices.lanes, fold.band: self.random.choice(self._lane_axes(fold))}
+        lanes = {**choices.lanes, fold.band: self.random.choice(self.lane_axes(fold))}
         places = {x: at for x, at in choices.places.items() if not isinstance(x, Load)}
         return replace(choices, lanes=lanes, places=places)
 

@@ -1,8 +1,9 @@
 """Choices as plain data for the memo, so that a search can be resumed. Values are numbered, and axes named."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from math import gcd
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from satura.egraph.choices import Choices
 from satura.egraph.forms import Form
@@ -10,6 +11,7 @@ from satura.ir.tiles.gpu.program import LaunchConfig
 from satura.ir.values.bands import bands
 from satura.ir.values.nodes import Value, Write, band_name, walk
 
+_ROUND = 48  # A tile that is scaled stays a multiple of those factors of this that it had.
 _ROOTS = -1  # the owner of the loops around a region's results
 
 
@@ -60,3 +62,25 @@ def restore_choices(saved: SavedChoices, forms: Iterable[Form], roots: tuple[Val
         )
     except LookupError:  # The version that saved them named the axes differently.
         return None
+
+
+def resized(saved: SavedChoices, old: Mapping[str, int], new: Mapping[str, int]) -> list[SavedChoices]:
+    """Choices for axes of the sizes `old`, carried to the sizes `new`: with the same tiles, and with as many tiles."""
+
+    def same_size(size: int, axis: str) -> int:
+        return new[axis] if size >= old[axis] else min(size, new[axis])
+
+    def same_count(size: int, axis: str) -> int:
+        if not 1 < size < old[axis]:
+            return same_size(size, axis)
+        unit = gcd(size, _ROUND)
+        return min(-(-size * new[axis] // (old[axis] * unit)) * unit, new[axis])
+
+    found = []
+    for change in (same_size, same_count):
+        loops = {
+            owner: tuple((band, tuple(map(change, sizes, band.split(",")))) for band, sizes in own)
+            for owner, own in saved.loops.items()
+        }
+        found.append(structs.replace(saved, loops=loops))
+    return found[:1] if found[0] == found[1] else found

@@ -1,0 +1,56 @@
+"""The option `budget` at work: how much search a region's share of a call earns, and how many seconds are left.
+
+Effort is a share of one full modelled search, and so counts evaluations. The effort of `budget=0` is given at any
+budget, so that a larger one never has a worse plan. The clock can only cut short what goes beyond that.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from satura.targets.device import Device
+
+_NO_STAKE = 0.002  # A region with less of a call keeps its first plan.
+_LEAST_EFFORT = 1 / 24  # Less would end before it had found anything.
+# With no budget: the full searches that a graph's regions share, and the most that one of them gets.
+_ON_A_CPU = (2.0, 0.25)
+_ON_A_GPU = (100.0, 1.0)  # Its first plans are only drawn at random, and poor programs are many times slower.
+_SEARCHES_PER_SECOND = 1.2  # more of them, for each second of the budget
+# The shares of the budget after which rewrites, and then all regions, get only the effort that is always given.
+_PRICING_SHARE, _MODELLED_SHARE = 0.2, 0.5
+_FULL_STAKE = 0.01  # the budget times the core-seconds of a call, from which a measured search has all its patience
+
+
+class Budget:
+    def __init__(self, seconds: float, device: Device) -> None:
+        self.seconds, self._device = seconds, device
+        self._start = time.monotonic()
+
+    def effort(self, share: float, paid: bool) -> float:
+        """For a region with this share of a call: what it always gets, or what the budget has `paid` for."""
+        searches, most = _ON_A_GPU if self._device.gpu else _ON_A_CPU
+        if paid and self.seconds:
+            searches, most = searches + _SEARCHES_PER_SECOND * self.seconds, 1.0
+        effort = min(most, searches * share)
+        return effort if share >= _NO_STAKE and effort >= _LEAST_EFFORT else 0.0
+
+    def patience(self, seconds: float) -> float:
+        """The share of a full measured search that is earned by a region which takes this long in a call."""
+        return min(1.0, self.seconds * seconds * self._device.cores / _FULL_STAKE)
+
+    def deadline(self, is_pricing: bool) -> float:
+        """When the paid effort ends, on the monotonic clock: for the regions of rewrites, or for those of the plan."""
+        return self._start + (_PRICING_SHARE if is_pricing else _MODELLED_SHARE) * self.seconds
+
+    @property
+    def left(self) -> float:
+        """On a GPU the effort that is always given may outlast the budget, and timing still gets its share."""
+        least = (1 - _MODELLED_SHARE) * self.seconds if self._device.gpu else 0.0
+        return max(least, self._start + self.seconds - time.monotonic())
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For what any plan needs: a first program for each region, and the native code of the chosen one."""
+        start = time.monotonic()
+        yield
+        self._start += time.monotonic() - start

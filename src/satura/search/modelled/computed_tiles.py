@@ -1,0 +1,146 @@
+"""Computes plausible choices for a CPU from a form's sizes and the device's, with nothing drawn at random.
+`ModelledSearch` takes a region's first plan from these."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from satura.egraph.choices import Choices, Tiles, default_places, tile
+from satura.ir.dag import postorder
+from satura.ir.index import Var
+from satura.ir.values.nodes import Band, Horner, Load, Reduction, RunningMax, Value, Write, volume, walk
+from satura.search.modelled.moves import Moves
+
+_TASKS = 8  # for each core, so that one which is late holds the others up little
+_ROWS = 6  # of a register tile, about
+_STREAM_TILES = (128, 32)  # A short one lets a mask skip more.
+_FOLD_TILE = 256
+
+
+class Outline(NamedTuple):
+    """The few decisions that sizes do not settle. Each counts its alternatives, the likeliest first."""
+
+    apart: int = 0  # whether contractions get kernels of their own
+    lanes: int = 0  # the vector axis
+    band: int = 0  # the band that the cores share
+    grain: int = 0  # which of two sizes its tiles have
+    folds: int = 0  # whether long folds get short tiles
+
+
+class ComputedTiles:
+    def __init__(self, moves: Moves) -> None:
+        self._moves, self._device = moves, moves.device
+
+    def alternatives(self, outline: Outline, decision: str) -> Iterator[Outline]:
+        """The outlines that differ from this one in one decision."""
+        counts = {"lanes": len(self._favourites), "band": min(len(self._moves.bands), 3)}
+        return (outline._replace(**{decision: n}) for n in range(counts.get(decision, 2)))
+
+    def choices(self, outline: Outline) -> Choices:
+        moves = self._moves
+        favourite = self._favourites[outline.lanes % len(self._favourites)]
+        lanes = {x.band: favourite if favourite in (own := self._lane_axes(x)) else own[0] for x in moves.contractions}
+        defaults = default_places(moves.form, frozenset(lanes.items()), False)
+        places = dict.fromkeys(moves.kernel_boundaries(defaults) if outline.apart else (), 0)
+        loops: dict[Value | None, tuple[Tiles, ...]] = {}
+        for owner in (None, *(x for x in places if not x.fixed)):
+            loops[owner] = self._outer_loops(owner, places, lanes, outline)
+        for value in (x for x in moves.values if not x.fixed):
+            if isinstance(value, RunningMax):
+                loops[value] = (tile(value.band, _STREAM_TILES[outline.folds]),)
+            elif isinstance(value, Reduction) and outline.folds and volume(value.band) > 2 * _FOLD_TILE:
+                if value in moves.contractions and volume(value.axes) > volume(value.band):
+                    loops[value] = (*loops.get(value, ()), tile(value.band, _FOLD_TILE))
+                elif volume(value.band) > volume(value.axes):  # It has too few results to share, so the fold is.
+                    places[value] = 0
+                    loops[value] = (tile(value.band, -(-volume(value.band) // (2 * self._device.cores))),)
+        return Choices(moves.form, loops, places, lanes)
+
+    @cached_property
+    def _favourites(self) -> list[Var | None]:
+        """Vector axes, those of the largest contraction first."""
+        folds = sorted(self._moves.contractions, key=lambda fold: -volume(fold.x.axes))
+        axes: list[Var | None] = [*dict.fromkeys(axis for fold in folds for axis in self._lane_axes(fold))]
+        return axes[:4] or [None]
+
+    def _lane_axes(self, fold: Reduction | Horner) -> list[Var]:
+        """A contraction's vector axes, by the elements that each leaves to be transposed or wastes in padding."""
+        lanes, work = self._device.lanes, volume(fold.x.axes)
+        tensors = [x for x in walk([fold.x]) if isinstance(x, Load) and not x.frozen]
+        tensors += [x.target for x in self._moves.form.roots if isinstance(x, Write) and x.axes <= fold.axes]
+
+        def waste(axis: Var) -> float:
+            moved = sum(volume(x.axes) for x in tensors if axis in x.axes and x.address.stride(axis) != 1)
+            summed = lanes * volume(fold.axes) if axis in fold.band else 0
+            return moved + summed + work / lanes * (-axis.size % lanes) / axis.size
+
+        return sorted(dict.fromkeys(self._moves.lane_axes(fold)), key=waste)
+
+    def _outer_loops(
+        self, owner: Value | None, stored: dict[Value, int], lanes: dict[Band, Var], outline: Outline
+    ) -> tuple[Tiles, ...]:
+        """The loops of one kernel: band after band, until the cores have enough tasks and a task fits a cache."""
+        moves, device = self._moves, self._device
+        roots = [owner] if owner else moves.form.roots
+        values = postorder(roots, lambda x: x.operands if x is owner or x not in stored else ())
+        inside = [x for x in values if x is owner or x not in stored]
+        folds = [x for x in inside if isinstance(x, Reduction | Horner)]
+        vectors = {lanes[x.band] for x in folds if x in moves.contractions}
+        own = [band for band in moves.bands if band[0] in (owner.axes if owner else moves.root_axes)]
+        tensors = [x for x in values if isinstance(x, Load | Reduction | Horner) or x in stored]
+        products = [x.x for x in folds if x in moves.contractions]
+        factors = [x for product in products for x in product.operands]
+
+        def repeated(band: Band) -> tuple[bool, int]:
+            """What each tile of a band would compute again, and what it would read again."""
+            lacking = [x for x in (*folds, *factors) if band[0] not in x.axes]
+            return any(x in folds and not x.fixed for x in lacking), sum(volume(x.axes) for x in lacking)
+
+        own.sort(key=repeated)
+        own = own[outline.band :] + own[: outline.band]
+        # A contraction's tiles should stay in L2, and others in L1, with room for what is computed from them.
+        room = device.caches[1] // 4 if vectors else device.caches[0] // 6
+        sizes: dict[Var, int] = {}
+        loops, tasks = list[Tiles](), 1
+        for band in own:
+            varying = (x for x in tensors if band[0] in x.axes and not x.fixed)
+            held = sum(prod(sizes.get(axis, axis.size) for axis in x.axes) * x.dtype.itemsize for x in varying)
+            wanted = max(-(-_TASKS * device.cores // tasks), -(-held // room))
+            if loops and (repeated(band)[0] or (tasks >= 2 * device.cores and held <= 4 * room)):
+                break
+            if any(axis in vectors for axis in band):
+                loops.append(self._panels(band, vectors, outline.grain))
+            elif vectors and not repeated(band)[1]:
+                loops.append(tile(band, 1))  # No factor is shared along it, so a larger tile would gain nothing.
+            elif vectors:
+                loops.append(self._rows(band, wanted, 2 * _ROWS))
+            elif outline.grain and len(band) > 1:  # Squares suit tensors that lie along different axes.
+                loops.append((band, tuple(min(x.size, 2 * device.lanes) if x in band[-2:] else 1 for x in band)))
+            else:
+                loops.append(self._rows(band, wanted, device.lanes if outline.grain else 1))
+            sizes |= zip(*loops[-1], strict=True)
+            tasks *= prod(-(-axis.size // sizes[axis]) for axis in band)
+        return tuple(loops)
+
+    def _panels(self, band: Band, vectors: set[Var], skip: int) -> Tiles:
+        """Tiles as wide as one register tile along the band's vector axis."""
+        device, axis = self._device, next(x for x in band if x in vectors)
+        widths = [n * device.lanes for n in ((3, 4, 2) if device.registers > 16 else (2, 3))]
+        others = volume(band) // axis.size
+        ranked = sorted(widths, key=lambda n: _busiest(axis.size, n, others, device.cores) * (1 + widths.index(n) / 12))
+        return band, tuple(min(ranked[skip], x.size) if x is axis else 1 for x in band)
+
+    def _rows(self, band: Band, count: int, unit: int) -> Tiles:
+        """About `count` tiles, each a multiple of `unit`, in a number that the cores share evenly."""
+        length, inner = volume(band), band[-1].size
+        size = -(-length // (count * unit)) * unit
+        if len(band) > 1:
+            return tile(band, max(size, inner) if inner <= 2 * size else size)
+        near = range(size, size + size // 2 + 1, max(1, size // (16 * unit)) * unit)
+        return tile(band, min(near, key=lambda n: _busiest(length, n, 1, self._device.cores)))
+
+
+def _busiest(length: int, size: int, repeats: int, cores: int) -> int:
+    """The positions that the busiest core gets, if ragged tiles take as long as whole ones."""
+    return -(-repeats * -(-length // size) // cores) * min(size, length)
