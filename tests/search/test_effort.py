@@ -150,7 +150,8 @@ def test_a_budget_goes_on_from_the_plan_that_had_none(monkeypatch):
     assert reports(graph) == [after]
 
 
-def test_timing_ends_early_where_little_is_at_stake(counts):
+def test_timing_ends_early_where_little_is_at_stake(monkeypatch, counts):
+    set_clock(monkeypatch, lambda: 2.0 * counts["run"])
     reports(products((144, 144, 144)), 10)
     assert counts.pop("run") == 1
     reports(products((700, 700, 700)), 10)

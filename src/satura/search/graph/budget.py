@@ -18,7 +18,8 @@ _ON_A_GPU = (100.0, 1.0)  # Its first plans are only drawn at random, and poor p
 _SEARCHES_PER_SECOND = 1.2  # more of them, for each second of the budget
 # The shares of the budget after which rewrites, and then all regions, get only the effort that is always given.
 _PRICING_SHARE, _MODELLED_SHARE = 0.2, 0.5
-_FULL_STAKE = 0.01  # the budget times the core-seconds of a call, from which a measured search has all its patience
+# A region is worth timing for as long as this many calls keep the cores busy with it, for each second of the budget.
+_CALLS = 2500
 
 
 class Budget:
@@ -34,9 +35,9 @@ class Budget:
         effort = min(most, searches * share)
         return effort if share >= _NO_STAKE and effort >= _LEAST_EFFORT else 0.0
 
-    def patience(self, seconds: float) -> float:
-        """The share of a full measured search that is earned by a region which takes this long in a call."""
-        return min(1.0, self.seconds * seconds * self._device.cores / _FULL_STAKE)
+    def worth(self, seconds: float) -> float:
+        """The most seconds of timing for a region that takes this long in a call."""
+        return _CALLS * self.seconds * seconds * self._device.cores
 
     def deadline(self, is_pricing: bool) -> float:
         """When the paid effort ends, on the monotonic clock: for the regions of rewrites, or for those of the plan."""
@@ -50,7 +51,7 @@ class Budget:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For what any plan needs: a first program for each region, and the native code of the chosen one."""
+        """For what any plan needs: a first program for each region, and the native code that a plan runs."""
         start = time.monotonic()
         yield
         self._start += time.monotonic() - start

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from math import inf
 
 from msgspec import structs
@@ -77,15 +77,18 @@ class RegionSearch:
         """Give each region a built outcome without timing anything. With `lossy`, a lossy one too if it has one."""
         stable, uses = graph.problem_uses(), {x: graph.runs[x.body] for x in graph.problem_uses(lossy)}
         self.sketch(uses)
-        # The C compiler works on one region while the next is searched.
         with ExitStack() as stack:
             pool = ThreadPoolExecutor(host().cores)
             stack.callback(pool.shutdown, cancel_futures=True)
             # Each gain raises the others' shares. Going on until none is due leaves nothing for the next run to change.
             while (due := self._due(uses, self.sketch(stable), paid)) or any(map(self.lacks, uses)):
                 due |= {x: (0.0, 0.0) for x in uses if x not in due and self.lacks(x)}
-                builds = [pool.submit(self._build, *x) for x in self._search(due, finish=True)]
-                with self.budget.paused() if paid else nullcontext():  # Other builds may be for a losing plan.
+                # The C compiler works on one region while the next is searched, unless that search is short of time.
+                found = self._search(due, finish=True)
+                builds = [
+                    pool.submit(self._build, *x) for x in (list(found) if paid and self.budget.seconds else found)
+                ]
+                with self.budget.paused():
                     for future in builds:
                         future.result()
 
@@ -168,19 +171,20 @@ class RegionSearch:
             try:
                 for at, problem in enumerate(queue):
                     left = end - time.monotonic()
-                    share = max(_LEAST_SECONDS, left * shares[problem] / sum(shares[x] for x in queue[at:]))
-                    patience = self.budget.patience(costs[problem])
-                    if left < min(_LEAST_SECONDS, budget / 4) or self._tune(problem, checker, share, end, patience):
+                    share = left * shares[problem] / sum(shares[x] for x in queue[at:])
+                    share = max(_LEAST_SECONDS, min(share, self.budget.worth(costs[problem])))
+                    if left < min(_LEAST_SECONDS, budget / 4) or self._tune(problem, checker, share, end):
                         self._keep(problem, structs.replace(self.outcomes[problem], granted=shares[problem]))
             except KeyboardInterrupt:
                 warnings.warn("the search was interrupted, and keeps the best that it has found", stacklevel=1)
 
-    def _tune(self, problem: Problem, checker: Checker | Cluster, share: float, end: float, patience: float) -> bool:
+    def _tune(self, problem: Problem, checker: Checker | Cluster, share: float, end: float) -> bool:
         """Search one region for `share` seconds, but not past `end`. False if its best program fails the check."""
         deadline, last_step = min(end, time.monotonic() + share), 0.0
         outcome = self.outcomes[problem]
-        tuner = Tuner(problem, resumed(problem, outcome), outcome, self.memo.timed(problem), patience)
-        while not tuner.is_over and (start := time.monotonic()) + last_step / 2 < deadline:
+        tuner = Tuner(problem, resumed(problem, outcome), outcome, self.memo.timed(problem))
+        # A program that has failed its check is worth replacing, however little time is at stake.
+        while not tuner.is_over and (start := time.monotonic()) + last_step / 2 < (end if tuner.rejected else deadline):
             timings = tuner.step(checker.run, checker.parallelism, end + _GRACE_SECONDS - start)
             if tuner.rejected:
                 self.outcomes[problem] = tuner.outcome

@@ -24,17 +24,14 @@ _IDLE_CANDIDATES = 40  # The search ends after this many in a row without a gain
 class Tuner:
     """`outcome` is valid after each step, so the search may be stopped between any two."""
 
-    def __init__(
-        self, problem: Problem, search: ModelledSearch, outcome: Outcome, timed: set[str], patience: float = 1.0
-    ) -> None:
-        """`timed` has the keys of the programs that earlier searches have timed. With less `patience` than
-        1, it gives up after that share of the usual number of candidates without a gain."""
+    def __init__(self, problem: Problem, search: ModelledSearch, outcome: Outcome, timed: set[str]) -> None:
+        """`timed` has the keys of the programs that earlier searches have timed."""
         self._problem, self._search, self.outcome = problem, search, outcome
         self._incumbent = search.restore(outcome.saved_choices) or search.run()
         self._beam = BeamSearch(search, self._incumbent)
         self._tried = timed | {program_key(outcome.binary)}
         self._relative_time = 1.0  # the incumbent's time over that of the first incumbent
-        self._idle, self._most_idle = 0, max(1, patience * _IDLE_CANDIDATES)
+        self._idle = 0
         # An incumbent that has just been replaced is timed once more, since on a busy machine one batch can mislead.
         self._replaced: list[tuple[Candidate, Binary]] = []
         self.rejected = False  # whether the first incumbent failed its check, and nothing has replaced it
@@ -42,7 +39,7 @@ class Tuner:
 
     @property
     def is_over(self) -> bool:
-        return self._failed or self.outcome.settled or (self._idle >= self._most_idle and not self.rejected)
+        return self._failed or self.outcome.settled
 
     def step(self, run: Callable[[list[Batch]], list[BatchResult]], count: int, timeout: float) -> Mapping[str, float]:
         """Have `run` time up to `count` batches. Returns the new timings, by `program_key`."""
