@@ -10,7 +10,9 @@ from tiny_models import END, generated, greedy
 
 from satura.composite import quantised
 from satura.errors import UnsupportedError
+from satura.llm import tracing
 from satura.llm.decoder import Decoder
+from satura.llm.graphs import Graphs
 from satura.llm.loading import Model
 
 pytestmark = pytest.mark.slow
@@ -71,6 +73,15 @@ ARCHITECTURES = {
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_other_architectures_give_the_logits_of_transformers(kind, tmp_path):
     assert relative_error(tmp_path, tiny_models.save(tmp_path, kind, **ARCHITECTURES[kind])) < 1e-4
+
+
+def test_a_step_that_writes_to_no_tensor_needs_no_second_trace(tmp_path, monkeypatch):
+    model = tiny_models.save(tmp_path, "llama", num_hidden_layers=1)
+    with monkeypatch.context() as patch:
+        patch.delattr(torch.export.ExportedProgram, "run_decompositions")
+        once = tracing.export(model, 96)
+    twice = once.run_decompositions({})
+    assert Graphs(once, 96).step(None) == Graphs(twice, 96).step(None)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 from transformers import Cache
@@ -75,7 +76,9 @@ def _export(model: Any, context: int) -> ExportedProgram:
         new, total = Dim("new", max=context), Dim("total", max=context)
         examples = (tokens[1:-1].clone(), torch.tensor(1), torch.tensor([1]), seen)
         sizes = ({0: new}, None, None, [{0: total}] * len(seen))
-        exported: ExportedProgram = torch.export.export(step, examples, dynamic_shapes=sizes).run_decompositions({})
+        exported: ExportedProgram = torch.export.export(step, examples, dynamic_shapes=sizes)
+        if not _is_functional(exported):  # Making it so is a second trace, which takes longer than the first.
+            exported = exported.run_decompositions({})
         if any(spec.kind is not OutputKind.USER_OUTPUT for spec in exported.graph_signature.output_specs):
             raise UnsupportedError("it keeps state outside its cache of keys and values")
         # One token in the middle, with later entries in the cache: this fails for a model that looks ahead, that
@@ -84,3 +87,11 @@ def _export(model: Any, context: int) -> ExportedProgram:
     if not (found - wanted[3]).abs().max() <= _AGREEMENT * wanted[3].abs().max():
         raise UnsupportedError("a step from its cache does not give the logits of a full pass")
     return exported
+
+
+def _is_functional(exported: ExportedProgram) -> bool:
+    """Whether it is one flat graph that writes to no tensor."""
+    ops = (node.target for node in exported.graph.nodes)
+    return not any(
+        isinstance(x, HigherOrderOperator) or (isinstance(x, OpOverload) and x._schema.is_mutable) for x in ops
+    )
