@@ -7,7 +7,7 @@ from satura.cost.cpu import register_tiles as cost
 from satura.ir.index import Var
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
-from satura.ir.values.nodes import Lookup
+from satura.ir.values.nodes import Load, Lookup
 from satura.targets.device import Device
 
 _LONGEST_UNROLLED = 200  # instructions. More would only keep the C compiler busy.
@@ -56,6 +56,9 @@ def _row_axes(block: Block, lanes: Var | None, known: cost.InnerAxes) -> list[Va
     if block.folds:
         return [axis for axis in axes if any(axis not in x.axes for x in _stepped_reads(block))] or [None]
     reads = block.memories[:-1]
+    # A load that checks its bounds is gathered, and a square of such gathers takes the C compiler many seconds.
+    if lanes and any(isinstance(x, Load) and x.may_stray and x.address.stride(lanes) not in (0, 1) for x in reads):
+        return [None]
     return [None, *(axis for axis in axes if any(cost.can_transpose(x, lanes, axis, known) for x in reads))]
 
 

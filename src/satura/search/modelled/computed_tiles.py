@@ -48,7 +48,7 @@ class ComputedTiles:
             loops[owner] = self._outer_loops(owner, places, lanes, outline)
         for value in (x for x in moves.values if not x.fixed):
             if isinstance(value, RunningMax):
-                loops[value] = (tile(value.band, _STREAM_TILES[outline.folds]),)
+                loops[value] = (tile(value.band, min(_STREAM_TILES[outline.folds], max(volume(value.band) // 2, 32))),)
             elif isinstance(value, Reduction) and outline.folds and volume(value.band) > 2 * _FOLD_TILE:
                 if value in moves.contractions and volume(value.axes) > volume(value.band):
                     loops[value] = (*loops.get(value, ()), tile(value.band, _FOLD_TILE))

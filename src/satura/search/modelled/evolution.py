@@ -223,7 +223,8 @@ class ModelledSearch:
         for decision in Outline._fields:
             best = min(first.alternatives(best, decision), key=partial(seconds, first))
         for tiles in others:
-            seconds(tiles, best)
+            for outline in tiles.alternatives(best, "folds"):
+                seconds(tiles, outline)
 
     @cached_property
     def _steps(self) -> int:
