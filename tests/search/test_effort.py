@@ -23,12 +23,11 @@ from satura.ir.sizes import symbol
 from satura.options import Options
 from satura.partition.regions import partition
 from satura.schedule.cpu.register_tiles import tilings
-from satura.search import job
 from satura.search.cache import memo, store
-from satura.search.draft import Draft, nearest
-from satura.search.graph import budget, end_to_end, regions, rewriting
+from satura.search.graph import budget, end_to_end, job, regions, rewriting
 from satura.search.measured import checker, tuner
 from satura.search.modelled import evolution, moves
+from satura.search.modelled.draft import Draft, nearest
 from satura.search.modelled.evolution import ModelledSearch
 from satura.search.modelled.saved_choices import SavedChoices, resized
 from satura.search.reports import RewriteReport

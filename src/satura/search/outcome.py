@@ -15,6 +15,7 @@ from satura.ir.tiles.printing import Names, describe_kernel
 from satura.ir.values.bands import bands
 from satura.plan.plan import Binary
 from satura.search.backends import register_counts
+from satura.search.modelled.draft import Draft
 from satura.search.modelled.evolution import Candidate, ModelledSearch
 from satura.search.modelled.saved_choices import SavedChoices, save_choices
 from satura.search.problem import Problem
@@ -72,6 +73,11 @@ def outcome_of(
 
 def runners_up(search: ModelledSearch) -> list[Candidate]:
     return [*search.leaders()[:_LEADERS], *search.best_per_op_set()]
+
+
+def draft_behind(outcome: Outcome) -> Draft:
+    report, choices = outcome.report, (outcome.saved_choices, *outcome.runners_up)
+    return Draft(dict(report.axes), choices, report.predicted, outcome.effort, report.ranked)
 
 
 def resumed(problem: Problem, outcome: Outcome) -> ModelledSearch:

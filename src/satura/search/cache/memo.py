@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from satura.search.cache import store
 from satura.search.cache.keys import compiler_key, hardware_key, region_key, structure_key
-from satura.search.draft import Draft
+from satura.search.modelled.draft import Draft
 from satura.search.modelled.saved_choices import SavedChoices
 from satura.search.outcome import Outcome
 from satura.search.problem import Problem

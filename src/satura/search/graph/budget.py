@@ -1,7 +1,7 @@
 """The option `budget` at work: how much search a region's share of a call earns, and how many seconds are left.
 
 Effort is a share of one full modelled search, and so counts evaluations. The effort of `budget=0` is given at any
-budget, so that a larger one never has a worse plan. The clock can only cut short what goes beyond that.
+budget, so that a small one does not search less than none. The clock can only cut short what goes beyond that.
 """
 
 import time

@@ -2,8 +2,8 @@
 
 from satura.search.cache.keys import region_key, structure_key
 from satura.search.cache.memo import Memo
-from satura.search.draft import Draft, axis_sizes, draft_behind, nearest
-from satura.search.outcome import Outcome
+from satura.search.modelled.draft import Draft, axis_sizes, nearest
+from satura.search.outcome import Outcome, draft_behind
 from satura.search.problem import Problem
 
 

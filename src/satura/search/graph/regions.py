@@ -16,9 +16,9 @@ from satura.search.cache.keys import structure_key
 from satura.search.cache.memo import Memo
 from satura.search.graph.budget import Budget
 from satura.search.graph.drafts import Drafts
+from satura.search.graph.job import Job
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.searchers import Searchers
-from satura.search.job import Job
 from satura.search.measured.checker import Checker
 from satura.search.measured.cluster import Cluster
 from satura.search.measured.tuner import Tuner

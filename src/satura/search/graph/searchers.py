@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from satura.search.job import Job, Result, run
+from satura.search.graph.job import Job, Result, run
 from satura.search.measured.worker import Worker, WorkerError
 from satura.targets.host import host
 

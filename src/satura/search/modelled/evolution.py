@@ -166,8 +166,8 @@ class ModelledSearch:
         """The best program. Generated code is searched first, and then each set of predefined ops on its own.
 
         `effort` is the share of a full search to make, and 0 gives a first plan. Unless it `explores`, the search only
-        climbs from the candidates that it has. It ends at `deadline` on the monotonic clock, if it has made
-        the effort `least` by then.
+        climbs from the candidates that it has. It ends at `deadline` on the monotonic clock, but not before it has
+        made the effort `least`.
         """
         self._deadline, self._owed = deadline if least < effort else inf, _EVALUATIONS * least * self._steps
         found = [self._run(ops, effort, explores) for ops in dict.fromkeys(form.ops for form in self.moves)]

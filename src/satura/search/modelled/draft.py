@@ -9,7 +9,6 @@ from msgspec import Struct
 from satura.ir.values.bands import bands
 from satura.partition.naming import name_axes
 from satura.search.modelled.saved_choices import SavedChoices
-from satura.search.outcome import Outcome
 from satura.search.problem import Problem
 
 
@@ -23,11 +22,6 @@ class Draft(Struct, frozen=True):
     def covers(self, effort: float) -> bool:
         """Whether it is too near that effort for a further search to be worth starting."""
         return 2 * self.effort > effort
-
-
-def draft_behind(outcome: Outcome) -> Draft:
-    report, choices = outcome.report, (outcome.saved_choices, *outcome.runners_up)
-    return Draft(dict(report.axes), choices, report.predicted, outcome.effort, report.ranked)
 
 
 def axis_sizes(problem: Problem) -> dict[str, int]:

@@ -11,9 +11,9 @@ from satura.errors import UnsupportedError
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.plan.plan import Binary
 from satura.search.backends import build_binary, generate_source, register_counts
-from satura.search.draft import Draft, axis_sizes
 from satura.search.garbage import without_collection
 from satura.search.measured.predefined import fault_in_region
+from satura.search.modelled.draft import Draft, axis_sizes
 from satura.search.modelled.evolution import Candidate, ModelledSearch
 from satura.search.modelled.saved_choices import SavedChoices, resized, save_choices
 from satura.search.outcome import Outcome, outcome_of, runners_up, start_search
