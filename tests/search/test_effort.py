@@ -95,6 +95,11 @@ def test_a_first_plan_draws_nothing_and_is_near_the_full_search(counts):
     assert statistics.geometric_mean(np.divide(first, best)) < 1.15
 
 
+def test_a_region_with_no_axes_has_a_first_plan():
+    [report] = reports(trace(lambda x: x + 1, ones())[0])
+    assert (report.axes, report.ranked) == ((), 1)
+
+
 @pytest.mark.parametrize("seconds", [0, 1000])
 def test_a_region_with_a_thousandth_of_a_call_keeps_its_first_plan(seconds):
     large, small = reports(products((1500, 1500, 1500), (144, 144, 144)), seconds)

@@ -34,7 +34,7 @@ class ComputedTiles:
 
     def alternatives(self, outline: Outline, decision: str) -> Iterator[Outline]:
         """The outlines that differ from this one in one decision."""
-        counts = {"lanes": len(self._favourites), "band": min(len(self._moves.bands), 3)}
+        counts = {"lanes": len(self._favourites), "band": min(len(self._moves.bands), 3) or 1}
         return (outline._replace(**{decision: n}) for n in range(counts.get(decision, 2)))
 
     def choices(self, outline: Outline) -> Choices:
