@@ -25,6 +25,7 @@ from satura.ir.graph.nodes import walk
 from satura.options import Options
 from satura.runtime.binding import bind
 from satura.runtime.gpu.devices import describe
+from satura.search.measured.instructions import fault_of
 
 COLUMNS = ("programs", "error against float64")
 TIMES = False
@@ -39,6 +40,8 @@ def cases(setting: Setting) -> dict[str, Case]:
     found: dict[str, Case] = {}
     if setting.on_cuda and shutil.which("compute-sanitizer"):  # These take longest, so they start first.
         found |= {f"compute-sanitizer, {tool}": partial(sanitized, setting, tool) for tool in _SANITIZED}
+    gpu = describe(setting.device).gpu
+    found |= {f"self-test: {name}": partial(self_test, setting, name) for name in gpu.matrix + gpu.lossy_matrix}
     found |= {name: partial(kernel, setting, name, DType.float32) for name in PROGRAMS}
     for dtype in (DType.float16, DType.bfloat16):
         found |= {f"{name}, {dtype.name}": partial(kernel, setting, name, dtype) for name in CONTRACTIONS}
@@ -46,7 +49,7 @@ def cases(setting: Setting) -> dict[str, Case]:
     found |= {"faults": partial(faults, setting), "BERT": partial(bert, setting)}
     if setting.device.startswith("cuda"):
         found["megakernel"] = partial(megakernel, setting)
-        rows = describe(setting.device).gpu.lossy_matrix
+        rows = gpu.lossy_matrix
         found |= {"TF32": partial(tf32, setting, "odd matmul", False)} if rows else {}
         if "tf32 by warpgroups" in rows:
             found |= {
@@ -79,6 +82,13 @@ def kernel(setting: Setting, name: str, dtype: DType) -> Row:
     for seed in range(draws):
         assert_matches_reference(graph, inputs, drawn(graph, inputs, setting.device, Random(f"{name} {seed}")))
     return {"programs": 1 + draws}
+
+
+def self_test(setting: Setting, name: str) -> Row:
+    device = describe(setting.device)
+    fault = fault_of(name, replace(device, gpu=replace(device.gpu, matrix=(name,))))
+    assert not fault, fault
+    return {"programs": 0}
 
 
 def each_seed(setting: Setting, check: Callable[[int, str], None], seeds: range) -> Row:

@@ -20,15 +20,19 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[
     """Everything under `roots`, once, children first. Depth is not limited by Python's stack."""
     order: list[T] = []
     seen: set[T] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        item, expanded = stack.pop()
-        if expanded:
-            order.append(item)
-        elif item not in seen:
-            seen.add(item)
-            stack.append((item, True))
-            stack.extend((child, False) for child in reversed(list(children(item))))
+    path: list[T] = []
+    pending = [iter(roots)]  # the roots that are left, and then the children that are left of each item on the path
+    while pending:
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(children(item)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

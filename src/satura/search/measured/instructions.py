@@ -34,14 +34,18 @@ _SECONDS = 60.0
 _verdicts: dict[str, bool] = {}
 
 
-def with_proven_instructions(device: Device, graph: Graph) -> Device:
+def with_proven_instructions(device: Device, graph: Graph, lossy: bool) -> Device:
     """An instruction that the graph has no use for is not tested. A pass is remembered in the cache's folder."""
-    if not device.gpu or not can_be_timed(device):
+    if not (gpu := device.gpu) or not can_be_timed(device):
         return device
     nodes = walk(graph.outputs)
     dtypes = {x.dtype for x in nodes} if any(isinstance(x, Reduce) for x in nodes) else set()
-    rows = tuple(name for name in device.gpu.matrix if INSTRUCTIONS[name].stored not in dtypes or _passes(name, device))
-    return replace(device, gpu=replace(device.gpu, matrix=rows))
+
+    def proven(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if INSTRUCTIONS[name].stored not in dtypes or _passes(name, device))
+
+    rounding = proven(gpu.lossy_matrix) if lossy else gpu.lossy_matrix
+    return replace(device, gpu=replace(gpu, matrix=proven(gpu.matrix), lossy_matrix=rounding))
 
 
 def _passes(name: str, device: Device) -> bool:

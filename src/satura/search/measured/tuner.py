@@ -83,7 +83,8 @@ class Tuner:
         progress = (*history.progress, (spent, seconds)) if seconds else history.progress
         history = replace(history, timed=history.timed + len(timings), progress=progress)
         settled = not self._failed and (not candidates or self._idle >= _IDLE_CANDIDATES)
-        self.outcome = structs.replace(outcome_of(self._search, self._incumbent, binary, history), settled=settled)
+        outcome = outcome_of(self._search, self._incumbent, binary, history, self.outcome.effort)
+        self.outcome = structs.replace(outcome, settled=settled)
         return timings
 
     def _untried(self, count: int) -> list[tuple[Candidate, Binary]]:
