@@ -45,7 +45,7 @@ def converts_halves(run: Run) -> bool:
     packed = converted("pack_f16(bitcast<f32>(x))", bits).astype(np.uint16).view(np.float16)
     # A compiler may drop a conversion that is undone at once.
     rounded = converted("bitcast<u32>(unpack_f16(pack_f16(bitcast<f32>(x))))", bits).view(np.float32)
-    return all(map(_same, (widened, packed, rounded), (exact, narrow, narrow)))
+    return _same(widened, exact) and _same(packed, narrow) and _same(rounded, narrow)
 
 
 def _same(found: NDArray[np.floating], wanted: NDArray[np.floating]) -> bool:

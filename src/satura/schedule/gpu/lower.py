@@ -37,8 +37,8 @@ def _with_shares_inlined(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
                 rest = kernels[:at] + kernels[at + 1 :]
                 users = [block for block in all_blocks(rest) if total in block.memories]
                 if len(users) == 1 and _is_pointwise(users[0], total.axes):
-                    old = users[0]
-                    new = Block(old.nest, old.target, old.axes, rewrite([old.expression], done={total: fold})[0])
+                    old, done = users[0], dict[Value, Value]({total: fold})
+                    new = Block(old.nest, old.target, old.axes, rewrite([old.expression], done=done)[0])
                     return _with_shares_inlined(tuple(Kernel(_replaced(x.body, old, new), x.once) for x in rest))
     return kernels
 
