@@ -188,11 +188,11 @@ def test_the_command_compiles_a_model_with_external_data_and_no_pytorch(external
         loaded(floats(3, 4), b)
 
 
-def test_the_command_asks_for_examples_only_where_sizes_cannot_vary(tmp_path, capsys):
+def test_the_command_asks_for_examples_only_where_it_needs_them(tmp_path, capsys):
     onnx.save(linear(), tmp_path / "model.onnx")
     assert main(["compile", str(tmp_path / "model.onnx"), "--budget", "0"]) == 0
     assert main(["bench", str(tmp_path / "model.satura"), "--seconds", "0"]) == 0
-    assert main(["compile", str(tmp_path / "model.onnx"), "--device", "cuda:h100"]) == 1
+    assert main(["compile", str(tmp_path / "model.onnx"), "--tolerance", "1e-3"]) == 1
     assert "examples of its inputs ('x': float32['n', 4]" in (printed := capsys.readouterr()).err
     assert "3 calls on [32, 4], [3]" in printed.out
 

@@ -68,6 +68,7 @@ def on_workers(plan, functions, workers, change=lambda tasks: tasks, threads=0):
 def test_a_chain_of_small_kernels_is_one_launch(example):
     plan, weights, _ = example
     program = bind(plan, weights, 1)
+    program.run([X.ctypes.data])  # The first call also packs the weights.
     program.queue.transactions = {}
     for scale in (1, -2, 3):  # The counters are never reset.
         x = X * scale
@@ -156,7 +157,8 @@ def test_the_driver_gets_one_cooperative_launch_if_it_has_the_multiprocessors(ex
     bound.run_on_device([x], [y], 7)
     driver.finish()
     np.testing.assert_allclose(found, wanted(X)[0], atol=1e-4)
-    assert (driver.calls["cuLaunchCooperativeKernel"], driver.calls["cuLaunchKernel"]) == (1, 0)
+    packing = sum(call.once for call in plan.calls)
+    assert (driver.calls["cuLaunchCooperativeKernel"], driver.calls["cuLaunchKernel"]) == (1, packing)
     driver.calls.clear()
     too_many = replace(plan, cooperative=structs.replace(plan.cooperative, tasks=133))
     np.testing.assert_allclose(GpuExecutable(too_many, bound.memory).run([X.ctypes.data])[0], wanted(X), atol=1e-4)

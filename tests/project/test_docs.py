@@ -29,7 +29,8 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_example_escapes_under_another_label(page):
     openings = re.findall(r"^.*```.*", page.read_text(encoding="utf-8"), re.MULTILINE)[::2]
-    assert set(openings) <= {"```python", "```sh", "```text"}
+    in_a_browser = {"```js"} if page.name == "browser.md" else set()  # tests/web runs that one.
+    assert set(openings) <= {"```python", "```sh", "```text", *in_a_browser}
 
 
 def noise(*shape):

@@ -1,5 +1,7 @@
 """Exported models in a real browser. Its WGSL compiler is not the one that the other WebGPU tests use."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from browser import as_array, evaluate, feed, opened
@@ -11,6 +13,7 @@ import satura
 from satura.cli import main
 from satura.web.export import TARGET, export
 
+MANUAL = Path(__file__).parents[2] / "docs/browser.md"
 RUN_EACH = """
     const model = await (await import(given.module)).load(), results = [];
     for (const feeds of given.calls) results.push(await model.run(feeds));
@@ -52,6 +55,8 @@ def test_one_export_serves_every_length_and_names_what_is_wrong_with_an_input(lo
     calls = [{"ids": np.arange(n) % 3} for n in (1, 700, 5)]
     with opened(lookup) as page:
         (errors, after), found = evaluate(page, script), run_each(page, "./model.js", *calls)
+        with page.expect_console_message(lambda message: "[2, 3]" in message.text):
+            page.add_script_tag(content=MANUAL.read_text("utf-8").split("```js")[1].split("```")[0], type="module")
         page.get_by_label("Shape").fill("2")
         page.get_by_role("button").click()
         page.get_by_text("That took").wait_for()
