@@ -43,6 +43,10 @@ REINTERPRETED = {DType.float32: DType.int32, DType.float64: DType.int64}
 REINTERPRETED |= {integer: real for real, integer in REINTERPRETED.items()}
 # The associative and commutative functions, which Reduce, Scan and Scatter may carry.
 FOLDS = {name: BINARY[name] for name in ("add", "mul", "max", "min", "and", "or")}
+# A Scan may also carry one of these, which are no folds: each result depends on the whole line, so it cannot be split.
+# `sort` puts the line in rising order. `select` takes the line's last element for a rank, which it clamps, and gives
+# every position the element that has that rank among the others.
+ORDERINGS = _taking(frozenset({DType.int32, DType.int64}), "sort select")
 DIVISIONS = frozenset({"floordiv", "mod", "truncdiv", "fmod"})
 
 

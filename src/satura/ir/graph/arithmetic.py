@@ -73,6 +73,17 @@ def fold(fn: str, x: Array, over: tuple[int, ...], dtype: DType) -> Array:
     return np.asarray(ufunc(fn).reduce(x, axis=over, dtype=carried, initial=carried.type(identity(fn, dtype))))
 
 
+def scan(fn: str, x: Array, dim: int, dtype: DType) -> Array:
+    """A fold of each prefix, or an ordering of each line."""
+    if fn == "sort":
+        return np.sort(x, dim)
+    if fn == "select":
+        others, rank = np.split(x, [-1], dim)
+        chosen = np.take_along_axis(np.sort(others, dim), rank.clip(0, others.shape[dim] - 1), dim)
+        return np.broadcast_to(chosen, x.shape)
+    return np.asarray(ufunc(fn).accumulate(x, dim, accumulator(fn, dtype)))
+
+
 def contract(factors: Sequence[Array], extents: dict[int, int], dtype: DType) -> Array:
     """The sum over the dims in `extents` of a product of arrays that broadcast. The product is never built."""
     left = list(factors)
