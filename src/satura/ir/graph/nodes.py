@@ -158,7 +158,7 @@ class Reduce(Node):
 
 
 class Scan(Node):
-    """The fold of each prefix of `x` along `dim`, the element itself included."""
+    """The fold of each prefix of `x` along `dim`, the element itself included. Or one of `ORDERINGS` of each line."""
 
     fn: str
     x: Node

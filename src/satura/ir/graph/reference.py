@@ -13,7 +13,7 @@ from satura.errors import DTypeError, ShapeError
 from satura.ir.dag import postorder
 from satura.ir.dtypes import Array
 from satura.ir.graph import nodes
-from satura.ir.graph.arithmetic import accumulator, binary, broadcast_along, contract, fold, ufunc
+from satura.ir.graph.arithmetic import accumulator, binary, broadcast_along, contract, fold, scan, ufunc
 from satura.ir.graph.nodes import Graph, Node, Shape, View, dims
 from satura.ir.index import Var, flatten
 
@@ -156,7 +156,7 @@ def _compute(node: Node, box: Box, read: list[_Value]) -> Any:
         case nodes.Scan(fn, _, dim):
             inner = folded_box(node, box)
             line = broadcast_along(read[0].on(inner), {dim: node.shape[dim]})
-            return _Value(node, inner, ufunc(fn).accumulate(line, dim, accumulator(fn, node.dtype))).on(box)
+            return _Value(node, inner, scan(fn, line, dim, node.dtype)).on(box)
         case nodes.Gather(x):
             return _with_rank(read[0].at(_in_range([index.on(box) for index in read[1:]], x.shape)), len(box))
         case nodes.Scatter(fn):

@@ -2,7 +2,7 @@
 
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
-from satura.ir.functions import BINARY, FOLDS, ON_PAIRS, REINTERPRETED, UNARY
+from satura.ir.functions import BINARY, FOLDS, ON_PAIRS, ORDERINGS, REINTERPRETED, UNARY
 from satura.ir.graph import nodes
 from satura.ir.graph.nodes import Graph, Node, View, dims, walk
 from satura.ir.index import Index, Var
@@ -51,7 +51,7 @@ def _check_node(node: Node) -> None:
             _check_function("fold", FOLDS, fn, x.dtype)
             _check_dims("Reduce", over, len(x.shape))
         case nodes.Scan(fn, x, dim):
-            _check_function("fold", FOLDS, fn, x.dtype)
+            _check_function("fold", FOLDS | ORDERINGS, fn, x.dtype)
             _check_dims("Scan", (dim,), len(x.shape))
         case nodes.Gather(x, indices):
             _check_indices("Gather", x, indices, node)
