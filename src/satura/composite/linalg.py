@@ -129,7 +129,9 @@ def attention_gradients(
 ) -> list[Node]:
     """The gradients of `q`, `k` and `v`, in 32 bits or more. `logsumexp` must be finite even for a masked row."""
     grad, q, k, v, result = map(pw.widen, (grad, q, k, v, result))
-    probabilities = pw.exp(pw.sub(attention_scores(q, k, mask, causal, scale), views.unsqueeze(logsumexp, -1)))
+    scores = attention_scores(q, k, mask, causal, scale)
+    # These scores may round otherwise than those behind `logsumexp` did, and large ones would then overflow.
+    probabilities = pw.exp(pw.minimum(pw.sub(scores, views.unsqueeze(logsumexp, -1)), 0))
     d_probabilities = matmul(grad, views.transpose(_for_each_head(v, q), -1, -2))
     d_scores = pw.mul(probabilities, pw.sub(d_probabilities, views.unsqueeze(contract(grad, result, 1), -1)))
     d_scores = pw.mul(d_scores, _scale(q, scale))

@@ -7,7 +7,19 @@ from typing import Any
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.index import Index
-from satura.ir.values.nodes import Apply, Band, FinalMax, Horner, IndexTest, Literal, Reduction, RunningMax, Value, walk
+from satura.ir.values.nodes import (
+    Apply,
+    Band,
+    FinalMax,
+    Horner,
+    IndexTest,
+    Literal,
+    Load,
+    Reduction,
+    RunningMax,
+    Value,
+    walk,
+)
 
 
 @lru_cache(maxsize=1 << 10)
@@ -60,6 +72,8 @@ class _Assuming:
                 return -inf
             case "sub", x, _ if x == -inf and isinstance(value.operands[1], RunningMax):
                 return -inf
+            case "min", _, 0 if self._is_masked_difference(value.operands[0]):
+                return -inf
             case "mul" | "div", x, y if x == -inf and isinstance(y, float) and 0 < y < inf:
                 return -inf
             case "mul", _, _ if 0 in masked:
@@ -67,6 +81,13 @@ class _Assuming:
             case "exp", x if x == -inf:
                 return 0
         return None
+
+    def _is_masked_difference(self, value: Value) -> bool:
+        """Whether it is a masked value less a stored maximum. A row that is all masked has NaN only under its mask."""
+        match value:
+            case Apply("sub", (Apply() as x, Load())):
+                return bool(self(x) == -inf)
+        return False
 
 
 def _is_idle(fold: Value, constant: _Assuming) -> bool:
