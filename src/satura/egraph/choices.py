@@ -11,6 +11,7 @@ from satura.ir.tiles.gpu.program import LEAST_REUSE, LaunchConfig
 from satura.ir.tiles.nests import tile_sizes
 from satura.ir.tiles.terms import Pins
 from satura.ir.values import nodes as ir
+from satura.ir.values.lookups import index_arithmetic, is_outer_sum
 from satura.ir.values.nodes import Band, Load, Value, expands_weights, is_contraction, volume, walk
 
 Tiles = tuple[Band, tuple[int, ...]]  # a loop to open, with a tile size for each axis of its band
@@ -39,10 +40,12 @@ def tile(band: Band, positions: int) -> Tiles:
 
 
 def from_memory(form: Form) -> list[Value]:
-    """The values that depend on a load or a reduction. The others are cheaper to recompute than to store."""
+    """The values that depend on a load, a reduction or an offset. The others are cheaper to recompute than store."""
     found: dict[Value, None] = {}
-    for value in walk(form.roots):
-        if isinstance(value, Load | ir.Lookup | ir.Reduction) or any(x in found for x in value.operands):
+    offsets = index_arithmetic(values := walk(form.roots))
+    for value in values:
+        is_source = isinstance(value, Load | ir.Lookup | ir.Reduction) or value in offsets
+        if is_source or any(x in found for x in value.operands):
             found[value] = None
     return list(found)
 
@@ -70,7 +73,7 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
             shared = len(users) > 1 or any(_span(user) != value.axes for user in users)
             if value.fixed and expands_weights(value):  # A buffer of dequantised weights only pays with much reuse.
                 shared = sum(volume(_span(user) - value.axes) for user in users) > _FEW_USES
-            places[value] = buffer_place(value) if shared and value in computed else INLINE
+            places[value] = buffer_place(value) if shared and value in computed and not is_outer_sum(value) else INLINE
             own = users if places[value] == INLINE else own
         elif not isinstance(value, ir.Write | ir.Update):
             places[value] = INLINE if isinstance(value, ir.Reduction) and len(users) == 1 else buffer_place(value)

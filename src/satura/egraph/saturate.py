@@ -17,6 +17,7 @@ from satura.errors import DeviceError
 from satura.ir.index import Var
 from satura.ir.values import nodes as ir
 from satura.ir.values.bands import bands
+from satura.ir.values.lookups import parallel_axes
 from satura.ir.values.nodes import Band, Value, band_name, volume, walk
 
 ClassId = bindings.Value
@@ -177,7 +178,7 @@ def _is_tileable(band: Band, values: Sequence[Value], limits: Limits) -> bool:
     """Whether a band may get a loop. A short sum gains nothing from one, but a maximum needs one to stream."""
     if volume(band) >= limits.shortest_fold or _is_symbolic(band):
         return True
-    is_written = any(isinstance(x, ir.Write) and band[0] in x.axes for x in values)
+    is_written = any(band[0] in parallel_axes(x) for x in values)
     return is_written or any(isinstance(x, ir.Reduction) and x.fn == "max" and x.band == band for x in values)
 
 
@@ -236,6 +237,8 @@ def _spans(value: Value) -> frozenset[Var]:
     """The axes that a value has by its own address, apart from those of its operands."""
     if isinstance(value, ir.Lookup):
         return value.base.axes
+    if isinstance(value, ir.Update):
+        return parallel_axes(value)
     return frozenset() if isinstance(value, ir.Apply) else value.axes
 
 

@@ -9,6 +9,7 @@ from satura.ir.dag import rewrite
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import hint
 from satura.ir.values import nodes
+from satura.ir.values.lookups import parallel_axes
 from satura.ir.values.nodes import Band, Load, Reduction, Value, walk
 
 _LETTERS = "ijklmnpqrsuvwxyz"
@@ -91,9 +92,8 @@ def _mergeable(roots: Sequence[Value]) -> tuple[Var, Var] | None:
     """An outer and an inner axis that are contiguous in every index, so that one axis can replace both."""
     values = walk(roots)
     indices = [index for value in values for index in _indices(value)]
-    ordered = {
-        axis for value in values if isinstance(value, nodes.Prefix | nodes.Update) for axis in _folded_axes(value)
-    }
+    in_turn = (value for value in values if isinstance(value, nodes.Prefix | nodes.Update))
+    ordered = {axis for value in in_turn for axis in _folded_axes(value) if axis not in parallel_axes(value)}
 
     def adjoin(outer: Var, inner: Var) -> bool:
         strides = ((index.stride(outer), index.stride(inner)) for index in indices)

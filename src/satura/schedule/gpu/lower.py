@@ -7,11 +7,11 @@ from math import prod
 
 from satura.ir.dag import rewrite
 from satura.ir.index import Var
-from satura.ir.sizes import at_most, hint
 from satura.ir.tiles.gpu.program import LEAST_REUSE
 from satura.ir.tiles.nests import SHARES, Buffer, Level, Nest, extent, tile_sizes, tiled_axes
 from satura.ir.tiles.program import Block, Body, For, Kernel, all_blocks
 from satura.ir.tiles.terms import Compute, FoldLoop, HornerLoop, Loop, Term, Tile
+from satura.ir.values.lookups import distinct_axes
 from satura.ir.values.nodes import Load, Lookup, PartialFold, Value, is_contraction, volume, walk
 from satura.schedule.lower import lower
 
@@ -100,14 +100,7 @@ def independent_axes(block: Block) -> tuple[Var, ...]:
     """The axes along which the positions of a block may be computed in parallel."""
     if not isinstance(block.target, Lookup):
         return tuple(axis for axis in block.axes if axis not in block.scanned)
-    # Scattered updates cannot collide if the part of their address that does not depend on data differs.
-    address, span = block.target.base.address, 0
-    for atom, factor in sorted(address.terms, key=lambda term: abs(hint(term[1]))):
-        step = -factor if hint(factor) < 0 else factor
-        if not isinstance(atom, Var) or not at_most(span + 1, step):
-            return ()
-        span += step * atom.hi
-    return tuple(axis for axis in block.axes if axis in address.vars)
+    return tuple(axis for axis in block.axes if axis in distinct_axes(block.target.base.address))
 
 
 def is_stage(buffer: Buffer) -> bool:

@@ -1,7 +1,7 @@
 """Computes plausible choices for a CPU from a form's sizes and the device's, with nothing drawn at random.
 `ModelledSearch` takes a region's first plan from these."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -9,8 +9,10 @@ from typing import NamedTuple
 from satura.egraph.choices import Choices, Tiles, default_places, tile
 from satura.ir.dag import postorder
 from satura.ir.index import Var
-from satura.ir.values.nodes import Band, Horner, Load, Reduction, RunningMax, Value, Write, volume, walk
+from satura.ir.values.lookups import parallel_axes
+from satura.ir.values.nodes import Band, Horner, Load, Reduction, RunningMax, Update, Value, Write, volume, walk
 from satura.search.modelled.moves import Moves
+from satura.targets.device import CACHE_LINE
 
 _TASKS = 8  # for each core, so that one which is late holds the others up little
 _ROWS = 6  # of a register tile, about
@@ -43,9 +45,9 @@ class ComputedTiles:
         lanes = {x.band: favourite if favourite in (own := self._lane_axes(x)) else own[0] for x in moves.contractions}
         defaults = default_places(moves.form, frozenset(lanes.items()), False)
         places = dict.fromkeys(moves.kernel_boundaries(defaults) if outline.apart else (), 0)
-        loops: dict[Value | None, tuple[Tiles, ...]] = {}
-        for owner in (None, *(x for x in places if not x.fixed)):
-            loops[owner] = self._outer_loops(owner, places, lanes, outline)
+        loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._root_loops(places, lanes, outline)}
+        for owner in (x for x in places if not x.fixed):
+            loops[owner] = self._outer_loops([owner], owner.axes, places, lanes, outline)
         for value in (x for x in moves.values if not x.fixed):
             if isinstance(value, RunningMax):
                 loops[value] = (tile(value.band, min(_STREAM_TILES[outline.folds], max(volume(value.band) // 2, 32))),)
@@ -77,17 +79,35 @@ class ComputedTiles:
 
         return sorted(dict.fromkeys(self._moves.lane_axes(fold)), key=waste)
 
+    def _root_loops(self, stored: dict[Value, int], lanes: dict[Band, Var], outline: Outline) -> tuple[Tiles, ...]:
+        """Roots that fill parts of one tensor, or update it, run over axes of their own and need loops for those."""
+        moves, groups = self._moves, dict[frozenset[Var], list[Value]]()
+        roots = [x for x in moves.form.roots if isinstance(x, Write | Update)]
+        if len({x.target.slot for x in roots}) == len(roots):
+            return self._outer_loops(roots, moves.root_axes, stored, lanes, outline)
+        for root in roots:
+            groups.setdefault(parallel_axes(root), []).append(root)
+        loops: dict[Band, tuple[int, ...]] = {}
+        for axes, group in groups.items():
+            for band, sizes in self._outer_loops(group, axes, stored, lanes, outline):
+                loops.setdefault(band, sizes)
+        return tuple(loops.items())
+
     def _outer_loops(
-        self, owner: Value | None, stored: dict[Value, int], lanes: dict[Band, Var], outline: Outline
+        self,
+        roots: Sequence[Value],
+        axes: frozenset[Var],
+        stored: dict[Value, int],
+        lanes: dict[Band, Var],
+        outline: Outline,
     ) -> tuple[Tiles, ...]:
         """The loops of one kernel: band after band, until the cores have enough tasks and a task fits a cache."""
         moves, device = self._moves, self._device
-        roots = [owner] if owner else moves.form.roots
-        values = postorder(roots, lambda x: x.operands if x is owner or x not in stored else ())
-        inside = [x for x in values if x is owner or x not in stored]
+        values = postorder(roots, lambda x: x.operands if x in roots or x not in stored else ())
+        inside = [x for x in values if x in roots or x not in stored]
         folds = [x for x in inside if isinstance(x, Reduction | Horner)]
         vectors = {lanes[x.band] for x in folds if x in moves.contractions}
-        own = [band for band in moves.bands if band[0] in (owner.axes if owner else moves.root_axes)]
+        own = [band for band in moves.bands if band[0] in axes]
         tensors = [x for x in values if isinstance(x, Load | Reduction | Horner) or x in stored]
         products = [x.x for x in folds if x in moves.contractions]
         factors = [x for product in products for x in product.operands]
@@ -109,7 +129,11 @@ class ComputedTiles:
             wanted = max(-(-_TASKS * device.cores // tasks), -(-held // room))
             if loops and (repeated(band)[0] or (tasks >= 2 * device.cores and held <= 4 * room)):
                 break
-            if any(axis in vectors for axis in band):
+            if isinstance(roots[0], Update) and roots[0].target.address.stride(band[-1]) == 1:
+                # Each tile walks all of the indices again, and two tiles should not share a cache line.
+                line = CACHE_LINE // roots[0].target.stored.itemsize
+                loops.append(self._rows(band, -(-device.cores // tasks), line))
+            elif any(axis in vectors for axis in band):
                 loops.append(self._panels(band, vectors, outline.grain))
             elif vectors and not repeated(band)[1]:
                 loops.append(tile(band, 1))  # No factor is shared along it, so a larger tile would gain nothing.

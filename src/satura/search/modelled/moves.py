@@ -11,6 +11,7 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.program import CpuProgram
 from satura.ir.values.bands import bands
+from satura.ir.values.lookups import parallel_axes
 from satura.ir.values.nodes import (
     Band,
     FinalMax,
@@ -44,7 +45,7 @@ class Moves:
         self.bands = bands(form.roots)
         self.contractions = [x for x in self.values if isinstance(x, Reduction | Horner) and is_contraction(x)]
         self.movable = [x for x in from_memory(form) if not isinstance(x, RunningMax | Write | Update)]
-        self.root_axes = frozenset[Var]().union(*(root.axes for root in form.roots if isinstance(root, Write)))
+        self.root_axes = frozenset[Var]().union(*map(parallel_axes, form.roots))
 
     def plainest(self) -> Choices:
         return Choices(self.form)
