@@ -17,6 +17,7 @@ from satura.ir.values import nodes as values
 from satura.ir.values.bands import bands
 from satura.partition.cuts import find_cuts
 from satura.partition.naming import RepeatedWorkError, name_axes
+from satura.partition.streaming import stream
 
 MAX_CUTS = 12
 MAX_VALUES = 100
@@ -67,6 +68,7 @@ class _Grouping:
         order = nodes.walk(outputs)
         self.position = {node: number for number, node in enumerate(order)}
         self.cuts = find_cuts(order, outputs)
+        self.siblings = stream(order, self.outputs, self.cuts)
         self.stored = self.cuts.required | self.cuts.optional
         self.users: dict[Node, set[Node]] = defaultdict(set)
         # Each call needs outputs of its own, so those are computed anew even if they never change.
@@ -86,6 +88,8 @@ class _Grouping:
         self.rank = {self.group[node]: self.position[node] for node in self.stored}
 
     def regions(self) -> list[Region]:
+        for sums in self.siblings:
+            self._merge_siblings({self.group[x] for x in sums})
         mergeable = self.cuts.optional - self.cuts.required
         largest_first = sorted(mergeable, key=lambda node: (-hint(node.size), self.position[node]))
         # The parts of a norm merge first, before a contraction on either side can claim one of them.
@@ -161,8 +165,18 @@ class _Grouping:
         if len(merged) > MAX_CUTS or not (with_contractions or self.contracting.isdisjoint(merged)):
             return
         if self._merging_pays(node, groups, merged):
-            self.group.update(dict.fromkeys(merged, merged))
-            self._raise_rank(merged, max(self.rank.pop(group) for group in groups))
+            self._merge(groups, merged)
+
+    def _merge_siblings(self, groups: set[Group]) -> None:
+        """Sums that compute the same wide tensors share a region, unless one of them has to wait for another."""
+        merged = frozenset[Node]().union(*groups)
+        apart = self._with_paths_between(groups) == groups and all(merged.isdisjoint(self.users[x]) for x in merged)
+        if apart and len({x in self.fixed for x in merged}) == 1 and _measure_if_nameable(self._region(merged).body):
+            self._merge(groups, merged)
+
+    def _merge(self, groups: set[Group], merged: Group) -> None:
+        self.group.update(dict.fromkeys(merged, merged))
+        self._raise_rank(merged, max(self.rank.pop(group) for group in groups))
 
     def _raise_rank(self, group: Group, rank: int) -> None:
         pending = [(group, rank)]
