@@ -168,6 +168,18 @@ class Scan(Node):
         self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x,))
 
 
+class LinearScan(Scan):
+    """A scan over pairs: each result is `factor` times the one before it, plus `x`. It starts from zero.
+
+    `fn` is "linear", and `factor` has the shape and the type of `x`.
+    """
+
+    factor: Node
+
+    def __post_init__(self) -> None:
+        self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x, self.factor))
+
+
 class Gather(Node):
     """`x[indices]`, with one int64 tensor of the result's shape for each dimension of `x`.
 

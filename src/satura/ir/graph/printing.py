@@ -43,7 +43,7 @@ def _expression(node: Node, operands: list[str]) -> str:
         case nodes.Reduce(fn, _, over):
             return f"reduce {fn}({operands[0]}, dims={list(over)})"
         case nodes.Scan(fn, _, dim):
-            return f"scan {fn}({operands[0]}, dim={dim})"
+            return f"scan {fn}({', '.join(operands)}, dim={dim})"
         case nodes.Gather():
             return f"gather {operands[0]}[{', '.join(operands[1:])}]"
         case nodes.Scatter(fn):

@@ -4,6 +4,7 @@ search checks kernels against it, and the ONNX front end evaluates constants wit
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -153,6 +154,11 @@ def _compute(node: Node, box: Box, read: list[_Value]) -> Any:
             if len(read) > 1:
                 return contract([factor.on(inner) for factor in read], extents, node.dtype).astype(wide)
             return fold(fn, broadcast_along(read[0].on(inner), extents), over, node.dtype).astype(wide)
+        case nodes.LinearScan(_, _, dim):
+            inner = folded_box(node, box)
+            terms, factors = (np.moveaxis(np.broadcast_to(x.on(inner), _lengths(inner)), dim, 0) for x in read)
+            states = accumulate(zip(terms, factors, strict=True), lambda h, x: x[1] * h + x[0], initial=wide.type(0))
+            return _Value(node, inner, np.stack(list(states)[1:], dim)).on(box)
         case nodes.Scan(fn, _, dim):
             inner = folded_box(node, box)
             line = broadcast_along(read[0].on(inner), {dim: node.shape[dim]})

@@ -50,6 +50,10 @@ def _check_node(node: Node) -> None:
         case nodes.Reduce(fn, x, over):
             _check_function("fold", FOLDS, fn, x.dtype)
             _check_dims("Reduce", over, len(x.shape))
+        case nodes.LinearScan(_, x, dim, factor):
+            _check_alike("a linear Scan", x, factor)
+            _check_function("fold", FOLDS, "mul", x.dtype)
+            _check_dims("Scan", (dim,), len(x.shape))
         case nodes.Scan(fn, x, dim):
             _check_function("fold", FOLDS | ORDERINGS, fn, x.dtype)
             _check_dims("Scan", (dim,), len(x.shape))
