@@ -11,7 +11,7 @@ FLOORS = $(shell grep -oE '"[A-Za-z0-9_-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.tom
 # Between them, these use every dependency.
 FLOOR_TESTS := api cluster component generate gpu_runtimes jax jax_ops memo onnx onnx_ops onnx_rounding html plan_files
 
-.PHONY: system test test-slow test-floors suites gpu-check bench lint demo check-install
+.PHONY: system test test-slow test-floors suites speeds gpu-check bench lint demo check-install
 
 # Where the packages cannot be installed, the tests that need them say so.
 system:
@@ -35,6 +35,11 @@ suites: $(READY)
 	$(BIN)/python suites/opinfo.py build/suites/opinfo_symbolic.json --dynamic --samples 2
 	$(BIN)/python suites/onnx_nodes.py --json build/suites/onnx.json
 	$(BIN)/python suites/coverage_page.py docs/coverage.md $(patsubst %,build/suites/%.json,opinfo opinfo_compiled opinfo_symbolic onnx)
+
+# Each OpInfo entry beside eager, on a machine that does nothing else. To time all anew: make speeds ARGS=--again.
+speeds: $(READY)
+	mkdir -p build/suites
+	$(BIN)/python suites/speeds.py build/suites/speeds.json --page docs/coverage.md $(ARGS)
 
 # For example: make gpu-check ARGS="agree --device webgpu". With no .venv it uses $(PYTHON), and installs nothing.
 gpu-check:

@@ -6,11 +6,14 @@ python suites/coverage_page.py docs/coverage.md RESULTS.json ...
 import argparse
 import json
 import re
+import statistics
 import textwrap
 from collections import Counter, defaultdict
 from pathlib import Path
 
 OUTCOMES = ["pass", "refused", "wrong", "crash"]
+SPEED = "\n## Speed beside eager\n"  # The last section, which `speeds.py` writes on its own.
+SLOW = 0.5
 INTRODUCTION = """# Coverage
 
 The frameworks' own test suites, taken from the installed packages. `make suites` runs them and writes this page. It
@@ -66,12 +69,45 @@ def page(reports):
     return "\n".join(lines) + "\n"
 
 
+def speedups(results):
+    """Of the entries that were timed, the slowest first."""
+    timed = {name: result["eager"] / result["satura"] for name, result in results.items() if "satura" in result}
+    return dict(sorted(timed.items(), key=lambda item: item[1]))
+
+
+def speeds(report):
+    results, timed = report["results"], speedups(report["results"])
+    counts = Counter(result["outcome"] for result in results.values())
+    slow = {name: speedup for name, speedup in timed.items() if speedup < SLOW}
+    figures = (
+        f"With PyTorch {report['version']}, in {report['dtype']}, on {report['machine']}: {len(timed)} entries were "
+        f"timed, {counts['refused']} were refused, and {counts['small']} have no sample that could be enlarged. The "
+        f"geometric mean of the speed-ups is {statistics.geometric_mean(timed.values()):.2f}x, and {len(slow)} are "
+        f"under {SLOW}x."
+    )
+    yield from (textwrap.fill(paragraph, 120) + "\n" for paragraph in (report["method"], figures))
+    yield "| entry | arguments | Satura, ms | eager, ms | speed-up |\n| --- | --- | ---: | ---: | ---: |"
+    for name, result in results.items():
+        if result["outcome"] in ("wrong", "crash"):
+            yield f"| {cell(name)} | {cell(cause(result))} | | | {result['outcome']} |"
+    for name, speedup in slow.items():
+        times = " | ".join(f"{1e3 * results[name][side]:.2f}" for side in ("satura", "eager"))
+        yield f"| {cell(name)} | {cell(results[name]['sample'][:80])} | {times} | {speedup:.2f}x |"
+
+
+def write_speeds(path, report):
+    before = path.read_text(encoding="utf-8").partition(SPEED)[0]
+    path.write_text("\n".join([before + SPEED, *speeds(report), ""]), encoding="utf-8")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("page", type=Path)
     parser.add_argument("results", type=Path, nargs="+")
     args = parser.parse_args()
-    args.page.write_text(page([json.loads(path.read_bytes()) for path in args.results]), encoding="utf-8")
+    kept = args.page.read_text(encoding="utf-8").partition(SPEED)[1:] if args.page.exists() else ()
+    text = page([json.loads(path.read_bytes()) for path in args.results])
+    args.page.write_text("".join([text, *kept]), encoding="utf-8")
 
 
 if __name__ == "__main__":

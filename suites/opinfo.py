@@ -214,6 +214,18 @@ def brief(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
 
 
+def unseeded(op, *args, **kwargs):
+    """Some entries seed the generator inside the op, which cannot be traced."""
+    return op(*args, **kwargs)
+
+
+def save(path, report):
+    """A run that is stopped leaves a whole file."""
+    partial_file = path.with_suffix(".partial")
+    partial_file.write_text(json.dumps(report, indent=1))
+    partial_file.replace(path)
+
+
 def run_entry(entry, args):
     """The worst outcome of its samples."""
     samples = list(enumerate(entry.sample_inputs("cpu", getattr(torch, args.dtype), args.gradients)))
@@ -221,9 +233,7 @@ def run_entry(entry, args):
         samples = random.Random(f"{entry.full_name}{args.seed}").sample(samples, min(args.samples, len(samples)))
     found = []
     with ExitStack() as stack:
-        # Some entries seed the generator inside the op, which cannot be traced.
-        plain = mock.patch.object(common_methods_invocations, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
-        stack.enter_context(plain)
+        stack.enter_context(mock.patch.object(common_methods_invocations, "wrapper_set_seed", unseeded))
         if not args.compiled:
             stack.enter_context(mock.patch.object(pipeline, "compile_graph", interpreting))
         for n, sample in samples:
@@ -290,9 +300,7 @@ def main():
 
     def record(name, result):
         results[name] = result | {"source": source}
-        partial_file = args.results.with_suffix(".partial")
-        partial_file.write_text(json.dumps(heading(args) | {"results": results}, indent=1))
-        partial_file.replace(args.results)
+        save(args.results, heading(args) | {"results": results})
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
