@@ -1,29 +1,36 @@
 """Every function of vector.h against NumPy and SciPy."""
 
+import ctypes
+import functools
 import platform
 import shutil
 import subprocess
 
+import mpmath
 import numpy as np
 import pytest
 from scipy import special
 from vector_harness import REGISTER_TYPES, STRIDES, Harness, compile_harness, part_sizes
 
+from satura.codegen.cpu.prelude import prelude
 from satura.ir.dtypes import DType
 from satura.ir.functions import BINARY, COMPARISONS, FOLDS, UNARY
-from satura.runtime.toolchain import require_compiler, target_flags
+from satura.runtime.toolchain import build, require_compiler, target_flags
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the special values.
 
 CROSS = "aarch64-linux-gnu-gcc"
 SLOW_TARGETS = ["clang-4", "clang-8", "clang-16", "baseline-4", "emulated_neon-4"]
 ULPS = {"exp": 3, "expm1": 3, "log": 2, "log1p": 3, "tanh": 3, "erf": 3.5, "sin": 3, "cos": 3}
+ULPS |= {"tan": 3.5, "asin": 3, "acos": 2, "atan": 3.5, "sinh": 3, "cosh": 2, "asinh": 3, "acosh": 3, "atanh": 3}
+ULPS |= {"erfc": 5}
+FLOATS = [DType.float32, DType.float64]
 LIBM_ULPS = 6
 NUMPY_NAMES = {"neg": "negative", "not": "invert", "recip": "reciprocal", "round": "rint", "sub": "subtract"}
 NUMPY_NAMES |= {"mul": "multiply", "div": "divide", "max": "maximum", "min": "minimum", "floordiv": "floor_divide"}
 NUMPY_NAMES |= {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal"}
 NUMPY_NAMES |= {"shl": "left_shift", "shr": "right_shift"} | {fn: f"bitwise_{fn}" for fn in ("and", "or", "xor")}
-INEXACT = {*ULPS, "erfc", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "pow", "atan2"}
+INEXACT = {*ULPS, "pow", "atan2"}
 SIGN_OF_ZERO_IS_FREE = {"max", "min", "mod"}
 
 
@@ -120,6 +127,84 @@ def test_polynomials_over_the_whole_range(harness, fn):
         assert np.nanmax(np.abs(found)) == 1
 
 
+def of_every_size(dtype, count, seed=0):
+    rng, info = np.random.default_rng(seed), np.finfo(dtype.numpy)
+    exponents = [rng.integers(info.minexp - info.nmant, info.maxexp, count), rng.integers(-4, 11, count)]
+    return np.ldexp(rng.uniform(-1, 1, 2 * count), np.concatenate(exponents)).astype(dtype.numpy)
+
+
+@functools.cache
+def exact_in_float64(fn):
+    # The last is the double that lies nearest to a multiple of pi / 2.
+    x = np.append(of_every_size(DType.float64, 100), [np.pi, 1e22, np.ldexp(6381956970095103, 797)])
+    limit = np.inf if fn in ("sin", "cos", "tan") or fn.startswith(("a", "log")) else 700 if "erf" not in fn else 26
+    x = x[(np.abs(x) < limit) & np.isfinite(reference(fn)(x))]
+    with mpmath.workprec(100):
+        return x, np.array([getattr(mpmath, fn)(mpmath.mpf(each)) for each in x])
+
+
+@pytest.mark.parametrize("fn", ULPS)
+def test_float64_polynomials_against_long_arithmetic(harness, request, fn):
+    x, exact = exact_in_float64(fn)
+    if "baseline" in request.node.name:  # There the C library reduces angles, and it misses the hardest one.
+        x, exact = x[:-1], exact[:-1]
+    found = harness.map(f"{fn}_f64", np.float64, x)
+    assert (np.abs(exact - found) / np.spacing(np.abs(exact.astype(float)))).max() <= ULPS[fn]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=repr)
+def test_a_power_is_exact_where_it_can_be_and_close_up_to_overflow(harness, dtype):
+    info, name = np.finfo(dtype.numpy), f"pow_{dtype.value}"
+    whole = [(x, y, x**y) for x in range(-100, 101) for y in range(54) if abs(x**y) < 2 << info.nmant]
+    whole += [(2, y, 2.0**y) for y in range(info.minexp - info.nmant, info.maxexp)]
+    whole += [(x * x, 1.5, x**3) for x in range(200)]
+    x, y, exact = np.array(whole, dtype.numpy).T
+    assert_same(harness.map(name, dtype.numpy, x, y), exact, name)
+    x = np.abs(of_every_size(dtype, 2000))
+    y = (np.random.default_rng(1).uniform(-1.1, 1.1, len(x)) * info.maxexp / np.log2(x)).astype(dtype.numpy)
+    assert_close(harness.map(name, dtype.numpy, x, y), x.astype(np.longdouble) ** y, 1, name)
+
+
+@pytest.mark.parametrize("dtype", [DType.int32, DType.int64, *FLOATS], ids=repr)
+def test_divisions_are_exact_beside_multiples_of_the_divisor(harness, dtype):
+    """Sorted by size, so that whole vectors take the quick way for small numbers."""
+    rng, bits = np.random.default_rng(0), 8 * dtype.itemsize - 1
+    total = np.sort(rng.integers(1, bits + 1, 20_000))
+    part = rng.integers(0, total + 1)
+    b, quotient = (rng.integers(-(2**62), 2**62, len(total)) * 2 >> 63 - size for size in (part, total - part))
+    b = b.astype(dtype.numpy) / 10 if dtype.is_float else b.astype(dtype.numpy)
+    a = b * quotient.astype(dtype.numpy) + rng.integers(-1, 2, len(b)).astype(dtype.numpy)
+    for fn in ("fmod", "mod", "floordiv", *["truncdiv"] * dtype.is_integer):
+        assert_same(harness.map(f"{fn}_{dtype.value}", dtype.numpy, a, b), reference(fn)(a, b), fn, signs=fn != "mod")
+    if dtype.is_integer:
+        assert_same(harness.map(f"mod_by_7_{dtype.value}", dtype.numpy, a), a % -7, "by a constant")
+
+
+def test_long_integers_round_once_and_come_back(harness):
+    ties = (2**24 + np.arange(1, 9)[:, None] << np.arange(39)).ravel()
+    x = np.concatenate([sign * (ties + step) for sign in (1, -1) for step in (-1, 0, 1)])
+    for dtype in FLOATS:
+        rounded = x.astype(dtype.numpy)
+        assert_same(harness.map(f"cast_i64_{dtype.value}", dtype.numpy, x), rounded, "there")
+        assert_same(harness.map(f"cast_{dtype.value}_i64", np.int64, rounded), rounded.astype(np.int64), "back")
+
+
+def test_the_prelude_leaves_out_only_what_is_not_called():
+    tables = (UNARY, BINARY)
+    calls = [f"{fn}_{x.value}" for table in tables for fn, types in table.items() for x in REGISTER_TYPES if x in types]
+    lean = [name for name in calls if "NO_ELEMENTARY" in prelude(8, f"{name}(x)", has_users_code=False)]
+    assert "exp_f32" in lean
+    assert "exp_f64" not in lean
+    build(prelude(8, "", has_users_code=False) + "".join(f"typedef __typeof__({x}) type_of_{x};" for x in lean))
+
+
+def test_a_users_code_has_operators_for_every_vector():
+    code = "double second(double *p) { return (cos_f64(load_f64(p)) * 2)[1]; }"
+    second = ctypes.CDLL(str(build(prelude(8, code, has_users_code=True) + code))).second
+    second.restype = ctypes.c_double
+    assert second((ctypes.c_double * 8)()) == 2
+
+
 @pytest.mark.parametrize(
     ("fn", "x", "expected"),
     [
@@ -129,10 +214,13 @@ def test_polynomials_over_the_whole_range(harness, fn):
         ("expm1", [-np.inf, -18], [-1, -1]),
         ("log", [1], [0]),
         ("cos", [0], [1]),
+        ("cosh", [0], [1]),
+        ("erfc", [0, -np.inf, np.inf], [1, 2, 0]),
     ],
 )
 def test_values_that_must_be_exact(harness, fn, x, expected):
     assert harness.map(f"{fn}_f32", np.float32, np.float32(x)).tolist() == expected
+    assert harness.map(f"{fn}_f64", np.float64, np.float64(x) ** 3).tolist() == expected
 
 
 def test_the_short_exp_is_the_full_one_at_and_below_zero(harness):
@@ -196,9 +284,8 @@ def test_select_and_splat(harness, dtype):
     assert_same(harness.map(f"splat_{dtype.value}", dtype.numpy, repeated), repeated, "splat")
 
 
-@pytest.mark.parametrize(
-    ("fn", "dtype"), [("fma", DType.float32), ("fma", DType.float64), ("fma_in_place", DType.float32)]
-)
+@pytest.mark.parametrize("dtype", FLOATS, ids=repr)
+@pytest.mark.parametrize("fn", ["fma", "fma_in_place"])
 def test_fma_rounds_once(harness, request, fn, dtype):
     eps = np.finfo(dtype.numpy).eps
     a, b, c = np.array([[1 + eps, 2], [1 - eps, 3], [-1, 4]], dtype.numpy)

@@ -60,10 +60,9 @@ def _register_functions(dtype):
     calls |= {f"cast_{t}_{target.value}": (target.widened, dtype) for target in DType}
     calls[f"select_{t}"] = (dtype, DType.bool, dtype, dtype)
     if dtype.is_float:
-        calls[f"fma_{t}"] = (dtype,) * 4
+        calls[f"fma_{t}"] = calls[f"fma_in_place_{t}"] = (dtype,) * 4
     if dtype is DType.float32:
         calls["exp_nonpositive_f32"] = (dtype, dtype)
-        calls["fma_in_place_f32"] = (dtype,) * 4
     for name, (result, *operands) in calls.items():
         call = f"{name}({', '.join(['{}'] * len(operands))})"
         if result.is_integer and result.itemsize < 4:  # Widened, so that the store cannot wrap it.
@@ -97,6 +96,8 @@ def _functions(lanes):
         for name, constant in (("zero", "0"), ("nan", '__builtin_nanf("")')):
             yield f"{fn}_{name}_first", _mapped(DType.float32, f"{fn}_f32(splat_f32({constant}), {{}})", DType.float32)
             yield f"{fn}_{name}_second", _mapped(DType.float32, f"{fn}_f32({{}}, splat_f32({constant}))", DType.float32)
+    for dtype in (DType.int32, DType.int64):
+        yield f"mod_by_7_{dtype.value}", _mapped(dtype, f"mod_{dtype.value}({{}}, splat_{dtype.value}(-7))", dtype)
     yield "lane_i32", _mapped(DType.int32, "lane_i32()")
     yield "lane_i64", _mapped(DType.int64, "lane_i64()")
     yield "any_bool", _mapped(DType.bool, "splat_bool(any_bool({}))", DType.bool)
@@ -108,7 +109,8 @@ def source(lanes):
     parameters = "void *out, void *a, void *b, void *c, int64_t i"
     return "\n".join(
         [
-            f'#define LANES {lanes}\n#include "vector.h"',
+            # Both forms of the vectors of 64-bit lanes are tested, each at some width.
+            f'#define LANES {lanes}\n{"#define PAIRED" * (lanes != 4)}\n#include "vector.h"',
             "#include <stdio.h>\n#include <string.h>\n#include <sys/mman.h>",
             *(f"static void run_{name}({parameters}) {{ {body} }}" for name, body in bodies.items()),
             f"static void (*functions[])({parameters}) = {{{', '.join(f'run_{name}' for name in bodies)}}};",

@@ -22,9 +22,11 @@ _INSTRUCTIONS = {"max": 3, "min": 3, "select": 1, "div": 7, "recip": 7, "sqrt": 
 _INSTRUCTIONS |= {"below": 6, "nonzero": 6}  # the checks of indices and of divisors
 _INSTRUCTIONS |= {"exp": 17, "exp_nonpositive": 13, "expm1": 22, "log": 22, "log1p": 26}
 _INSTRUCTIONS |= {"tanh": 20, "erf": 22, "sin": 26, "cos": 26}
-# These have no vector form, and are computed one lane at a time.
-_BY_LANE = "pow atan2 erfc tan asin acos atan sinh cosh asinh acosh atanh floordiv mod fmod truncdiv"
-_INSTRUCTIONS |= dict.fromkeys(_BY_LANE.split(), 300)
+_INSTRUCTIONS |= {"tan": 30, "asin": 28, "acos": 32, "atan": 26, "atan2": 36, "sinh": 32, "cosh": 26}
+_INSTRUCTIONS |= {"asinh": 54, "acosh": 48, "atanh": 40, "erfc": 62, "pow": 100}
+_INSTRUCTIONS |= {"truncdiv": 28, "fmod": 28, "mod": 34, "floordiv": 44}
+# A vector of 64-bit lanes is two registers, and the polynomials of float64 are longer too.
+_WIDE, _WIDE_POLYNOMIAL = 2, 3
 
 
 @lru_cache(maxsize=1 << 14)
@@ -47,7 +49,7 @@ def instructions(value: Value) -> float:
             count = 2
         case _:
             count = 0
-    return count * (3 if value.dtype.itemsize == 8 else 1)
+    return count * (1 if value.dtype.itemsize < 8 else _WIDE_POLYNOMIAL if count >= _INSTRUCTIONS["exp"] else _WIDE)
 
 
 def scalar_work(value: Value) -> float:

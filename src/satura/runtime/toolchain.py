@@ -78,11 +78,16 @@ def target_flags() -> list[str]:
     return ["-mcpu=native"] if machine == "aarch64" and sys.platform == "linux" else []
 
 
+def _quicker_flags(compiler: str) -> list[str]:
+    """gcc records the way of each token through the macros, for its messages. That doubles its time on vector.h."""
+    return ["-ftrack-macro-expansion=0"] * ("Free Software Foundation" in _banner((compiler,)))
+
+
 def build(source: str, *, timeout: float | None = None, flags: Sequence[str] = (), language: Language = "C") -> Path:
     """Compile `source` to a shared library that lasts as long as this process. The same source is compiled once."""
     known = _COMPILERS[language]
     command = [*require_compiler(language), *FLAGS, *target_flags(), *_LIBRARY_FLAGS, *known.flags]
-    command += [f"-I{INCLUDE}", *flags]
+    command += [*_quicker_flags(command[0]), f"-I{INCLUDE}", *flags]
     library = process_folder() / f"{hashlib.sha256(repr((command, source)).encode()).hexdigest()[:32]}.so"
     if not library.exists():
         # Built aside and then renamed, so that no other thread sees half a library.
@@ -99,16 +104,19 @@ def build(source: str, *, timeout: float | None = None, flags: Sequence[str] = (
 
 
 def compiler_version() -> str:
-    return _version(tuple(require_compiler()))
+    command = require_compiler()
+    return " ".join([_banner(tuple(command)).partition("\n")[0], *command[1:]])
 
 
 @functools.cache
-def _version(command: tuple[str, ...]) -> str:
+def _banner(command: tuple[str, ...]) -> str:
     try:
-        answer = subprocess.run([*command, "--version"], capture_output=True, errors="replace", check=False).stdout
+        asked = [*command, "--version"]
+        return subprocess.run(
+            asked, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
+        ).stdout
     except OSError as error:
         raise _not_started(command[0], "C", error) from error
-    return " ".join([answer.partition("\n")[0], *command[1:]])
 
 
 @functools.cache

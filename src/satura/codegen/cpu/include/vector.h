@@ -3,15 +3,24 @@
 // Define LANES as 4, 8 or 16 first. Any of them is right on any target, and the native one is fast.
 // A name ends in the type it works on: add_f32, load_part_bf16, cast_i64_f32.
 // T_t is an element in memory and vT a register. No register has lanes under 32 bits: vbool is a mask of 0 and -1,
-// narrow integers are held extended to int32, and f16 and bf16 are held in vf32.
+// narrow integers are held extended to int32, and f16 and bf16 are held in vf32. Lanes of 64 bits fill two registers,
+// which are the types hi64 and hf64. Comparing those gives a mask of their own width, a vhi64.
+//
+// prelude.py may define two more names. Source that does without them, as an older plan's does, means the same.
+//   PAIRED          A vi64 or vf64 is a struct of its two registers, so it takes no operators and no subscripts.
+//   NO_ELEMENTARY   The functions of vector_elementary.h are not needed.
 
 #pragma once
 
 #include <stdint.h>
 
-#pragma GCC diagnostic ignored "-Wpsabi"  // Everything is inlined, so no vector crosses a call.
+#pragma GCC diagnostic ignored "-Wpsabi"  // Everything is static, so no vector crosses to other code.
 
 #define INLINE static inline __attribute__((always_inline, unused))
+// For a long function, which would keep the compiler busy if each call had a copy.
+#define SHARED static inline __attribute__((unused))
+#define COLD static __attribute__((cold, noinline, unused))
+#define RARELY(condition) __builtin_expect(condition, 0)
 #define UNROLL _Pragma("GCC unroll 16")
 
 // The address may be past the end of its array, so it is never formed as a pointer into it.
@@ -45,16 +54,20 @@
 #endif
 
 // EACH_LANE(f, x) is the list f(0, x), f(1, x) and so on.
-#define FOUR_LANES(f, x, i) f((i), x), f((i + 1), x), f((i + 2), x), f((i + 3), x)
+#define TWO_LANES(f, x, i) f((i), x), f((i + 1), x)
+#define FOUR_LANES(f, x, i) TWO_LANES(f, x, i), TWO_LANES(f, x, i + 2)
+#define EIGHT_LANES(f, x, i) FOUR_LANES(f, x, i), FOUR_LANES(f, x, i + 4)
 #if LANES == 4
-#define EACH_LANE(f, x) FOUR_LANES(f, x, 0)
+#define HALF_OF_LANES TWO_LANES
 #elif LANES == 8
-#define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4)
+#define HALF_OF_LANES FOUR_LANES
 #elif LANES == 16
-#define EACH_LANE(f, x) FOUR_LANES(f, x, 0), FOUR_LANES(f, x, 4), FOUR_LANES(f, x, 8), FOUR_LANES(f, x, 12)
+#define HALF_OF_LANES EIGHT_LANES
 #else
 #error "define LANES as 4, 8 or 16 before including vector.h"
 #endif
+#define EACH_LANE(f, x) HALF_OF_LANES(f, x, 0), HALF_OF_LANES(f, x, LANES / 2)
+#define ELEMENT(i, v) v[i]
 #define SAME(i, x) x
 #define COUNT_FROM(i, x) (i + x)
 
@@ -77,21 +90,32 @@ typedef double f64_t;
 #define VECTOR(type, lanes) type __attribute__((vector_size(sizeof(type) * (lanes))))
 typedef VECTOR(int32_t, LANES) vi32;
 typedef VECTOR(uint32_t, LANES) vu32;
+typedef VECTOR(float, LANES) vf32;
+typedef vi32 vbool, vu8, vi8, vi16;
+typedef VECTOR(int64_t, LANES / 2) vhi64;
+typedef VECTOR(uint64_t, LANES / 2) vhu64;
+typedef VECTOR(double, LANES / 2) vhf64;
+typedef vhi64 half_i64;
+typedef vhf64 half_f64;
+
+// gcc keeps a vector that is wider than a register on the stack, wherever a loop carries it or a branch chooses it.
+#ifdef PAIRED
+typedef struct {
+    vhi64 low, high;
+} vi64;
+typedef struct {
+    vhf64 low, high;
+} vf64;
+#else
 typedef VECTOR(int64_t, LANES) vi64;
 typedef VECTOR(uint64_t, LANES) vu64;
-typedef VECTOR(float, LANES) vf32;
 typedef VECTOR(double, LANES) vf64;
-typedef vi32 vbool, vu8, vi8, vi16;
-
-// 64-bit lanes fill two registers. gcc splits arithmetic on them well, but compares and shuffles them one lane at
-// a time, so those are done on the halves.
-typedef VECTOR(int64_t, LANES / 2) half_i64;
-typedef VECTOR(double, LANES / 2) half_f64;
+#endif
 typedef union {
     vi64 i64;
     vf64 f64;
-    half_i64 halves_i64[2];
-    half_f64 halves_f64[2];
+    vhi64 halves_i64[2];
+    vhf64 halves_f64[2];
     vi32 words[2];
 } Wide;
 
@@ -102,5 +126,9 @@ INLINE int64_t floor_mod(int64_t x, int64_t by) { return x % by + (x % by < 0 ? 
 #include "vector_lanes.h"
 #include "vector_arithmetic.h"
 #include "vector_casts.h"
+#include "vector_division.h"
 #include "vector_memory.h"
 #include "vector_math.h"
+#ifndef NO_ELEMENTARY
+#include "vector_elementary.h"
+#endif

@@ -5,21 +5,25 @@
 #define BINARY(fn, T, result) \
     INLINE v##T fn##_##T(v##T a, v##T b) { return result; }
 // `lane` is an expression for lane i.
-#define BY_LANE(T, lane)                               \
-    ({                                                 \
-        v##T out;                                      \
-        for (int i = 0; i < LANES; i++) out[i] = lane; \
-        out;                                           \
+#define BY_LANE(T, lane)                                                         \
+    ({                                                                           \
+        v##T out;                                                                \
+        for (unsigned i = 0; i < sizeof out / sizeof out[0]; i++) out[i] = lane; \
+        out;                                                                     \
     })
+// A function of 64-bit lanes, from the one for their halves.
+#define WIDE_UNARY(fn, T) UNARY(fn, T, paired_##T(fn##_h##T(low_##T(a)), fn##_h##T(high_##T(a))))
+#define WIDE_BINARY(fn, T) \
+    BINARY(fn, T, paired_##T(fn##_h##T(low_##T(a), low_##T(b)), fn##_h##T(high_##T(a), high_##T(b))))
+#define WIDE_OPERATOR(fn, T, op) BINARY(fn, T, paired_##T(low_##T(a) op low_##T(b), high_##T(a) op high_##T(b)))
 
 // Comparisons.
 
 #define COMPARE_32(fn, T, op) \
     INLINE vbool fn##_##T(v##T a, v##T b) { return (vbool)(a op b); }
-#define COMPARE_64(fn, T, op)                                                                                     \
-    INLINE vbool fn##_##T(v##T a, v##T b) {                                                                       \
-        const Wide x = {.T = a}, y = {.T = b};                                                                    \
-        return low_words((vi32)(x.halves_##T[0] op y.halves_##T[0]), (vi32)(x.halves_##T[1] op y.halves_##T[1])); \
+#define COMPARE_64(fn, T, op)                                                                   \
+    INLINE vbool fn##_##T(v##T a, v##T b) {                                                     \
+        return low_words((vi32)(low_##T(a) op low_##T(b)), (vi32)(high_##T(a) op high_##T(b))); \
     }
 #define COMPARISONS(define, T) define(lt, T, <) define(le, T, <=) define(eq, T, ==) define(ne, T, !=)
 COMPARISONS(COMPARE_32, u8)
@@ -40,31 +44,28 @@ BINARY(ne, bool, a ^ b)
 // Integers.
 
 #define RING(T) UNARY(neg, T, -a) BINARY(add, T, a + b) BINARY(sub, T, a - b) BINARY(mul, T, a * b)
-#define INTEGER(T, bits)                                                                                             \
-    BITWISE(T)                                                                                                       \
-    RING(T)                                                                                                          \
-    UNARY(abs, T, select_##T(lt_##T(a, (v##T){0}), -a, a))                                                           \
-    BINARY(max, T, select_##T(lt_##T(a, b), b, a))                                                                   \
-    BINARY(min, T, select_##T(lt_##T(b, a), b, a))                                                                   \
-    INLINE vbool is_shift_##T(v##T b) { return eq_##T(b & -bits, (v##T){0}); }                                       \
-    BINARY(shl, T, select_##T(is_shift_##T(b), (v##T)((vu##bits)a << (vu##bits)(b & (bits - 1))), (v##T){0}))        \
-    BINARY(shr, T, a >> select_##T(is_shift_##T(b), b, splat_##T(bits - 1)))                                         \
-    /* 0 and -1 are the divisors that can trap. For both, the quotient is a * b and the remainder 0. */              \
-    INLINE vbool can_trap_##T(v##T b) { return eq_##T((b + 1) & -2, (v##T){0}); }                                    \
-    INLINE v##T safe_divisor_##T(v##T b) { return select_##T(can_trap_##T(b), splat_##T(1), b); }                    \
-    BINARY(truncdiv, T, select_##T(can_trap_##T(b), -a & b, a / safe_divisor_##T(b)))                                \
-    BINARY(fmod, T, a % safe_divisor_##T(b))                                                                         \
-    INLINE vbool rounded_up_##T(v##T rest, v##T b) { return ne_##T(rest, (v##T){0}) & lt_##T(rest ^ b, (v##T){0}); } \
-    INLINE v##T floordiv_##T(v##T a, v##T b) {                                                                       \
-        const v##T quotient = truncdiv_##T(a, b);                                                                    \
-        return select_##T(rounded_up_##T(fmod_##T(a, b), b), quotient - 1, quotient);                                \
-    }                                                                                                                \
-    INLINE v##T mod_##T(v##T a, v##T b) {                                                                            \
-        const v##T rest = fmod_##T(a, b);                                                                            \
-        return select_##T(rounded_up_##T(rest, b), rest + b, rest);                                                  \
-    }
-INTEGER(i32, 32)
-INTEGER(i64, 64)
+#define WIDE_RING(T)                                     \
+    UNARY(neg, T, paired_##T(-low_##T(a), -high_##T(a))) \
+    WIDE_OPERATOR(add, T, +) WIDE_OPERATOR(sub, T, -) WIDE_OPERATOR(mul, T, *)
+#define INTEGER(T, Unsigned, bits)                                                      \
+    UNARY(abs, T, select_##T(a < 0, -a, a))                                             \
+    BINARY(max, T, select_##T(a < b, b, a))                                             \
+    BINARY(min, T, select_##T(b < a, b, a))                                             \
+    INLINE v##T is_shift_##T(v##T b) { return (b & -bits) == 0; }                       \
+    BINARY(shl, T, is_shift_##T(b) & (v##T)((Unsigned)a << (Unsigned)(b & (bits - 1)))) \
+    INLINE v##T bounded_shift_##T(v##T b) { return select_##T(is_shift_##T(b), b, splat_##T(bits - 1)); }
+BITWISE(i32)
+RING(i32)
+INTEGER(i32, vu32, 32)
+BINARY(shr, i32, a >> bounded_shift_i32(b))
+
+INTEGER(hi64, vhu64, 64)
+// AVX2 shifts 64-bit lanes only as unsigned ones.
+BINARY(shr, hi64, (vhi64)((vhu64)(a ^ (a < 0)) >> (vhu64)bounded_shift_hi64(b)) ^ (a < 0))
+UNARY(not, i64, paired_i64(~low_i64(a), ~high_i64(a)))
+WIDE_OPERATOR(and, i64, &) WIDE_OPERATOR(or, i64, |) WIDE_OPERATOR(xor, i64, ^)
+WIDE_RING(i64)
+WIDE_UNARY(abs, i64) WIDE_BINARY(max, i64) WIDE_BINARY(min, i64) WIDE_BINARY(shl, i64) WIDE_BINARY(shr, i64)
 
 // Narrow integers compute in 32 bits, then wrap the results that can leave their range.
 UNARY(wrap, u8, a & 0xff)
@@ -73,10 +74,9 @@ UNARY(wrap, i16, (vi32)((vu32)a << 16) >> 16)
 #define WRAPPED_UNARY(fn, T) UNARY(fn, T, wrap_##T(fn##_i32(a)))
 #define WRAPPED(fn, T) BINARY(fn, T, wrap_##T(fn##_i32(a, b)))
 #define IN_RANGE(fn, T) BINARY(fn, T, fn##_i32(a, b))
-#define NARROW_INTEGER(T)                                                        \
-    WRAPPED_UNARY(neg, T) WRAPPED_UNARY(abs, T) WRAPPED_UNARY(not, T)            \
-    WRAPPED(add, T) WRAPPED(sub, T) WRAPPED(mul, T) WRAPPED(shl, T)              \
-    WRAPPED(truncdiv, T) WRAPPED(floordiv, T) IN_RANGE(mod, T) IN_RANGE(fmod, T) \
+#define NARROW_INTEGER(T)                                             \
+    WRAPPED_UNARY(neg, T) WRAPPED_UNARY(abs, T) WRAPPED_UNARY(not, T) \
+    WRAPPED(add, T) WRAPPED(sub, T) WRAPPED(mul, T) WRAPPED(shl, T)   \
     IN_RANGE(max, T) IN_RANGE(min, T) IN_RANGE(shr, T) IN_RANGE(and, T) IN_RANGE(or, T) IN_RANGE(xor, T)
 NARROW_INTEGER(u8)
 NARROW_INTEGER(i8)
@@ -97,33 +97,40 @@ enum { CURRENT_ROUNDING = 4, NOT_LESS = 5, ORDERED = 7 };  // Operands of AVX-51
 #define FMA_64 X86(vfmaddpd)
 #elif ON_NEON
 #define FMA_32(a, b, c) (vf32) vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b)
-#define FMA_64(a, b, c) (half_f64) vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b)
+#define FMA_64(a, b, c) (vhf64) vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b)
 #endif
 
 #ifdef FMA_32
 INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return FMA_32(a, b, c); }
-INLINE vf64 fma_f64(vf64 a, vf64 b, vf64 c) {
-    const Wide x = {.f64 = a}, y = {.f64 = b}, z = {.f64 = c};
-    return (Wide){.halves_f64 = {FMA_64(x.halves_f64[0], y.halves_f64[0], z.halves_f64[0]),
-                                 FMA_64(x.halves_f64[1], y.halves_f64[1], z.halves_f64[1])}}.f64;
-}
+INLINE vhf64 fma_hf64(vhf64 a, vhf64 b, vhf64 c) { return FMA_64(a, b, c); }
 #elif HAS_FMA
 INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return BY_LANE(f32, __builtin_fmaf(a[i], b[i], c[i])); }
-INLINE vf64 fma_f64(vf64 a, vf64 b, vf64 c) { return BY_LANE(f64, __builtin_fma(a[i], b[i], c[i])); }
+INLINE vhf64 fma_hf64(vhf64 a, vhf64 b, vhf64 c) { return BY_LANE(hf64, __builtin_fma(a[i], b[i], c[i])); }
 #else
 INLINE vf32 fma_f32(vf32 a, vf32 b, vf32 c) { return a * b + c; }
-INLINE vf64 fma_f64(vf64 a, vf64 b, vf64 c) { return a * b + c; }
+INLINE vhf64 fma_hf64(vhf64 a, vhf64 b, vhf64 c) { return a * b + c; }
 #endif
 
-// fma_f32 for unrolled folds, where gcc would move sums from register to register and run out of registers.
+// For unrolled folds, where gcc would move sums from register to register and run out of registers.
 #if (ON_AVX512 || (ON_AVX2 && defined(__FMA__))) && !defined(__clang__)
-INLINE vf32 fma_in_place_f32(vf32 a, vf32 b, vf32 c) {
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-    return c;
-}
+#define FMA_IN_PLACE(T, instruction)                                            \
+    INLINE v##T fma_in_place_##T(v##T a, v##T b, v##T c) {                      \
+        __asm__ volatile(instruction " %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); \
+        return c;                                                               \
+    }
+FMA_IN_PLACE(f32, "vfmadd231ps")
+FMA_IN_PLACE(hf64, "vfmadd231pd")
 #else
 #define fma_in_place_f32 fma_f32
+#define fma_in_place_hf64 fma_hf64
 #endif
+#define WIDE_FMA(fn)                                                              \
+    INLINE vf64 fn##_f64(vf64 a, vf64 b, vf64 c) {                                \
+        const vhf64 low = fn##_hf64(low_f64(a), low_f64(b), low_f64(c));          \
+        return paired_f64(low, fn##_hf64(high_f64(a), high_f64(b), high_f64(c))); \
+    }
+WIDE_FMA(fma)
+WIDE_FMA(fma_in_place)
 
 // at_least(a, b) and at_most(a, b) are one instruction. They keep a NaN in a, but may lose one in b.
 #if ON_AVX512 && defined(__clang__)
@@ -142,6 +149,13 @@ BINARY(at_most, f32, (vf32)vminq_f32((float32x4_t)a, (float32x4_t)b))
 BINARY(at_least, f32, select_f32(lt_f32(a, b), b, a))
 BINARY(at_most, f32, select_f32(lt_f32(b, a), b, a))
 #endif
+#ifdef X86
+BINARY(at_least, hf64, X86(maxpd)(b, a))
+BINARY(at_most, hf64, X86(minpd)(b, a))
+#else
+BINARY(at_least, hf64, select_hf64(a < b, b, a))
+BINARY(at_most, hf64, select_hf64(b < a, b, a))
+#endif
 
 #if ON_NEON
 #define KEEP_NAN(bound, x86, a, b) bound(a, b)
@@ -159,68 +173,71 @@ BINARY(at_most, f32, select_f32(lt_f32(b, a), b, a))
 #define EXTREME(bound, x86) (__builtin_constant_p(a[0]) ? KEEP_NAN(bound, x86, b, a) : KEEP_NAN(bound, x86, a, b))
 BINARY(max, f32, EXTREME(at_least_f32, __builtin_ia32_maxps512_mask))
 BINARY(min, f32, EXTREME(at_most_f32, __builtin_ia32_minps512_mask))
-BINARY(max, f64, select_f64(lt_f64(a, b) | ne_f64(b, b), b, a))
-BINARY(min, f64, select_f64(lt_f64(b, a) | ne_f64(b, b), b, a))
+BINARY(max, hf64, (vhf64)((vhi64)at_least_hf64(a, b) | (b != b)))
+BINARY(min, hf64, (vhf64)((vhi64)at_most_hf64(a, b) | (b != b)))
+WIDE_BINARY(max, f64)
+WIDE_BINARY(min, f64)
 
+// For one register of either type: `x86` ends the names of x86's instructions, and `neon` those of NEON's.
 #if HAS_BUILTIN(__builtin_elementwise_sqrt)
-UNARY(sqrt, f32, __builtin_elementwise_sqrt(a))
+#define SQRT(T, x86, neon, Neon, libm) __builtin_elementwise_sqrt(a)
 #elif ON_AVX512 && defined(__clang__)
-UNARY(sqrt, f32, __builtin_ia32_sqrtps512(a, CURRENT_ROUNDING))
+#define SQRT(T, x86, neon, Neon, libm) __builtin_ia32_sqrt##x86##512(a, CURRENT_ROUNDING)
 #elif ON_AVX512
-UNARY(sqrt, f32, __builtin_ia32_sqrtps512_mask(a, a, -1, CURRENT_ROUNDING))
+#define SQRT(T, x86, neon, Neon, libm) __builtin_ia32_sqrt##x86##512_mask(a, a, -1, CURRENT_ROUNDING)
 #elif defined(X86)
-UNARY(sqrt, f32, X86(sqrtps)(a))
+#define SQRT(T, x86, neon, Neon, libm) X86(sqrt##x86)(a)
 #elif ON_NEON
-UNARY(sqrt, f32, (vf32)vsqrtq_f32((float32x4_t)a))
+#define SQRT(T, x86, neon, Neon, libm) (v##T) vsqrtq_##neon((Neon)a)
 #else
-UNARY(sqrt, f32, BY_LANE(f32, __builtin_sqrtf(a[i])))
+#define SQRT(T, x86, neon, Neon, libm) BY_LANE(T, __builtin_##libm(a[i]))
 #endif
-UNARY(sqrt, f64, BY_LANE(f64, __builtin_sqrt(a[i])))
+UNARY(sqrt, f32, SQRT(f32, ps, f32, float32x4_t, sqrtf))
+UNARY(sqrt, hf64, SQRT(hf64, pd, f64, float64x2_t, sqrt))
+WIDE_UNARY(sqrt, f64)
 
 #if ON_AVX512
-#define ROUND_32(libm, x86, neon) __builtin_ia32_rndscaleps_mask(a, x86, a, -1, CURRENT_ROUNDING)
+#define ROUND(T, x86, mode, neon, Neon, libm) __builtin_ia32_rndscale##x86##_mask(a, mode, a, -1, CURRENT_ROUNDING)
 #elif defined(X86)
-#define ROUND_32(libm, x86, neon) X86(roundps)(a, x86)
+#define ROUND(T, x86, mode, neon, Neon, libm) X86(round##x86)(a, mode)
 #elif ON_NEON
-#define ROUND_32(libm, x86, neon) (vf32) neon((float32x4_t)a)
+#define ROUND(T, x86, mode, neon, Neon, libm) (v##T) neon((Neon)a)
 #else
-#define ROUND_32(libm, x86, neon) BY_LANE(f32, __builtin_##libm##f(a[i]))
+#define ROUND(T, x86, mode, neon, Neon, libm) BY_LANE(T, __builtin_##libm(a[i]))
 #endif
-#define ROUNDING(fn, libm, x86, neon) \
-    UNARY(fn, f32, ROUND_32(libm, x86, neon)) UNARY(fn, f64, BY_LANE(f64, __builtin_##libm(a[i])))
-ROUNDING(round, rint, 8, vrndnq_f32)
-ROUNDING(floor, floor, 9, vrndmq_f32)
-ROUNDING(ceil, ceil, 10, vrndpq_f32)
-ROUNDING(trunc, trunc, 11, vrndq_f32)
+#define ROUNDING(fn, libm, mode, neon)                                     \
+    UNARY(fn, f32, ROUND(f32, ps, mode, neon##_f32, float32x4_t, libm##f)) \
+    UNARY(fn, hf64, ROUND(hf64, pd, mode, neon##_f64, float64x2_t, libm))  \
+    WIDE_UNARY(fn, f64)
+ROUNDING(round, rint, 8, vrndnq)
+ROUNDING(floor, floor, 9, vrndmq)
+ROUNDING(ceil, ceil, 10, vrndpq)
+ROUNDING(trunc, trunc, 11, vrndq)
 
-#define FLOAT(T, bits, scalar_fmod)                                                                                  \
-    RING(T)                                                                                                          \
-    BINARY(div, T, a / b)                                                                                            \
-    UNARY(recip, T, 1 / a)                                                                                           \
-    UNARY(abs, T, (v##T)((vi##bits)a & INT##bits##_MAX))                                                             \
-    BINARY(copysign, T, (v##T)((vi##bits)abs_##T(a) | ((vi##bits)b & INT##bits##_MIN)))                              \
-    BINARY(fmod, T, BY_LANE(T, scalar_fmod(a[i], b[i])))                                                             \
-    INLINE vbool rounded_up_##T(v##T rest, v##T b) {                                                                 \
-        return ne_##T(rest, (v##T){0}) & (lt_##T(rest, (v##T){0}) ^ lt_##T(b, (v##T){0}));                           \
-    }                                                                                                                \
-    INLINE v##T mod_##T(v##T a, v##T b) {                                                                            \
-        const v##T rest = fmod_##T(a, b);                                                                            \
-        return select_##T(rounded_up_##T(rest, b), rest + b, rest);                                                  \
-    }                                                                                                                \
-    /* Through the exact remainder, since a / b can round up to a whole number: 1 // 0.1 is 9. */                    \
-    INLINE v##T floordiv_##T(v##T a, v##T b) {                                                                       \
-        const v##T zero = {0}, rest = fmod_##T(a, b), towards_zero = (a - rest) / b;                                 \
-        const v##T near = select_##T(rounded_up_##T(rest, b), towards_zero - 1, towards_zero);                       \
-        const v##T below = floor_##T(near);                                                                          \
-        const v##T whole = select_##T(lt_##T(splat_##T(0.5), near - below), below + 1, below);                       \
-        return select_##T(eq_##T(b, zero), a / b, select_##T(eq_##T(near, zero), copysign_##T(zero, a / b), whole)); \
-    }
-FLOAT(f32, 32, __builtin_fmodf)
-FLOAT(f64, 64, __builtin_fmod)
+#define FLOAT(T, Bits, bits)                         \
+    UNARY(recip, T, 1 / a)                           \
+    UNARY(abs, T, (v##T)((Bits)a & INT##bits##_MAX)) \
+    BINARY(copysign, T, (v##T)((Bits)abs_##T(a) | ((Bits)b & INT##bits##_MIN)))
+RING(f32)
+BINARY(div, f32, a / b)
+FLOAT(f32, vi32, 32)
+FLOAT(hf64, vhi64, 64)
+WIDE_RING(f64)
+WIDE_OPERATOR(div, f64, /)
+WIDE_UNARY(recip, f64) WIDE_UNARY(abs, f64) WIDE_BINARY(copysign, f64)
+
+INLINE vi32 reinterpret_f32(vf32 a) { return (vi32)a; }
+INLINE vf32 reinterpret_i32(vi32 a) { return (vf32)a; }
+INLINE vi64 reinterpret_f64(vf64 a) { return paired_i64((vhi64)low_f64(a), (vhi64)high_f64(a)); }
+INLINE vf64 reinterpret_i64(vi64 a) { return paired_f64((vhf64)low_i64(a), (vhf64)high_i64(a)); }
 
 // Folds across the lanes, with the result in all of them.
 
-#define FOLD_STEP(fn, T, bits, distance) a = fn##_##T(a, (v##T)exchange_##bits((vi##bits)a, distance));
+#define EXCHANGED_32(T, distance) (v##T) exchange_32((vi32)a, distance)
+#define EXCHANGED_64(T, distance) exchange_##T(a, distance)
+#define exchange_i64 exchange_64
+INLINE vf64 exchange_f64(vf64 a, int distance) { return reinterpret_i64(exchange_64(reinterpret_f64(a), distance)); }
+#define FOLD_STEP(fn, T, bits, distance) a = fn##_##T(a, EXCHANGED_##bits(T, distance));
 #define FOLD(fn, T, bits)                        \
     INLINE v##T fold_##fn##_##T(v##T a) {        \
         if (LANES > 8) FOLD_STEP(fn, T, bits, 8) \

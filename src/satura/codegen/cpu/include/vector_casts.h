@@ -15,9 +15,16 @@ typedef packed_u16 packed_f16, packed_bf16;
     INLINE v##T unpack_##T(v##T v) { return v; } \
     INLINE v##T pack_##T(v##T v) { return v; }
 STORED_AS_IS(i32)
-STORED_AS_IS(i64)
 STORED_AS_IS(f32)
-STORED_AS_IS(f64)
+#define STORED_WHOLE(T)                                                                             \
+    typedef VECTOR(T##_t, LANES) packed_##T;                                                        \
+    INLINE v##T unpack_##T(packed_##T p) { return paired_##T(((vh##T *)&p)[0], ((vh##T *)&p)[1]); } \
+    INLINE packed_##T pack_##T(v##T v) {                                                            \
+        const vh##T low = low_##T(v), high = high_##T(v);                                           \
+        return (packed_##T){HALF_OF_LANES(ELEMENT, low, 0), HALF_OF_LANES(ELEMENT, high, 0)};       \
+    }
+STORED_WHOLE(i64)
+STORED_WHOLE(f64)
 
 // gcc widens bytes one lane at a time, and shorts in pieces, unless it is told the instruction.
 #if ON_AVX512 && !defined(__clang__)
@@ -94,42 +101,103 @@ INLINE packed_f16 pack_f16(vf32 v) {
 #endif
 INLINE vf32 cast_f32_f16(vf32 v) { return unpack_f16(pack_f16(v)); }
 
-INLINE vi32 reinterpret_f32(vf32 a) { return (vi32)a; }
-INLINE vf32 reinterpret_i32(vi32 a) { return (vf32)a; }
-INLINE vi64 reinterpret_f64(vf64 a) { return (vi64)a; }
-INLINE vf64 reinterpret_i64(vi64 a) { return (vf64)a; }
+// Between half a register of 32-bit lanes and a whole one of 64-bit lanes. gcc does it in pieces, unless it is told.
+typedef VECTOR(int32_t, LANES / 2) vhi32;
+typedef VECTOR(float, LANES / 2) vhf32;
+#if ON_AVX512 && !defined(__clang__)
+#define RESIZED(x86, a, V) (V) __builtin_ia32_##x86##512_mask(a, (V){0}, -1, CURRENT_ROUNDING)
+#define INTEGERS_AS_DOUBLES(a) __builtin_ia32_cvtdq2pd512_mask(a, (vhf64){0}, -1)
+#elif ON_AVX2 && !defined(__clang__)
+#define RESIZED(x86, a, V) __builtin_ia32_##x86##256(a)
+#define INTEGERS_AS_DOUBLES(a) __builtin_ia32_cvtdq2pd256(a)
+#else
+#define RESIZED(x86, a, V) CONVERT(a, V)
+#define INTEGERS_AS_DOUBLES(a) CONVERT(a, vhf64)
+#endif
+#if HAS_BUILTIN(__builtin_shufflevector)
+#define JOINED(T, low, high) __builtin_shufflevector(low, high, EACH_LANE(COUNT_FROM, 0))
+#else
+#define JOINED(T, low, high) (v##T){HALF_OF_LANES(ELEMENT, low, 0), HALF_OF_LANES(ELEMENT, high, 0)}
+#endif
+#define HALF(T, v, n) ((vh##T *)&v)[n]
+INLINE vi32 narrowed_i32(vhf64 first, vhf64 second) {
+    const vhi32 low = RESIZED(cvttpd2dq, first, vhi32), high = RESIZED(cvttpd2dq, second, vhi32);
+    return JOINED(i32, low, high);
+}
+INLINE vf32 narrowed_f32(vhf64 first, vhf64 second) {
+    const vhf32 low = RESIZED(cvtpd2ps, first, vhf32), high = RESIZED(cvtpd2ps, second, vhf32);
+    return JOINED(f32, low, high);
+}
+
+// Adding this to a number under 2^51 rounds it to an integer, which then stands in the low bits of the sum.
+#define ROUNDER_64 0x1.8p52
+INLINE vhf64 small_as_double(vhi64 a) { return (vhf64)(a + (vhi64)splat_hf64(ROUNDER_64)) - ROUNDER_64; }
+INLINE vhi64 small_as_integer(vhf64 a) { return (vhi64)(a + ROUNDER_64) - (vhi64)splat_hf64(ROUNDER_64); }
+
+#ifdef X86
+// Before AVX-512 no instruction converts 64-bit integers, so each of their two words is converted by a rounder.
+INLINE vhf64 as_double(vhi64 a) {
+    const vhf64 high = small_as_double((vhi64)((vhu64)(a ^ INT64_MIN) >> 32) - 0x80000000LL);
+    return high * 0x1p32 + small_as_double(a & 0xffffffffLL);
+}
+INLINE vhi64 as_integer(vhf64 a) {
+    const vhf64 whole = trunc_hf64(a), high = trunc_hf64(whole * 0x1p-32);
+    return (vhi64)((vhu64)small_as_integer(high) << 32) + small_as_integer(whole - high * 0x1p32);
+}
+#else
+INLINE vhf64 as_double(vhi64 a) { return CONVERT(a, vhf64); }
+INLINE vhi64 as_integer(vhf64 a) { return CONVERT(a, vhi64); }
+#endif
+// The bits that a double cannot hold are gathered in one that it can, so that the way to float32 rounds only once.
+INLINE vhf64 as_sticky_double(vhi64 a) {
+    const vhi64 is_exact = (vhi64)((vhu64)(a + (1LL << 53)) >> 54) == 0;
+    return as_double(select_hi64(is_exact, a, (a | ((a & 0x7ff) + 0x7ff)) & ~0x7ffLL));
+}
 
 #define CAST(S, T, V, result) \
     INLINE V cast_##S##_##T(v##S a) { return result; }
-#define CONVERTED(S, T) CAST(S, T, v##T, CONVERT(a, v##T))
 // C leaves a float that does not fit undefined. x86 gives the lowest integer, and here so does every target.
-#define TRUNCATED(S, T, limit) \
-    CAST(S, T, v##T, CONVERT(select_##S(lt_##S(abs_##S(a), splat_##S(limit)), a, splat_##S(-limit)), v##T))
-#define TO_BOOL(S) CAST(S, bool, vbool, ne_##S(a, (v##S){0}))
-#define TO_NARROW(S) \
+#define FITTED(T, a, limit) select_##T(abs_##T(a) < limit, a, splat_##T(-limit))
+CAST(i32, i32, vi32, a)
+CAST(i32, i64, vi64, paired_i64(low_joined(a, a >> 31), high_joined(a, a >> 31)))
+CAST(i32, f32, vf32, CONVERT(a, vf32))
+CAST(i32, f64, vf64, paired_f64(INTEGERS_AS_DOUBLES(HALF(i32, a, 0)), INTEGERS_AS_DOUBLES(HALF(i32, a, 1))))
+CAST(i64, i32, vi32, low_words((vi32)low_i64(a), (vi32)high_i64(a)))
+CAST(i64, i64, vi64, a)
+CAST(i64, f32, vf32, narrowed_f32(as_sticky_double(low_i64(a)), as_sticky_double(high_i64(a))))
+CAST(i64, f64, vf64, paired_f64(as_double(low_i64(a)), as_double(high_i64(a))))
+CAST(f64, i32, vi32, narrowed_i32(FITTED(hf64, low_f64(a), 0x1p31), FITTED(hf64, high_f64(a), 0x1p31)))
+CAST(f64, i64, vi64,
+     paired_i64(as_integer(FITTED(hf64, low_f64(a), 0x1p63)), as_integer(FITTED(hf64, high_f64(a), 0x1p63))))
+CAST(f64, f32, vf32, narrowed_f32(low_f64(a), high_f64(a)))
+CAST(f64, f64, vf64, a)
+CAST(f32, i32, vi32, CONVERT(FITTED(f32, a, 0x1p31f), vi32))
+CAST(f32, f32, vf32, a)
+CAST(f32, f64, vf64, paired_f64(RESIZED(cvtps2pd, HALF(f32, a, 0), vhf64), RESIZED(cvtps2pd, HALF(f32, a, 1), vhf64)))
+CAST(f32, i64, vi64, cast_f64_i64(cast_f32_f64(a)))
+
+#define TO_SMALL(S)                               \
+    CAST(S, bool, vbool, ne_##S(a, splat_##S(0))) \
     CAST(S, i8, vi8, wrap_i8(cast_##S##_i32(a))) CAST(S, i16, vi16, wrap_i16(cast_##S##_i32(a)))
 #define TO_U8(S) CAST(S, u8, vu8, wrap_u8(cast_##S##_i32(a)))
 // Through float32, as PyTorch does.
 #define TO_HALVES(S) \
     CAST(S, f16, vf32, cast_f32_f16(cast_##S##_f32(a))) CAST(S, bf16, vf32, cast_f32_bf16(cast_##S##_f32(a)))
-#define FROM_INTEGER(S)                                                     \
-    CONVERTED(S, i32) CONVERTED(S, i64) CONVERTED(S, f32) CONVERTED(S, f64) \
-    TO_BOOL(S) TO_U8(S) TO_NARROW(S) TO_HALVES(S)
-#define FROM_FLOAT(S)                                                                       \
-    TRUNCATED(S, i32, 0x1p31) TRUNCATED(S, i64, 0x1p63) CONVERTED(S, f32) CONVERTED(S, f64) \
-    TO_BOOL(S) TO_NARROW(S)
-FROM_INTEGER(u8)
-FROM_INTEGER(i8)
-FROM_INTEGER(i16)
+#define FROM_INTEGER(S) TO_SMALL(S) TO_U8(S) TO_HALVES(S)
+#define AS_I32(S, T) CAST(S, T, v##T, cast_i32_##T(a))
+#define FROM_NARROW(S) AS_I32(S, i32) AS_I32(S, i64) AS_I32(S, f32) AS_I32(S, f64) FROM_INTEGER(S)
+FROM_NARROW(u8)
+FROM_NARROW(i8)
+FROM_NARROW(i16)
 FROM_INTEGER(i32)
 FROM_INTEGER(i64)
-FROM_FLOAT(f32)
+TO_SMALL(f32)
 TO_U8(f32)
-FROM_FLOAT(f64)
+TO_SMALL(f64)
 CAST(f64, u8, vu8, cast_i64_u8(cast_f64_i64(a)))
 TO_HALVES(f64)
 
-#define FROM_BOOL(T) CAST(bool, T, v##T, select_##T(a, splat_##T(1), (v##T){0}))
+#define FROM_BOOL(T) CAST(bool, T, v##T, select_##T(a, splat_##T(1), splat_##T(0)))
 CAST(bool, bool, vbool, a)
 FROM_BOOL(u8)
 FROM_BOOL(i8)

@@ -7,36 +7,59 @@ DEFINE_SPLAT(i8)
 DEFINE_SPLAT(i16)
 DEFINE_SPLAT(i32)
 DEFINE_SPLAT(f32)
-// By halves, or gcc goes through the stack. A constant stays whole, so that what is computed from it folds.
-#define DEFINE_WIDE_SPLAT(T)                                                                                \
-    INLINE v##T splat_##T(T##_t x) {                                                                        \
-        const half_##T half = x - (half_##T){0};                                                            \
-        return __builtin_constant_p(x) ? (v##T){EACH_LANE(SAME, x)} : (Wide){.halves_##T = {half, half}}.T; \
-    }
+
+// The two registers of a vector of 64-bit lanes. All that is computed on such vectors is computed on these.
+#ifdef PAIRED
+#define HALVES(T)                                    \
+    INLINE vh##T low_##T(v##T v) { return v.low; }   \
+    INLINE vh##T high_##T(v##T v) { return v.high; } \
+    INLINE v##T paired_##T(vh##T low, vh##T high) { return (v##T){low, high}; }
+#else
+#define HALVES(T)                                                          \
+    INLINE vh##T low_##T(v##T v) { return (Wide){.T = v}.halves_##T[0]; }  \
+    INLINE vh##T high_##T(v##T v) { return (Wide){.T = v}.halves_##T[1]; } \
+    INLINE v##T paired_##T(vh##T low, vh##T high) { return (Wide){.halves_##T = {low, high}}.T; }
+#endif
+HALVES(i64)
+HALVES(f64)
+
+// In place of v[i]. It can be assigned to.
+#define LANE_I64(v, i) ((int64_t *)&(v))[i]
+
+#define DEFINE_WIDE_SPLAT(T)                                                        \
+    INLINE vh##T splat_h##T(T##_t x) { return (vh##T){HALF_OF_LANES(SAME, x, 0)}; } \
+    INLINE v##T splat_##T(T##_t x) { return paired_##T(splat_h##T(x), splat_h##T(x)); }
 DEFINE_WIDE_SPLAT(i64)
 DEFINE_WIDE_SPLAT(f64)
 INLINE vbool splat_bool(int x) { return splat_i32(-(x != 0)); }
 
 INLINE vi32 lane_i32(void) { return (vi32){EACH_LANE(COUNT_FROM, 0)}; }
-INLINE vi64 lane_i64(void) { return (vi64){EACH_LANE(COUNT_FROM, 0)}; }
+INLINE vi64 lane_i64(void) {
+    const vhi64 low = {HALF_OF_LANES(COUNT_FROM, 0, 0)};
+    return paired_i64(low, low + LANES / 2);
+}
 
 // Between 32-bit and 64-bit lanes.
 #define EVERY_OTHER(i, first) (2 * i + first)
 #define INTERLEAVED(i, first) (first + i / 2 + i % 2 * LANES)
 INLINE vi32 low_words(vi32 first, vi32 second) { return SHUFFLE(first, second, EVERY_OTHER, 0); }
+INLINE vhi64 low_joined(vi32 low, vi32 high) { return (vhi64)SHUFFLE(low, high, INTERLEAVED, 0); }
+INLINE vhi64 high_joined(vi32 low, vi32 high) { return (vhi64)SHUFFLE(low, high, INTERLEAVED, LANES / 2); }
 INLINE Wide join_words(vi32 low, vi32 high) {
-    return (Wide){.words = {SHUFFLE(low, high, INTERLEAVED, 0), SHUFFLE(low, high, INTERLEAVED, LANES / 2)}};
+    return (Wide){.halves_i64 = {low_joined(low, high), high_joined(low, high)}};
 }
 
 // Both compilers make one blend of this, and on AVX-512 keep a comparison's result in a mask register.
 INLINE vi32 select_i32(vbool mask, vi32 a, vi32 b) { return (a & mask) | (b & ~mask); }
 INLINE vf32 select_f32(vbool mask, vf32 a, vf32 b) { return (vf32)select_i32(mask, (vi32)a, (vi32)b); }
-INLINE vi64 select_i64(vbool mask, vi64 a, vi64 b) {
-    const Wide m = join_words(mask, mask), x = {a}, y = {b};
-    return (Wide){
-        .words = {select_i32(m.words[0], x.words[0], y.words[0]), select_i32(m.words[1], x.words[1], y.words[1])}}.i64;
-}
-INLINE vf64 select_f64(vbool mask, vf64 a, vf64 b) { return (vf64)select_i64(mask, (vi64)a, (vi64)b); }
+#define WIDE_SELECT(T)                                                                                                 \
+    INLINE vh##T select_h##T(vhi64 mask, vh##T a, vh##T b) { return (vh##T)(((vhi64)a & mask) | ((vhi64)b & ~mask)); } \
+    INLINE v##T select_##T(vbool mask, v##T a, v##T b) {                                                               \
+        return paired_##T(select_h##T(low_joined(mask, mask), low_##T(a), low_##T(b)),                                 \
+                          select_h##T(high_joined(mask, mask), high_##T(a), high_##T(b)));                             \
+    }
+WIDE_SELECT(i64)
+WIDE_SELECT(f64)
 #define select_bool select_i32
 #define select_u8 select_i32
 #define select_i8 select_i32
@@ -65,9 +88,9 @@ INLINE vi32 exchange_32(vi32 v, int distance) {
                            : SHUFFLE(v, v, OPPOSITE, 8);
 }
 INLINE vi64 exchange_64(vi64 v, int distance) {
-    const Wide w = {v};
-    if (distance == LANES / 2) return (Wide){.words = {w.words[1], w.words[0]}}.i64;
-    return (Wide){.words = {exchange_32(w.words[0], 2 * distance), exchange_32(w.words[1], 2 * distance)}}.i64;
+    if (distance == LANES / 2) return paired_i64(high_i64(v), low_i64(v));
+    const vi32 low = (vi32)low_i64(v), high = (vi32)high_i64(v);
+    return paired_i64((vhi64)exchange_32(low, 2 * distance), (vhi64)exchange_32(high, 2 * distance));
 }
 
 // The shuffles of a transpose, each a single instruction. The first two stay inside blocks of four lanes.
