@@ -14,6 +14,7 @@ from satura.ir.graph.verify import verify
 from satura.options import Options
 from satura.plan.plan import Plan
 from satura.rewrites.precision import widened_late, without_float64
+from satura.rewrites.sorts import fitted_sorts
 from satura.runtime.binding import AnyExecutable, bind
 from satura.runtime.forks import compiling
 from satura.runtime.gpu.devices import describe
@@ -55,6 +56,7 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     device = with_lossy_matrices(device) if options.tf32 else device
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
+    graph = fitted_sorts(graph, device)
     with closing(RegionSearch(device, options.budget)) as region_search:
         return _compile(graph, options, examples, region_search)
 

@@ -17,6 +17,7 @@ from satura.runtime.binding import build_for
 from satura.runtime.gpu import devices
 from satura.schedule.cpu.arrange import arrange
 from satura.schedule.cpu.inner_loops import with_inner_loops
+from satura.schedule.cpu.sorts import with_sort_calls
 from satura.schedule.gpu.arrange import arrange as arrange_threads
 from satura.schedule.gpu.lower import lower_for_gpu
 from satura.schedule.lower import lower
@@ -30,7 +31,7 @@ def schedule_term(
     if device.gpu and choices.config:
         on_gpu = arrange_threads(lower_for_gpu(term), device.gpu, choices.lanes, choices.pins, choices.config)
         return on_gpu, gpu_model.predict(on_gpu, device)
-    program, cycles = arrange(lower(term), device, choices.lanes, choices.pins)
+    program, cycles = arrange(lower(with_sort_calls(term)), device, choices.lanes, choices.pins)
     return program, model.predict(program, cycles, device, weights)
 
 

@@ -7,13 +7,12 @@ from typing import Any
 
 from jax import lax
 
-from satura.composite import convolution, indexing, linalg, reductions, sorting, views
+from satura.composite import convolution, indexing, keys, linalg, reductions, selection, sorting, views
 from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
 from satura.frontends.jax.movement_rules import Dims, padded
 from satura.frontends.jax.pointwise_rules import convert, is_finite
 from satura.frontends.jax.table import RULES, Spec, lowers
-from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.graph.nodes import Binary, Iota, Node, Shape, Unary
 
@@ -64,6 +63,8 @@ RULES.update({f"cum{name}": partial(_scan, fn) for name, fn in (_FOLDS | {"logsu
 
 @lowers("sort")
 def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int) -> Sequence[Node]:
+    if len(operands) == 1:
+        return sorting.sort(operands[0], dimension, stable=is_stable)[:1]
     for key in reversed(range(num_keys)):
         order = sorting.argsort(operands[key], dimension)
         operands = tuple(sorting.take_along(x, dimension, order) for x in operands)
@@ -73,15 +74,9 @@ def _sort(*operands: Node, dimension: int, is_stable: bool, num_keys: int) -> Se
 @lowers("top_k")
 def _top_k(x: Node, *, k: int, axis: int = -1) -> Sequence[Node]:
     axis %= len(x.shape)  # jax 0.8.0 gives none, and means the last.
-    key = x
-    if x.dtype is DType.float64:
-        raise UnsupportedError("on float64")
-    if x.dtype.is_float:
-        # XLA puts -0 below 0, and a NaN with its sign set below everything. A wider type has room for both.
-        key = pw.cast(x, DType.float64)
-        lowered = pw.where(pw.isnan(key), -math.inf, pw.clamp(key, -1e300, -1e-300))
-        key = pw.where(pw.lt(pw.binary("copysign", 1, x), 0), lowered, key)
-    positions = sorting.top_k(key, k, axis)[1]
+    # XLA puts -0 below 0, and a NaN with its sign set below everything.
+    x = keys.stored(x)
+    positions = selection.top_k(keys.total_order(x) if x.dtype.is_float else x, k, axis)[1]
     return sorting.take_along(x, axis, positions), positions
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from satura.composite import pointwise as pw
-from satura.composite import reductions, sorting, views
+from satura.composite import reductions, selection, views
 from satura.composite.reductions import Dims, fold
 from satura.frontends.onnx.pointwise_rules import as_float, divide
 from satura.frontends.onnx.precision import log_softmax
@@ -45,7 +45,7 @@ def _arg_extreme(op: Op, x: Node, *, axis: int, keepdims: int, select_last_index
 
 @lowers("TopK", ignores="sorted")
 def _top_k(op: Op, x: Node, k: Node | int, *, axis: int, largest: int = 1) -> list[Node]:
-    return list(sorting.top_k(x, op.number(k), views.axis(axis, len(x.shape)), bool(largest)))
+    return list(selection.top_k(x, op.number(k), views.axis(axis, len(x.shape)), bool(largest)))
 
 
 @lowers("CumSum CumProd")

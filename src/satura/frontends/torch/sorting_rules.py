@@ -1,17 +1,19 @@
 """Rules that lower ATen's ops that sort, search and count to primitives. See `table.py`."""
 
+import math
 from functools import partial
 from typing import Any
 
-from satura.composite import indexing, reductions, sorting, views
+from satura.composite import indexing, keys, reductions, selection, sorting, views
 from satura.composite import pointwise as pw
 from satura.composite.pointwise import Operand
-from satura.errors import UnsupportedError
+from satura.errors import ShapeError, UnsupportedError
 from satura.frontends.torch.pointwise_rules import promoted
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Iota, Node, constant
+from satura.ir.sizes import at_most
 
 
 def _flat(x: Node) -> Node:
@@ -25,35 +27,40 @@ def _line(x: Node, dim: int) -> tuple[Node, int]:
 
 @lowers("sort.default sort.stable")
 def _sort(out: list[Spec], x: Node, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Node]:
-    return list(sorting.sort(x, views.axis(dim, len(x.shape)), descending))
+    return list(sorting.sort(x, views.axis(dim, len(x.shape)), descending, bool(stable)))
 
 
 @lowers("topk")
 def _top_k(out: list[Spec], x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
     if not sorted and k > 1:
         raise UnsupportedError("sorted=False, whose order is its kernel's own")
-    return list(sorting.top_k(x, k, views.axis(dim, len(x.shape)), largest))
+    return list(selection.top_k(x, k, views.axis(dim, len(x.shape)), largest))
 
 
-def _chosen(out: list[Spec], x: Node, dim: int, found: Node) -> list[Node]:
-    """The first element along `dim` at which `found` holds, and its position."""
-    at = views.unsqueeze(reductions.fold(pw.where(found, Iota(x.shape, dim), x.shape[dim] - 1), "min", (dim,)), dim)
-    return [views.reshape(node, out[0].shape) for node in (sorting.take_along(x, dim, at), at)]
+def _shaped(out: list[Spec], results: tuple[Node, Node]) -> list[Node]:
+    return [views.reshape(node, out[0].shape) for node in results]
 
 
 @lowers("kthvalue")
 def _kth_value(out: list[Spec], x: Node, k: int, dim: int = -1, keepdim: bool = False) -> list[Node]:
     x, dim = _line(x, dim)
-    return _chosen(out, x, dim, pw.eq(sorting.ranks(x, dim), k - 1))
+    if not 1 <= k <= x.shape[dim]:
+        raise ShapeError(f"k must be from 1 to {x.shape[dim]}, not {k}")
+    return _shaped(out, selection.select(x, k - 1, dim))
 
 
 def _median(skips_nan: bool, out: list[Spec], x: Node, dim: int, keepdim: bool = False) -> list[Node]:
     """The lower of two middle elements. Where a NaN counts, the first NaN."""
     x, dim = _line(x, dim)
-    numbers = reductions.broadcast_back(reductions.fold(pw.cast(pw.eq(x, x), DType.int64), "add", (dim,)), x, (dim,))
-    middle = pw.binary("shr", pw.sub(pw.where(pw.eq(numbers, 0), x.shape[dim], numbers), 1), 1)
-    wanted = middle if skips_nan else pw.where(pw.lt(numbers, x.shape[dim]), numbers, middle)
-    return _chosen(out, x, dim, pw.eq(sorting.ranks(x, dim), wanted))
+    rank: Operand = (x.shape[dim] - 1) // 2
+    if x.dtype.is_float:
+        x = keys.stored(x)
+        numbers = reductions.keep_dims(reductions.fold(pw.cast(pw.eq(x, x), DType.int32), "add", (dim,)), x, (dim,))
+        if skips_nan:
+            rank = pw.where(pw.eq(numbers, 0), rank, pw.binary("shr", pw.sub(numbers, 1), 1))
+        else:
+            rank = pw.where(pw.lt(numbers, x.shape[dim]), numbers, rank)
+    return _shaped(out, selection.select(x, rank, dim))
 
 
 def _median_of_all(skips_nan: bool, out: Spec, x: Node) -> Node:
@@ -65,6 +72,45 @@ def _median_of_all(skips_nan: bool, out: Spec, x: Node) -> Node:
 for _name in ("median", "nanmedian"):
     lowers(f"{_name}.dim")(partial(_median, _name == "nanmedian"))
     lowers(f"{_name}.default")(partial(_median_of_all, _name == "nanmedian"))
+
+
+@lowers("mode")
+def _mode(out: list[Spec], x: Node, dim: int = -1, keepdim: bool = False) -> list[Node]:
+    """The smallest of the commonest elements, and its last position."""
+    x, dim = _line(x, dim)
+    values, positions = sorting.sort(x, dim, stable=False)
+    at = views.unsqueeze(sorting.longest_run(values, dim), dim)
+    return _shaped(out, (sorting.take_along(values, dim, at), sorting.take_along(positions, dim, at)))
+
+
+@lowers("histc")
+def _histogram(out: Spec, x: Node, bins: int = 100, min: float = 0, max: float = 0) -> Node:
+    """Equal bounds stand for those of the elements. Elements outside the bounds, and NaN, are in no bin."""
+    if x.dtype not in (DType.float32, DType.float64) or not -math.inf < min <= max < math.inf:
+        raise UnsupportedError(f"{x.dtype.name} from {min} to {max}")
+    if not x.size:
+        return constant(0, out.dtype, out.shape)
+    x = _flat(x)
+    low, high = pw.cast(min, x.dtype), pw.cast(max, x.dtype)
+    if min == max:
+        low, high = (reductions.fold(x, fn, (0,)) for fn in ("min", "max"))
+        low, high = (pw.where(pw.eq(low, high), pw.add(end, way), end) for end, way in ((low, -1), (high, 1)))
+    is_inside = pw.both(pw.le(low, x), pw.le(x, high))
+    place = pw.where(is_inside, pw.div(pw.mul(pw.sub(x, low), bins), pw.sub(high, low)), 0)
+    place = pw.clamp(pw.cast(place, DType.int32), 0, bins - 1)
+    if min == max:  # Bounds that are not finite are an error, which a bin that does not exist raises.
+        place = pw.where(pw.either(pw.isnan(low), pw.either(pw.isinf(low), pw.isinf(high))), -1, place)
+    return _counted(place, is_inside, bins, DType.int32 if at_most(x.size, 2**31 - 1) else DType.int64)
+
+
+@lowers("bincount")
+def _bin_count(out: Spec, x: Node, weights: Node | None = None, minlength: int = 0) -> Node:
+    """The size of its result depends on data, so it gets here only where the program has told PyTorch that size."""
+    return _counted(x, weights or constant(1, out.dtype), out.shape[0], out.dtype)
+
+
+def _counted(bins: Node, weights: Node, count: int, dtype: DType) -> Node:
+    return indexing.scatter(constant(0, dtype, (count,)), "add", (pw.cast(bins, DType.int64),), weights)
 
 
 @lowers("searchsorted")
@@ -90,9 +136,7 @@ lowers("bucketize")(lambda out, x, boundaries, **kwargs: _search_sorted(out, bou
 @lowers("isin")
 def _is_in(out: Spec, x: Operand, others: Operand, assume_unique: bool = False, invert: bool = False) -> Node:
     x, others = promoted(x, others)
-    if min(x.size, others.size) > sorting.LONGEST:
-        raise UnsupportedError(f"two tensors of more than {sorting.LONGEST} elements")
-    found = reductions.fold(pw.eq(views.unsqueeze(x, -1), _flat(others)), "or", (len(x.shape),))
+    found = sorting.is_in(x, _flat(others))
     return pw.unary("not", found) if invert else found
 
 
