@@ -30,11 +30,11 @@ class Access:
 
     def at(self, lane: int) -> str:
         address = c_index(self.address.substitute({self.lane: const(lane)}))
-        return f"{address} + {self.offset}[{lane}]" if self.offset else address
+        return f"{address} + LANE_I64({self.offset}, {lane})" if self.offset else address
 
     @property
     def at_each_lane(self) -> str:
-        return c_index(self.address) + (f" + {self.offset}[lane]" if self.offset else "")
+        return c_index(self.address) + (f" + LANE_I64({self.offset}, lane)" if self.offset else "")
 
 
 def load(out: Writer, access: Access, lanes: int) -> str:
@@ -86,7 +86,9 @@ def positions(out: Writer, index: Index, lane: Var, dtype: DType) -> str:
     suffix, stride = dtype.value, index.stride(lane)
     if stride is None:
         name = out.let(dtype, "{0}")
-        out.line(f"for (int64_t lane = 0; lane < {lane.size}; lane++) {name}[lane] = {c_index(index)};")
+        each = f"LANE_I64({name}, lane)" if dtype is DType.int64 else f"{name}[lane]"
+        out.line(f"for (int64_t lane = 0; lane < {lane.size}; lane++) {each} = {c_index(index)};")
         return name
     start = f"splat_{suffix}({c_index(index.substitute({lane: const(0)}))})"
-    return out.let(dtype, f"{start} + lane_{suffix}() * splat_{suffix}({c_size(stride)})" if stride else start)
+    steps = f"mul_{suffix}(lane_{suffix}(), splat_{suffix}({c_size(stride)}))"
+    return out.let(dtype, f"add_{suffix}({start}, {steps})" if stride else start)

@@ -101,7 +101,7 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
             if not isinstance(value, MemoryRef):
                 continue
             if _stride(value, lanes, known) in (0, 1):
-                loads[kind] += 1
+                loads[kind] += 2 if value.dtype.itemsize == 8 and lanes in value.axes else 1
             elif not block.folds and value is not block.target and can_transpose(value, lanes, rows, known):
                 ops[kind] += 4
                 loads[kind] += 1

@@ -29,11 +29,27 @@ ACCESS_AND_PARTS(u8, vu8)
 ACCESS_AND_PARTS(i8, vi8)
 ACCESS_AND_PARTS(i16, vi16)
 ACCESS_AND_PARTS(i32, vi32)
-ACCESS_AND_PARTS(i64, vi64)
 ACCESS_AND_PARTS(f16, vf32)
 ACCESS_AND_PARTS(bf16, vf32)
-ACCESS_AND_PARTS(f64, vf64)
 ACCESS(f32, vf32)
+
+// By halves, or gcc goes through the stack.
+#define WIDE_ACCESS(T)                                                                                            \
+    typedef vh##T Unaligned_##T __attribute__((aligned(1), may_alias));                                           \
+    INLINE v##T load_##T(const T##_t *p) { return paired_##T(((Unaligned_##T *)p)[0], ((Unaligned_##T *)p)[1]); } \
+    INLINE void store_##T(T##_t *p, v##T v) {                                                                     \
+        ((Unaligned_##T *)p)[0] = low_##T(v), ((Unaligned_##T *)p)[1] = high_##T(v);                              \
+    }                                                                                                             \
+    INLINE v##T load_strided_##T(const T##_t *p, int64_t stride, int n) {                                         \
+        return paired_##T((vh##T){HALF_OF_LANES(STRIDED, p, 0)}, (vh##T){HALF_OF_LANES(STRIDED, p, LANES / 2)});  \
+    }                                                                                                             \
+    INLINE void store_strided_##T(T##_t *p, int64_t stride, v##T v, int n) {                                      \
+        const vh##T v_low = low_##T(v), v_high = high_##T(v);                                                     \
+        UNROLL for (int i = 0; i < n; i++) p[i * stride] = (i < LANES / 2 ? v_low : v_high)[i % (LANES / 2)];     \
+    }                                                                                                             \
+    PARTS_BY_LANE(T, v##T)
+WIDE_ACCESS(i64)
+WIDE_ACCESS(f64)
 
 #define LOAD_SPLAT(T) \
     INLINE v##T load_splat_##T(const T##_t *p) { return splat_##T(*p); }
