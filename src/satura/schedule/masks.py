@@ -57,6 +57,8 @@ class _Assuming:
         match value.fn, *known:
             case "select", bool(condition), x, y:
                 return x if condition else y
+            case "select", _, x, y if x == y == 0 and 0 in masked:
+                return 0
             case "not", bool(x):
                 return not x
             case "and" | "or", x, y if is_bool:

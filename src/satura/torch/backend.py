@@ -16,7 +16,6 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func  # type: ignore[attr-defined]
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
@@ -26,7 +25,7 @@ from satura.compiler import recording
 from satura.errors import OptionError, first_line
 from satura.frontends.torch.partition import failure
 from satura.options import Options
-from satura.torch import frozen, watcher
+from satura.torch import frozen, recomputing, watcher
 from satura.torch.fallback import report_fallback
 from satura.torch.runner import AtenRunner
 from satura.torch.substitutes import with_substitutes
@@ -190,7 +189,7 @@ def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple
         fw_compiler=for_forward,  # type: ignore[arg-type]
         bw_compiler=for_backward,  # type: ignore[arg-type]
         inference_compiler=for_inference,  # type: ignore[arg-type]
-        partition_fn=min_cut_rematerialization_partition,  # It saves little: the backward graph redoes pointwise ops.
+        partition_fn=recomputing.partition,
         keep_inference_input_mutations=not trains,  # They end the graph as copies, which become the core's updates.
     )
     return direct.__call__ if direct else wrapped, mutates

@@ -11,6 +11,7 @@ from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Iota, Node, constant
+from satura.ir.sizes import at_most
 
 Sizes = Sequence[int]
 
@@ -92,4 +93,26 @@ def _nll_loss(
     grad = pw.neg(pw.widen(views.reshape(grad, shape if reduction == 0 else ())))
     grad = pw.div(grad, pw.widen(total)) if reduction == 1 else grad
     grad = grad if weight is None else pw.mul(grad, views.place(pw.widen(weight), x.shape, [classes]))
-    return pw.where(pw.both(pw.eq(Iota(x.shape, classes), target), pw.ne(target, ignored)), grad, 0)
+    # The forward op has checked the targets, and a vector compares twice as many of 32 bits.
+    narrow = DType.int32 if at_most(x.shape[classes], 2**31 - 1) else DType.int64
+    target = pw.cast(pw.where(pw.eq(target, ignored), -1, target), narrow)
+    return pw.where(pw.eq(pw.cast(Iota(x.shape, classes), narrow), target), grad, 0)
+
+
+@lowers("_softmax_backward_data")
+def _softmax(out: Spec, grad: Node, result: Node, dim: int, _: Any) -> Node:
+    result, over = pw.widen(result), views.axes(dim, len(grad.shape))
+    terms = pw.mul(pw.widen(grad), result)
+    return pw.sub(terms, pw.mul(result, reductions.broadcast_back(reductions.fold(terms, "add", over), terms, over)))
+
+
+@lowers("_log_softmax_backward_data")
+def _log_softmax(out: Spec, grad: Node, result: Node, dim: int, _: Any) -> Node:
+    grad, over = pw.widen(grad), views.axes(dim, len(grad.shape))
+    total = reductions.broadcast_back(reductions.fold(grad, "add", over), grad, over)
+    return pw.sub(grad, pw.mul(pw.exp(pw.widen(result)), total))
+
+
+@lowers("native_dropout_backward")
+def _dropout(out: Spec, grad: Node, kept: Node, scale: float) -> Node:
+    return pw.mul(grad, pw.mul(pw.cast(kept, grad.dtype), scale))
