@@ -2,9 +2,11 @@
 its memory as it is, and so that a megakernel's parts can be told apart."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from satura.ir.sizes import evaluate
 from satura.plan.plan import Place, Plan
 from satura.runtime.gpu.devices import open_queue
 from satura.runtime.gpu.executable import GpuExecutable
@@ -15,17 +17,24 @@ from satura.runtime.gpu.timing import Stopwatch
 def gpu_kernel_times(
     plan: Plan, memory: Mapping[Place, Any], sizes: Sequence[int], addresses: Sequence[int]
 ) -> list[float]:
-    """The seconds of each kernel of a call. `addresses` are those of the inputs on the host, which it only reads."""
+    """The seconds of each kernel of a call. `addresses` are those of the inputs on the host, which it only reads.
+
+    A kernel in a loop is timed in one turn. That counts for all turns, unless data decides how many there are.
+    """
     queue = open_queue(plan.target)
     tap = _Tap(queue)
-    executable = GpuExecutable(replace(plan, megakernel=False), memory, tap)
-    executable.run([0 if at in plan.updated else x for at, x in zip(plan.inputs, addresses, strict=True)], sizes)
+    executable = GpuExecutable(replace(plan, megakernel=False, loops=()), memory, tap)
+    with suppress(*(IndexError, ZeroDivisionError) if plan.loops else ()):  # The program might not take that turn.
+        executable.run([0 if at in plan.updated else x for at, x in zip(plan.inputs, addresses, strict=True)], sizes)
     # They are timed in order, so that each reads what the earlier ones wrote. All share one evicting copy.
     watches, times = [], []
     for commands in _by_kernel(tap.commands):
         watches.append(Stopwatch(queue, commands))
         times.append(watches[-1].seconds())
-    return [times.pop(0) if call.tasks else 0.0 for call in plan.calls if not call.once]
+    seconds = [times.pop(0) if call.tasks else 0.0 for call in plan.calls if not call.once]
+    for loop in (x for x in plan.loops if x.condition is None):
+        seconds[loop.first : loop.end] = (x * evaluate(loop.count or 1, sizes) for x in seconds[loop.first : loop.end])
+    return seconds
 
 
 class _Tap:

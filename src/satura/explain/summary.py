@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from satura.explain.attribution import KernelCall, kernel_calls, layers_of
-from satura.ir.graph.nodes import Graph
-from satura.ir.sizes import hint
+from satura.ir.graph.loops import typical_turns
+from satura.ir.graph.nodes import Graph, Node
+from satura.ir.sizes import Size, hint
 from satura.partition.regions import Region
 from satura.plan.plan import Plan
+from satura.plan.sharing import held_in
 from satura.search.reports import RegionReport, RewriteReport, TaskSpan, Timeline
 from satura.targets.device import Device
 
@@ -27,6 +29,19 @@ class RegionUse(Struct, frozen=True, rename={"report": "account"}):
     after: tuple[int, ...]  # the uses whose results it reads
     once: bool
     layers: tuple[str, ...] = ()  # the user's names for what it computes
+    loops: tuple[int, ...] = ()  # the positions in `Summary.loops` of those that repeat it, outermost first
+
+
+class LoopUse(Struct, frozen=True):
+    """One loop of the graph."""
+
+    count: Size | None  # the most turns
+    conditional: bool  # whether data may end it
+
+    def __str__(self) -> str:
+        if self.conditional:
+            return "one turn if a condition holds" if self.count == 1 else "turns while a condition holds"
+        return f"{self.count} turns"
 
 
 class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
@@ -44,6 +59,7 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
     seconds: float | None = None  # for a call, as predicted
     rewrites: tuple[RewriteReport, ...] = ()
     calls: tuple[KernelCall, ...] = ()  # the kernels of a call, in order
+    loops: tuple[LoopUse, ...] = ()
 
     def runs(self, report: int) -> int:
         return sum(use.report == report and not use.once for use in self.uses)
@@ -63,6 +79,11 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
             f"{regions}; {counted(self.kernels, 'kernel')} in a call",
             f"arena {in_bytes(self.arena)}; predicted {in_seconds(self.predicted)}",
         ]
+        for number, loop in enumerate(self.loops):
+            own = [use for use in self.uses if number in use.loops]
+            outer = "".join(f", in loop {x + 1}" for use in own[:1] for x in use.loops[: use.loops.index(number)][-1:])
+            body = ", ".join(dict.fromkeys(str(use.report + 1) for use in own if use.loops[-1] == number))
+            lines.append(f"loop {number + 1}{outer}: {loop}" + f"; regions {body}" * bool(body))
         for x in self.rewrites:
             lines.append(f"rewritten by {', '.join(x.rules)} in {counted(x.places, 'place')}")
             for how, pair in (("its regions are predicted at", x.predicted), ("the graph is measured at", x.measured)):
@@ -84,6 +105,9 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
 
     def title(self, number: int) -> str:
         runs = f"{counted(self.runs(number), 'time')} in a call" if self.runs(number) else "once, on constants"
+        loops = dict.fromkeys(str(x + 1) for use in self.uses if use.report == number for x in use.loops[-1:])
+        if loops:
+            runs = f"in {counted(self.runs(number), 'place')}, with each turn of loop {', '.join(loops)}"
         return f"region {number + 1} (runs {runs})"
 
     def layers(self, number: int) -> list[str]:
@@ -115,20 +139,19 @@ def summarise(
     from satura.egraph.saturate import lossy_rules  # Late, so that loading a plan does not import egglog.
 
     # The plan leaves out the region that copies a state if that state is updated in place.
-    called = {plan.libraries[call.library].source for call in plan.calls}
+    called = {call.region for call in plan.calls}
     layers = next((region.layers for region in regions if region.layers), {})  # Such a region has none of its own.
-    regions = [replace(x, layers=layers) for x in regions if outcomes[x.body].binary.source.text in called]
+    kept = {at: replace(x, layers=layers) for at, x in enumerate(regions) if at in called}
+    regions = list(kept.values())
     numbers = {body: number for number, body in enumerate(dict.fromkeys(region.body for region in regions))}
-    producers = {x: at for at, region in enumerate(regions) for x in region.outputs}
-    uses = tuple(
-        RegionUse(
-            numbers[region.body],
-            tuple(sorted({producers[x] for x in region.inputs if x in producers})),
-            region.fixed,
-            layers_of(region),
-        )
-        for region in regions
-    )
+    loops = {loop: at for at, loop in enumerate(dict.fromkeys(x for region in regions for x in region.loops))}
+    producers: dict[Node, int] = {}  # A loop's state has several in turn.
+    uses = []
+    for at, region in enumerate(regions):
+        after = tuple(sorted({producers[x] for x in map(held_in, region.inputs) if x in producers}))
+        around = tuple(loops[x] for x in region.loops)
+        uses.append(RegionUse(numbers[region.body], after, region.fixed, layers_of(region), around))
+        producers |= dict.fromkeys(region.outputs, at)
     reports = tuple(outcomes[body].report for body in numbers)
     sources = tuple(outcomes[body].binary.source.text for body in numbers)
     lossy = sorted({rule for x in reports for rule in x.algebra} & lossy_rules()) if error is not None else []
@@ -139,23 +162,25 @@ def summarise(
         bars = (replace(x, library=sources.index(plan.libraries[x.library].source)) for x in timeline.bars)
         timeline, seconds = replace(timeline, bars=tuple(bars)), timeline.predicted[timeline.wins]
     arena = plan.arena + sum(max(map(hint, slot)) for slot in plan.slots)
-    calls = tuple(_calls(plan, regions, outcomes, numbers))
-    return Summary(
-        device, uses, reports, sources, kernels, arena, tuple(lossy), error, timeline, seconds, tuple(rewrites), calls
-    )
+    calls = tuple(_calls(plan, kept, outcomes, numbers))
+    if loops:
+        seconds = sum(reports[x.report].kernels[x.kernel].predicted * turns for x, turns in calls)
+    plain = device, tuple(uses), reports, sources, kernels, arena, tuple(lossy), error, timeline, seconds
+    repeated = tuple(LoopUse(x.count, x.condition is not None) for x in loops)
+    return Summary(*plain, tuple(rewrites), tuple(x for x, _ in calls), repeated)
 
 
 def _calls(
-    plan: Plan, regions: Sequence[Region], outcomes: Mapping[Graph, "Outcome"], numbers: Mapping[Graph, int]
-) -> Iterator[KernelCall]:
-    """The plan has the regions' kernels in order, less those that would copy a tensor onto itself."""
-    left = [(plan.libraries[call.library].source, call.name) for call in reversed(plan.calls) if not call.once]
-    for region in (region for region in regions if not region.fixed):
+    plan: Plan, regions: Mapping[int, Region], outcomes: Mapping[Graph, "Outcome"], numbers: Mapping[Graph, int]
+) -> Iterator[tuple[KernelCall, int]]:
+    """The kernels of a call, each with the turns that it is expected to run."""
+    left = [(call.region, call.name) for call in reversed(plan.calls) if not call.once]
+    for at, region in regions.items():
         source = outcomes[region.body].binary.source
         for function, call in zip(source.functions, kernel_calls(region, source, numbers[region.body]), strict=True):
-            if left and left[-1] == (source.text, function.name):
+            if left and left[-1] == (at, function.name):
                 left.pop()
-                yield call
+                yield call, typical_turns(region.loops)
 
 
 def _launch_lines(timeline: Timeline) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """Takes a graph and returns its regions, which `search.graph` searches one by one. Every cut starts as a region.
 Regions then merge across the largest tensors first, since those cost the most to store, for as long as the result
-stays small and repeats no reduction."""
+stays small and repeats no reduction. No region crosses the border of a loop."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,11 +12,13 @@ from satura.composite.views import positions
 from satura.ir.dag import postorder, rewrite
 from satura.ir.graph import nodes
 from satura.ir.graph.constants import constant_nodes
-from satura.ir.graph.nodes import Graph, Layers, Node
+from satura.ir.graph.loops import Nest, nests
+from satura.ir.graph.nodes import Final, Graph, Layers, Loop, Node
 from satura.ir.sizes import hint
 from satura.ir.values import nodes as values
 from satura.ir.values.bands import bands
 from satura.partition.cuts import find_cuts
+from satura.partition.loops import hoisted
 from satura.partition.naming import RepeatedWorkError, name_axes
 from satura.partition.streaming import stream
 
@@ -37,13 +40,18 @@ class Region:
     outputs: tuple[Node, ...]
     fixed: bool  # It reads nothing that changes and writes no output, so it runs once.
     layers: Layers = field(default_factory=dict, compare=False, repr=False)  # those of the whole graph
+    loops: Nest = ()  # those that repeat it
 
 
 def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
-    """The regions in an order that can run, and the distinct tensors that hold the graph's outputs."""
+    """The regions in an order that can run, and the distinct tensors that hold the graph's outputs.
+
+    A loop's regions follow each other. Copies into its state come just before them, and are the last of them.
+    """
     outputs: list[Node] = []
     for output in graph.outputs:
-        copy = _copy(output) if isinstance(output, nodes.Input) else output
+        is_unchanged = isinstance(output, Final) and any(x is new is output.state for x, _, new in output.loop.slots)
+        copy = _copy(output) if isinstance(output, nodes.Input) or is_unchanged else output
         while copy in outputs:
             copy = _copy(copy)
         outputs.append(copy)
@@ -51,11 +59,11 @@ def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
     return [replace(region, layers=graph.layers) for region in regions], tuple(outputs)
 
 
-def copy_region(node: Node) -> Region:
-    """The region that copies a tensor. Its output is a double cast, which cannot collide with any other node."""
+def copy_region(node: Node, target: Node | None = None, loops: Nest = ()) -> Region:
+    """The region that copies a tensor. With no target, its output is a double cast, which collides with no node."""
     source = nodes.Input(0, node.shape, node.dtype, False)
-    copy = nodes.Cast(nodes.Cast(node, node.dtype), node.dtype)
-    return Region(Graph((source,), (_copy(source),)), (node,), (copy,), fixed=False)
+    copy = target or nodes.Cast(nodes.Cast(node, node.dtype), node.dtype)
+    return Region(Graph((source,), (_copy(source),)), (node,), (copy,), fixed=False, loops=loops)
 
 
 def _copy(node: Node) -> Node:
@@ -64,12 +72,26 @@ def _copy(node: Node) -> Node:
 
 class _Grouping:
     def __init__(self, outputs: list[Node]) -> None:
-        self.outputs = set(outputs)
         order = nodes.walk(outputs)
+        self.nests = nests(order)
+        # For each loop's state, the tensors that are copied into it: at first, and after each turn.
+        self.first: dict[Node, Node] = {}
+        self.following: dict[Node, Node] = {}
+        loops, before_loops = [node for node in order if isinstance(node, Loop)], []
+        if loops:
+            constants = constant_nodes(order)
+            for loop in loops:
+                self._find_sources(loop, constants)
+            order = postorder(
+                outputs, lambda x: [*x.operands, *self._sources(x)] if isinstance(x, Loop) else x.operands
+            )
+            before_loops = hoisted(order, self.nests, constants)
+        outputs = [*outputs, *(x for loop in loops for x in self._sources(loop))]
+        self.outputs = {x for x in outputs if not isinstance(x, nodes.Input)}
         self.position = {node: number for number, node in enumerate(order)}
-        self.cuts = find_cuts(order, outputs)
-        self.siblings = stream(order, self.outputs, self.cuts)
-        self.stored = self.cuts.required | self.cuts.optional
+        self.cuts = find_cuts(order, [*outputs, *before_loops])
+        self.siblings = stream(order, self.outputs.union(before_loops), self.cuts)
+        self.stored = {x for x in self.cuts.required | self.cuts.optional if not isinstance(x, Final)}.union(loops)
         self.users: dict[Node, set[Node]] = defaultdict(set)
         # Each call needs outputs of its own, so those are computed anew even if they never change.
         self.fixed = constant_nodes(order, varying=self.outputs)
@@ -87,21 +109,68 @@ class _Grouping:
         # A group's rank is above that of every group that it reads.
         self.rank = {self.group[node]: self.position[node] for node in self.stored}
 
+    def _find_sources(self, loop: Loop, constants: set[Node]) -> None:
+        def source(node: Node, is_overwritten: bool = False) -> Node:
+            """A constant is stored as a copy, so that its other readers still see a constant."""
+            if is_overwritten or node in constants or isinstance(node, nodes.Constant | nodes.Iota):
+                self.nests[_copy(node)] = self.nests.get(node, ())
+                return _copy(node)
+            return node
+
+        for state, first, following in loop.slots:
+            self.first[state] = source(first)
+            if following is not state:
+                self.following[state] = source(following, is_overwritten=following in loop.state)
+            elif state.position == loop.condition:  # The plan has to find it in the state's own memory.
+                self.following[state] = state
+
+    def _sources(self, loop: Loop) -> list[Node]:
+        return [table[x] for table in (self.first, self.following) for x in loop.state if x in table]
+
+    def _in_memory(self, node: Node) -> Node:
+        """A state that no turn changes only holds its readers inside the loop, and they can read its first value."""
+        while (state := node.state if isinstance(node, Final) else node) in self.first and state not in self.following:
+            node = self.first[state]
+        return node
+
     def regions(self) -> list[Region]:
         for sums in self.siblings:
             self._merge_siblings({self.group[x] for x in sums})
-        mergeable = self.cuts.optional - self.cuts.required
+        mergeable = (self.cuts.optional - self.cuts.required) & self.stored
+        # What reads more cuts than a region holds, as a stack of many steps does, must not keep them all apart.
+        reads = Counter(user for node in mergeable for user in self.users[node])
+        self.collectors = {user for user, count in reads.items() if count > MAX_CUTS}
         largest_first = sorted(mergeable, key=lambda node: (-hint(node.size), self.position[node]))
         # The parts of a norm merge first, before a contraction on either side can claim one of them.
         for with_contractions in (False, True):
             for node in largest_first:
                 self._merge_users(node, with_contractions)
         groups = sorted(self.rank, key=lambda group: (self.rank[group], max(map(self.position.__getitem__, group))))
-        return [region for group in groups if (region := self._region(group)).outputs]
+        by_nest: dict[Nest, list[Group]] = defaultdict(list)
+        for group in groups:
+            by_nest[self._nest(group)].append(group)
+        return list(self._in_order(by_nest, ()))
+
+    def _nest(self, group: Group) -> Nest:
+        return self.nests.get(next(iter(group)), ())
+
+    def _in_order(self, by_nest: dict[Nest, list[Group]], nest: Nest) -> Iterator[Region]:
+        for group in by_nest[nest]:
+            if isinstance(loop := next(iter(group)), Loop):
+                state = [x for x in loop.state if x in self.following]
+                yield from (copy_region(self._in_memory(self.first[x]), x, nest) for x in state)
+                yield from self._in_order(by_nest, (*nest, loop))
+                changed = (x for x in state if self.following[x] is not x)
+                yield from (copy_region(self._in_memory(self.following[x]), x, (*nest, loop)) for x in changed)
+            elif (region := self._region(group)).outputs:
+                yield replace(region, loops=nest)
 
     def _settle(self, node: Node) -> None:
         """Record what a cut reads. Where `name_axes` would repeat work inside it, add a required cut."""
         group = frozenset([node])
+        if isinstance(node, Loop):
+            self._record_reads(node, self._sources(node))
+            return
         while True:
             region, origins = self._cut_out(group, [node])
             try:
@@ -112,10 +181,13 @@ class _Grouping:
                 self.stored.add(repeated)
                 self.cuts.required.add(repeated)
                 self._settle(repeated)
-        for source in region.inputs:
-            self.users[source].add(node)
+        self._record_reads(node, region.inputs)
         if contractions:
             self.contracting.add(node)
+
+    def _record_reads(self, user: Node, sources: Iterable[Node]) -> None:
+        for source in sources:
+            self.users[source.loop if isinstance(source, Final) else source].add(user)
 
     def _region(self, group: Group) -> Region:
         if group not in self.made:
@@ -128,7 +200,7 @@ class _Grouping:
         """The region of a group, and the node of the graph behind each node of its body."""
 
         def is_outside(node: Node) -> bool:
-            return isinstance(node, nodes.Input) or (node in self.stored and node not in group)
+            return isinstance(node, nodes.Input | Final) or (node in self.stored and node not in group)
 
         inputs: dict[Node, nodes.Input] = {}
         inside: dict[Node, Node] = {}
@@ -137,7 +209,8 @@ class _Grouping:
             if not old.size:
                 return nodes.constant(0, old.dtype, old.shape)
             if is_outside(old):
-                return inputs.setdefault(old, nodes.Input(len(inputs), old.shape, old.dtype, old in self.fixed))
+                read = self._in_memory(old)
+                return inputs.setdefault(read, nodes.Input(len(inputs), old.shape, old.dtype, read in self.fixed))
             return new
 
         outputs = rewrite(roots, rule, inside, is_leaf=lambda node: not node.size or is_outside(node))
@@ -157,21 +230,27 @@ class _Grouping:
         return closed
 
     def _merge_users(self, node: Node, with_contractions: bool) -> None:
-        groups = {self.group[x] for x in (node, *self.users[node])}
+        nest = self.nests.get(node, ())
+
+        def is_beside(other: Node) -> bool:
+            return self.nests.get(other, ()) == nest and not isinstance(other, Loop)
+
+        groups = {self.group[x] for x in (node, *self.users[node] - self.collectors) if is_beside(x)}
         if not 1 < len(groups) <= MAX_CUTS:
             return
         groups = self._with_paths_between(groups)
         merged = frozenset[Node]().union(*groups)
         if len(merged) > MAX_CUTS or not (with_contractions or self.contracting.isdisjoint(merged)):
             return
-        if self._merging_pays(node, groups, merged):
+        if all(map(is_beside, merged)) and self._merging_pays(node, groups, merged):
             self._merge(groups, merged)
 
     def _merge_siblings(self, groups: set[Group]) -> None:
         """Sums that compute the same wide tensors share a region, unless one of them has to wait for another."""
         merged = frozenset[Node]().union(*groups)
         apart = self._with_paths_between(groups) == groups and all(merged.isdisjoint(self.users[x]) for x in merged)
-        if apart and len({x in self.fixed for x in merged}) == 1 and _measure_if_nameable(self._region(merged).body):
+        places = {(x in self.fixed, self.nests.get(x, ())) for x in merged}
+        if apart and len(places) == 1 and _measure_if_nameable(self._region(merged).body):
             self._merge(groups, merged)
 
     def _merge(self, groups: set[Group], merged: Group) -> None:

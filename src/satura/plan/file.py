@@ -17,8 +17,8 @@ from satura.ir.dtypes import Array
 from satura.plan.plan import Library, Place, Plan
 
 FORMAT = "satura-plan"
-VERSION = 3
-_READABLE = ("1", "2", "3")  # Earlier versions lack only fields that have a default.
+VERSION = 4
+_READABLE = ("1", "2", "3", "4")  # Earlier versions lack only fields that have a default.
 _DRIVERS = ("driver.parallel", "driver.serial")  # builds of the CPU's driver, with OpenMP and without
 
 
@@ -53,7 +53,10 @@ def write(path: Path, header: Header, memory: Mapping[Place, Array], drivers: tu
 
 
 def _version(plan: Plan) -> str:
-    """The oldest that can run the plan. A reader of version 2 would launch some kernels with too few parameters."""
+    """The oldest that can run the plan. A reader of version 3 would run a loop's body once, and one of version 2
+    would launch some kernels with too few parameters."""
+    if plan.loops:
+        return "4"
     return "3" if any(call.launch and (call.launch.maps or call.launch.symbols) for call in plan.calls) else "2"
 
 

@@ -1,8 +1,8 @@
 """A plan: the kernel calls of a graph, with a place for each argument. linking.py makes it, and a runtime runs it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct, field
 
@@ -10,6 +10,8 @@ from satura.codegen.source import Footprint, Launch, Source
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Shape
 from satura.ir.sizes import Size, Symbol, evaluate
+
+T = TypeVar("T")
 
 
 class Place(NamedTuple):
@@ -31,6 +33,16 @@ class Call(Struct, frozen=True):
     grid: tuple[int, ...] = ()  # as in `Function`
     footprints: tuple[Footprint, ...] = field(default=(), name="reaches")  # `name` is its key in plan files.
     seconds: float = 0.0  # as the search expects
+    region: int = 0  # the position of its region among those that were linked
+
+
+class Repeat(Struct, frozen=True):
+    """A loop over the calls from `first` up to `end`, which are counted without those that run once."""
+
+    first: int
+    end: int
+    count: Size | None  # the most turns
+    condition: Place | None  # a bool that is read before each turn, and ends the loop if it is false
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,7 @@ class Plan:
     updated: tuple[int, ...] = ()  # the positions of the inputs that it writes
     megakernel: bool = False  # Tasks wait for the tasks that they need, and no barrier follows a kernel.
     cooperative: Call | None = None  # On CUDA, the megakernel: one call in place of all that are not `once`.
+    loops: tuple[Repeat, ...] = ()  # in the order of their starts, and each before those inside it
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,17 @@ def launch_of(call: Call) -> Launch:
     if call.launch is None:
         raise ValueError(f"{call.name} is not a kernel for a GPU")
     return call.launch
+
+
+def nested(calls: Sequence[T], loops: Sequence[Repeat], start: int = 0) -> Iterator[T | tuple[Repeat, list[Any]]]:
+    """The calls as a tree, in which a loop is paired with its body. The first of them has the position `start`."""
+    at, end = start, start + len(calls)
+    for number, loop in enumerate(loops):
+        if at <= loop.first < end:
+            yield from calls[at - start : loop.first - start]
+            yield loop, list(nested(calls[loop.first - start : loop.end - start], loops[number + 1 :], loop.first))
+            at = loop.end
+    yield from calls[at - start :]
 
 
 def sizes_of(calls: Iterable[Call]) -> dict[Place, int]:

@@ -35,7 +35,8 @@ def specialised(plan: Plan, sizes: Sequence[int]) -> Plan:
         for call in plan.calls
     )
     outputs = tuple((shape_at(shape, sizes), dtype) for shape, dtype in plan.outputs)
-    return replace(plan, outputs=outputs, calls=calls, arena=arena, symbols=(), guards=(), slots=())
+    loops = tuple(structs.replace(x, count=x.count and evaluate(x.count, sizes)) for x in plan.loops)
+    return replace(plan, outputs=outputs, calls=calls, arena=arena, loops=loops, symbols=(), guards=(), slots=())
 
 
 def _launch_at(launch: Launch, sizes: Sequence[int]) -> Launch:

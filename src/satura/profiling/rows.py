@@ -27,6 +27,7 @@ class _Launch:
     seconds: float
     predicted: float | None
     work: tuple[float, float] | None  # its operations and bytes
+    turns: int  # It stands for this many runs in loops, or for 1 if data decides how many there are.
 
 
 R = TypeVar("R", _Launch, EagerRun)
@@ -56,7 +57,7 @@ def kernel_rows(calls: Sequence[Runs]) -> tuple[list[KernelTime], list[Hardware]
                 region=first.call.report + 1,
                 kernel=first.call.kernel,
                 device=target,
-                calls=len(group),
+                calls=sum(x.turns for x in group),
                 seconds=seconds,
                 predicted_seconds=_total(x.predicted for x in group),
                 operations=_total(x.work and x.work[0] for x in group),
@@ -100,7 +101,10 @@ def _launches(run: PlanRun) -> Iterable[_Launch]:
             nbytes = max(report.far_bytes + evaluate(call.nbytes, sizes) - hint(call.nbytes), 0)
             predicted, work = None, (report.operations * growth, nbytes or report.far_bytes * growth)
         layers = tuple(dict.fromkeys(run.names.get(name, name) for name in call.layers))
-        yield _Launch(summary, position, call, layers, seconds, predicted, work)
+        turns = evaluate(call.turns or 1, sizes)
+        predicted = predicted * turns if predicted is not None and call.turns else None
+        work = (work[0] * turns, work[1] * turns) if work and call.turns else None
+        yield _Launch(summary, position, call, layers, seconds, predicted, work, turns)
 
 
 def _unnamed(run: PlanRun) -> list[KernelCall]:

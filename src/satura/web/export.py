@@ -109,6 +109,10 @@ def _sized(plan: Plan, interface: Interface) -> dict[str, Any]:
         "shapes": [x.shape for x in interface.arguments],
         "results": [{"shape": x.shape, "strides": x.strides, "offset": x.offset} for x in interface.results],
         "calls": list(map(_call, plan.calls)),
+        "loops": [
+            {"first": x.first, "end": x.end, "count": x.count, "condition": x.condition and _name(x.condition)}
+            for x in plan.loops
+        ],
     }
 
 

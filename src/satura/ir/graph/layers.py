@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from satura.ir.dag import postorder
-from satura.ir.graph.nodes import Graph, Layers, Node, View, walk
+from satura.ir.graph.nodes import Final, Graph, Layers, Loop, Node, View, walk
 
 
 def label(layers: Layers, results: Iterable[object], name: str) -> None:
@@ -58,4 +58,4 @@ def _down_to(root: Node, kept: Collection[Node], others: Collection[Node]) -> li
 
 def computes(node: Node) -> bool:
     """Views and leaves are shared between layers and merged with each other, so their labels say little."""
-    return bool(node.operands) and not isinstance(node, View)
+    return bool(node.operands) and not isinstance(node, View | Loop | Final)

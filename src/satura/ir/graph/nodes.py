@@ -1,10 +1,11 @@
-"""The twelve primitives and `Graph`, which front ends build and every pass up to partitioning reads. Each node is a
-tensor, and nothing broadcasts or promotes implicitly."""
+"""The twelve primitives, the loop and `Graph`, which front ends build and every pass up to partitioning reads. Each
+node but a loop is a tensor, and nothing broadcasts or promotes implicitly."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -208,6 +209,64 @@ class Scatter(Node):
         self.derive(shape=self.x.shape, dtype=self.x.dtype, operands=(self.x, *self.indices, self.updates))
 
 
+class Carried(Input):
+    """An input of a loop's body: its state at `position`, as a turn begins. `loop` tells one loop's from another's."""
+
+    loop: int
+
+
+class Loop(Node):
+    """The `state` starts as `initial`, and each turn replaces all of it at once by `following`. `Final` reads its end.
+
+    There are at most `count` turns, which is not zero. With a `condition`, the position of a scalar bool state, there
+    is a turn only while that is true. The body is no graph of its own: it is the nodes that depend on the state. So
+    every pass sees it, and all else is computed before the loop.
+    """
+
+    state: tuple[Carried, ...]
+    initial: tuple[Node, ...]
+    following: tuple[Node, ...]
+    count: int | None
+    condition: int | None
+
+    shape = ()
+    dtype = DType.bool
+
+    def __post_init__(self) -> None:
+        self.derive(operands=(*self.state, *self.initial, *self.following))
+
+    @property
+    def slots(self) -> list[tuple[Carried, Node, Node]]:
+        return list(zip(self.state, self.initial, self.following, strict=True))
+
+    def carried(self, position: int) -> Carried:
+        return next(x for x in self.state if x.position == position)
+
+    @cached_property
+    def body(self) -> frozenset[Node]:
+        """The nodes that each turn computes, with those of the loops among them."""
+        found: set[Node] = set(self.state)
+        for node in walk(self.following):
+            if not found.isdisjoint(node.operands):
+                found.add(node)
+        return frozenset(found).union(*(node.body for node in found if isinstance(node, Loop)))
+
+
+class Final(Node):
+    """A loop's state at `position`, after the last turn."""
+
+    loop: Loop
+    position: int
+
+    def __post_init__(self) -> None:
+        state = next((x for x in self.loop.state if x.position == self.position), self.loop)
+        self.derive(shape=state.shape, dtype=state.dtype, operands=(self.loop,))
+
+    @property
+    def state(self) -> Carried:
+        return self.loop.carried(self.position)
+
+
 Layers = dict[Node, tuple[str, ...]]  # for a node, the user's names for the layers that it comes from
 
 
@@ -243,6 +302,8 @@ def number(value: float, dtype: DType, shape: Shape = ()) -> Node:
 
 def symbols_of(node: Node) -> frozenset[Symbol]:
     """The symbols in a node's own shape and indices. Its operands are not searched."""
+    if isinstance(node, Loop):
+        return symbols_in(node.count or 0)
     indices = (*node.index, *node.valid) if isinstance(node, View) else ()
     return symbols_in(*node.shape).union(*(index.symbols for index in indices))
 

@@ -1,30 +1,44 @@
 """A graph as text, one node to a line, for people who debug a front end or follow the tutorial."""
 
 from satura.ir.graph import nodes
+from satura.ir.graph.loops import nests
 from satura.ir.graph.nodes import Graph, Node, walk
 
 
 def show(graph: Graph) -> str:
-    """Inputs are `in0, in1, ...`, other nodes `t0, t1, ...`, and constants stand where they are used."""
+    """Inputs are `in0, in1, ...`, other nodes `t0, t1, ...`, and constants stand where they are used.
+
+    The nodes of a loop's body are indented.
+    """
     names: dict[Node, str] = {}
     lines = []
     count = 0
-    for node in walk([*graph.inputs, *graph.outputs]):
+    around = nests(order := walk([*graph.inputs, *graph.outputs]))
+    for node in order:
         if isinstance(node, nodes.Constant) and node not in graph.outputs:
             names[node] = repr(node.value)
             continue
-        if isinstance(node, nodes.Input):
+        if isinstance(node, nodes.Input) and node not in around:
             names[node] = f"in{node.position}"
         else:
             names[node] = f"t{count}"
             count += 1
         operands = [names[operand] for operand in node.operands]
-        lines.append(f"{names[node]}: {node.dtype.value}{list(node.shape)} = {_expression(node, operands)}")
+        kind = "" if isinstance(node, nodes.Loop) else f": {node.dtype.value}{list(node.shape)}"
+        lines.append(f"{'  ' * len(around.get(node, ()))}{names[node]}{kind} = {_expression(node, operands)}")
     return "\n".join([*lines, f"return {', '.join(names[node] for node in graph.outputs)}"])
 
 
 def _expression(node: Node, operands: list[str]) -> str:
     match node:
+        case nodes.Carried(position):
+            return f"state {position}"
+        case nodes.Loop(state, _, _, count, condition):
+            slots = ", ".join("{} = {} then {}".format(*operands[n :: len(state)]) for n in range(len(state)))
+            test = "" if condition is None else f" while {operands[state.index(node.carried(condition))]}"
+            return f"loop{'' if count is None else f' {count} times'}{test} ({slots})"
+        case nodes.Final(_, position):
+            return f"state {position} after {operands[0]}"
         case nodes.Input():
             return "frozen input" if node.frozen else "input"
         case nodes.Constant():

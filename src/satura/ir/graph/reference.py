@@ -1,6 +1,7 @@
 """The reference interpreter, which defines what a graph means: NumPy arrays go in and come out. The measured
 search checks kernels against it, and the ONNX front end evaluates constants with it."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ Box = tuple[Array, ...]
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """The outputs, as fresh arrays, given every input (frozen ones too) by position.
 
-    Sums of floats are carried in float64. 16-bit floats are rounded only by a Cast and as outputs.
+    Sums of floats are carried in float64. 16-bit floats are rounded only by a Cast, as a loop's state and as outputs.
     """
     if len(inputs) != len(graph.inputs):
         raise ShapeError(f"the graph takes {len(graph.inputs)} inputs, not {len(inputs)}")
@@ -34,29 +35,56 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
 
 def evaluate_boxes(roots: Sequence[Node], inputs: Sequence[Array], boxes: Mapping[Node, Box]) -> list[Array]:
     """Each root on its box. A node that is not in `boxes` is computed in full."""
-    order = postorder(roots, sources)
-    uses = Counter([*roots, *(source for node in order for source in sources(node))])
-    values: dict[Node, _Value] = {}
+    return _evaluate(roots, inputs, boxes, {})
+
+
+def _evaluate(
+    roots: Sequence[Node], inputs: Sequence[Array], boxes: Mapping[Node, Box], known: Mapping[Node, "_Value"]
+) -> list[Array]:
+    read = {node: sources(node) for node in postorder(roots, lambda x: () if x in known else sources(x))}
+    read = {node: own for node, own in read.items() if node not in known}
+    uses = Counter([*roots, *(source for own in read.values() for source in own)])
+    values = dict(known)
+    finals: dict[Node, Array] = {}
     with np.errstate(all="ignore"):
-        for node in order:
+        for node, own in read.items():
             box = boxes[node] if node in boxes else full_box(node.shape)
-            if isinstance(node, nodes.Input):
+            if isinstance(node, nodes.Loop):
+                finals |= _run(node, {x: values[x] for x in own})
+                array = np.zeros((), bool)
+            elif isinstance(node, nodes.Final):
+                array, box = finals[node.state], full_box(node.shape)
+            elif isinstance(node, nodes.Input):
                 array = _checked(node, inputs[node.position])
             elif 0 in _lengths(box):
                 array = np.zeros(_lengths(box), node.dtype.numpy)
             else:
-                array = np.asarray(_compute(node, box, [values[source] for source in sources(node)]))
+                array = np.asarray(_compute(node, box, [values[source] for source in own]))
             values[node] = _Value(node, box, array)
-            for source in sources(node):
+            for source in own:
                 uses[source] -= 1
                 if not uses[source]:
                     del values[source]
         return [values[root].dense().astype(root.dtype.numpy, order="C") for root in roots]
 
 
+def _run(loop: nodes.Loop, outside: Mapping[Node, "_Value"]) -> dict[Node, Array]:
+    """The last value of each state."""
+    state: dict[Node, Array] = {x: outside[first].dense().astype(x.dtype.numpy) for x, first, _ in loop.slots}
+    for _ in itertools.count() if loop.count is None else range(loop.count):
+        if loop.condition is not None and not state[loop.carried(loop.condition)]:
+            break
+        known = {**outside, **{x: _Value(x, full_box(x.shape), array) for x, array in state.items()}}
+        state = dict(zip(loop.state, _evaluate(loop.following, [], {}, known), strict=True))
+    return state
+
+
 def sources(node: Node) -> tuple[Node, ...]:
-    """The nodes that are read to compute `node`. A sum of a product reads the factors."""
+    """The nodes that are read to compute `node`. A sum of a product reads the factors, and a loop its surroundings."""
     match node:
+        case nodes.Loop():
+            below = postorder(node.following, lambda x: sources(x) if x in node.body else ())
+            return (*node.initial, *(x for x in below if x not in node.body))
         case nodes.Reduce("add", nodes.Binary("mul", x, y), _):
             return _factors(x) + _factors(y)
     return node.operands

@@ -4,7 +4,7 @@ values. The search uses it to time kernels, and compiled programs to check each 
 from collections.abc import Iterable, Mapping, Sequence
 
 from satura.ir.dag import rewrite
-from satura.ir.graph.nodes import Constant, Graph, Input, Iota, Node, Shape, View, symbols_of, walk
+from satura.ir.graph.nodes import Carried, Constant, Graph, Input, Iota, Loop, Node, Shape, View, symbols_of, walk
 from satura.ir.index import Index, Quotient, Var, const
 from satura.ir.sizes import Symbol, Symbolic, at_most, evaluate, hint, symbols_in
 
@@ -61,6 +61,10 @@ def specialised(graph: Graph, values: Values) -> Graph:
     def rule(old: Node, new: Node) -> Node:
         shape = shape_at(old.shape, values)
         match new:
+            case Carried(position, _, dtype, frozen, loop):
+                return Carried(position, shape, dtype, frozen, loop)
+            case Loop(state, initial, following, count, condition) if count is not None:
+                return Loop(state, initial, following, evaluate(count, values), condition)
             case Input(position, _, dtype, frozen):
                 return Input(position, shape, dtype, frozen)
             case Constant(data, _, dtype):

@@ -15,14 +15,47 @@ def verify(graph: Graph) -> None:
         if node.position != position:
             raise ShapeError(f"input {position} says that its position is {node.position}")
     declared = set(graph.inputs)
-    for used in walk([*graph.inputs, *graph.outputs]):
-        if isinstance(used, nodes.Input) and used not in declared:
+    order = walk([*graph.inputs, *graph.outputs])
+    for used in order:
+        if type(used) is nodes.Input and used not in declared:
             raise ShapeError(f"{used} at position {used.position} is not an input of the graph")
         _check_node(used)
+    _check_scopes(order, graph.outputs)
     for output, position in graph.updates:
         new, old = graph.outputs[output], graph.inputs[position]
         if old.frozen or (new.shape, new.dtype) != (old.shape, old.dtype):
             raise ShapeError(f"{new} cannot replace {'frozen ' * old.frozen}input {position}, {old}")
+
+
+def _check_scopes(order: list[Node], outputs: tuple[Node, ...]) -> None:
+    """Each state belongs to one loop, and only that loop's turns read it."""
+    bound = [x for node in order if isinstance(node, nodes.Loop) for x in node.state]
+    if len(set(bound)) < len(bound):
+        raise ShapeError("a state is carried twice")
+    free: dict[Node, frozenset[Node]] = {}  # the states that a node reads, less those of the loops under it
+    for node in order if any(isinstance(x, nodes.Carried) for x in order) else ():
+        free[node] = frozenset([node] if isinstance(node, nodes.Carried) else ()).union(
+            *(free[x] for x in node.operands)
+        )
+        if isinstance(node, nodes.Loop):
+            free[node] = free[node].difference(node.state).union(*(free[x] for x in node.initial))
+    if leaked := next((x for output in outputs for x in free.get(output, ())), None):
+        raise ShapeError(f"{leaked} is read outside the turns of its loop")
+
+
+def _check_loop(loop: nodes.Loop) -> None:
+    for state, first, following in loop.slots:
+        _check_alike("a loop's state", state, first)
+        _check_alike("a loop's state", state, following)
+        if state.frozen or not state.size:
+            raise ShapeError(f"a loop's state can be neither frozen nor empty, as {state} is")
+    kinds = {x.position: (x.shape, x.dtype) for x in loop.state}
+    if len(kinds) < len(loop.state):
+        raise ShapeError("each state of a loop needs a position of its own")
+    if loop.condition is not None and kinds.get(loop.condition) != ((), DType.bool):
+        raise DTypeError("the condition of a loop must be a state that is one bool")
+    if loop.condition is None if loop.count is None else hint(loop.count) < 1:
+        raise ShapeError("a loop needs a count of 1 or more, or a condition")
 
 
 def _check_node(node: Node) -> None:
@@ -57,6 +90,10 @@ def _check_node(node: Node) -> None:
         case nodes.Scan(fn, x, dim):
             _check_function("fold", FOLDS | ORDERINGS, fn, x.dtype)
             _check_dims("Scan", (dim,), len(x.shape))
+        case nodes.Loop():
+            _check_loop(node)
+        case nodes.Final(loop, position) if all(x.position != position for x in loop.state):
+            raise ShapeError(f"the loop has no state at position {position}")
         case nodes.Gather(x, indices):
             _check_indices("Gather", x, indices, node)
         case nodes.Scatter(fn, x, indices, updates):

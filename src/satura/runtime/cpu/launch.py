@@ -23,6 +23,7 @@ from satura.runtime.memory import aligned
 from satura.runtime.toolchain import build, load
 
 _MAX_TASKS = 2**32 - 1  # The driver packs both ends of a span of tasks into one word.
+_ENDLESS = 2**63 - 1
 _MAX_PREFETCH = 128 << 10  # Prefetched weights must stay in L2 until the part that reads them starts.
 _SCRATCH_SPACING = 128  # Threads share no cache line, nor a pair of lines that is fetched together.
 
@@ -38,6 +39,16 @@ class Step:
     tasks: int
 
 
+@dataclass(frozen=True)
+class Loop:
+    """The steps from `first` up to `end`, at most `count` times, and only while the bool at `condition` is true."""
+
+    first: int
+    end: int
+    count: int | None
+    condition: tuple[int, int] | None  # as an argument of a step
+
+
 class Launcher:
     """Steps made ready to run, on at most `threads` threads. Calls to one launcher must not overlap."""
 
@@ -48,10 +59,11 @@ class Launcher:
         threads: int,
         drivers: tuple[bytes, ...] = (),
         queues: Queues | None = None,
+        loops: Sequence[Loop] = (),
     ) -> None:
         """`drivers` are builds of driver.c with OpenMP and without, for a machine that may have no compiler.
 
-        With `queues`, which are for `threads` workers, the steps run as a megakernel.
+        With `queues`, which are for `threads` workers, the steps run as a megakernel. Then there are no `loops`.
         """
         rows: list[tuple[int, int, int]] = []
         args: list[tuple[int, int]] = []
@@ -60,6 +72,15 @@ class Launcher:
                 raise ValueError(f"a step has from 0 to {_MAX_TASKS} tasks, not {step.tasks}")
             rows.append((step.function, len(args), step.tasks))
             args += step.args
+        self._loops = np.zeros((len(loops), 4), np.int64)
+        for row, loop in zip(self._loops, loops, strict=True):
+            row[:] = (
+                loop.first,
+                loop.end,
+                _ENDLESS if loop.count is None else loop.count,
+                len(args) if loop.condition else -1,
+            )
+            args += [loop.condition] if loop.condition else []
         self._most_threads = max(threads, 1)
         self._base_count = max((base + 1 for base, _ in args), default=0)
         self._pack = struct.Struct(f"{self._base_count}P").pack
@@ -83,16 +104,25 @@ class Launcher:
         # The fields of Plan in steps.h, in order.
         tables = (table.ctypes.data for table in (self._steps, self._args, self._addresses, self._scratch))
         queues = self._parts.ctypes.data, self._waits.ctypes.data, len(self._parts), self._most_threads
-        self._plan = struct.pack("4P3q2P2q", *tables, len(self._steps), len(self._args), stride, *queues)
+        loops = self._loops.ctypes.data, len(self._loops)
+        self._plan = struct.pack("4P3q2P2qPq", *tables, len(self._steps), len(self._args), stride, *queues, *loops)
 
-    def interleaved(self, between: int, opening: int) -> "Launcher":
-        """A launcher on the same memory, with barriers, whose first thread runs `between` before and after each step.
+    def recount(self, loop: int, count: int) -> None:
+        """Give a loop, by its position, another count."""
+        self._loops[loop, 2] = count
 
-        Both are kernels that take no arguments. `opening` is shared out first, so that all threads are awake.
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def interleaved(self, around: Sequence[int], opening: int) -> "Launcher":
+        """A launcher on the same memory, with barriers, whose first thread runs `around[n]` before and after step `n`.
+
+        Those are kernels that take no arguments. So is `opening`, which is shared out first to wake all threads.
         """
-        other = copy.copy(self)
-        other._steps = np.tile(np.array([between, 0, 1], np.int64), (2 * len(self._steps) + 2, 1))
-        other._steps[0], other._steps[2::2] = (opening, 0, self._threads), self._steps
+        other, marks = copy.copy(self), np.array([(kernel, 0, 1) for kernel in around], np.int64).reshape(-1, 3)
+        marked = np.stack([marks, self._steps, marks], axis=1).reshape(-1, 3)
+        other._steps = np.concatenate([np.array([(opening, 0, self._threads)], np.int64), marked])
+        other._loops = self._loops * (3, 3, 1, 1) + (1, 1, 0, 0)
         other._parts = other._waits = np.zeros(0, np.int64)
         other.resize(other._steps[:, 2], self._stride)
         return other

@@ -24,6 +24,8 @@ class Sizing:
         self._counts, self._count_of_call = counts, np.array([counts.index(x.tasks) for x in plan.calls], np.intp)
         needs = [*counts, *plan.scratches, *(x for slot in plan.slots for x in slot)]
         needs += [size for shape, _ in plan.outputs for size in shape]
+        self._turns = {at: x.count for at, x in enumerate(plan.loops) if isinstance(x.count, Symbolic)}
+        needs += self._turns.values()
         self._symbolic: list[int] = [x for x in dict.fromkeys(needs) if isinstance(x, Symbolic)]
         self._sizes = np.zeros(1 + max(symbol.number for symbol in plan.symbols), np.int64)
         self._slots = [aligned(0) for _ in plan.slots]
@@ -52,6 +54,8 @@ class Sizing:
             if not count <= self._pools[at].shape[0] <= 2 * count:  # A small output must not pin a large block.
                 self._pools[at] = OutputPool((_with_slack(count),), dtype.numpy)
         self._sizes[:] = sizes
+        for at, count in self._turns.items():
+            launcher.recount(at, known[count])
         # Python is slow after kernels have flushed the caches, so the launcher is resized only if its work changed.
         work = [known.get(x, x) for x in self._counts], max([plan.scratch, *(known[x] for x in plan.scratches)])
         if work != self._work:

@@ -1,8 +1,9 @@
 // The plan that launch.py fills in, and the work stealing that both launch modes use. launch.py joins this file,
-// queues.h and driver.c. Plan files hold old builds of the driver, so the layout of the structures must not change.
+// queues.h and driver.c. Plan files hold old builds of the driver, so a structure may only grow at its end.
 
 #include <sched.h>
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
 
 // Processors fetch cache lines in pairs, so words that different threads write stay this far apart.
@@ -31,6 +32,12 @@ typedef struct {
     int64_t worker, done;  // The wait ends when that worker has finished this many parts.
 } Wait;
 
+// At most `count` turns of the steps from `first` up to `end`. Unless `condition` is negative, it is the number of an
+// arg whose first byte says before each turn whether to go on.
+typedef struct {
+    int64_t first, end, count, condition;
+} Loop;
+
 typedef struct {
     const Step *steps;
     const Arg *args;
@@ -40,6 +47,8 @@ typedef struct {
     const Part *parts;  // A megakernel's queues. If there are none, a barrier follows each step.
     const Wait *waits;
     int64_t part_count, workers;
+    const Loop *loops;  // in the order of their starts, and each before those inside it. A megakernel has none.
+    int64_t loop_count;
 } Plan;
 
 // The tasks from `begin` up to `end` of one step.
@@ -70,6 +79,36 @@ static int run_tasks(const Plan *plan, const Step *step, int thread, Span span) 
     char *scratch = plan->scratch + thread * plan->scratch_stride;
     int faults = 0;
     for (int64_t task = span.begin; task < span.end; task++) faults |= kernel(args, scratch, task);
+    return faults;
+}
+
+// The first loop that starts at step `at` or later, of those from `loop` on. Says whether it starts just there.
+static inline int find_loop(const Plan *plan, const Loop **loop, int64_t at) {
+    while (*loop < plan->loops + plan->loop_count && (*loop)->first < at) ++*loop;
+    return *loop < plan->loops + plan->loop_count && (*loop)->first == at;
+}
+
+static inline const char *condition_of(const Plan *plan, const Loop *loop) {
+    return loop->condition < 0 ? NULL : plan->addresses[loop->condition];
+}
+
+// Runs `loop` on this thread alone, or the whole plan if that is null. Gives the faults of the first step with any.
+static int run_alone(const Plan *plan, const Loop *loop) {
+    const Loop whole = {0, plan->step_count, 1, -1}, *const own = loop ? loop : &whole;
+    const char *const condition = condition_of(plan, own);
+    int faults = 0;
+    for (int64_t turn = 0; turn < own->count && !faults && (!condition || *condition); turn++) {
+        const Loop *inner = loop ? loop + 1 : plan->loops;
+        for (int64_t at = own->first; at < own->end && !faults;) {
+            if (find_loop(plan, &inner, at)) {
+                faults = run_alone(plan, inner);
+                at = inner->end;
+            } else {
+                faults = run_tasks(plan, &plan->steps[at], 0, (Span){0, plan->steps[at].tasks});
+                at++;
+            }
+        }
+    }
     return faults;
 }
 

@@ -8,11 +8,14 @@ from cuda.bindings import driver
 
 from satura.plan.plan import Place, launch_of
 from satura.runtime.cuda.driver import CudaQueue
+from satura.runtime.cuda.loops import LoopedRecording
 from satura.runtime.cuda.recording import Buffer, Recording
 from satura.runtime.cuda.status import checked
 from satura.runtime.gpu.queue import Range
 from satura.runtime.gpu.sized import SizedPlan
 from satura.runtime.gpu.workspace import FaultWord, Workspace
+
+AnyRecording = Recording | LoopedRecording
 
 _ALIGNMENT = 16  # of a kernel's widest access
 
@@ -21,7 +24,7 @@ _ALIGNMENT = 16  # of a kernel's widest access
 class _Instance:
     """The recorded kernels of a call: those up to the last that can fault, and the rest."""
 
-    recordings: tuple[Recording, Recording]
+    recordings: tuple[AnyRecording, AnyRecording]
     pointers: list[Buffer]  # one for each input and output, and perhaps the arena. Each moves to the caller's memory.
     has_workspace: bool  # whether it has memory of its own, which two calls must not use at once
 
@@ -76,14 +79,25 @@ class StreamRunner:
             arena = [Buffer(0)] * (count - len(self._places))
             space = Workspace(self._sized.plan, self._calls, self._queue, self._sized.sizes, *arena)
             varying = {place: Range(Buffer(0), 0, 0) for place in self._places}
-            risky = max((at + 1 for at, call in enumerate(self._calls) if launch_of(call).faults), default=0)
-            first, rest = (
-                Recording(self._queue, space.commands({**self._weights, **varying}, self._faults.range, calls))
-                for calls in (self._calls[:risky], self._calls[risky:])
-            )
             pointers = [*(span.buffer for span in varying.values()), *arena]
-            self._instances[key] = _Instance((first, rest), pointers, not space.is_empty)
+            self._instances[key] = _Instance(
+                self._record(space, {**self._weights, **varying}), pointers, not space.is_empty
+            )
         return self._instances[key]
+
+    def _record(self, space: Workspace, ranges: Mapping[Place, Range]) -> tuple[AnyRecording, AnyRecording]:
+        queue, faults, calls = self._queue, self._faults, self._calls
+        if self._sized.plan.loops:
+            whole, nothing = (
+                LoopedRecording(queue, space.looped(ranges, faults.range, calls), faults),
+                Recording(queue, []),
+            )
+            return (whole, nothing) if faults.possible else (nothing, whole)
+        risky = max((at + 1 for at, call in enumerate(calls) if launch_of(call).faults), default=0)
+        first, rest = (
+            Recording(queue, space.commands(ranges, faults.range, x)) for x in (calls[:risky], calls[risky:])
+        )
+        return first, rest
 
     def _capture(self, instance: _Instance, addresses: Sequence[int], stream: int) -> None:
         """The caller's graph may be replayed at any time, beside any other call, so it gets a workspace for good."""

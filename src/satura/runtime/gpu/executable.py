@@ -4,7 +4,7 @@ executables, and every compiled program calls one."""
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from satura.errors import DeviceError
 from satura.ir.dtypes import Array
 from satura.plan.plan import Place, Plan, sizes_of
 from satura.runtime.gpu.devices import open_queue
+from satura.runtime.gpu.loops import Repeated, recorded
 from satura.runtime.gpu.queue import Bytes, DeviceMemory, Queue, Range, new_range
 from satura.runtime.gpu.sized import GrowingBuffers, SizedPlan
-from satura.runtime.gpu.timing import Stopwatch
+from satura.runtime.gpu.timing import Stopwatch, host_seconds
 from satura.runtime.gpu.workspace import FaultWord, Workspace, largest_buffer
 from satura.runtime.memory import OutputPool
 
@@ -26,20 +27,20 @@ class _HostCall:
     """The commands of a call whose tensors come from the host, with the device's copies of those."""
 
     def __init__(
-        self, sized: SizedPlan, queue: Queue, buffers: GrowingBuffers, weights: Mapping[Place, Range], faults: Range
+        self, sized: SizedPlan, queue: Queue, buffers: GrowingBuffers, weights: Mapping[Place, Range], faults: FaultWord
     ) -> None:
         self.sized, self._queue = sized, queue
         used = (place for place in sized.inputs + sized.outputs if place in sized.nbytes)
         self.varying = {place: buffers.take(place, sized.nbytes[place]) for place in used}
         arena = buffers.take("arena", sized.arena).buffer if sized.arena and buffers.fits(sized.arena) else None
         self.space = Workspace(sized.plan, sized.calls, queue, sized.sizes, arena)
-        self.commands = self.space.commands({**weights, **self.varying}, faults, sized.calls)
-        self.submit: Callable[[], None] = queue.record(self.commands)
+        self.commands = self.space.looped({**weights, **self.varying}, faults.range, sized.calls)
+        self.submit = recorded(self.commands, queue.record, faults.holds)
         self.pools = [OutputPool(shape, dtype.numpy) for shape, dtype in sized.plan.outputs]
 
     @functools.cached_property
     def stopwatch(self) -> Stopwatch:
-        return Stopwatch(self._queue, self.commands)
+        return Stopwatch(self._queue, [x for x in self.commands if not isinstance(x, Repeated)])
 
 
 class GpuExecutable:
@@ -73,7 +74,7 @@ class GpuExecutable:
             sized = self._at(sizes)
             if not self._latest or self._latest.sized is not sized:
                 self._latest = None  # Its memory can then be freed first.
-                self._latest = _HostCall(sized, self.queue, self._buffers, self._weights, self._faults.range)
+                self._latest = _HostCall(sized, self.queue, self._buffers, self._weights, self._faults)
             call, varying = self._latest, self._latest.varying
             if self._poison is not None:
                 self._fill([*(varying[x] for x in sized.outputs if x in varying), *call.space.ranges.values()])
@@ -119,8 +120,11 @@ class GpuExecutable:
     def seconds(self) -> float:
         """The device's time for one call with cold caches, on the inputs of the last `run`, without any transfer."""
         with self._lock:
-            assert self._latest
-            seconds = self._latest.stopwatch.seconds()
+            call = self._latest
+            assert call
+            if self.plan.loops:  # The host drives them, so its clock counts. Reading the faults waits for their end.
+                return host_seconds(call.submit) + host_seconds(self._faults.check)
+            seconds = call.stopwatch.seconds()
             if self._faults.possible:
                 self._faults.clear()
         return seconds

@@ -1,14 +1,16 @@
 """Takes the calls of a GPU plan, and gives the buffers and the commands that run them. `GpuExecutable` calls it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from satura.codegen.source import Launch
 from satura.errors import UnsupportedError
-from satura.plan.plan import Call, Place, Plan, launch_of, sizes_of
+from satura.plan.plan import Call, Place, Plan, Repeat, launch_of, nested, sizes_of
 from satura.runtime.faults import raise_faults
 from satura.runtime.gpu.devices import describe
+from satura.runtime.gpu.loops import Repeated
 from satura.runtime.gpu.queue import Command, Copy, Dispatch, Queue, Range, new_range
 
 
@@ -66,6 +68,14 @@ class FaultWord:
             self.clear()
             raise_faults(faults)
 
+    def holds(self, condition: Range) -> bool:
+        """Wait for the queue's work, and read a loop's condition. After a fault that might never turn false."""
+        if self.possible:
+            self.check()
+        byte = np.empty(1, np.uint8)
+        self._queue.download(condition, byte)
+        return bool(byte[0])
+
 
 class Workspace:
     """The memory that some calls need only while they run. Two runs that use it must not overlap."""
@@ -92,6 +102,21 @@ class Workspace:
         """Some of its calls as commands, given the memory of every place outside the arena."""
         ranges = {**others, **self.ranges}
         return [command for call in calls if call.tasks for command in self._commands(call, ranges, faults)]
+
+    def looped(self, others: Mapping[Place, Range], faults: Range, calls: Sequence[Call]) -> list[Command | Repeated]:
+        """As `commands`, for all calls that do not run once, in the plan's loops."""
+        ranges = {**others, **self.ranges}
+
+        def converted(tree: Iterable[Call | tuple[Repeat, list[Any]]]) -> Iterator[Command | Repeated]:
+            for item in tree:
+                if isinstance(item, Call):
+                    yield from self._commands(item, ranges, faults) if item.tasks else ()
+                else:
+                    loop, body = item
+                    condition = loop.condition and ranges[loop.condition]._replace(nbytes=1)
+                    yield Repeated(tuple(converted(body)), loop.count, condition)
+
+        return list(converted(nested(calls, self._plan.loops)))
 
     def _commands(self, call: Call, ranges: Mapping[Place, Range], faults: Range) -> list[Command]:
         launch = launch_of(call)

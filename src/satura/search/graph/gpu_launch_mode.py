@@ -24,7 +24,9 @@ def forecast(plan: Plan, outcomes: Iterable[Outcome], device: Device) -> tuple[P
     """Build a megakernel, with as many threads as do not spill, if it is predicted to pay. Gives its tasks too."""
     gpu, calls = device.gpu, [call for call in plan.calls if not call.once and call.tasks]
     assert gpu
-    if gpu.dialect != "cuda" or int(gpu.architecture.removeprefix("sm_")) < 70 or len(calls) < 2 or plan.symbols:
+    if gpu.dialect != "cuda" or int(gpu.architecture.removeprefix("sm_")) < 70:
+        return plan, None
+    if len(calls) < 2 or plan.symbols or plan.loops:
         return plan, None
     functions = {outcome.binary.source.text: outcome.device_functions for outcome in outcomes}
     apart = sum(call.seconds + gpu.launch for call in calls)

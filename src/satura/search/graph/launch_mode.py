@@ -25,7 +25,7 @@ def with_seconds(outcome: Outcome, device: Device) -> Binary:
 def forecast(plan: Plan, device: Device) -> Timeline | None:
     """The tasks of the plan's megakernel as the model expects them to run, if it can have one."""
     calls = [call for call in plan.calls if not call.once]
-    if device.cores < 2 or len(calls) < 2 or not all(call.footprints for call in calls):
+    if device.cores < 2 or len(calls) < 2 or plan.loops or not all(call.footprints for call in calls):
         return None
     tasks = tasks_of(calls, device.cores)
     # Two kernels of one task each need no barrier between them. With no barriers at all, the other threads can

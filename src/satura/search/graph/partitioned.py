@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from satura.ir.dtypes import Array
-from satura.ir.graph.nodes import Graph, Scatter
+from satura.ir.graph.loops import typical_turns, without_dead_state
+from satura.ir.graph.nodes import Carried, Graph, Scatter
 from satura.ir.graph.specialise import all_guards, hints, symbols
 from satura.ir.values.nodes import Predefined
 from satura.partition.regions import copy_region, partition
@@ -24,6 +25,7 @@ Examples = Callable[[], Sequence[Array]]
 class PartitionedGraph:
     def __init__(self, graph: Graph, device: Device, calls_in: Callable[[Graph], tuple[Predefined, ...]]) -> None:
         """`calls_in` gives the calls of predefined ops that fit a region."""
+        graph = without_dead_state(graph)
         self.graph, self.device, self.calls_in = graph, device, calls_in
         self.symbols, self.guards = symbols(graph), all_guards(graph)
         regions, made = partition(graph)
@@ -31,10 +33,15 @@ class PartitionedGraph:
         self.outputs = [x for x in made if x not in state]
         self.copies = [(copy_region(new), old) for new, old in state.items() if new.size]
         self.regions = regions + [region for region, _ in self.copies]
-        self.runs = Counter(x.body for x in self.regions if not x.fixed)
         # `uses` counts the regions to tune. A scatter into state is not one: alone, it makes a copy that a plan omits.
-        scatters = {x for x in state if isinstance(x, Scatter)}
-        self.uses = Counter(x.body for x in regions if not x.fixed and scatters.isdisjoint(x.outputs))
+        carried = [x for region in regions for loop in region.loops[-1:] for x in loop.following]
+        scatters = {x for x in (*state, *carried) if isinstance(x, Scatter)}
+        self.uses: Counter[Graph] = Counter()
+        self.runs = Counter(region.body for region, _ in self.copies)
+        for region in (x for x in regions if not x.fixed):
+            is_tuned = scatters.isdisjoint(region.outputs) and not isinstance(region.outputs[0], Carried)
+            self.uses.update({region.body: typical_turns(region.loops)} if is_tuned else {})
+            self.runs[region.body] += typical_turns(region.loops) if is_tuned else 1
         self.weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
 
     def problem(self, body: Graph, lossy: bool = False) -> Problem:

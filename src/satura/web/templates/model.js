@@ -10,6 +10,8 @@ const ARRAYS = {
   float16: Uint16Array, bfloat16: Uint16Array, // as their bits
 };
 
+const MOST_PENDING = 4096; // steps of a loop that wait for one submission
+
 const floor_div = (a, b) => Math.floor(a / Math.max(b, 1));
 const product = (sizes) => sizes.reduce((a, b) => a * b, 1);
 const words = (bytes) => Math.ceil(bytes / 4) * 4;
@@ -110,18 +112,43 @@ class Model {
       const last = shape.reduce((end, size, dim) => end + (size - 1) * Math.max(strides[dim], 0), offset);
       return [place, product(shape) ? (last + 1) * ARRAYS[dtype].BYTES_PER_ELEMENT : 0];
     });
-    const read = await this.#submit(this.#latest.steps, wanted);
+    const pending = [], { steps } = this.#latest;
+    await this.#follow(steps, plan.loops, 0, steps.length, pending);
+    const read = await this.#submit(pending, wanted);
     return Object.fromEntries(MODEL.outputs.map(({ name, dtype }, at) => {
       const { shape, strides, offset } = plan.results[at];
       return [name, { data: gathered(new ARRAYS[dtype](read[at]), shape, strides, offset), shape }];
     }));
   }
 
+  /** Adds the steps from `at` up to `end` to `pending`, with their loops. Reading a condition submits those so far. */
+  async #follow(steps, loops, at, end, pending) {
+    for (const [number, loop] of loops.entries()) {
+      if (loop.first < at || loop.first >= end) continue;
+      pending.push(...steps.slice(at, loop.first));
+      for (let turn = 0; turn < (loop.count ?? Infinity); turn++) {
+        if (loop.condition) {
+          const [going] = await this.#submit(pending.splice(0), [[loop.condition, 1]]);
+          if (!new Uint8Array(going)[0]) break;
+        } else if (pending.length > MOST_PENDING) {
+          await this.#submit(pending.splice(0), []);
+        }
+        await this.#follow(steps, loops.slice(number + 1), loop.first, loop.end, pending);
+      }
+      at = loop.end;
+    }
+    pending.push(...steps.slice(at, end));
+  }
+
+  /** The buffer that holds a place, and its offset there. Tensors overlap in the arena only to save memory. */
+  #locate(place) {
+    const inOneArena = MODEL.arena <= this.#device.limits.maxBufferSize;
+    return inOneArena && place.startsWith("arena") ? ["arena", Number(place.slice(6))] : [place, 0];
+  }
+
   /** For each call, a function that encodes it. All buffers grow first, since a binding holds on to one. */
   #steps(calls, values) {
-    const device = this.#device, { maxBufferSize } = device.limits;
-    const inOneArena = MODEL.arena <= maxBufferSize; // Tensors overlap there only to save memory.
-    const locate = (place) => (inOneArena && place.startsWith("arena") ? ["arena", Number(place.slice(6))] : [place, 0]);
+    const locate = (place) => this.#locate(place);
     const bundleBytes = ({ args, bundle }) => (bundle.length ? bundle.at(-1) + args.at(-1)[1] : 0);
     for (const call of calls) {
       this.#check(Math.max(bundleBytes(call), ...call.args.map(([, bytes]) => bytes)));
@@ -129,7 +156,8 @@ class Model {
       this.#buffer("bundle", bundleBytes(call));
     }
     const uniforms = new Map();
-    return calls.filter((call) => call.groups).map((call) => {
+    return calls.map((call) => {
+      if (!call.groups) return () => {};
       // An empty tensor still needs room for an element, in a binding that overlaps no other.
       const range = (key, offset, bytes, number) =>
         bytes ? { buffer: this.#buffers.get(key), offset, size: words(bytes) } : { buffer: this.#buffer(`empty ${number}`) };
@@ -170,7 +198,8 @@ class Model {
     const copies = [["faults", 4], ...wanted].map(([place, bytes]) => {
       const size = Math.ceil(bytes / 8) * 8, usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
       const copy = device.createBuffer({ size, usage });
-      if (bytes) encoder.copyBufferToBuffer(this.#buffers.get(place), 0, copy, 0, words(bytes));
+      const [key, offset] = this.#locate(place);
+      if (bytes) encoder.copyBufferToBuffer(this.#buffers.get(key), offset, copy, 0, words(bytes));
       return copy;
     });
     device.queue.submit([encoder.finish()]);
