@@ -12,7 +12,7 @@ from satura.ir.functions import identity
 from satura.ir.graph.nodes import Iota, Node, Scan, constant
 from satura.ir.sizes import at_most, hint
 
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 8, 256  # If that leaves many blocks, the best of them are found in blocks again.
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 8, 32  # If that leaves many blocks, the best of them are found in blocks again.
 _LEAST_BLOCKED = 256  # A shorter line is sorted sooner than its blocks are compared.
 
 

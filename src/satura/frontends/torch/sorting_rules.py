@@ -1,10 +1,10 @@
-"""Rules that lower ATen's ops that sort, search and count to primitives. See `table.py`."""
+"""Rules that lower ATen's ops that sort, search, count and group to primitives. See `table.py`."""
 
 import math
 from functools import partial
 from typing import Any
 
-from satura.composite import indexing, keys, reductions, selection, sorting, views
+from satura.composite import grouped, indexing, keys, linalg, reductions, selection, sorting, views
 from satura.composite import pointwise as pw
 from satura.composite.pointwise import Operand
 from satura.errors import ShapeError, UnsupportedError
@@ -111,6 +111,37 @@ def _bin_count(out: Spec, x: Node, weights: Node | None = None, minlength: int =
 
 def _counted(bins: Node, weights: Node, count: int, dtype: DType) -> Node:
     return indexing.scatter(constant(0, dtype, (count,)), "add", (pw.cast(bins, DType.int64),), weights)
+
+
+@lowers("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped_product(
+    out: Spec, x: Node, y: Node, offs: Node | None = None, bias: Node | None = None, out_dtype: Any = None
+) -> Node:
+    """`offs` cuts the rows of `x`, the columns of `y`, or the dim that they share: that of the side with no batch.
+
+    The second op is what the transformers library calls in its place for types other than bfloat16.
+    """
+    if bias is not None or x.dtype is not y.dtype or out.dtype is not x.dtype:
+        raise UnsupportedError("a bias, or several dtypes")
+    if offs is None:
+        return linalg.matmul(x, y)
+    if len(y.shape) == 3:
+        return grouped.rows_product(x, y, offs)
+    if len(x.shape) == 3:
+        return _transposed(grouped.rows_product(_transposed(y), _transposed(x), offs))
+    return grouped.terms_product(x, y, offs)
+
+
+@lowers("transformers::grouped_mm_fallback_backward")
+def _grouped_gradients(out: list[Spec], x: Node, matrices: Node, offs: Node, gradient: Node) -> list[Node]:
+    return [
+        grouped.rows_product(gradient, _transposed(matrices), offs),
+        grouped.terms_product(_transposed(x), gradient, offs),
+    ]
+
+
+def _transposed(x: Node) -> Node:
+    return views.transpose(x, -1, -2)
 
 
 @lowers("searchsorted")
