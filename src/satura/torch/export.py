@@ -75,7 +75,8 @@ class CompiledModule:
     def save(self, path: saved.Path) -> None:
         if self._source.written:
             raise UnsupportedError("the program cannot be saved, because it writes to its inputs or buffers")
-        saving.save(path, self._latest, self._source)
+        latest = self._latest
+        saving.save(path, latest.of(latest.variant.unceded or latest.variant), self._source)
 
     def _check_memory(self, leaves: Sequence[Any]) -> None:
         if not self._runner.uses_as_strided and not self._source.written:

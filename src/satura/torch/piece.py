@@ -88,21 +88,33 @@ class CompiledPiece:
         self._frozen_positions = [memory.position for memory in piece.graph.inputs if memory.frozen]
         self.frozen = [self.reads[position] for position in self._frozen_positions]
         self.variable = [self.reads[memory.position] for memory in piece.graph.inputs if not memory.frozen]
-        self._updated = [self.variable.index(self.reads[position]) for _, position in piece.graph.updates]
-        self._pools = [TensorPool(TORCH_DTYPES[spec.dtype]) for _, spec in piece.outputs]
+        self.updated = [self.variable.index(self.reads[position]) for _, position in piece.graph.updates]
+        self.pools = [TensorPool(TORCH_DTYPES[spec.dtype]) for _, spec in piece.outputs]
         self._bindings: dict[tuple[Any, ...], tuple[Snapshot, Any]] = {}  # By the frozen tensors' addresses.
         self.sizes: Sequence[int] = ()
-        self._layouts: list[Layout] = []
+        self.layouts: list[Layout] = []
 
     def at(self, sizes: Sequence[int]) -> "CompiledPiece":
         """A copy that can be run at these values of the symbols. It shares this one's code and packed weights."""
         sized = copy.copy(self)
         sized.specs = {node: spec.at(sizes) for node, spec in self.specs.items()}
         sized.outputs = tuple((node, spec.at(sizes)) for node, spec in self.outputs)
-        sized._layouts = [(spec.shape, spec.strides) for _, spec in sized.outputs]
+        sized.layouts = [(spec.shape, spec.strides) for _, spec in sized.outputs]
         used = {symbol.number for symbol in self.compiled.plan.symbols}
         sized.sizes = tuple(size if number in used else 0 for number, size in enumerate(sizes))
         return sized
+
+    def bound(self, frozen: Sequence[torch.Tensor], strides: tuple[Any, ...] = ()) -> Any:
+        """The executable for these frozen tensors as they are now."""
+        key = tuple(map(_address, frozen)) + strides
+        snapshot, executable = self._bindings.get(key, _UNBOUND)
+        if snapshot is None or (frozen and not snapshot.holds_for(frozen)):
+            return self._bind(key, frozen)
+        return executable
+
+    def unbind(self) -> None:
+        """Free all packed weights."""
+        self._bindings.clear()
 
     def run(
         self, variable: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor], strides: tuple[Any, ...] = ()
@@ -111,18 +123,15 @@ class CompiledPiece:
 
         `strides` are those of `frozen`, if no guard fixes them: `w.data = w.data.t()` changes nothing else.
         """
-        key = tuple(map(_address, frozen)) + strides
-        snapshot, executable = self._bindings.get(key, _UNBOUND)
-        if snapshot is None or (frozen and not snapshot.holds_for(frozen)):
-            executable = self._bind(key, frozen)
-        if self._updated:
-            increment_version([variable[n] for n in self._updated])
+        executable = self.bound(frozen, strides)
+        if self.updated:
+            increment_version([variable[n] for n in self.updated])
         if self.place.on_stream:
             return self._queue(executable, variable)
         if self.place.target != "cpu":
             arrays = executable.run(list(map(_address, variable)), self.sizes)
-            return [adopted(x).as_strided_(*layout) for x, layout in zip(arrays, self._layouts, strict=False)]
-        results = list(map(TensorPool.take, self._pools, self._layouts))
+            return [adopted(x).as_strided_(*layout) for x, layout in zip(arrays, self.layouts, strict=False)]
+        results = list(map(TensorPool.take, self.pools, self.layouts))
         executable.run_into(map(_address, variable), map(_address, results), self.sizes)
         return results
 
@@ -131,7 +140,7 @@ class CompiledPiece:
         variable = [with_layout(values[node], self.specs[node], self.place.memory) for node in self.variable]
         frozen = [values[node] for node in self.frozen]
         results = self.run(variable, frozen, tuple(map(torch.Tensor.stride, frozen)))
-        for n in self._updated:
+        for n in self.updated:
             if variable[n] is not values[self.variable[n]]:
                 values[self.variable[n]].copy_(variable[n])
         if not self.crosses_devices:
@@ -145,7 +154,7 @@ class CompiledPiece:
         if reduce(or_, addresses, 0) % _CUDA_ALIGNMENT:
             held = [_aligned(x, self.specs[node]) for node, x in zip(self.variable, variable, strict=True)]
             results = self._queue(executable, held)
-            for n in (n for n in self._updated if held[n] is not variable[n]):
+            for n in (n for n in self.updated if held[n] is not variable[n]):
                 variable[n].detach().copy_(held[n])
             return results
         results = [spec.empty(device) for _, spec in self.outputs]

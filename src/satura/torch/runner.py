@@ -5,52 +5,36 @@ The back end and `CompiledModule` make an `AtenRunner` for each graph.
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from satura.compiler import background, pipeline, recording
+from satura.compiler import background, pipeline
 from satura.compiler.pipeline import CompiledGraph
-from satura.errors import ShapeError
 from satura.frontends.torch.as_strided import uses_as_strided
 from satura.frontends.torch.partition import eager_partition, fallback_steps, partition
-from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Spec
-from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, dropout_mask
+from satura.frontends.torch.specs import Describer
+from satura.frontends.torch.steps import Fallback, Partition, Piece
 from satura.frontends.torch.symbols import Symbols
 from satura.frontends.torch.writes import is_write
 from satura.ir.graph.nodes import walk
 from satura.options import Options
-from satura.plan.plan import why_unserved
 from satura.runtime.locks import Lock
-from satura.torch import frozen
+from satura.torch import ceding, frozen
+from satura.torch.direct import Run
 from satura.torch.fallback import is_setup_error, report_fallback
-from satura.torch.piece import CompiledPiece, Request, request, with_layout
-from satura.torch.watcher import Watcher
+from satura.torch.piece import CompiledPiece, Request, request
+from satura.torch.variants import Specialisation as Specialisation
+from satura.torch.variants import Variant
 
 logger = logging.getLogger("satura")
 
-Run = Callable[[Sequence[Any]], Sequence[Any]]
-CompiledStep = CompiledPiece | Alias | Fallback
 _REMEMBERED_SIZES = 256
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One compilation of a graph: a partition, and its steps with the pieces compiled."""
-
-    parts: Partition
-    steps: tuple[CompiledStep, ...]
-
-    def serves(self, values: Sequence[Any]) -> bool:
-        """A GPU's kernels have limits of their own, beside the partition's."""
-        plans = (step.compiled.plan for step in self.steps if isinstance(step, CompiledPiece))
-        return self.parts.serves(values) and not any(why_unserved(plan, values) for plan in plans)
 
 
 @dataclass(eq=False)
@@ -100,12 +84,12 @@ class AtenRunner:
         with self._compiling.current, _disable_current_modes(), torch._C.DisableTorchFunction():
             variants = self._variants[thawed, offsets]
             found = next((each for each in variants if each.serves(values)), None)
-            variant = found or self._compile(args, values, () if thawed else self._weights, variants)
+            describe = Describer(self._symbols.at(values))
+            variant = found or self._new_variant(args, values, describe, () if thawed else self._weights, variants)
             if not found:
                 variants.append(variant)
             if len(self._specialisations) >= _REMEMBERED_SIZES:
                 del self._specialisations[next(iter(self._specialisations))]
-            describe = Describer(self._symbols.at(values))
             self._specialisations[key] = sized = Specialisation(self._module.graph, variant, values, describe)
             if not any(key) and not self._awaited:
                 self._only = sized.run
@@ -113,12 +97,36 @@ class AtenRunner:
                 logger.info("%s", sized.explain())
         return sized
 
-    def _compile(
-        self, args: Sequence[Any], values: Sequence[Any], weights: Collection[int], variants: list[Variant]
+    def _new_variant(
+        self,
+        args: Sequence[Any],
+        values: Sequence[Any],
+        describe: Describer,
+        weights: Collection[int],
+        variants: list[Variant],
     ) -> Variant:
         # A tensor made in inference mode has no version counter, so a change to it would go unseen.
         weights = [n for n in weights if isinstance(args[n], torch.Tensor) and not args[n].is_inference()]
-        excluded: dict[fx.Node, Fallback] = {}
+        options, excluded = self._options, dict[fx.Node, Fallback]()
+        build = partial(self._compile, args, values, weights, variants)
+        if not ceding.applies(options, args):
+            return build(options, excluded)
+        seconds = ceding.BUDGET_SHARE * options.budget
+        variant = build(replace(options, budget=options.budget - seconds), excluded)
+        sized = Specialisation(self._module.graph, variant, values, describe)
+        # The memo has the regions that stay as they are, and the others get their first plans.
+        return ceding.fastest(sized, args, seconds, lambda ceded: build(replace(options, budget=0), excluded | ceded))
+
+    def _compile(
+        self,
+        args: Sequence[Any],
+        values: Sequence[Any],
+        weights: Collection[int],
+        variants: list[Variant],
+        options: Options,
+        excluded: dict[fx.Node, Fallback],
+    ) -> Variant:
+        """`excluded` has the ops that PyTorch is to run, and gains those that fail to compile."""
         while True:  # The ops of a piece that fails to compile are left to PyTorch in the next round.
             try:
                 parts = partition(self._module, args, weights, symbolic=True, in_place=not excluded, excluded=excluded)
@@ -126,7 +134,7 @@ class AtenRunner:
                 parts = eager_partition(self._module, values, fault)
             if self._options.strict or self._options.background:
                 self._report(parts)
-            requests = self._requests(parts, args, values)
+            requests = self._requests(parts, args, values, options, not excluded)
             if self._options.background and requests:
                 eager = replace(eager_partition(self._module, values, None), values=parts.values, guards=parts.guards)
                 jobs = {at: background.submit(*request) for at, request in requests.items()}
@@ -144,16 +152,18 @@ class AtenRunner:
                 report_fallback(step.complaint, self._options, step.node, step.fault)
                 self._warned.add(op)
 
-    def _requests(self, parts: Partition, args: Sequence[Any], values: Sequence[Any]) -> dict[int, Request]:
+    def _requests(
+        self, parts: Partition, args: Sequence[Any], values: Sequence[Any], options: Options, is_whole: bool
+    ) -> dict[int, Request]:
         """What to compile for each piece, by the number of its step. The pieces share the budget by their size."""
         pieces = {at: step for at, step in enumerate(parts.steps) if isinstance(step, Piece)}
         nodes = {at: len(walk(piece.graph.outputs)) for at, piece in pieces.items()}
-        share = self._options.budget / max(sum(nodes.values()), 1)
+        share = options.budget / max(sum(nodes.values()), 1)
         given = parts.known | dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
         # A tolerance bounds the error of the whole graph, which can be measured only if that is a single piece.
-        examples = given if len(pieces) == 1 and not parts.fallback_ops else {}
+        examples = given if is_whole and len(pieces) == 1 and not parts.fallback_ops else {}
         return {
-            at: request(piece, replace(self._options, budget=share * nodes[at]), examples, values)
+            at: request(piece, replace(options, budget=share * nodes[at]), examples, values)
             for at, piece in pieces.items()
         }
 
@@ -217,113 +227,5 @@ def _report_errors(jobs: Sequence[background.Job]) -> None:
         warnings.warn(f"Satura failed to tune a graph ({error}), and keeps its first plan", stacklevel=1)
 
 
-class Specialisation:
-    """A variant's steps at one value of each symbol, ready to run."""
-
-    def __init__(self, graph: fx.Graph, variant: Variant, sizes: Sequence[Any], describe: Describer) -> None:
-        self.variant, self.sizes, self._graph = variant, sizes, graph
-        self.steps = steps = [_at(step, sizes) for step in variant.steps]
-        self.known = variant.parts.known | {node: describe(node.meta["val"]) for node in variant.parts.numbers}
-        self.placeholders = graph.find_nodes(op="placeholder")
-        self.results: Any = graph.output_node().args[0]
-        last_use = {node: n for n, step in enumerate(steps) for node in _reads(step)}
-        kept = set(graph.output_node().all_input_nodes)
-        self._dead: list[list[fx.Node]] = [[] for _ in steps]  # The tensors to drop after each step.
-        for node, n in last_use.items():
-            if node not in kept:
-                self._dead[n].append(node)
-        self.run: Run = self._shortcut() or self.interpret
-
-    def explain(self) -> str:
-        parts = [
-            step.compiled.explain() if isinstance(step, CompiledPiece) else f"PyTorch runs {step.complaint}"
-            for step in self.steps
-            if isinstance(step, CompiledPiece) or (isinstance(step, Fallback) and step.complaint)
-        ]
-        return "\n\n".join(parts) or "Nothing is computed: the results are views of the inputs."
-
-    def _shortcut(self) -> Run | None:
-        """The usual case needs no bookkeeping: one piece that goes from the arguments to the results."""
-        step = self.steps[0] if len(self.steps) == 1 else None
-        if not isinstance(step, CompiledPiece) or set(step.writes) != set(self.results) or step.crosses_devices:
-            return None
-        constants = tuple(self.known[node] for node in step.reads if node in self.known)
-        nodes = [*self.placeholders, *(node for node in step.reads if node in self.known)]
-        position = {node: n for n, node in enumerate(nodes)}
-        variable, frozen = (_picker([position[node] for node in side]) for side in (step.variable, step.frozen))
-        results = _picker([step.writes.index(node) for node in self.results])
-
-        def run(args: Sequence[Any]) -> Sequence[Any]:
-            if constants:
-                args = (*args, *constants)
-            if recorder := recording.current.get():
-                call = partial(step.run, variable(args), frozen(args))
-                return results(
-                    Watcher(recorder, self._graph, self.sizes).step(step, dict(zip(nodes, args, strict=True)), call)
-                )
-            return results(step.run(variable(args), frozen(args)))
-
-        return run
-
-    def interpret(self, args: Sequence[Any]) -> Sequence[Any]:
-        """Like `run`, but it does not trust the arguments to have the layout that was traced."""
-        values = self.known | dict(zip(self.placeholders, args, strict=True))
-        watcher = (recorder := recording.current.get()) and Watcher(recorder, self._graph, self.sizes)
-        # The graph already holds the casts of autocast, and needs no gradients.
-        with torch.no_grad(), torch._C._DisableAutocast():
-            for step, dead in zip(self.steps, self._dead, strict=True):
-                if watcher:
-                    watcher.step(step, values, partial(self._take, step, values))
-                else:
-                    self._take(step, values)
-                for node in dead:
-                    del values[node]
-        return list(fx.node.map_arg(self.results, values.__getitem__))
-
-    def _take(self, step: CompiledStep, values: dict[fx.Node, Any]) -> None:
-        match step:
-            case CompiledPiece():
-                values.update(zip(step.writes, step.run_anywhere(values), strict=True))
-            case Alias(node, spec, base, base_spec):
-                tensor = values[base] = with_layout(values[base], base_spec, base_spec.device)
-                values[node] = _view(tensor, base_spec, spec)
-            case Fallback(fx.Node(args=(Spec() as spec, float(chance))) as node):
-                values[node] = dropout_mask(spec.at(self.sizes), chance)
-            case Fallback(node):
-                op_args, op_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*op_args, **op_kwargs)  # type: ignore[operator]
-
-
-def _view(base: torch.Tensor, traced: Spec, spec: Spec) -> torch.Tensor:
-    """The view of `base` that `spec` describes. `base` may lie at another offset than when it was `traced`."""
-    shift = int(base.storage_offset()) - traced.offset
-    if spec.dtype is traced.dtype:
-        return base.as_strided(spec.shape, spec.strides, spec.offset + shift)
-    shift, rest = divmod(shift * traced.dtype.itemsize, spec.dtype.itemsize)
-    if rest:
-        raise ShapeError(f"a tensor at offset {base.storage_offset()} cannot be viewed as {spec.dtype.name}")
-    empty = base.new_empty(0, dtype=TORCH_DTYPES[spec.dtype])
-    return empty.set_(base.untyped_storage(), spec.offset + shift, spec.shape, spec.strides)
-
-
 def _offset(arg: Any) -> int:
     return int(arg.storage_offset()) if isinstance(arg, torch.Tensor) and arg.layout is torch.strided else 0
-
-
-def _at(step: CompiledStep, sizes: Sequence[int]) -> CompiledStep:
-    if isinstance(step, Alias):
-        return replace(step, spec=step.spec.at(sizes), base_spec=step.base_spec.at(sizes))
-    return step.at(sizes) if isinstance(step, CompiledPiece) else step
-
-
-def _reads(step: CompiledStep) -> Sequence[fx.Node]:
-    if isinstance(step, CompiledPiece):
-        return step.reads
-    return [step.base] if isinstance(step, Alias) else step.node.all_input_nodes
-
-
-def _picker(positions: list[int]) -> Run:
-    """Like `itemgetter`, but it gives a sequence for one position, or for none, too."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
