@@ -26,6 +26,7 @@ from satura.errors import OptionError, first_line
 from satura.frontends.torch.partition import failure
 from satura.options import Options
 from satura.torch import frozen, recomputing, watcher
+from satura.torch.direct import computes_nothing
 from satura.torch.fallback import report_fallback
 from satura.torch.runner import AtenRunner
 from satura.torch.substitutes import with_substitutes
@@ -145,7 +146,7 @@ def _eager(gm: fx.GraphModule, what: str, options: Options, fault: Exception | N
 
 def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Compiled, bool]:
     """The compiled function, and whether it writes to its arguments."""
-    direct: AtenRunner | None = None
+    direct: Compiled | None = None  # What can be called without AOTAutograd's wrappers.
     mutates = False
 
     def metadata() -> ViewAndMutationMeta | None:
@@ -178,8 +179,10 @@ def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple
             mutated = _mutated(meta)
             weights = [n for n in meta.static_input_indices if n not in mutated and n < len(examples)]
         runner = AtenRunner(module, options, weights)
-        if meta and len(examples) == len(inputs) and _needs_no_wrappers(meta, inputs):
-            direct = runner
+        if not mutates and isinstance(gm, fx.GraphModule) and computes_nothing(module.graph):
+            direct = gm.forward
+        elif meta and len(examples) == len(inputs) and _needs_no_wrappers(meta, inputs):
+            direct = runner.__call__
         return make_boxed_func(runner.__call__)
 
     trains = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
@@ -192,7 +195,7 @@ def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple
         partition_fn=recomputing.partition,
         keep_inference_input_mutations=not trains,  # They end the graph as copies, which become the core's updates.
     )
-    return direct.__call__ if direct else wrapped, mutates
+    return direct or wrapped, mutates
 
 
 def _mutated(meta: ViewAndMutationMeta) -> set[int]:

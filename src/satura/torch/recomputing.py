@@ -185,7 +185,7 @@ def _recompute(product: fx.Node, size: Size) -> None:
     members = [x for x in members if not _is_dropout(x)]
     # A mask that is built from positions, or from small tensors, is built again too. Then it can also skip tiles.
     largest: dict[fx.Node, int] = {}
-    for node in _cone(x for node in members[1:] for x in node.all_input_nodes if x not in members):
+    for node in _cone(x for member in members[1:] for x in member.all_input_nodes if x not in members):
         below = [largest[x] for x in node.all_input_nodes if x in largest]
         largest[node] = max(below, default=0) if _is_pointwise(node) else size(node)
     built = [x for x, leaf in largest.items() if _is_pointwise(x) and prices.WIDE * leaf <= size(x)]
