@@ -42,6 +42,12 @@ def routed(equation):
     return lambda x, index, w: [linalg.einsum(equation, x, take(w, index))]
 
 
+def as_batched_product(x, index, w):
+    """What PyTorch makes of an einsum."""
+    matrices = views.reshape(take(w, index), (x.shape[0], -1, x.shape[1]))
+    return [linalg.matmul(views.unsqueeze(x, 1), views.transpose(matrices, 1, 2))]
+
+
 def dequantised(x, index, w, scales):
     matrices = pw.mul(pw.cast(take(w, index), DType.float32), views.repeat_each(take(scales, index), 2, 4))
     return [linalg.einsum("td,thd->th", x, pw.mul(matrices, 0.5))]
@@ -62,6 +68,7 @@ def some_columns(x, index, w):
 HALF, BYTE = DType.bfloat16, DType.int8
 CASES = {
     "two experts for each token": (routed("td,tehd->teh"), varying(19, 8), choices(19, 2), frozen(EXPERTS, 48, 8)),
+    "merged dims": (as_batched_product, varying(ROWS, 8), choices(ROWS, 2), frozen(EXPERTS, 32, 8)),
     "summed over the choices": (routed("ted,tedh->th"), varying(19, 2, 8), choices(19, 2), frozen(EXPERTS, 8, 17)),
     "with heads": (routed("tad,tahd->ath"), varying(19, 3, 8), choices(19), frozen(EXPERTS, 3, 16, 8)),
     "two column dims": (routed("td,tabd->tba"), varying(19, 8), choices(19), frozen(EXPERTS, 4, 8, 8)),

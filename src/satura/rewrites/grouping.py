@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from satura.composite import grouped, indexing, reductions, views
 from satura.ir.graph.nodes import Binary, Constant, Gather, Iota, Node, Reduce, dims
-from satura.ir.index import Index, Var, const, unflatten, vars_in
+from satura.ir.index import Index, Quotient, Var, const, unflatten, vars_in
 from satura.ir.sizes import hint, symbols_in
 from satura.rewrites.elements import Element, Expression, TableRead, any_element, is_elementwise, read, table_read
 from satura.rewrites.products import WIDE, count, flat, lengths, view_along
@@ -40,9 +40,22 @@ def group_rows(context: MatchContext) -> Iterator[Proposal]:
             looked_up.add(node)
         match node:
             case Reduce("add", Binary("mul", a, b)) if node.dtype.is_float and node.x.size:
-                matches = (_match(node, x, w, context) for x, w in ((a, b), (b, a)) if w in looked_up)
+                matches = (_match(*_unmerged(node, x, w), context) for x, w in ((a, b), (b, a)) if w in looked_up)
                 if found := next(filter(None, matches), None):
-                    yield Proposal(("group-rows",), {node: _in_tiles(found, context)}, a.shape, hint(a.size))
+                    new = views.reshape(_in_tiles(found, context), node.shape)
+                    yield Proposal(("group-rows",), {node: new}, a.shape, hint(a.size))
+
+
+def _unmerged(node: Reduce, x: Node, w: Node) -> tuple[Reduce, Node, Node]:
+    """The same product, with a dim split where a reshape has merged one of the index's with one of the matrix's."""
+    reads = filter(None, map(table_read, Expression(any_element(w)).leaves))
+    atoms = [atom for found in reads for position in found.index[1] for atom, _ in position.terms]
+    inner = {x.x: x.by for x in atoms if isinstance(x, Quotient)}
+    parts = [(axis.length, inner.get(axis.index, 1)) for axis in dims(w.shape)]
+    sizes = [(length // by, by) if by != 1 and length % by == 0 else (length,) for length, by in parts]
+    origins = [dim for dim, each in enumerate(sizes) for _ in each]
+    x, w = (views.reshape(side, [size for each in sizes for size in each]) for side in (x, w))
+    return Reduce("add", Binary("mul", x, w), tuple(n for n, dim in enumerate(origins) if dim in node.dims)), x, w
 
 
 def _match(node: Reduce, x: Node, w: Node, context: MatchContext) -> _Match | None:
