@@ -6,11 +6,13 @@ from math import prod
 from satura.codegen.cpu.blocks import emit_block
 from satura.codegen.cpu.expressions import INNERMOST, Scope
 from satura.codegen.cpu.predefined import Ops
+from satura.codegen.cpu.prelude import prelude
 from satura.codegen.footprints import footprint
 from satura.codegen.loops import Span, counters, max_in_tile
 from satura.codegen.source import SIZES, Footprint, Function, Source
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
+from satura.ir.functions import ORDERINGS
 from satura.ir.index import Var
 from satura.ir.sizes import at_most, symbols_in
 from satura.ir.tiles.extents import symbols_used
@@ -35,9 +37,8 @@ _ALIGNMENT = 64
 def generate(program: CpuProgram, arguments: int) -> Source:
     """The C for a program whose inner loops are decided. Its region has `arguments` inputs and outputs."""
     out, names = Writer(), Names(program.kernels)
-    out.line(f"#define LANES {program.lanes}")
-    out.line('#include "vector.h"')
-    ops = Ops([x.expression.site.op for x in program.tilings if isinstance(x.expression, Predefined)])
+    sites = [x.expression.site for x in program.tilings if isinstance(x.expression, Predefined)]
+    ops = Ops([site.op for site in sites])
     out.lines += ops.declarations()
     top = [buffer for buffer in names.buffers if not buffer.is_local]
     slots = {buffer: arguments + number for number, buffer in enumerate(top)}
@@ -48,7 +49,9 @@ def generate(program: CpuProgram, arguments: int) -> Source:
         scratches.append(printer.scratch)
     scratch = sum(scratches) if symbols_in(*scratches) else max(scratches)
     buffers = tuple((nbytes(program, buffer), buffer.fixed) for buffer in top)
-    return Source("\n".join([*out.lines, *ops.definitions()]) + "\n", tuple(functions), buffers, scratch)
+    has_users_code = any(getattr(site.covered[-1], "fn", None) not in ORDERINGS for site in sites)
+    code = "\n".join([*out.lines, *ops.definitions()]) + "\n"
+    return Source(prelude(program.lanes, code, has_users_code) + code, tuple(functions), buffers, scratch)
 
 
 class _KernelPrinter:
