@@ -1,6 +1,6 @@
-"""Fits the approximations of vector_math.h and vector_elementary.h, and prints vector_coefficients.h.
+"""Fits the approximations of the CPU's transcendental functions, and writes their two headers of coefficients.
 
-python tools/fit_vector_math.py > src/satura/codegen/cpu/include/vector_coefficients.h
+python tools/fit_vector_math.py
 """
 
 import math
@@ -13,6 +13,8 @@ import mpmath
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
+
+from satura.runtime.toolchain import INCLUDE
 
 Array = NDArray[np.float64]
 Exact = Callable[[Any], Any]  # A function of mpmath's numbers.
@@ -194,23 +196,25 @@ def digits_of_inverse_pi(count: int) -> list[float]:
         return [int(mpmath.ldexp(1 / mpmath.pi, 24 * place)) % 2**24 for place in range(-1, count - 1)]
 
 
+def header(narrow: Tables, wide: Tables) -> str:
+    """The C for tables of float32 and of float64."""
+    arrays = [(f"float TABLE_{name}", *table, lambda x: f"{np.float32(x)!s}f") for name, table in narrow.items()]
+    arrays += [(f"double TABLE_{name}_64", *table, repr) for name, table in wide.items()]
+    text = "// Written by tools/fit_vector_math.py. Polynomials start with the constant term.\n"
+    for declared, meaning, values, literal in arrays:
+        lines = "\n    ".join(textwrap.wrap(", ".join(map(literal, values)), 112, break_on_hyphens=False))
+        text += f"\n// {meaning}\nstatic const {declared}[] = {{\n    {lines}}};\n"
+    return text
+
+
 def main() -> None:
-    """Print the header."""
-    print("// Written by tools/fit_vector_math.py. Polynomials start with the constant term.")
-    narrow = tables()
+    """Metal's functions use the first header too, so it must have no doubles."""
+    (INCLUDE / "vector_coefficients.h").write_text(header(tables(), {}))
     mpmath.mp.dps = 70
-    narrow |= elementary_tables(np.float32)
+    narrow = elementary_tables(np.float32)
     narrow["INVERSE_PI"] = "The digits of 1 / pi in base 2^24, after two zeros.", digits_of_inverse_pi(51)
-    for name, (meaning, values) in narrow.items():
-        print_table(f"float TABLE_{name}", meaning, [f"{np.float32(value)!s}f" for value in values])
-    for name, (meaning, values) in (float64_tables() | elementary_tables(np.float64)).items():
-        print_table(f"double TABLE_{name}_64", meaning, list(map(repr, values)))
-
-
-def print_table(declared: str, meaning: str, literals: list[str]) -> None:
-    """Print one array."""
-    lines = "\n    ".join(textwrap.wrap(", ".join(literals), 112, break_on_hyphens=False))
-    print(f"\n// {meaning}\nstatic const {declared}[] = {{\n    {lines}}};")
+    wide = float64_tables() | elementary_tables(np.float64)
+    (INCLUDE / "elementary" / "coefficients.h").write_text(header(narrow, wide))
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ typedef VECTOR(float, LANES / 2) vhf32;
 #else
 #define JOINED(T, low, high) (v##T){HALF_OF_LANES(ELEMENT, low, 0), HALF_OF_LANES(ELEMENT, high, 0)}
 #endif
-#define HALF(T, v, n) ((vh##T *)&v)[n]
+#define HALF_OF(T, v, n) ((vh##T *)&v)[n]
 INLINE vi32 narrowed_i32(vhf64 first, vhf64 second) {
     const vhi32 low = RESIZED(cvttpd2dq, first, vhi32), high = RESIZED(cvttpd2dq, second, vhi32);
     return JOINED(i32, low, high);
@@ -161,7 +161,7 @@ INLINE vhf64 as_sticky_double(vhi64 a) {
 CAST(i32, i32, vi32, a)
 CAST(i32, i64, vi64, paired_i64(low_joined(a, a >> 31), high_joined(a, a >> 31)))
 CAST(i32, f32, vf32, CONVERT(a, vf32))
-CAST(i32, f64, vf64, paired_f64(INTEGERS_AS_DOUBLES(HALF(i32, a, 0)), INTEGERS_AS_DOUBLES(HALF(i32, a, 1))))
+CAST(i32, f64, vf64, paired_f64(INTEGERS_AS_DOUBLES(HALF_OF(i32, a, 0)), INTEGERS_AS_DOUBLES(HALF_OF(i32, a, 1))))
 CAST(i64, i32, vi32, low_words((vi32)low_i64(a), (vi32)high_i64(a)))
 CAST(i64, i64, vi64, a)
 CAST(i64, f32, vf32, narrowed_f32(as_sticky_double(low_i64(a)), as_sticky_double(high_i64(a))))
@@ -173,7 +173,7 @@ CAST(f64, f32, vf32, narrowed_f32(low_f64(a), high_f64(a)))
 CAST(f64, f64, vf64, a)
 CAST(f32, i32, vi32, CONVERT(FITTED(f32, a, 0x1p31f), vi32))
 CAST(f32, f32, vf32, a)
-CAST(f32, f64, vf64, paired_f64(RESIZED(cvtps2pd, HALF(f32, a, 0), vhf64), RESIZED(cvtps2pd, HALF(f32, a, 1), vhf64)))
+CAST(f32, f64, vf64, paired_f64(RESIZED(cvtps2pd, HALF_OF(f32, a, 0), vhf64), RESIZED(cvtps2pd, HALF_OF(f32, a, 1), vhf64)))
 CAST(f32, i64, vi64, cast_f64_i64(cast_f32_f64(a)))
 
 #define TO_SMALL(S)                               \

@@ -1,6 +1,8 @@
 // Part of vector.h: the remainders of floats, and the transcendental functions that vector_math.h lacks. Each is
 // written once, in elementary/, for a register of type Real. A lane's result never depends on the other lanes.
 
+#include "elementary/coefficients.h"
+
 #define NAMED(fn, T) fn##_##T
 #define NAMED_FOR(fn, T) NAMED(fn, T)
 #define F(fn) NAMED_FOR(fn, REAL)
