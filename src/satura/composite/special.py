@@ -1,4 +1,4 @@
-"""Special functions, for the front ends. Their terms cancel, so they are computed in float64 and rounded once."""
+"""Special functions, for the front ends. Those whose terms cancel are computed in float64, and rounded once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,16 @@ from satura.ir.graph.nodes import Node, constant
 # The Bernoulli numbers B2, B4, ... make the asymptotic series of the gamma family exact to float64 from _LARGE on.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _LARGE = 10
+# From tools/fit_inverse_erf.py. With w = -log(1 - x^2), erfinv(x) / x is the first polynomial of w - 2.5 up to w = 5.
+# Beyond, it is the second of u - 0.25, over u, where u = 1 / sqrt(w). Both are as close as float32 can tell.
+_CENTRE = (
+    *(1.5014094, 0.24664028, -0.00417767, -0.0012527559, 0.00021857902, -4.9432574e-06, -3.5241671e-06),
+    *(4.5988872e-07, 2.823187e-08, -8.231662e-09),
+)
+_TAIL = (
+    *(0.95994604, -0.1981831, 0.0804734, 0.56253, -0.5206759, 6.4671307, 31.391228, 22.343306, -589.68866),
+    *(-1385.4497, 3455.0928, 13315.866),
+)
 
 
 def _in_float64(op: Callable[[Node], Node]) -> Callable[[Node], Node]:
@@ -69,26 +79,24 @@ def trigamma(x: Node) -> Node:
 
 def _inverse_erf(value: Node, rest: Node) -> Node:
     """The `y >= 0` with `erf(y) = value` and `erfc(y) = rest`. The smaller of the two holds the digits."""
-    central = pw.lt(value, 0.5)
-    # Winitzki's approximation, good to 0.2%, and then Halley's method.
-    log = pw.log(pw.mul(rest, pw.add(value, 1)))
-    middle = pw.add(pw.mul(log, 0.5), 2 / (math.pi * 0.147))
-    y = pw.sqrt(pw.sub(pw.sqrt(pw.sub(pw.power(middle, 2), pw.div(log, 0.147))), middle))
-    y = pw.where(central, pw.mul(value, math.sqrt(math.pi) / 2), y)
-    for _ in range(3):
-        miss = pw.where(central, pw.sub(pw.unary("erf", y), value), pw.sub(rest, pw.unary("erfc", y)))
-        root = pw.exp(pw.mul(pw.power(y, 2), 0.5))  # Its square could overflow.
-        step = pw.mul(pw.mul(pw.mul(miss, root), root), math.sqrt(math.pi) / 2)
+    w = pw.neg(pw.log(pw.mul(rest, pw.add(value, 1))))
+    root = pw.sqrt(w)
+    tail = pw.mul(_polynomial(pw.sub(pw.recip(root), 0.25), _TAIL), root)
+    y = pw.mul(value, pw.where(pw.lt(w, 5), _polynomial(pw.sub(w, 2.5), _CENTRE), tail))
+    if y.dtype is DType.float64:  # A step of Halley's method triples the digits.
+        miss = pw.where(pw.lt(value, 0.5), pw.sub(pw.unary("erf", y), value), pw.sub(rest, pw.unary("erfc", y)))
+        growth = pw.exp(pw.mul(pw.power(y, 2), 0.5))  # Its square could overflow.
+        step = pw.mul(pw.mul(pw.mul(miss, growth), growth), math.sqrt(math.pi) / 2)
         y = pw.sub(y, pw.div(step, pw.add(pw.mul(y, step), 1)))
     return pw.where(pw.eq(rest, 0), math.inf, y)
 
 
-@_in_float64
+@pw.widening
 def erfinv(x: Node) -> Node:
     return pw.binary("copysign", _inverse_erf(pw.absolute(x), pw.sub(1, pw.absolute(x))), x)
 
 
-@_in_float64
+@pw.widening
 def ndtri(p: Node) -> Node:
     """The quantiles of the standard normal distribution."""
     centred = pw.sub(pw.mul(p, 2), 1)
@@ -104,14 +112,19 @@ def erfcx(x: Node) -> Node:
     return pw.where(pw.lt(25, x), asymptotic, pw.mul(pw.exp(pw.power(x, 2)), pw.unary("erfc", x)))
 
 
+@pw.widening
 def scaled_bessel(x: Node, order: int) -> Node:
     """`exp(-abs(x))` times the modified Bessel function of the first kind, of order 0 or 1."""
-    y = pw.absolute(pw.cast(x, DType.float64))
-    rising = [1 / (math.factorial(k) * math.factorial(k + order) * 2 ** (2 * k + order)) for k in range(36)]
-    near = pw.mul(pw.mul(_polynomial(pw.power(y, 2), rising), pw.power(y, order)), pw.exp(pw.neg(y)))
-    falling = [math.prod(((2 * j + 1) ** 2 - 4 * order) / (8 * j + 8) for j in range(k)) for k in range(20)]
-    asymptotic = pw.div(_polynomial(pw.recip(y), falling), pw.sqrt(pw.mul(y, math.tau)))
-    result = pw.cast(pw.where(pw.lt(y, 20), near, asymptotic), x.dtype)
+    # Where the power series hands over to the asymptotic one, and the terms that each needs there.
+    border, first, second = (20, 36, 20) if x.dtype is DType.float64 else (9, 17, 11)
+    y = pw.absolute(x)
+    # The powers are those of y / 8, so that float32 can hold the coefficients.
+    rising = [16**k / (math.factorial(k) * math.factorial(k + order) * 2**order) for k in range(first)]
+    near = pw.mul(pw.mul(_polynomial(pw.power(pw.div(y, 8), 2), rising), pw.power(y, order)), pw.exp(pw.neg(y)))
+    falling = [math.prod(((2 * j + 1) ** 2 - 4 * order) / (8 * j + 8) for j in range(k)) for k in range(second)]
+    inverse = pw.recip(pw.maximum(y, border))
+    asymptotic = pw.div(_polynomial(inverse, [term / math.sqrt(math.tau) for term in falling]), pw.sqrt(y))
+    result = pw.where(pw.lt(y, border), near, asymptotic)
     return pw.binary("copysign", result, x) if order else result
 
 

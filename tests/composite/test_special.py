@@ -1,0 +1,33 @@
+"""The special functions that are computed in their operand's own type, as native code against SciPy."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy import special as scipy
+
+from satura.compiler.pipeline import compile_graph
+from satura.composite import special
+from satura.ir.dtypes import DType
+from satura.ir.graph.nodes import Graph, Input
+from satura.options import Options
+
+FUNCTIONS = {
+    "erfinv": special.erfinv,
+    "ndtri": special.ndtri,
+    "i0e": partial(special.scaled_bessel, order=0),
+    "i1e": partial(special.scaled_bessel, order=1),
+}
+
+
+@pytest.mark.parametrize("dtype", [DType.float32, DType.float64], ids=repr)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_close_over_the_whole_range(name, dtype):
+    info = np.finfo(dtype.numpy)
+    small = np.geomspace(4 * info.tiny, 1, 2000)
+    sizes = np.concatenate([small, 1 - small, 1 / small, np.linspace(0, 1, 1001), np.linspace(0, 30, 1001), [np.nan]])
+    x = np.concatenate([sizes, -sizes, [np.inf]]).astype(dtype.numpy)
+    source = Input(0, x.shape, dtype, False)
+    executable = compile_graph(Graph((source,), (FUNCTIONS[name](source),)), Options(budget=0)).bind({})
+    [found] = executable.run([x.ctypes.data])
+    np.testing.assert_allclose(found, getattr(scipy, name)(x.astype(np.float64)), rtol=12 * info.eps)
