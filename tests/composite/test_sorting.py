@@ -64,7 +64,7 @@ def test_a_sort_keeps_every_bit_and_a_stable_one_the_order_of_zeros_and_nans():
 @pytest.mark.parametrize("largest", [False, True])
 @pytest.mark.parametrize("dtype", [DType.float32, DType.float64, DType.bfloat16, DType.int64, DType.uint8, DType.bool])
 def test_top_k(dtype, largest):
-    for length, k in [(9, 9), (9, 0), (65, 1), (512, 3), (3001, 9), (3001, 900), (70_001, 1)]:
+    for length, k in [(9, 9), (9, 0), (65, 1), (1024, 3), (1030, 50), (3001, 9), (3001, 900), (70_001, 1)]:
         x = with_ties(length, 3, dtype=dtype)
         x[:, 1] = np.sort(comparable(x[:, 1]))[:: 1 if largest else -1]  # The best are after the last whole block.
         x[3:, 2] = x[0, 1]  # Nearly all tie for last.

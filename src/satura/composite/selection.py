@@ -12,8 +12,8 @@ from satura.ir.functions import identity
 from satura.ir.graph.nodes import Iota, Node, Scan, constant
 from satura.ir.sizes import at_most, hint
 
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 8, 32  # If that leaves many blocks, the best of them are found in blocks again.
-_LEAST_BLOCKED = 256  # A shorter line is sorted sooner than its blocks are compared.
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 32  # If that leaves many blocks, the best of them are found in blocks again.
+_LEAST_BLOCKED = 2048  # Fewer elements are sorted sooner than the kernels for blocks are started.
 
 
 def select(x: Node, rank: Operand, dim: int) -> tuple[Node, Node]:
@@ -54,7 +54,8 @@ def top_k(x: Node, k: int, dim: int, largest: bool = True) -> tuple[Node, Node]:
         return constant(0, x.dtype, shape), constant(0, DType.int64, shape)
     # This size makes as many blocks as there will be candidates.
     block = min(1 << round(math.log2(hint(length) / hint(k)) / 2), _LONGEST_BLOCK)
-    if block < _SHORTEST_BLOCK or hint(length) < _LEAST_BLOCKED or x.dtype is DType.bool:
+    saves = block >= _SHORTEST_BLOCK and 2 * hint(length // block + k * block) <= hint(length)
+    if not saves or hint(x.size) < _LEAST_BLOCKED or x.dtype is DType.bool:
         values, positions = sorting.sort(x, dim, largest, stable=False)
         return views.narrow(values, dim, 0, k), views.narrow(positions, dim, 0, k)
     last = len(x.shape) - 1

@@ -13,7 +13,7 @@ from satura.rewrites.products import WIDE, count, flat, lengths, view_along
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
 
 _TILE_ROWS = (2, 4, 6, 12, 24, 48, 96)
-_MATRIX_ROWS = 3  # Reading a matrix takes about as long as multiplying this many rows by it.
+_MATRIX_ROWS = 2  # Reading a matrix takes about as long as multiplying this many rows by it.
 
 
 @dataclass(frozen=True)

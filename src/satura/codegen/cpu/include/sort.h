@@ -78,6 +78,7 @@ INLINE void sort_registers(vi32 *v, int count, int words) {
 #define FOR_KEY(name) JOIN(name##_, KEY)
 #define OUT_OF_LINE static __attribute__((noinline, unused))
 #define HALF (LANES == 16 ? 2 : 4)  // registers that a merge takes from a run at a time
+#define FEW_KEYS 10  // These are inserted one by one sooner than registers are padded for them.
 #define FEW_RUNS 4  // A line that has no more than these is merged as it is.
 #define LEAST_SAMPLED 256  // A shorter line is sorted sooner than it is narrowed down.
 
@@ -186,7 +187,16 @@ INLINE int FOR_KEY(merge_runs)(Key *keys, Key *sorted, int64_t n) {
 
 // `keys` is overwritten.
 static inline void FOR_KEY(sort)(Key *keys, Key *sorted, int64_t n) {
-    if (n <= KEYS(2)) {
+    if (n <= FEW_KEYS && n != KEYS(2)) {
+        UNROLL for (int64_t i = 0; i < n; i++) {
+            Key carried = keys[i];
+            UNROLL for (int64_t j = 0; j < i; j++) {
+                const Key held = sorted[j];
+                sorted[j] = held < carried ? held : carried, carried = held < carried ? carried : held;
+            }
+            sorted[i] = carried;
+        }
+    } else if (n <= KEYS(2)) {
         vi32 v[2];
         FOR_KEY(load_keys)(v, 2, keys, n);
         sort_registers(v, 2, WORDS);
