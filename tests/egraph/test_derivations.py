@@ -8,7 +8,7 @@ from extraction import assert_matches_reference, run, trace
 from satura import Tensor
 from satura.ir.tiles.nests import SHARE
 from satura.ir.tiles.program import blocks
-from satura.ir.values.nodes import Horner, Load, Reduction, is_contraction, volume, walk
+from satura.ir.values.nodes import Load, Rebased, Reduction, is_contraction, volume, walk
 from satura.partition.regions import partition
 from satura.search.modelled.evolution import ModelledSearch
 from satura.targets.device import described
@@ -71,7 +71,7 @@ def test_norms_of_queries_and_keys_go_inside_streamed_attention():
 
     candidate = picked(attention, [(2, 96, 24), (2, 8000, 24), (2, 8000, 24)])
     assert [len(contractions(kernel)) for kernel in kernels(candidate)] == [2]
-    assert any(isinstance(x, Horner) for x in walk(candidate.choices.form.roots))
+    assert any(isinstance(x, Rebased) for x in walk(candidate.choices.form.roots))
     assert {"recentre", "telescope"} <= set(candidate.choices.form.rules)
 
 

@@ -31,6 +31,13 @@ def weighted(x, y, z):
     return masked_softmax(x, y, z).softmax(-1) @ y
 
 
+def recurrent(x, y, z):
+    states = [x[:, 0]]
+    for step in range(1, x.shape[1]):
+        states.append(y[step, 0].tanh() * states[-1] + x[:, step])
+    return Tensor.stack(states, 1)
+
+
 LOSSY = replace(LIMITS, lossy=True)
 # Each takes x[i, j], y[j, k] and z[k, l].
 PROGRAMS = {
@@ -45,6 +52,9 @@ PROGRAMS = {
     "logsumexp": lambda x, y, z: masked_softmax(x, y, z).logsumexp(-1),
     "layer": lambda x, y, z: (x[:, :1] > 0).where((x @ y).tanh(), 1),
     "scanned": lambda x, y, z: x.tanh().cumsum(-1),
+    "spread": lambda x, y, z: (x + 100).var(-1),
+    "located": lambda x, y, z: (x @ y).round().argmax(-1),
+    "recurrent": recurrent,
     "scattered": lambda x, y, z: x.scatter_add(1, np.zeros(x.shape, np.int64), x.tanh()),
 }
 ALGEBRA = {
@@ -59,12 +69,14 @@ ALGEBRA = {
     "round-early": "narrow",
     "telescope": "weighted",
     "finish": "logsumexp",
+    "deviate": "spread",
+    "locate": "located",
     "expand-square": "distances",
 }
 LOOPS = dict.fromkeys(["inline", "stage", "fuse", "lift", "whole", "fold", "tile", "tile-fold"], "layer")
 LOOPS |= dict.fromkeys(["apply0", "apply1", "apply2", "apply3"], "layer")
 LOOPS |= {"scan": "scanned", "update": "scattered", "carry": "weighted", "stream": "weighted"}
-LOOPS |= {"stream-maximum": "logsumexp"}
+LOOPS |= {"stream-leader": "logsumexp", "split": "weighted", "split-scan": "scanned", "recur": "recurrent"}
 CALLS = {"call": "layer"}  # These apply only where a predefined op fits.
 
 

@@ -146,7 +146,7 @@ def test_the_tutorial_ends_in_a_streaming_loop(capsys):
     exec("\n".join(blocks(TUTORIAL)), {})
     printed = capsys.readouterr().out
     assert "stream " in printed
-    assert "decay" in printed
+    assert "change" in printed
 
 
 def anchor(heading):

@@ -22,7 +22,7 @@ from satura.partition.regions import partition
 from satura.plan.linking import link_alone
 from satura.runtime.emulator.queue import EmulatedQueue
 from satura.runtime.gpu.devices import describe
-from satura.schedule import lower
+from satura.schedule import states
 from satura.search.backends import build_binary, generate_source, schedule_term
 from satura.search.measured.harness import Harness
 from satura.search.modelled.evolution import ModelledSearch
@@ -101,7 +101,7 @@ def test_streamed_attention_must_rescale_its_sums(dtype, decay, monkeypatch):
     form = next(form for form in space.forms() if "telescope" in form.rules)
     tiles = {x: ((x.band, (16,)),) for x in walk(form.roots) if isinstance(x, RunningMax)}
     choices = Choices(form, tiles)
-    monkeypatch.setattr(lower, "apply", lambda fn, *x: DECAYS[decay](*x) if fn == "exp" else apply(fn, *x))
+    monkeypatch.setattr(states, "apply", lambda fn, *x: DECAYS[decay](*x) if fn == "exp" else apply(fn, *x))
     program, _ = schedule_term(extract(space, choices), choices, host(), 0)
     assert Harness(body, host(), 0).check("", plan_of(body, program)) == (decay == "right")
 

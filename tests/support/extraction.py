@@ -21,7 +21,7 @@ from satura.ir.graph.specialise import symbols
 from satura.ir.tiles.gpu.program import LaunchConfig
 from satura.ir.tiles.program import blocks
 from satura.ir.values.bands import bands
-from satura.ir.values.nodes import PartialFold, RunningMax, walk
+from satura.ir.values.nodes import PartialFold, Running, walk
 from satura.partition.naming import name_axes
 from satura.partition.regions import partition
 from satura.plan.linking import link
@@ -34,8 +34,8 @@ from satura.search.backends import build_binary, generate_source, schedule_term
 from satura.search.modelled.gpu_moves import GpuMoves
 from satura.targets.host import host
 
-# Every axis can be tiled, however short.
-LIMITS = Limits(shortest_fold=2, tile_nodes=20_000)
+# Every axis can be tiled, streamed and split, however short.
+LIMITS = Limits(shortest_fold=2, shortest_stream=2, few_results=math.inf, tile_nodes=20_000)
 
 
 def trace(function, *arrays):
@@ -55,8 +55,11 @@ def random_choices(form, random):
     def loops(most):
         return tuple(tiles(random.choice(groups)) for _ in range(random.randint(0, most) if groups else 0))
 
+    def streams(band):
+        return (tiles(band), *loops(1), tiles(band)) if random.random() < 0.35 else (tiles(band),)
+
     values = walk(form.roots)
-    chosen = {x: (tiles(x.band),) if isinstance(x, RunningMax) else loops(random.choice([0, 2])) for x in values}
+    chosen = {x: streams(x.band) if isinstance(x, Running) else loops(random.choice([0, 2])) for x in values}
     chosen |= {x: loops(1) for x in form.classes if isinstance(x, PartialFold)}
     places = {x: random.choice([INLINE, NEAR, 0, 1, 2, 3]) for x in values if random.random() < 0.35}
     axes = [axis for band in groups for axis in band]

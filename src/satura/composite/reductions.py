@@ -9,6 +9,7 @@ from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
 from satura.ir.functions import FOLDS, identity
 from satura.ir.graph.nodes import Iota, Node, Reduce, Scan, constant
+from satura.ir.sizes import at_most
 
 Dims = tuple[int, ...]
 
@@ -89,8 +90,9 @@ def arg_extreme(x: Node, fn: str, dim: int) -> Node:
     if x.shape[dim] == 0:
         raise ShapeError(f"an empty dim has no arg{fn}")
     found = pw.either(pw.eq(x, broadcast_back(fold(x, fn, (dim,)), x, (dim,))), pw.isnan(x))
-    # The last position stands in for the others, so that the result is always a valid index.
-    return fold(pw.where(found, Iota(x.shape, dim), x.shape[dim] - 1), "min", (dim,))
+    counter = DType.int32 if at_most(x.shape[dim], 2**31 - 1) else DType.int64
+    first = fold(pw.where(found, pw.cast(Iota(x.shape, dim), counter), identity("min", counter)), "min", (dim,))
+    return pw.minimum(pw.cast(first, DType.int64), x.shape[dim] - 1)  # So it is a valid index, whatever was found.
 
 
 def below_peak(x: Node, over: Dims) -> Node:

@@ -44,7 +44,7 @@ def from_memory(form: Form) -> list[Value]:
     found: dict[Value, None] = {}
     offsets = index_arithmetic(values := walk(form.roots))
     for value in values:
-        is_source = isinstance(value, Load | ir.Lookup | ir.Reduction) or value in offsets
+        is_source = isinstance(value, Load | ir.Lookup | ir.Reduction | ir.Prefix) or value in offsets
         if is_source or any(x in found for x in value.operands):
             found[value] = None
     return list(found)
@@ -76,7 +76,9 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
             places[value] = buffer_place(value) if shared and value in computed and not is_outer_sum(value) else INLINE
             own = users if places[value] == INLINE else own
         elif not isinstance(value, ir.Write | ir.Update):
-            places[value] = INLINE if isinstance(value, ir.Reduction) and len(users) == 1 else buffer_place(value)
+            places[value] = (
+                INLINE if isinstance(value, ir.Reduction | ir.Prefix) and len(users) == 1 else buffer_place(value)
+            )
         for x in value.operands:
             consumers[x] |= own
     return places

@@ -8,9 +8,10 @@ from satura.egraph.choices import INLINE, NEAR, Choices, Tiles, all_places, buff
 from satura.egraph.forms import partial_fold
 from satura.egraph.saturate import ClassId
 from satura.egraph.space import RULES, Alternatives, SearchSpace
+from satura.ir.functions import ORDERINGS
 from satura.ir.index import Var
-from satura.ir.tiles.nests import Buffer, Level, Nest, extent, shared_depth
-from satura.ir.tiles.terms import Compute, FinalMaxLoop, FoldLoop, HornerLoop, Loop, Term, Tile
+from satura.ir.tiles.nests import SHARE, Buffer, Level, Nest, extent, shared_depth
+from satura.ir.tiles.terms import CarryLoop, Compute, FoldLoop, Loop, MergeLoop, StreamLoop, Term, Tile
 from satura.ir.values import nodes as ir
 from satura.ir.values.nodes import Band, Value, with_known_range
 
@@ -46,6 +47,7 @@ class _Registers:
     owner: Value
     folds: bool  # whether a fold may still be inlined
     made: dict[Value, Value] = field(default_factory=dict)
+    has_fold: bool = False  # A scan needs a block with no other fold.
 
 
 def extract(space: SearchSpace, choices: Choices) -> Term:
@@ -89,6 +91,9 @@ class _Extraction:
         outermost |= not at.nest and self.choices.config is not None
         at = replace(at, grid=len(at.nest)) if outermost else at
         ways = self.ways("Make", at, value)
+        if isinstance(value, ir.Rebased | ir.Final) and not at.nest and (split := self.split_of(value)):
+            inner = self.enter(at, ways, "MergeLoop", *split[0])
+            return MergeLoop(inner.nest[-1], self.make(inner, ir.Share(value), split[1:], outermost))
         for number, (band, sizes) in enumerate(loops):
             rest = loops[number + 1 :]
             if all(size >= extent(at.nest, axis) for axis, size in zip(band, sizes, strict=True)):
@@ -100,15 +105,29 @@ class _Extraction:
                 inner = self.enter(at, ways, "FoldLoop", band, sizes)
                 body = self.make(inner, partial_fold(value), rest, outermost and not at.nest)
                 return FoldLoop(inner.nest[-1], value.fn, body)
-        if isinstance(value, ir.Horner | ir.FinalMax):
-            ((_, sizes),) = self.choices.loops.get(value.running) or (tile(value.band, _STREAM_TILE),)
-            inner = self.enter(at, ways, f"{type(value).__name__}Loop", value.band, sizes)
-            running = self.hold(inner, value.running, NEAR)
-            if isinstance(value, ir.FinalMax):
-                return FinalMaxLoop(inner.nest[-1], running)
-            part = partial_fold(value)
-            return HornerLoop(inner.nest[-1], running, self.make(inner, part, self.choices.loops.get(part, ())))
+        if isinstance(member := value.whole if isinstance(value, ir.Share) else value, ir.Rebased | ir.Final):
+            return self.stream(at, ways, member)
         return Compute(self.compute(at, value, _Registers(value, not isinstance(value, ir.Update))))
+
+    def split_of(self, member: ir.Rebased | ir.Final) -> tuple[Tiles, ...]:
+        """The loops around the stream of a state that is split, that over its shares first. Its members all get the
+        same ones, so that their loops fuse. They are the leader's, if it has two along its own band."""
+        loops = self.choices.loops.get(member.running, ())
+        own = [loop for loop in loops if loop[0] == member.band]
+        if len(own) < 2 or all(size >= axis.size for axis, size in zip(*own[0], strict=True)):
+            return ()
+        is_offered = ("MergeLoop", member.band) in self.ways("Make", _At(self.space.top, ()), member)
+        return (own[0], *(loop for loop in loops if loop[0][0] in member.running.axes)) if is_offered else ()
+
+    def stream(self, at: _At, ways: Alternatives, member: ir.Rebased | ir.Final) -> Tile:
+        own = [loop for loop in self.choices.loops.get(member.running, ()) if loop[0] == member.band]
+        kind = "FinalLoop" if isinstance(member, ir.Final) else "StreamLoop"
+        inner = self.enter(at, ways, kind, *(own or [tile(member.band, _STREAM_TILE)])[-1])
+        running = self.hold(inner, member.running, NEAR)
+        if isinstance(member, ir.Final):
+            return StreamLoop(inner.nest[-1], running, None)
+        part = partial_fold(member)
+        return StreamLoop(inner.nest[-1], running, self.make(inner, part, self.choices.loops.get(part, ())))
 
     def enter(self, at: _At, ways: Alternatives, kind: str, band: Band, sizes: tuple[int, ...]) -> _At:
         """Open a loop. The tiles of a fold are enlarged until it has few enough turns to stay accurate."""
@@ -117,7 +136,7 @@ class _Extraction:
         for axis in reversed(range(len(band))) if kind != "Loop" else ():
             while _turns(lengths, tiles) > _MAX_FOLD_TURNS and tiles[axis] < lengths[axis]:
                 tiles[axis] = min(2 * tiles[axis], lengths[axis])
-        level = Level(band, tuple(tiles), kind in ("HornerLoop", "FinalMaxLoop"))
+        level = Level(band, tuple(tiles), kind in ("StreamLoop", "FinalLoop"))
         return _At(self.take(ways, kind, band), (*at.nest, level), at.grid)
 
     def compute(self, at: _At, value: Value, registers: _Registers) -> Value:
@@ -135,11 +154,23 @@ class _Extraction:
         ):
             self.claim(value.x, at.nest, value)
             return ir.Write(value.target, self.compute(at, value.x, registers))
-        if isinstance(value, ir.Reduction | ir.PartialFold | ir.Prefix | ir.RunningMax):
+        if isinstance(value, ir.Reduction | ir.PartialFold | ir.Prefix | ir.Running):
             registers = _Registers(registers.owner, folds=False)
         operands = tuple(self.use(at, x, registers) for x in value.operands)
         op = partial_fold(value) if isinstance(value, ir.Reduction) else with_known_range(value)
+        if isinstance(value, ir.Prefix) and ("Resume", None) in ways:
+            return ir.apply(value.fn, self.carry_into(at, value), op.with_operands(operands))
         return op.with_operands(operands)
+
+    def carry_into(self, at: _At, scan: ir.Prefix) -> Buffer:
+        """What a split scan has folded before the current share. The shares' totals are made in loops like its own."""
+        level, total = at.nest[0], partial_fold(scan)
+        carry = Buffer((level,), Buffer((), total, "before"), SHARE)
+        if carry not in self.stores:
+            share = _At(self.space.outermost(level.band), (level,))
+            loops = tuple((x.band, x.sizes) for x in at.nest[1:])
+            self.stores[carry] = CarryLoop(level, scan.fn, self.make(share, total, loops, bool(self.choices.config)))
+        return carry
 
     def use(self, at: _At, value: Value, registers: _Registers) -> Value:
         """A node of `(Use nest value)`."""
@@ -148,6 +179,8 @@ class _Extraction:
             if place == INLINE and ("Inline", None) in ways and self.fits(at, value, registers):
                 self.take(ways, "Inline")
                 self.claim(value, at.nest, registers.owner)
+                registers.has_fold |= isinstance(value, ir.Reduction | ir.Prefix)
+                registers.folds &= not isinstance(value, ir.Prefix)
                 registers.made[value] = self.compute(at, value, registers)
             else:
                 self.take(ways, "Read")
@@ -180,14 +213,20 @@ class _Extraction:
 
     def fits(self, at: _At, value: Value, registers: _Registers) -> bool:
         """Whether a value can stay in registers. A fold can if it has the axes of the block's result."""
-        if isinstance(value, ir.Reduction):
+        if isinstance(value, ir.Reduction | ir.Prefix):
             plain = registers.folds and value not in self.max_depths and not self.choices.loops.get(value)
-            return plain and value.axes == registers.owner.axes and ("Fold", None) in self.ways("Make", at, value)
-        return not isinstance(value, ir.Prefix | ir.RunningMax | ir.Horner | ir.FinalMax | ir.Predefined)
+            if isinstance(value, ir.Prefix) and (registers.has_fold or value.fn in ORDERINGS):
+                return False
+            return plain and value.axes == registers.owner.axes and self.can_compute(at, value)
+        return not isinstance(value, ir.Running | ir.Rebased | ir.Final | ir.Predefined)
+
+    def can_compute(self, at: _At, value: Value) -> bool:
+        return any(band is None for _, band in self.ways("Make", at, value))
 
     def hold(self, at: _At, value: Value, place: int) -> Buffer:
         """A buffer for `(Held nest value)`. It moves out loop by loop, to `place` or until it can be computed."""
         depth = min(place, self.max_depths.get(value, NEAR))
+        depth = 0 if isinstance(value, ir.Rebased | ir.Final) and self.split_of(value) else depth
         while ("Slice", None) in (ways := self.ways("Held", at, value)):
             idle = place == NEAR and len(at.nest) > at.grid and value.axes.isdisjoint(at.nest[-1].band)
             if not idle and len(at.nest) <= depth and self.can_make(at, value):
@@ -199,7 +238,7 @@ class _Extraction:
             self.claim(value, at.nest, value)
             if isinstance(value, ir.Predefined):
                 self.lay_out(buffer, value, -1)
-            own = () if isinstance(value, ir.RunningMax) else self.choices.loops.get(value, ())
+            own = () if isinstance(value, ir.Running) else self.choices.loops.get(value, ())
             self.stores[buffer] = self.make(at, value, own)
         return buffer
 
@@ -208,7 +247,7 @@ class _Extraction:
 
     def claim(self, value: Value, nest: Nest, owner: Value) -> None:
         """Record where a sum is computed, and raise if that is a second place."""
-        if isinstance(value, ir.Reduction | ir.Horner | ir.Predefined):
+        if isinstance(value, ir.Reduction | ir.Prefix | ir.Rebased | ir.Predefined):
             first = self.sites.setdefault(value, (nest, owner))
             if first != (nest, owner):
                 raise _SecondSiteError(value, shared_depth(first[0], nest))

@@ -13,8 +13,8 @@ from satura.ir.values import nodes as ir
 from satura.ir.values.nodes import Value, band_name, walk
 from satura.ir.values.predefined import OpSpec
 
-_FOLDS: dict[str, Any] = {x.__name__: x for x in (ir.Reduction, ir.Prefix, ir.RunningMax, ir.FinalMax, ir.Horner)}
-_CONSTRUCTORS = ("Map0", "Map1", "Map2", "Map3", "Update", *_FOLDS)
+_FOLDS: dict[str, Any] = {x.__name__: x for x in (ir.Reduction, ir.Prefix, ir.Final, ir.Rebased)}
+_CONSTRUCTORS = ("Map0", "Map1", "Map2", "Map3", "Update", "LinearPrefix", "Running", *_FOLDS)
 _OF_FACTORS = ("recentre", "reciprocal", "round-early")  # These rewrite one factor of a term, not the term.
 
 
@@ -40,11 +40,13 @@ class Form:
 
 def forms(egraph: EGraphTables, roots: Sequence[Value], ops: Collection[OpSpec] = ()) -> Iterator[Form]:
     """The region as it was written, and then every other form. Each calls `ops` wherever it can, and no others."""
-    parts = dict(egraph.tables["PartialFold"])
+    parts, shares = dict(egraph.tables["PartialFold"]), dict(egraph.tables["Share"])
 
     def finish(classes: dict[Value, ClassId], new_roots: Sequence[Value]) -> Form:
         for value in list(classes):
-            if isinstance(value, ir.Reduction | ir.Horner):
+            if isinstance(value, ir.Final | ir.Rebased) and (band_name(value.band), classes[value]) in shares:
+                classes[ir.Share(value)] = shares[band_name(value.band), classes[value]]
+            if isinstance(value, ir.Reduction | ir.Rebased | ir.Prefix):
                 part = partial_fold(value)
                 key = (part.fn, band_name(part.band), classes[part.x])
                 if key in parts:
@@ -83,9 +85,9 @@ def forms(egraph: EGraphTables, roots: Sequence[Value], ops: Collection[OpSpec] 
                 yield finish({value: owner for owner, value in built.items()}, new_roots)
 
 
-def partial_fold(value: ir.Reduction | ir.Horner | ir.PartialFold) -> ir.PartialFold:
+def partial_fold(value: ir.Reduction | ir.Rebased | ir.PartialFold | ir.Prefix) -> ir.PartialFold:
     """What one turn of a loop over the reduced axis contributes."""
-    return ir.PartialFold("add" if isinstance(value, ir.Horner) else value.fn, value.band, value.x)
+    return ir.PartialFold(value.fn, value.band, value.x)
 
 
 def _assignments(
@@ -106,6 +108,10 @@ def _assignments(
 
 
 def _build(egraph: EGraphTables, node: _Node, operands: tuple[Value, ...]) -> Value:
+    if node.constructor == "Running":
+        return ir.LEADERS[node.strings[0]](egraph.bands[node.strings[1]], *operands)
+    if node.constructor == "LinearPrefix":
+        return ir.LinearPrefix("linear", egraph.bands[node.strings[0]], *operands)
     if node.constructor in _FOLDS:
         *fn, band = node.strings
         value: Value = _FOLDS[node.constructor](*fn, egraph.bands[band], *operands)
@@ -132,9 +138,9 @@ def _derivation(egraph: EGraphTables, roots: Sequence[Value], classes: dict[Valu
     for value in walk(roots):
         if classes[value] in made:
             rules.append(made[classes[value]])
-        if isinstance(value, ir.Reduction | ir.Horner):
+        if isinstance(value, ir.Reduction | ir.Rebased):
             rules += ways.get(classes[value.x], ())
-        if isinstance(value, ir.FinalMax):
+        if isinstance(value, ir.Final):
             rules.append("finish")
         if isinstance(value, ir.Predefined):
             rules.append(str(value.site.op))

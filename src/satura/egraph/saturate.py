@@ -4,18 +4,21 @@
 import ctypes
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, lru_cache
 from importlib import resources
+from math import prod
 from typing import Any
 
 from egglog import bindings
 
 from satura.errors import DeviceError
-from satura.ir.index import Var
+from satura.ir.functions import identity
+from satura.ir.index import Var, const
 from satura.ir.values import nodes as ir
+from satura.ir.values import scalars
 from satura.ir.values.bands import bands
 from satura.ir.values.lookups import parallel_axes
 from satura.ir.values.nodes import Band, Value, band_name, volume, walk
@@ -39,6 +42,8 @@ class Limits:
     depth: int = 4  # of nests
     tile_nodes: int = 60_000
     shortest_fold: int = 128  # An axis that is only ever reduced is tiled if it has this many positions.
+    shortest_stream: int = 8192  # A shorter fold stays in a cache for a second pass, and a shorter scan is not split.
+    few_results: float = 0.25  # A state is split if it has at most this many results for each position.
     without: frozenset[str] = frozenset()  # rules to leave out, by name
     lossy: bool = False
 
@@ -123,6 +128,7 @@ def saturate(roots: Sequence[Value], limits: Limits, calls: Sequence[ir.Predefin
     """
     values, groups = walk(roots), bands(roots)
     source, labels = _encode(values, groups)
+    source += "\n" + "\n".join(line for band in groups for line in _long_folds(band, values, limits, labels))
     for number, call in enumerate(calls):
         labels[f"!{number}"] = call
         source += "\n" + _encode_call(call, f"!{number}", values, groups)
@@ -182,6 +188,26 @@ def _is_tileable(band: Band, values: Sequence[Value], limits: Limits) -> bool:
     return is_written or any(isinstance(x, ir.Reduction) and x.fn == "max" and x.band == band for x in values)
 
 
+def _long_folds(band: Band, values: Sequence[Value], limits: Limits, labels: dict[str, Value]) -> Iterator[str]:
+    """The facts that let the folds over a band be streamed or split. They only spare the search what cannot pay."""
+    name, is_long = band_name(band), volume(band) >= limits.shortest_stream
+    folds = [x for x in values if isinstance(x, ir.Reduction | ir.Prefix) and x.band == band]
+    # A sum of exponentials is split even if it is short, since a product may stand before and behind it.
+    worth = [x for x in folds if is_long or (isinstance(x, ir.Reduction) and x.fn == "max")]
+    if any(volume(x.axes.difference(band)) <= limits.few_results * volume(band) for x in worth):
+        yield f'(Splits "{name}")'
+    if not (is_long and folds):
+        return
+    yield f'(Long "{name}")'
+    count = scalars.as_int64(const(prod(axis.length for axis in band)))
+    for number, x in enumerate(values):
+        if isinstance(x, ir.Apply) and x.fn == "sub" and x.dtype.is_float and band[0] in x.axes:
+            labels[label := f"#{name}"] = count
+            cast, length = x.dtype.value, f'(Map1 "{x.dtype.value}" (Map0 "{label}"))'
+            yield f'(set (spans "{label}") (set-empty)) (set (spans "{cast}") (set-empty))'
+            yield f'(Length {_global(number)} "{name}" {length})'
+
+
 def _global(number: int) -> str:
     """egglog names its temporaries by appending a count, and would take the second use of `$v1` for `$v11`."""
     return f"$v{number}_"
@@ -194,7 +220,9 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
     lines = [_limit_repeats(band_name(band), band, groups) for band in groups]
     for value, number in numbers.items():
         operands = " ".join(_global(numbers[x]) for x in value.operands)
-        if isinstance(value, ir.Reduction | ir.Prefix):
+        if isinstance(value, ir.LinearPrefix):
+            head = f'LinearPrefix "{band_name(value.band)}"'
+        elif isinstance(value, ir.Reduction | ir.Prefix):
             head = f'{type(value).__name__} "{value.fn}" "{band_name(value.band)}"'
         else:
             label = value.fn if isinstance(value, ir.Apply) else f"#{number}"
@@ -208,6 +236,12 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
             lines.append(f"(Real {_global(number)})")
         if isinstance(value, ir.Literal) and value.number.value == 0:
             lines.append(f"(Zero {_global(number)})")
+        if (
+            isinstance(value, ir.Literal)
+            and value.dtype.is_integer
+            and value.number.value == identity("min", value.dtype)
+        ):
+            lines.append(f"(Greatest {_global(number)})")
     return "\n".join(lines), labels
 
 

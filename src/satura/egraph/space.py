@@ -15,8 +15,9 @@ from satura.ir.values.verify import verify
 RULES = {
     "Inline": "inline", "Read": "stage", "Store": "fuse", "Slice": "lift",
     "Apply0": "apply0", "Apply1": "apply1", "Apply2": "apply2", "Apply3": "apply3",
-    "Fold": "fold", "Scan": "scan", "Carry": "carry", "Call": "call",
-    "Loop": "tile", "FoldLoop": "tile-fold", "HornerLoop": "stream", "FinalMaxLoop": "stream-maximum",
+    "Fold": "fold", "Scan": "scan", "Recur": "recur", "Resume": "split-scan", "Carry": "carry", "Call": "call",
+    "Loop": "tile", "FoldLoop": "tile-fold", "StreamLoop": "stream", "FinalLoop": "stream-leader",
+    "MergeLoop": "split",
 }  # fmt: skip
 
 # The nodes of one class: from a node's kind, and the band of any loop that it opens, to the nest that it leads to.
@@ -59,6 +60,10 @@ class SearchSpace:
             self._ways[key] = dict(sorted(ways.items(), key=lambda way: repr(way[0])))
         return self._ways[key]
 
+    def outermost(self, band: Band) -> ClassId:
+        """The nest of one loop over `band`."""
+        return dict(self._egraph.tables["Inside"])[self.top, ir.band_name(band)]
+
     def _class(self, name: str, nest: ClassId, value: Value, form: Form) -> Any:
         return self._names[name].get((nest, form.classes.get(value)))
 
@@ -70,30 +75,36 @@ class SearchSpace:
                 fits = kind == "Fold" and rest[0] == fn and self._egraph.bands[rest[1]] == value.band
             case ir.Predefined(site):
                 return kind == "Call" and getattr(self._egraph.labels[rest[0]], "site", None) is site
-            case ir.Prefix() | ir.RunningMax():
-                fits = kind in ("Scan", "Carry")
+            case ir.Prefix() if kind == "Resume":
+                return not value.fixed and _same(rest[:1], [self._class("Use", nest, value.x, form)])
+            case ir.Prefix() | ir.Running():
+                fits = kind in ("Scan", "Recur", "Carry")
             case ir.Apply(fn):
                 fits = kind.startswith("Apply") and rest[0] == fn
             case _:
-                fits = kind.startswith("Apply") and not isinstance(value, ir.Horner | ir.FinalMax)
+                fits = kind.startswith("Apply") and not isinstance(value, ir.Rebased | ir.Final)
         operands = [self._class("Use", nest, x, form) for x in value.operands]
         return fits and _same([field for field in rest if not isinstance(field, str)], operands)
 
     def _continues(self, kind: str, fields: tuple[Any, ...], value: Value, form: Form) -> bool:
         """Whether the body of a loop node goes on to compute `value` as `form` writes it."""
-        inner = fields[0]
+        inner, value = fields[0], value.whole if isinstance(value, ir.Share) else value
         match kind, value:
             case "Loop", ir.Predefined(site):
                 return self._bands[inner][0] not in site.reduced
             case "Loop", _:
-                # Such a loop would never reach a node that computes a running maximum, or a scan along it.
+                # Such a loop would never reach a node that computes a leader, or a scan along it that cannot be split.
                 scanned = isinstance(value, ir.Prefix) and value.band == self._bands[inner]
-                return not scanned and not isinstance(value, ir.RunningMax)
-            case ("FoldLoop", ir.Reduction() | ir.PartialFold()) | ("HornerLoop", ir.Horner()):
-                assert isinstance(value, ir.Reduction | ir.PartialFold | ir.Horner)
+                resumes = scanned and ("Resume", None) in self.ways("Make", inner, value, form)
+                return (resumes or not scanned) and not isinstance(value, ir.Running)
+            case ("FoldLoop", ir.Reduction() | ir.PartialFold()) | ("StreamLoop", ir.Rebased()):
+                assert isinstance(value, ir.Reduction | ir.PartialFold | ir.Rebased)
                 return _same([fields[2]], [self._class("Make", inner, partial_fold(value), form)])
-            case "FinalMaxLoop", ir.FinalMax(_, running):
+            case "FinalLoop", ir.Final(_, running):
                 return _same([fields[1]], [self._class("Held", inner, running, form)])
+            case "MergeLoop", ir.Final() | ir.Rebased():
+                # What runs only once keeps no shares.
+                return not value.fixed and _same([fields[1]], [self._class("Make", inner, ir.Share(value), form)])
         return False
 
 

@@ -13,7 +13,7 @@ from satura.ir.index import Var
 from satura.ir.sizes import at_most
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, PanelPrefetch, Prefetch
 from satura.ir.tiles.program import Block
-from satura.ir.values.nodes import Apply, Band, PartialFold, Prefix
+from satura.ir.values.nodes import Apply, Band, LinearPrefix, PartialFold, Prefix
 from satura.targets.device import CACHE_LINE
 
 PrintBody = Callable[[Scope], None]
@@ -87,15 +87,45 @@ class _BlockPrinter:
         _loop(scope, axes[0], body)
 
     def tile(self, scope: Scope) -> None:
-        block, points, group = self.block, scope.points(), self.inner_loops.interleaved
+        block = self.block
         _prefetch(scope, self.inner_loops.prefetches)
+        if block.scanned:
+            self.scan(scope, *self.inner_loops.folds)
+            return
         for loops in self.inner_loops.folds:
             self.fold(scope, loops)
-        if not isinstance(block.expression, Prefix):
-            for first in range(0, len(points), group):
-                scope.interleave(block.expression, points[first : first + group])
-                for point in points[first : first + group]:
-                    scope.store(block.target, point, scope.value(block.expression, point))
+        self.store(scope)
+
+    def store(self, scope: Scope) -> None:
+        block, points, group = self.block, scope.points(), self.inner_loops.interleaved
+        for first in range(0, len(points), group):
+            scope.interleave(block.expression, points[first : first + group])
+            for point in points[first : first + group]:
+                scope.store(block.target, point, scope.value(block.expression, point))
+
+    def scan(self, scope: Scope, loops: FoldLoops) -> None:
+        """Print a scan's loop. If the lanes lie along it, each vector is scanned apart and then joins the carry."""
+        (scan,), (axis,), out = self.block.folds, loops.band, scope.out
+        along, suffix = scope.tiling.lanes is axis, scan.dtype.value
+        start = f"splat_{suffix}(0)" if isinstance(scan, LinearPrefix) else _identity(scan)
+        carries = {(row, first): out.let(scan.dtype, start, "carry") for row, first, _ in scope.points()}
+
+        def step(inner: Scope) -> None:
+            self.prefetch_in_step(inner, loops.band)
+            for point in inner.points():
+                carry, x = carries[point[0], 0 if along else point[1]], inner.value(scan.x, point)
+                if isinstance(scan, LinearPrefix):
+                    result = total = f"add_{suffix}(mul_{suffix}({inner.value(scan.factor, point)}, {carry}), {x})"
+                elif along:  # Lanes that are not in use come last, so their values do not matter.
+                    own, whole = _scan_lanes(inner, scan, x)
+                    result, total = _combine(scan, carry, own), _combine(scan, carry, whole)
+                else:
+                    result = total = _combine(scan, carry, x)
+                inner.define(scan, point, name := out.let(scan.dtype, result))
+                out.line(f"{carry} = {name if total == result else total};")
+            self.store(inner)
+
+        _loop(scope, axis, step)
 
     def fold(self, scope: Scope, loops: FoldLoops) -> None:
         """Print the folds over one band in the same loops, and define their results in `scope`."""
@@ -155,9 +185,7 @@ class _BlockPrinter:
         suffix = fold.dtype.value
         match fold:
             case PartialFold("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
-                fma = (
-                    "fma_in_place" if loops.fma_in_place and scope.height > 1 and fold.dtype is DType.float32 else "fma"
-                )
+                fma = "fma_in_place" if loops.fma_in_place and scope.height > 1 else "fma"
                 new = f"{fma}_{suffix}({scope.value(x, point)}, {scope.value(y, point)}, {total})"
             case PartialFold("add", _, Apply("dot_bf16", (x, y))):
                 new = f"add_dot_bf16_f32({scope.value(x, point)}, {scope.value(y, point)}, {total})"
@@ -166,8 +194,25 @@ class _BlockPrinter:
         if scope.tiling.lanes in loops.band and (mask := scope.active(point)):
             new = f"select_{suffix}({mask}, {new}, {total})"
         scope.out.line(f"{total} = {new};")
-        if isinstance(fold, Prefix):
-            scope.store(self.block.target, point, total)
+
+
+def _scan_lanes(scope: Scope, scan: Fold, x: str) -> tuple[str, str]:
+    """The fold of each lane with those before it, and the fold of all. Each round joins runs of twice the length."""
+    out, dtype, prefix, total = scope.out, scan.dtype, x, x
+    for distance in (1 << bit for bit in range(scope.program.lanes.bit_length() - 1)):
+        other = out.let(dtype, _exchanged(total, dtype, distance))
+        is_later = f"(lane_i32() & {distance}) != 0"
+        prefix = out.let(dtype, f"select_{dtype.value}({is_later}, {_combine(scan, other, prefix)}, {prefix})")
+        total = out.let(dtype, _combine(scan, other, total))
+    return prefix, total
+
+
+def _exchanged(x: str, dtype: DType, distance: int) -> str:
+    if dtype is DType.float64:
+        return f"reinterpret_i64(exchange_64(reinterpret_f64({x}), {distance}))"
+    if dtype is DType.int64:
+        return f"exchange_64({x}, {distance})"
+    return f"(v{dtype.value})exchange_32((vi32){x}, {distance})"
 
 
 def _panel_pointers(scope: Scope, prefetch: PanelPrefetch) -> list[str]:

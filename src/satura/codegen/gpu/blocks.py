@@ -14,7 +14,7 @@ from satura.ir.tiles.gpu.layouts import initial_accumulator, phases
 from satura.ir.tiles.gpu.memory import async_copy_access, global_allocation
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block
-from satura.ir.values.nodes import Apply, Band, Load, PartialFold, Prefix
+from satura.ir.values.nodes import Apply, Band, LinearPrefix, Load, PartialFold, Prefix
 
 
 def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
@@ -27,8 +27,8 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
     start = start.with_layouts(layout.of)
     free = [axis for axis in block.axes if axis not in block.scanned]
     with start.loops(free) as thread:
-        if isinstance(block.expression, Prefix):
-            _scan(thread, block.expression, free)
+        if block.scanned:
+            _scan(thread, block.folds[0], free)
             return
         if block in group.program.ahead:
             _copy(thread)
@@ -109,17 +109,26 @@ def _updated(thread: Thread, fold: PartialFold, point: Point, total: str) -> str
     return f"{fold.fn}_{fold.dtype.value}({total}, {thread.value(fold.x, point)})"
 
 
-def _scan(thread: Thread, scan: Prefix, free: Sequence[Var]) -> None:
+def _scan(thread: Thread, scan: PartialFold | Prefix, free: Sequence[Var]) -> None:
     out, points = thread.out, [{**point, scan.band[0]: 0} for point in thread.points(free)]
     _hoist(thread, scan.band, points)
-    carries = [out.let(scan.dtype, neutral(thread, scan), "carry", mutable=True) for _ in points]
+    start = thread.number(0, scan.dtype) if isinstance(scan, LinearPrefix) else neutral(thread, scan)
+    carries = [out.let(scan.dtype, start, "carry", mutable=True) for _ in points]
     with thread.loops(scan.band) as inner:
+        if isinstance(scan, LinearPrefix):  # One thread has the whole line.
+            for point, carry in zip(points, carries, strict=True):
+                factor, x, suffix = inner.value(scan.factor, point), inner.value(scan.x, point), scan.dtype.value
+                out.line(f"{carry} = add_{suffix}(mul_{suffix}({factor}, {carry}), {x});")
+                inner.define(scan, point, carry)
+            for point in points:
+                inner.store(thread.block.expression, point)
+            return
         # Overhanging positions come last in the scan, so their values do not matter.
         prefixes, totals = scan_across(inner, scan, [inner.value(scan.x, point) for point in points])
         for point, carry, prefix in zip(points, carries, prefixes, strict=True):
             inner.define(scan, point, combined(inner, scan, carry, prefix))
         for point, carry, total in zip(points, carries, totals, strict=True):
-            inner.store(scan, point)
+            inner.store(thread.block.expression, point)
             out.line(f"{carry} = {combined(inner, scan, carry, total)};")
 
 

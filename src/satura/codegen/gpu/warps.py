@@ -27,7 +27,7 @@ def fold_across(thread: Thread, fold: PartialFold, parts: list[str]) -> list[str
     return parts
 
 
-def scan_across(thread: Thread, fold: Prefix, terms: list[str]) -> tuple[list[str], list[str]]:
+def scan_across(thread: Thread, fold: PartialFold | Prefix, terms: list[str]) -> tuple[list[str], list[str]]:
     """For each term: its fold with the terms of all earlier threads, and the fold over all threads."""
     prefixes, totals, select = list(terms), terms, f"select_{fold.dtype.value}"
     for each in exchange_rounds(thread.layout.bits(fold.band), thread.group.program.shuffle_bits):

@@ -16,7 +16,7 @@ class Level(Interned):
 
     band: Band
     sizes: tuple[int, ...]
-    carried: bool  # Each iteration hands a running maximum on to the next.
+    carried: bool  # Each iteration hands the state of a fold on to the next.
 
 
 Nest = tuple[Level, ...]
@@ -24,6 +24,8 @@ Nest = tuple[Level, ...]
 SHARE = "share"
 # A buffer in this role reads all of those copies at once, with the iteration as one more axis.
 SHARES = "shares"
+# This one does too, but each iteration has the copy of the one before it, and the first has that of the last.
+EARLIER = "earlier"
 
 
 class Buffer(Value):
@@ -31,10 +33,10 @@ class Buffer(Value):
 
     nest: Nest
     value: Value
-    role: str  # It tells the buffers of one value apart: "", SHARE, SHARES, "peak", "decay", "total" or "stage".
+    role: str  # It tells the buffers of one value apart: "", one of the above, "total", "stage" or a part of a state.
 
     def __post_init__(self) -> None:
-        iteration = [iteration_axis(self.nest)] if self.role == SHARES else []
+        iteration = [iteration_axis(self.nest)] if self.role in (SHARES, EARLIER) else []
         self.infer_attributes(self.value.dtype, own=self.value.axes.union(iteration))
         self.derive(fixed=self.value.fixed and not self.nest)
 
@@ -46,7 +48,7 @@ class Buffer(Value):
     @property
     def is_local(self) -> bool:
         """Whether it belongs to one task, and ends with it."""
-        return bool(self.nest) and self.role not in (SHARE, SHARES)
+        return bool(self.nest) and self.role not in (SHARE, SHARES, EARLIER)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -6,8 +6,8 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import WARP_BITS
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.nests import Buffer, extent
-from satura.ir.tiles.program import Block, CpuProgram, For, Kernel, Statement, all_blocks, storage
-from satura.ir.values.nodes import Load, Predefined, RunningMax, Value
+from satura.ir.tiles.program import Block, CpuProgram, For, Kernel, Statement, all_blocks, base_of, storage
+from satura.ir.values.nodes import Load, Predefined, Running, Value
 from satura.ir.values.printing import show
 
 
@@ -17,8 +17,9 @@ class Names:
     def __init__(self, kernels: Iterable[Kernel]) -> None:
         self.buffers: dict[Buffer, str] = {}
         for block in all_blocks(kernels):
-            if isinstance(buffer := block.target, Buffer) and buffer not in self.buffers:
-                kind = {Load: "packed", RunningMax: "running"}.get(type(buffer.value), "tile")
+            if isinstance(buffer := base_of(block.target), Buffer) and buffer not in self.buffers:
+                kind = "packed" if isinstance(buffer.value, Load) else "tile"
+                kind = "running" if isinstance(buffer.value, Running) else kind
                 self.buffers[buffer] = f"{buffer.role or kind}{len(self.buffers)}"
 
     def __call__(self, value: Value) -> str | None:

@@ -14,7 +14,7 @@ from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
 from satura.ir.sizes import Symbolic
 from satura.ir.tiles.inner_loops import InnerLoops, Prefetch
-from satura.ir.tiles.nests import SHARE, SHARES, Buffer, Level, Nest, longest, loop_bound, tile_count
+from satura.ir.tiles.nests import EARLIER, SHARE, SHARES, Buffer, Level, Nest, longest, loop_bound, tile_count
 from satura.ir.values.nodes import Band, Load, Lookup, PartialFold, Predefined, Prefix, Value, is_contraction, walk
 
 MemoryRef = Buffer | Load | Lookup
@@ -55,8 +55,8 @@ class Block(Interned):
 
     @cached_property
     def scanned(self) -> Band:
-        """The axes along which it is a scan, if it is one."""
-        return self.expression.band if isinstance(self.expression, Prefix) else ()
+        """The axis of its scan, if it has one. Then it has no other fold, and stores a result in each step."""
+        return next((fold.band for fold in self.folds if isinstance(fold, Prefix)), ())
 
     @cached_property
     def contracted(self) -> Band | None:
@@ -65,6 +65,10 @@ class Block(Interned):
 
     @cached_property
     def phases(self) -> Phases:
+        if self.scanned:
+            every = [*self.values, self.target]
+            varying = [x for x in every if not x.axes.isdisjoint(self.scanned)]
+            return Phases({self.scanned: varying}, [x for x in every if x not in varying])
         steps: dict[Band, list[Value]] = {}
         for fold in self.folds:
             varying = [x for x in walk([fold.x]) if not x.axes.isdisjoint(fold.band)]
@@ -167,7 +171,7 @@ class CpuProgram:
 
 def base_of(memory: MemoryRef) -> Buffer | Load:
     """The buffer or argument that a reference points into."""
-    if isinstance(memory, Buffer) and memory.role == SHARES:
+    if isinstance(memory, Buffer) and memory.role in (SHARES, EARLIER):
         return Buffer(memory.nest, memory.value, SHARE)
     return memory.base if isinstance(memory, Lookup) else memory
 

@@ -36,19 +36,30 @@ class FoldLoop(Tile):
     body: Tile
 
 
-class HornerLoop(Tile):
-    """A sum that is rescaled whenever the running maximum grows, as in an online softmax."""
+class StreamLoop(Tile):
+    """Each iteration updates the leader `running`, rebases what has been folded, and folds `body` in.
+
+    Without a body, the result is the leader's own fold.
+    """
 
     level: Level
     running: Buffer
+    body: Tile | None
+
+
+class MergeLoop(Tile):
+    """Each iteration streams its own share of a fold over a tuple of state, and the states are then merged."""
+
+    level: Level
     body: Tile
 
 
-class FinalMaxLoop(Tile):
-    """The running maximum after the last iteration."""
+class CarryLoop(Tile):
+    """Each iteration makes the total of its own share of a scan, and gets the fold by `fn` of the totals before it."""
 
     level: Level
-    running: Buffer
+    fn: str
+    body: Tile
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from satura.errors import ScheduleError
 from satura.ir.tiles.nests import Buffer
 from satura.ir.tiles.program import Kernel, all_blocks, storage
-from satura.ir.values.nodes import RunningMax
+from satura.ir.values.nodes import Running
 
 
 def verify(kernels: Sequence[Kernel]) -> None:
@@ -13,8 +13,8 @@ def verify(kernels: Sequence[Kernel]) -> None:
     filled: set[Buffer | int] = set()
     for block in all_blocks(kernels):
         for buffer in (x for x in block.memories if isinstance(x, Buffer)):
-            # A running maximum is initialised before the loop that carries it, and read after it.
-            nest = buffer.nest[:-1] if isinstance(buffer.value, RunningMax) else buffer.nest
+            # The leader of a state is initialised before the loop that carries it, and read after it.
+            nest = buffer.nest[:-1] if isinstance(buffer.value, Running) else buffer.nest
             if buffer.is_local and block.nest[: len(nest)] != nest:
                 raise ScheduleError(f"the buffer of {buffer.value} is used outside the loops that hold it")
             if buffer in block.values and storage(buffer) not in filled:

@@ -123,8 +123,8 @@ def _rename(roots: Sequence[Value], names: dict[Var, Var | None]) -> list[Value]
                 return nodes.IndexTest(index.substitute(change))
             case nodes.Lookup(place, x) | nodes.Write(place, x):
                 return type(new)(load(place), x)
-            case Reduction(fn, band, x) | nodes.Prefix(fn, band, x):
-                return type(new)(fn, axes(band), x)
+            case Reduction(fn, band) | nodes.Prefix(fn, band):
+                return type(new)(fn, axes(band), *new.operands)
             case nodes.Update(fn, place, order, offset, x):
                 return nodes.Update(fn, load(place), axes(order), offset, x)
         return new

@@ -168,8 +168,21 @@ class Prefix(_Fold):
         self.infer_attributes(self.x.dtype, self.x, own=self.band)
 
 
-class RunningMax(Value):
-    """The maximum of `x` over the tiles of `band` so far, and at least the lowest finite number."""
+class LinearPrefix(Prefix):
+    """At each position, `factor` times the result at the one before, plus `x`. It starts from zero."""
+
+    factor: Value
+
+    def __post_init__(self) -> None:
+        self.infer_attributes(self.x.dtype, self.x, self.factor, own=self.band)
+
+
+class Running(Value):
+    """The leader of a fold over a tuple of state: what is known of `x` from the tiles of `band` so far.
+
+    The state's other members are `Rebased` folds, whose terms are written against it. Each kind has a law in
+    `schedule/states.py`, which says how they change when it does.
+    """
 
     band: Band
     x: Value
@@ -178,8 +191,27 @@ class RunningMax(Value):
         self.infer_attributes(self.x.dtype, self.x, bound=self.band)
 
 
-class FinalMax(Value):
-    """The maximum over all of `band`, which is what `running` holds when its loop ends."""
+class RunningMax(Running):
+    """The maximum, and at least the lowest finite number. It leads sums of exponentials."""
+
+
+class RunningMean(Running):
+    """The mean. It leads sums of squared deviations."""
+
+
+class Highest(Running):
+    """The maximum. It leads the first position at which that stands."""
+
+
+class Lowest(Running):
+    """The same for the minimum."""
+
+
+LEADERS = {kind.__name__: kind for kind in (RunningMax, RunningMean, Highest, Lowest)}
+
+
+class Final(Value):
+    """The maximum, minimum or sum behind `running`, over all of `band`."""
 
     band: Band
     running: Value
@@ -188,8 +220,8 @@ class FinalMax(Value):
         self.infer_attributes(self.running.dtype, self.running)
 
 
-class Horner(Value):
-    """The sum over `band` of `x * exp(running - true maximum)`, in one pass."""
+class Rebased(Value):
+    """The fold of `x` over `band`, as if `running` had always been what it ends at. It takes one pass."""
 
     band: Band
     running: Value
@@ -197,6 +229,22 @@ class Horner(Value):
 
     def __post_init__(self) -> None:
         self.infer_attributes(self.x.dtype, self.running, self.x, bound=self.band)
+
+    @property
+    def fn(self) -> str:
+        return "min" if isinstance(self.running, Highest | Lowest) else "add"
+
+
+Horner, FinalMax = Rebased, Final
+
+
+class Share(Value):
+    """A `Final` or a `Rebased` over the current tile of its band only."""
+
+    whole: Value
+
+    def __post_init__(self) -> None:
+        self.infer_attributes(self.whole.dtype, self.whole)
 
 
 class Write(Value):
@@ -296,14 +344,14 @@ def with_known_range(value: Value) -> Value:
     match value:
         case Apply("exp", (Apply("sub", (x, peak)),)) if value.dtype is DType.float32:
             match peak:
-                case Reduction("max", _, y) | RunningMax(_, y) | FinalMax(_, RunningMax(_, y)) if x is y:
+                case Reduction("max", _, y) | RunningMax(_, y) | Final(_, RunningMax(_, y)) if x is y:
                     return Apply("exp_nonpositive", value.operands)
     return value
 
 
 def is_contraction(value: Value) -> bool:
     """Whether a fold uses some operand's elements many times over, as a matmul does."""
-    if not isinstance(value, Reduction | PartialFold | Horner):
+    if not isinstance(value, Reduction | PartialFold | Rebased):
         return False
     body = postorder([value.x], lambda x: x.operands if isinstance(x, Apply) else ())
     along = {

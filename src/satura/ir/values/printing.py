@@ -56,7 +56,7 @@ def _spell(value: Value, texts: dict[Value, str]) -> str:
             head = f"{_FOLDS.get(fn, fn)}<{band_name(band)}>"
         case nodes.Prefix(fn, band):
             head = f"cumulative_{_FOLDS.get(fn, fn)}<{band_name(band)}>"
-        case nodes.RunningMax(band) | nodes.FinalMax(band) | nodes.Horner(band):
+        case nodes.Running(band) | nodes.Final(band) | nodes.Rebased(band):
             head = f"{type(value).__name__.lower()}<{band_name(band)}>"
         case nodes.Apply(fn) | nodes.Update(fn):
             head = fn

@@ -10,7 +10,7 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import LEAST_REUSE
 from satura.ir.tiles.nests import SHARES, Buffer, Level, Nest, extent, tile_sizes, tiled_axes
 from satura.ir.tiles.program import Block, Body, For, Kernel, all_blocks
-from satura.ir.tiles.terms import Compute, FoldLoop, HornerLoop, Loop, Term, Tile
+from satura.ir.tiles.terms import CarryLoop, Compute, FoldLoop, Loop, MergeLoop, StreamLoop, Term, Tile
 from satura.ir.values.lookups import distinct_axes
 from satura.ir.values.nodes import Load, Lookup, PartialFold, Value, is_contraction, volume, walk
 from satura.schedule.lower import lower
@@ -22,7 +22,11 @@ _GROUP_WORK = 4096  # positions for each group, in a kernel that has no loops of
 def lower_for_gpu(term: Term) -> tuple[Kernel, ...]:
     stores = dict(term.stores)
     for buffer, tile in term.stores.items():
-        stores[buffer] = _localise(tile, buffer.nest, buffer.value, stores)
+        if isinstance(tile, CarryLoop):
+            assert isinstance(buffer.value, Buffer)
+            stores[buffer] = _localise(tile, (), buffer.value.value, stores)
+        else:
+            stores[buffer] = _localise(tile, buffer.nest, buffer.value, stores)
     roots = tuple((root, _localise(tile, (), root, stores)) for root, tile in term.roots)
     return tuple(map(_on_grid, _with_shares_inlined(lower(Term(roots, stores, term.rules), many_threads=True))))
 
@@ -57,16 +61,16 @@ def _replaced(body: Body, old: Block, new: Block) -> Body:
 def _localise(tile: Tile, nest: Nest, value: Value, stores: dict[Buffer, Tile]) -> Tile:
     """The same tile, but a fold accumulates in a local buffer, and reused results of earlier kernels are staged."""
     match tile:
-        case Loop(level, body):
+        case Loop(level, body) | MergeLoop(level, body) | CarryLoop(level, _, body):
             inner = _localise(body, (*nest, level), value, stores)
-            if isinstance(inner, FoldLoop | HornerLoop):
+            if isinstance(inner, FoldLoop | StreamLoop):
                 total = Buffer((*nest, level), value, "total")
                 stores[total], inner = inner, Compute(total)
-            return Loop(level, inner)
+            return CarryLoop(level, tile.fn, inner) if isinstance(tile, CarryLoop) else type(tile)(level, inner)
         case FoldLoop(level, fn, body):
             return FoldLoop(level, fn, _localise(body, (*nest, level), value, stores))
-        case HornerLoop(level, running, body):
-            return HornerLoop(level, running, _localise(body, (*nest, level), value, stores))
+        case StreamLoop(level, running, Tile() as body):
+            return StreamLoop(level, running, _localise(body, (*nest, level), value, stores))
         case Compute(expression) if nest:
             return Compute(_staged(expression, nest, stores))
     return tile

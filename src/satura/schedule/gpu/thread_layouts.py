@@ -23,7 +23,7 @@ from satura.ir.tiles.gpu.memory import contiguous_axis, narrowest
 from satura.ir.tiles.gpu.program import LaunchConfig
 from satura.ir.tiles.nests import divides_tiles, extent
 from satura.ir.tiles.program import Block, MemoryRef, base_of
-from satura.ir.values.nodes import Apply, Lookup, PartialFold, Value
+from satura.ir.values.nodes import Apply, LinearPrefix, Lookup, PartialFold, Value
 from satura.schedule.gpu.lower import independent_axes
 from satura.targets.device import Gpu
 
@@ -44,6 +44,8 @@ class _LayoutBuilder:
         # Scattered updates that may collide run in order on one thread.
         self.serial = set(block.axes).difference(independent_axes(block), block.scanned)
         self.closed = set(self.serial)  # the axes that take no more digits
+        # Products of a recurrence's factors could overflow where its results do not, so it runs in order too.
+        self.closed.update(axis for fold in block.folds if isinstance(fold, LinearPrefix) for axis in fold.band)
 
     def left(self, axis: Var) -> int:
         """The turns that a loop over the axis would need, with the digits so far."""

@@ -10,13 +10,14 @@ from satura.egraph.choices import Choices, Tiles, default_places, tile
 from satura.ir.dag import postorder
 from satura.ir.index import Var
 from satura.ir.values.lookups import parallel_axes
-from satura.ir.values.nodes import Band, Horner, Load, Reduction, RunningMax, Update, Value, Write, volume, walk
-from satura.search.modelled.moves import Moves
+from satura.ir.values.nodes import Band, Load, Prefix, Rebased, Reduction, Running, Update, Value, Write, volume, walk
+from satura.search.modelled.moves import Moves, has_few_results
 from satura.targets.device import CACHE_LINE
 
 _TASKS = 8  # for each core, so that one which is late holds the others up little
 _ROWS = 6  # of a register tile, about
 _STREAM_TILES = (128, 32)  # A short one lets a mask skip more.
+_PLAIN_STREAM_TILES = (2048, 256)  # with no product in the loop
 _FOLD_TILE = 256
 
 
@@ -28,11 +29,13 @@ class Outline(NamedTuple):
     band: int = 0  # the band that the cores share
     grain: int = 0  # which of two sizes its tiles have
     folds: int = 0  # whether long folds get short tiles
+    shares: int = 0  # whether states and scans with few results are split
 
 
 class ComputedTiles:
     def __init__(self, moves: Moves) -> None:
         self._moves, self._device = moves, moves.device
+        self.may_split = any(isinstance(x, Running | Prefix) and has_few_results(x) for x in moves.values)
 
     def alternatives(self, outline: Outline, decision: str) -> Iterator[Outline]:
         """The outlines that differ from this one in one decision."""
@@ -49,8 +52,13 @@ class ComputedTiles:
         for owner in (x for x in places if not x.fixed):
             loops[owner] = self._outer_loops([owner], owner.axes, places, lanes, outline)
         for value in (x for x in moves.values if not x.fixed):
-            if isinstance(value, RunningMax):
-                loops[value] = (tile(value.band, min(_STREAM_TILES[outline.folds], max(volume(value.band) // 2, 32))),)
+            if isinstance(value, Running):
+                longest = (_STREAM_TILES if moves.contractions else _PLAIN_STREAM_TILES)[outline.folds]
+                loops[value] = (tile(value.band, min(longest, max(volume(value.band) // 2, 32))),)
+                if outline.shares and has_few_results(value):
+                    loops[value] = (*moves.around_shares(value, self._share(value.band, longest)), *loops[value])
+            elif isinstance(value, Prefix) and outline.shares and has_few_results(value):
+                loops[None] = (tile(value.band, self._share(value.band, CACHE_LINE)), *loops[None])
             elif isinstance(value, Reduction) and outline.folds and volume(value.band) > 2 * _FOLD_TILE:
                 if value in moves.contractions and volume(value.axes) > volume(value.band):
                     loops[value] = (*loops.get(value, ()), tile(value.band, _FOLD_TILE))
@@ -59,6 +67,10 @@ class ComputedTiles:
                     loops[value] = (tile(value.band, -(-volume(value.band) // (2 * self._device.cores))),)
         return Choices(moves.form, loops, places, lanes)
 
+    def _share(self, band: Band, unit: int) -> int:
+        """The positions in each share of a split fold, which are a multiple of `unit`."""
+        return -(-volume(band) // (2 * self._device.cores * unit)) * unit
+
     @cached_property
     def _favourites(self) -> list[Var | None]:
         """Vector axes, those of the largest contraction first."""
@@ -66,7 +78,7 @@ class ComputedTiles:
         axes: list[Var | None] = [*dict.fromkeys(axis for fold in folds for axis in self._lane_axes(fold))]
         return axes[:4] or [None]
 
-    def _lane_axes(self, fold: Reduction | Horner) -> list[Var]:
+    def _lane_axes(self, fold: Reduction | Rebased) -> list[Var]:
         """A contraction's vector axes, by the elements that each leaves to be transposed or wastes in padding."""
         lanes, work = self._device.lanes, volume(fold.x.axes)
         tensors = [x for x in walk([fold.x]) if isinstance(x, Load) and not x.frozen]
@@ -105,10 +117,10 @@ class ComputedTiles:
         moves, device = self._moves, self._device
         values = postorder(roots, lambda x: x.operands if x in roots or x not in stored else ())
         inside = [x for x in values if x in roots or x not in stored]
-        folds = [x for x in inside if isinstance(x, Reduction | Horner)]
+        folds = [x for x in inside if isinstance(x, Reduction | Rebased)]
         vectors = {lanes[x.band] for x in folds if x in moves.contractions}
-        own = [band for band in moves.bands if band[0] in axes]
-        tensors = [x for x in values if isinstance(x, Load | Reduction | Horner) or x in stored]
+        own = [band for band in moves.bands if band[0] in axes and band not in moves.scanned]
+        tensors = [x for x in values if isinstance(x, Load | Reduction | Rebased) or x in stored]
         products = [x.x for x in folds if x in moves.contractions]
         factors = [x for product in products for x in product.operands]
 

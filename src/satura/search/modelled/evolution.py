@@ -21,11 +21,12 @@ from satura.ir.graph.nodes import Graph
 from satura.ir.tiles.gpu.memory import narrowest
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.program import CpuProgram
-from satura.ir.values.nodes import FinalMax, Horner, Predefined, Reduction, Value, is_contraction, walk
+from satura.ir.values.nodes import Final, Predefined, Rebased, Reduction, Value, is_contraction, walk
 from satura.ir.values.predefined import OpSpec
 from satura.partition.naming import name_axes
 from satura.search.backends import schedule_term
 from satura.search.modelled.computed_tiles import ComputedTiles, Outline
+from satura.search.modelled.crossed_tiles import crossed_choices
 from satura.search.modelled.gpu_moves import GpuMoves
 from satura.search.modelled.moves import Moves
 from satura.search.modelled.saved_choices import SavedChoices, restore_choices
@@ -118,7 +119,7 @@ class ModelledSearch:
         for form in sorted(others, key=work.__getitem__):
             kinds = set(map(type, walk(form.roots)))
             # A maximum that streams with no sum beside it is only a slower maximum.
-            if work[form] <= _WORK_SLACK * min(work.values()) and (FinalMax not in kinds or Horner in kinds):
+            if work[form] <= _WORK_SLACK * min(work.values()) and (Final not in kinds or Rebased in kinds):
                 lean.setdefault(frozenset(form.rules), form)
         return [*([] if needs_rule else [written]), *lean.values()][:_FORMS_SEARCHED]
 
@@ -228,12 +229,18 @@ class ModelledSearch:
                 prices[key] = found.seconds if (found := self.evaluate(choices)) else inf
             return prices[key]
 
-        best = Outline()
-        for decision in Outline._fields:
-            best = min(first.alternatives(best, decision), key=partial(seconds, first))
+        def settled(tiles: ComputedTiles, outline: Outline, decisions: Sequence[str]) -> Outline:
+            for decision in decisions:
+                outline = min(tiles.alternatives(outline, decision), key=partial(seconds, tiles))
+            return outline
+
+        best = settled(first, Outline(), ("apart", "lanes", "band", "grain", "folds"))
+        for choices in crossed_choices(min(own, key=lambda moves: least_work(moves.form.roots))):
+            self.evaluate(choices)
         for tiles in others:
-            for outline in tiles.alternatives(best, "folds"):
-                seconds(tiles, outline)
+            settled(tiles, best, ["folds"])
+        for tiles in (x for x in (first, *others) if x.may_split):
+            settled(tiles, Outline(shares=1), ("lanes", "folds"))
 
     @cached_property
     def _steps(self) -> int:

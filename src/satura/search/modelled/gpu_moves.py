@@ -15,7 +15,7 @@ from satura.ir.tiles.gpu.layouts import WARP
 from satura.ir.tiles.gpu.memory import contiguous_axis, narrowest
 from satura.ir.tiles.gpu.program import GpuProgram, LaunchConfig
 from satura.ir.tiles.program import CpuProgram
-from satura.ir.values.nodes import Band, Horner, Reduction, Value, Write, volume, walk
+from satura.ir.values.nodes import Band, Rebased, Reduction, Value, Write, volume, walk
 from satura.search.modelled.moves import Moves
 from satura.targets.device import Device
 
@@ -41,7 +41,7 @@ class GpuMoves(Moves):
         rows = (INSTRUCTIONS[name] for name in self.gpu.matrix)
         self.has_warpgroups = any(row.by_warpgroups and row.stored in stored for row in rows)
         # With lanes along a streamed axis, one product's results are laid out as the next one's left factor.
-        self.streamed = list(dict.fromkeys(x.band for x in self.values if isinstance(x, Horner)))
+        self.streamed = list(dict.fromkeys(x.band for x in self.values if isinstance(x, Rebased)))
         self.bands = [*self.bands, *(band for band in self.streamed if band not in self.bands)]
 
     def plainest(self) -> Choices:
@@ -85,7 +85,7 @@ class GpuMoves(Moves):
         threads = max(results // self.random.choice((32, 64, 64, 128)), 64)
         return min(1 << threads.bit_length() - 1, 256, self.gpu.group_threads)
 
-    def _usual_lanes(self, fold: Reduction | Horner) -> Var:
+    def _usual_lanes(self, fold: Reduction | Rebased) -> Var:
         """The axis that a later contraction folds, or else the one along which the results are stored."""
         later = [x.band[-1] for x in self.contractions if x.band[-1] in fold.axes and fold in walk([x])]
         stored = [contiguous_axis(root.target, ()) for root in self.form.roots if isinstance(root, Write)]
@@ -150,7 +150,7 @@ class GpuMoves(Moves):
     def _outer_loops(self, owner: Value | None) -> tuple[Tiles, ...]:
         random = self.random
         own = [band for band in self.bands if band[0] in (owner.axes if owner else self.root_axes)]
-        folds = [x for x in (walk([owner]) if owner else self.values) if isinstance(x, Reduction | Horner)]
+        folds = [x for x in (walk([owner]) if owner else self.values) if isinstance(x, Reduction | Rebased)]
         factors = [x for fold in folds if fold in self.contractions for x in fold.x.operands]
         # Where a fold is shared along a band, each tile of that band repeats the fold.
         tiled = [

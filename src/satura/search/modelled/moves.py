@@ -6,6 +6,7 @@ from random import Random
 
 from satura.egraph.choices import INLINE, NEAR, Choices, Tiles, default_places, from_memory, tile
 from satura.egraph.forms import Form
+from satura.egraph.saturate import Limits
 from satura.ir.dag import postorder
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import GpuProgram
@@ -14,11 +15,12 @@ from satura.ir.values.bands import bands
 from satura.ir.values.lookups import parallel_axes
 from satura.ir.values.nodes import (
     Band,
-    FinalMax,
-    Horner,
+    Final,
     Load,
+    Prefix,
+    Rebased,
     Reduction,
-    RunningMax,
+    Running,
     Update,
     Value,
     Write,
@@ -31,6 +33,12 @@ from satura.targets.device import Device
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 16384, 65536)
 _FOLD_SIZES = (64, 128, 256, 384)
+_STREAM_SIZES = (256, 1024, 2048, 4096)  # with no product in the loop
+
+
+def has_few_results(fold: Running | Prefix) -> bool:
+    """Whether the cores may lack work unless it is split."""
+    return volume(fold.axes.difference(fold.band)) <= Limits.few_results * volume(fold.band)
 
 
 class Moves:
@@ -43,9 +51,10 @@ class Moves:
         self.form, self.device, self.random = form, device, random
         self.values = walk(form.roots)
         self.bands = bands(form.roots)
-        self.contractions = [x for x in self.values if isinstance(x, Reduction | Horner) and is_contraction(x)]
-        self.movable = [x for x in from_memory(form) if not isinstance(x, RunningMax | Write | Update)]
+        self.contractions = [x for x in self.values if isinstance(x, Reduction | Rebased) and is_contraction(x)]
+        self.movable = [x for x in from_memory(form) if not isinstance(x, Running | Write | Update)]
         self.root_axes = frozenset[Var]().union(*map(parallel_axes, form.roots))
+        self.scanned = {x.band for x in self.values if isinstance(x, Prefix)}
 
     def plainest(self) -> Choices:
         return Choices(self.form)
@@ -61,11 +70,13 @@ class Moves:
         defaults = default_places(self.form, frozenset(lanes.items()), self.device.gpu is not None)
         cut_chance = random.choice((0, 0, 0.5, 1))
         places = {x: 0 for x in self.kernel_boundaries(defaults) if random.random() < cut_chance}
-        loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._outer_loops(None)}
+        loops: dict[Value | None, tuple[Tiles, ...]] = {None: self._root_loops()}
         folding = random.choice(self.folding)
         for value in self.values:
-            if isinstance(value, RunningMax):
-                loops[value] = (self._fold_loop(value.band),)
+            if isinstance(value, Running):
+                splits = has_few_results(value) and random.random() < 0.6
+                around = self.around_shares(value, self._size(volume(value.band))) if splits else ()
+                loops[value] = (*around, self._stream_loop(value.band))
             elif not value.fixed:
                 loops[value] = self._outer_loops(value) if value in places else ()
                 if isinstance(value, Reduction) and value in self.contractions and random.random() < folding:
@@ -90,17 +101,33 @@ class Moves:
             inlined = postorder([value], lambda x: x.operands if x is value or defaults[x] == INLINE else ())
             return inlined[:-1]
 
-        stored = [x for x in self.movable if defaults[x] == NEAR and not isinstance(x, Horner | FinalMax)]
+        stored = [x for x in self.movable if defaults[x] == NEAR and not isinstance(x, Rebased | Final)]
         before = {x for fold in self.contractions for x in sources(fold)}
         after = {x for x in stored if any(y in self.contractions and defaults[y] == INLINE for y in sources(x))}
         return [x for x in stored if x in before or x in after or x in self.contractions]
 
-    def lane_axes(self, fold: Reduction | Horner) -> list[Var]:
+    def lane_axes(self, fold: Reduction | Rebased) -> list[Var]:
         """The axes that a contraction could be vectorised along. Those of its results are listed twice, as likelier."""
         own = [band for band in self.bands if band[0] in fold.axes]
         axes = [axis for band in own for axis in {band[-1], max(band, key=lambda axis: axis.size)}]
         wide = [axis for axis in axes if 2 * axis.size > self.device.lanes]
         return [*sorted(wide, key=repr) * 2, fold.band[-1]]
+
+    def around_shares(self, running: Running, positions: int) -> tuple[Tiles, ...]:
+        """The loops of a split state: over shares of these positions, and then over what shares no factor."""
+        factors = [x for fold in self.contractions for x in fold.x.operands]
+        batch = [band for band in self.bands if all(band[0] in x.axes for x in (running, *factors))]
+        return tile(running.band, positions), *(tile(band, 1) for band in batch)
+
+    def _root_loops(self) -> tuple[Tiles, ...]:
+        """A loop along a scan is of use only as the outermost, where it splits the scan."""
+        loops = tuple(loop for loop in self._outer_loops(None) if loop[0] not in self.scanned)
+        if len(self.scanned) == 1 and self.random.random() < 0.4:
+            return *(tile(band, self._size(volume(band))) for band in self.scanned), *loops
+        return loops
+
+    def _stream_loop(self, band: Band) -> Tiles:
+        return self._fold_loop(band) if self.contractions else tile(band, self.random.choice(_STREAM_SIZES))
 
     def _fold_loop(self, band: Band) -> Tiles:
         return tile(band, self.random.choice(_FOLD_SIZES))
@@ -117,7 +144,7 @@ class Moves:
         """Batch axes one position at a time, and then tiles of one or two of the others."""
         random = self.random
         own = [band for band in self.bands if band[0] in (owner.axes if owner else self.root_axes)]
-        folds = [x for x in (walk([owner]) if owner else self.values) if isinstance(x, Reduction | Horner)]
+        folds = [x for x in (walk([owner]) if owner else self.values) if isinstance(x, Reduction | Rebased)]
         factors = [x for fold in folds if fold in self.contractions for x in fold.x.operands]
         batch = [band for band in own if factors and all(band[0] in x.axes for x in factors)]
         others = [band for band in own if band not in batch]
@@ -175,7 +202,7 @@ class Moves:
         return self._with_loops(choices, owner, loops)
 
     def _redraw_outer_loops(self, choices: Choices) -> Choices:
-        return self._with_loops(choices, None, self._outer_loops(None))
+        return self._with_loops(choices, None, self._root_loops())
 
     def _move_value(self, choices: Choices) -> Choices:
         if not self.movable:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, flatten
 from satura.ir.tiles.gpu.layouts import FRAGMENT, AxisLayout, ThreadLayout, by_name
-from satura.ir.tiles.nests import SHARES, Buffer, Nest, cuts, extent, iteration_axis, tile_count
+from satura.ir.tiles.nests import EARLIER, SHARES, Buffer, Nest, cuts, extent, iteration_axis, tile_count
 from satura.ir.tiles.program import Block, MemoryRef, base_of
 from satura.ir.values.nodes import CASTS, Apply, Literal, Load, Lookup, Value, walk
 
@@ -77,8 +77,9 @@ def global_allocation(memory: MemoryRef) -> Allocation:
         return Allocation(base.stored, base.address, base.size, False)
     axes = by_name(base.axes)
     address, length = flatten([axis.index for axis in axes], [axis.length for axis in axes]), _elements(base)
-    if isinstance(memory, Buffer) and memory.role == SHARES:
-        address += iteration_axis(base.nest).index * length
+    if isinstance(memory, Buffer) and memory.role in (SHARES, EARLIER):
+        turn = iteration_axis(base.nest)
+        address += (turn.index if memory.role == SHARES else (turn.index + turn.hi) % turn.length) * length
     return Allocation(narrowest(base), address, length * (tile_count(base.nest[0]) if base.nest else 1), False)
 
 
