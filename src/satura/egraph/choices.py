@@ -71,6 +71,8 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
             places[value] = buffer_place(value) if is_packed else INLINE
         elif isinstance(value, ir.Apply | ir.Lookup) or not value.operands:
             shared = len(users) > 1 or any(_span(user) != value.axes for user in users)
+            if isinstance(value, ir.Lookup) and not on_gpu:
+                shared &= not all(_is_read_in_place(value, user, dict(lanes)) for user in users)
             if value.fixed and expands_weights(value):  # A buffer of dequantised weights only pays with much reuse.
                 shared = sum(volume(_span(user) - value.axes) for user in users) > _FEW_USES
             places[value] = buffer_place(value) if shared and value in computed and not is_outer_sum(value) else INLINE
@@ -107,6 +109,13 @@ def _is_packed(load: Load, user: Value, lanes: dict[Band, Var]) -> bool:
     if load.address.stride(axis) != 1:
         return load.frozen or reuse > 1
     return axis in user.axes and (load.frozen or reuse >= 32)
+
+
+def _is_read_in_place(lookup: ir.Lookup, user: Value, lanes: dict[Band, Var]) -> bool:
+    """Whether a contraction on a CPU finds whole vectors at an offset that its fold does not change."""
+    band = getattr(user, "band", ())
+    axis = lanes.get(band)
+    return axis is not None and lookup.offset.axes.isdisjoint((axis, *band)) and lookup.base.address.stride(axis) == 1
 
 
 def all_places(choices: Choices) -> dict[Value, int]:

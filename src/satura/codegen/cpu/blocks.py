@@ -12,7 +12,7 @@ from satura.ir.graph.nodes import constant
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, PanelPrefetch, Prefetch
-from satura.ir.tiles.program import Block
+from satura.ir.tiles.program import Block, base_of
 from satura.ir.values.nodes import Apply, Band, LinearPrefix, PartialFold, Prefix
 from satura.targets.device import CACHE_LINE
 
@@ -228,7 +228,7 @@ def _panel_pointers(scope: Scope, prefetch: PanelPrefetch) -> list[str]:
 def _prefetch(scope: Scope, prefetches: Sequence[Prefetch]) -> None:
     for memory, distance in prefetches:
         for row in range(scope.height if scope.tiling.rows in memory.axes else 1):
-            for first in range(0, scope.width, CACHE_LINE // memory.stored.itemsize):
+            for first in range(0, scope.width, CACHE_LINE // base_of(memory).stored.itemsize):
                 start = scope.access(memory, (row, first, 1))
                 scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {c_size(distance)});")
 
