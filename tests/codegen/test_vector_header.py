@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 import pytest
 from scipy import special
-from vector_harness import REGISTER_TYPES, STRIDES, Harness, compile_harness, part_sizes
+from vector_harness import GATHERED, REGISTER_TYPES, STRIDES, Harness, compile_harness, part_sizes
 
 from satura.codegen.cpu.prelude import prelude
 from satura.ir.dtypes import DType
@@ -316,6 +316,20 @@ def test_partial_access_touches_only_its_elements(harness, dtype):
             expected[::stride] = x[:n]
             found = harness.call(f"store_strided_{t}_{n}", np.zeros_like(expected), x, walk)
             assert_same(found, expected, f"store {n} by {stride}")
+
+
+@pytest.mark.parametrize("dtype", GATHERED, ids=repr)
+def test_gathers_stay_within_their_tensor(harness, dtype):
+    t, lanes = dtype.value, harness.lanes
+    x, out, lane = np.arange(3 * lanes).astype(dtype.numpy), np.zeros(lanes, dtype.numpy), np.arange(lanes)
+    assert_same(harness.call(f"load_alternate_{t}", out, x[: 2 * lanes - 1]), x[: 2 * lanes : 2], "alternate")
+    assert_same(harness.call(f"load_reversed_{t}", out, x[:lanes]), x[:lanes][::-1], "reversed")
+    for name in ["gathered", "nearby"][: 1 + (dtype.itemsize <= 4)]:
+        for at in (lane // 2, lane + 3, lane[::-1], lane * 2, 3 * lanes - 2 - lane[::-1] // 3):
+            for n in (lanes - 1, lanes):
+                given = np.int32(np.where(lane < n, at, 2**30))
+                found = harness.call(f"load_{name}_{t}_{n}", out, x, given, np.int32([len(x)]))
+                assert_same(found[:n], x[1 + at[:n]], name)
 
 
 def test_moving_lanes(harness):

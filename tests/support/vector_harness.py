@@ -11,6 +11,7 @@ from satura.runtime.toolchain import FLAGS, INCLUDE
 
 REGISTER_TYPES = [dtype for dtype in DType if dtype.widened is dtype]
 STRIDES = (3, -2)
+GATHERED = (DType.float32, DType.int8, DType.float16, DType.int64)  # one of each size
 
 MAIN = """
 static char *before_guard_page(int64_t slot, int64_t bytes) {
@@ -87,11 +88,24 @@ def _memory_functions(dtype, lanes):
         yield f"store_strided_{t}_{n}", f"store_strided_{t}(({t}_t *)out + {first}, {stride}, load_{t}(a), {n});"
 
 
+def _gathers(dtype, lanes):
+    """The positions are in b, and the number of elements of a is in c."""
+    t = dtype.value
+    for n in (lanes - 1, lanes):
+        yield f"load_gathered_{t}_{n}", f"store_{t}(out, load_gathered_{t}(a, 1, load_i32(b), {n}));"
+        if dtype.itemsize <= 4:
+            yield f"load_nearby_{t}_{n}", f"store_{t}(out, load_nearby_{t}(a, *(int *)c, 1, load_i32(b), {n}));"
+    yield f"load_alternate_{t}", f"store_{t}(out, load_strided_{t}(a, 2, LANES));"
+    yield f"load_reversed_{t}", f"store_{t}(out, load_strided_{t}(({t}_t *)a + LANES - 1, -1, LANES));"
+
+
 def _functions(lanes):
     for dtype in REGISTER_TYPES:
         yield from _register_functions(dtype)
     for dtype in DType:
         yield from _memory_functions(dtype, lanes)
+    for dtype in GATHERED:
+        yield from _gathers(dtype, lanes)
     for fn in ("max", "min"):
         for name, constant in (("zero", "0"), ("nan", '__builtin_nanf("")')):
             yield f"{fn}_{name}_first", _mapped(DType.float32, f"{fn}_f32(splat_f32({constant}), {{}})", DType.float32)

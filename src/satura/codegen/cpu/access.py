@@ -1,10 +1,20 @@
-"""Prints the vector loads and stores of `expressions.py`: broadcast, contiguous, strided, or lane by lane."""
+"""Prints the vector loads and stores of `expressions.py`: broadcast, contiguous, strided, gathered or by lane."""
 
 from dataclasses import dataclass
 
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
+
+
+@dataclass(frozen=True)
+class Offset:
+    """The part of an address that is only known at run time."""
+
+    shared: str = ""  # a scalar, for all lanes
+    each: str = ""  # a vector, with a further number for each lane
+    dtype: DType = DType.int32  # of that vector
+    is_regular: bool = False  # Whether its lanes are likely to lie close together.
 
 
 @dataclass(frozen=True)
@@ -15,8 +25,8 @@ class Access:
     dtype: DType  # in memory
     address: Index
     lane: Var
-    offset: str = ""  # a vector of int64 that is only known at run time
-    offset_varies: bool = False  # Whether `offset` differs from lane to lane.
+    offset: Offset = Offset()
+    size: int = 0  # The length of the memory, if there is an offset.
     bound: int | None = None  # The length of the memory, if the address can be outside it.
     used: str = ""  # a variable that holds the number of lanes in use, if that is only known at run time
 
@@ -26,28 +36,37 @@ class Access:
 
     @property
     def stride(self) -> int | None:
-        return None if self.offset_varies else self.address.stride(self.lane)
+        return None if self.offset.each else self.address.stride(self.lane)
 
     def at(self, lane: int) -> str:
+        """A lane's address, without its own part of the offset."""
         address = c_index(self.address.substitute({self.lane: const(lane)}))
-        return f"{address} + LANE_I64({self.offset}, {lane})" if self.offset else address
+        return f"{address} + {self.offset.shared}" if self.offset.shared else address
 
     @property
     def at_each_lane(self) -> str:
-        return c_index(self.address) + (f" + LANE_I64({self.offset}, lane)" if self.offset else "")
+        each = self.offset.each and element(self.offset.each, self.offset.dtype, "lane")
+        return " + ".join(filter(None, (c_index(self.address), self.offset.shared, each)))
+
+
+def element(vector: str, dtype: DType, lane: int | str) -> str:
+    """One lane of a vector of integers."""
+    return f"LANE_I64({vector}, {lane})" if dtype is DType.int64 else f"{vector}[{lane}]"
 
 
 def load(out: Writer, access: Access, lanes: int) -> str:
     """A variable with the elements. Lanes past the last one touch no memory."""
     suffix, count, stride = access.dtype.value, access.count, access.stride
     first = f"&{access.pointer}[{access.at(0)}]"
+    if stride is None and access.bound is None:
+        return out.let(access.dtype.widened, _gathered(out, access))
     if stride == 0:
         fast = f"load_splat_{suffix}({first})"
     elif stride == 1:
         fast = f"load_{suffix}({first})" if count == lanes else f"load_part_{suffix}({first}, {count})"
     else:
         fast = f"load_strided_{suffix}({first}, {c_size(stride or 0)}, {count})"
-    if stride is not None and access.bound is None:
+    if access.bound is None:
         return out.let(access.dtype.widened, fast)
     name, bound = out.let(access.dtype.widened, "{0}"), c_size(access.bound or 0)
     if stride is not None:
@@ -58,10 +77,24 @@ def load(out: Writer, access: Access, lanes: int) -> str:
             out.line(f"{suffix}_t each[LANES] = {{0}};")
             with out.braces(f"for (int64_t lane = 0; lane < {count}; lane++)"):
                 out.line(f"int64_t at = {access.at_each_lane};")
-                guard = "" if access.bound is None else f"if ((uint64_t)at < {bound}) "
-                out.line(f"{guard}each[lane] = {access.pointer}[at];")
+                out.line(f"if ((uint64_t)at < {bound}) each[lane] = {access.pointer}[at];")
             out.line(f"{name} = load_{suffix}(each);")
     return name
+
+
+def _gathered(out: Writer, access: Access) -> str:
+    """The load of elements that no stride leads to."""
+    offset, suffix = access.offset, access.dtype.value
+    if offset.each and access.lane not in access.address.vars and offset.dtype is DType.int32:
+        if offset.is_regular and access.dtype.itemsize <= 4:
+            where = f"{access.pointer}, {c_size(access.size)}, {access.at(0)}"
+            return f"load_nearby_{suffix}({where}, {offset.each}, {access.count})"
+        return f"load_gathered_{suffix}({access.pointer}, {access.at(0)}, {offset.each}, {access.count})"
+    places = out.name("places")
+    out.line(f"int64_t {places}[LANES] = {{0}};")
+    out.line(f"UNROLL for (int64_t lane = 0; lane < {access.lane.size}; lane++)")
+    out.line(f"  {places}[lane] = {access.at_each_lane};")
+    return f"load_listed_{suffix}({access.pointer}, {places}, {access.count})"
 
 
 def store(out: Writer, access: Access, lanes: int, vector: str) -> None:
@@ -69,7 +102,7 @@ def store(out: Writer, access: Access, lanes: int, vector: str) -> None:
     first = f"&{access.pointer}[{access.at(0)}]"
     if stride == 1 and count == lanes:
         out.line(f"store_{suffix}({first}, {vector});")
-    elif stride == 1 or count == 1:
+    elif stride == 1 or (count == 1 and not access.offset.each):
         out.line(f"store_part_{suffix}({first}, {vector}, {count});")
     elif stride is not None:
         out.line(f"store_strided_{suffix}({first}, {c_size(stride)}, {vector}, {count});")
@@ -86,7 +119,7 @@ def positions(out: Writer, index: Index, lane: Var, dtype: DType) -> str:
     suffix, stride = dtype.value, index.stride(lane)
     if stride is None:
         name = out.let(dtype, "{0}")
-        each = f"LANE_I64({name}, lane)" if dtype is DType.int64 else f"{name}[lane]"
+        each = element(name, dtype, "lane")
         out.line(f"for (int64_t lane = 0; lane < {lane.size}; lane++) {each} = {c_index(index)};")
         return name
     start = f"splat_{suffix}({c_index(index.substitute({lane: const(0)}))})"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
-from satura.codegen.cpu import access
+from satura.codegen.cpu import access, offsets
 from satura.codegen.cpu.access import Access
 from satura.codegen.loops import Span, iteration_number
 from satura.codegen.source import FAULTS
@@ -109,8 +109,7 @@ class Scope:
                 bound, used = size if memory.may_stray else None, self._used(point)
                 return Access(self.pointer(slot), stored, *self.locate(address, point), bound=bound, used=used)
             case Lookup(base, offset):
-                varies = self.tiling.lanes in offset.axes
-                return replace(self.access(base, point), offset=self.value(offset, point), offset_varies=varies)
+                return replace(self.access(base, point), offset=offsets.offset(self, offset, point), size=base.size)
 
     def _emit(self, value: Value, point: Point) -> str:
         out, suffix = self.out, value.dtype.value

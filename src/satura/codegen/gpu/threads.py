@@ -238,7 +238,8 @@ class Thread:
         ok = self.inside(memory.axes, point)
         if isinstance(memory, Lookup):
             offset = self.value(memory.offset, point)
-            at = f"{at} + {offset if self.out.wide else f'cast_i64_i32({offset})'}"
+            fits = self.out.wide or memory.offset.dtype is DType.int32
+            at = f"{at} + {offset if fits else f'cast_i64_i32({offset})'}"
         if isinstance(base, Load) and base.may_stray:
             self.out.declare(name := self.out.name("at"), None, at)
             at, ok = name, all_of(ok, f"{name} >= 0", f"{name} < {c_size(base.size)}")

@@ -10,7 +10,9 @@ from satura.cost.arithmetic import instructions
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
 from satura.ir.tiles.nests import cuts, tile_lengths, tiled_axes, tiles_along, trip_count
+from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import Block, MemoryRef
+from satura.ir.values.lookups import index_arithmetic, is_scalar_step
 from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume
 from satura.targets.device import Device
 
@@ -20,6 +22,7 @@ _HORIZONTAL_CYCLES = 5
 _GATHER_CYCLES = 1.2  # for an element that is loaded on its own
 _FREE_LOADS = 0.45  # loads per instruction. More than that, of whole cache lines, delay the refilling of L1.
 _LINE_LANES = 16  # A vector of this many lanes is a whole cache line.
+_SCALAR_OP = 0.5  # vector instructions. What all lanes of an offset share is computed in other units.
 _ENTRY_CYCLES = 6  # to enter a block
 
 # Counts for the values that vary with neither axis of a register tile, with its lanes, with its rows, and with both.
@@ -68,6 +71,12 @@ def _stride(memory: MemoryRef, axis: Var | None, known: InnerAxes) -> int | None
     return 1 if known.get(memory, axis) is axis else None
 
 
+def _is_shuffled(memory: MemoryRef, stride: int | None) -> bool:
+    """Whether a read's lanes lie so close together that whole vectors are loaded and then shuffled."""
+    is_near = stride in (-1, 2) or (stride is None and isinstance(memory, Lookup) and is_regular(memory.offset))
+    return is_near and memory.dtype.itemsize <= 4
+
+
 def recomputations(block: Block) -> int:
     """How often a block computes the same elements, because it is inside loops over axes that it lacks."""
     others = tiled_axes(block.nest).difference(block.axes, block.fold_axes)
@@ -92,19 +101,24 @@ def can_transpose(memory: MemoryRef, lanes: Var | None, rows: Var | None, known:
 
 
 def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: InnerAxes, device: Device) -> BlockProfile:
+    offsets = set(filter(is_scalar_step, index_arithmetic(block.memories)))
+
     def work(values: list[Value]) -> _Work:
         ops, loads = [0.0] * 4, [0.0] * 4
         for value in values:
             axes = value.axes.union(value.band) if isinstance(value, PartialFold | Prefix) else value.axes
             kind = (lanes in axes) + 2 * (rows in axes)
-            ops[kind] += instructions(value)
+            ops[kind] += _SCALAR_OP if value in offsets and lanes not in axes else instructions(value)
             if not isinstance(value, MemoryRef):
                 continue
-            if _stride(value, lanes, known) in (0, 1):
+            if (stride := _stride(value, lanes, known)) in (0, 1):
                 loads[kind] += 2 if value.dtype.itemsize == 8 and lanes in value.axes else 1
             elif not block.folds and value is not block.target and can_transpose(value, lanes, rows, known):
                 ops[kind] += 4
                 loads[kind] += 1
+            elif value is not block.target and _is_shuffled(value, stride):
+                ops[kind] += 6 if stride is None else 3
+                loads[kind] += 2
             else:
                 ops[kind] += device.lanes * 1.5
                 loads[kind] += device.lanes * 2

@@ -12,6 +12,7 @@ from satura.cost.common import miss_rate
 from satura.ir.index import Index, Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, Nest, extent, shared_depth
+from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import (
     Block,
     CpuProgram,
@@ -24,7 +25,7 @@ from satura.ir.tiles.program import (
     buffer_address,
     storage,
 )
-from satura.ir.values.nodes import Load, Lookup
+from satura.ir.values.nodes import Load, Lookup, volume
 from satura.targets.device import CACHE_LINE, Device
 
 _PAGE = 4096  # Addresses this far apart share a set of the cache.
@@ -131,9 +132,24 @@ def _walk(block: Block, tiling: RegisterTile, layouts: tuple[Layout | None, ...]
         strides = _strides(memory, layout, lanes)
         # Outside its own nest a buffer is the same memory in every iteration.
         last = len(stages) - 1 - (min(len(memory.nest), len(block.nest)) if isinstance(memory, Buffer) else 0)
-        spans = (tuple((step, stages[min(n, last)][axis]) for step, axis in strides) for n in range(len(stages)))
+        spans = (_span(memory, strides, stages[min(n, last)]) for n in range(len(stages)))
         footprints.append([_footprint(span, base_of(memory).stored.itemsize) for span in spans])
     return _Walk(trips, depths, footprints)
+
+
+def _span(memory: MemoryRef, strides: list[tuple[int, Var]], lengths: dict[Var, int]) -> tuple[tuple[int, int], ...]:
+    """The strides and lengths of the box that a tile touches. Lookups are taken to spread evenly over their table."""
+    span = [(step, lengths[axis]) for step, axis in strides]
+    if isinstance(memory, Lookup):
+        unit = 1
+        for step, axis in strides:
+            unit *= axis.size if step == unit else 1
+        rows = max(1, hint(memory.base.size) // volume(memory.base.axes))
+        reads = prod(lengths[axis] for axis in memory.offset.axes - memory.base.axes)
+        # Regular offsets move through the table as their axes go on.
+        spread = volume(memory.offset.axes - memory.base.axes) if is_regular(memory.offset) else reads
+        span = sorted([*span, (unit * max(1, rows // spread), max(1, reads * min(rows, spread) // spread))])
+    return tuple(span)
 
 
 @lru_cache(maxsize=1 << 13)
@@ -146,9 +162,8 @@ def _strides(memory: MemoryRef, layout: Layout | None, lanes: int) -> list[tuple
             if layout.panel:
                 return [(0, axis) for axis in layout.order]
             address = buffer_address(memory, layout, lanes)[0]
-        case Lookup(base, offset):
-            scattered = [(hint(base.size) + 1, axis) for axis in offset.axes - base.axes]
-            return [*_strides(base, None, lanes), *scattered]
+        case Lookup(base):
+            address = base.address
         case Load():
             address = memory.address
     steps = [(abs(hint(address.stride(axis) or 0)), axis) for axis in address.vars]

@@ -6,7 +6,7 @@ from satura.ir.index import Index, Var
 from satura.ir.sizes import Symbol, hint, symbols_in
 from satura.ir.tiles.nests import tiled_axes
 from satura.ir.tiles.program import For, Kernel, base_of, blocks, statements
-from satura.ir.values.nodes import IndexTest, Load, Position
+from satura.ir.values.nodes import IndexTest, Load, Lookup, Position
 
 
 def sizes_and_indices(kernel: Kernel) -> tuple[list[int], list[Index]]:
@@ -16,6 +16,7 @@ def sizes_and_indices(kernel: Kernel) -> tuple[list[int], list[Index]]:
         sizes += [axis.length for memory in block.memories for axis in memory.axes]
         loads = [x for x in map(base_of, block.memories) if isinstance(x, Load)]
         sizes += [x.size for x in loads if x.may_stray]
+        sizes += [x.base.size for x in block.memories if isinstance(x, Lookup)]
         indices += [x.address for x in loads] + [x.index for x in block.values if isinstance(x, Position | IndexTest)]
     return sizes, indices
 

@@ -7,6 +7,7 @@ from satura.cost.cpu import register_tiles as cost
 from satura.ir.index import Var
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
+from satura.ir.values.lookups import distinct_axes
 from satura.ir.values.nodes import Load, Lookup
 from satura.targets.device import Device
 
@@ -25,7 +26,7 @@ def tilings(
     known = {memory: axis for memory, axis in zip(block.memories, inner, strict=True) if axis}
     choices = _lane_axes(block)
     found = []
-    for lanes in [wanted] if wanted in choices else choices:
+    for lanes in [wanted] if wanted and wanted in choices else choices:
         for rows in _row_axes(block, lanes, known):
             sizes = _priced_sizes(cost.block_profile(block, lanes, rows, known, device), device)
             order = _order(block, lanes, rows)
@@ -38,7 +39,9 @@ def tilings(
 
 def _lane_axes(block: Block) -> list[Var | None]:
     if isinstance(block.target, Lookup):
-        return [None]  # Two lanes of a scatter could write the same element.
+        # Along any other axis, two lanes of a scatter could write the same element.
+        apart = distinct_axes(block.target.base.address)
+        return [None, *(axis for axis in block.axes if axis in apart and extent(block.nest, axis) > 1)]
     shared = [axis for axis in block.fold_axes if all(axis in fold.band for fold in block.folds)]
     axes = [axis for axis in (*reversed(block.axes), *shared) if axis not in block.scanned]
     return [axis for axis in axes if extent(block.nest, axis) > 1] or [None]

@@ -2,23 +2,55 @@
 // n is a constant, so that the tests on it fold away, except on a symbolic axis.
 // Lanes that are not loaded are zero.
 
-#define STRIDED(i, p) (i < n ? p[i * stride] : 0)
+#define UNLIKELY(condition) __builtin_expect(condition, 0)
 
-#define ACCESS(T, V)                                                         \
-    INLINE V load_##T(const T##_t *p) {                                      \
-        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias)); \
-        return unpack_##T(*(const Unaligned *)p);                            \
-    }                                                                        \
-    INLINE void store_##T(T##_t *p, V v) {                                   \
-        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias)); \
-        *(Unaligned *)p = pack_##T(v);                                       \
-    }                                                                        \
-    INLINE V load_strided_##T(const T##_t *p, int64_t stride, int n) {       \
-        return unpack_##T((packed_##T){EACH_LANE(STRIDED, p)});              \
-    }                                                                        \
-    INLINE void store_strided_##T(T##_t *p, int64_t stride, V v, int n) {    \
-        const packed_##T packed = pack_##T(v);                               \
-        UNROLL for (int i = 0; i < n; i++) p[i * stride] = packed[i];        \
+#define STRIDED(i, p) (i < n ? p[i * stride] : 0)
+#define GATHERED(i, p) (i < n ? p[at[i]] : 0)
+#define BACKWARDS(i, last) (last - i)
+#define ALTERNATE(i, half) (2 * i + (i >= half))  // From two vectors, of which the second starts one element early.
+
+// Lane i of the result is lane from[i] of v.
+INLINE vi32 permute_i32(vi32 v, vi32 from) {
+#ifndef __clang__
+    return __builtin_shuffle(v, from);
+#elif ON_AVX512
+    return __builtin_ia32_permvarsi512(v, from);
+#elif ON_AVX2
+    return __builtin_ia32_permvarsi256(v, from);
+#else
+    return BY_LANE(i32, v[from[i] & (LANES - 1)]);
+#endif
+}
+
+// A whole vector at a stride of -1 or 2 comes from plain loads, which stay between its first and last elements.
+#define HAS_STRIDE(k) (__builtin_constant_p(stride) && __builtin_constant_p(n) && n == LANES && stride == k)
+INLINE vi32 reversed_i32(vi32 v) { return SHUFFLE(v, v, BACKWARDS, LANES - 1); }
+INLINE vi32 alternate_i32(vi32 a, vi32 b) { return SHUFFLE(a, b, ALTERNATE, LANES / 2); }
+
+// Gathers go lane by lane. The instructions for them are no faster on AMD, and slower on Intel's patched cores.
+#define ACCESS(T, V)                                                                                  \
+    INLINE V load_##T(const T##_t *p) {                                                               \
+        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias));                          \
+        return unpack_##T(*(const Unaligned *)p);                                                     \
+    }                                                                                                 \
+    INLINE void store_##T(T##_t *p, V v) {                                                            \
+        typedef packed_##T Unaligned __attribute__((aligned(1), may_alias));                          \
+        *(Unaligned *)p = pack_##T(v);                                                                \
+    }                                                                                                 \
+    INLINE V load_strided_##T(const T##_t *p, int64_t stride, int n) {                                \
+        if (HAS_STRIDE(-1)) return (V)reversed_i32((vi32)load_##T(p + 1 - LANES));                    \
+        if (HAS_STRIDE(2)) return (V)alternate_i32((vi32)load_##T(p), (vi32)load_##T(p + LANES - 1)); \
+        return unpack_##T((packed_##T){EACH_LANE(STRIDED, p)});                                       \
+    }                                                                                                 \
+    INLINE V load_listed_##T(const T##_t *p, const int64_t *at, int n) {                              \
+        return unpack_##T((packed_##T){EACH_LANE(GATHERED, p)});                                      \
+    }                                                                                                 \
+    INLINE V load_gathered_##T(const T##_t *p, int64_t by, vi32 at, int n) {                          \
+        return unpack_##T((packed_##T){EACH_LANE(GATHERED, (p + by))});                               \
+    }                                                                                                 \
+    INLINE void store_strided_##T(T##_t *p, int64_t stride, V v, int n) {                             \
+        const packed_##T packed = pack_##T(v);                                                        \
+        UNROLL for (int i = 0; i < n; i++) p[i * stride] = packed[i];                                 \
     }
 #define PARTS_BY_LANE(T, V)                                                             \
     INLINE V load_part_##T(const T##_t *p, int n) { return load_strided_##T(p, 1, n); } \
@@ -34,24 +66,48 @@ ACCESS_AND_PARTS(bf16, vf32)
 ACCESS(f32, vf32)
 
 // By halves, or gcc goes through the stack.
-#define WIDE_ACCESS(T)                                                                                            \
-    typedef vh##T Unaligned_##T __attribute__((aligned(1), may_alias));                                           \
-    INLINE v##T load_##T(const T##_t *p) { return paired_##T(((Unaligned_##T *)p)[0], ((Unaligned_##T *)p)[1]); } \
-    INLINE void store_##T(T##_t *p, v##T v) {                                                                     \
-        ((Unaligned_##T *)p)[0] = low_##T(v), ((Unaligned_##T *)p)[1] = high_##T(v);                              \
-    }                                                                                                             \
-    INLINE v##T load_strided_##T(const T##_t *p, int64_t stride, int n) {                                         \
-        return paired_##T((vh##T){HALF_OF_LANES(STRIDED, p, 0)}, (vh##T){HALF_OF_LANES(STRIDED, p, LANES / 2)});  \
-    }                                                                                                             \
-    INLINE void store_strided_##T(T##_t *p, int64_t stride, v##T v, int n) {                                      \
-        const vh##T v_low = low_##T(v), v_high = high_##T(v);                                                     \
-        UNROLL for (int i = 0; i < n; i++) p[i * stride] = (i < LANES / 2 ? v_low : v_high)[i % (LANES / 2)];     \
-    }                                                                                                             \
+#define WIDE_ACCESS(T)                                                                                             \
+    typedef vh##T Unaligned_##T __attribute__((aligned(1), may_alias));                                            \
+    INLINE v##T load_##T(const T##_t *p) { return paired_##T(((Unaligned_##T *)p)[0], ((Unaligned_##T *)p)[1]); }  \
+    INLINE void store_##T(T##_t *p, v##T v) {                                                                      \
+        ((Unaligned_##T *)p)[0] = low_##T(v), ((Unaligned_##T *)p)[1] = high_##T(v);                               \
+    }                                                                                                              \
+    INLINE v##T load_strided_##T(const T##_t *p, int64_t stride, int n) {                                          \
+        return paired_##T((vh##T){HALF_OF_LANES(STRIDED, p, 0)}, (vh##T){HALF_OF_LANES(STRIDED, p, LANES / 2)});   \
+    }                                                                                                              \
+    INLINE void store_strided_##T(T##_t *p, int64_t stride, v##T v, int n) {                                       \
+        const vh##T v_low = low_##T(v), v_high = high_##T(v);                                                      \
+        UNROLL for (int i = 0; i < n; i++) p[i * stride] = (i < LANES / 2 ? v_low : v_high)[i % (LANES / 2)];      \
+    }                                                                                                              \
+    INLINE v##T load_listed_##T(const T##_t *p, const int64_t *at, int n) {                                        \
+        return paired_##T((vh##T){HALF_OF_LANES(GATHERED, p, 0)}, (vh##T){HALF_OF_LANES(GATHERED, p, LANES / 2)}); \
+    }                                                                                                              \
+    INLINE v##T load_gathered_##T(const T##_t *start, int64_t by, vi32 at, int n) {                                \
+        const T##_t *p = start + by;                                                                               \
+        return paired_##T((vh##T){HALF_OF_LANES(GATHERED, p, 0)}, (vh##T){HALF_OF_LANES(GATHERED, p, LANES / 2)}); \
+    }                                                                                                              \
     PARTS_BY_LANE(T, v##T)
 WIDE_ACCESS(i64)
 WIDE_ACCESS(f64)
 
-#define LOAD_SPLAT(T) \
+// A gather from a tensor of `size` elements. Where its lanes lie within a vector of the first, a load and a shuffle.
+#define LOAD_NEARBY(T, V)                                                                      \
+    INLINE V load_nearby_##T(const T##_t *p, int64_t size, int64_t by, vi32 at, int n) {       \
+        const vi32 from = (at - at[0]) & lt_i32(lane_i32(), splat_i32(n));                     \
+        if (UNLIKELY(any_bool(ne_i32(from & -LANES, (vi32){0})) || by + at[0] > size - LANES)) \
+            return load_gathered_##T(p, by, at, n);                                            \
+        return (V)permute_i32((vi32)load_##T(p + by + at[0]), from);                           \
+    }
+LOAD_NEARBY(bool, vbool)
+LOAD_NEARBY(u8, vu8)
+LOAD_NEARBY(i8, vi8)
+LOAD_NEARBY(i16, vi16)
+LOAD_NEARBY(i32, vi32)
+LOAD_NEARBY(f16, vf32)
+LOAD_NEARBY(bf16, vf32)
+LOAD_NEARBY(f32, vf32)
+
+#define LOAD_SPLAT(T)                                                    \
     INLINE v##T load_splat_##T(const T##_t *p) { return splat_##T(*p); }
 LOAD_SPLAT(bool)
 LOAD_SPLAT(u8)
