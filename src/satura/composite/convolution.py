@@ -200,7 +200,7 @@ def peak_positions(x: Node, rank: int, slide: Callable[[Node, float], Node]) -> 
     x, over, plane = pw.widen(x), tuple(range(len(x.shape), len(x.shape) + rank)), x.shape[-rank:]
     size = math.prod(plane)
     values = slide(x, identity("max", x.dtype))
-    peak, position = reductions.fold(values, "max", over), slide(views.reshape(Iota((size,), 0), plane), 2**62)
+    peak, position = reductions.fold(values, "max", over), slide(views.reshape(Iota((size,), 0), plane), size)
     first = reductions.fold(
         pw.where(pw.eq(values, reductions.broadcast_back(peak, values, over)), position, size), "min", over
     )

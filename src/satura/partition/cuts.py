@@ -14,8 +14,10 @@ from satura.ir.index import vars_in
 from satura.ir.sizes import hint, symbols_in
 from satura.ir.values.nodes import SMALL_BYTES
 from satura.partition.naming import in_memory
+from satura.partition.pieces import is_join
 
 MAX_OPS = 64  # in one expression
+_JOIN_DEPTH = 16  # A tree of joins may add this many, so that its parts are cut and not its branches.
 MAX_REDUCTIONS = 3
 MAX_FOLDED_BYTES = 4 << 20  # A small constant may grow to this size by being computed ahead of time.
 _NOT_POINTWISE = (nodes.Reduce, nodes.Scan, nodes.Gather, nodes.Scatter)
@@ -72,7 +74,7 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
         for x in map(behind_views, node.operands) if node not in fixed else ():
             if x in fixed and x.size * x.dtype.itemsize <= (weight[x] if weight[x] > SMALL_BYTES else MAX_FOLDED_BYTES):
                 cut(x, cuts.required)
-    _bound_expressions(order, cuts)
+    _bound_expressions(order, cuts, free)
     for kind in (cuts.required, cuts.optional):
         kind -= {node for node in kind if isinstance(node, nodes.Input)}
     return cuts
@@ -96,7 +98,7 @@ def _cheap_and_largest(order: Sequence[Node]) -> tuple[set[Node], dict[Node, int
     return set(steps), weight
 
 
-def _bound_expressions(order: Sequence[Node], cuts: Cuts) -> None:
+def _bound_expressions(order: Sequence[Node], cuts: Cuts, free: set[Node]) -> None:
     """Cut expressions that are too long, and cut under a padding whatever is costly or may raise."""
     ops: dict[Node, int] = {}
     reductions: dict[Node, int] = {}
@@ -106,9 +108,13 @@ def _bound_expressions(order: Sequence[Node], cuts: Cuts) -> None:
             cuts.required.add(behind_views(node.x))
         while True:
             inline = [x for x in dict.fromkeys(node.operands) if x not in cuts.required and x not in cuts.optional]
-            ops[node] = (not is_plain_view(node)) + sum(ops[x] for x in inline)
+            # Each element of a join comes from one side, and an Iota only goes into an address.
+            counts = [ops[x] for x in inline if not (isinstance(node, nodes.Gather) and isinstance(x, nodes.Iota))]
+            ops[node] = (not is_plain_view(node)) + (max(counts, default=0) if is_join(node) else sum(counts))
+            if is_plain_view(node) and node in free and hint(node.size) > hint(node.x.size):
+                ops[node] = 1  # Arithmetic on the positions of fewer dims is a small table.
             reductions[node] = isinstance(node, nodes.Reduce) + sum(reductions[x] for x in inline)
-            if ops[node] <= MAX_OPS and reductions[node] <= MAX_REDUCTIONS:
+            if ops[node] <= MAX_OPS + _JOIN_DEPTH * is_join(node) and reductions[node] <= MAX_REDUCTIONS:
                 break
             largest = max(inline, key=lambda x: ops[x] + MAX_OPS * reductions[x])
             cuts.required.add(behind_views(largest))

@@ -17,19 +17,27 @@ from satura.ir.sizes import at_most
 from satura.ir.values import scalars
 from satura.ir.values.bands import canonicalise
 from satura.ir.values.nodes import Load, Lookup, Prefix, Reduction, Update, Value, Write, apply, literal
+from satura.partition.pieces import FEW_PARTS, in_pieces, part_counts, seams
+from satura.partition.ranges import narrowed
 from satura.partition.unify import AxisUnifier
 
 At = tuple[Index, ...]  # the position of one element of a node
 
 
 class RepeatedWorkError(Exception):
-    """In one region, a reduction or a long index would be computed many times. The node has to be stored."""
+    """In one region, a reduction, a long index or a concatenation would be computed many times. It has to be stored."""
 
 
 @lru_cache(maxsize=1024)
 def name_axes(region: Graph) -> tuple[Value, ...]:
     """The roots of a region. Its inputs are the first slots, and its outputs are the slots after them."""
-    return canonicalise(_Naming(region).roots())
+    roots = in_pieces(_Naming(region).roots())
+    # Unless it is written piece by piece, a concatenation computes all of its parts for each element.
+    counts = {x: count for x, count in part_counts(nodes.walk(region.outputs)).items() if count > FEW_PARTS}
+    inner = {x for node in counts for x in node.operands}
+    if (joins := [x for x in counts if x not in inner and x not in region.outputs]) and len(seams(roots)) >= FEW_PARTS:
+        raise RepeatedWorkError(joins[-1])
+    return canonicalise(narrowed(roots))
 
 
 class _Naming:

@@ -45,7 +45,8 @@ def generate_source(program: CpuProgram | GpuProgram, arguments: int, device: De
     pairs = []
     for at, kernel in enumerate(program.kernels):
         later = {storage(x) for block in all_blocks(program.kernels[at + 1 :]) for x in block.memories}
-        if (pair := copied_slots(kernel)) and pair[1] not in later:
+        earlier = {x for each in program.kernels[:at] for x in each.written}
+        if (pair := copied_slots(kernel)) and pair[1] not in later and pair[0] not in earlier:
             pairs.append(pair)
     return Binary(kernels.generate(program, arguments, device.gpu), b"", tuple(pairs))
 

@@ -7,17 +7,18 @@ from satura.ir.values.nodes import Load, Predefined
 def overwritable(program: CpuProgram) -> list[tuple[int, int]]:
     """The pairs of an output's slot and an input's slot that may share memory.
 
-    They may if, once the kernel that writes the output starts, the input is read only by the block
+    They may if, once the first kernel that writes the output starts, the input is read only by the block
     that writes, and only at the element that it is about to replace.
     """
     pairs = []
     per_kernel = [blocks(kernel.body) for kernel in program.kernels]
-    for number, own in enumerate(per_kernel):
+    for own in per_kernel:
         for block in own:
             # A predefined op reads and writes in an order of its own.
             if not isinstance(target := block.target, Load) or isinstance(block.expression, Predefined):
                 continue
-            accesses = [(other, x) for later in per_kernel[number:] for other in later for x in other.memories]
+            first = next(at for at, kernel in enumerate(program.kernels) if target.slot in kernel.written)
+            accesses = [(other, x) for later in per_kernel[first:] for other in later for x in other.memories]
             for read in block.memories[:-1]:
                 if not isinstance(read, Load) or read.frozen or not same_elements(read, target):
                     continue
