@@ -64,7 +64,21 @@ def convolutions(x):
     return (y.conv(weight(16, 16, 3, 3), padding=1) + y).conv(weight(4, 16, 1, 1))
 
 
+def binned(x, updates):
+    return x.scatter_add(1, NUMBERS.integers(x.shape[1], size=updates.shape), updates)
+
+
+def resized(x):
+    rows, columns = ((Tensor.arange(13) * size // 13).clamp(0, size - 2) for size in x.shape[1:])
+    top, bottom = (x[:, at[:, None], columns] * 0.25 + x[:, at[:, None], columns + 1] for at in (rows, rows + 1))
+    return top + (bottom - top) * Tensor.arange(13)[:, None]
+
+
 CASES = {
+    "private-copies": (binned, [(2, 5), (2, 96)]),
+    "private-copies with a short last run": (binned, [(2, 5), (2, 101)]),
+    "gather-late": (resized, [(2, 6, 9)]),
+    "gather-rows": (lambda x, at: x[:, (at.abs() * 3).astype(np.int64).clamp(0, 6)], [(17, 7), (30,)]),
     "merge-products": (projections, [(2, 5, 24)]),
     "merge-products of convolutions": (branches, [(2, 4, 6, 7)]),
     "reassociate": (lambda x: x @ weight(40, 24).T @ weight(10, 40).T, [(2, 5, 24)]),
@@ -82,7 +96,7 @@ CASES = {
 
 
 def proposals(graph):
-    context = MatchContext(graph, frozenset(x for region in partition(graph)[0] for x in region.outputs))
+    context = MatchContext(graph, frozenset(x for region in partition(graph)[0] for x in region.outputs), workers=3)
     return [proposal for rule in RULES for proposal in rule(context)]
 
 

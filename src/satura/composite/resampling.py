@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import product
+from math import prod
 
 from satura.composite import indexing, reductions, views
 from satura.composite import pointwise as pw
 from satura.composite.pointwise import widening
 from satura.errors import ShapeError
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Iota, Node, constant
+from satura.ir.graph.nodes import Cast, Iota, Node, Shape
+from satura.ir.sizes import at_most
 
 Border = Callable[[Node, int], Node]  # from any position to one inside a dim of the given size
-Taps = list[tuple[Node, Node]]  # positions and their weights
+_FAR = 2**30  # No float32 tells positions apart this far out.
 
 
 def take(x: Node, dim: int, index: Node) -> Node:
@@ -35,10 +36,24 @@ def reflected(position: Node, size: int) -> Node:
     return pw.minimum(phase, pw.sub(period, phase))
 
 
+def reflected_once(position: Node, size: int) -> Node:
+    """As `reflected`, but with no division, for positions that are less than `size` outside."""
+    return clamped(pw.sub(size - 1, pw.absolute(pw.sub(size - 1, pw.absolute(position)))), size)
+
+
 def mirrored(position: Node, size: int) -> Node:
     """Mirrored in the outer edges of the first and the last element, which so appear twice."""
     phase = wrapped(position, 2 * size)
     return pw.minimum(phase, pw.sub(2 * size - 1, phase))
+
+
+def padded(x: Node, shape: Shape, before: Sequence[int], border: Border) -> Node:
+    """`x` within `shape`, with so many elements before it along each of its last dims. `border` fills the rest."""
+    indices: list[Node] = [Iota(shape, dim) for dim in range(len(shape))]
+    for dim, width in enumerate(before, len(shape) - len(before)):
+        if (width, shape[dim]) != (0, x.shape[dim]):
+            indices[dim] = views.place(border(pw.sub(Iota((shape[dim],), 0), width), x.shape[dim]), shape, [dim])
+    return indexing.gather(x, tuple(indices))
 
 
 def linear_kernel(distance: Node) -> Node:
@@ -61,33 +76,55 @@ def filtered(x: Node, dim: int, index: Node, weights: Node) -> Node:
     return reductions.fold(weighted, "add", (dim + 1,))
 
 
-def taps_at(point: Node, count: int) -> Taps:
-    """The 1, 2 or 4 elements around `point`, for nearest, linear or cubic interpolation."""
+def grid_point(coordinate: Node, size: int, align_corners: bool) -> Node:
+    """The position of a coordinate that runs from -1 to 1, between the centres or the edges of the outer elements."""
+    unit = pw.add(coordinate, 1)
+    return pw.mul(pw.div(unit, 2), size - 1) if align_corners else pw.div(pw.sub(pw.mul(unit, size), 1), 2)
+
+
+def _taps(point: Node, count: int, dim: int) -> tuple[Node, Node]:
+    """The positions and weights of the `count` elements around `point`, which `dim` runs over."""
     # A point that is too large for an integer is still outside after this.
-    point = pw.clamp(point, -(2.0**40), 2.0**40)
+    point = pw.clamp(point, -_FAR, _FAR)
+    base, step = pw.unary("round" if count == 1 else "floor", point), pw.sub(Iota(point.shape, dim), (count - 1) // 2)
+    # Bounds on the integer let it and its neighbours be computed in 32 bits. NaN gives some position.
+    position = pw.add(pw.cast(pw.clamp(pw.cast(base, DType.int32), -_FAR, _FAR), DType.int64), step)
+    kernel = linear_kernel if count == 2 else cubic_kernel
+    return position, kernel(pw.sub(pw.sub(point, base), pw.cast(step, point.dtype)))
+
+
+def sampled(x: Node, grid: Node, locate: Callable[[Node, int], Node], count: int, border: Border | None) -> Node:
+    """`x`, of shape (batch, channels, ...), at the points of `grid`, of shape (batch, ..., coordinates).
+
+    The last dim's coordinate comes first, and `locate` turns one into a position. The filter is nearest, linear or
+    cubic, with a `count` of 1, 2 or 4 taps along each dim. No border means zeros.
+    """
+    plane, points = x.shape[2:], grid.shape[:-1]
+    if grid.shape[-1] != len(plane) or not views.same_shape(points[:1], x.shape[:1]):
+        raise ShapeError(f"a grid of shape {grid.shape} does not fit shape {x.shape}")
+    taps = (*[count] * len(plane), *points)
+    places, inside, weights = [], [], []
+    for dim, size in enumerate(plane):
+        coordinate = views.broadcast(views.take_one(grid, len(points), len(plane) - 1 - dim), taps)
+        wanted, weight = _taps(locate(pw.widen(coordinate), size), count, dim)
+        read = (border or clamped)(wanted, size)
+        places.append(pw.mul(read, prod(plane[dim + 1 :])))
+        inside.append(pw.eq(wanted, read))
+        weights.append(pw.cast(weight, x.dtype))
+    result = (*x.shape[:2], *points[1:])
+    shape = (*result, count ** len(plane))
+
+    def for_all_channels(y: Node) -> Node:
+        stored = views.reshape(Cast(y, y.dtype), (shape[-1], *points))
+        return views.place(stored, shape, [len(result), 0, *range(2, len(result))])
+
+    place = reduce(pw.add, places)
+    place = place if border else pw.where(reduce(pw.both, inside), place, -1)
+    narrow = DType.int32 if at_most(prod(plane), 2**31 - 1) else DType.int64
+    place = for_all_channels(pw.cast(place, narrow))
+    index = clamped(pw.cast(place, DType.int64), prod(plane))
+    values = indexing.gather(views.reshape(x, (*x.shape[:2], prod(plane))), (Iota(shape, 0), Iota(shape, 1), index))
+    values = values if border else pw.where(pw.le(0, place), values, 0)
     if count == 1:
-        return [(pw.cast(pw.unary("round", point), DType.int64), constant(1, point.dtype))]
-    base, kernel = pw.unary("floor", point), linear_kernel if count == 2 else cubic_kernel
-    first, fraction = pw.cast(base, DType.int64), pw.sub(point, base)
-    return [(pw.add(first, n), kernel(pw.sub(fraction, n))) for n in range(1 - count // 2, 1 + count // 2)]
-
-
-def sampled(x: Node, taps: Sequence[Taps], border: Border | None) -> Node:
-    """`x` is (batch, channels, ...), and has taps of shape (batch, ...) for each further dim. No border means zeros."""
-    if len(taps) != len(x.shape) - 2 or taps[0][0][0].shape[0] != x.shape[0]:
-        raise ShapeError(f"points of shape {taps[0][0][0].shape} in {len(taps)} dims do not fit shape {x.shape}")
-    shape = (*x.shape[:2], *taps[0][0][0].shape[1:])
-
-    def over_channels(y: Node) -> Node:
-        return views.place(y, shape, [0, *range(2, len(shape))]) if y.shape else y
-
-    terms = []
-    for corner in product(*taps):
-        wanted = [position for position, _ in corner]
-        read = [(border or clamped)(position, size) for position, size in zip(wanted, x.shape[2:], strict=True)]
-        value = indexing.gather(x, (Iota(shape, 0), Iota(shape, 1), *map(over_channels, read)))
-        if border is None:
-            value = pw.where(over_channels(reduce(pw.both, map(pw.eq, wanted, read))), value, 0)
-        weight = reduce(pw.mul, (weight for _, weight in corner))
-        terms.append(pw.mul(value, over_channels(pw.cast(weight, x.dtype))))
-    return reduce(pw.add, terms)
+        return views.reshape(values, result)
+    return reductions.fold(pw.mul(values, for_all_channels(reduce(pw.mul, weights))), "add", (len(result),))

@@ -1,13 +1,13 @@
-"""The rule `fold-innermost`, which proposes another order of dims for the tensors that pass between regions."""
+"""The rules `fold-innermost` and `gather-rows`, which propose another order of dims for stored tensors."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from satura.composite import views
-from satura.ir.graph.nodes import Node
+from satura.ir.graph.nodes import Gather, Input, Iota, Node, walk
 from satura.ir.sizes import hint
 from satura.rewrites.products import WIDE, products
-from satura.rewrites.proposal import MatchContext, Proposal, materialised
+from satura.rewrites.proposal import GATHER_WORK, MatchContext, Proposal, materialised
 
 
 def innermost(x: Node, dim: int) -> Node:
@@ -33,3 +33,14 @@ def fold_innermost(context: MatchContext) -> Iterator[Proposal]:
         tensors = [x for x in between if len(x.shape) == rank and hint(x.shape[dim]) >= WIDE]
         if tensors:
             yield Proposal(("fold-innermost",), {x: innermost(x, dim) for x in tensors}, (rank, dim), total)
+
+
+def gather_rows(context: MatchContext) -> Iterator[Proposal]:
+    """Where data picks single elements from a tensor over and over, store innermost a dim that it takes whole."""
+    for node in context.order:
+        if not isinstance(node, Gather) or hint(node.size) < 2 * hint(node.x.size) or node in context.fixed:
+            continue
+        whole = [dim for dim, x in enumerate(node.indices) if isinstance(x, Iota) and hint(node.x.shape[dim]) >= WIDE]
+        if whole and any(isinstance(x, Input) and not x.frozen for x in walk(node.indices[-1:])):
+            replacement = Gather(innermost(node.x, whole[-1]), node.indices)
+            yield Proposal(("gather-rows",), {node: replacement}, node.x.shape, GATHER_WORK * hint(node.size))

@@ -9,6 +9,8 @@ from satura.ir.graph.constants import constant_nodes
 from satura.ir.graph.layers import rebuilt
 from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, is_materialised, walk
 
+GATHER_WORK = 8  # multiply-adds, which take about as long as gathering or scattering one element
+
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
@@ -23,9 +25,10 @@ class Proposal:
 class MatchContext:
     """A graph, and what all rules need to know of it."""
 
-    def __init__(self, graph: Graph, stored: frozenset[Node]) -> None:
+    def __init__(self, graph: Graph, stored: frozenset[Node], workers: int = 1) -> None:
         self.graph, self.order = graph, walk(graph.outputs)
         self.stored = stored  # the tensors that pass from region to region
+        self.workers = workers  # how many separate jobs it takes to keep the device busy
         self.fixed = constant_nodes(self.order)
 
     def is_weight(self, node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Lowering rules for ONNX's GridSample, DFT and STFT. `lowering.py` finds them in the table."""
 
 import math
+from functools import partial
 
 from satura.composite import linalg, resampling, views
 from satura.composite import pointwise as pw
@@ -18,13 +19,8 @@ def _grid_sample(op: Op, x: Node, grid: Node, *, align_corners: int, mode: str, 
     reflection = resampling.reflected if align_corners else resampling.mirrored
     borders = {"zeros": None, "border": resampling.clamped, "reflection": reflection}
     border = choose("padding_mode", padding_mode, borders)
-    op.count_ops(count ** grid.shape[-1])
-    taps = []
-    for n, size in zip(range(grid.shape[-1])[::-1], x.shape[2:], strict=True):  # The grid lists the last dim first.
-        unit = pw.add(pw.widen(views.take_one(grid, len(grid.shape) - 1, n)), 1)
-        point = pw.mul(pw.div(unit, 2), size - 1) if align_corners else pw.div(pw.sub(pw.mul(unit, size), 1), 2)
-        taps.append(resampling.taps_at(point, count))
-    return pw.cast(resampling.sampled(x if count == 1 else pw.widen(as_float(x)), taps, border), x.dtype)
+    locate = partial(resampling.grid_point, align_corners=bool(align_corners))
+    return pw.cast(resampling.sampled(x if count == 1 else pw.widen(as_float(x)), grid, locate, count, border), x.dtype)
 
 
 def _fourier(x: Node, length: int, onesided: int) -> Node:

@@ -7,7 +7,7 @@ from math import inf
 
 from satura.errors import UnsupportedError
 from satura.ir.sizes import guarding
-from satura.rewrites import borders, layouts, linear, lossy, windows
+from satura.rewrites import borders, gathered_sums, grouping, layouts, linear, lossy, scatters, separable, windows
 from satura.rewrites.proposal import MatchContext, Proposal, Rule, rewritten
 from satura.search.cache.keys import digest, region_key
 from satura.search.graph.end_to_end import EndToEndTimer
@@ -19,13 +19,18 @@ from satura.targets.host import instruction_set
 
 # The rules that need no tolerance, in the order in which they are tried.
 STABLE: tuple[Rule, ...] = (
+    grouping.group_rows,
+    gathered_sums.gather_first,
     linear.add_products,
     linear.reassociate,
     linear.merge_products,
     windows.multiply_first,
     windows.dense_band,
     layouts.fold_innermost,
+    separable.gather_late,
+    layouts.gather_rows,
     borders.store_between,
+    scatters.private_copies,
 )
 
 _LEAST_WORK = 1 << 21  # multiply-adds. A smaller proposal is not worth the search of its new regions.
@@ -33,6 +38,7 @@ _CUTOFF = 1.1  # A proposal that is predicted this many times slower is not time
 _VISIBLE = 0.05  # A change to a smaller share of a call would be lost in the noise of timing it.
 # More search seldom overturns a lead of this factor. On a GPU, first plans are too far from the best to tell.
 _CLEAR_AT_FIRST, _CLEAR_ONCE_SEARCHED = 1.25, 1.08
+_CORE_THREADS = 128  # that keep one core of a GPU busy
 _MOST_TRIES = 12  # for each rule
 
 
@@ -88,7 +94,8 @@ def _compare(
 
 def _next_group(current: PartitionedGraph, rule: Rule, tried: set[Hashable]) -> list[Proposal]:
     """The rule's proposals of one kind, which are tried together: the untried kind with the most work."""
-    context = MatchContext(current.graph, frozenset(x for region in current.regions for x in region.outputs))
+    stored = frozenset(x for region in current.regions for x in region.outputs)
+    context = MatchContext(current.graph, stored, current.device.cores * (_CORE_THREADS if current.device.gpu else 1))
     groups: dict[Hashable, list[Proposal]] = defaultdict(list)
     with guarding() as guards:
         for proposal in rule(context):
