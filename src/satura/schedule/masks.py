@@ -10,11 +10,11 @@ from satura.ir.index import Index
 from satura.ir.values.nodes import (
     Apply,
     Band,
-    FinalMax,
-    Horner,
+    Final,
     IndexTest,
     Literal,
     Load,
+    Rebased,
     Reduction,
     RunningMax,
     Value,
@@ -96,8 +96,8 @@ def _is_idle(fold: Value, constant: _Assuming) -> bool:
     match fold:
         case Reduction(fn, _, x):
             return not isinstance(x, Literal) and bool(constant(x) == identity(fn, x.dtype))
-        case Horner(_, RunningMax(_, x), term):
+        case Rebased(_, RunningMax(_, x), term):
             return bool(constant(x) == -inf and constant(term) == 0)
-        case FinalMax(_, RunningMax(_, x)):
+        case Final(_, RunningMax(_, x)):
             return bool(constant(x) == -inf)
     return False
