@@ -148,7 +148,7 @@ def test_strict_names_what_is_unsupported(fn, x, cause):
         lambda x: torch.fft.rfft(x + 1).abs() * 2,
         lambda x: (x + 1).tensor_split((x[:1] > 0).long()),
         lambda x: torch.ones((x > 0).sum().item()) * 2,
-        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x + 1,)) * 2,
+        lambda x: torch.cond(x.sum() > 0, lambda y: torch.fft.fft(y).abs(), torch.cos, (x + 1,)) * 2,
     ],
 )
 def test_what_only_pytorch_can_run(fn):

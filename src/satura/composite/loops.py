@@ -50,10 +50,11 @@ def scan(
     empty = [constant(0, x.dtype, (views.larger(count, 0), *x.shape)) for x in emitted]
     if count <= 0:
         return list(initial), list(empty)
-    stacks = list(map(body.carry, empty))
-    filled = [_put(stack, turn, x) for stack, x in zip(stacks, emitted, strict=True)]
+    stacks = {x: body.carry(zeros) for x, zeros in dict(zip(emitted, empty, strict=True)).items()}
+    filled = [_put(stack, turn, x) for x, stack in stacks.items()]
     _, *finals = body.close([pw.add(turn, -1 if reverse else 1), *following, *filled], count)
-    return finals[: len(state)], finals[len(state) :]
+    stacked = dict(zip(stacks, finals[len(state) :], strict=True))
+    return finals[: len(state)], [stacked[x] for x in emitted]
 
 
 def while_loop(step: Callable[[Nodes], tuple[Node, Nodes]], going: Node, initial: Nodes, outside: Nodes) -> list[Node]:

@@ -17,6 +17,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils._pytree import TreeSpec, tree_map_only
 
 from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.frontends.torch.recurrent import exporting_by_layer
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.symbols import TorchSizes
 from satura.frontends.torch.weights import Weights, with_aliases
@@ -88,7 +89,7 @@ class FunctionalGraph:
 
 def functional_graph(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ...]) -> FunctionalGraph:
     owner = None if isinstance(program, ExportedProgram) else program
-    with torch.no_grad(), warnings.catch_warnings(), nullcontext() if owner is None else with_aliases(owner):
+    with torch.no_grad(), warnings.catch_warnings(), nullcontext() if owner is None else with_aliases(owner), exporting_by_layer():
         warnings.simplefilter("ignore", FutureWarning)  # Export warns of its own use of deprecated parts.
         if not isinstance(program, ExportedProgram):
             # Copies, or export would take two examples that are one tensor for one input.

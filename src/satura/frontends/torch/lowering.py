@@ -1,14 +1,14 @@
 """Lowers one ATen op to primitives, by its rule or else through PyTorch's decomposition. The partitioner calls it."""
 
 import operator
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -25,7 +25,9 @@ from satura.frontends.torch import (  # noqa: F401  Importing them fills the tab
     reduction_rules,
     sorting_rules,
 )
+from satura.frontends.torch.control import CONTROL, lower_control
 from satura.frontends.torch.foreach import foreach_decomposition
+from satura.frontends.torch.recurrent import recurrent_decomposition
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Foreign, Spec, dtype_of
 from satura.frontends.torch.symbols import SYMBOLIC, TorchSizes
 from satura.frontends.torch.table import rule_for
@@ -36,8 +38,11 @@ from satura.ir.sizes import Symbolic
 _MAX_DEPTH = 8
 
 
-def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int = 0) -> Any:
-    """The node, or list of nodes, for `op`. `out` describes its result. Raises UnsupportedError."""
+def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int = 0, describe: Describer | None = None) -> Any:
+    """The node, or list of nodes, for `op`. `out` describes its result. Raises UnsupportedError.
+
+    An op with subgraphs needs `describe`, for their values.
+    """
     if op is operator.getitem:
         if args[0][args[1]] is None:
             raise UnsupportedError("one of its results")
@@ -47,6 +52,8 @@ def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], d
             raise UnsupportedError(value.reason)
         if isinstance(value, complex):
             raise UnsupportedError("a complex number")
+    if isinstance(op, HigherOrderOperator) and op.name() in CONTROL and describe and not any(kwargs.values()):
+        return _conformed(lower_control(op.name(), partial(_lower_module, describe=describe, depth=depth), args), out)
     if not isinstance(op, OpOverload) or op._schema.is_mutable or out is None:
         raise UnsupportedError("")  # It is there for an effect, such as an assertion.
     refusal = ""
@@ -80,6 +87,8 @@ def _conformed(result: Any, out: Any) -> Any:
 
 @cache
 def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    if own := recurrent_decomposition(op):
+        return own
     if torch._C._dispatch_has_kernel(op._name) and op._can_decompose():
         return op.decompose
     return decomposition_table.get(op) or foreach_decomposition(op)
@@ -108,20 +117,25 @@ def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Map
         raise UnsupportedError("") from error
     module.graph.eliminate_dead_code()
     sizes.keep_guards()
-    describe, given = Describer(sizes.values), (leaves[n] for n in places)
+    return _lower_module(module, [leaves[n] for n in places], Describer(sizes.values), depth)
+
+
+def _lower_module(module: fx.GraphModule, args: Sequence[Any], describe: Describer, depth: int) -> Any:
+    given = iter(args)
     values: dict[fx.Node, Any] = {}
     for node in module.graph.nodes:
         inner_args, inner_kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
             values[node] = next(given)
         elif node.op == "get_attr":
-            values[node] = as_constant(getattr(module, node.target)) or Foreign("a constant tensor")
+            held = getattr(module, node.target)
+            values[node] = held if isinstance(held, fx.GraphModule) else as_constant(held) or Foreign("a constant tensor")
         elif isinstance(node.meta.get("val"), (*SYMBOLIC, int)):
             values[node] = describe(node.meta["val"])
         elif node.target is operator.getitem and node.meta.get("val") is None:
             values[node] = None  # A gradient that was not asked for.
         elif node.op == "call_function" and node.target is not torch.ops.aten._assert_tensor_metadata.default:
-            values[node] = lower(node.target, describe(node.meta.get("val")), inner_args, inner_kwargs, depth)
+            values[node] = lower(node.target, describe(node.meta.get("val")), inner_args, inner_kwargs, depth, describe)
     return inner_args[0]  # The last node is the graph's output.
 
 

@@ -231,7 +231,7 @@ class _Partitioner:
             return {node: self._dropout_mask(node, self.specs[node], args[1])}
         if node.target is aten.native_dropout.default and _drops_some(*args):
             kwargs = {"kept": self._dropout_mask(node, self.specs[node][1], 1 - args[1])}
-        result = lower(node.target, self.specs[node], args, kwargs)
+        result = lower(node.target, self.specs[node], args, kwargs, describe=self.describe)
         parts = [user for user in node.users if user.target is operator.getitem and not self._is_number(user)]
         return {node: result} | {part: lower(part.target, None, (result, part.args[1]), {}) for part in parts}
 
