@@ -133,7 +133,7 @@ def test_results_that_do_not_vary_stay_so():
     assert_close(jax.vmap(fast, (0, None), (0, None, 0))(X, W), (X * 2, W * 0, X.argmax(1)))
 
 
-def test_the_bodies_of_loops_and_branches_are_compiled():
+def test_loops_and_branches_are_part_of_one_program():
     def function(w, x):
         x, sums = lax.scan(lambda x, row: (layer(w, x + row), x.sum()), x, w, reverse=True)
         _, x = lax.while_loop(lambda state: state[0] < 2, lambda state: (state[0] + 1, layer(w, state[1])), (0, x))
@@ -141,6 +141,52 @@ def test_the_bodies_of_loops_and_branches_are_compiled():
 
     fast = jit(function)
     assert_close(fast(W, X), function(W, X))
+    text = fast.lower(W, X).as_text()
+    assert (text.count("@satura("), "while" in text) == (1, False)
+
+
+def collatz(n):
+    def step(state):
+        return lax.switch(state[0] % 3, [lambda m: m // 3, lambda m: m - 1, lambda m: m * 2 - 1], state[0]), state[
+            1
+        ] + 1
+
+    return lax.while_loop(lambda state: state[0] > 1, step, (n, np.uint32(0)))[1]
+
+
+def filled(x, count):
+    return lax.fori_loop(0, count, lambda at, y: y.at[at % 4].add(jnp.sin(y[(at + 1) % 4]) + np.arange(4.0)), x)
+
+
+def scanned(w, x):
+    inner = partial(lax.fori_loop, 0, 5, lambda at, y: layer(w, y) + at / 9)
+    last, every = lax.scan(lambda h, row: (inner(h + row), h.sum(0)), x, jnp.tile(x, (2, 1)))
+    return last.sum() + (every**2).sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (jax.vmap(collatz), [jnp.array([1, 27, 5, 1000])]),
+        (lambda n: lax.map(collatz, n), [jnp.array([1, 27, 5, 1000, 0])]),
+        (filled, [X, 11]),
+        (filled, [X, 0]),
+        (jax.grad(scanned, (0, 1)), [W / 4, X]),
+        (lambda x: lax.scan(lambda h, y: (h + y.sum(), y), 1.0, x[:0]), [X]),
+    ],
+)
+def test_loops_agree_with_xla(function, args):
+    assert_close(jit(function)(*args), jax.jit(function)(*args), error=1e-4)
+
+
+def test_a_loop_that_cannot_be_lowered_whole_has_its_body_compiled():
+    def function(w, x):
+        return lax.scan(lambda x, row: (layer(w, lax.lgamma(jnp.abs(x + row))), ()), x, w)[0]
+
+    fast = lenient(function)
+    with pytest.warns(UserWarning, match="lgamma"):
+        assert_close(fast(W, X), function(W, X), error=1e-3)
     assert "dot_general" not in fast.lower(W, X).as_text()
 
 

@@ -103,11 +103,11 @@ def test_an_input_that_decides_a_shape_is_followed_and_cannot_be_saved(tmp_path,
         fast.save(tmp_path / "plan")
 
 
-def test_a_branch_on_a_large_input_is_refused():
-    model = parse("""g (float[100] x) => (float[100] y) {
+def test_a_branch_whose_shape_depends_on_a_large_input_is_refused():
+    model = parse("""g (float[100] x) => (float[?] y) {
         s = ReduceSum<keepdims=0>(x)  c = Cast<to=9>(s)
         y = If(c) <then_branch = a () => (float[100] p) { p = Neg(x) },
-                   else_branch = b () => (float[100] q) { q = Abs(x) }>
+                   else_branch = b () => (float[200] q) { q = Concat<axis=0>(x, x) }>
     }""")
     with pytest.raises(UnsupportedError, match=r"If.*data in input 'x'"):
         satura.compile(model, budget=0)
@@ -120,7 +120,7 @@ def test_an_initializer_that_is_also_an_input_is_a_default():
     close(fast(x), x + WEIGHT)
 
 
-def test_functions_loops_and_sequences_are_unrolled():
+def test_functions_sequences_and_a_loop_that_ends_its_stack_early_are_written_out():
     model = parse("""
         g (float[3] x, seq(float[]) more) => (float[3] y, float[?, 3] steps, seq(float[]) all) {
             limit = Size(x)  go = Constant<value = bool {1}>()
@@ -355,7 +355,7 @@ _TURN = "<body = t (int64 i, bool c, float[2] v) => (bool d, float[2] w) { d = I
     ("body", "cause"),
     [
         (" ".join(["y = Neg(x)"] * 50_001), "50,001 ops"),
-        (f'n = Constant<value_int=1000000000>() y = Loop(n, "", x) {_TURN}', "ops"),
+        (f'go = Constant<value = bool {{1}}>() y = Loop("", go, x) {_TURN}', "ops"),
         (f'y = Loop("", "", x) {_TURN}', "never ends"),
         (_doubling(25), "ops"),
         (_doubling(40), "levels"),

@@ -8,6 +8,7 @@ from browser import as_array, evaluate, feed, opened
 from extraction import assert_matches_reference
 from onnx import parser
 from test_gpu_programs import PROGRAMS, example
+from test_onnx_loops import MODELS, assert_agrees, model_of
 
 import satura
 from satura.cli import main
@@ -121,3 +122,15 @@ def test_minilm_embeds_three_lengths_as_onnx_runtime_does(tmp_path):
         found = run_each(page, "./site/model.js", *calls)
     for feeds, outputs in zip(calls, found, strict=True):
         np.testing.assert_allclose(outputs["last_hidden_state"], session.run(None, feeds)[0], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["counted", "conditional"])
+def test_loops_run_in_a_browser(name, tmp_path):
+    text, feeds_at, _ = MODELS[name]
+    (tmp_path / "model.onnx").write_bytes((model := model_of(text)).SerializeToString())
+    assert main(["compile", str(tmp_path / "model.onnx"), "--web", str(tmp_path / "site")]) == 0
+    calls = [feeds_at(n) for n in (1, 6, 900)]
+    with opened(tmp_path / "site") as page:
+        for found, feeds in zip(run_each(page, "./model.js", *calls), calls, strict=True):
+            assert_agrees(list(found.values()), model, feeds)

@@ -52,7 +52,7 @@ def scan(
         return list(initial), list(empty)
     stacks = {x: body.carry(zeros) for x, zeros in dict(zip(emitted, empty, strict=True)).items()}
     filled = [_put(stack, turn, x) for x, stack in stacks.items()]
-    _, *finals = body.close([pw.add(turn, -1 if reverse else 1), *following, *filled], count)
+    finals = body.close([pw.add(turn, -1 if reverse else 1), *following, *filled], count, is_conditional=False)
     stacked = dict(zip(stacks, finals[len(state) :], strict=True))
     return finals[: len(state)], [stacked[x] for x in emitted]
 
@@ -61,12 +61,12 @@ def while_loop(step: Callable[[Nodes], tuple[Node, Nodes]], going: Node, initial
     """The last state. `going` says whether there is a first turn, and `step(state)` gives the same for the next one,
     and the next state. `outside` has the other tensors that `step` may read."""
     body = _Body()
-    condition, state = body.carry(_truth(going)), list(map(body.carry, initial))
+    _, *state = map(body.carry, [_truth(going), *initial])
     again, following = step(state)
     results = [_truth(again), *following]
     # There may be no turn, so what can raise or never end must not be moved in front of the loop.
     risky = [x for node in _invariant(results, state, [*outside, *initial]) for x in _risks(node)]
-    return body.close(body.holding(results, risky, [*outside, *initial]), None, condition)[1:]
+    return body.close(body.holding(results, risky, [*outside, *initial]), None, is_conditional=True)
 
 
 def branch(going: Node, then: Callable[[], Nodes], otherwise: Callable[[], Nodes], outside: Nodes) -> list[Node]:
@@ -80,7 +80,7 @@ def branch(going: Node, then: Callable[[], Nodes], otherwise: Callable[[], Nodes
         condition = body.carry(taken)
         for x in results:
             body.carry(x)
-        results = body.close([condition, *body.holding(side, side, outside)], 1, condition)[1:]
+        results = body.close([condition, *body.holding(side, side, outside)], 1, is_conditional=True)
     return results
 
 
@@ -138,39 +138,35 @@ def _risks(node: Node) -> Iterable[Node]:
 
 
 class _Body:
-    """Collects the state of one loop."""
+    """Collects the state of one loop. The first is its counter or its condition."""
 
     def __init__(self) -> None:
         self._name = uuid4().int  # Graphs travel between processes, so a counter would not do.
-        self._initial: dict[Carried, Node] = {}
-        self._held: list[Carried] = []
+        self._slots: list[tuple[Node, Node]] = []  # each state, and its first value
+        self._held: list[Node] = []
 
-    def carry(self, initial: Node) -> Carried:
-        node = Carried(len(self._initial), initial.shape, initial.dtype, False, self._name)
-        self._initial[node] = initial
-        return node
+    def carry(self, initial: Node) -> Node:
+        """An empty tensor needs no memory, so it becomes no state."""
+        state = Carried(len(self._slots), initial.shape, initial.dtype, False, self._name)
+        self._slots.append((state if initial.size else initial, initial))
+        return self._slots[-1][0]
 
     def holding(self, results: Nodes, kept: Nodes, outside: Nodes) -> list[Node]:
         """`results`, with `kept` held inside the loop: the data under those becomes state that no turn changes."""
         old = set(order := walk(outside))
         data = {x for x in old - constant_nodes(order) if not isinstance(x, View | Constant | Iota | Loop)}
         under = postorder(kept, lambda node: () if node in data else node.operands)
-        held: dict[Node, Carried] = {x: self.carry(x) for x in under if x in data}
+        held = {x: self.carry(x) for x in under if x in data}
         self._held += held.values()
         # A tensor from outside is not computed again in the loop just because one under it is held.
-        return rewrite(results, done=dict(held), is_leaf=data.__contains__)
+        return rewrite(results, done=held, is_leaf=data.__contains__)
 
-    def close(self, following: Nodes, count: int | None, condition: Carried | None = None) -> list[Node]:
-        """The final value of each state that `following` gives the next one of."""
-        slots = [
-            (x, first, _fitted(new, x))
-            for (x, first), new in zip(self._initial.items(), [*following, *self._held], strict=True)
-        ]
-        # The counter or the condition goes last, when nothing needs it any more, so that it is replaced in place.
+    def close(self, following: Nodes, count: int | None, is_conditional: bool) -> list[Node]:
+        """The final value of each state but the first, given the next value of each."""
+        pairs = zip(self._slots, [*following, *self._held], strict=True)
+        slots = [(x, first, _fitted(new, x)) for (x, first), new in pairs]
+        # The first state goes last, when nothing needs it any more, so that it is replaced in place.
         state, initial, ends = zip(*(slot for slot in (*slots[1:], slots[0]) if slot[0].size), strict=True)
-        # An empty tensor needs no memory, so it is no state.
-        empty: dict[Node, Node] = {x: constant(0, x.dtype, x.shape) for x in self._initial if not x.size}
-        ends = tuple(rewrite(ends, done=empty)) if empty else ends
-        loop = Loop(state, initial, ends, count, condition.position if condition else None)
-        finals = [first if new is x or not x.size else Final(loop, x.position) for x, first, new in slots]
-        return finals[: len(following)]
+        loop = Loop(state, initial, ends, count, 0 if is_conditional else None)
+        finals = [first if new is x or not x.size else Final(loop, at) for at, (x, first, new) in enumerate(slots)]
+        return finals[1 : len(following)]

@@ -78,7 +78,11 @@ class Layer:
         def step(turn: Node, later: Nodes) -> tuple[Nodes, Nodes]:
             of_h = pw.add(later[0], loops.at_turn(cotangents[0], 0, turn))
             of_cell = [linalg.matmul(of_h, self.projection) if self.projection else of_h, *later[1:]]
-            given = self._gates_at(terms, turn), self._gates_at(pasts, turn), [loops.at_turn(y, 0, turn) for y in states]
+            given = (
+                self._gates_at(terms, turn),
+                self._gates_at(pasts, turn),
+                [loops.at_turn(y, 0, turn) for y in states],
+            )
             shown, (of_x, of_past, of_state) = _pulled_back(cell, given, of_cell)
             of_terms, of_pasts = (indexing.concatenate(gates, 1) for gates in (of_x, of_past))
             earlier = [pw.add(of_state[0], linalg.matmul(of_pasts, self.past_weight)), *of_state[1:]]
@@ -102,7 +106,9 @@ def _outer(x: Node, y: Node) -> Node:
     return linalg.einsum("tbi,tbj->ij", x, y)
 
 
-def _pulled_back(cell: Callable[..., Nodes], given: Sequence[Nodes], cotangents: Nodes) -> tuple[Node, list[list[Node]]]:
+def _pulled_back(
+    cell: Callable[..., Nodes], given: Sequence[Nodes], cotangents: Nodes
+) -> tuple[Node, list[list[Node]]]:
     """A cell's first result, and the gradients of all that it is given. It is differentiated on stand-ins for those."""
     real: dict[Node, Node] = {}
 

@@ -3,12 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from satura.composite import pointwise as pw
+from satura.errors import UnsupportedError
+from satura.frontends.jax.control import CONTROL
 from satura.frontends.jax.lowering import lower, why_unsupported
 from satura.frontends.jax.table import Spec
 from satura.ir.dtypes import Array
@@ -42,6 +46,14 @@ class Equation:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     unsupported: str | None  # Why it cannot be lowered, or None if it can.
+    bodies: tuple["Body", ...] = ()  # those of a loop or a branch
+
+
+@dataclass(frozen=True)
+class Body:
+    inputs: tuple[Value, ...]
+    equations: tuple[Equation, ...]
+    outputs: tuple[Value, ...]
 
 
 @dataclass(frozen=True)
@@ -93,9 +105,30 @@ def _inline(called: ClosedJaxpr | Jaxpr, args: Sequence[Value], equations: list[
             outputs = _inline(eqn.params[_CALLS[eqn.primitive.name]], read(eqn.invars), equations)
         else:
             outputs = tuple(Value(var.aval) for var in eqn.outvars)
-            equations.append(Equation(eqn, read(eqn.invars), outputs, why_unsupported(eqn)))
+            equations.append(_equation(eqn, read(eqn.invars), outputs))
         values.update(zip(eqn.outvars, outputs, strict=True))
     return read(jaxpr.outvars)
+
+
+def _equation(eqn: JaxprEqn, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> Equation:
+    """A loop or a branch can be lowered if everything in it can. Otherwise JAX runs it, around compiled bodies."""
+    name = eqn.primitive.name
+    if name not in CONTROL:
+        return Equation(eqn, inputs, outputs, why_unsupported(eqn))
+    rule, held = CONTROL[name]
+    bodies = []
+    for jaxpr in (x for key in held for x in (eqn.params[key] if name == "cond" else [eqn.params[key]])):
+        arguments, inner = tuple(map(Value, jaxpr.in_avals)), list[Equation]()
+        results = _inline(jaxpr, arguments, inner)
+        bodies.append(Body(arguments, tuple(inner), results))
+    try:
+        for value in (*inputs, *outputs):
+            Spec.of(value.aval)
+        signature(rule).bind(inputs, *bodies, **{key: x for key, x in eqn.params.items() if key not in held})
+    except (UnsupportedError, TypeError):  # A later JAX may have added a parameter.
+        return Equation(eqn, inputs, outputs, name)
+    is_whole = not any(x.unsupported for body in bodies for x in body.equations)
+    return Equation(eqn, inputs, outputs, None if is_whole else name, tuple(bodies))
 
 
 def _stages(equations: Sequence[Equation], outputs: Sequence[Value]) -> dict[Equation, int]:
@@ -123,10 +156,10 @@ def _stages(equations: Sequence[Equation], outputs: Sequence[Value]) -> dict[Equ
 
 
 def _piece(members: Sequence[Equation], outputs: Sequence[Value], freeze: bool) -> Piece:
-    nodes: dict[Value, Node] = {}
     inputs: dict[Value, Input] = {}
     frozen: dict[int, Array] = {}
 
+    @cache
     def load(value: Value) -> Node:
         spec = Spec.of(value.aval)
         if value.data is not None and np.size(value.data) == 1:
@@ -137,8 +170,20 @@ def _piece(members: Sequence[Equation], outputs: Sequence[Value], freeze: bool) 
         inputs[value] = Input(len(inputs), spec.shape, spec.stored, is_frozen)
         return spec.cast(inputs[value])
 
-    for member in members:
-        nodes |= {value: load(value) for value in dict.fromkeys(member.inputs) if value not in nodes}
-        nodes.update(zip(member.outputs, lower(member.eqn, [nodes[value] for value in member.inputs]), strict=True))
-    graph = Graph(tuple(inputs.values()), tuple(pw.cast(nodes[x], Spec.of(x.aval).stored) for x in outputs))
+    def run(body: Body, arguments: Sequence[Node]) -> list[Node]:
+        nodes = dict(zip(body.inputs, arguments, strict=True))
+        for member in body.equations:
+            operands, eqn = [nodes.get(value) or load(value) for value in member.inputs], member.eqn
+            if member.bodies:
+                rule, held = CONTROL[eqn.primitive.name]
+                params = {key: x for key, x in eqn.params.items() if key not in held}
+                results = rule(operands, *(partial(run, x) for x in member.bodies), **params)
+            else:
+                results = lower(eqn, operands)
+            nodes.update(zip(member.outputs, results, strict=True))
+        return [nodes.get(value) or load(value) for value in body.outputs]
+
+    results = zip(run(Body((), tuple(members), tuple(outputs)), ()), outputs, strict=True)
+    stored = tuple(pw.cast(node, Spec.of(x.aval).stored) for node, x in results)
+    graph = Graph(tuple(inputs.values()), stored)
     return Piece(graph, frozen, tuple(value for value in inputs if not inputs[value].frozen), tuple(outputs))

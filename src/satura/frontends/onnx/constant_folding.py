@@ -12,7 +12,7 @@ from satura.frontends.onnx import limits
 from satura.frontends.onnx.shape_arithmetic import NeedsSizesError, SymbolicEvaluator
 from satura.ir.dag import postorder, rewrite
 from satura.ir.dtypes import Array, DType
-from satura.ir.graph.nodes import Constant, Input, Node, Shape, constant, number, symbols_of
+from satura.ir.graph.nodes import Carried, Constant, Input, Loop, Node, Shape, constant, number, symbols_of
 from satura.ir.graph.reference import evaluate_boxes
 from satura.ir.sizes import Symbol, at_most, guarding, hint, symbols_in
 
@@ -30,6 +30,7 @@ class _Dependencies:
     arguments: frozenset[int]  # the positions of the caller's inputs that the node depends on
     symbols: frozenset[Symbol]
     largest: int  # the number of elements in the largest tensor that must be computed to get the node
+    state: frozenset[Node] = frozenset()  # what it reads of the loops that it is in
 
 
 def dtype_of(dtype: Any) -> DType:
@@ -82,6 +83,7 @@ class ConstantFolder:
         inputs: list[Node] = [Input(at, node.shape, node.dtype, True) for at, node in enumerate(given)]
         # 16-bit floats are not cached, because that would round them earlier than the kernels do.
         kept = [y for y in order if y not in self._values and y.size <= _SMALL and y.dtype.widened is y.dtype]
+        kept = [y for y in kept if not (isinstance(y, Loop) or self._dependencies(y).state)]
         wanted = rewrite([*kept, x], done=dict(zip(given, inputs, strict=True)))
         *found, result = evaluate_boxes(wanted, [self._values[y] for y in given], {})
         self._values.update(zip(kept, found, strict=True))
@@ -97,7 +99,8 @@ class ConstantFolder:
         return [elements.at(x, position) for position in product(*map(range, x.shape))]
 
     def depends_on_data(self, x: Node) -> bool:
-        return bool(self._dependencies(x).arguments)
+        needs = self._dependencies(x)
+        return bool(needs.arguments or needs.state)
 
     def folded(self, x: Node) -> Node:
         """`x`, or if it is one known number, a Constant or a symbolic size that later rules can match."""
@@ -105,7 +108,7 @@ class ConstantFolder:
             return constant(0, x.dtype, x.shape)
         if x.size != 1 or isinstance(x, Constant):
             return x
-        if (needs := self._dependencies(x)).arguments or needs.largest > _SMALL:
+        if (needs := self._dependencies(x)).arguments or needs.state or needs.largest > _SMALL:
             return x
         if not needs.symbols:
             return self.add(self.evaluate(x))
@@ -119,6 +122,8 @@ class ConstantFolder:
 
     def _check_evaluable(self, x: Node) -> _Dependencies:
         needs = self._dependencies(x)
+        if needs.state:
+            raise UnsupportedError("a shape depends on the state of a loop")  # Its rule then writes the turns out.
         for position in sorted(needs.arguments):
             if self.arrays[position].size > limits.STATIC_ELEMENTS:
                 name, limit = self.names[position], limits.STATIC_ELEMENTS
@@ -146,5 +151,9 @@ class ConstantFolder:
                 symbols = symbols_of(node).union(*(needs.symbols for needs in below))
                 # A symbolic size is written as one element of a long Iota, which is never built and so is free.
                 own = hint(node.size) if node.operands or not symbols else 0
-                analysed[node] = _Dependencies(arguments, symbols, max([own, *(needs.largest for needs in below)]))
+                state = frozenset([node] if isinstance(node, Carried) else ()).union(*(needs.state for needs in below))
+                if isinstance(node, Loop):  # A turn of the interpreter takes as long as a small tensor does.
+                    own, state = _SMALL * (1 + hint(node.count or 1)), state.difference(node.state)
+                largest = max([own, *(needs.largest for needs in below)])
+                analysed[node] = _Dependencies(arguments, symbols, largest, state)
         return analysed[x]

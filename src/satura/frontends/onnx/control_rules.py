@@ -1,29 +1,68 @@
-"""Lowering rules for ONNX's branches, loops, sequences and optionals. `lowering.py` finds them in the table."""
+"""Lowering rules for ONNX's branches and loops. `lowering.py` finds them in the table.
 
-from collections.abc import Sequence
+Each becomes a loop of the graph if it can. One whose shapes change by turn, or that carries a sequence, is written out.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import onnx
 
-from satura.composite import indexing, views
-from satura.errors import ShapeError, UnsupportedError
+from satura.composite import indexing, loops, views
+from satura.composite import pointwise as pw
+from satura.errors import SaturaError, ShapeError, UnsupportedError
 from satura.frontends.onnx.table import Op, Value, element_type, lowers
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Node, constant
+from satura.ir.graph.nodes import Cast, Constant, Node, constant, walk
+from satura.ir.sizes import equal
 
-Tensors = tuple[Node, ...]
+Nodes = Sequence[Node]
+Run = Callable[[onnx.GraphProto, Nodes], list[Node]]
 
-# Sequences and optionals exist only while compiling, as tuples and None. The graph sees just their tensors.
-lowers("SequenceEmpty SequenceConstruct", ignores="dtype")(lambda *items: items)
-lowers("SequenceLength")(lambda items: constant(len(items), DType.int64))
-lowers("Optional", ignores="type")(lambda x=None: x)
-lowers("OptionalHasElement")(lambda x=None: constant(x is not None, DType.bool))
+_TRUE = constant(True, DType.bool)
+
+
+def _as_loop(op: Op, build: Callable[[Run], Nodes]) -> list[Value] | None:
+    """What `build` makes with a function that lowers subgraphs, or None if the op has to be written out."""
+    traced: list[Node] = []
+
+    def run(graph: onnx.GraphProto, inputs: Nodes) -> list[Node]:
+        traced.extend(results := _tensors(op.run(graph, inputs)))
+        return results
+
+    with suppress(SaturaError):  # An error that is the model's comes again.
+        results = build(run)
+        known = set(walk([*traced, *op.visible()]))
+        # Closing a loop may rebuild its body, and a rounding that the model asks for must stay one.
+        op.explicit_casts.update(x for x in set(walk(results)) - known if isinstance(x, Cast))
+        return list(results)
+    return None
+
+
+def _tensors(values: Sequence[Value]) -> list[Node]:
+    if not all(isinstance(x, Node) for x in values):
+        raise UnsupportedError("it takes only tensors")
+    return [x for x in values if isinstance(x, Node)]
+
+
+def _is_true(x: Node) -> bool:
+    return isinstance(x, Constant) and x.size == 1 and bool(x.value)
 
 
 @lowers("If")
 def _if(op: Op, condition: Node, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto) -> list[Value]:
-    return op.run(then_branch if op.number(condition) else else_branch, [])
+    def build(run: Run) -> Nodes:
+        return loops.branch(condition, lambda: run(then_branch, []), lambda: run(else_branch, []), op.visible())
+
+    try:
+        holds = op.number(condition)
+    except UnsupportedError:
+        if (results := _as_loop(op, build)) is None:
+            raise
+        return results
+    return op.run(then_branch if holds else else_branch, [])
 
 
 @lowers("Loop")
@@ -32,16 +71,50 @@ def _loop(
 ) -> list[Value]:
     if not trips and not condition:
         raise UnsupportedError("it has neither a trip count nor a condition, so it never ends")
-    going, turns = condition or constant(True, DType.bool), []
+    # With no condition given, the one that the body computes is passed on but ends nothing.
+    stacked, going = body.output[1 + len(state) :], condition or _TRUE
+
+    def counted(run: Run) -> Nodes:
+        def step(turn: Node, carried: Nodes) -> tuple[Nodes, Nodes]:
+            again, *results = run(body, [turn, going if condition else carried[0], *carried[1:]])
+            if condition and not _is_true(again):
+                raise UnsupportedError("it may end early")
+            return [views.reshape(again, ()), *results[: len(state)]], results[len(state) :]
+
+        last, stacks = loops.scan(step, [_TRUE, *_tensors(state)], *op.sizes(trips or 0))
+        return [*last[1:], *stacks]
+
+    def conditional(run: Run) -> Nodes:
+        def goes_on(turn: Node, again: Node) -> Node:
+            holds = views.reshape(again, ()) if condition else _TRUE
+            if not trips and _is_true(holds):
+                raise UnsupportedError("it may never end")
+            return pw.both(holds, pw.lt(turn, views.reshape(trips, ()))) if trips else holds
+
+        def step(carried: Nodes) -> tuple[Node, Nodes]:
+            passed = constant(True, DType.bool, going.shape) if condition else carried[1]
+            again, *results = run(body, [carried[0], passed, *carried[2:]])
+            turn = pw.add(carried[0], 1)
+            return goes_on(turn, again), [turn, views.reshape(again, going.shape), *results]
+
+        first = constant(0, DType.int64)
+        start = going if not trips else goes_on(first, going)
+        return loops.while_loop(step, start, [first, going, *_tensors(state)], op.visible())[2:]
+
+    # The length of a stack is a size, so data cannot decide it.
+    has_count = trips and _is_true(going) and (stacked or not op.constants.depends_on_data(trips))
+    for build in [counted] * bool(has_count) + [conditional] * (not stacked):
+        if (found := _as_loop(op, build)) is not None:
+            return found
+    turns = []
     for turn in range(op.number(trips)) if trips else count():
-        # With no condition given, the one that the body computes is passed on but ends nothing.
         if condition and not op.number(going):
             break
         op.count_ops(1)
         going, *results = op.run(body, [constant(turn, DType.int64), going, *state])
         state, emitted = tuple(results[: len(state)]), results[len(state) :]
         turns.append(emitted)
-    return [*state, *(_stacked(turns, n, x) for n, x in enumerate(body.output[1 + len(state) :]))]
+    return [*state, *(_stacked(turns, n, x) for n, x in enumerate(stacked))]
 
 
 @lowers("Scan")
@@ -56,95 +129,57 @@ def _scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Value]:
-    def scan(inputs: Sequence[Node]) -> list[Value]:
-        state: Sequence[Value] = inputs[:-num_scan_inputs]
-        read = zip(inputs[len(state) :], scan_input_axes or [0] * num_scan_inputs, strict=True)
-        steps = [_unstacked(op, x, axis) for x, axis in read]
-        backward = directions or scan_input_directions or [0] * num_scan_inputs
-        turns = []
-        for items in zip(*(x[::-1] if back else x for x, back in zip(steps, backward, strict=True)), strict=True):
-            results = op.run(body, [*state, *items])
-            state = results[: len(state)]
-            turns.append(results[len(state) :])
-        emitted = body.output[len(state) :]
-        axes, flips = scan_output_axes or [0] * len(emitted), scan_output_directions or [0] * len(emitted)
-        written = enumerate(zip(emitted, axes, flips, strict=True))
-        return [*state, *(_stacked(turns[::-1] if back else turns, n, x, axis) for n, (x, axis, back) in written)]
+    def scan(inputs: Nodes) -> list[Node]:
+        state, zeros = inputs[:-num_scan_inputs], [0] * num_scan_inputs
+        read = zip(
+            inputs[len(state) :], scan_input_axes or zeros, directions or scan_input_directions or zeros, strict=True
+        )
+        xs = [views.flip(_moved(x, axis, 0), [0] * back) for x, axis, back in read]
+        results = _over_rows(op, lambda given: _tensors(op.run(body, given)), state, xs, body.output)
+        zeros = [0] * (len(results) - len(state))
+        written = zip(results[len(state) :], scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
+        return [*results[: len(state)], *(_moved(views.flip(x, [0] * back), 0, axis) for x, axis, back in written)]
 
     if op.version > 8:
-        return scan(inputs)
+        return list(scan(inputs))
     if inputs[0]:
         raise UnsupportedError("sequence_lens is not supported")
-    # In opset 8, everything has a batch dim in front.
-    batch = [scan(each) for each in zip(*(_unstacked(op, x, 0) for x in inputs[1:]), strict=True)]
-    return [_stacked(batch, n, x) for n, x in enumerate(body.output)]
+    return list(_over_rows(op, scan, [], inputs[1:], body.output))  # In opset 8, everything has a batch dim in front.
 
 
-def _unstacked(op: Op, x: Node, axis: int) -> Tensors:
-    dim = views.axis(axis, len(x.shape))
-    op.count_ops(x.shape[dim])
-    return tuple(views.take_one(x, dim, position) for position in range(x.shape[dim]))
+def _over_rows(
+    op: Op, body: Callable[[Nodes], list[Node]], state: Nodes, xs: Nodes, declared: Sequence[onnx.ValueInfoProto]
+) -> list[Node]:
+    """The last state and the stacked results of a body that takes the state and a row of each of `xs`."""
+    if not all(equal(x.shape[0], xs[0].shape[0]) for x in xs):
+        raise ShapeError(f"the inputs that it scans differ in length: {[x.shape[0] for x in xs]}")
+
+    def step(turn: Node, carried: Nodes) -> tuple[Nodes, Nodes]:
+        results = body([*carried, *(loops.at_turn(x, 0, turn) for x in xs)])
+        return results[: len(state)], results[len(state) :]
+
+    with suppress(SaturaError):
+        last, stacks = loops.scan(step, state, xs[0].shape[0])
+        return [*last, *stacks]
+    op.count_ops(xs[0].shape[0])
+    turns = []
+    for turn in range(xs[0].shape[0]):
+        state, emitted = step(constant(turn, DType.int64), state)
+        turns.append(emitted)
+    return [*state, *(_stacked(turns, n, x) for n, x in enumerate(declared[len(state) :]))]
 
 
-def _stacked(turns: Sequence[Sequence[Any]], n: int, declared: onnx.ValueInfoProto, axis: int = 0) -> Node:
+def _moved(x: Node, source: int, target: int) -> Node:
+    order = list(range(len(x.shape)))
+    order.insert(views.axis(target, len(order)), order.pop(views.axis(source, len(order))))
+    return views.permute(x, order)
+
+
+def _stacked(turns: Sequence[Sequence[Any]], n: int, declared: onnx.ValueInfoProto) -> Node:
     """The `n`th result of every turn. With no turns, only the body's declaration can give its shape."""
     if turns:
-        return indexing.stack([turn[n] for turn in turns], views.axis(axis, len(turns[0][n].shape) + 1))
+        return indexing.stack([turn[n] for turn in turns], 0)
     kind = declared.type.tensor_type
     if not kind.HasField("shape") or not all(size.HasField("dim_value") for size in kind.shape.dim):
         raise UnsupportedError(f"it has no turns, and the shape of {declared.name!r} is not declared")
-    shape = [size.dim_value for size in kind.shape.dim]
-    shape.insert(views.axis(axis, len(shape) + 1), 0)
-    return constant(0, element_type(kind.elem_type), tuple(shape))
-
-
-def _position(op: Op, position: Node | None, length: int, last: int) -> int:
-    """A position in a sequence, counted from the front. `last` is the largest allowed, and the default."""
-    at: int = op.number(position or last)
-    if not -length <= at <= last:
-        raise ShapeError(f"position {at} is out of range for a sequence of {length}")
-    return at + length if at < 0 else at
-
-
-@lowers("SequenceAt")
-def _item(op: Op, items: Tensors, position: Node) -> Node:
-    return items[_position(op, position, len(items), len(items) - 1)]
-
-
-@lowers("SequenceInsert")
-def _insert(op: Op, items: Tensors, item: Node, position: Node | None = None) -> Tensors:
-    at = _position(op, position, len(items), len(items))
-    return (*items[:at], item, *items[at:])
-
-
-@lowers("SequenceErase")
-def _erase(op: Op, items: Tensors, position: Node | None = None) -> Tensors:
-    at = _position(op, position, len(items), len(items) - 1)
-    return items[:at] + items[at + 1 :]
-
-
-@lowers("SplitToSequence")
-def _split(op: Op, x: Node, split: Node | None = None, *, axis: int, keepdims: int) -> Tensors:
-    if not split and not keepdims:
-        return _unstacked(op, x, axis)
-    length = x.shape[dim := views.axis(axis, len(x.shape))]
-    if split and split.shape:
-        op.count_ops(split.size)
-        return tuple(views.split(x, dim, op.numbers(split)))
-    each = op.number(split or 1)
-    op.count_ops(len(starts := range(0, length, each)))
-    return tuple(views.take_range(x, dim, range(start, min(start + each, length))) for start in starts)
-
-
-@lowers("ConcatFromSequence")
-def _join(op: Op, items: Tensors, *, axis: int, new_axis: int) -> Node:
-    op.count_ops(len(items))
-    dim = views.axis(axis, len(items[0].shape) + new_axis)
-    return indexing.stack(items, dim) if new_axis else indexing.concatenate(items, dim)
-
-
-@lowers("OptionalGetElement")
-def _content(x: Value) -> Value:
-    if x is None:
-        raise ShapeError("the optional is empty")
-    return x
+    return constant(0, element_type(kind.elem_type), (0, *(size.dim_value for size in kind.shape.dim)))

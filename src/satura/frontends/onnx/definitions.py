@@ -19,6 +19,7 @@ from satura.frontends.onnx import (  # noqa: F401 (importing them fills RULES)
     reduction_rules,
     resize_rules,
     sampling_rules,
+    sequence_rules,
     window_rules,
 )
 from satura.frontends.onnx.model import Model, all_nodes

@@ -1,6 +1,6 @@
 """Lowers a `Model` to a graph, for inputs of given shapes. `symbolic_dims.py` and `satura.onnx` call it.
 
-Functions are expanded, branches are chosen and loops are unrolled, so the graph has no control flow.
+Functions are expanded. Loops stay loops, and branches that are known while compiling are chosen.
 """
 
 import re
@@ -82,6 +82,9 @@ class _Scope:
     depth: int
     caller: str = ""  # In a function's body, the name of the node that calls it.
 
+    def tensors(self) -> list[Node]:
+        return [x for x in flatten(self.values.values())[0] if isinstance(x, Node)]
+
 
 def _name_of(node: onnx.NodeProto, scope: _Scope) -> str:
     """A node that has no name goes by that of its caller, or else by its op and its first output."""
@@ -129,8 +132,8 @@ class _Lowering:
         if rule := definitions.rule_for(schema):
             wanted = max((position for position, name in enumerate(node.output, 1) if name), default=0)
             count = wanted if schema.outputs[-1].option == schema.FormalParameterOption.Optional else len(node.output)
-            run = partial(self.subgraph, scope)
-            op = Op(schema.name, schema.since_version, count, self.constants, self.casts, run, self.count_ops)
+            scoped = partial(self.subgraph, scope), self.count_ops, scope.tensors
+            op = Op(schema.name, schema.since_version, count, self.constants, self.casts, *scoped)
             lower = partial(rule.lower, op) if "op" in rule.parameters else rule.lower
             result = lower(*inputs, **self.keywords(rule, attributes))
             if result is not NotImplemented:

@@ -1,9 +1,9 @@
-"""The lowering rule that unrolls ONNX's RNN, GRU and LSTM. `lowering.py` finds it in the table."""
+"""The lowering rule that makes loops of ONNX's RNN, GRU and LSTM. `lowering.py` finds it in the table."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from satura.composite import indexing, linalg, views
+from satura.composite import indexing, linalg, loops, views
 from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
 from satura.frontends.onnx.pointwise_rules import elu, hard_sigmoid, softplus, softsign, thresholded_relu
@@ -11,7 +11,6 @@ from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.graph.nodes import Node, constant
 
 Activation = Callable[[Node], Node]
-_OPS_IN_A_STEP = 16  # about how many ops one step adds, for the limit on a model's size
 
 # Each activation, with its defaults for alpha and beta if it takes them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[float, ...]]] = {
@@ -81,17 +80,20 @@ def _activations(names: Sequence[str], *parameters: Sequence[float]) -> Iterator
         yield lambda x, fn=fn, taken=taken: fn(x, *taken)  # type: ignore[misc]
 
 
-def _unrolled(
-    step: Callable[..., list[Node]], x: Node, state: list[Node], lengths: Node | None, order: int
+def _over_time(
+    cell: Callable[..., list[Node]], x: Node, initial: list[Node], lengths: Node | None, reverse: bool
 ) -> list[Node]:
     """Every step's output, and then the last state. A row past its length keeps its state and gives zeros."""
-    outputs = []
-    for time in range(x.shape[0])[::order]:
-        new = step(views.take_one(x, 0, time), *state)
-        running = views.unsqueeze(pw.lt(time, lengths), 1) if lengths else constant(1, x.dtype)
-        state = [pw.where(running, after, before) for after, before in zip(new, state, strict=True)]
-        outputs.append(pw.where(running, new[0], 0))
-    return [indexing.stack(outputs[::order], 0) if outputs else constant(0, x.dtype, (0, *state[0].shape)), *state]
+
+    def step(time: Node, state: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        new = cell(loops.at_turn(x, 0, time), *state)
+        if not lengths:
+            return new, new[:1]
+        running = views.unsqueeze(pw.lt(time, pw.cast(lengths, time.dtype)), 1)
+        return [pw.where(running, *pair) for pair in zip(new, state, strict=True)], [pw.where(running, new[0], 0)]
+
+    last, every = loops.scan(step, initial, x.shape[0], reverse)
+    return [*every, *last]
 
 
 @lowers("RNN GRU LSTM", ignores="hidden_size output_sequence")
@@ -120,7 +122,6 @@ def _recurrent(
     orders = choose("direction", direction, {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]})
     if layout:
         x, h, c = views.transpose(x, 0, 1), h and views.transpose(h, 0, 1), c and views.transpose(c, 0, 1)
-    op.count_ops(x.shape[0] * len(orders) * _OPS_IN_A_STEP)
     defaults, zeros = _DEFAULT_ACTIVATIONS[op.name], constant(0, x.dtype, (len(orders), x.shape[1], recurrent.shape[2]))
     functions = list(_activations(activations or defaults * len(orders), activation_alpha, activation_beta))
     passes = []
@@ -131,7 +132,7 @@ def _recurrent(
         w_bias, r_bias = _gates(b, 2) if b else (None, None)
         cell = _Cell(r, r_bias, p, functions[n * len(defaults) :], clip, bool(linear_before_reset))
         projected = linalg.linear(pw.widen(x), w, w_bias)  # One product serves all steps.
-        passes.append(_unrolled(getattr(cell, op.name.lower()), projected, state, lengths, order))
+        passes.append(_over_time(getattr(cell, op.name.lower()), projected, state, lengths, order < 0))
     every, *last = (pw.cast(indexing.stack(parts, 0), x.dtype) for parts in zip(*passes, strict=True))
     if layout:
         return [views.permute(every, (2, 1, 0, 3)), *(views.transpose(y, 0, 1) for y in last)]

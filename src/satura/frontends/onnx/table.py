@@ -48,6 +48,7 @@ class Op:
     explicit_casts: set[Node]  # A rule adds the roundings that `keep_precision` must not drop.
     run: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]  # lowers a subgraph, in the node's scope
     count_ops: Callable[[int], None]  # counts ops that the rule is about to unroll against the limit
+    visible: Callable[[], list[Node]]  # the tensors that a subgraph can read so far
 
     def numbers(self, x: Node | float | Sequence[float]) -> list[Any]:
         """The numbers in an input or an attribute, which must be known while compiling."""

@@ -89,7 +89,12 @@ class FunctionalGraph:
 
 def functional_graph(program: torch.nn.Module | ExportedProgram, inputs: tuple[Any, ...]) -> FunctionalGraph:
     owner = None if isinstance(program, ExportedProgram) else program
-    with torch.no_grad(), warnings.catch_warnings(), nullcontext() if owner is None else with_aliases(owner), exporting_by_layer():
+    with (
+        torch.no_grad(),
+        warnings.catch_warnings(),
+        nullcontext() if owner is None else with_aliases(owner),
+        exporting_by_layer(),
+    ):
         warnings.simplefilter("ignore", FutureWarning)  # Export warns of its own use of deprecated parts.
         if not isinstance(program, ExportedProgram):
             # Copies, or export would take two examples that are one tensor for one input.

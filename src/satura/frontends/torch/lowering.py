@@ -38,7 +38,14 @@ from satura.ir.sizes import Symbolic
 _MAX_DEPTH = 8
 
 
-def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int = 0, describe: Describer | None = None) -> Any:
+def lower(
+    op: Any,
+    out: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    depth: int = 0,
+    describe: Describer | None = None,
+) -> Any:
     """The node, or list of nodes, for `op`. `out` describes its result. Raises UnsupportedError.
 
     An op with subgraphs needs `describe`, for their values.
@@ -52,8 +59,8 @@ def lower(op: Any, out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], d
             raise UnsupportedError(value.reason)
         if isinstance(value, complex):
             raise UnsupportedError("a complex number")
-    if isinstance(op, HigherOrderOperator) and op.name() in CONTROL and describe and not any(kwargs.values()):
-        return _conformed(lower_control(op.name(), partial(_lower_module, describe=describe, depth=depth), args), out)
+    if isinstance(op, HigherOrderOperator) and op.__name__ in CONTROL and describe and not any(kwargs.values()):
+        return _conformed(lower_control(op.__name__, partial(_lower_module, describe=describe, depth=depth), args), out)
     if not isinstance(op, OpOverload) or op._schema.is_mutable or out is None:
         raise UnsupportedError("")  # It is there for an effect, such as an assertion.
     refusal = ""
@@ -129,7 +136,9 @@ def _lower_module(module: fx.GraphModule, args: Sequence[Any], describe: Describ
             values[node] = next(given)
         elif node.op == "get_attr":
             held = getattr(module, node.target)
-            values[node] = held if isinstance(held, fx.GraphModule) else as_constant(held) or Foreign("a constant tensor")
+            values[node] = (
+                held if isinstance(held, fx.GraphModule) else as_constant(held) or Foreign("a constant tensor")
+            )
         elif isinstance(node.meta.get("val"), (*SYMBOLIC, int)):
             values[node] = describe(node.meta["val"])
         elif node.target is operator.getitem and node.meta.get("val") is None:

@@ -39,7 +39,7 @@ def _backward(
     cell: str, reverse: bool, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], _: Tensor, grads: Any
 ) -> list[Tensor]:
     # An op's kernel runs below autograd, which has to be let in again.
-    with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False), torch.enable_grad():
         leaves = [y.detach().requires_grad_() for y in (x, *state, *weights)]
         results = _forward(cell, reverse, leaves[0], leaves[1 : 1 + len(state)], leaves[1 + len(state) :])
         return [y.clone(memory_format=torch.contiguous_format) for y in torch.autograd.grad(results, leaves, grads)]

@@ -9,7 +9,7 @@ from satura.ir.graph.loops import typical_turns, without_dead_state
 from satura.ir.graph.nodes import Carried, Graph, Scatter
 from satura.ir.graph.specialise import all_guards, hints, symbols
 from satura.ir.values.nodes import Predefined
-from satura.partition.regions import copy_region, partition
+from satura.partition.regions import Region, copy_region, partition
 from satura.plan.linking import link
 from satura.plan.plan import Plan
 from satura.runtime.binding import AnyExecutable, bind
@@ -23,12 +23,19 @@ Examples = Callable[[], Sequence[Array]]
 
 
 class PartitionedGraph:
-    def __init__(self, graph: Graph, device: Device, calls_in: Callable[[Graph], tuple[Predefined, ...]]) -> None:
-        """`calls_in` gives the calls of predefined ops that fit a region."""
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device,
+        calls_in: Callable[[Graph], tuple[Predefined, ...]],
+        regroup: Callable[[list[Region]], list[Region]] = list,
+    ) -> None:
+        """`calls_in` gives the calls of predefined ops that fit a region. `regroup` may join some regions."""
         graph = without_dead_state(graph)
         self.graph, self.device, self.calls_in = graph, device, calls_in
         self.symbols, self.guards = symbols(graph), all_guards(graph)
         regions, made = partition(graph)
+        regions = regroup(regions)
         state = {made[at]: graph.inputs[position] for at, position in graph.updates}
         self.outputs = [x for x in made if x not in state]
         self.copies = [(copy_region(new), old) for new, old in state.items() if new.size]
