@@ -27,7 +27,7 @@ def is_shape(x):
 
 
 def grown(x, sizes, factor, shapes):
-    """With `shapes`, lists of integers are taken for shapes."""
+    """With `shapes`, lists of integers are taken for shapes. A size in a tuple stands for a plain integer."""
     if isinstance(x, torch.Tensor):
         repeats = [factor if size in sizes else 1 for size in x.shape]
         large = x.detach().repeat(repeats) if x.ndim else x
@@ -37,6 +37,8 @@ def grown(x, sizes, factor, shapes):
             if x.shape[-1] > 2 and (x.diff() >= 0).all():  # It may be searched.
                 return large.sort().values
         return large
+    if type(x) is int and shapes and (x,) in sizes:
+        return x * factor
     if is_shape(x):
         return type(x)(size * factor if shapes and size in sizes else size for size in x)
     return type(x)(grown(each, sizes, factor, shapes) for each in x) if isinstance(x, list | tuple) else x
@@ -71,14 +73,16 @@ def enlarged(entry, dtype):
 
     def rank(sample):
         sizes = [x.numel() for x in tensors_in(sample.input, sample.args)]
-        return all(sizes), sum(sizes)
+        return all(sizes), sum(sizes) or sum(x for x in tree_leaves((sample.input, sample.args)) if type(x) is int)
 
     samples = sorted(islice(entry.sample_inputs("cpu", dtype), SAMPLES), key=rank, reverse=True)
     for sample in samples[:TRIED]:
         own = [x.shape for x in tensors_in(sample.input)] or [x for x in (sample.input, *sample.args) if is_shape(x)]
         first = [size for shape in own for size in shape if size > 1]
         every = {size for x in tensors_in(sample.input, sample.args) for size in x.shape if size > 1}
-        for sizes in dict.fromkeys(map(frozenset, (first, every, first[:1], first[-1:]))):
+        # An op that takes no tensor, as `arange`, has its sizes in plain integers.
+        plain = [] if every else [(x,) for x in (sample.input, *sample.args) if type(x) is int and x > 1]
+        for sizes in dict.fromkeys(map(frozenset, (first or plain, every, first[:1], first[-1:]))):
             for shapes in (False, True):
                 with suppress(Exception):
                     if large := enlarged_along(entry, sample, sizes, shapes):

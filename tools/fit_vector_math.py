@@ -190,20 +190,26 @@ def float64_tables() -> Tables:
     }
 
 
-def digits_of_inverse_pi(count: int) -> list[float]:
-    """In base 2^24, from the second place before the point."""
-    with mpmath.workprec(24 * count + 64):
-        return [int(mpmath.ldexp(1 / mpmath.pi, 24 * place)) % 2**24 for place in range(-1, count - 1)]
+def inverse_pi(count: int) -> str:
+    """The C for its first words."""
+    with mpmath.workprec(64 * count + 64):
+        words = [f"{int(mpmath.ldexp(1 / mpmath.pi, 64 * place)) % 2**64:#018x}" for place in range(count)]
+    return array("uint64_t TABLE_INVERSE_PI", "The bits of 1 / pi, from 64 places before the point.", words)
+
+
+def array(declared: str, meaning: str, literals: list[str]) -> str:
+    """The C for one table."""
+    lines = "\n    ".join(textwrap.wrap(", ".join(literals), 112, break_on_hyphens=False))
+    return f"\n// {meaning}\nstatic const {declared}[] = {{\n    {lines}}};\n"
 
 
 def header(narrow: Tables, wide: Tables) -> str:
     """The C for tables of float32 and of float64."""
-    arrays = [(f"float TABLE_{name}", *table, lambda x: f"{np.float32(x)!s}f") for name, table in narrow.items()]
-    arrays += [(f"double TABLE_{name}_64", *table, repr) for name, table in wide.items()]
     text = "// Written by tools/fit_vector_math.py. Polynomials start with the constant term.\n"
-    for declared, meaning, values, literal in arrays:
-        lines = "\n    ".join(textwrap.wrap(", ".join(map(literal, values)), 112, break_on_hyphens=False))
-        text += f"\n// {meaning}\nstatic const {declared}[] = {{\n    {lines}}};\n"
+    for name, (meaning, values) in narrow.items():
+        text += array(f"float TABLE_{name}", meaning, [f"{np.float32(value)!s}f" for value in values])
+    for name, (meaning, values) in wide.items():
+        text += array(f"double TABLE_{name}_64", meaning, list(map(repr, values)))
     return text
 
 
@@ -211,10 +217,8 @@ def main() -> None:
     """Metal's functions use the first header too, so it must have no doubles."""
     (INCLUDE / "vector_coefficients.h").write_text(header(tables(), {}))
     mpmath.mp.dps = 70
-    narrow = elementary_tables(np.float32)
-    narrow["INVERSE_PI"] = "The digits of 1 / pi in base 2^24, after two zeros.", digits_of_inverse_pi(51)
-    wide = float64_tables() | elementary_tables(np.float64)
-    (INCLUDE / "elementary" / "coefficients.h").write_text(header(narrow, wide))
+    text = header(elementary_tables(np.float32), float64_tables() | elementary_tables(np.float64))
+    (INCLUDE / "elementary" / "coefficients.h").write_text(text + inverse_pi(20))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@
 
 #define INLINE static inline __attribute__((always_inline, unused))
 // For a long function, which would keep the compiler busy if each call had a copy.
-#define SHARED static inline __attribute__((unused))
+#define SHARED static __attribute__((noinline, const, unused))
 #define COLD static __attribute__((cold, noinline, unused))
 #define RARELY(condition) __builtin_expect(condition, 0)
 #define UNROLL _Pragma("GCC unroll 16")

@@ -7,7 +7,7 @@ INLINE vi32 quotient_i32(vi32 a, vi32 b) {
     return narrowed_i32(low_f64(quotient), high_f64(quotient));
 }
 
-static __attribute__((noinline, const, unused)) vhi64 long_quotient(vhi64 a, vhi64 b) {
+SHARED vhi64 long_quotient(vhi64 a, vhi64 b) {
     vhi64 quotient;
     UNROLL for (int i = 0; i < LANES / 2; i++) quotient[i] = a[i] / b[i];
     return quotient;

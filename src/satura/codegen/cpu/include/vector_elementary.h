@@ -27,6 +27,7 @@
 #define BIAS 1023
 #define TABLE(name) TABLE_##name##_64
 #define LIBM(fn) __builtin_##fn
+#define COMMON SHARED
 #include "elementary/functions.h"
 
 #define BITS 32
@@ -39,6 +40,7 @@
 #define BIAS 127
 #define TABLE(name) TABLE_##name
 #define LIBM(fn) __builtin_##fn##f
+#define COMMON INLINE  // for the functions that networks use, which are short in float32
 #include "elementary/functions.h"
 
 WIDE_UNARY(exp, f64) WIDE_UNARY(expm1, f64) WIDE_UNARY(log, f64) WIDE_UNARY(log1p, f64)

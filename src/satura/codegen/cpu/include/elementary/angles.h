@@ -6,65 +6,68 @@ typedef struct {
     Bits k;  // Only its lowest bit counts.
 } F(Angle);
 
-INLINE F(Angle) F(reduced)(Real size, Number turns, Number shift);
+#define NEAR (BITS == 32 ? 0x1p17 : 0x1p40)  // Beyond it, three parts of pi are too few.
 
-#if BITS == 64
-// Payne and Hanek's way: long multiplication by 1 / pi in digits of 24 bits, without the columns that only add whole
-// turns. A column is exact, and the sum of their fractions rounds only once it is too large to cancel.
-COLD F(Angle) F(reduced_from_afar)(Real size, Number turns, Number shift) {
-    enum { DIGITS = 4, COLUMNS = 7 };
-    Real digits[DIGITS], factors[DIGITS + COLUMNS - 1], rest;
-    for (int i = 0; i < LANES / 2; i++) {
-        const int exponent = ((Bits)size)[i] >> FRACTION & 0x7ff;
-        const int skipped = exponent < 1051 ? 0 : (exponent - 1051) / 24;
-        rest[i] = ((Real)((Bits)size - ((uint64_t)(24 * skipped + 48) << FRACTION)))[i];  // Its first digit is whole.
-        for (int at = 0; at < DIGITS + COLUMNS - 1; at++) factors[at][i] = TABLE_INVERSE_PI[skipped + at];
-    }
-    for (int at = DIGITS - 1; at >= 0; at--) {
-        digits[at] = F(round)(rest);
-        rest = (rest - digits[at]) * 0x1p24;
-    }
-    Real sum = K(shift), lost = {0}, weight = K(1 / turns);
-    Bits k = {0};
-    for (int column = 0; column < COLUMNS; column++, weight *= 0x1p-24) {
-        Real term = {0};
-        for (int at = 0; at < DIGITS; at++) term = FMA(digits[at], factors[column + at], term);
-        term *= weight;
-        const Real whole = term + sum + WHOLE, part = term - (whole - WHOLE), next = sum + part;
-        k ^= (Bits)whole, lost += (sum - next) + part, sum = next;
-    }
-    return (F(Angle)){turns * FMA(sum, K(TABLE(PI)[0]), FMA(sum, K(TABLE(PI)[1]), lost * TABLE(PI)[0])), k};
-}
-#else
-static __attribute__((noinline, unused)) F(Angle) F(reduced_from_afar)(Real size, Number turns, Number shift) {
-    const vf64 wide = cast_f32_f64(size);
-    const Angle_hf64 low = reduced_hf64(low_f64(wide), turns, shift), high = reduced_hf64(high_f64(wide), turns, shift);
-    return (F(Angle)){narrowed_f32(low.r, high.r), (Bits)low_words((vi32)low.k, (vi32)high.k)};
-}
-#endif
-
-INLINE F(Angle) F(reduced)(Real size, Number turns, Number shift) {
+INLINE F(Angle) F(reduced_if_near)(Real size, Number turns, Number shift) {
     const Real factor = K(0.3183098861837907 / turns);
     const Real rounded = shift ? FMA(size, factor, K(shift)) + WHOLE : FMA(size, factor, K(WHOLE));
     const Real k = shift ? rounded - WHOLE - shift : rounded - WHOLE;
     F(Angle) angle = {size, (Bits)rounded};
     UNROLL for (int part = 0; part < 3; part++) angle.r = FMA(k, K(-turns * TABLE(PI)[part]), angle.r);
-    Mask far = size > K(BITS == 32 ? 0x1p17 : 0x1p40);  // There, three parts of pi are too few.
-    if (RARELY(ANY(far))) {
-        const F(Angle) exact = F(reduced_from_afar)(size, turns, shift);
-        far &= size < INFINITE;
-        angle = (F(Angle)){CHOOSE(far, exact.r, angle.r), (Bits)CHOOSE(far, (Real)exact.k, (Real)angle.k)};
+    return angle;
+}
+
+#if BITS == 64
+// Payne and Hanek's way, for one huge number: its digits times those 192 bits of 1 / pi that neither add only whole
+// turns nor fall below the result's last place. Gives k.
+INLINE int reduce_huge(double size, double turns, double shift, double *r) {
+    typedef unsigned __int128 Fixed;  // with 127 bits after the point
+    const uint64_t bits = ((Bits)K(size))[0], digits = bits << 12 >> 12 | 1ULL << 52;
+    const unsigned first = (bits >> 52) - (BIAS + 52 - 63) + (turns < 1), skip = first % 64;
+    const uint64_t *word = TABLE_INVERSE_PI + first / 64;
+#define TIMES(at) ((Fixed)digits * (word[at] << skip | word[at + 1] >> 1 >> (63 - skip)))
+    const Fixed half = (Fixed)1 << 126, count = (TIMES(0) << 64) + TIMES(1) + (TIMES(2) >> 64) + (shift ? half : 0);
+#undef TIMES
+    const int64_t top = (int64_t)(count >> 63) >> 1;
+    const double high = top, low = (top - (int64_t)high) + (int64_t)(count >> 1 & INT64_MAX) * 0x1p-63;
+    *r = turns * 0x1p-63 * __builtin_fma(high, TABLE(PI)[0], high * TABLE(PI)[1] + low * TABLE(PI)[0]);
+    return (count + half) >> 127;
+}
+#endif
+
+// For the lanes that are not near. Most of float32's are near for float64.
+SHARED F(Angle) F(reduced_from_afar)(Real size, Number turns, Number shift) {
+#if BITS == 32
+    const vf64 wide = cast_f32_f64(size);
+    const Angle_hf64 low = reduced_if_near_hf64(low_f64(wide), turns, shift);
+    const Angle_hf64 high = reduced_if_near_hf64(high_f64(wide), turns, shift);
+    F(Angle) angle = {narrowed_f32(low.r, high.r), (Bits)low_words((vi32)low.k, (vi32)high.k)};
+#else
+    F(Angle) angle = {size - size, {0}};
+#endif
+    const Mask huge = (size > K(0x1p40)) & (size < INFINITE);
+    _Pragma("GCC unroll 1") for (int i = ANY(huge) ? sizeof size / sizeof size[0] : 0; i--;) {
+        double r;
+        if (huge[i]) angle.k[i] = reduce_huge(size[i], turns, shift, &r), angle.r[i] = r;
     }
     return angle;
 }
+
+INLINE F(Angle) F(reduced)(Real size, Number turns, Number shift) {
+    const F(Angle) near = F(reduced_if_near)(size, turns, shift);
+    if (!RARELY(ANY(size > K(NEAR)))) return near;
+    const F(Angle) far = F(reduced_from_afar)(size, turns, shift);
+    return (F(Angle)){CHOOSE(size > K(NEAR), far.r, near.r), (Bits)CHOOSE(size > K(NEAR), (Real)far.k, (Real)near.k)};
+}
+#undef NEAR
 
 INLINE Real F(sine)(F(Angle) angle) {
     const Real r = angle.r, square = r * r, sine = FMA(POLY(SIN, square) * square, r, r);
     return FLIPPED(F(at_least)(F(at_most)(sine, K(1)), K(-1)), angle.k << (BITS - 1));
 }
 
-SHARED Real F(sin)(Real x) { return FLIPPED(F(sine)(F(reduced)(F(abs)(x), 1, 0)), SIGN_OF(x)); }
-SHARED Real F(cos)(Real x) { return F(sine)(F(reduced)(F(abs)(x), 1, 0.5)); }
+COMMON Real F(sin)(Real x) { return FLIPPED(F(sine)(F(reduced)(F(abs)(x), 1, 0)), SIGN_OF(x)); }
+COMMON Real F(cos)(Real x) { return F(sine)(F(reduced)(F(abs)(x), 1, 0.5)); }
 
 SHARED Real F(tan)(Real x) {
     const F(Angle) angle = F(reduced)(F(abs)(x), 0.5, 0);

@@ -30,7 +30,7 @@ INLINE Real F(quarter_expm1)(Real x) {
 }
 INLINE Real F(unless_tiny)(Real x, Real result) { return CHOOSE(F(abs)(x) < K(0.25 / UNIT), x, result); }
 
-SHARED Real F(expm1)(Real x) {
+COMMON Real F(expm1)(Real x) {
     return F(unless_tiny)(x, 4 * F(quarter_expm1)(F(at_least)(F(below_overflow)(x), K(-40))));
 }
 

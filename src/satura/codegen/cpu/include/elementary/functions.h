@@ -47,3 +47,4 @@ SHARED Real F(pow)(Real x, Real y) { FROM_LIBM(pow, x[i], y[i]) }
 #undef BIAS
 #undef TABLE
 #undef LIBM
+#undef COMMON

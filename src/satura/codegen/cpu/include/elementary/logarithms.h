@@ -14,7 +14,7 @@ INLINE Real F(log_at_ends)(Real x, Real ordinary) {
     return CHOOSE(x == 0, -INFINITE, CHOOSE(x < INFINITE, ordinary, x));
 }
 
-SHARED Real F(log)(Real x) {
+COMMON Real F(log)(Real x) {
     Real k;
     const Real f = F(split_exponent)(x, &k);
 #if BITS == 32
@@ -27,7 +27,7 @@ SHARED Real F(log)(Real x) {
 }
 
 // log(1 + x), and a first-order term for what rounding that sum lost.
-SHARED Real F(log1p)(Real x) {
+COMMON Real F(log1p)(Real x) {
     const Real sum = x + 1, plain = F(log)(sum);
     return CHOOSE(sum == 1, x, CHOOSE(F(abs)(plain) < 40, plain + (x - (sum - 1)) / sum, plain));
 }
