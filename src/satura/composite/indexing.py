@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from satura.composite import pointwise as pw
-from satura.composite import views
+from satura.composite import rolling, views
 from satura.composite.reductions import checked_fold
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
@@ -38,6 +38,8 @@ def concatenate(parts: Sequence[Node], dim: int) -> Node:
     if len(ranks) != 1 or 0 in ranks or not all(views.same_shape(x, rest[0]) for x in rest):
         raise ShapeError(f"shapes {[part.shape for part in parts]} cannot be joined along dim {dim}")
     parts = [part for part in parts if part.shape[dim]] or parts[:1]
+    if whole := rolling.concatenated(parts, dim):
+        return whole
     starts = [0, *accumulate(part.shape[dim] for part in parts)]
     shape = views.resized(parts[0].shape, dim, starts[-1])
 

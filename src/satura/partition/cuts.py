@@ -54,10 +54,10 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
         if users[node] > 1:
             cut(node, cuts.optional)
         match node:
-            case nodes.Scan() | nodes.Scatter():
+            case nodes.Scatter():
                 cut(node, cuts.required)
                 # A scatter reads a sum from memory anyway, and a cut lets the sum be searched and timed on its own.
-                if isinstance(node, nodes.Scatter) and isinstance(behind_views(node.updates), nodes.Reduce):
+                if isinstance(behind_views(node.updates), nodes.Reduce):
                     cut(node.updates, cuts.required)
             case nodes.Cast() if is_materialised(node):
                 cuts.required.add(node)
@@ -113,7 +113,7 @@ def _bound_expressions(order: Sequence[Node], cuts: Cuts, free: set[Node]) -> No
             ops[node] = (not is_plain_view(node)) + (max(counts, default=0) if is_join(node) else sum(counts))
             if is_plain_view(node) and node in free and hint(node.size) > hint(node.x.size):
                 ops[node] = 1  # Arithmetic on the positions of fewer dims is a small table.
-            reductions[node] = isinstance(node, nodes.Reduce) + sum(reductions[x] for x in inline)
+            reductions[node] = isinstance(node, nodes.Reduce | nodes.Scan) + sum(reductions[x] for x in inline)
             if ops[node] <= MAX_OPS + _JOIN_DEPTH * is_join(node) and reductions[node] <= MAX_REDUCTIONS:
                 break
             largest = max(inline, key=lambda x: ops[x] + MAX_OPS * reductions[x])
@@ -121,5 +121,5 @@ def _bound_expressions(order: Sequence[Node], cuts: Cuts, free: set[Node]) -> No
             ops[largest] = reductions[largest] = 0
         raises = isinstance(node, nodes.Binary) and node.fn in DIVISIONS and node.dtype.is_integer
         below = any(x in unsafe and x not in cuts.required for x in node.operands)
-        if raises or below or isinstance(node, nodes.Reduce | nodes.Gather):
+        if raises or below or isinstance(node, nodes.Reduce | nodes.Scan | nodes.Gather):
             unsafe.add(node)

@@ -16,7 +16,7 @@ from satura.ir.index import Index, Var, const, flatten, vars_in
 from satura.ir.sizes import at_most
 from satura.ir.values import scalars
 from satura.ir.values.bands import canonicalise
-from satura.ir.values.nodes import Load, Lookup, Prefix, Reduction, Update, Value, Write, apply, literal
+from satura.ir.values.nodes import LinearPrefix, Load, Lookup, Prefix, Reduction, Update, Value, Write, apply, literal
 from satura.partition.pieces import FEW_PARTS, in_pieces, part_counts, seams
 from satura.partition.ranges import narrowed
 from satura.partition.unify import AxisUnifier
@@ -75,13 +75,11 @@ class _Naming:
         order = nodes.walk(self.region.outputs)
         rank: dict[Node, int] = {}
         for node in order:
-            own = 2 if isinstance(node, nodes.Reduce | nodes.Scatter) else isinstance(node, nodes.Input)
+            own = 2 if isinstance(node, nodes.Reduce | nodes.Scan | nodes.Scatter) else isinstance(node, nodes.Input)
             rank[node] = max([own, *(rank[x] for x in node.operands)])
         asked: dict[Node, list[At]] = defaultdict(list)
         for output, start in zip(self.region.outputs, self.starts, strict=True):
             asked[output].append(tuple(axis.index for axis in start))
-            if isinstance(output, nodes.Scan):
-                self.axes.pinned.add(start[output.dim])
         for node in sorted(order, key=rank.__getitem__)[::-1]:
             distinct: list[At] = []
             for at in asked[node] if rank[node] else ():
@@ -89,6 +87,8 @@ class _Naming:
                     distinct.append(at)
             if distinct and isinstance(node, nodes.Reduce | nodes.Scatter):
                 self._bind(node, distinct)
+            if distinct and isinstance(node, nodes.Scan):
+                self._pin(node, distinct)
             for at in distinct:
                 for operand, index in self._reads(node, self.axes.resolve(at)):
                     self.axes.split_divisions(index)
@@ -104,6 +104,17 @@ class _Naming:
         if len(asked) > 1 or any(map(_may_repeat, at, node.shape)):
             raise RepeatedWorkError(node)
         self.folded[node] = self._fresh_axes(tuple(node.x.shape[dim] for dim in node.dims), vars_in(at))
+
+    def _pin(self, scan: nodes.Scan, asked: list[At]) -> None:
+        """A scan joins the region of its reader only if that reads each line whole, in order, along one axis."""
+        others = list(self.axes.resolve(asked[0]))
+        repeats = len(asked) > 1 or any(map(_may_repeat, others, scan.shape))
+        along = others.pop(scan.dim)
+        is_whole = any(along is axis.index and axis.length == scan.shape[scan.dim] for axis in along.vars)
+        is_own = along.vars.isdisjoint(vars_in(others)) and (is_whole or scan.shape[scan.dim] == 1)
+        if repeats or not is_own or any(isinstance(x, nodes.Scatter) for x in self.region.outputs):
+            raise RepeatedWorkError(scan)
+        self.axes.pinned.update(along.vars)
 
     def _reads(self, node: Node, at: At) -> list[tuple[Node, At]]:
         """The elements of its operands that the element `at` of a node is made of."""
@@ -160,7 +171,8 @@ class _Naming:
                 band = self.axes.parts(self.folded[node])
                 return Reduction(fn, band, operands[0]) if band else operands[0]
             case nodes.Scan(fn, _, dim) if at[dim].vars:
-                return Prefix(fn, tuple(at[dim].vars), operands[0])
+                kind = LinearPrefix if isinstance(node, nodes.LinearScan) else Prefix
+                return kind(fn, tuple(at[dim].vars), *operands)
             case nodes.Gather(x):
                 source, address = in_memory(x)
                 assert isinstance(source, nodes.Input), "the source of a gather ends a region"

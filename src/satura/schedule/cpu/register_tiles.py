@@ -8,7 +8,7 @@ from satura.ir.index import Var
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
 from satura.ir.values.lookups import distinct_axes
-from satura.ir.values.nodes import Load, Lookup
+from satura.ir.values.nodes import LinearPrefix, Load, Lookup
 from satura.targets.device import Device
 
 _LONGEST_UNROLLED = 200  # instructions. More would only keep the C compiler busy.
@@ -43,7 +43,9 @@ def _lane_axes(block: Block) -> list[Var | None]:
         apart = distinct_axes(block.target.base.address)
         return [None, *(axis for axis in block.axes if axis in apart and extent(block.nest, axis) > 1)]
     shared = [axis for axis in block.fold_axes if all(axis in fold.band for fold in block.folds)]
-    axes = [axis for axis in (*reversed(block.axes), *shared) if axis not in block.scanned]
+    # Products of a recurrence's factors could overflow where its results do not, so it takes one step at a time.
+    in_order = [axis for fold in block.folds if isinstance(fold, LinearPrefix) for axis in fold.band]
+    axes = [axis for axis in dict.fromkeys((*reversed(block.axes), *shared)) if axis not in in_order]
     return [axis for axis in axes if extent(block.nest, axis) > 1] or [None]
 
 
