@@ -23,6 +23,7 @@ from satura.frontends.torch import (  # noqa: F401  Importing them fills the tab
     movement_rules,
     pointwise_rules,
     reduction_rules,
+    resampling_rules,
     sorting_rules,
 )
 from satura.frontends.torch.control import CONTROL, lower_control
