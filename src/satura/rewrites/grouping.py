@@ -12,8 +12,9 @@ from satura.rewrites.elements import Element, Expression, TableRead, any_element
 from satura.rewrites.products import WIDE, count, flat, lengths, view_along
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
 
-_TILE_ROWS = (2, 4, 6, 12, 24, 48, 96)
-_MATRIX_ROWS = 2  # Reading a matrix takes about as long as multiplying this many rows by it.
+# The heights that a tile may have, and how many rows take as long to multiply by a matrix as it takes to read. Vectors
+# run along the columns of a packed matrix. One that may change is read as it lies, and they run along the tile's rows.
+_FOR_PACKED, _FOR_CHANGING = ((2, 4, 6, 12, 24, 48, 96), 2), ((2, 4, 8, 16, 32, 64), 6)
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,11 @@ def _source(leaf: Element) -> Element:
 def _in_tiles(found: _Match, context: MatchContext) -> Node:
     rows, picked, columns, batch, folded = found.rows, found.choice.picked, found.columns, found.batch, found.folded
     # Taller tiles read a matrix less often, and leave more places empty.
-    size = min(_TILE_ROWS, key=lambda n: (hint(count(rows)) + picked.size * (n - 1)) // n * (n + _MATRIX_ROWS))
+    heights, reading = _FOR_PACKED if found.choice.table in context.fixed else _FOR_CHANGING
+    size = min(heights, key=lambda n: (hint(count(rows)) + picked.size * (n - 1)) // n * (n + reading))
     choices = view_along(found.choice.index[0], rows, found.choice.index[1])
     tiles = grouped.tiles(views.reshape(choices, (count(rows),)), picked.size, size)
-    width = next(n for n in (WIDE, count(columns)) if count(columns) % n == 0)
+    width = count(columns) if count(columns) % WIDE else WIDE
     tile, row = Var("tile", 0, tiles.groups.size - 1), Var("row", 0, size - 1)
     panel, column = Var("panel", 0, count(columns) // width - 1), Var("column", 0, width - 1)
     axes = [tile, row, *batch, panel, column, *folded]
