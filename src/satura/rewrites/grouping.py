@@ -93,7 +93,8 @@ def _in_tiles(found: _Match, context: MatchContext) -> Node:
     size = min(heights, key=lambda n: (hint(count(rows)) + picked.size * (n - 1)) // n * (n + reading))
     choices = view_along(found.choice.index[0], rows, found.choice.index[1])
     tiles = grouped.tiles(views.reshape(choices, (count(rows),)), picked.size, size)
-    width = count(columns) if count(columns) % WIDE else WIDE
+    # A panel of columns is two vectors wide, as a register tile is.
+    width = next(n for n in (max(2 * context.lanes, WIDE), WIDE, count(columns)) if count(columns) % n == 0)
     tile, row = Var("tile", 0, tiles.groups.size - 1), Var("row", 0, size - 1)
     panel, column = Var("panel", 0, count(columns) // width - 1), Var("column", 0, width - 1)
     axes = [tile, row, *batch, panel, column, *folded]

@@ -95,7 +95,8 @@ def _compare(
 def _next_group(current: PartitionedGraph, rule: Rule, tried: set[Hashable]) -> list[Proposal]:
     """The rule's proposals of one kind, which are tried together: the untried kind with the most work."""
     stored = frozenset(x for region in current.regions for x in region.outputs)
-    context = MatchContext(current.graph, stored, current.device.cores * (_CORE_THREADS if current.device.gpu else 1))
+    workers = current.device.cores * (_CORE_THREADS if current.device.gpu else 1)
+    context = MatchContext(current.graph, stored, workers, current.device.lanes)
     groups: dict[Hashable, list[Proposal]] = defaultdict(list)
     with guarding() as guards:
         for proposal in rule(context):
