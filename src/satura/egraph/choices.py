@@ -112,10 +112,11 @@ def _is_packed(load: Load, user: Value, lanes: dict[Band, Var]) -> bool:
 
 
 def _is_read_in_place(lookup: ir.Lookup, user: Value, lanes: dict[Band, Var]) -> bool:
-    """Whether a contraction on a CPU finds whole vectors at an offset that its fold does not change."""
+    """Whether a contraction on a CPU finds vectors or scalars at an offset that neither lanes nor steps change."""
     band = getattr(user, "band", ())
-    axis = lanes.get(band)
-    return axis is not None and lookup.offset.axes.isdisjoint((axis, *band)) and lookup.base.address.stride(axis) == 1
+    if (axis := lanes.get(band)) is None or not lookup.offset.axes.isdisjoint((axis, *band)):
+        return False
+    return lookup.base.address.stride(axis) in (0, 1)
 
 
 def all_places(choices: Choices) -> dict[Value, int]:
