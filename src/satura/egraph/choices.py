@@ -11,7 +11,7 @@ from satura.ir.tiles.gpu.program import LEAST_REUSE, LaunchConfig
 from satura.ir.tiles.nests import tile_sizes
 from satura.ir.tiles.terms import Pins
 from satura.ir.values import nodes as ir
-from satura.ir.values.lookups import index_arithmetic, is_outer_sum
+from satura.ir.values.lookups import index_arithmetic, inlined_offsets
 from satura.ir.values.nodes import Band, Load, Value, expands_weights, is_contraction, volume, walk
 
 Tiles = tuple[Band, tuple[int, ...]]  # a loop to open, with a tile size for each axis of its band
@@ -59,6 +59,7 @@ def buffer_place(value: Value) -> int:
 def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool) -> dict[Value, int]:
     """Inline a value unless that repeats work. Pack or stage what a contraction reads many times."""
     values, computed = walk(form.roots), set(from_memory(form))
+    computed -= inlined_offsets(values)
     places: dict[Value, int] = {}
     # For each value, the stored values and folds whose loops it would be inlined in.
     consumers: dict[Value, set[Value]] = {value: set() for value in values}
@@ -75,7 +76,7 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
                 shared &= not all(_is_read_in_place(value, user, dict(lanes)) for user in users)
             if value.fixed and expands_weights(value):  # A buffer of dequantised weights only pays with much reuse.
                 shared = sum(volume(_span(user) - value.axes) for user in users) > _FEW_USES
-            places[value] = buffer_place(value) if shared and value in computed and not is_outer_sum(value) else INLINE
+            places[value] = buffer_place(value) if shared and value in computed else INLINE
             own = users if places[value] == INLINE else own
         elif not isinstance(value, ir.Write | ir.Update):
             places[value] = (
