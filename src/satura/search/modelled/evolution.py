@@ -21,7 +21,7 @@ from satura.ir.graph.nodes import Graph
 from satura.ir.tiles.gpu.memory import narrowest
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.program import CpuProgram
-from satura.ir.values.nodes import Final, Predefined, Rebased, Reduction, Value, is_contraction, walk
+from satura.ir.values.nodes import Predefined, Rebased, Reduction, Running, Value, is_contraction, walk
 from satura.ir.values.predefined import OpSpec
 from satura.partition.naming import name_axes
 from satura.search.backends import schedule_term
@@ -67,6 +67,14 @@ class Candidate:
 
 def _multiplies_singles(value: Value) -> bool:
     return is_contraction(value) and any(narrowest(x) is DType.float32 for x in value.operands[0].operands)
+
+
+def _uses_its_leaders(form: Form) -> bool:
+    """A leader that leads nothing is only a slower fold, and one with a fold of its own beside it is wasted."""
+    values = walk(form.roots)
+    leading = {x.running for x in values if isinstance(x, Rebased)}
+    plain = {(x.band, x.x) for x in values if isinstance(x, Reduction)}
+    return all(x in leading and (x.band, x.x) not in plain for x in values if isinstance(x, Running))
 
 
 def _carried_over(choices: Choices, form: Form) -> Choices:
@@ -117,9 +125,7 @@ class ModelledSearch:
         work = {form: least_work(form.roots) for form in (written, *others)}
         lean: dict[frozenset[str], Form] = {}
         for form in sorted(others, key=work.__getitem__):
-            kinds = set(map(type, walk(form.roots)))
-            # A maximum that streams with no sum beside it is only a slower maximum.
-            if work[form] <= _WORK_SLACK * min(work.values()) and (Final not in kinds or Rebased in kinds):
+            if work[form] <= _WORK_SLACK * min(work.values()) and _uses_its_leaders(form):
                 lean.setdefault(frozenset(form.rules), form)
         return [*([] if needs_rule else [written]), *lean.values()][:_FORMS_SEARCHED]
 
