@@ -110,7 +110,8 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
             kind = (lanes in axes) + 2 * (rows in axes)
             # A scan along the lanes takes a round of two folds, an exchange and a select for each bit of a lane.
             rounds = device.lanes.bit_length() - 1 if isinstance(value, Prefix) and lanes in value.band else 0
-            ops[kind] += _SCALAR_OP if value in offsets and lanes not in axes else instructions(value) * (1 + 4 * rounds)
+            is_scalar = value in offsets and lanes not in axes
+            ops[kind] += _SCALAR_OP if is_scalar else instructions(value) * (1 + 4 * rounds)
             if not isinstance(value, MemoryRef):
                 continue
             if (stride := _stride(value, lanes, known)) in (0, 1):
