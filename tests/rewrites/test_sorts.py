@@ -88,7 +88,7 @@ def test_values_cost_no_sort_beside_their_positions(dtype, passes, descending):
     assert len(sorts(fitted_sorts(graph, host()))) == passes
 
 
-@pytest.mark.parametrize("length", [7, 1100])
+@pytest.mark.parametrize("length", [7, 2100])
 @pytest.mark.parametrize("dtype", [DType.float32, DType.int64])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_gpu_gets_no_sort(name, dtype, length):
@@ -130,7 +130,7 @@ def test_one_plan_takes_any_length(name, rows):
 
 @slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "length"), [("both", 40), ("both", 1030), ("top", 1500), ("middle", 33)])
+@pytest.mark.parametrize(("name", "length"), [("both", 40), ("both", 2060), ("top", 1500), ("middle", 33)])
 def test_on_a_gpu(name, length, device):
     check_compiled(name, (length, 2), device=device)
 

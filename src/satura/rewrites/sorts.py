@@ -18,7 +18,7 @@ from satura.targets.device import Device
 
 _LEAST_PIECE = 4096  # keys. A shorter piece would not pay for the kernels that merge it.
 _MERGE_PASSES = 2  # over a piece, in each round of merges
-_LONGEST_RANKED = 1024  # keys. Past this, comparing all pairs is more work than the passes of a radix sort.
+_LONGEST_RANKED = 2048  # keys. Past this, comparing all pairs takes longer than the many kernels of a radix sort.
 _DIGIT = 4  # bits
 
 
