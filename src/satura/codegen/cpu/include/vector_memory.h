@@ -37,7 +37,7 @@ INLINE vi32 alternate_i32(vi32 a, vi32 b) { return SHUFFLE(a, b, ALTERNATE, LANE
         typedef packed_##T Unaligned __attribute__((aligned(1), may_alias));                          \
         *(Unaligned *)p = pack_##T(v);                                                                \
     }                                                                                                 \
-    INLINE V load_strided_##T(const T##_t *p, int64_t stride, int n) {                                \
+    INLINE V load_each_##T(const T##_t *p, int64_t stride, int n) {                                   \
         if (HAS_STRIDE(-1)) return (V)reversed_i32((vi32)load_##T(p + 1 - LANES));                    \
         if (HAS_STRIDE(2)) return (V)alternate_i32((vi32)load_##T(p), (vi32)load_##T(p + LANES - 1)); \
         return unpack_##T((packed_##T){EACH_LANE(STRIDED, p)});                                       \
@@ -48,11 +48,24 @@ INLINE vi32 alternate_i32(vi32 a, vi32 b) { return SHUFFLE(a, b, ALTERNATE, LANE
     INLINE V load_gathered_##T(const T##_t *p, int64_t by, vi32 at, int n) {                          \
         return unpack_##T((packed_##T){EACH_LANE(GATHERED, (p + by))});                               \
     }                                                                                                 \
-    INLINE void store_strided_##T(T##_t *p, int64_t stride, V v, int n) {                             \
+    INLINE void store_each_##T(T##_t *p, int64_t stride, V v, int n) {                                \
         const packed_##T packed = pack_##T(v);                                                        \
         UNROLL for (int i = 0; i < n; i++) p[i * stride] = packed[i];                                 \
     }
+// If n is only known at run time, each lane is a branch. As many copies of those would double the C compiler's time.
+#define KNOWN(n) __builtin_constant_p(n)
+#define CALLED static __attribute__((noinline, unused))
+#define STRIDES(T, V)                                                                                        \
+    CALLED V load_some_##T(const T##_t *p, int64_t stride, int n) { return load_each_##T(p, stride, n); }    \
+    CALLED void store_some_##T(T##_t *p, int64_t stride, V v, int n) { store_each_##T(p, stride, v, n); }    \
+    INLINE V load_strided_##T(const T##_t *p, int64_t stride, int n) {                                       \
+        return KNOWN(n) ? load_each_##T(p, stride, n) : load_some_##T(p, stride, n);                         \
+    }                                                                                                        \
+    INLINE void store_strided_##T(T##_t *p, int64_t stride, V v, int n) {                                    \
+        KNOWN(n) ? store_each_##T(p, stride, v, n) : store_some_##T(p, stride, v, n);                        \
+    }
 #define PARTS_BY_LANE(T, V)                                                             \
+    STRIDES(T, V)                                                                       \
     INLINE V load_part_##T(const T##_t *p, int n) { return load_strided_##T(p, 1, n); } \
     INLINE void store_part_##T(T##_t *p, V v, int n) { store_strided_##T(p, 1, v, n); }
 #define ACCESS_AND_PARTS(T, V) ACCESS(T, V) PARTS_BY_LANE(T, V)
@@ -64,6 +77,7 @@ ACCESS_AND_PARTS(i32, vi32)
 ACCESS_AND_PARTS(f16, vf32)
 ACCESS_AND_PARTS(bf16, vf32)
 ACCESS(f32, vf32)
+STRIDES(f32, vf32)
 
 // By halves, or gcc goes through the stack.
 #define WIDE_ACCESS(T)                                                                                             \
@@ -72,10 +86,10 @@ ACCESS(f32, vf32)
     INLINE void store_##T(T##_t *p, v##T v) {                                                                      \
         ((Unaligned_##T *)p)[0] = low_##T(v), ((Unaligned_##T *)p)[1] = high_##T(v);                               \
     }                                                                                                              \
-    INLINE v##T load_strided_##T(const T##_t *p, int64_t stride, int n) {                                          \
+    INLINE v##T load_each_##T(const T##_t *p, int64_t stride, int n) {                                             \
         return paired_##T((vh##T){HALF_OF_LANES(STRIDED, p, 0)}, (vh##T){HALF_OF_LANES(STRIDED, p, LANES / 2)});   \
     }                                                                                                              \
-    INLINE void store_strided_##T(T##_t *p, int64_t stride, v##T v, int n) {                                       \
+    INLINE void store_each_##T(T##_t *p, int64_t stride, v##T v, int n) {                                          \
         const vh##T v_low = low_##T(v), v_high = high_##T(v);                                                      \
         UNROLL for (int i = 0; i < n; i++) p[i * stride] = (i < LANES / 2 ? v_low : v_high)[i % (LANES / 2)];      \
     }                                                                                                              \
@@ -122,21 +136,15 @@ INLINE vf32 load_splat_bf16(const bf16_t *p) { return (vf32)((vu32)splat_i32(*p)
 
 INLINE vf32 load_part_f32(const float *p, int n) {
 #if ON_AVX512
-    if (n > 1) return __builtin_ia32_loadups512_mask(p, (vf32){0}, (1 << n) - 1);
+    if (!KNOWN(n) || n > 1) return __builtin_ia32_loadups512_mask(p, (vf32){0}, (1 << n) - 1);
 #elif defined(X86) && defined(__AVX__)
-    if (n > 1) return X86(maskloadps)((const vf32 *)p, lt_i32(lane_i32(), splat_i32(n)));
+    if (!KNOWN(n) || n > 1) return X86(maskloadps)((const vf32 *)p, lt_i32(lane_i32(), splat_i32(n)));
 #endif
     return load_strided_f32(p, 1, n);
 }
 
-INLINE void store_part_f32(float *p, vf32 v, int n) {
-#if ON_AVX512
-    if (n > 1) {
-        __builtin_ia32_storeups512_mask(p, v, (1 << n) - 1);
-        return;
-    }
-#endif
-    // In pieces of 4, 2 and 1, because the masked store of AVX2 is very slow on AMD.
+// In pieces of 4, 2 and 1, because the masked store of AVX2 is very slow on AMD.
+INLINE void store_pieces_f32(float *p, vf32 v, int n) {
     typedef VECTOR(float, 4) Aligned;
     typedef Aligned Four __attribute__((aligned(1), may_alias));
     typedef double Two __attribute__((aligned(1), may_alias));
@@ -147,4 +155,15 @@ INLINE void store_part_f32(float *p, vf32 v, int n) {
     UNROLL for (int i = 0; i < n / 4; i++) *(Four *)(p + 4 * i) = lanes.fours[i];
     if (n & 2) *(Two *)(p + (n & -4)) = ((VECTOR(double, 2))lanes.fours[n / 4])[0];
     if (n & 1) p[n - 1] = lanes.fours[n / 4][n & 2];
+}
+CALLED void store_some_pieces_f32(float *p, vf32 v, int n) { store_pieces_f32(p, v, n); }
+
+INLINE void store_part_f32(float *p, vf32 v, int n) {
+#if ON_AVX512
+    if (!KNOWN(n) || n > 1) {
+        __builtin_ia32_storeups512_mask(p, v, (1 << n) - 1);
+        return;
+    }
+#endif
+    KNOWN(n) ? store_pieces_f32(p, v, n) : store_some_pieces_f32(p, v, n);
 }
