@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from math import prod
 
 from msgspec import Struct
 
@@ -39,8 +38,6 @@ def kernel_calls(region: Region, source: Source, report: int) -> list[KernelCall
     nbytes = [*(x.size * x.dtype.itemsize for x in tensors), *(size for size, _ in source.buffers)]
     holds = {slot: 1 << slot for slot in range(len(region.inputs))}  # for each slot, the inputs behind its contents
     left, calls = {node: mask for node, mask in needs.items() if mask and computes(node)}, []
-    counts = [loop.count or 0 for loop in region.loops if loop.condition is None]
-    turns = prod(counts) if len(counts) == len(region.loops) else None
     for number, function in enumerate(source.functions):
         slots, seen = [slot for slot in function.args if slot != SIZES], 0
         for slot in slots:
@@ -51,7 +48,7 @@ def kernel_calls(region: Region, source: Source, report: int) -> list[KernelCall
         moved = _total(nbytes[slot] for slot in slots)
         work = _total(node.size for node in own) or moved
         growth = (work, moved) if symbols_in(work, moved) else (0, 0)
-        calls.append(KernelCall(report, number, _ranked(region, own) or _ranked(region, needs), *growth, turns))
+        calls.append(KernelCall(report, number, _ranked(region, own) or _ranked(region, needs), *growth))
     return calls
 
 

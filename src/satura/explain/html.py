@@ -101,7 +101,7 @@ def _regions(summary: Summary, anchor: str = "", title: str = "") -> list[dict[s
             "title": title + summary.title(number),
             "layers": summary.layers(number),
             "facts": facts(report),
-            "kernels": zip(kernel_titles(report), report.kernels, strict=True),
+            "kernels": zip(kernel_titles(report, summary.ahead(number)), report.kernels, strict=True),
             "language": _LANGUAGES[summary.device.gpu.dialect] if summary.device.gpu else "C",
             "source": summary.sources[number],
             "progress": _progress(report.history),

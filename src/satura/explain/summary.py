@@ -1,10 +1,11 @@
 """`compiler.pipeline` sums up the search's outcomes in a `Summary`, whose `str` is the text of `explain()`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from satura.explain.attribution import KernelCall, kernel_calls, layers_of
 from satura.ir.graph.loops import typical_turns
@@ -110,6 +111,10 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
             runs = f"in {counted(self.runs(number), 'place')}, with each turn of loop {', '.join(loops)}"
         return f"region {number + 1} (runs {runs})"
 
+    def ahead(self, number: int) -> set[int]:
+        """The kernels of a region that prepare for all turns of its loop."""
+        return {x.kernel for x in self.calls if x.report == number and self.reports[number].kernels[x.kernel].once}
+
     def layers(self, number: int) -> list[str]:
         """A line of names for each use of a region."""
         return [", ".join(use.layers) for use in self.uses if use.report == number and use.layers]
@@ -122,7 +127,7 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
             lines += ["", self.title(number)]
             lines += (f"  {'' if at else 'layers:':9} {names}" for at, names in enumerate(self.layers(number)))
             lines += (f"  {name + ':':9} {fact}" for name, fact in facts(report))
-            for title, kernel in zip(kernel_titles(report), report.kernels, strict=True):
+            for title, kernel in zip(kernel_titles(report, self.ahead(number)), report.kernels, strict=True):
                 lines += [f"  {title}", *(f"    {line}" for line in kernel.lines)]
         return "\n".join(lines)
 
@@ -174,13 +179,15 @@ def _calls(
     plan: Plan, regions: Mapping[int, Region], outcomes: Mapping[Graph, "Outcome"], numbers: Mapping[Graph, int]
 ) -> Iterator[tuple[KernelCall, int]]:
     """The kernels of a call, each with the turns that it is expected to run."""
-    left = [(call.region, call.name) for call in reversed(plan.calls) if not call.once]
+    described: dict[tuple[int, str], KernelCall] = {}
     for at, region in regions.items():
         source = outcomes[region.body].binary.source
-        for function, call in zip(source.functions, kernel_calls(region, source, numbers[region.body]), strict=True):
-            if left and left[-1] == (at, function.name):
-                left.pop()
-                yield call, typical_turns(region.loops)
+        own = zip(source.functions, kernel_calls(region, source, numbers[region.body]), strict=True)
+        described |= {(at, function.name): call for function, call in own}
+    for at, call in enumerate(call for call in plan.calls if not call.once):
+        loops = [x for x in plan.loops if x.first <= at < x.end]
+        turns = None if any(x.condition for x in loops) else prod(x.count or 0 for x in loops)
+        yield structs.replace(described[call.region, call.name], turns=turns), typical_turns(loops)
 
 
 def _launch_lines(timeline: Timeline) -> Iterator[str]:
@@ -226,9 +233,10 @@ def facts(report: RegionReport) -> list[tuple[str, str]]:
     ]
 
 
-def kernel_titles(report: RegionReport) -> Iterator[str]:
+def kernel_titles(report: RegionReport, ahead: Collection[int] = ()) -> Iterator[str]:
     for at, kernel in enumerate(report.kernels):
         when = "once, when weights are bound" if kernel.once else f"predicted {in_seconds(kernel.predicted)}"
+        when = "once, before its loop" if at in ahead else when
         yield f"kernel {at} ({'; '.join(filter(None, (when, kernel.launch)))})"
 
 

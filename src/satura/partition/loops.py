@@ -1,10 +1,23 @@
-"""Finds the tensors that a loop's body reads and that are computed before the loop. `regions.py` stores them."""
+"""Finds what can be done before a loop, for `regions.py`: the tensors to store, and the factors to pack."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 from satura.ir.dag import postorder
 from satura.ir.graph.loops import Nest
-from satura.ir.graph.nodes import Binary, Cast, Input, Loop, Node, Select, Unary, View, is_materialised
+from satura.ir.graph.nodes import (
+    Binary,
+    Cast,
+    Graph,
+    Input,
+    Loop,
+    Node,
+    Reduce,
+    Select,
+    Unary,
+    View,
+    is_materialised,
+    walk,
+)
 from satura.ir.sizes import hint
 
 
@@ -15,6 +28,14 @@ def hoisted(order: Sequence[Node], nests: Mapping[Node, Nest], fixed: Collection
     borders = [x for node in inside for x in node.operands if nests.get(x) != nests[node]]
     reached = postorder(borders, lambda node: node.operands if node in inline else ())
     return [x for x in reached if x.size and not (x in inline or x in fixed or isinstance(x, Input))]
+
+
+def factors(body: Graph) -> list[Input]:
+    """The inputs that a region's products of floats read as they are, or as views or in another type."""
+    products = [x.x for x in walk(body.outputs) if isinstance(x, Reduce) and x.fn == "add" and x.dtype.is_float]
+    operands = [x for term in products if isinstance(term, Binary) and term.fn == "mul" for x in term.operands]
+    under = postorder(operands, lambda node: node.operands if isinstance(node, View | Cast) else ())
+    return [x for x in under if isinstance(x, Input) and x.dtype.is_float]
 
 
 def _cheaper_inline(order: Sequence[Node]) -> set[Node]:

@@ -14,11 +14,11 @@ from satura.ir.graph import nodes
 from satura.ir.graph.constants import constant_nodes
 from satura.ir.graph.loops import Nest, nests
 from satura.ir.graph.nodes import Final, Graph, Layers, Loop, Node
-from satura.ir.sizes import hint
+from satura.ir.sizes import hint, symbols_in
 from satura.ir.values import nodes as values
 from satura.ir.values.bands import bands
 from satura.partition.cuts import find_cuts
-from satura.partition.loops import hoisted
+from satura.partition.loops import factors, hoisted
 from satura.partition.naming import RepeatedWorkError, name_axes
 from satura.partition.streaming import stream
 
@@ -41,6 +41,7 @@ class Region:
     fixed: bool  # It reads nothing that changes and writes no output, so it runs once.
     layers: Layers = field(default_factory=dict, compare=False, repr=False)  # those of the whole graph
     loops: Nest = ()  # those that repeat it
+    steady: tuple[int, ...] = ()  # the inputs that `body` calls frozen only since no turn of its last loop changes them
 
 
 def partition(graph: Graph) -> tuple[list[Region], tuple[Node, ...]]:
@@ -163,7 +164,20 @@ class _Grouping:
                 changed = (x for x in state if self.following[x] is not x)
                 yield from (copy_region(self._in_memory(self.following[x]), x, (*nest, loop)) for x in changed)
             elif (region := self._region(group)).outputs:
-                yield replace(region, loops=nest)
+                yield self._repeated(region, nest) if nest else region
+
+    def _repeated(self, region: Region, nest: Nest) -> Region:
+        """The factors that no turn changes count as frozen, so that they are packed as weights are."""
+        found = [
+            x
+            for x in factors(region.body)
+            if not (x.frozen or symbols_in(*x.shape) or nest[-1].count == 1)
+            and self.nests.get(region.inputs[x.position]) != nest
+        ]
+        done: dict[Node, Node] = {x: nodes.Input(x.position, x.shape, x.dtype, True) for x in found}
+        inputs = tuple(nodes.Input(x.position, x.shape, x.dtype, x.frozen or x in done) for x in region.body.inputs)
+        body = Graph(inputs, tuple(rewrite(region.body.outputs, done=done)))
+        return replace(region, body=body, loops=nest, steady=tuple(x.position for x in found))
 
     def _settle(self, node: Node) -> None:
         """Record what a cut reads. Where `name_axes` would repeat work inside it, add a required cut."""

@@ -10,16 +10,16 @@ from satura.plan.plan import Binary
 Steps = Sequence[tuple[Region, Binary]]
 
 
-class Span(NamedTuple):
+class _Span(NamedTuple):
     first: int
     last: int
 
 
-def loop_spans(steps: Steps) -> dict[Loop, Span]:
+def _loop_spans(steps: Steps) -> dict[Loop, _Span]:
     """The steps of each loop. A loop comes before those inside it."""
-    spans: dict[Loop, Span] = {}
+    spans: dict[Loop, _Span] = {}
     for number, (region, _) in enumerate(steps):
-        spans |= {loop: Span(spans[loop].first if loop in spans else number, number) for loop in region.loops}
+        spans |= {loop: _Span(spans[loop].first if loop in spans else number, number) for loop in region.loops}
     return spans
 
 
@@ -73,7 +73,7 @@ class Sharing:
 
     def _last_readers(self) -> dict[Node, float]:
         """For each tensor, the last step that reads it. One from outside a loop is read until that loop has ended."""
-        spans, found = loop_spans(self._steps), dict[Node, float]()
+        spans, found = _loop_spans(self._steps), dict[Node, float]()
         for number, (region, _) in enumerate(self._steps):
             for x in region.inputs:
                 made = self._made.get(held_in(x), -1)

@@ -2,6 +2,7 @@
 is dead. Partitioning and the verifier ask."""
 
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from satura.ir.dag import postorder, rewrite
 from satura.ir.graph.layers import rebuilt
@@ -13,6 +14,15 @@ Nest = tuple[Loop, ...]  # outermost first
 _GUESSED_TURNS = 16  # of a loop that data ends
 
 
+class Counted(Protocol):
+    """A loop of a graph or of a plan."""
+
+    @property
+    def count(self) -> int | None: ...
+    @property
+    def condition(self) -> object: ...
+
+
 def nests(order: Sequence[Node]) -> dict[Node, Nest]:
     """For each node that is in a body, the loops around it. `order` lists operands first."""
     found: dict[Node, Nest] = {}
@@ -21,7 +31,7 @@ def nests(order: Sequence[Node]) -> dict[Node, Nest]:
     return found
 
 
-def typical_turns(nest: Iterable[Loop]) -> int:
+def typical_turns(nest: Iterable[Counted]) -> int:
     """How often the innermost body is taken to run in a call, for choices that cannot make an answer wrong."""
     turns = 1
     for loop in nest:
