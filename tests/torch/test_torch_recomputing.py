@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from satura.compiler import pipeline
 from satura.ir.sizes import evaluate
 from satura.partition import prices
-from satura.partition.regions import partition
 
 HEADS, LENGTH, WIDTH = 2, 192, 8
 slow = pytest.mark.slow
@@ -19,13 +18,13 @@ slow = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def stored(monkeypatch):
     """The sizes of all floats that a region writes. Nothing counts as cached, so that small tensors will do."""
-    sizes, compile_graph = [], pipeline.compile_graph
+    sizes, summarise = [], pipeline.summarise
 
-    def noting(graph, *rest):
-        sizes.extend(x.size for region in partition(graph)[0] for x in region.outputs if x.dtype.is_float)
-        return compile_graph(graph, *rest)
+    def noting(device, plan, regions, *rest):
+        sizes.extend(x.size for region in regions for x in region.outputs if x.dtype.is_float)
+        return summarise(device, plan, regions, *rest)
 
-    monkeypatch.setattr(pipeline, "compile_graph", noting)
+    monkeypatch.setattr(pipeline, "summarise", noting)
     monkeypatch.setattr(prices, "CACHED_BYTES", 0)
     return sizes
 
@@ -187,9 +186,7 @@ def batch(width=WIDTH):
     return [*random((LENGTH, width), (300, width)), torch.arange(LENGTH) * 7 % 300]
 
 
-@pytest.mark.parametrize(
-    "fn", [plain_loss, *(pytest.param(fn, marks=slow) for fn in (weighted_loss,))]
-)
+@pytest.mark.parametrize("fn", [plain_loss, *(pytest.param(fn, marks=slow) for fn in (weighted_loss, shifted_loss))])
 def test_a_wide_loss_stores_no_logits(fn, stored):
     assert_agrees(fn, compiled(fn), batch())
     assert max(stored) < LENGTH * 300 / 2

@@ -81,6 +81,25 @@ def test_gradients_at_several_shapes():
         agree(fn, fast, (rows, 4), (4, 5), (2,))
 
 
+BACKWARD_OPS = {
+    "layer norm": (lambda x, w, b: F.layer_norm(x, (4, 5), w, b), (3, 2, 4, 5), (4, 5), (4, 5)),
+    "layer norm of one row": (lambda x: F.layer_norm(x, (7,)), (7,)),
+    "group norm": (lambda x, w, b: F.group_norm(x + 3, 2, w, b), (3, 6, 4, 5), (6,), (6,)),
+    "group norm with no plane": (lambda x: F.group_norm(x, 3), (4, 12)),
+    "activations": (lambda x: F.gelu(x) + F.gelu(2 * x, approximate="tanh") + F.silu(3 * x), (5, 9)),
+    "slices": (lambda x: x[1:-1, -4:].sin() + x[:3, 1:9:2] + x[2:, 5:99] + x[9:].sum(), (5, 9)),
+    "softmaxes": (lambda x: x.softmax(0) + x.log_softmax(-1) + x[0, 0].softmax(0), (5, 9)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", BACKWARD_OPS)
+def test_backward_ops_that_have_rules(name, dynamic):
+    fn, *shapes = BACKWARD_OPS[name]
+    agree(fn, compiled(fn, dynamic), *shapes)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Satura cannot compile")
 def test_a_checkpoint_draws_its_mask_again():

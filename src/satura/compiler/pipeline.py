@@ -13,7 +13,9 @@ from satura.ir.graph.nodes import Graph
 from satura.ir.graph.verify import verify
 from satura.options import Options
 from satura.plan.plan import Plan
+from satura.rewrites.cropping import without_padded_terms
 from satura.rewrites.precision import widened_late, without_float64
+from satura.rewrites.recurrences import reading_scans
 from satura.rewrites.sorts import fitted_sorts
 from satura.runtime.binding import AnyExecutable, bind
 from satura.runtime.forks import compiling
@@ -52,11 +54,12 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     A tolerance is checked on those, and the plan is timed end to end on them. Without them neither happens.
     """
     verify(graph)
+    graph = without_padded_terms(graph)
     device = with_proven_instructions(describe(options.device or "cpu"), graph, options.tf32 or options.tolerance > 0)
     device = with_lossy_matrices(device) if options.tf32 else device
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
-    graph = fitted_sorts(graph, device)
+    graph = fitted_sorts(reading_scans(graph), device)
     with closing(RegionSearch(device, options.budget)) as region_search:
         return _compile(graph, options, examples, region_search)
 
@@ -76,6 +79,8 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
         rules = rewriting.lossy_rules(device)
         parts, lossy = rewriting.improve(parts, rules, region_search, end_to_end, error_budget.admits)
         rewrites += lossy
+    parts, joined = rewriting.join(parts, region_search, end_to_end)
+    rewrites += joined
     uses = parts.problem_uses(lossy=error_budget is not None)
     region_search.sketch(uses)
     progress.phase("searching", "regions", sum(map(region_search.lacks, uses)))

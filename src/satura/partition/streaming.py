@@ -123,11 +123,14 @@ class _Family:
         ratio = widest / max(size(x) for x in (*self.sums, *self.sources) if x not in large or x in self.sums)
         if len(self.sums) == 1 and (self._products(self.sums) <= _MERGED_ANYWAY or ratio < _ALONE):
             return []
+        products = sum(map(_is_product, self.sums))
+        if not products or (not any(map(_is_product, self.members)) and (products < 2 or len(large) > 1)):
+            return []  # It is pointwise work on tensors as large, which merging does best.
         inside = [x for x in cone if not self._is_source(x)]
         if sum(not is_plain_view(x) for x in inside) > MAX_OPS or self._pads_what_is_unsafe(inside):
             return []
         kept = sum(prices.keeping(size(x) * x.dtype.itemsize, _WRITE_AND_READ, ratio) for x in stored)
-        if not any(map(_is_product, self.sums)) or not (groups := self._groups()):
+        if not (groups := self._groups()):
             return []
         return groups if sum(map(self._work, groups)) - self._work(self.sums) < kept else []
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
-from math import prod
+from math import pi, prod, sqrt
 from typing import Any
 
-from satura.composite import adaptive, convolution, indexing, linalg, reductions, views
+from satura.composite import adaptive, convolution, indexing, linalg, norm_gradients, reductions, views
 from satura.composite import pointwise as pw
+from satura.errors import UnsupportedError
 from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
@@ -33,7 +34,7 @@ def _convolution(out: list[Spec | None], grad: Node, x: Node, weight: Node, _: A
         of_input = convolution.conv_transpose(grad, weight, None, along, _left_over(x, grad, along), groups)
     of_weight = convolution.weight_gradient(*((grad, x) if transposed else (x, grad)), along, groups)
     of_bias = reductions.fold(grad, "add", (0, *range(2, len(grad.shape))))
-    return [node if needed else None for node, needed in zip((of_input, of_weight, of_bias), wanted, strict=True)]
+    return _asked((of_input, of_weight, of_bias), wanted)
 
 
 def _left_over(x: Node, grad: Node, along: Sequence[convolution.Window]) -> list[int]:
@@ -116,3 +117,52 @@ def _log_softmax(out: Spec, grad: Node, result: Node, dim: int, _: Any) -> Node:
 @lowers("native_dropout_backward")
 def _dropout(out: Spec, grad: Node, kept: Node, scale: float) -> Node:
     return pw.mul(grad, pw.mul(pw.cast(kept, grad.dtype), scale))
+
+
+def _asked(gradients: Sequence[Node], wanted: Sequence[bool]) -> list[Node | None]:
+    return [node if needed else None for node, needed in zip(gradients, wanted, strict=True)]
+
+
+@lowers("native_layer_norm_backward")
+def _layer_norm(out: list[Spec | None], grad: Node, x: Node, shape: Sizes, *rest: Any) -> list[Node | None]:
+    mean, scale, weight, _, wanted = rest
+    over = tuple(range(len(x.shape) - len(shape), len(x.shape)))
+    mean, scale = (views.reshape(side, (*x.shape[: -len(shape)], *[1] * len(shape))) for side in (mean, scale))
+    return _asked(norm_gradients.layer_norm(grad, x, over, mean, scale, weight), wanted)
+
+
+@lowers("native_group_norm_backward")
+def _group_norm(out: list[Spec | None], grad: Node, x: Node, *rest: Any) -> list[Node | None]:
+    mean, scale, weight, *_, wanted = rest
+    return _asked(norm_gradients.group_norm(grad, x, mean, scale, weight), wanted)
+
+
+@lowers("slice_backward")
+def _slice(out: Spec, grad: Node, _: Sizes, dim: int, start: int, end: int, step: int) -> Node:
+    """As a padding, which a sum can leave out."""
+    if step != 1 or not grad.size:
+        raise UnsupportedError("a step or an empty slice")  # The decomposition takes those.
+    dim = views.axis(dim, len(out.shape))
+    before = views.sliced(out.shape[dim], start, end)[0]
+    return views.pad(
+        grad, [(before, out.shape[dim] - before - grad.shape[dim])] + [(0, 0)] * (len(out.shape) - dim - 1)
+    )
+
+
+# Tracing a decomposition takes a quarter of a second where sizes are symbolic, and every layer has one of these.
+@lowers("gelu_backward")
+def _gelu(out: Spec, grad: Node, x: Node, approximate: str = "none") -> Node:
+    x = pw.widen(x)
+    square = pw.mul(x, x)
+    if approximate == "tanh":
+        step = pw.tanh(pw.mul(pw.add(x, pw.mul(pw.mul(square, x), 0.044715)), sqrt(2 / pi)))
+        bell = pw.mul(pw.sub(1, pw.mul(step, step)), pw.mul(pw.add(pw.mul(square, 3 * 0.044715), 1), sqrt(0.5 / pi)))
+    else:
+        step, bell = pw.unary("erf", pw.mul(x, sqrt(0.5))), pw.mul(pw.exp(pw.mul(square, -0.5)), sqrt(0.5 / pi))
+    return pw.mul(pw.widen(grad), pw.add(pw.mul(pw.add(step, 1), 0.5), pw.mul(x, bell)))
+
+
+@lowers("silu_backward")
+def _silu(out: Spec, grad: Node, x: Node) -> Node:
+    gate = pw.sigmoid(x := pw.widen(x))
+    return pw.mul(pw.mul(pw.widen(grad), gate), pw.add(pw.mul(x, pw.sub(1, gate)), 1))

@@ -18,6 +18,7 @@ Sizes = Sequence[int]
 lowers("matmul mv dot vdot")(lambda out, x, y: linalg.matmul(x, y))
 lowers("linear")(lambda out, x, weight, bias=None: linalg.linear(x, weight, bias))
 lowers("einsum")(lambda out, equation, operands, path=None: linalg.einsum(equation, *operands))
+lowers("_int_mm")(lambda out, x, y: linalg.matmul(pw.cast(x, out.dtype), pw.cast(y, out.dtype)))
 lowers("_cdist_forward")(lambda out, x, y, order, mode: linalg.distances(x, y, order))
 lowers("_euclidean_dist")(lambda out, x, y: linalg.distances(x, y))
 

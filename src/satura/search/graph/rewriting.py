@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
 
 from satura.errors import UnsupportedError
-from satura.ir.sizes import guarding
+from satura.ir.graph.nodes import Graph, walk
+from satura.ir.sizes import guarding, hint
+from satura.partition.joining import joinable, joined
 from satura.rewrites import borders, gathered_sums, grouping, layouts, linear, lossy, scatters, separable, windows
 from satura.rewrites.proposal import MatchContext, Proposal, Rule, rewritten
 from satura.search.cache.keys import digest, region_key
@@ -68,6 +71,22 @@ def improve(
                     current = proposed
                     taken.append(rewrite)
     return current, taken
+
+
+def join(
+    current: PartitionedGraph, regions: RegionSearch, timer: EndToEndTimer
+) -> tuple[PartitionedGraph, list[RewriteReport]]:
+    """The graph with the joined regions that pay. It comes last, since a rewrite partitions the graph anew."""
+    taken: dict[Graph, RewriteReport] = {}
+    # A GPU has too many cores for one task to each batch.
+    for body in () if current.device.gpu else joinable(current.regions, current.device.cores):
+        if max(hint(x.size) for x in walk(body.outputs)) >= _LEAST_WORK:
+            regroup = partial(joined, bodies={*taken, body})
+            proposed = PartitionedGraph(current.graph, current.device, current.calls_in, regroup)
+            times = _compare(current, proposed, regions, timer)
+            if (report := RewriteReport(("one-pass",), proposed.uses[body], False, *times)).wins:
+                current, taken[body] = proposed, report
+    return current, list(taken.values())
 
 
 def _compare(

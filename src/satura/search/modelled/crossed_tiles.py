@@ -22,15 +22,14 @@ def crossed_choices(moves: Moves) -> Iterator[Choices]:
         )
         if not _share_a_sum(along_outer, along_inner, outer, inner):
             continue
-        batch = [band for band in moves.bands if all(band[0] in root.axes for root in moves.form.roots)]
-        batch = [band for band in batch if all(band[0] in x.x.axes for x in sums)]
+        batch = [band for band in moves.bands if all(band[0] in x.axes for x in sums)]
         # The sums along the outer band cannot have it as their vector axis, and take one of their own.
         own = [x for x in moves.lane_axes(along_outer[0]) if x not in inner and not any(x in band for band in batch)]
         lanes = {x.band: own[0] if x.band == outer else outer[-1] for x in moves.contractions if own}
         for panels, length in product((_PANELS, _PANELS // 2), _INNER_TILES) if lanes else ():
             first, second = tile(outer, panels * moves.device.lanes), tile(inner, length)
             loops: dict[Value | None, tuple[Tiles, ...]] = {None: (*(tile(band, 1) for band in batch), first)}
-            loops |= {x: (first, second) for x in along_outer} | {x: (second,) for x in along_inner}
+            loops |= dict.fromkeys(along_outer, (first, second)) | dict.fromkeys(along_inner, (second,))
             yield Choices(moves.form, loops, {}, lanes)
 
 
