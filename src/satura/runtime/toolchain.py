@@ -79,7 +79,7 @@ def target_flags() -> list[str]:
 
 
 def _quicker_flags(compiler: str) -> list[str]:
-    """gcc records the way of each token through the macros, for its messages. That is a fifth of its time on vector.h."""
+    """gcc tracks each token through the macros, for its messages. That is a fifth of its time on vector.h."""
     return ["-ftrack-macro-expansion=0"] * ("Free Software Foundation" in _banner((compiler,)))
 
 
