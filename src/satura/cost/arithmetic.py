@@ -5,13 +5,13 @@ from functools import lru_cache
 
 from satura.ir.values.nodes import (
     Apply,
-    Horner,
     IndexTest,
     PartialFold,
     Position,
     Prefix,
+    Rebased,
     Reduction,
-    RunningMax,
+    Running,
     Value,
     expands_weights,
     volume,
@@ -36,14 +36,14 @@ def instructions(value: Value) -> float:
         case (
             Reduction("add", _, Apply("mul" | "dot_bf16"))
             | PartialFold("add", _, Apply("mul" | "dot_bf16"))
-            | Horner(_, _, Apply("mul"))
+            | Rebased(_, _, Apply("mul"))
         ):
             count = 0  # The multiply's instruction adds too.
         case Apply(fn) | Reduction(fn) | PartialFold(fn) | Prefix(fn):
             count = _INSTRUCTIONS.get(fn, 1)
-        case RunningMax():
+        case Running():
             count = _INSTRUCTIONS["max"]
-        case Horner():
+        case Rebased():
             count = 1
         case IndexTest() | Position():
             count = 2

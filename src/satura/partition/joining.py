@@ -6,7 +6,6 @@ against the regions that it replaces, as it does a rewrite.
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
 
 from satura.ir.dag import postorder, rewrite
 from satura.ir.graph.nodes import Graph, Input, Node, Reduce
@@ -73,4 +72,4 @@ def _tasks(body: Graph) -> int:
         roots = name_axes(body)
     except RepeatedWorkError:
         return 0
-    return volume(reduce(frozenset.intersection, (x.axes for x in walk(roots) if isinstance(x, Reduction))))
+    return volume(frozenset.intersection(*(x.axes for x in walk(roots) if isinstance(x, Reduction))))

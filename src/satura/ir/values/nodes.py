@@ -235,9 +235,6 @@ class Rebased(Value):
         return "min" if isinstance(self.running, Highest | Lowest) else "add"
 
 
-Horner, FinalMax = Rebased, Final
-
-
 class Share(Value):
     """A `Final` or a `Rebased` over the current tile of its band only."""
 
