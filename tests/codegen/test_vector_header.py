@@ -50,7 +50,7 @@ def harness(request, tmp_path_factory):
         "host": ([*require_compiler(), *target_flags()], []),
         "clang": (["clang", *target_flags()], []),
         "baseline": (require_compiler(), []),
-        "emulated_neon": ([CROSS, "-static"], ["qemu-aarch64"]),
+        "emulated_neon": ([CROSS, "-static", "-march=armv8.2-a+dotprod"], ["qemu-aarch64"]),
     }[target]
     require(compiler[0], *runner)
     program = tmp_path_factory.mktemp("vector") / "harness"
@@ -293,6 +293,18 @@ def test_fma_rounds_once(harness, request, fn, dtype):
     if "baseline" in request.node.name:  # It may have no such instruction.
         allowed.append([0, 10])
     assert harness.map(f"{fn}_{dtype.value}", dtype.numpy, a, b, c).tolist() in allowed
+
+
+@pytest.mark.parametrize(
+    ("name", "left", "right"), [("u8_i8", np.uint8, np.int8), ("i8", np.int8, np.int8), ("i16", np.int16, np.int16)]
+)
+def test_integer_dot_products_wrap_and_never_saturate(harness, name, left, right):
+    edges = np.uint32([0x80808080, 0x7F7F7F7F, 0xFFFFFFFF, 0x80008000, 0x7FFF7FFF]).view(np.int32)
+    words = np.concatenate([edges, values(DType.int32, 10)])
+    a, b, total = (np.ascontiguousarray(x.ravel()) for x in np.meshgrid(words, words, edges))
+    products = a.view(left).astype(np.int64) * b.view(right)
+    wanted = (products.reshape(len(a), -1).sum(1) + total).astype(np.int32)
+    np.testing.assert_array_equal(harness.map(f"add_dot_{name}_i32", np.int32, a, b, total), wanted)
 
 
 @pytest.mark.parametrize("dtype", DType, ids=repr)

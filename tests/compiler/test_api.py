@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from scipy import special
 from torch import nn
 
 import satura
@@ -182,11 +183,11 @@ def test_a_module_may_write_to_its_buffers_and_inputs():
 def test_an_unsupported_op_in_a_module():
     class Modes(nn.Module):
         def forward(self, x):
-            return (x * 2).mode().values + 1
+            return torch.special.airy_ai(x * 2) + 1
 
-    with pytest.warns(UserWarning, match="aten.mode"):
+    with pytest.warns(UserWarning, match="aten.special_airy_ai"):
         fast = satura.compile(Modes(), X, budget=0)
-    np.testing.assert_allclose(fast(X), (X * 2).min(-1) + 1, rtol=1e-6)  # Of equally common values, the least.
-    assert "PyTorch runs aten.mode" in fast.explain()
-    with pytest.raises(UnsupportedError, match=r"aten\.mode"):
+    np.testing.assert_allclose(fast(X), special.airy(X * 2)[0] + 1, rtol=1e-5)
+    assert "PyTorch runs aten.special_airy_ai" in fast.explain()
+    with pytest.raises(UnsupportedError, match=r"aten\.special_airy_ai"):
         satura.compile(Modes(), X, budget=0, strict=True)

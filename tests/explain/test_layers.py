@@ -121,28 +121,30 @@ def test_a_global_module_counts_for_the_layer_that_calls_it():
     assert layer_of(node) == "attention"
 
 
-def scans(*names):
+def gathers(*names):
     """A chain of equal nodes."""
-    nodes = [helper.make_node("CumSum", [f"t{at}", "axis"], [f"t{at + 1}"], name) for at, name in enumerate(names)]
+    nodes = [helper.make_node("Gather", [f"t{at}", f"rows{at}"], [f"t{at + 1}"], name) for at, name in enumerate(names)]
     ends = [[helper.make_tensor_value_info(f"t{at}", TensorProto.INT64, [4, 8])] for at in (0, len(names))]
-    axis = helper.make_tensor("axis", TensorProto.INT64, [], [0])
-    return helper.make_model(helper.make_graph(nodes, "scans", *ends, [axis]))
+    ends[0] += [helper.make_tensor_value_info(f"rows{at}", TensorProto.INT64, [4]) for at in range(len(names))]
+    return helper.make_model(helper.make_graph(nodes, "gathers", *ends))
 
 
 def test_equal_layers_share_one_search_whatever_their_names(tmp_path):
-    first = satura.compile(scans("one", "two"), budget=0)
+    first = satura.compile(gathers("one", "two"), budget=0)
     assert "  layers:   one\n            two\n" in first.explain()
     assert "2 regions, 1 distinct" in first.explain()
     assert len(store.listing()) == 1
 
-    second = satura.compile(scans(HOSTILE, ""), budget=0)
+    second = satura.compile(gathers(HOSTILE, ""), budget=0)
     assert len(store.listing()) == 1
-    assert '  layers:   */ "<b>\\n\\x1b[2J ü\n            CumSum(t2)\n' in second.explain()
+    assert '  layers:   */ "<b>\\n\\x1b[2J ü\n            Gather(t2)\n' in second.explain()
     second.save(tmp_path / "plan")
     loaded = satura.load(tmp_path / "plan")
     assert loaded.explain() == second.explain()
     assert "<b>" not in "".join(loaded.interface.summary.sources)
-    np.testing.assert_array_equal(loaded(np.ones((4, 8), np.int64))[:, 0], [1, 3, 6, 10])
+    np.testing.assert_array_equal(
+        loaded(np.arange(32).reshape(4, 8), *np.array([[1, 2, 3, 0]] * 2))[:, 0], [16, 24, 0, 8]
+    )
 
 
 def test_the_nodes_of_an_onnx_function_are_named_under_its_caller():

@@ -341,9 +341,9 @@ def test_cheap_forms():
 
 
 def test_an_op_that_needs_nothing_computed_does_not_cut_a_piece():
-    _, parts = steps_of(lambda x, y: x.exp() + y.mode(keepdim=True).values, X, Y)
+    _, parts = steps_of(lambda x, y: x.exp() + y.frexp().mantissa, X, Y)
     assert [type(step) for step in parts.steps].count(Piece) == 1
-    assert [step.complaint for step in parts.steps if isinstance(step, Fallback)] == ["aten.mode.default", ""]
+    assert [step.complaint for step in parts.steps if isinstance(step, Fallback)] == ["aten.frexp.Tensor", ""]
 
 
 def test_the_opinfo_suite_interprets_what_the_back_end_lowers(tmp_path):

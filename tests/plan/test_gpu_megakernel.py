@@ -77,7 +77,7 @@ def test_a_chain_of_small_kernels_is_one_launch(example):
 
 
 def test_regions_from_the_memo_make_the_same_megakernel(monkeypatch):
-    graph, options = trace(lambda x: x.cumsum(-1).exp(), X)[0], Options(device="cuda:emulated", budget=0)
+    graph, options = trace(lambda x: x.cumsum(-1)[:, ::2].exp(), X)[0], Options(device="cuda:emulated", budget=0)
     searched = compile_graph(graph, options).plan
     monkeypatch.delattr(ModelledSearch, "run")
     remembered = compile_graph(graph, options).plan
@@ -183,12 +183,12 @@ def test_a_megakernel_and_its_rival_are_each_timed_as_one_call_with_a_cold_l2(ex
 @pytest.mark.parametrize(("measured", "fused"), [((2.0, 1.0), True), ((1.0, 2.0), False), (None, True)])
 def test_the_clock_chooses_between_them_and_else_the_model(monkeypatch, measured, fused):
     monkeypatch.setattr(end_to_end.EndToEndTimer, "seconds", lambda self, key, rivals: measured)
-    graph, _ = trace(lambda x: x.cumsum(-1).exp(), X)
+    graph, _ = trace(lambda x: x.cumsum(-1)[:, ::2].exp(), X)
     assert compile_graph(graph, Options(device="cuda:emulated", budget=0)).plan.megakernel == fused
 
 
 @pytest.mark.parametrize("target", ["metal:m2", "webgpu:baseline"])
 def test_other_devices_promise_no_progress_between_groups(target):
-    plan = compile_graph(trace(lambda x: x.cumsum(-1).exp(), X)[0], Options(device=target, budget=0)).plan
+    plan = compile_graph(trace(lambda x: x.cumsum(-1)[:, ::2].exp(), X)[0], Options(device=target, budget=0)).plan
     assert len(plan.calls) > 1
     assert (plan.megakernel, plan.cooperative) == (False, None)

@@ -68,7 +68,7 @@ def test_a_module_comes_back_whole(tmp_path, freeze, dtype):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: x.mode()[0] + 1, "mode"),
+        (lambda x: torch.special.airy_ai(x) + 1, "airy_ai"),
         (lambda x: x.add_(1) * 2, "writes to"),
         (lambda x: (x + 1, x.T), "view of an"),
     ],

@@ -27,7 +27,7 @@ SLEEPERS = "#include <unistd.h>\nint quick(void) { return 0; }\nint slow(void) {
 def onnx_model(rows="rows"):
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["product"], "heavy"),
-        helper.make_node("CumSum", ["product", "axis"], ["sums"], "middle"),
+        helper.make_node("CumSum", ["product", "one"], ["sums"], "middle"),
         helper.make_node("Slice", ["sums", "zero", "two", "one"], ["corner"], "corner"),
         helper.make_node("CumSum", ["corner", "axis"], ["y"], "light"),
     ]
@@ -98,7 +98,7 @@ def test_a_megakernel_is_timed_kernel_by_kernel_and_still_runs_afterwards(monkey
 
     def scans(x):
         first = x.cumsum(1)
-        return first.cumsum(0)
+        return first[:, ::2].cumsum(0)
 
     fast, line = satura.compile(scans, X, budget=0), scans.__code__.co_firstlineno
     before, profile = fast(X), satura.profile(fast, X, seconds=0)

@@ -1,6 +1,5 @@
 """Rewrites of whole graphs: each is right, is proposed where it applies, and is taken where it pays."""
 
-from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -26,7 +25,7 @@ from satura.search.graph.end_to_end import EndToEndTimer
 from satura.targets.host import host
 
 NUMBERS = np.random.default_rng(0)
-RULES = (*rewriting.STABLE, lossy.winograd, lossy.bfloat16_products)
+RULES = (*rewriting.STABLE, *rewriting.LOSSY)
 
 
 def normal(*shape):
@@ -92,11 +91,13 @@ CASES = {
     "winograd-4x4 padded on one axis": (lambda x: x.conv(weight(16, 16, 3, 3), padding=(2, 0)), [(3, 16, 9, 11)]),
     "winograd-2x2": (lambda x: x.conv(weight(16, 18, 3, 3)), [(1, 18, 9, 11)]),
     "bfloat16-products": (lambda x: (x @ weight(19, 26).T).reshape(2, 5, 19), [(10, 26)]),
+    "bfloat16-products of a convolution": (lambda x: x.conv(weight(5, 7, 3, 3), padding=1), [(2, 7, 4, 5)]),
 }
 
 
 def proposals(graph):
-    context = MatchContext(graph, frozenset(x for region in partition(graph)[0] for x in region.outputs), workers=3)
+    stored = frozenset(x for region in partition(graph)[0] for x in region.outputs)
+    context = MatchContext(graph, stored, workers=3, dots=("dot_bf16",))
     return [proposal for rule in RULES for proposal in rule(context)]
 
 
@@ -222,7 +223,7 @@ def test_winograd_needs_a_tolerance_that_covers_its_error(tolerance, taken):
     assert np.linalg.norm(fast(x) - exact) < 1e-5 * np.linalg.norm(exact)
 
 
-@pytest.mark.skipif(lossy.bfloat16_products not in rewriting.lossy_rules(host()), reason="no bfloat16 products here")
+@pytest.mark.skipif("dot_bf16" not in host().dots, reason="no bfloat16 products here")
 def test_bfloat16_products_are_taken_and_pass_a_measured_search(monkeypatch):
     monkeypatch.setattr(EndToEndTimer, "seconds", lambda self, key, rivals: None)  # so that no noise decides
     w, x = normal(256, 256), normal(128, 256)
@@ -233,4 +234,5 @@ def test_bfloat16_products_are_taken_and_pass_a_measured_search(monkeypatch):
 
 
 def test_only_a_processor_that_has_them_is_offered_bfloat16_products():
-    assert lossy.bfloat16_products not in rewriting.lossy_rules(replace(host(), lanes=8))
+    graph, _ = trace(lambda x: x @ x, normal(8, 8))
+    assert not list(lossy.bfloat16_products(MatchContext(graph, frozenset(), dots=("dot_i16",))))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from test_gpu_programs import DEVICES
 
 from satura.compiler.pipeline import compile_graph
@@ -139,3 +140,9 @@ def test_on_a_gpu(name, length, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_gpu_plan_takes_any_length(device):
     check_compiled("values", (symbol(0, 50), 2), device=device, every=[(1,), (301,)])
+
+
+def test_sorts_of_two_lengths_share_a_file():
+    x = np.random.default_rng(0).standard_normal((3, 5), np.float32)
+    fast = torch.compile(lambda x: x.sort(0)[0] + x.sort(1)[0], backend="satura", options={"budget": 0, "strict": True})
+    np.testing.assert_array_equal(fast(torch.from_numpy(x)), np.sort(x, 0) + np.sort(x, 1))

@@ -28,7 +28,7 @@ def long(monkeypatch):
 
 
 def compile_two_regions(budget=0):
-    satura.compile(lambda x: (x @ x).cumsum(0), X, budget=budget)
+    satura.compile(lambda x: (x @ x).cumsum(0)[::2], X, budget=budget)
 
 
 def test_each_phase_gets_a_line_where_there_is_no_terminal(long, capsys):

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 
 from satura.ir.dtypes import DType
-from satura.ir.functions import BINARY, COMPARISONS, FOLDS, UNARY
+from satura.ir.functions import BINARY, COMPARISONS, DOTS, FOLDS, UNARY
 from satura.runtime.toolchain import FLAGS, INCLUDE
 
 REGISTER_TYPES = [dtype for dtype in DType if dtype.widened is dtype]
@@ -64,6 +64,8 @@ def _register_functions(dtype):
         calls[f"fma_{t}"] = calls[f"fma_in_place_{t}"] = (dtype,) * 4
     if dtype is DType.float32:
         calls["exp_nonpositive_f32"] = (dtype, dtype)
+    if dtype is DType.int32:
+        calls |= {f"add_{name}_i32": (dtype,) * 4 for name, (member, _) in DOTS.items() if member.is_integer}
     for name, (result, *operands) in calls.items():
         call = f"{name}({', '.join(['{}'] * len(operands))})"
         if result.is_integer and result.itemsize < 4:  # Widened, so that the store cannot wrap it.

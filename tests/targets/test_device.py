@@ -36,9 +36,14 @@ def test_cores_come_from_the_affinity_mask(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "lanes", "registers"), [("avx2 avx512f avx512dq", 16, 32), ("avx avx2", 8, 16), ("sse2 avx", 4, 16)]
+    ("flags", "lanes", "registers", "dots"),
+    [
+        ("avx2 avx512f avx512dq avx512bw avx512_vnni", 16, 32, ("dot_u8_i8", "dot_i16")),
+        ("avx avx2", 8, 16, ("dot_i16",)),
+        ("sse2 avx", 4, 16, ()),
+    ],
 )
-def test_linux_on_x86(tmp_path, flags, lanes, registers):
+def test_linux_on_x86(tmp_path, flags, lanes, registers, dots):
     write(
         tmp_path, {"proc/cpuinfo": f"model name\t: Chip\ncpu MHz\t\t: 2500.000\nflags\t\t: {flags}\n\nmodel name: No"}
     )
@@ -47,7 +52,7 @@ def test_linux_on_x86(tmp_path, flags, lanes, registers):
         write(
             tmp_path / f"sys/devices/system/cpu/cpu2/cache/index{index}", {"level": level, "type": kind, "size": size}
         )
-    expected = Device("Chip", 2, lanes, registers, (48 << 10, 1280 << 10, 54 << 20), 2.5)
+    expected = Device("Chip", 2, lanes, registers, (48 << 10, 1280 << 10, 54 << 20), 2.5, dots=dots)
     assert describe_linux(tmp_path, "x86_64", [2, 3]) == expected
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from satura.compiler import pipeline
 from satura.errors import OptionError, UnsupportedError
+from satura.torch.ceding import BUDGET_SHARE
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -114,22 +115,22 @@ def test_a_held_result_is_not_overwritten():
     assert [result[0].item() for result in results] == [1, 2, 3]
 
 
-def modes(x):
+def airy(x):
     y = x.exp().T
-    return y.mode().values.sum(0) + y.mode(0).values[0], y
+    return torch.special.airy_ai(y).sum(0) + torch.special.airy_ai(y.T)[:, 0], y
 
 
 def test_an_unsupported_op_runs_in_pytorch_with_one_warning(compilations):
-    fast = compiled(modes, strict=False, dynamic=True, budget=0.01)
-    [warning] = recorded(lambda: [agree(modes, lambda n=n: [torch.randn(n, 5)], fast) for n in (3, 3, 4)])
-    assert "aten.mode" in warning
-    assert sum(options.budget for _, options in compilations) == pytest.approx(0.01)
+    fast = compiled(airy, strict=False, dynamic=True, budget=0.01)
+    [warning] = recorded(lambda: [agree(airy, lambda n=n: [torch.randn(n, 5)], fast) for n in (3, 3, 4)])
+    assert "aten.special_airy_ai" in warning
+    assert sum(options.budget for _, options in compilations) == pytest.approx(0.01 * (1 - BUDGET_SHARE))
 
 
 @pytest.mark.parametrize(
     ("fn", "x", "cause"),
     [
-        (modes, torch.ones(2, 2), "aten.mode"),
+        (airy, torch.ones(2, 2), "aten.special_airy_ai"),
         (lambda x: x * 2, torch.ones(2, dtype=torch.complex64), "complex64"),
         (lambda x: x * 2, torch.ones(2, device="meta"), "device meta"),
         (lambda x: x + torch.rand(2), torch.ones(2), "aten.rand"),

@@ -14,6 +14,7 @@ from torch import nn
 import satura
 from satura.compiler import background, pipeline
 from satura.errors import OptionError
+from satura.torch import variants
 from satura.torch.piece import CompiledPiece
 
 
@@ -32,6 +33,7 @@ def runs(monkeypatch):
     """The compiled pieces that have been run."""
     ran, run = [], CompiledPiece.run
     monkeypatch.setattr(CompiledPiece, "run", lambda self, *args: ran.append(self) or run(self, *args))
+    monkeypatch.setattr(variants, "direct_call", lambda *args: args[-1])  # A direct call would go round `run`.
     return ran
 
 

@@ -111,13 +111,13 @@ def test_a_file_holds_saturas_own_code(rig, tmp_path):
 
 def test_a_trial_leaves_state_and_random_numbers_alone(rig, caplog):
     def program(x, state):
-        state.add_(nn.functional.dropout(x, 0.5).cumsum(1).sum(0))
+        state.add_(nn.functional.dropout(x.cumsum(1)[:, ::2], 0.5).sum(0))
         return state * 2
 
     x, results = torch.randn(4, 64), []
     for fn in (program, torch.compile(program, backend="satura", options={"budget": 1000})):
         torch.manual_seed(1)
-        results.append((fn(x, state := torch.zeros(64)), state, torch.rand(3)))
+        results.append((fn(x, state := torch.zeros(32)), state, torch.rand(3)))
     torch.testing.assert_close(*results)
     assert CEDED in caplog.text
 

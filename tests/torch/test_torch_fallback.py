@@ -78,12 +78,12 @@ def test_what_the_user_must_mend_is_raised(monkeypatch):
 
 def written_early(x, y):
     x.mul_(2)
-    return (y + 1).mode().values
+    return torch.special.airy_ai(y + 1)
 
 
 def written_from_a_view(x, y):
     old = y.T
-    top = old.mode().values
+    top = torch.special.airy_ai(old)
     x.copy_(old)
     y.add_(old.flip(0) + top)
 

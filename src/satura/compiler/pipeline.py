@@ -76,8 +76,7 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
     error_budget = None
     if options.tolerance and examples:
         error_budget = ErrorBudget(options.tolerance, parts, region_search, examples)
-        rules = rewriting.lossy_rules(device)
-        parts, lossy = rewriting.improve(parts, rules, region_search, end_to_end, error_budget.admits)
+        parts, lossy = rewriting.improve(parts, rewriting.LOSSY, region_search, end_to_end, error_budget.admits)
         rewrites += lossy
     parts, joined = rewriting.join(parts, region_search, end_to_end)
     rewrites += joined

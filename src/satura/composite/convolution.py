@@ -12,7 +12,7 @@ from satura.composite.pointwise import widening
 from satura.errors import ShapeError
 from satura.ir.functions import identity
 from satura.ir.graph.nodes import Iota, Node, Shape, constant
-from satura.ir.sizes import Symbolic, at_most, equal
+from satura.ir.sizes import Symbolic, at_most, equal, symbols_in
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,8 @@ def peak_positions(x: Node, rank: int, slide: Callable[[Node, float], Node]) -> 
     x, over, plane = pw.widen(x), tuple(range(len(x.shape), len(x.shape) + rank)), x.shape[-rank:]
     size = math.prod(plane)
     values = slide(x, identity("max", x.dtype))
-    peak, position = reductions.fold(values, "max", over), slide(views.reshape(Iota((size,), 0), plane), size)
+    beyond = 2**62 if symbols_in(size) else size  # A fill is a constant, and a small one keeps positions in 32 bits.
+    peak, position = reductions.fold(values, "max", over), slide(views.reshape(Iota((size,), 0), plane), beyond)
     first = reductions.fold(
         pw.where(pw.eq(values, reductions.broadcast_back(peak, values, over)), position, size), "min", over
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from satura.ir.functions import PRODUCTS
 from satura.ir.values.nodes import (
     Apply,
     IndexTest,
@@ -33,10 +34,8 @@ _WIDE, _WIDE_POLYNOMIAL = 2, 3
 def instructions(value: Value) -> float:
     """The instructions for one vector of a value, or for one step of a fold, not counting its operands."""
     match value:
-        case (
-            Reduction("add", _, Apply("mul" | "dot_bf16"))
-            | PartialFold("add", _, Apply("mul" | "dot_bf16"))
-            | Rebased(_, _, Apply("mul"))
+        case Reduction("add", _, Apply(fn)) | PartialFold("add", _, Apply(fn)) | Rebased(_, _, Apply(fn)) if (
+            fn in PRODUCTS
         ):
             count = 0  # The multiply's instruction adds too.
         case Apply(fn) | Reduction(fn) | PartialFold(fn) | Prefix(fn):

@@ -35,9 +35,18 @@ BINARY = (
     | _taking(BITS, "and or xor")
     | COMPARISONS
 )
-# For processors with bfloat16 products. The bits of a float32 hold two numbers that are rounded to bfloat16:
-# `pair_bf16` makes such a word, and `dot_bf16` multiplies two of them half by half and adds the products.
-ON_PAIRS = _taking(frozenset({DType.float32}), "pair_bf16 dot_bf16")
+# For dot-product instructions. The 32 bits of a word hold several narrow members, of these types for the first operand
+# and the second. Each function multiplies two words member by member, and adds the products.
+DOTS = {
+    "dot_u8_i8": (DType.uint8, DType.int8),
+    "dot_i8": (DType.int8, DType.int8),
+    "dot_i16": (DType.int16, DType.int16),
+    "dot_bf16": (DType.bfloat16, DType.bfloat16),
+}
+PRODUCTS = frozenset({"mul", *DOTS})
+# `pair_bf16` rounds two numbers to bfloat16, and makes a word of them.
+ON_WORDS = {name: frozenset({DType.float32 if x.is_float else DType.int32}) for name, (x, _) in DOTS.items()}
+ON_WORDS["pair_bf16"] = ON_WORDS["dot_bf16"]
 # The unary function `reinterpret` keeps the bits of its operand, and gives them the type that is listed for it here.
 REINTERPRETED = {DType.float32: DType.int32, DType.float64: DType.int64}
 REINTERPRETED |= {integer: real for real, integer in REINTERPRETED.items()}

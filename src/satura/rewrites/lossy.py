@@ -11,6 +11,7 @@ from satura.ir.dtypes import Array, DType
 from satura.ir.graph.nodes import Binary, Iota, Node, Reduce, Select, View, constant, substituted
 from satura.ir.index import Var, const
 from satura.ir.sizes import symbols_in
+from satura.rewrites.dots import can_pack, in_words
 from satura.rewrites.layouts import innermost
 from satura.rewrites.products import WIDE, Product, contract, count, flat, products, view_along
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
@@ -23,13 +24,9 @@ _FEWEST_TILES = 16  # With fewer, the transformed weights cost more to fetch tha
 
 def bfloat16_products(context: MatchContext) -> Iterator[Proposal]:
     """Both factors are rounded to bfloat16, two to a word, and one instruction multiplies and adds a pair."""
-    for found in products(context):
-        depth = count(found.folded)
-        if found.batch or symbols_in(depth) or depth % 2 or len(found.folded) > 1 or not found.columns:
-            continue
-        x, w = (materialised(Binary("pair_bf16", *views.split(m, 1, [depth // 2] * 2))) for m in found.matrices())
-        result = found.from_matrix(contract(x, "rk", w, "nk", "rn", "dot_bf16"))
-        yield Proposal(("bfloat16-products",), {found.node: result}, (x.shape, w.shape), found.work)
+    for found in filter(can_pack, products(context)) if "dot_bf16" in context.dots else ():
+        result = in_words(found, "dot_bf16", context, lambda x, y: materialised(Binary("pair_bf16", x, y)))
+        yield Proposal(("bfloat16-products",), {found.node: result}, found.node.x.shape, found.work)
 
 
 def winograd(context: MatchContext) -> Iterator[Proposal]:

@@ -70,9 +70,9 @@ class Product:
         return view_along(matrix, self.results, [flat(self.rows), flat(self.columns)])
 
 
-def product(node: Node, context: MatchContext) -> Product | None:
+def product(node: Node, context: MatchContext, dtype: DType = DType.float32) -> Product | None:
     match node:
-        case Reduce("add", Binary("mul", a, b), over) if node.dtype is DType.float32 and node.x.size:
+        case Reduce("add", Binary("mul", a, b), over) if node.dtype is dtype and node.x.size:
             x, w = map(_factor, (b, a) if a in context.fixed and b not in context.fixed else (a, b))
             axes = dims(a.shape)
             folded = tuple(axes[dim] for dim in over if a.shape[dim] != 1)
@@ -81,8 +81,8 @@ def product(node: Node, context: MatchContext) -> Product | None:
     return None
 
 
-def products(context: MatchContext) -> Iterator[Product]:
-    return filter(None, (product(node, context) for node in context.order))
+def products(context: MatchContext, dtype: DType = DType.float32) -> Iterator[Product]:
+    return filter(None, (product(node, context, dtype) for node in context.order))
 
 
 def _factor(node: Node) -> Factor:
@@ -110,10 +110,10 @@ def view_along(x: Node, axes: Sequence[Var], index: Sequence[Index], valid: Sequ
     return views.view(x, lengths(axes), [at.substitute(moved) for at in index], [at.substitute(moved) for at in valid])
 
 
-def contract(x: Node, x_axes: str, w: Node, w_axes: str, results: str, fn: str = "mul") -> Node:
-    """As `einsum` with one letter for each dim, and with `fn` for the product."""
+def contract(x: Node, x_axes: str, w: Node, w_axes: str, results: str) -> Node:
+    """As `einsum` with one letter for each dim."""
     sizes = dict(zip(x_axes + w_axes, x.shape + w.shape, strict=True))
     order = [*results, *(name for name in sizes if name not in results)]
     shape = [sizes[name] for name in order]
     x, w = (views.place(side, shape, [order.index(name) for name in own]) for side, own in ((x, x_axes), (w, w_axes)))
-    return Reduce("add", Binary(fn, x, w), tuple(range(len(results), len(order))))
+    return Reduce("add", Binary("mul", x, w), tuple(range(len(results), len(order))))

@@ -25,11 +25,14 @@ class Proposal:
 class MatchContext:
     """A graph, and what all rules need to know of it."""
 
-    def __init__(self, graph: Graph, stored: frozenset[Node], workers: int = 1, lanes: int = 8) -> None:
+    def __init__(
+        self, graph: Graph, stored: frozenset[Node], workers: int = 1, lanes: int = 8, dots: tuple[str, ...] = ()
+    ) -> None:
         self.graph, self.order = graph, walk(graph.outputs)
         self.stored = stored  # the tensors that pass from region to region
         self.workers = workers  # how many separate jobs it takes to keep the device busy
         self.lanes = lanes  # of its vectors
+        self.dots = dots  # its dot-product instructions
         self.fixed = constant_nodes(self.order)
 
     def is_weight(self, node: Node) -> bool:

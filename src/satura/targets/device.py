@@ -76,6 +76,7 @@ class Device:
     rates: Rates = field(default_factory=lambda: described("cpu").rates)  # type: ignore[has-type]
     gpu: Gpu | None = None
     target: str = "cpu"  # the value of the option `device` that selects it
+    dots: tuple[str, ...] = ()  # a CPU's dot-product instructions, of those in `dots.py`
 
 
 def with_lossy_matrices(device: Device) -> Device:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from satura.targets.device import Device, described
+from satura.targets.dots import dots_of
 
 # Linux also lists flags for timers, mitigations and virtualisation, which differ between machines that are alike.
 _X86_EXTENSIONS = re.compile(r"\b(?:s?sse\d|avx|fma|f16c|bmi|popcnt|movbe|abm|adx|gfni|amx|apx|xop)\w*")
@@ -19,8 +20,7 @@ _X86_EXTENSIONS = re.compile(r"\b(?:s?sse\d|avx|fma|f16c|bmi|popcnt|movbe|abm|ad
 def instruction_set() -> tuple[str, ...]:
     """What native code built here may rely on: the system, the architecture, and its extensions."""
     if sys.platform == "darwin":
-        fields = _fields(_sysctl()).items()
-        features = [key.rpartition(".")[2] for key, value in fields if key.startswith("hw.optional") and value == "1"]
+        features = _optional_features(_fields(_sysctl()))
     else:
         info = _fields(_read(Path("/proc/cpuinfo")).partition("\n\n")[0])
         features = info.get("Features", "").split() + _X86_EXTENSIONS.findall(info.get("flags", ""))
@@ -49,7 +49,8 @@ def describe_linux(root: Path, machine: str, cpus: list[int]) -> Device:
     lanes, registers = _vector_unit(machine, info.get("flags", ""))
     caches = _caches(sizes.get("1", 0), sizes.get("2", 0), sizes.get("3", 0))
     name = info.get("model name", machine)
-    return Device(name, len(cpus), lanes, registers, caches, hertz / 1e9 or described("cpu").gigahertz)
+    dots = dots_of(f"{info.get('flags', '')} {info.get('Features', '')}".split(), lanes)
+    return Device(name, len(cpus), lanes, registers, caches, hertz / 1e9 or described("cpu").gigahertz, dots=dots)
 
 
 def describe_macos(sysctl: str, machine: str) -> Device:
@@ -65,7 +66,13 @@ def describe_macos(sysctl: str, machine: str) -> Device:
     caches = _caches(hardware("l1dcachesize"), l2 / (hardware("cpusperl2") or 1), hardware("l3cachesize") or l2)
     cores = int(hardware("physicalcpu")) or os.cpu_count() or 1
     name = info.get("machdep.cpu.brand_string", machine)
-    return Device(name, cores, lanes, registers, caches, hardware("cpufrequency") / 1e9 or described("cpu").gigahertz)
+    gigahertz = hardware("cpufrequency") / 1e9 or described("cpu").gigahertz
+    flags = [*_optional_features(info), *info.get("machdep.cpu.leaf7_features", "").lower().split()]
+    return Device(name, cores, lanes, registers, caches, gigahertz, dots=dots_of(flags, lanes))
+
+
+def _optional_features(sysctl: dict[str, str]) -> list[str]:
+    return [key.rpartition(".")[2] for key, value in sysctl.items() if key.startswith("hw.optional") and value == "1"]
 
 
 def _vector_unit(machine: str, features: str) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from satura.codegen.cpu.expressions import INNERMOST, Point, Scope
 from satura.codegen.loops import Span
 from satura.codegen.writer import c_number, c_size
 from satura.ir.dtypes import DType
-from satura.ir.functions import identity
+from satura.ir.functions import DOTS, identity
 from satura.ir.graph.nodes import constant
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
@@ -187,8 +187,8 @@ class _BlockPrinter:
             case PartialFold("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
                 fma = "fma_in_place" if loops.fma_in_place and scope.height > 1 else "fma"
                 new = f"{fma}_{suffix}({scope.value(x, point)}, {scope.value(y, point)}, {total})"
-            case PartialFold("add", _, Apply("dot_bf16", (x, y))):
-                new = f"add_dot_bf16_f32({scope.value(x, point)}, {scope.value(y, point)}, {total})"
+            case PartialFold("add", _, Apply(fn, (x, y))) if fn in DOTS:
+                new = f"add_{fn}_{suffix}({scope.value(x, point)}, {scope.value(y, point)}, {total})"
             case _:
                 new = _combine(fold, total, scope.value(fold.x, point))
         if scope.tiling.lanes in loops.band and (mask := scope.active(point)):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from satura.ir.dtypes import Array, DType
-from satura.ir.functions import DIVISIONS, identity
+from satura.ir.functions import DIVISIONS, DOTS, identity
 
 # A contraction is split until no operand has more elements than this.
 _BLOCK = 1 << 21
@@ -52,9 +52,10 @@ def binary(fn: str, x: Array, y: Array) -> Array:
     if fn == "pair_bf16":
         halves = np.broadcast_arrays(*(side.astype(DType.bfloat16.numpy) for side in (x, y)))
         return np.stack(halves, -1).view(np.float32)[..., 0]
-    if fn == "dot_bf16":
-        a, b = (np.array(side[..., None]).view(DType.bfloat16.numpy).astype(np.float32) for side in (x, y))
-        return np.asarray((a * b).sum(-1))
+    if fn in DOTS:
+        sides = zip((x, y), DOTS[fn], strict=True)
+        a, b = (np.array(side[..., None]).view(member.numpy).astype(x.dtype) for side, member in sides)
+        return np.asarray((a * b).sum(-1, x.dtype))
     if fn == "truncdiv":
         return np.asarray((x - np.fmod(x, y)) // y)
     if fn == "pow":

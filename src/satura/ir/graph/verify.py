@@ -2,7 +2,7 @@
 
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
-from satura.ir.functions import BINARY, FOLDS, ON_PAIRS, ORDERINGS, REINTERPRETED, UNARY
+from satura.ir.functions import BINARY, FOLDS, ON_WORDS, ORDERINGS, REINTERPRETED, UNARY
 from satura.ir.graph import nodes
 from satura.ir.graph.nodes import Graph, Node, View, dims, walk
 from satura.ir.index import Index, Var
@@ -73,7 +73,7 @@ def _check_node(node: Node) -> None:
             _check_function("unary function", UNARY | {"reinterpret": frozenset(REINTERPRETED)}, fn, x.dtype)
         case nodes.Binary(fn, x, y):
             _check_alike(fn, x, y)
-            _check_function("binary function", BINARY | ON_PAIRS, fn, x.dtype)
+            _check_function("binary function", BINARY | ON_WORDS, fn, x.dtype)
         case nodes.Select(condition, x, y):
             _check_alike("Select", x, y)
             if condition.dtype is not DType.bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from satura.ir.dag import postorder
 from satura.ir.dtypes import DType
-from satura.ir.functions import COMPARISONS, REINTERPRETED
+from satura.ir.functions import COMPARISONS, PRODUCTS, REINTERPRETED
 from satura.ir.graph.nodes import Constant, constant
 from satura.ir.index import Index, Var
 from satura.ir.interned import Interned
@@ -354,7 +354,7 @@ def is_contraction(value: Value) -> bool:
     along = {
         x.axes for x in body if not isinstance(x, Apply | IndexTest | Position) and not x.axes.isdisjoint(value.band)
     }
-    is_product = isinstance(value.x, Apply) and value.x.fn in ("mul", "dot_bf16")
+    is_product = isinstance(value.x, Apply) and value.x.fn in PRODUCTS
     return len(along) > 1 and (is_product or frozenset[Var]().union(*along) not in along)
 
 

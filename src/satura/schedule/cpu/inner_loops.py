@@ -5,12 +5,13 @@ The cost model reads none of this, so `search/backends.py` calls it only for pro
 from dataclasses import replace
 from math import prod
 
+from satura.ir.functions import DOTS
 from satura.ir.index import Var
 from satura.ir.sizes import at_most, hint
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops
 from satura.ir.tiles.nests import cuts, loop_bound, tile_lengths
 from satura.ir.tiles.program import Block, CpuProgram, For, statements
-from satura.ir.values.nodes import Band, PartialFold, walk
+from satura.ir.values.nodes import Apply, Band, PartialFold, walk
 from satura.schedule.cpu import prefetch
 
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is blocked, to bound its rounding error.
@@ -45,7 +46,9 @@ def _fold_loops(block: Block, band: Band, program: CpuProgram) -> FoldLoops:
         at = next(n for n in range(len(axes)) if at_most(prod(trips[n + 1 :]), _CHAIN))
         return FoldLoops(band, unroll, axes[at], _CHAIN // hint(prod(trips[at + 1 :])), False)
     window: list[Var] = []
-    if lanes not in band and len(walk(folds)) <= _SMALL_STEP * len(folds):
+    # gcc keeps the sums of dot-product instructions on the stack if it unrolls them.
+    has_dots = any(isinstance(fold.x, Apply) and fold.x.fn in DOTS for fold in folds)
+    if lanes not in band and not has_dots and len(walk(folds)) <= _SMALL_STEP * len(folds):
         for at in reversed(range(len(axes))):
             if not _has_one_length(block, axes[at]) or prod(trips[at:]) > _WINDOW:
                 break

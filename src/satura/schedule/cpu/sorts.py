@@ -10,8 +10,11 @@ from satura.ir.values.nodes import CallSite, Predefined, Prefix
 from satura.ir.values.predefined import OpSpec
 
 _FUNCTIONS = {"sort": "sort", "select": "select_rank"}
-_SOURCE = """#define KEY {key}
+_SOURCE = """#ifndef SORTS_{key}
+#define SORTS_{key}
+#define KEY {key}
 #include "sort.h"
+#endif
 static void block(const {key}_t *in0, {key}_t *out, int64_t n) {{ {function}_{key}(({key}_t *)in0, out, n); }}"""
 _SELECT_CYCLES = 7  # for each key
 _MERGE_CYCLES = 0.3  # for each byte of the keys, and each doubling of the sorted runs

@@ -10,15 +10,13 @@ from satura.errors import UnsupportedError
 from satura.ir.graph.nodes import Graph, walk
 from satura.ir.sizes import guarding, hint
 from satura.partition.joining import joinable, joined
-from satura.rewrites import borders, gathered_sums, grouping, layouts, linear, lossy, scatters, separable, windows
+from satura.rewrites import borders, dots, gathered_sums, grouping, layouts, linear, lossy, scatters, separable, windows
 from satura.rewrites.proposal import MatchContext, Proposal, Rule, rewritten
 from satura.search.cache.keys import digest, region_key
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
 from satura.search.reports import RewriteReport
-from satura.targets.device import Device
-from satura.targets.host import instruction_set
 
 # The rules that need no tolerance, in the order in which they are tried.
 STABLE: tuple[Rule, ...] = (
@@ -34,7 +32,9 @@ STABLE: tuple[Rule, ...] = (
     layouts.gather_rows,
     borders.store_between,
     scatters.private_copies,
+    dots.narrow_products,
 )
+LOSSY: tuple[Rule, ...] = (lossy.winograd, lossy.bfloat16_products)
 
 _LEAST_WORK = 1 << 21  # multiply-adds. A smaller proposal is not worth the search of its new regions.
 _CUTOFF = 1.1  # A proposal that is predicted this many times slower is not timed.
@@ -43,11 +43,6 @@ _VISIBLE = 0.05  # A change to a smaller share of a call would be lost in the no
 _CLEAR_AT_FIRST, _CLEAR_ONCE_SEARCHED = 1.25, 1.08
 _CORE_THREADS = 128  # that keep one core of a GPU busy
 _MOST_TRIES = 12  # for each rule
-
-
-def lossy_rules(device: Device) -> tuple[Rule, ...]:
-    has_pairs = device.gpu is None and device.lanes == 16 and "avx512_bf16" in instruction_set()
-    return (lossy.winograd, *[lossy.bfloat16_products] * has_pairs)
 
 
 def improve(
@@ -115,7 +110,7 @@ def _next_group(current: PartitionedGraph, rule: Rule, tried: set[Hashable]) -> 
     """The rule's proposals of one kind, which are tried together: the untried kind with the most work."""
     stored = frozenset(x for region in current.regions for x in region.outputs)
     workers = current.device.cores * (_CORE_THREADS if current.device.gpu else 1)
-    context = MatchContext(current.graph, stored, workers, current.device.lanes)
+    context = MatchContext(current.graph, stored, workers, current.device.lanes, current.device.dots)
     groups: dict[Hashable, list[Proposal]] = defaultdict(list)
     with guarding() as guards:
         for proposal in rule(context):

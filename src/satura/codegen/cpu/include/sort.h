@@ -73,8 +73,8 @@ INLINE void sort_registers(vi32 *v, int count, int words) {
         if (1 << bit > words && 1 << bit <= count * LANES) merge_registers(v, count, 1 << bit, words);
 }
 
-#define JOINED(a, b) a##b
-#define JOIN(a, b) JOINED(a, b)
+#define PASTED(a, b) a##b
+#define JOIN(a, b) PASTED(a, b)
 #define FOR_KEY(name) JOIN(name##_, KEY)
 #define OUT_OF_LINE static __attribute__((noinline, unused))
 #define HALF (LANES == 16 ? 2 : 4)  // registers that a merge takes from a run at a time

@@ -127,6 +127,7 @@ INLINE int64_t floor_mod(int64_t x, int64_t by) { return x % by + (x % by < 0 ? 
 #include "vector_arithmetic.h"
 #include "vector_casts.h"
 #include "vector_division.h"
+#include "vector_dots.h"
 #include "vector_memory.h"
 #include "vector_math.h"
 #ifndef NO_ELEMENTARY

@@ -56,21 +56,6 @@ INLINE vf32 cast_f32_bf16(vf32 v) {
 INLINE vf32 unpack_bf16(packed_bf16 p) { return (vf32)((vu32)unpack_u16(p) << 16); }
 INLINE packed_bf16 pack_bf16(vf32 v) { return pack_u16((vi32)((vu32)cast_f32_bf16(v) >> 16)); }
 
-// Two bfloat16 numbers in the bits of each lane. The processor's products take subnormal numbers for zero.
-#if ON_AVX512 && defined(__AVX512BF16__)
-INLINE vf32 add_dot_bf16_f32(vf32 a, vf32 b, vf32 sum) {
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // Compilers disagree on the builtin's types.
-    return sum;
-}
-#else
-INLINE vf32 add_dot_bf16_f32(vf32 a, vf32 b, vf32 sum) {
-    sum = fma_f32((vf32)((vu32)a & 0xffff0000), (vf32)((vu32)b & 0xffff0000), sum);
-    return fma_f32((vf32)((vu32)a << 16), (vf32)((vu32)b << 16), sum);
-}
-#endif
-INLINE vf32 dot_bf16_f32(vf32 a, vf32 b) { return add_dot_bf16_f32(a, b, (vf32){0}); }
-INLINE vf32 pair_bf16_f32(vf32 a, vf32 b) { return (vf32)((vu32)cast_f32_bf16(a) >> 16 | (vu32)cast_f32_bf16(b)); }
-
 #if ON_AVX512
 INLINE vf32 unpack_f16(packed_f16 p) {
     return __builtin_ia32_vcvtph2ps512_mask((packed_i16)p, (vf32){0}, -1, CURRENT_ROUNDING);
