@@ -133,6 +133,7 @@ class Case:
         tensors = [x.double() if widen and x.dtype is torch.float32 else x for x in tensors]
         sources = [x.requires_grad_() for x, n in zip(tensors, places, strict=True) if leaves[n].requires_grad]
         op, template = self.entry.op, [None if n in places else leaf for n, leaf in enumerate(leaves)]
+        template = [torch.float64 if widen and leaf is torch.float32 else leaf for leaf in template]
 
         def fn(*given):
             filled = list(template)

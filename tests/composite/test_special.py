@@ -31,3 +31,15 @@ def test_close_over_the_whole_range(name, dtype):
     executable = compile_graph(Graph((source,), (FUNCTIONS[name](source),)), Options(budget=0)).bind({})
     [found] = executable.run([x.ctypes.data])
     np.testing.assert_allclose(found, getattr(scipy, name)(x.astype(np.float64)), rtol=12 * info.eps)
+
+
+@pytest.mark.parametrize("dtype", [DType.float32, DType.float64], ids=repr)
+def test_exp2_is_exact_at_whole_numbers_and_close_between(dtype):
+    whole = np.concatenate([np.arange(-1100, 1100), [-np.inf, np.inf, np.nan, 1e30, -1e30]])
+    x = np.stack([whole, whole + 0.37]).astype(dtype.numpy)
+    source = Input(0, x.shape, dtype, False)
+    [found] = compile_graph(Graph((source,), (special.exp2(source),)), Options(budget=0)).bind({}).run([x.ctypes.data])
+    with np.errstate(over="ignore"):
+        wanted, info = np.exp2(x.astype(np.float64)).astype(x.dtype), np.finfo(x.dtype)
+    np.testing.assert_array_equal(found[0], wanted[0])
+    np.testing.assert_allclose(found[1], wanted[1], rtol=3 * info.eps, atol=info.smallest_subnormal)

@@ -1,5 +1,7 @@
 """ATen's ops that sort, count and group, compiled whole, against eager."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -78,3 +80,16 @@ def test_a_mixture_of_experts_runs_and_trains():
     fast = check(layer, x, tolerance=1e-4)
     found, wanted = (torch.autograd.grad(f(x).square().sum(), [x, *layer.parameters()]) for f in (fast, layer))
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_of_embeddings(mode):
+    def function(table, rows, offsets):
+        bag = partial(torch.nn.functional.embedding_bag, weight=table, mode=mode)
+        flat = rows.flatten()
+        ragged = bag(flat, offsets=offsets), bag(flat, offsets=offsets, include_last_offset=True, padding_idx=2)
+        return bag(rows), bag(rows, padding_idx=2), *ragged
+
+    rows = torch.randint(9, (5, 4), generator=torch.Generator().manual_seed(0))
+    rows[3] = 2
+    check(function, normal(9, 19), rows, torch.tensor([0, 0, 3, 12, 16, 16, 20]))

@@ -1,5 +1,6 @@
 """Concatenations are written part by part, and give what NumPy's do."""
 
+from functools import partial
 from itertools import pairwise
 from random import Random
 
@@ -8,13 +9,14 @@ import pytest
 from extraction import random_gpu_program, random_program, random_term, run, trace
 from seeds import seeds
 
+import satura
 from satura import Tensor
 from satura.compiler.pipeline import compile_graph
 from satura.composite import indexing
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Graph, Input, Unary
 from satura.ir.sizes import symbol
-from satura.ir.values.nodes import IndexTest, walk
+from satura.ir.values.nodes import IndexTest, Load, walk
 from satura.options import Options
 from satura.partition.naming import name_axes
 from satura.partition.regions import partition
@@ -36,6 +38,22 @@ def test_any_number_of_parts_is_one_region_with_a_write_for_each(dim):
     [roots] = named_regions(lambda *xs: Tensor.cat([x.exp() for x in xs], dim), *shapes)
     assert len(roots) == 80
     assert not has_tests(roots)
+
+
+@pytest.mark.parametrize(
+    ("join", "shapes"),
+    [
+        (lambda cat, *xs: cat([x[:, 1:, 1:].reshape(-1) for x in xs], 0), [(3, 5, 7), (2, 6, 4), (4, 3, 9)]),
+        (lambda cat, *xs: cat([x.T.reshape(-1, 3) for x in xs], 0) * 2, [(12, 5), (18, 7)]),
+    ],
+)
+def test_reshaped_parts_are_read_with_no_division(join, shapes):
+    [roots] = named_regions(partial(join, Tensor.cat), *shapes)
+    assert not has_tests(roots)
+    assert all(x.address.is_affine for x in walk(roots) if isinstance(x, Load))
+    arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
+    fast = satura.compile(partial(join, Tensor.cat), *arrays, budget=0)
+    np.testing.assert_array_equal(fast(*arrays), join(np.concatenate, *arrays))
 
 
 def test_a_rotary_embedding_is_two_writes_that_share_their_axes():

@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce, wraps
 
+import numpy as np
+
 from satura.composite import pointwise as pw
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Node, constant
+from satura.ir.functions import REINTERPRETED
+from satura.ir.graph.nodes import Node, Unary, constant
 
 # The Bernoulli numbers B2, B4, ... make the asymptotic series of the gamma family exact to float64 from _LARGE on.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
@@ -135,3 +138,15 @@ def hypot(x: Node, y: Node) -> Node:
     large = pw.maximum(x, y)
     result = pw.mul(large, pw.sqrt(pw.add(pw.power(pw.div(pw.minimum(x, y), large), 2), 1)))
     return pw.where(pw.either(pw.isinf(x), pw.isinf(y)), math.inf, pw.where(pw.eq(large, 0), 0, result))
+
+
+@pw.widening
+def exp2(x: Node) -> Node:
+    """The whole part goes into the exponent's bits, in two halves so that the result may be subnormal or infinite."""
+    info, integer = np.finfo(x.dtype.numpy), REINTERPRETED[x.dtype]
+    whole = pw.unary("round", pw.clamp(x, -3 * info.maxexp // 2, 3 * info.maxexp // 2))
+    result, exponent = pw.exp(pw.mul(pw.sub(x, whole), math.log(2))), pw.cast(whole, integer)
+    half = pw.binary("shr", exponent, 1)
+    for part in (half, pw.sub(exponent, half)):
+        result = pw.mul(result, Unary("reinterpret", pw.binary("shl", pw.add(part, info.maxexp - 1), info.nmant)))
+    return result

@@ -3,10 +3,11 @@ are pulled from the outputs back to the inputs. Where two users read one node at
 unified, so that the node becomes one shared value."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache, lru_cache, reduce
 from math import prod
 
-from satura.composite.views import positions
+from satura.composite.views import positions, resized
 from satura.ir.dag import postorder
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
@@ -17,7 +18,7 @@ from satura.ir.sizes import at_most
 from satura.ir.values import scalars
 from satura.ir.values.bands import canonicalise
 from satura.ir.values.nodes import LinearPrefix, Load, Lookup, Prefix, Reduction, Update, Value, Write, apply, literal
-from satura.partition.pieces import FEW_PARTS, in_pieces, part_counts, seams
+from satura.partition.pieces import FEW_PARTS, in_pieces, is_better, obstacles, part_counts, seams, side_taken, spans
 from satura.partition.ranges import narrowed
 from satura.partition.unify import AxisUnifier
 
@@ -32,6 +33,10 @@ class RepeatedWorkError(Exception):
 def name_axes(region: Graph) -> tuple[Value, ...]:
     """The roots of a region. Its inputs are the first slots, and its outputs are the slots after them."""
     roots = in_pieces(_Naming(region).roots())
+    if obstacles(roots) and any(spans(output)[1] for output in region.outputs):
+        # Parts that were reshaped split the joined axis, each in a way of its own. So each needs axes of its own first.
+        apart = in_pieces(_Naming(region, by_parts=True).roots())
+        roots = apart if is_better(apart, roots) else roots
     # Unless it is written piece by piece, a concatenation computes all of its parts for each element.
     counts = {x: count for x, count in part_counts(nodes.walk(region.outputs)).items() if count > FEW_PARTS}
     inner = {x for node in counts for x in node.operands}
@@ -41,19 +46,19 @@ def name_axes(region: Graph) -> tuple[Value, ...]:
 
 
 class _Naming:
-    def __init__(self, region: Graph) -> None:
-        self.region = region
+    def __init__(self, region: Graph, by_parts: bool = False) -> None:
+        self.region, self.by_parts = region, by_parts
         self.axes = AxisUnifier()
         self.folded: dict[Node, list[Var]] = {}  # The axes that a reduction or a scatter runs over.
         self.values: dict[tuple[Node, At], Value] = {}
         self.padded = set(nodes.walk(x for x in nodes.walk(region.outputs) if isinstance(x, nodes.View) and x.valid))
-        self.starts = [self._fresh_axes(output.shape) for output in region.outputs]
+        self.starts = [(number, at) for number, output in enumerate(region.outputs) for at in self._starts(output)]
 
     def roots(self) -> list[Value]:
         self._unify_axes()
         roots: list[Value] = []
-        for number, (output, start) in enumerate(zip(self.region.outputs, self.starts, strict=True)):
-            at = self.axes.resolve([axis.index for axis in start])
+        for number, start in self.starts:
+            output, at = self.region.outputs[number], self.axes.resolve(start)
             slot = len(self.region.inputs) + number
             target = Load(slot, flatten(at, output.shape), output.size, output.dtype, False, False)
             roots.append(Write(target, self._value(output, at)))
@@ -64,6 +69,15 @@ class _Naming:
                 order = self.axes.parts(self.folded[output])
                 roots.append(Update(output.fn, place.base, order, place.offset, self._value(output.updates, at)))
         return roots
+
+    def _starts(self, output: Node) -> Iterator[At]:
+        """The positions that an output's roots write."""
+        dim, stretches = spans(output) if self.by_parts else (0, [])
+        for start, end in stretches:
+            axes = self._fresh_axes(resized(output.shape, dim, end - start))
+            yield tuple(axis.index + start * (at == dim) for at, axis in enumerate(axes))
+        if not stretches:
+            yield tuple(axis.index for axis in self._fresh_axes(output.shape))
 
     def _fresh_axes(self, shape: nodes.Shape, beside: frozenset[Var] = frozenset()) -> list[Var]:
         fresh = [self.axes.fresh(size) for size in shape]
@@ -78,8 +92,8 @@ class _Naming:
             own = 2 if isinstance(node, nodes.Reduce | nodes.Scan | nodes.Scatter) else isinstance(node, nodes.Input)
             rank[node] = max([own, *(rank[x] for x in node.operands)])
         asked: dict[Node, list[At]] = defaultdict(list)
-        for output, start in zip(self.region.outputs, self.starts, strict=True):
-            asked[output].append(tuple(axis.index for axis in start))
+        for number, start in self.starts:
+            asked[self.region.outputs[number]].append(start)
         for node in sorted(order, key=rank.__getitem__)[::-1]:
             distinct: list[At] = []
             for at in asked[node] if rank[node] else ():
@@ -126,6 +140,8 @@ class _Naming:
             case nodes.Reduce(_, x, over):
                 free, bound = iter(at), (axis.index for axis in self.folded[node])
                 return [(x, tuple(next(bound if dim in over else free) for dim in range(len(x.shape))))] * bool(x.size)
+            case nodes.Select() if self.by_parts and (side := side_taken(node, at)):
+                return [(side, at)]
             case nodes.Gather(_, indices):
                 return [(index, at) for index in indices]
             case nodes.Scatter(_, x, indices, updates):
@@ -163,7 +179,7 @@ class _Naming:
                 return scalars.unary(fn, *operands)
             case nodes.Binary(fn):
                 return scalars.binary(fn, *operands)
-            case nodes.Select():
+            case nodes.Select() if len(operands) > 1:
                 return scalars.select(*operands)
             case nodes.Reduce(fn):
                 if not operands:

@@ -2,6 +2,7 @@
 such selects. Each of its parts so becomes a write of its own into the one output, with nothing left to test."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from math import prod
 
 from satura.ir.dag import postorder, rewrite
@@ -33,6 +34,42 @@ def part_counts(order: Iterable[Node]) -> dict[Node, int]:
     for node in filter(is_join, order):
         counts[node] = sum(counts.get(x, 1) for x in node.operands[1:])
     return counts
+
+
+def spans(output: Node) -> tuple[int, list[tuple[int, int]]]:
+    """A dim along which the joins under an output's pointwise ops change sides, and the stretches between those."""
+    pointwise = nodes.Unary | nodes.Binary | nodes.Select | nodes.Cast
+    below = postorder([output], lambda x: x.operands if isinstance(x, pointwise) else ())
+    edges = [edge for node in reversed(below) if (edge := _edge(node))]
+    dim = edges[0][0] if edges else 0
+    cuts = sorted({at for along, at in edges if along == dim and at > 0 and at_most(at + 1, output.shape[dim])})
+    return dim, list(pairwise([0, *cuts, output.shape[dim]])) if cuts else []
+
+
+def side_taken(node: Node, at: Sequence[Index]) -> Node | None:
+    """The operand of a join that all positions of `at` come from, if there is one."""
+    if not (edge := _edge(node)):
+        return None
+    position = at[edge[0]] - edge[1]
+    return node.operands[1] if at_most(position.hi, -1) else node.operands[2] if at_most(0, position.lo) else None
+
+
+def _edge(node: Node) -> tuple[int, int] | None:
+    match node:
+        case nodes.Select(nodes.Binary("lt", nodes.Iota(_, dim), nodes.Constant() as edge)):
+            return dim, int(edge.value)
+    return None
+
+
+def obstacles(roots: Sequence[Value]) -> int:
+    """How many tests and divisions keep a pointwise region from reading whole vectors. Any other region has none."""
+    if not all(isinstance(x, _POINTWISE) for x in walk(roots)):
+        return 0
+    return len(seams(roots)) + sum(isinstance(x, Load) and not x.address.is_affine for x in walk(roots))
+
+
+def is_better(pieces: Sequence[Value], whole: Sequence[Value]) -> bool:
+    return obstacles(pieces) < obstacles(whole) and len(walk(pieces)) <= _GROWTH * len(walk(whole))
 
 
 def seams(roots: Sequence[Value]) -> list[IndexTest]:

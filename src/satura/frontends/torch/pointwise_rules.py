@@ -96,7 +96,7 @@ lowers("prims::fma")(lambda out, x, y, z: pw.add(pw.mul(_operand(out, x), _opera
 lowers("isnan")(lambda out, x: pw.isnan(x))
 lowers("isinf")(lambda out, x: pw.isinf(x))
 lowers("signbit")(lambda out, x: pw.lt(pw.binary("copysign", 1, x) if x.dtype.is_float else x, 0))
-lowers("exp2")(lambda out, x: pw.binary("pow", 2, _operand(out, x)))
+lowers("exp2")(lambda out, x: special.exp2(_operand(out, x)))
 lowers("logaddexp")(lambda out, x, y: pw.logaddexp(_operand(out, x), _operand(out, y)))
 lowers("leaky_relu")(lambda out, x, slope=0.01: pw.leaky_relu(x, slope))
 lowers("_prelu_kernel")(lambda out, x, slope: pw.leaky_relu(x, slope))

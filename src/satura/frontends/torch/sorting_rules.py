@@ -13,7 +13,7 @@ from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Iota, Node, constant
-from satura.ir.sizes import at_most
+from satura.ir.sizes import at_most, symbols_in
 
 
 def _flat(x: Node) -> Node:
@@ -208,12 +208,22 @@ def _embedding_bag(out: list[Spec], table: Node, index: Node, offsets: Node, *re
     count = out[0].shape[0]
     rows = pw.widen(indexing.gather(table, indexing.advanced(table.shape, [index])))
     rows = rows if weights is None else pw.mul(rows, views.unsqueeze(pw.widen(weights), 1))
-    bag = pw.sub(sorting.search_sorted(pw.cast(offsets, DType.int64), Iota(index.shape, 0), right=True), 1)
-    bag = pw.where(pw.eq(index, padding), count, bag)  # Padding goes into an extra bag, which is dropped.
+    length = index.size // count if count and not symbols_in(index.size, count) else 0
+    is_regular = length * count == index.size and offsets is indexing.arange(count, 0, length, offsets.dtype)
+    starts = constant(0, DType.int32, (index.size + 1,))
+    starts = indexing.scatter(
+        starts, "add", indexing.advanced(starts.shape, [offsets]), constant(1, DType.int32, offsets.shape)
+    )
+    bag = pw.sub(reductions.scan(views.narrow(starts, 0, 0, index.size), "add", 0), 1)
 
     def folded(fn: str, start: float, rows: Node) -> Node:
-        bags = constant(start, rows.dtype, (count + 1, rows.shape[1]))
-        return views.take_range(indexing.scatter(bags, fn, indexing.advanced(bags.shape, [bag]), rows), 0, range(count))
+        if padding >= 0:
+            rows = pw.where(views.unsqueeze(pw.eq(index, padding), 1), start, rows)
+        if is_regular:
+            return reductions.fold(views.reshape(rows, (count, length, rows.shape[1])), fn, (1,))
+        # With `include_last_offset`, what follows the last offset goes into an extra bag, which is dropped.
+        bags = constant(start, rows.dtype, (offsets.size, rows.shape[1]))
+        return views.narrow(indexing.scatter(bags, fn, indexing.advanced(bags.shape, [bag]), rows), 0, 0, count)
 
     sizes = folded("add", 0, constant(1, rows.dtype, (index.size, 1)))
     if mode == 2:
