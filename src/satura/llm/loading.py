@@ -11,6 +11,7 @@ from satura.llm.text import Language
 from satura.options import Options
 from satura.runtime.gpu.devices import describe
 from satura.search.cache.keys import compiler_key, digest, hardware_key, source_digest
+from satura.search.garbage import without_full_collection
 
 _LEAST_PROMPT, _LEAST_CACHE = 32, 256  # positions, in plans of fixed sizes
 _FRONT_END = ("composite", "frontends", "llm")  # These make the graphs, and `compiler_key` leaves them out.
@@ -34,9 +35,10 @@ class Model:
         if found := model_cache.fetch_language(self._label):
             return found
         _require_pytorch()
-        from satura.llm.published import load_language
+        with without_full_collection():
+            from satura.llm.published import load_language
 
-        return load_language(self._source)
+            return load_language(self._source)
 
     def compiled(self, prompt: int, capacity: int) -> Compiled:
         """For a prompt and a full sequence of these lengths. On a CPU one pair of plans serves them all."""
@@ -46,9 +48,10 @@ class Model:
         if found := model_cache.fetch(label):
             return found
         _require_pytorch()
-        from satura.llm.building import build
+        with without_full_collection():
+            from satura.llm.building import build
 
-        model = build(self._source, self.language, self.format, label.sizes, self._options)
+            model = build(self._source, self.language, self.format, label.sizes, self._options)
         model_cache.keep(replace(label, budget=self._options.budget), self.language, model)
         return model
 

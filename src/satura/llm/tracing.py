@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx import config as fx_config
 from transformers import Cache
 
 from satura.errors import UnsupportedError, first_line
@@ -67,7 +70,7 @@ def export(model: Any, context: int) -> ExportedProgram:
 
 def _export(model: Any, context: int) -> ExportedProgram:
     step, tokens = _Step(model), torch.arange(1, _PROBE + 1) % model.get_input_embeddings().num_embeddings
-    with torch.no_grad(), warnings.catch_warnings():
+    with torch.no_grad(), warnings.catch_warnings(), _without_stack_traces():
         warnings.simplefilter("ignore")
         wanted = model(input_ids=tokens[None], use_cache=False).logits[0]
         _, *seen = step(tokens, torch.tensor(0), torch.tensor([0]), [])
@@ -87,6 +90,11 @@ def _export(model: Any, context: int) -> ExportedProgram:
     if not (found - wanted[3]).abs().max() <= _AGREEMENT * wanted[3].abs().max():
         raise UnsupportedError("a step from its cache does not give the logits of a full pass")
     return exported
+
+
+def _without_stack_traces() -> AbstractContextManager[Any]:
+    """Nothing reads those of the ops, and recording them takes a sixth of the time."""
+    return mock.patch.object(fx_config, "do_not_emit_stack_traces", True, create=True)
 
 
 def _is_functional(exported: ExportedProgram) -> bool:

@@ -21,7 +21,7 @@ def without_collection() -> Iterator[None]:
 
 @contextmanager
 def without_full_collection() -> Iterator[None]:
-    """For a whole compilation. A full collection scans the user's framework and model, which takes about a second."""
+    """For tracing and compiling. A full collection scans the user's framework and model, which takes about a second."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
     try:

@@ -25,6 +25,7 @@ from satura.compiler import recording
 from satura.errors import OptionError, first_line
 from satura.frontends.torch.partition import failure
 from satura.options import Options
+from satura.search.garbage import without_full_collection
 from satura.torch import frozen, recomputing, watcher
 from satura.torch.direct import computes_nothing
 from satura.torch.fallback import report_fallback
@@ -144,6 +145,7 @@ def _eager(gm: fx.GraphModule, what: str, options: Options, fault: Exception | N
     return run
 
 
+@without_full_collection()
 def _trace(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> tuple[Compiled, bool]:
     """The compiled function, and whether it writes to its arguments."""
     direct: Compiled | None = None  # What can be called without AOTAutograd's wrappers.

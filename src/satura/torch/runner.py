@@ -25,6 +25,7 @@ from satura.frontends.torch.writes import is_write
 from satura.ir.graph.nodes import walk
 from satura.options import Options
 from satura.runtime.locks import Lock
+from satura.search.garbage import without_full_collection
 from satura.torch import ceding, frozen
 from satura.torch.direct import Run
 from satura.torch.fallback import is_setup_error, report_fallback
@@ -97,6 +98,7 @@ class AtenRunner:
                 logger.info("%s", sized.explain())
         return sized
 
+    @without_full_collection()
     def _new_variant(
         self,
         args: Sequence[Any],

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from satura.composite import pointwise as pw
 from satura.composite import views
@@ -102,11 +103,37 @@ def _decomposition(op: OpOverload) -> Callable[..., Any] | None:
     return decomposition_table.get(op) or foreach_decomposition(op)
 
 
+@dataclass(frozen=True)
+class _Call:
+    """What a decomposition's trace depends on. Repeated layers make equal calls, which are traced once."""
+
+    fn: Callable[..., Any]
+    text: str  # of the arguments' structure
+    forms: tuple[Any, ...]
+    default_dtype: torch.dtype
+    arguments: tuple[list[Any], TreeSpec] = field(compare=False)
+
+
+def _form(leaf: Any) -> Any:
+    """As text, -0.0 is not 0.0, True is not 1, and NaN is itself."""
+    if isinstance(leaf, Node):
+        return leaf.shape, leaf.dtype
+    return leaf if isinstance(leaf, Symbolic) else repr(leaf)
+
+
 def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], depth: int) -> Any:
     """Trace the decomposition `fn` on fake tensors, and lower each op of the trace."""
     leaves, structure = tree_flatten((args, dict(kwargs)))
+    wanted = _Call(fn, repr(structure), tuple(map(_form, leaves)), torch.get_default_dtype(), (leaves, structure))
+    module, sizes = _traced(wanted)
+    sizes.keep_guards()
+    return _lower_module(module, [x for x in leaves if isinstance(x, Node | Symbolic)], Describer(sizes.values), depth)
+
+
+@lru_cache(maxsize=512)
+def _traced(wanted: _Call) -> tuple[fx.GraphModule, TorchSizes]:
+    (leaves, structure), sizes = wanted.arguments, TorchSizes()
     places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Node | Symbolic)]
-    sizes = TorchSizes()
 
     def example(x: Any) -> Any:
         return sizes.tensor(x.shape, TORCH_DTYPES[x.dtype]) if isinstance(x, Node) else sizes(x)
@@ -114,7 +141,7 @@ def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Map
     def call(*traced: Any) -> Any:
         given = dict(zip(places, traced, strict=True))
         args, kwargs = tree_unflatten([given.get(n, leaf) for n, leaf in enumerate(leaves)], structure)
-        return fn(*args, **kwargs)
+        return wanted.fn(*args, **kwargs)
 
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -124,8 +151,7 @@ def _lower_decomposed(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Map
     except Exception as error:  # A decomposition may decline, or need data, in any way that it likes.
         raise UnsupportedError("") from error
     module.graph.eliminate_dead_code()
-    sizes.keep_guards()
-    return _lower_module(module, [leaves[n] for n in places], Describer(sizes.values), depth)
+    return module, sizes
 
 
 def _lower_module(module: fx.GraphModule, args: Sequence[Any], describe: Describer, depth: int) -> Any:

@@ -139,12 +139,12 @@ class TorchSizes:
             made = self.env.create_symbol(typical, ConstantSource(repr(x)), DimDynamic.DYNAMIC)
             self.values[made] = symbol(x.number, x.hint, x.lo, x.hi)
             self._made[x] = self.env.create_symintnode(made, hint=typical)
-            if x.lo < 1 and not self.values[made] >= 1:
-                raise UnsupportedError("a size of 0")
         return self._made[x]
 
     def keep_guards(self) -> None:
         """Record all that PyTorch assumed of the sizes as Satura's guards."""
+        if not all(size >= 1 for size in self.values.values()):
+            raise UnsupportedError("a size of 0")
         asserted = [each.expr for found in self.env.deferred_runtime_asserts.values() for each in found]
         for expr in [*(guard.expr for guard in self.env.guards), *asserted]:
             if not expr.free_symbols <= self.values.keys() or not translated(expr, self.values):
