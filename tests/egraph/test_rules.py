@@ -78,6 +78,7 @@ LOOPS |= dict.fromkeys(["apply0", "apply1", "apply2", "apply3"], "layer")
 LOOPS |= {"scan": "scanned", "update": "scattered", "carry": "weighted", "stream": "weighted"}
 LOOPS |= {"stream-leader": "logsumexp", "split": "weighted", "split-scan": "scanned", "recur": "recurrent"}
 CALLS = {"call": "layer"}  # These apply only where a predefined op fits.
+STAGES = ["window", "halo"]  # and these where a region has stages, which test_stages.py tests
 
 
 def example(name, random):
@@ -94,8 +95,8 @@ def test_every_rule_has_a_property_test():
     """The names come from the files, so that a rule counts even if only some regions load it."""
     files = [x for x in resources.files("satura.egraph").joinpath("rules").iterdir() if x.name.endswith(".egg")]
     text = re.sub(r";.*", "", "\n".join(x.read_text(encoding="utf-8") for x in files))
-    assert sorted(re.findall(r':name\s+"([^"]+)"', text)) == sorted(ALGEBRA | LOOPS | CALLS)
-    assert sorted(rule_names()) == sorted(ALGEBRA | LOOPS | CALLS)
+    assert sorted(re.findall(r':name\s+"([^"]+)"', text)) == sorted([*ALGEBRA, *LOOPS, *CALLS, *STAGES])
+    assert sorted(rule_names()) == sorted([*ALGEBRA, *LOOPS, *CALLS, *STAGES])
 
 
 @pytest.mark.parametrize("seed", range(3))

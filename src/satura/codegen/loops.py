@@ -9,6 +9,7 @@ from satura.codegen.writer import c_size
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Level, Nest, longest
+from satura.ir.values.halos import Follower
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class Span:
     def shifted(self, depth: int, offset: Index) -> Span:
         return replace(self, offsets=(*self.offsets, (depth, offset)))
 
+    def followed(self, axis: Follower) -> Span:
+        """The tile of an axis that follows this one."""
+        lengths = frozenset(map(axis.reach, self.lengths))
+        length = str(max(lengths)) if len(lengths) == 1 else f"({axis.scale} * {self.length} + {axis.reach(0)})"
+        return Span(tuple((depth, offset * axis.scale) for depth, offset in self.offsets), length, lengths)
+
     def narrowed(self, depth: int, size: int, counter: Var, least: Callable[[str, str, int], None]) -> Span:
         """The tile at `counter`. If its length varies, `least(name, a, b)` must declare `name` as `min(a, b)`."""
         lengths = frozenset(piece for whole in self.lengths for piece in (min(size, whole), whole % size) if piece)
@@ -48,6 +55,13 @@ class Span:
         return Span(self.shifted(depth, counter.index * size).offsets, length, lengths, size)
 
 
+def span_of(axis: Var, spans: Mapping[Var, Span]) -> Span:
+    """The current tile of an axis, given those of the axes that loops have cut."""
+    if isinstance(axis, Follower) and axis.leader in spans:
+        return spans[axis.leader].followed(axis)
+    return spans.get(axis) or Span.whole(axis)
+
+
 def counters(nest: Nest) -> list[tuple[Var, int, Var]]:
     """For each axis that the innermost loop of a nest cuts: the tile size, and the loop's counter."""
     level, depth = nest[-1], len(nest) - 1
@@ -57,7 +71,7 @@ def counters(nest: Nest) -> list[tuple[Var, int, Var]]:
 
 def max_in_tile(index: Index, spans: Mapping[Var, Span], spell: Callable[[Index], str]) -> str:
     """The largest value of an affine index within the current tile."""
-    tiles = {axis: spans.get(axis) or Span.whole(axis) for axis in sorted(index.vars, key=repr)}
+    tiles = {axis: span_of(axis, spans) for axis in sorted(index.vars, key=repr)}
     corner = spell(index.substitute({axis: span.start() for axis, span in tiles.items()}))
     steps = [(index.stride(axis) or 0, span) for axis, span in tiles.items()]
     rising = [f"{c_size(step)} * ({span.length} - 1)" for step, span in steps if hint(step) > 0]

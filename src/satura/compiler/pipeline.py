@@ -22,7 +22,7 @@ from satura.runtime.forks import compiling
 from satura.runtime.gpu.devices import describe
 from satura.search.cache.keys import plan_key
 from satura.search.garbage import without_full_collection
-from satura.search.graph import gpu_launch_mode, launch_mode, rewriting
+from satura.search.graph import borders, gpu_launch_mode, launch_mode, rewriting
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.error_budget import ErrorBudget
 from satura.search.graph.partitioned import Examples, PartitionedGraph
@@ -78,7 +78,7 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
         error_budget = ErrorBudget(options.tolerance, parts, region_search, examples)
         parts, lossy = rewriting.improve(parts, rewriting.LOSSY, region_search, end_to_end, error_budget.admits)
         rewrites += lossy
-    parts, joined = rewriting.join(parts, region_search, end_to_end)
+    parts, joined = borders.improve(parts, region_search, end_to_end)
     rewrites += joined
     uses = parts.problem_uses(lossy=error_budget is not None)
     region_search.sketch(uses)

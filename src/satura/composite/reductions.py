@@ -8,7 +8,7 @@ from satura.composite.pointwise import widening
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
 from satura.ir.functions import FOLDS, identity
-from satura.ir.graph.nodes import Iota, Node, Reduce, Scan, constant
+from satura.ir.graph.nodes import Iota, LinearScan, Node, Reduce, Scan, constant
 from satura.ir.sizes import at_most
 
 Dims = tuple[int, ...]
@@ -120,13 +120,14 @@ def logsumexp(x: Node, over: Dims) -> Node:
 
 @widening
 def logcumsumexp(x: Node, dim: int) -> Node:
-    """A scan by repeated doubling. A plain Scan would overflow, as every prefix needs a maximum of its own."""
-    shift = 1
-    while x.shape and shift < x.shape[dim]:
-        widths = [(shift, -shift)] + [(0, 0)] * (len(x.shape) - dim - 1)
-        x = pw.logaddexp(x, views.pad(x, widths, -math.inf))
-        shift *= 2
-    return x
+    """Each prefix is summed against its own maximum. That is a recurrence whose factors are at most one."""
+    if not x.shape or x.shape[dim] == 1 or x.size == 0:
+        return x
+    peak = scan(x, "max", dim)
+    base = pw.where(pw.isinf(peak), 0, peak)
+    before = views.pad(base, [(1, -1)] + [(0, 0)] * (len(x.shape) - dim - 1))
+    terms, factors = (pw.cast(pw.exp(pw.minimum(pw.sub(y, base), 0)), DType.float64) for y in (x, before))
+    return pw.add(peak, pw.log(pw.cast(LinearScan("linear", terms, dim, factors), x.dtype)))
 
 
 def affine(x: Node, weight: Node | None, bias: Node | None) -> Node:

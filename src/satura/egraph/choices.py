@@ -11,6 +11,7 @@ from satura.ir.tiles.gpu.program import LEAST_REUSE, LaunchConfig
 from satura.ir.tiles.nests import tile_sizes
 from satura.ir.tiles.terms import Pins
 from satura.ir.values import nodes as ir
+from satura.ir.values.halos import Follower, stages_of
 from satura.ir.values.lookups import index_arithmetic, inlined_offsets
 from satura.ir.values.nodes import Band, Load, Value, expands_weights, is_contraction, volume, walk
 
@@ -32,6 +33,7 @@ class Choices:
     lanes: Mapping[Band, Var] = field(default_factory=dict)  # the vector axis of contractions over a band
     pins: Pins = field(default_factory=dict)
     config: LaunchConfig | None = None  # on a GPU
+    streams: bool = False  # whether a CPU stores large results past its caches
 
 
 def tile(band: Band, positions: int) -> Tiles:
@@ -60,12 +62,17 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
     """Inline a value unless that repeats work. Pack or stage what a contraction reads many times."""
     values, computed = walk(form.roots), set(from_memory(form))
     computed -= inlined_offsets(values)
+    stages = stages_of(form.roots)
     places: dict[Value, int] = {}
     # For each value, the stored values and folds whose loops it would be inlined in.
     consumers: dict[Value, set[Value]] = {value: set() for value in values}
     for value in reversed(values):
         users, own = consumers[value], {value}
-        if isinstance(value, Load) and on_gpu:
+        if value in stages:
+            places[value] = buffer_place(value)
+        elif isinstance(value, ir.At):
+            places[value] = INLINE
+        elif isinstance(value, Load) and on_gpu:
             places[value] = NEAR if any(_is_staged(value, user) for user in users) else INLINE
         elif isinstance(value, Load):
             is_packed = any(_is_packed(value, user, dict(lanes)) for user in users)
@@ -103,6 +110,8 @@ def _is_packed(load: Load, user: Value, lanes: dict[Band, Var]) -> bool:
     if load.frozen and not is_contraction(user) and len(load.axes) > 1 and load.axes == _span(user):
         # It multiplies a contraction's results, as the scales of quantised weights do, so it needs their layout.
         return any(axis in load.axes and load.address.stride(axis) != 1 for axis in lanes.values())
+    if load.may_stray and is_contraction(user) and any(isinstance(axis, Follower) for axis in load.axes):
+        return True  # Its bounds are then checked once for each element.
     axis = lanes.get(getattr(user, "band", ()))
     if axis is None or not is_contraction(user) or axis not in load.axes:
         return False

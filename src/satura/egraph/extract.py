@@ -10,9 +10,10 @@ from satura.egraph.saturate import ClassId
 from satura.egraph.space import RULES, Alternatives, SearchSpace
 from satura.ir.functions import ORDERINGS
 from satura.ir.index import Var
-from satura.ir.tiles.nests import SHARE, Buffer, Level, Nest, extent, shared_depth
+from satura.ir.tiles.nests import SHARE, Buffer, Level, Nest, Window, extent, shared_depth
 from satura.ir.tiles.terms import CarryLoop, Compute, FoldLoop, Loop, MergeLoop, StreamLoop, Term, Tile
 from satura.ir.values import nodes as ir
+from satura.ir.values.halos import leaders
 from satura.ir.values.nodes import Band, Value, with_known_range
 
 _MAX_FOLD_TURNS = 4096  # A longer chain of partial sums would lose accuracy.
@@ -142,6 +143,11 @@ class _Extraction:
     def compute(self, at: _At, value: Value, registers: _Registers) -> Value:
         """The node of `(Make nest value)` that opens no loop."""
         ways = self.ways("Make", at, value)
+        if isinstance(value, ir.At):
+            kind = "Under" if ("Under", None) in ways and self.places[value.x] != 0 else "Through"
+            self.take(ways, kind)
+            around, place = at if kind == "Under" else _At(self.space.top, ()), self.places[value.x]
+            return Window(self.hold(around, value.x, NEAR if place == INLINE else place), value.over, value.index)
         self.take(ways, next((kind for kind, band in ways if band is None), ""))
         if isinstance(value, ir.Predefined):
             return ir.Predefined(
@@ -228,7 +234,7 @@ class _Extraction:
         depth = min(place, self.max_depths.get(value, NEAR))
         depth = 0 if isinstance(value, ir.Rebased | ir.Final) and self.split_of(value) else depth
         while ("Slice", None) in (ways := self.ways("Held", at, value)):
-            idle = place == NEAR and len(at.nest) > at.grid and value.axes.isdisjoint(at.nest[-1].band)
+            idle = place == NEAR and len(at.nest) > at.grid and leaders(value.axes).isdisjoint(at.nest[-1].band)
             if not idle and len(at.nest) <= depth and self.can_make(at, value):
                 break
             at = _At(self.take(ways, "Slice"), at.nest[:-1], at.grid)

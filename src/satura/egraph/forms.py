@@ -14,7 +14,7 @@ from satura.ir.values.nodes import Value, band_name, walk
 from satura.ir.values.predefined import OpSpec
 
 _FOLDS: dict[str, Any] = {x.__name__: x for x in (ir.Reduction, ir.Prefix, ir.Final, ir.Rebased)}
-_CONSTRUCTORS = ("Map0", "Map1", "Map2", "Map3", "Update", "LinearPrefix", "Running", *_FOLDS)
+_CONSTRUCTORS = ("Map0", "Map1", "Map2", "Map3", "At", "Update", "LinearPrefix", "Running", *_FOLDS)
 _OF_FACTORS = ("recentre", "reciprocal", "round-early")  # These rewrite one factor of a term, not the term.
 
 

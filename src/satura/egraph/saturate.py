@@ -20,6 +20,7 @@ from satura.ir.index import Var, const
 from satura.ir.values import nodes as ir
 from satura.ir.values import scalars
 from satura.ir.values.bands import bands
+from satura.ir.values.halos import Follower
 from satura.ir.values.lookups import parallel_axes
 from satura.ir.values.nodes import Band, Value, band_name, volume, walk
 
@@ -182,6 +183,8 @@ def _grow(
 
 def _is_tileable(band: Band, values: Sequence[Value], limits: Limits) -> bool:
     """Whether a band may get a loop. A short sum gains nothing from one, but a maximum needs one to stream."""
+    if any(isinstance(axis, Follower) for axis in band):
+        return False
     if volume(band) >= limits.shortest_fold or _is_symbolic(band):
         return True
     is_written = any(band[0] in parallel_axes(x) for x in values)
@@ -229,7 +232,7 @@ def _encode(values: Sequence[Value], groups: Sequence[Band]) -> tuple[str, dict[
             labels[label] = value
             spanned = (band_name(band) for band in groups if band[0] in _spans(value))
             lines.append(f'(set (spans "{label}") {_set_of(spanned)})')
-            constructor = "Update" if isinstance(value, ir.Update) else f"Map{len(value.operands)}"
+            constructor = type(value).__name__ if isinstance(value, ir.Update | ir.At) else f"Map{len(value.operands)}"
             head = f'{constructor} "{label}"'
         lines.append(f"(let {_global(number)} ({head} {operands}))")
         if value.dtype.is_float:

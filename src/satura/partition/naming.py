@@ -3,12 +3,13 @@ are pulled from the outputs back to the inputs. Where two users read one node at
 unified, so that the node becomes one shared value."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache, reduce
 from math import prod
 
 from satura.composite.views import positions, resized
-from satura.ir.dag import postorder
+from satura.ir.dag import postorder, rewrite
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
 from satura.ir.graph import nodes
@@ -16,13 +17,27 @@ from satura.ir.graph.nodes import Graph, Node
 from satura.ir.index import Index, Var, const, flatten, vars_in
 from satura.ir.sizes import at_most
 from satura.ir.values import scalars
-from satura.ir.values.bands import canonicalise
-from satura.ir.values.nodes import LinearPrefix, Load, Lookup, Prefix, Reduction, Update, Value, Write, apply, literal
+from satura.ir.values.bands import axis_name, canonicalise
+from satura.ir.values.halos import covering_axis
+from satura.ir.values.nodes import (
+    At,
+    LinearPrefix,
+    Load,
+    Lookup,
+    Prefix,
+    Reduction,
+    Update,
+    Value,
+    Write,
+    apply,
+    literal,
+    walk,
+)
 from satura.partition.pieces import FEW_PARTS, in_pieces, is_better, obstacles, part_counts, seams, side_taken, spans
 from satura.partition.ranges import narrowed
 from satura.partition.unify import AxisUnifier
 
-At = tuple[Index, ...]  # the position of one element of a node
+Place = tuple[Index, ...]  # the position of one element of a node
 
 
 class RepeatedWorkError(Exception):
@@ -32,25 +47,59 @@ class RepeatedWorkError(Exception):
 @lru_cache(maxsize=1024)
 def name_axes(region: Graph) -> tuple[Value, ...]:
     """The roots of a region. Its inputs are the first slots, and its outputs are the slots after them."""
+    order = nodes.walk(region.outputs)
+    if stages := [x for x in order if nodes.is_materialised(x) and x not in region.outputs]:
+        return _in_stages(region, stages)
     roots = in_pieces(_Naming(region).roots())
     if obstacles(roots) and any(spans(output)[1] for output in region.outputs):
         # Parts that were reshaped split the joined axis, each in a way of its own. So each needs axes of its own first.
         apart = in_pieces(_Naming(region, by_parts=True).roots())
         roots = apart if is_better(apart, roots) else roots
     # Unless it is written piece by piece, a concatenation computes all of its parts for each element.
-    counts = {x: count for x, count in part_counts(nodes.walk(region.outputs)).items() if count > FEW_PARTS}
+    counts = {x: count for x, count in part_counts(order).items() if count > FEW_PARTS}
     inner = {x for node in counts for x in node.operands}
     if (joins := [x for x in counts if x not in inner and x not in region.outputs]) and len(seams(roots)) >= FEW_PARTS:
         raise RepeatedWorkError(joins[-1])
     return canonicalise(narrowed(roots))
 
 
+def _in_stages(region: Graph, stages: Sequence[Node]) -> tuple[Value, ...]:
+    """A tensor that is marked as stored inside a region is a stage. Each is named apart, after all its readers, with
+    axes that cover what those read. Until then a stand-in takes its place."""
+    stand_ins = {x: Load(-at, const(0), 1, x.dtype, False, False) for at, x in enumerate(stages, 1)}
+    roots = canonicalise(narrowed(_Naming(region, stand_ins=stand_ins).roots()))
+    results = frozenset.intersection(*(root.axes for root in roots))
+    named, reads = dict[Value, tuple[list[tuple[Var, int]], Value]](), walk(roots)
+    for number, stage in reversed(list(enumerate(stages))):
+        if not (own := [x.index for x in reads if isinstance(x, At) and x.x is stand_ins[stage]]):
+            continue
+        dims = enumerate(zip(*own, strict=True))
+        covers = [covering_axis(axis_name(dim, str(number)), each, results) for dim, each in dims]
+        naming = _Naming(replace(region, outputs=stage.operands), stand_ins=stand_ins)
+        value = naming.stage([axis.index + start for axis, start in covers], [axis for axis, _ in covers])
+        [value] = canonicalise(narrowed([value]), [axis for axis, _ in covers], str(number))
+        named[stand_ins[stage]] = covers, value
+        reads += walk([value])
+    done: dict[Value, Value] = {}
+
+    def rule(old: Value, new: Value) -> Value:
+        if not isinstance(old, At):
+            return new
+        covers, value = named[old.x]
+        pairs = [(axis, at - start) for (axis, start), at in zip(covers, old.index, strict=True) if axis in value.axes]
+        return At(tuple(axis for axis, _ in pairs), tuple(at for _, at in pairs), done[value])
+
+    for _, value in reversed(named.values()):
+        rewrite([value], rule, done)
+    return tuple(rewrite(roots, rule, done))
+
+
 class _Naming:
-    def __init__(self, region: Graph, by_parts: bool = False) -> None:
-        self.region, self.by_parts = region, by_parts
+    def __init__(self, region: Graph, by_parts: bool = False, stand_ins: Mapping[Node, Load] | None = None) -> None:
+        self.region, self.by_parts, self.stand_ins = region, by_parts, stand_ins or {}
         self.axes = AxisUnifier()
         self.folded: dict[Node, list[Var]] = {}  # The axes that a reduction or a scatter runs over.
-        self.values: dict[tuple[Node, At], Value] = {}
+        self.values: dict[tuple[Node, Place], Value] = {}
         self.padded = set(nodes.walk(x for x in nodes.walk(region.outputs) if isinstance(x, nodes.View) and x.valid))
         self.starts = [(number, at) for number, output in enumerate(region.outputs) for at in self._starts(output)]
 
@@ -70,7 +119,15 @@ class _Naming:
                 roots.append(Update(output.fn, place.base, order, place.offset, self._value(output.updates, at)))
         return roots
 
-    def _starts(self, output: Node) -> Iterator[At]:
+    def stage(self, at: Sequence[Index], axes: Sequence[Var]) -> Value:
+        """The value of the one output at `at`, which may lie outside its shape."""
+        self.axes.pinned.update(axes)
+        self.axes.keep_apart(axes)
+        self.padded, self.starts = set(self.region.inputs), [(0, tuple(at))]
+        self._unify_axes()
+        return self._value(self.region.outputs[0], tuple(at))
+
+    def _starts(self, output: Node) -> Iterator[Place]:
         """The positions that an output's roots write."""
         dim, stretches = spans(output) if self.by_parts else (0, [])
         for start, end in stretches:
@@ -91,11 +148,11 @@ class _Naming:
         for node in order:
             own = 2 if isinstance(node, nodes.Reduce | nodes.Scan | nodes.Scatter) else isinstance(node, nodes.Input)
             rank[node] = max([own, *(rank[x] for x in node.operands)])
-        asked: dict[Node, list[At]] = defaultdict(list)
+        asked: dict[Node, list[Place]] = defaultdict(list)
         for number, start in self.starts:
             asked[self.region.outputs[number]].append(start)
         for node in sorted(order, key=rank.__getitem__)[::-1]:
-            distinct: list[At] = []
+            distinct: list[Place] = []
             for at in asked[node] if rank[node] else ():
                 if not any(self.axes.unify(other, at) for other in distinct):
                     distinct.append(at)
@@ -108,7 +165,7 @@ class _Naming:
                     self.axes.split_divisions(index)
                     asked[operand].append(index)
 
-    def _bind(self, node: nodes.Reduce | nodes.Scatter, asked: list[At]) -> None:
+    def _bind(self, node: nodes.Reduce | nodes.Scatter, asked: list[Place]) -> None:
         """Give a reduction or a scatter the axes that it runs over."""
         if isinstance(node, nodes.Scatter):
             self.folded[node] = self._fresh_axes(node.updates.shape)
@@ -119,7 +176,7 @@ class _Naming:
             raise RepeatedWorkError(node)
         self.folded[node] = self._fresh_axes(tuple(node.x.shape[dim] for dim in node.dims), vars_in(at))
 
-    def _pin(self, scan: nodes.Scan, asked: list[At]) -> None:
+    def _pin(self, scan: nodes.Scan, asked: list[Place]) -> None:
         """A scan joins the region of its reader only if that reads each line whole, in order, along one axis."""
         others = list(self.axes.resolve(asked[0]))
         repeats = len(asked) > 1 or any(map(_may_repeat, others, scan.shape))
@@ -130,9 +187,11 @@ class _Naming:
             raise RepeatedWorkError(scan)
         self.axes.pinned.update(along.vars)
 
-    def _reads(self, node: Node, at: At) -> list[tuple[Node, At]]:
+    def _reads(self, node: Node, at: Place) -> list[tuple[Node, Place]]:
         """The elements of its operands that the element `at` of a node is made of."""
         match node:
+            case _ if node in self.stand_ins:
+                return []
             case nodes.View(x, shape, index):
                 if any(position.is_long for position in at) and not all(position.is_affine for position in index):
                     raise RepeatedWorkError(node)
@@ -149,9 +208,9 @@ class _Naming:
                 return [(x, at), *((y, own) for y in (*indices, updates) if updates.size)]
         return [(x, at) for x in node.operands]
 
-    def _value(self, node: Node, at: At) -> Value:
+    def _value(self, node: Node, at: Place) -> Value:
         @cache
-        def reads(element: tuple[Node, At]) -> list[tuple[Node, At]]:
+        def reads(element: tuple[Node, Place]) -> list[tuple[Node, Place]]:
             return [(x, self.axes.resolve(index)) for x, index in self._reads(*element)]
 
         root = (node, self.axes.resolve(at))
@@ -160,8 +219,10 @@ class _Naming:
                 self.values[element] = self._build(*element, [self.values[x] for x in reads(element)])
         return self.values[root]
 
-    def _build(self, node: Node, at: At, operands: list[Value]) -> Value:
+    def _build(self, node: Node, at: Place, operands: list[Value]) -> Value:
         match node:
+            case _ if node in self.stand_ins:
+                return At((), at, self.stand_ins[node])
             case nodes.Input():
                 return self._load(node, flatten(at, node.shape))
             case nodes.Constant():

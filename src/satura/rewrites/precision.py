@@ -16,8 +16,8 @@ def without_float64(graph: Graph, device: str) -> Graph:
 
     def rule(_: Node, node: Node) -> Node:
         match node:
-            case Cast(Scan(fn, Cast(x, DType.float64), dim), dtype) if x.dtype.is_float and dtype.is_float:
-                return cast(Scan(fn, cast(x, DType.float32), dim), dtype)
+            case Cast(Scan() as scan, dtype) if dtype.is_float and all(map(_is_widened, scan.operands)):
+                return cast(scan.with_operands(tuple(cast(x.operands[0], DType.float32) for x in scan.operands)), dtype)
         return node
 
     done: dict[Node, Node] = {}
@@ -40,3 +40,7 @@ def widened_late(graph: Graph) -> Graph:
 
     done: dict[Node, Node] = {}
     return rebuilt(graph, rewrite(graph.outputs, rule, done), done)
+
+
+def _is_widened(node: Node) -> bool:
+    return isinstance(node, Cast) and node.dtype is DType.float64 and node.x.dtype.is_float

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from satura.ir.dag import rewrite
 from satura.ir.functions import identity
-from satura.ir.tiles.nests import EARLIER, SHARE, SHARES, Buffer, Level, Nest, iteration_axis, trip_count
+from satura.ir.tiles.nests import EARLIER, SHARE, SHARES, Buffer, Level, Nest, Window, iteration_axis, trip_count
 from satura.ir.tiles.program import Block, For, Kernel, MemoryRef, Statement
 from satura.ir.tiles.terms import CarryLoop, Compute, FoldLoop, Loop, MergeLoop, StreamLoop, Term, Tile
 from satura.ir.values.nodes import (
@@ -253,7 +253,8 @@ def _level(tile: Tile) -> Level:
 def _reads(tile: Tile) -> list[Buffer]:
     match tile:
         case Compute(expression):
-            return [value for value in walk([expression]) if isinstance(value, Buffer)]
+            read = (x.buffer if isinstance(x, Window) else x for x in walk([expression]))
+            return [x for x in read if isinstance(x, Buffer)]
         case StreamLoop(_, running, body):
             return [running, *(_reads(body) if body else ())]
     assert isinstance(tile, Loop | FoldLoop | MergeLoop | CarryLoop)

@@ -4,7 +4,7 @@
 from collections.abc import Collection
 
 # For each number of lanes, the flags of which a processor needs one. The fastest instructions come first.
-_FEATURES = {
+_FEATURES: dict[str, dict[int, tuple[str, ...]]] = {
     "dot_u8_i8": {16: ("avx512_vnni",), 8: ("avx_vnni",)},  # vpdpbusd
     "dot_i8": {4: ("asimddp", "FEAT_DotProd")},  # sdot
     "dot_i16": {16: ("avx512bw",), 8: ("avx2",)},  # vpdpwssd, or else vpmaddwd

@@ -97,11 +97,11 @@ def _gathered(out: Writer, access: Access) -> str:
     return f"load_listed_{suffix}({access.pointer}, {places}, {access.count})"
 
 
-def store(out: Writer, access: Access, lanes: int, vector: str) -> None:
+def store(out: Writer, access: Access, lanes: int, vector: str, is_streamed: bool) -> None:
     suffix, count, stride = access.dtype.value, access.count, access.stride
     first = f"&{access.pointer}[{access.at(0)}]"
     if stride == 1 and count == lanes:
-        out.line(f"store_{suffix}({first}, {vector});")
+        out.line(f"{'stream' if is_streamed else 'store'}_{suffix}({first}, {vector});")
     elif stride == 1 or (count == 1 and not access.offset.each):
         out.line(f"store_part_{suffix}({first}, {vector}, {count});")
     elif stride is not None:

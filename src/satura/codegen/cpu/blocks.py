@@ -98,10 +98,11 @@ class _BlockPrinter:
 
     def store(self, scope: Scope) -> None:
         block, points, group = self.block, scope.points(), self.inner_loops.interleaved
+        is_streamed = block in scope.program.streamed
         for first in range(0, len(points), group):
             scope.interleave(block.expression, points[first : first + group])
             for point in points[first : first + group]:
-                scope.store(block.target, point, scope.value(block.expression, point))
+                scope.store(block.target, point, scope.value(block.expression, point), is_streamed)
 
     def scan(self, scope: Scope, loops: FoldLoops) -> None:
         """Print a scan's loop. If the lanes lie along it, each vector is scanned apart and then joins the carry."""

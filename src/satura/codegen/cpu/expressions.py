@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 
 from satura.codegen.cpu import access, offsets
 from satura.codegen.cpu.access import Access
-from satura.codegen.loops import Span, iteration_number
+from satura.codegen.loops import Span, iteration_number, span_of
 from satura.codegen.source import FAULTS
 from satura.codegen.writer import Writer, c_index, c_number
 from satura.ir.dag import postorder
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import at_most
-from satura.ir.tiles.nests import SHARE, Buffer
+from satura.ir.tiles.nests import SHARE, Buffer, Window
 from satura.ir.tiles.program import CpuProgram, MemoryRef, RegisterTile
 from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
 
@@ -84,11 +84,11 @@ class Scope:
     def _used(self, point: Point) -> str:
         return self.used if point[2] > 1 else ""
 
-    def store(self, target: MemoryRef, point: Point, vector: str) -> None:
+    def store(self, target: MemoryRef, point: Point, vector: str, is_streamed: bool) -> None:
         where = self.access(target, self._within(target, point))
         # A bad index has been replaced by 0. The target may be the caller's state, so nothing may be written there.
         with self.out.braces("if (!faults)") if isinstance(target, Lookup) else nullcontext():
-            access.store(self.out, where, self.program.lanes, vector)
+            access.store(self.out, where, self.program.lanes, vector, is_streamed)
 
     def locate(self, index: Index, point: Point, depth: int = 0) -> tuple[Index, Var]:
         """Rewrite an index over axes as an index over loop counters and the lane, whose variable is also returned."""
@@ -105,6 +105,13 @@ class Scope:
                 if memory.role == SHARE:
                     address += iteration_number(nest[0], self.spans) * length
                 return Access(self.pointer(memory), memory.stored, address, lane, used=self._used(point))
+            case Window(buffer, over, index):
+                places = {}
+                for axis, at in zip(over, index, strict=True):
+                    held = span_of(axis, self.spans)  # The loops around the buffer have moved its corner.
+                    places[axis] = self.locate(at, point)[0] - held.start() + held.start(len(buffer.nest))
+                address, lane = self.program.address(buffer)[0].substitute(places), self.locate(const(0), point)[1]
+                return Access(self.pointer(buffer), buffer.stored, address, lane, used=self._used(point))
             case Load(slot, address, size, stored):
                 bound, used = size if memory.may_stray else None, self._used(point)
                 return Access(self.pointer(slot), stored, *self.locate(address, point), bound=bound, used=used)
@@ -116,7 +123,7 @@ class Scope:
         match value:
             case Literal(number):
                 return f"splat_{suffix}({c_number(number)})"
-            case Buffer() | Load() | Lookup():
+            case Buffer() | Load() | Lookup() | Window():
                 return self._transposed(value, point) or access.load(out, self.access(value, point), self.program.lanes)
             case Position(index, dtype):
                 return access.positions(out, *self.locate(index, point), dtype)

@@ -8,7 +8,7 @@ from satura.codegen.cpu.expressions import INNERMOST, Scope
 from satura.codegen.cpu.predefined import Ops
 from satura.codegen.cpu.prelude import prelude
 from satura.codegen.footprints import footprint
-from satura.codegen.loops import Span, counters, max_in_tile
+from satura.codegen.loops import Span, counters, max_in_tile, span_of
 from satura.codegen.source import SIZES, Footprint, Function, Source
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
@@ -78,6 +78,8 @@ class _KernelPrinter:
                     out.line(f"if ({size} * {counter} >= {span.length}) return 0;")
                 spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
             self.body(kernel.inside, spans)
+            if not self.program.streamed.isdisjoint(blocks(kernel.body)):
+                out.line("END_OF_STREAMS;")
             out.line("return faults;")
         grid, footprints = () if symbols_in(*counts) else tuple(counts), self.footprints(kernel, slots, args)
         return Function(name, args, prod(counts), kernel.once, None, copied_slots(kernel) is not None, grid, footprints)
@@ -126,7 +128,7 @@ class _KernelPrinter:
                 self.loop(x, dict(spans))
                 continue
             self.out.line(f"// {describe_block(x, self.names)}")
-            own = {axis: Span.whole(axis) for axis in (*x.axes, *x.fold_axes)} | spans
+            own = {axis: span_of(axis, spans) for axis in (*x.axes, *x.fold_axes)} | spans
             if isinstance(x.expression, Predefined):
                 self.predefined(x, x.expression, own)
                 continue

@@ -7,12 +7,14 @@ from math import inf, prod
 from satura.cost.common import SETUP_WEIGHT, miss_rate, takes_too_much_memory, unmasked_blocks
 from satura.cost.cpu.traffic import Flow, traffic
 from satura.ir.sizes import hint
-from satura.ir.tiles.nests import Buffer, extent, tiled_axes, trip_count
+from satura.ir.tiles.nests import Buffer, Window, extent, tiled_axes, trip_count
 from satura.ir.tiles.program import Block, CpuProgram, Kernel, is_prefetched, nbytes
-from satura.ir.values.nodes import Load, expands_weights
+from satura.ir.values.nodes import Load, expands_weights, volume
 from satura.targets.device import Device, Rates
 
 _WRITE_BACK = 1.5  # A cache line that is written is first read, and later written back.
+# Folds walk a stage in many short runs at once. As a tile's buffers outgrow so many L2s, it gets this much slower.
+_STAGE_ROOM, _CROWDED = 3, 0.5
 
 
 def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
@@ -33,6 +35,9 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
         total = sum(
             shares[block] * _overlapped(block, cycles[block], own, program, device.rates) for block, own in flows
         )
+        if any(block.folds and any(isinstance(x, Window) for x in block.memories) for block in shares):
+            held = sum(buffers[x] for x in kernel.written if isinstance(x, Buffer) and x.is_local)
+            total *= 1 + _CROWDED * miss_rate(held, _STAGE_ROOM * device.caches[1])
         seconds.append(
             _elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (SETUP_WEIGHT if kernel.once else 1)
         )
@@ -45,6 +50,10 @@ def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Cpu
     movement = exposed = 0.0
     streamed = {x.memory for each in program.row_prefetches[block].values() for x in each}
     for memory, moved, run in flows:
+        if memory is block.target and block in program.streamed:
+            cycles = volume(memory.axes) * memory.dtype.itemsize * (rates.per_byte[0] + rates.per_byte[2])
+            movement, exposed = movement + cycles, exposed + cycles * rates.exposed_if_prefetched[2]
+            continue
         packed = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
         prefetched = packed or memory in streamed
         shares = rates.exposed_if_prefetched if prefetched else rates.exposed

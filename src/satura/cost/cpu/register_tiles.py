@@ -9,9 +9,10 @@ from typing import NamedTuple
 from satura.cost.arithmetic import instructions
 from satura.ir.dtypes import DType
 from satura.ir.index import Var
-from satura.ir.tiles.nests import cuts, tile_lengths, tiled_axes, tiles_along, trip_count
+from satura.ir.tiles.nests import Window, lengths_in, tiled_axes, tiles_along, trip_count
 from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import Block, MemoryRef
+from satura.ir.values.halos import leaders
 from satura.ir.values.lookups import index_arithmetic, is_scalar_step
 from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume
 from satura.targets.device import Device
@@ -68,6 +69,10 @@ def _stride(memory: MemoryRef, axis: Var | None, known: InnerAxes) -> int | None
             return address.stride(axis)
         case Lookup(base, offset):
             return None if axis in offset.axes else base.address.stride(axis)
+        case Window():
+            moving = [x for x in memory.over if axis in memory.positions[x].vars]
+            is_inner = moving == [known.get(memory, moving[0])]
+            return memory.positions[moving[0]].stride(axis) if is_inner else None
     return 1 if known.get(memory, axis) is axis else None
 
 
@@ -79,19 +84,20 @@ def _is_shuffled(memory: MemoryRef, stride: int | None) -> bool:
 
 def recomputations(block: Block) -> int:
     """How often a block computes the same elements, because it is inside loops over axes that it lacks."""
-    others = tiled_axes(block.nest).difference(block.axes, block.fold_axes)
+    others = tiled_axes(block.nest).difference(leaders(block.axes), block.fold_axes)
     return prod(tiles_along(block.nest, axis) for axis in others)
 
 
 def block_cycles(block: Block, lanes: Var | None, rows: Var | None, planes: Iterable[float]) -> list[float]:
     """Scale each result of `plane_cycles` up to all of the block's other axes and all iterations of its nest."""
-    untiled = volume(axis for axis in block.axes if axis not in (lanes, rows) and axis not in block.scanned)
+    others = (axis for axis in block.axes if axis not in (lanes, rows) and axis not in block.scanned)
+    untiled = prod(sum(length * count for length, count in lengths_in(block.nest, axis)) for axis in others)
     repeats, entries = untiled * recomputations(block), _ENTRY_CYCLES * trip_count(block.nest)
     return [cycles * repeats + entries for cycles in planes]
 
 
 def _lengths(block: Block, axis: Var | None) -> TileLengths:
-    return tile_lengths(axis.size, cuts(block.nest, axis)) if axis else ((1, 1),)
+    return lengths_in(block.nest, axis) if axis else ((1, 1),)
 
 
 def can_transpose(memory: MemoryRef, lanes: Var | None, rows: Var | None, known: InnerAxes) -> bool:

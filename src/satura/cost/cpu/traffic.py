@@ -11,7 +11,7 @@ from typing import NamedTuple
 from satura.cost.common import miss_rate
 from satura.ir.index import Index, Var
 from satura.ir.sizes import hint
-from satura.ir.tiles.nests import Buffer, Nest, extent, shared_depth
+from satura.ir.tiles.nests import Buffer, Nest, Window, extent, shared_depth
 from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import (
     Block,
@@ -25,12 +25,14 @@ from satura.ir.tiles.program import (
     buffer_address,
     storage,
 )
+from satura.ir.values.halos import leader_of
 from satura.ir.values.nodes import Load, Lookup, volume
 from satura.targets.device import CACHE_LINE, Device
 
 _PAGE = 4096  # Addresses this far apart share a set of the cache.
 _WAYS = 8
 _USABLE_L2 = 0.5  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
+_SHIFT = 8  # positions
 _STREAM = 1024  # bytes. Run lengths are judged at the first loop that covers this much of a memory.
 
 
@@ -66,7 +68,7 @@ def traffic(
     walks, caches = [], (device.caches[0], _USABLE_L2 * device.caches[1], device.caches[2])
     working: dict[Nest, dict[object, float]] = defaultdict(dict)
     for block in blocks(kernel.body):
-        layouts = tuple(program.layouts.get(x) if isinstance(x, Buffer) else None for x in block.memories)
+        layouts = tuple(program.layouts.get(x) if isinstance(x, Buffer) else None for x in map(_held, block.memories))
         walk = _walk(block, program.tilings[block], layouts, device.lanes)
         walks.append((block, walk))
         for step, depth in enumerate([*walk.depths, 0]):
@@ -84,6 +86,8 @@ def traffic(
         misses = [[miss_rate(size, capacity) for size in sets] for capacity in caches]
         flows = []
         for memory, footprints in zip(block.memories, walk.footprints, strict=True):
+            if memory in _echoes(block):
+                continue
             earlier = touched.get(storage(memory))
             touched[storage(memory)] = block.nest
             moved = [_reloaded(walk, footprints, *each) for each in zip(misses, caches, strict=True)]
@@ -94,6 +98,33 @@ def traffic(
                 moved = [amount * miss_rate(between, size) for amount, size in zip(moved, caches, strict=True)]
             flows.append(Flow(memory, moved, next((x for x in footprints if x.size >= _STREAM), footprints[-1]).run))
         yield block, flows
+
+
+@lru_cache(maxsize=1 << 13)
+def _echoes(block: Block) -> frozenset[MemoryRef]:
+    """The reads that are an earlier one shifted by a few positions, as in a stencil. Its lines serve them too."""
+    firsts: list[MemoryRef] = []
+    for memory in block.memories[:-1]:
+        if not any(_is_near(memory, first) for first in firsts):
+            firsts.append(memory)
+    return frozenset(block.memories[:-1]).difference(firsts)
+
+
+def _is_near(a: MemoryRef, b: MemoryRef) -> bool:
+    if isinstance(a, Window) and isinstance(b, Window) and a.buffer is b.buffer:
+        return all(
+            x.terms == y.terms and abs(x.offset - y.offset) <= _SHIFT for x, y in zip(a.index, b.index, strict=True)
+        )
+    if not (isinstance(a, Load) and isinstance(b, Load) and a.slot == b.slot and a.address.terms == b.address.terms):
+        return False
+    left = hint(a.address.offset - b.address.offset)
+    for stride in sorted((abs(hint(n)) for _, n in a.address.terms), reverse=True):
+        left -= max(-_SHIFT, min(_SHIFT, round(left / (stride or 1)))) * stride
+    return left == 0
+
+
+def _held(memory: MemoryRef) -> MemoryRef:
+    return memory.buffer if isinstance(memory, Window) else memory
 
 
 def _reloaded(walk: _Walk, footprints: list[_Footprint], misses: list[float], capacity: float) -> float:
@@ -125,13 +156,15 @@ def _walk(block: Block, tiling: RegisterTile, layouts: tuple[Layout | None, ...]
             prod(ratio if axis in lengths else -(-ratio // 1) for axis, ratio in zip(band, ratios, strict=True))
         )
         depths.append(depth)
-        lengths |= {axis: extent(outer, axis) for axis in band if axis in lengths}
+        lengths |= {axis: extent(outer, axis) for axis in lengths if leader_of(axis) in band}
         stages.append(dict(lengths))
     footprints = []
     for memory, layout in zip(block.memories, layouts, strict=True):
         strides = _strides(memory, layout, lanes)
         # Outside its own nest a buffer is the same memory in every iteration.
-        last = len(stages) - 1 - (min(len(memory.nest), len(block.nest)) if isinstance(memory, Buffer) else 0)
+        last = (
+            len(stages) - 1 - (min(len(held.nest), len(block.nest)) if isinstance(held := _held(memory), Buffer) else 0)
+        )
         spans = (_span(memory, strides, stages[min(n, last)]) for n in range(len(stages)))
         footprints.append([_footprint(span, base_of(memory).stored.itemsize) for span in spans])
     return _Walk(trips, depths, footprints)
@@ -162,6 +195,9 @@ def _strides(memory: MemoryRef, layout: Layout | None, lanes: int) -> list[tuple
             if layout.panel:
                 return [(0, axis) for axis in layout.order]
             address = buffer_address(memory, layout, lanes)[0]
+        case Window(buffer):
+            assert layout is not None
+            address = buffer_address(buffer, layout, lanes)[0].substitute(memory.positions)
         case Lookup(base):
             address = base.address
         case Load():

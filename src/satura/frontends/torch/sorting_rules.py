@@ -210,7 +210,7 @@ def _embedding_bag(out: list[Spec], table: Node, index: Node, offsets: Node, *re
     rows = rows if weights is None else pw.mul(rows, views.unsqueeze(pw.widen(weights), 1))
     length = index.size // count if count and not symbols_in(index.size, count) else 0
     is_regular = length * count == index.size and offsets is indexing.arange(count, 0, length, offsets.dtype)
-    starts = constant(0, DType.int32, (index.size + 1,))
+    starts: Node = constant(0, DType.int32, (index.size + 1,))
     starts = indexing.scatter(
         starts, "add", indexing.advanced(starts.shape, [offsets]), constant(1, DType.int32, offsets.shape)
     )

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import prod
+from typing import ClassVar
 
 from satura.ir.dtypes import DType
-from satura.ir.index import Var
+from satura.ir.index import Index, Var, vars_in
 from satura.ir.interned import Interned
+from satura.ir.values.halos import Follower
 from satura.ir.values.nodes import Band, Load, Value
 
 
@@ -51,6 +53,20 @@ class Buffer(Value):
         return bool(self.nest) and self.role not in (SHARE, SHARES, EARLIER)
 
 
+class Window(Value):
+    """The element of a stage's `buffer` at which each of its axes `over` has the matching position of `index`."""
+
+    buffer: Buffer
+    over: tuple[Var, ...]
+    index: tuple[Index, ...]
+
+    def __post_init__(self) -> None:
+        self.infer_attributes(self.buffer.dtype, own=vars_in(self.index))
+        self.derive(fixed=self.buffer.fixed, positions=dict(zip(self.over, self.index, strict=True)))
+
+    positions: ClassVar[dict[Var, Index]]
+
+
 @lru_cache(maxsize=1 << 12)
 def tile_lengths(size: int, cuts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
     """The lengths that result from tiling `size` by each of `cuts`, with how often each occurs. Longest first."""
@@ -67,14 +83,23 @@ def tile_lengths(size: int, cuts: tuple[int, ...]) -> tuple[tuple[int, int], ...
 
 @lru_cache(maxsize=1 << 14)
 def cuts(nest: Nest, axis: Var) -> tuple[int, ...]:
-    """The tile sizes of the loops over `axis`, outermost first."""
+    """The tile sizes of the loops over `axis`, outermost first. For a follower, the steps between its tiles."""
+    if isinstance(axis, Follower):
+        return tuple(axis.scale * size for size in cuts(nest, axis.leader))
     return tuple(level.sizes[level.band.index(axis)] for level in nest if axis in level.band)
 
 
 @lru_cache(maxsize=1 << 14)
 def extent(nest: Nest, axis: Var) -> int:
     """The length of the longest tile of `axis`. For a symbolic axis that no loop cuts, a typical one."""
-    return min((axis.size, *cuts(nest, axis)))
+    return axis.reach(extent(nest, axis.leader)) if isinstance(axis, Follower) else min((axis.size, *cuts(nest, axis)))
+
+
+def lengths_in(nest: Nest, axis: Var) -> tuple[tuple[int, int], ...]:
+    """The lengths of an axis's tiles, with how often each occurs. Those of a follower overlap."""
+    if isinstance(axis, Follower):
+        return tuple((axis.reach(length), count) for length, count in lengths_in(nest, axis.leader))
+    return tile_lengths(axis.size, cuts(nest, axis))
 
 
 def longest(nest: Nest, axis: Var) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import WARP_BITS
 from satura.ir.tiles.gpu.program import GpuProgram
-from satura.ir.tiles.nests import Buffer, extent
+from satura.ir.tiles.nests import Buffer, Window, extent
 from satura.ir.tiles.program import Block, CpuProgram, For, Kernel, Statement, all_blocks, base_of, storage
 from satura.ir.values.nodes import Load, Predefined, Running, Value
 from satura.ir.values.printing import show
@@ -23,6 +23,8 @@ class Names:
                 self.buffers[buffer] = f"{buffer.role or kind}{len(self.buffers)}"
 
     def __call__(self, value: Value) -> str | None:
+        if isinstance(value, Window):
+            return f"{self.buffers[value.buffer]}[{', '.join(map(str, value.index))}]"
         if not isinstance(value, Buffer | Load):
             return None
         key = storage(value)
@@ -70,7 +72,8 @@ def _registers(block: Block, program: CpuProgram) -> str:
         return ""
     rows = f"{tiling.height} {tiling.rows} x " if tiling.rows else ""
     panel = program.layouts[block.target].panel if isinstance(block.target, Buffer) else 0
-    return f"{rows}{tiling.vectors * program.lanes} {tiling.lanes}{f', in panels of {panel}' if panel else ''}"
+    note = f", in panels of {panel}" if panel else ", past the caches" * (block in program.streamed)
+    return f"{rows}{tiling.vectors * program.lanes} {tiling.lanes}{note}"
 
 
 def _threads(block: Block, program: GpuProgram) -> str:

@@ -14,10 +14,10 @@ from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
 from satura.ir.sizes import Symbolic
 from satura.ir.tiles.inner_loops import InnerLoops, Prefetch
-from satura.ir.tiles.nests import EARLIER, SHARE, SHARES, Buffer, Level, Nest, longest, loop_bound, tile_count
+from satura.ir.tiles.nests import EARLIER, SHARE, SHARES, Buffer, Level, Nest, Window, longest, loop_bound, tile_count
 from satura.ir.values.nodes import Band, Load, Lookup, PartialFold, Predefined, Prefix, Value, is_contraction, walk
 
-MemoryRef = Buffer | Load | Lookup
+MemoryRef = Buffer | Load | Lookup | Window
 
 
 class Phases(NamedTuple):
@@ -160,6 +160,7 @@ class CpuProgram:
     row_prefetches: dict[Block, dict[Band, list[Prefetch]]]  # These are issued in each step of the folds over a band.
     # This is filled in only before printing. Two loops can hold the same block, so the key has its body too.
     inner_loops: dict[tuple[Body, Block], InnerLoops] = field(default_factory=dict)
+    streamed: frozenset[Block] = frozenset()  # These store past the caches.
 
     def address(self, buffer: Buffer) -> tuple[Index, int]:
         return buffer_address(buffer, self.layouts[buffer], self.lanes)
@@ -173,6 +174,8 @@ def base_of(memory: MemoryRef) -> Buffer | Load:
     """The buffer or argument that a reference points into."""
     if isinstance(memory, Buffer) and memory.role in (SHARES, EARLIER):
         return Buffer(memory.nest, memory.value, SHARE)
+    if isinstance(memory, Window):
+        return memory.buffer
     return memory.base if isinstance(memory, Lookup) else memory
 
 

@@ -2,7 +2,7 @@
 them in bands. `partition` calls it so that equal regions get equal values, and `egraph` asks for the bands."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import permutations
 
 from satura.ir.dag import rewrite
@@ -15,13 +15,16 @@ from satura.ir.values.nodes import Band, Load, Reduction, Value, walk
 _LETTERS = "ijklmnpqrsuvwxyz"
 
 
-def canonicalise(roots: Sequence[Value]) -> tuple[Value, ...]:
-    """The same roots with as few axes as possible, and one band to each reduction."""
-    while pair := _mergeable(roots):
+def canonicalise(roots: Sequence[Value], kept: Collection[Var] = (), suffix: str = "") -> tuple[Value, ...]:
+    """The same roots with as few axes as possible, and one band to each reduction.
+
+    The axes `kept` stay as they are, and the names of the others end in `suffix`.
+    """
+    while pair := _mergeable(roots, kept):
         outer, inner = pair
         roots = _rename(roots, {outer: None, inner: Var(inner.name, 0, outer.length * inner.length - 1)})
-    axes = _axes(walk(roots))
-    names = (_LETTERS[n] if n < len(_LETTERS) else f"z{n}" for n in range(len(axes)))
+    axes = [axis for axis in _axes(walk(roots)) if axis not in kept]
+    names = (axis_name(n, suffix) for n in range(len(kept), len(kept) + len(axes)))
     roots = _rename(roots, {axis: Var(name, 0, axis.hi) for axis, name in zip(axes, names, strict=True)})
     groups = bands(roots)
 
@@ -35,12 +38,17 @@ def canonicalise(roots: Sequence[Value]) -> tuple[Value, ...]:
     return tuple(rewrite(roots, split_by_band))
 
 
+def axis_name(number: int, suffix: str) -> str:
+    return (_LETTERS[number] if number < len(_LETTERS) else f"z{number}z") + suffix
+
+
 def bands(roots: Sequence[Value]) -> list[Band]:
     """The axes of a region, grouped so that each value has all of a band or none of it."""
     values = walk(roots)
     sets = [index.vars for value in values for index in _indices(value)] + [
         set(_folded_axes(value)) for value in values
     ]
+    sets += [value.axes for value in values if isinstance(value, nodes.At)]
     sets += [{axis} for value in values if isinstance(value, nodes.Predefined) for axis in value.site.reduced]
     groups: dict[tuple[bool, ...], list[Var]] = defaultdict(list)
     for axis in _axes(values):
@@ -72,6 +80,7 @@ def _axes(values: Sequence[Value]) -> list[Var]:
     for value in reversed(values):
         if isinstance(value, nodes.Write):
             axes += _by_stride(value.target.address)
+        axes += value.over if isinstance(value, nodes.At) else ()
         axes += _in_memory_order(value) if isinstance(value, Reduction) else _folded_axes(value)
     return list(dict.fromkeys(axes))
 
@@ -88,10 +97,11 @@ def _by_stride(address: Index) -> list[Var]:
     return sorted(address.vars, key=lambda axis: (-hint(address.stride(axis) or 0), axis.name))
 
 
-def _mergeable(roots: Sequence[Value]) -> tuple[Var, Var] | None:
+def _mergeable(roots: Sequence[Value], kept: Collection[Var]) -> tuple[Var, Var] | None:
     """An outer and an inner axis that are contiguous in every index, so that one axis can replace both."""
     values = walk(roots)
     indices = [index for value in values for index in _indices(value)]
+    indices += [index for value in values if isinstance(value, nodes.At) for index in value.index]
     in_turn = (value for value in values if isinstance(value, nodes.Prefix | nodes.Update))
     ordered = {axis for value in in_turn for axis in _folded_axes(value) if axis not in parallel_axes(value)}
 
@@ -100,7 +110,7 @@ def _mergeable(roots: Sequence[Value]) -> tuple[Var, Var] | None:
         return all(small is not None and large == small * inner.length for large, small in strides)
 
     pairs = (pair for band in bands(roots) if ordered.isdisjoint(band) for pair in permutations(band, 2))
-    return next((pair for pair in pairs if adjoin(*pair)), None)
+    return next((pair for pair in pairs if not any(axis in kept for axis in pair) and adjoin(*pair)), None)
 
 
 def _rename(roots: Sequence[Value], names: dict[Var, Var | None]) -> list[Value]:
@@ -123,6 +133,8 @@ def _rename(roots: Sequence[Value], names: dict[Var, Var | None]) -> list[Value]
                 return nodes.IndexTest(index.substitute(change))
             case nodes.Lookup(place, x) | nodes.Write(place, x):
                 return type(new)(load(place), x)
+            case nodes.At(over, indices, x):
+                return nodes.At(over, tuple(index.substitute(change) for index in indices), x)
             case Reduction(fn, band) | nodes.Prefix(fn, band):
                 return type(new)(fn, axes(band), *new.operands)
             case nodes.Update(fn, place, order, offset, x):

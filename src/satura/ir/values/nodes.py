@@ -12,7 +12,7 @@ from satura.ir.dag import postorder
 from satura.ir.dtypes import DType
 from satura.ir.functions import COMPARISONS, PRODUCTS, REINTERPRETED
 from satura.ir.graph.nodes import Constant, constant
-from satura.ir.index import Index, Var
+from satura.ir.index import Index, Var, vars_in
 from satura.ir.interned import Interned
 from satura.ir.values.predefined import OpSpec
 
@@ -142,6 +142,20 @@ class Lookup(Value):
     def __post_init__(self) -> None:
         self.infer_attributes(self.base.dtype, self.offset, own=self.base.axes)
         self.derive(fixed=self.base.fixed and self.offset.fixed)
+
+
+class At(Value):
+    """The stage `x`, read where each of its axes `over` has the matching position of `index`.
+
+    A stage has no axis in common with its reader, and is always read from a buffer.
+    """
+
+    over: tuple[Var, ...]
+    index: tuple[Index, ...]
+    x: Value
+
+    def __post_init__(self) -> None:
+        self.derive(dtype=self.x.dtype, operands=(self.x,), axes=vars_in(self.index), fixed=self.x.fixed)
 
 
 class _Fold(Value):

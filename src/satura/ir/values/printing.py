@@ -52,6 +52,8 @@ def _spell(value: Value, texts: dict[Value, str]) -> str:
             return f"{inner(x)} {_INFIX[fn]} {inner(y)}"
         case nodes.Lookup(base, offset):
             return f"arg{base.slot}[{base.address} + {inner(offset)}]"
+        case nodes.At(over, index, x):
+            return f"({texts[x]}) at {', '.join(f'{axis} = {at}' for axis, at in zip(over, index, strict=True))}"
         case nodes.Reduction(fn, band) | nodes.PartialFold(fn, band):
             head = f"{_FOLDS.get(fn, fn)}<{band_name(band)}>"
         case nodes.Prefix(fn, band):

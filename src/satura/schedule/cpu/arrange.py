@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from satura.cost.cpu.predefined import predefined_cycles
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
-from satura.ir.tiles.nests import Buffer, cuts, extent
+from satura.ir.tiles.nests import Buffer, Window, cuts, extent
 from satura.ir.tiles.program import Block, CpuProgram, Kernel, Layout, RegisterTile, all_blocks
 from satura.ir.tiles.terms import Pins
 from satura.ir.values.nodes import Band, Predefined
@@ -33,13 +33,17 @@ def arrange(
     for block in sorted(dict.fromkeys(x for x in every if x not in chosen), key=priority):
         pinned, skip = pins.get(pin_key(block), (None, 0))
         band = block.contracted
-        inner = tuple(layouts[x].order[-1] if x in layouts else None for x in block.memories)
+        held = (x.buffer if isinstance(x, Window) else x for x in block.memories)
+        inner = tuple(layouts[x].order[-1] if x in layouts else None for x in held)
         options = tilings(block, inner, lanes.get(band) if band else pinned, device)
         cycles[block], tiling = options[min(skip, len(options) - 1)]
         chosen[block] = tiling
         for memory in block.memories:
             if isinstance(memory, Buffer) and memory not in layouts and tiling.lanes in memory.axes:
                 layouts[memory] = _layout(memory, block, tiling, device)
+            elif isinstance(memory, Window) and memory.buffer not in layouts and tiling.lanes in memory.axes:
+                order = sorted(memory.over, key=lambda axis: tiling.lanes in memory.positions[axis].vars)
+                layouts[memory.buffer] = Layout(tuple(order))
     for block in every:
         if isinstance(block.target, Buffer) and block.target not in layouts:
             layouts[block.target] = Layout(block.axes)

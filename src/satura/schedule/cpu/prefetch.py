@@ -39,6 +39,8 @@ def sibling_streams(body: Body, program: CpuProgram) -> dict[Block, list[Prefetc
     found: dict[Load, int] = {}
     for number, block in enumerate(own):
         for x in block.memories:
+            if x is block.target and block in program.streamed:
+                continue
             large = isinstance(x, Load) and hint(x.size) * x.stored.itemsize >= _L2_BYTES
             if large and isinstance(x, Load) and x.axes == set(busiest.axes) and x.address.stride(lanes) == 1:
                 found.setdefault(x, size * (x.address.stride(axis) or 0) if number <= own.index(busiest) else 0)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 
 from satura.ir.dtypes import Array
@@ -20,36 +21,40 @@ from satura.search.problem import Problem
 from satura.targets.device import Device, with_lossy_matrices
 
 Examples = Callable[[], Sequence[Array]]
+Regroup = Callable[[list[Region]], list[Region]]
 
 
 class PartitionedGraph:
-    def __init__(
-        self,
-        graph: Graph,
-        device: Device,
-        calls_in: Callable[[Graph], tuple[Predefined, ...]],
-        regroup: Callable[[list[Region]], list[Region]] = list,
-    ) -> None:
-        """`calls_in` gives the calls of predefined ops that fit a region. `regroup` may join some regions."""
+    def __init__(self, graph: Graph, device: Device, calls_in: Callable[[Graph], tuple[Predefined, ...]]) -> None:
+        """`calls_in` gives the calls of predefined ops that fit a region."""
         graph = without_dead_state(graph)
         self.graph, self.device, self.calls_in = graph, device, calls_in
         self.symbols, self.guards = symbols(graph), all_guards(graph)
         regions, made = partition(graph)
-        regions = regroup(regions)
-        state = {made[at]: graph.inputs[position] for at, position in graph.updates}
-        self.outputs = [x for x in made if x not in state]
-        self.copies = [(copy_region(new), old) for new, old in state.items() if new.size]
+        self.needed = frozenset(made)
+        self._state = {made[at]: graph.inputs[position] for at, position in graph.updates}
+        self.outputs = [x for x in made if x not in self._state]
+        self.copies = [(copy_region(new), old) for new, old in self._state.items() if new.size]
+        self.weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
+        self._take(regions)
+
+    def regrouped(self, regroup: Regroup) -> "PartitionedGraph":
+        """The same graph, with some of its regions joined."""
+        other = copy(self)
+        other._take(regroup(self.regions[: len(self.regions) - len(self.copies)]))
+        return other
+
+    def _take(self, regions: list[Region]) -> None:
         self.regions = regions + [region for region, _ in self.copies]
         # `uses` counts the regions to tune. A scatter into state is not one: alone, it makes a copy that a plan omits.
         carried = [x for region in regions for loop in region.loops[-1:] for x in loop.following]
-        scatters = {x for x in (*state, *carried) if isinstance(x, Scatter)}
+        scatters = {x for x in (*self._state, *carried) if isinstance(x, Scatter)}
         self.uses: Counter[Graph] = Counter()
         self.runs = Counter(region.body for region, _ in self.copies)
         for region in (x for x in regions if not x.fixed):
             is_tuned = scatters.isdisjoint(region.outputs) and not isinstance(region.outputs[0], Carried)
             self.uses.update({region.body: typical_turns(region.loops)} if is_tuned else {})
             self.runs[region.body] += typical_turns(region.loops) if is_tuned else 1
-        self.weights = sum(x.size * x.dtype.itemsize for x in graph.inputs if x.frozen)
 
     def problem(self, body: Graph, lossy: bool = False) -> Problem:
         calls = () if lossy or self.device.gpu else self.calls_in(body)

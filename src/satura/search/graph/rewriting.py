@@ -3,13 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
 from math import inf
 
 from satura.errors import UnsupportedError
-from satura.ir.graph.nodes import Graph, walk
-from satura.ir.sizes import guarding, hint
-from satura.partition.joining import joinable, joined
+from satura.ir.sizes import guarding
 from satura.rewrites import borders, dots, gathered_sums, grouping, layouts, linear, lossy, scatters, separable, windows
 from satura.rewrites.proposal import MatchContext, Proposal, Rule, rewritten
 from satura.search.cache.keys import digest, region_key
@@ -36,7 +33,7 @@ STABLE: tuple[Rule, ...] = (
 )
 LOSSY: tuple[Rule, ...] = (lossy.winograd, lossy.bfloat16_products)
 
-_LEAST_WORK = 1 << 21  # multiply-adds. A smaller proposal is not worth the search of its new regions.
+LEAST_WORK = 1 << 21  # multiply-adds. A smaller proposal is not worth the search of its new regions.
 _CUTOFF = 1.1  # A proposal that is predicted this many times slower is not timed.
 _VISIBLE = 0.05  # A change to a smaller share of a call would be lost in the noise of timing it.
 # More search seldom overturns a lead of this factor. On a GPU, first plans are too far from the best to tell.
@@ -60,7 +57,7 @@ def improve(
             replacements = {old: new for proposal in group for old, new in proposal.replacements.items()}
             proposed = PartitionedGraph(rewritten(current.graph, replacements), current.device, current.calls_in)
             with suppress(UnsupportedError):  # A GPU's limits may leave no program for one of the two.
-                times = _compare(current, proposed, regions, timer)
+                times = compare(current, proposed, regions, timer)
                 rewrite = RewriteReport(group[0].rules, len(replacements), is_accurate is not None, *times)
                 if rewrite.wins and (is_accurate is None or is_accurate(proposed)):
                     current = proposed
@@ -68,23 +65,7 @@ def improve(
     return current, taken
 
 
-def join(
-    current: PartitionedGraph, regions: RegionSearch, timer: EndToEndTimer
-) -> tuple[PartitionedGraph, list[RewriteReport]]:
-    """The graph with the joined regions that pay. It comes last, since a rewrite partitions the graph anew."""
-    taken: dict[Graph, RewriteReport] = {}
-    # A GPU has too many cores for one task to each batch.
-    for body in () if current.device.gpu else joinable(current.regions, current.device.cores):
-        if max(hint(x.size) for x in walk(body.outputs)) >= _LEAST_WORK:
-            regroup = partial(joined, bodies={*taken, body})
-            proposed = PartitionedGraph(current.graph, current.device, current.calls_in, regroup)
-            times = _compare(current, proposed, regions, timer)
-            if (report := RewriteReport(("one-pass",), proposed.uses[body], False, *times)).wins:
-                current, taken[body] = proposed, report
-    return current, list(taken.values())
-
-
-def _compare(
+def compare(
     current: PartitionedGraph, proposed: PartitionedGraph, regions: RegionSearch, timer: EndToEndTimer
 ) -> tuple[tuple[float, float], tuple[float, float] | None]:
     """Both graphs' predicted and measured times. The memo keeps both, as tuning would change the prediction."""
@@ -117,7 +98,7 @@ def _next_group(current: PartitionedGraph, rule: Rule, tried: set[Hashable]) -> 
             groups[proposal.rules, proposal.kind].append(proposal)
     work = {key: sum(x.work for x in group) for key, group in groups.items() if key not in tried}
     # A rule that added a guard would narrow the sizes that the plan serves.
-    if guards or max(work.values(), default=0) < _LEAST_WORK:
+    if guards or max(work.values(), default=0) < LEAST_WORK:
         return []
     tried.add(key := max(work, key=work.__getitem__))
     return groups[key]

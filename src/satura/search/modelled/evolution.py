@@ -21,15 +21,17 @@ from satura.ir.graph.nodes import Graph
 from satura.ir.tiles.gpu.memory import narrowest
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.program import CpuProgram
-from satura.ir.values.nodes import Predefined, Rebased, Reduction, Running, Value, is_contraction, walk
+from satura.ir.values.nodes import Predefined, Rebased, Reduction, Running, Value, Write, is_contraction, walk
 from satura.ir.values.predefined import OpSpec
 from satura.partition.naming import name_axes
+from satura.schedule.cpu.stores import is_worth_streaming
 from satura.search.backends import schedule_term
 from satura.search.modelled.computed_tiles import ComputedTiles, Outline
 from satura.search.modelled.crossed_tiles import crossed_choices
 from satura.search.modelled.gpu_moves import GpuMoves
 from satura.search.modelled.moves import Moves
 from satura.search.modelled.saved_choices import SavedChoices, restore_choices
+from satura.search.modelled.staged_tiles import staged_choices
 from satura.targets.device import Device, has_lossy_matrices
 
 _FORMS_RANKED = 200
@@ -62,7 +64,7 @@ class Candidate:
     def family(self) -> object:
         """Programs that differ in this are far apart: moves seldom lead from a good one to the other."""
         kernels = sum(not kernel.once for kernel in self.program.kernels)
-        return self.choices.form, frozenset(self.choices.lanes.items()), kernels
+        return self.choices.form, frozenset(self.choices.lanes.items()), kernels, self.choices.streams
 
 
 def _multiplies_singles(value: Value) -> bool:
@@ -137,7 +139,7 @@ class ModelledSearch:
         except DeadEndError:
             return None
         tables = (term.stores, choices.lanes, choices.pins)
-        key = (term.roots, *(frozenset(table.items()) for table in tables), choices.config)
+        key = (term.roots, *(frozenset(table.items()) for table in tables), choices.config, choices.streams)
         if key not in self.seen:
             program, seconds = schedule_term(term, choices, self.device, self.weights)
             self.seen[key] = Candidate(choices, program, term.rules, seconds)
@@ -187,6 +189,7 @@ class ModelledSearch:
         """
         self._deadline, self._owed = deadline if least < effort else inf, _EVALUATIONS * least * self._steps
         found = [self._run(ops, effort, explores) for ops in dict.fromkeys(form.ops for form in self.moves)]
+        found += [self._with_other_stores(x) for x in found if x]
         best = min(filter(None, found), key=lambda candidate: candidate.seconds, default=None)
         if (best is None or best.seconds == inf) and (effort, explores, deadline) != (1, True, inf):
             return self.run()  # Few programs are within the device's limits, and one must be found at any price.
@@ -223,8 +226,17 @@ class ModelledSearch:
             width //= 2
         return self._simplify(self.leaders(ops)[0])
 
+    def _with_other_stores(self, candidate: Candidate) -> Candidate | None:
+        """It is of another family, so that the measured search tries it too."""
+        targets = (x.target for x in self.space.roots if isinstance(x, Write))
+        if self.device.gpu or not any(is_worth_streaming(x, self.device) for x in targets):
+            return None
+        return self.evaluate(replace(candidate.choices, streams=not candidate.choices.streams))
+
     def _compute_tiles(self, own: Sequence[Moves]) -> None:
         """Settle one decision after another, and then price the other forms with the same ones."""
+        if [choices for moves in own for choices in staged_choices(moves) if self.evaluate(choices)]:
+            return
         first, *others = map(ComputedTiles, sorted(own, key=lambda moves: least_work(moves.form.roots)))
         prices: dict[object, float] = {}
 

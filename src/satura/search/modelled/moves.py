@@ -14,6 +14,7 @@ from satura.ir.tiles.program import CpuProgram
 from satura.ir.values.bands import bands
 from satura.ir.values.lookups import parallel_axes
 from satura.ir.values.nodes import (
+    At,
     Band,
     Final,
     Load,
@@ -52,7 +53,7 @@ class Moves:
         self.values = walk(form.roots)
         self.bands = bands(form.roots)
         self.contractions = [x for x in self.values if isinstance(x, Reduction | Rebased) and is_contraction(x)]
-        self.movable = [x for x in from_memory(form) if not isinstance(x, Running | Write | Update)]
+        self.movable = [x for x in from_memory(form) if not isinstance(x, At | Running | Write | Update)]
         self.root_axes = frozenset[Var]().union(*map(parallel_axes, form.roots))
         self.scanned = {x.band for x in self.values if isinstance(x, Prefix)}
 

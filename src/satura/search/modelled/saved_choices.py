@@ -23,6 +23,7 @@ class SavedChoices(Struct, frozen=True, rename={"config": "crew"}):
     lanes: dict[str, str]
     pins: dict[int, tuple[str | None, int]]
     config: LaunchConfig | None
+    streams: bool = False
 
 
 def _values(form: Form) -> list[Value]:
@@ -40,6 +41,7 @@ def save_choices(choices: Choices) -> SavedChoices:
         {band_name(band): axis.name for band, axis in choices.lanes.items()},
         {number[x]: (axis.name if axis else None, skip) for x, (axis, skip) in choices.pins.items() if x in number},
         choices.config,
+        choices.streams,
     )
 
 
@@ -59,6 +61,7 @@ def restore_choices(saved: SavedChoices, forms: Iterable[Form], roots: tuple[Val
             {groups[band]: axes[axis] for band, axis in saved.lanes.items()},
             {values[at]: (axes[axis] if axis else None, skip) for at, (axis, skip) in saved.pins.items()},
             saved.config,
+            saved.streams,
         )
     except LookupError:  # The version that saved them named the axes differently.
         return None

@@ -104,6 +104,20 @@ STRIDES(f32, vf32)
 WIDE_ACCESS(i64)
 WIDE_ACCESS(f64)
 
+// Stores past the caches, where the address is aligned for that. x86 does not keep them in order with other stores,
+// so a task that has any ends with END_OF_STREAMS.
+#if ON_AVX512 || ON_AVX2
+INLINE void stream_f32(f32_t *p, vf32 v) {
+    if ((uintptr_t)p % sizeof v) store_f32(p, v);
+    else __asm__ volatile("vmovntps %1, %0" : "=m"(*(vf32 *)p) : "v"(v));
+}
+#define END_OF_STREAMS __asm__ volatile("sfence" ::: "memory")
+#else
+#define stream_f32 store_f32
+#define END_OF_STREAMS
+#endif
+INLINE void stream_i32(i32_t *p, vi32 v) { stream_f32((f32_t *)p, (vf32)v); }
+
 // A gather from a tensor of `size` elements. Where its lanes lie within a vector of the first, a load and a shuffle.
 #define LOAD_NEARBY(T, V)                                                                      \
     INLINE V load_nearby_##T(const T##_t *p, int64_t size, int64_t by, vi32 at, int n) {       \

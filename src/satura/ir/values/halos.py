@@ -1,0 +1,99 @@
+"""Bounds inference: which part of a stage each tile of its region's results needs. `partition.stages` gives a stage
+its axes by it, and the search sizes its tiles by it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+
+from satura.ir.index import Index, Var
+from satura.ir.values.nodes import At, Value, walk
+
+_SHORTEST_ROW = 64  # A tile is not cut below this along the axis that is contiguous in memory.
+
+
+class Follower(Var):
+    """An axis of a stage that no loop cuts by itself. Its tile starts at `scale` times that of `leader`, and is as
+    long as that tile's windows reach."""
+
+    leader: Var
+    scale: int
+
+    def reach(self, length: int) -> int:
+        """The length of its tile, if the leader's has this one."""
+        return self.length - self.scale * (self.leader.length - length)
+
+
+def leader_of(axis: Var) -> Var:
+    return axis.leader if isinstance(axis, Follower) else axis
+
+
+def leaders(axes: Iterable[Var]) -> frozenset[Var]:
+    """The axes whose loops move a tile over `axes`."""
+    return frozenset(map(leader_of, axes))
+
+
+def covering_axis(name: str, reads: Sequence[Index], results: frozenset[Var]) -> tuple[Var, int]:
+    """An axis for one dim of a stage that is read at these positions, and the position at which it starts.
+
+    It follows one of the axes of the region's `results`, if all reads move alike with that.
+    """
+    for leader in sorted(leaders(reads[0].vars) & results, key=lambda axis: (-axis.size, axis.name)):
+        moves = [_along(read, leader) for read in reads]
+        if len(scales := {scale for scale, _ in moves}) == 1 and (scale := scales.pop()) > 0:
+            start, end = min(rest.lo for _, rest in moves), max(rest.hi for _, rest in moves)
+            return Follower(name, 0, scale * leader.hi + end - start, leader, scale), start
+    start = min(read.lo for read in reads)
+    return Var(name, 0, max(read.hi for read in reads) - start), start
+
+
+def _along(read: Index, leader: Var) -> tuple[int, Index]:
+    """`read` as a multiple of `leader`, and a rest that does not vary with it. The multiple is 0 if there is none."""
+    halos: dict[Var, Index] = {}
+    for axis in read.vars:
+        if isinstance(axis, Follower) and axis.leader is leader:
+            # Its tile also has the positions between strided windows. An affine read of those lies between the others.
+            reach = axis.reach(1) if read.is_affine else max(axis.reach(1), axis.scale)
+            halos[axis] = leader.index * axis.scale + Var(axis.name, 0, reach - 1).index
+    scale = (read := read.substitute(halos)).stride(leader) or 0
+    return scale, read - leader.index * scale
+
+
+def stages_of(roots: Iterable[Value]) -> list[Value]:
+    return list(dict.fromkeys(x.x for x in walk(roots) if isinstance(x, At)))
+
+
+def tile_volume(axes: Iterable[Var], sizes: Mapping[Var, int]) -> int:
+    """The positions on `axes` that one tile has, if the results' axes are cut to `sizes`."""
+    return prod(
+        x.reach(sizes.get(x.leader, x.leader.size)) if isinstance(x, Follower) else sizes.get(x, x.size) for x in axes
+    )
+
+
+def tiled_volume(axes: Iterable[Var], sizes: Mapping[Var, int]) -> float:
+    """The same over all tiles, which count each position of a halo as often as it is computed."""
+    return tile_volume(axes, sizes) * prod(axis.size / size for axis, size in sizes.items())
+
+
+def fitting_sizes(
+    work: Mapping[Value, float], held: Sequence[Value], order: Sequence[Var], room: int, tasks: int
+) -> dict[Var, int]:
+    """Tile sizes for the axes `order`, of which the last is contiguous, so that the tiles of `held` fit `room` bytes
+    and there are `tasks` tiles. Each step halves the axis that adds the least to the `work` of each value's element."""
+    sizes = {axis: axis.size for axis in order}
+
+    def nbytes(sizes: Mapping[Var, int]) -> int:
+        return sum(tile_volume(x.axes, sizes) * x.dtype.itemsize for x in held)
+
+    def repeated(sizes: Mapping[Var, int]) -> float:
+        return sum(each * tiled_volume(x.axes, sizes) for x, each in work.items())
+
+    while nbytes(sizes) > room or prod(-(-axis.size // size) for axis, size in sizes.items()) < tasks:
+        cuttable = [x for x in order if sizes[x] >= (2 * _SHORTEST_ROW if x is order[-1] and len(order) > 1 else 2)]
+        if not cuttable:
+            break
+        # A cut along the contiguous axis also shortens the runs that memory is read in, so it must be clearly better.
+        axis = min(
+            cuttable,
+            key=lambda x: repeated(sizes | {x: -(-sizes[x] // 2)}) * (1 + (x is order[-1]) * 32 / sizes[x]),
+        )
+        sizes[axis] = -(-sizes[axis] // 2)
+    return sizes

@@ -1,0 +1,30 @@
+"""Picks the blocks of a CPU program that store past the caches, for `search/backends.py`. That saves reading each line
+before it is written, but the result is then in no cache for its reader."""
+
+from dataclasses import replace
+
+from satura.ir.sizes import hint
+from satura.ir.tiles.nests import extent
+from satura.ir.tiles.program import Block, CpuProgram, MemoryRef, storage
+from satura.ir.values.nodes import Load, Predefined
+from satura.targets.device import CACHE_LINE, Device
+
+_SHARE_OF_L3 = 1 / 4  # A smaller result may well be there when it is read.
+_LINES = 4  # in a row, so that most lines are written whole
+
+
+def is_worth_streaming(target: Load, device: Device) -> bool:
+    return target.stored.itemsize == 4 and 4 * hint(target.size) >= _SHARE_OF_L3 * device.caches[2]
+
+
+def with_streaming_stores(program: CpuProgram, device: Device) -> CpuProgram:
+    read = {storage(x) for block in program.tilings for x in block.values if isinstance(x, MemoryRef)}
+
+    def streams(block: Block) -> bool:
+        target, lanes = block.target, program.tilings[block].lanes
+        if not isinstance(target, Load) or lanes is None or isinstance(block.expression, Predefined):
+            return False
+        is_dense = target.address.stride(lanes) == 1 and 4 * extent(block.nest, lanes) >= _LINES * CACHE_LINE
+        return is_dense and target.slot not in read and is_worth_streaming(target, device)
+
+    return replace(program, streamed=frozenset(filter(streams, program.tilings)))

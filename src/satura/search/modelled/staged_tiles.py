@@ -1,0 +1,61 @@
+"""Computes choices for a region with stages, and a rough price for it, from the sizes of its halos and of the cache."""
+
+from collections.abc import Iterator, Sequence
+
+from satura.cost.arithmetic import instructions, least_work
+from satura.egraph.choices import Choices
+from satura.ir.index import Var
+from satura.ir.values.halos import Follower, fitting_sizes, leader_of, leaders, stages_of, tiled_volume
+from satura.ir.values.nodes import Rebased, Reduction, Value, Write, volume, walk
+from satura.search.modelled.moves import Moves
+from satura.targets.device import Device
+
+_SHARES_OF_L2 = (0.5, 0.2, 1.0)  # that the stages of one tile may take
+_TASKS = 4  # for each core
+
+
+def staged_choices(moves: Moves) -> Iterator[Choices]:
+    """A few sizes of tiles, with vectors along the windows and across them. It yields nothing for any other region."""
+    roots = moves.form.roots
+    if not stages_of(roots):
+        return
+    order = _followed(roots)
+    for share in _SHARES_OF_L2:
+        sizes = _tile_sizes(roots, moves.device, share)
+        cut = [band for band in moves.bands if not sizes.keys().isdisjoint(band)]
+        loops = tuple((band, tuple(sizes.get(axis, axis.size) for axis in band)) for band in cut)
+        for along in (False, True):
+            lanes = {fold.band: _lanes(moves, fold, order, along) for fold in moves.contractions}
+            yield Choices(moves.form, {None: loops}, {}, lanes)
+
+
+def staged_work(roots: Sequence[Value], device: Device) -> float:
+    """The scalar instructions of a region with stages, at tiles that fit the cache."""
+    sizes, work = _tile_sizes(roots, device, _SHARES_OF_L2[0]), _stage_work(roots)
+    return least_work(roots) + sum(each * (tiled_volume(x.axes, sizes) - volume(x.axes)) for x, each in work.items())
+
+
+def _lanes(moves: Moves, fold: Reduction | Rebased, order: Sequence[Var], along: bool) -> Var:
+    axes = moves.lane_axes(fold)
+    sliding = [x for x in axes if order and leader_of(x) is order[-1]]
+    across = [x for x in axes if leader_of(x) not in order and x not in fold.band]
+    return (sliding + across + axes if along else across + sliding + axes)[0]
+
+
+def _followed(roots: Sequence[Value]) -> list[Var]:
+    """The axes of the results that every stage follows, outermost first. A loop over another would repeat a stage."""
+    stages = [leaders(x for x in stage.axes if isinstance(x, Follower)) for stage in stages_of(roots)]
+    address = next(x for x in roots if isinstance(x, Write)).target.address
+    shared = frozenset.intersection(*filter(None, stages), address.vars) if any(stages) else frozenset()
+    return sorted(shared, key=lambda axis: (-(address.stride(axis) or 0), axis.name))
+
+
+def _stage_work(roots: Sequence[Value]) -> dict[Value, float]:
+    """For each value that has a halo, the instructions for one of its elements."""
+    moving = (x for x in walk(roots) if not x.fixed and any(isinstance(axis, Follower) for axis in x.axes))
+    return {x: max(instructions(x), 0.5) for x in moving}
+
+
+def _tile_sizes(roots: Sequence[Value], device: Device, share: float) -> dict[Var, int]:
+    room = int(share * device.caches[1])
+    return fitting_sizes(_stage_work(roots), stages_of(roots), _followed(roots), room, _TASKS * device.cores)

@@ -1,0 +1,130 @@
+"""Chains of regions that compute their stages tile by tile: they are right, and are taken where they pay."""
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from extraction import LIMITS, assert_matches_reference, random_program, random_term, trace
+from seeds import seeds
+
+from satura import Tensor
+from satura.compiler.predefined import calls_in
+from satura.egraph.saturate import Limits
+from satura.egraph.space import SearchSpace
+from satura.ir.values.halos import Follower, stages_of
+from satura.partition.naming import name_axes
+from satura.partition.regions import partition
+from satura.partition.stages import chain_of, chains_ending, with_chains
+from satura.plan.linking import link
+from satura.runtime.binding import bind
+from satura.search import outcome
+from satura.search.backends import build_binary, generate_source
+from satura.search.graph import borders
+from satura.search.graph.end_to_end import EndToEndTimer
+from satura.search.graph.partitioned import PartitionedGraph
+from satura.search.graph.regions import RegionSearch
+from satura.targets.device import Device
+from satura.targets.host import host
+
+LAPTOP = Device("a laptop", cores=4, lanes=8, registers=16, caches=(32 << 10, 512 << 10, 8 << 20), gigahertz=3)
+NUMBERS = np.random.default_rng(0)
+
+
+def weight(*shape):
+    return Tensor(NUMBERS.standard_normal(shape, np.float32) / np.float32(np.prod(shape[1:]) ** 0.5))
+
+
+def random_layer(x, random):
+    """One that makes or reads a window of an image. It keeps at least three rows and columns."""
+    channels, is_large = x.shape[1], min(x.shape[2:]) >= 9
+    stride, outputs = random.choice([1, 2]) if is_large else 1, random.choice([2, 3, 17])
+    layers = [
+        lambda: x.conv(weight(outputs, channels, 3, 3), stride=stride, padding=random.randint(1 - is_large, 2)).relu(),
+        lambda: x.conv(weight(outputs, channels, 1, 1), stride=stride).tanh(),
+        lambda: x + x.conv(weight(channels, 1, 3, 3), padding=2, dilation=2, groups=channels),
+        lambda: x.max_pool(3, stride, 1),
+        lambda: (p := x.pad([(1, 1), (2, 0)], 0.5))[..., 2:, 1:-1] * p[..., :-2, 2:] - x,
+        lambda: x.repeat_interleave(2, 2)[:, :, 1:] if x.shape[2] < 12 else x[:, :, 1:] + x[:, :, :-1].flip(3),
+        lambda: x.softmax(1),
+    ]
+    return random.choice(layers)()
+
+
+def whole_chain(graph):
+    """The regions with the longest chain that ends in the last, and the graph's outputs."""
+    regions, outputs = partition(graph)
+    found = [chain_of(members) for members in chains_ending(regions, len(regions) - 1, frozenset(outputs))]
+    return with_chains(regions, [chain for chain in found if chain][-1:]), outputs
+
+
+@pytest.mark.parametrize("seed", seeds(10, 300))
+def test_random_programs_with_stages_match_the_reference(seed):
+    random, regions = Random(seed), []
+
+    def layers(x):
+        for _ in range(random.randint(2, 4)):
+            x = random_layer(x, random)
+        return x
+
+    while not any(stages_of(name_axes(region.body)) for region in regions):
+        shape = (random.randint(1, 2), random.randint(1, 4), random.randint(5, 23), random.randint(5, 40))
+        graph, inputs = trace(layers, np.random.default_rng(seed).standard_normal(shape, np.float32))
+        regions, outputs = whole_chain(graph)
+    steps = []
+    for region in regions:
+        program = random_program(*random_term(SearchSpace(name_axes(region.body), LIMITS), random), random)
+        steps.append(
+            (region, build_binary(generate_source(program, len(region.inputs + region.outputs), host()), host()))
+        )
+    executable = bind(link(graph.inputs, outputs, steps, "cpu"), dict(enumerate(inputs[1:], 1)), threads=2)
+    assert_matches_reference(graph, inputs, executable.run([inputs[0].ctypes.data]))
+
+
+def test_halos_add_up_along_a_chain():
+    def layers(x):
+        return x.conv(weight(4, 3, 5, 5)).relu().conv(weight(4, 4, 3, 3), stride=2).relu().max_pool(3, 2)
+
+    [region], _ = whole_chain(trace(layers, np.zeros((1, 3, 45, 61), np.float32))[0])
+    first, second = stages_of(name_axes(region.body))
+    # A tile of 3 results pools 7 positions, whose windows of 3 at a stride of 2 span 15.
+    for stage, scale, length in ((second, 2, 7), (first, 4, 15)):
+        spatial = [axis for axis in stage.axes if isinstance(axis, Follower) and axis.scale > 1]
+        assert [(axis.scale, axis.reach(3)) for axis in spatial] == [(scale, length)] * 2
+
+
+def separable_blur(x):
+    for _ in range(2):
+        x = (
+            x.conv(weight(6, 1, 1, 5), padding=(0, 2), groups=6)
+            .conv(weight(6, 1, 5, 1), padding=(2, 0), groups=6)
+            .relu()
+        )
+    return x
+
+
+def three_products(x):
+    return ((x @ weight(40, 24).T).relu() @ weight(40, 40).T).relu() @ weight(8, 40).T
+
+
+def kernels_in_a_call(function, *shape):
+    graph, _ = trace(function, np.zeros(shape, np.float32))
+    search = RegionSearch(LAPTOP, 0)
+    timer = EndToEndTimer(None, search.budget, LAPTOP, search.memo)
+    parts, taken = borders.improve(PartitionedGraph(graph, LAPTOP, calls_in), search, timer)
+    chosen = search.stable_programs(parts)
+    search.close()
+    assert all(report.rules == ("halo",) for report in taken)
+    return sum(not kernel.once for region in parts.regions for kernel in chosen[region.body].report.kernels)
+
+
+@pytest.mark.parametrize(
+    ("function", "large", "small"),
+    [(separable_blur, (1, 6, 700, 900), (1, 6, 20, 30)), (three_products, (90_000, 24), (60, 24))],
+)
+def test_stages_are_taken_where_they_pay_and_need_their_rule(function, large, small, monkeypatch, tmp_path):
+    assert kernels_in_a_call(function, *large) == 1
+    assert kernels_in_a_call(function, *small) > 1
+    monkeypatch.setenv("SATURA_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr(outcome, "Limits", lambda lossy: replace(Limits(), without=frozenset({"halo"})))
+    assert kernels_in_a_call(function, *large) > 1
