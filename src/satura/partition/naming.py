@@ -18,7 +18,7 @@ from satura.ir.index import Index, Var, const, flatten, vars_in
 from satura.ir.sizes import at_most
 from satura.ir.values import scalars
 from satura.ir.values.bands import axis_name, canonicalise
-from satura.ir.values.halos import covering_axis
+from satura.ir.values.halos import Follower, covering_axis
 from satura.ir.values.nodes import (
     At,
     LinearPrefix,
@@ -73,12 +73,8 @@ def _in_stages(region: Graph, stages: Sequence[Node]) -> tuple[Value, ...]:
     for number, stage in reversed(list(enumerate(stages))):
         if not (own := [x.index for x in reads if isinstance(x, At) and x.x is stand_ins[stage]]):
             continue
-        dims = enumerate(zip(*own, strict=True))
-        covers = [covering_axis(axis_name(dim, str(number)), each, results) for dim, each in dims]
-        naming = _Naming(replace(region, outputs=stage.operands), stand_ins=stand_ins)
-        value = naming.stage([axis.index + start for axis, start in covers], [axis for axis, _ in covers])
-        [value] = canonicalise(narrowed([value]), [axis for axis, _ in covers], str(number))
-        named[stand_ins[stage]] = covers, value
+        body = replace(region, outputs=stage.operands)
+        _, value = named[stand_ins[stage]] = _stage(body, stand_ins, own, results, str(number))
         reads += walk([value])
     done: dict[Value, Value] = {}
 
@@ -92,6 +88,26 @@ def _in_stages(region: Graph, stages: Sequence[Node]) -> tuple[Value, ...]:
     for _, value in reversed(named.values()):
         rewrite([value], rule, done)
     return tuple(rewrite(roots, rule, done))
+
+
+def _stage(
+    body: Graph, stand_ins: Mapping[Node, Load], reads: Sequence[Place], results: frozenset[Var], suffix: str
+) -> tuple[list[tuple[Var, int]], Value]:
+    """For each dim of a stage its axis and first position, and then its value."""
+    whole: set[int] = set()  # An axis that the stage folds is needed whole, as a softmax's is.
+    while True:
+        covers = [
+            covering_axis(axis_name(dim, suffix), each, frozenset() if dim in whole else results)
+            for dim, each in enumerate(zip(*reads, strict=True))
+        ]
+        axes = [axis for axis, _ in covers]
+        value = _Naming(body, stand_ins=stand_ins).stage([axis.index + start for axis, start in covers], axes)
+        folded = {
+            axis for x in walk([value]) if isinstance(x, Reduction) for axis in x.band if isinstance(axis, Follower)
+        }
+        if not folded:
+            return covers, canonicalise(narrowed([value]), axes, suffix)[0]
+        whole.update(map(axes.index, folded))
 
 
 class _Naming:
