@@ -12,6 +12,12 @@ from satura import Tensor
 from satura.compiler.predefined import calls_in
 from satura.egraph.saturate import Limits
 from satura.egraph.space import SearchSpace
+from satura.frontends.tensor.tensor import node_of
+from satura.frontends.tensor.tracing import tracing
+from satura.ir.dtypes import DType
+from satura.ir.graph.nodes import Graph, Input
+from satura.ir.graph.specialise import specialised, symbols
+from satura.ir.sizes import guarding, hint, symbol
 from satura.ir.values.halos import Follower, stages_of
 from satura.partition.naming import name_axes
 from satura.partition.regions import partition
@@ -37,7 +43,7 @@ def weight(*shape):
 
 def random_layer(x, random):
     """One that makes or reads a window of an image. It keeps at least three rows and columns."""
-    channels, is_large = x.shape[1], min(x.shape[2:]) >= 9
+    channels, is_large = x.shape[1], min(map(hint, node_of(x).shape[2:])) >= 10
     stride, outputs = random.choice([1, 2]) if is_large else 1, random.choice([2, 3, 17])
     layers = [
         lambda: x.conv(weight(outputs, channels, 3, 3), stride=stride, padding=random.randint(1 - is_large, 2)).relu(),
@@ -45,7 +51,11 @@ def random_layer(x, random):
         lambda: x + x.conv(weight(channels, 1, 3, 3), padding=2, dilation=2, groups=channels),
         lambda: x.max_pool(3, stride, 1),
         lambda: (p := x.pad([(1, 1), (2, 0)], 0.5))[..., 2:, 1:-1] * p[..., :-2, 2:] - x,
-        lambda: x.repeat_interleave(2, 2)[:, :, 1:] if x.shape[2] < 12 else x[:, :, 1:] + x[:, :, :-1].flip(3),
+        lambda: (
+            x.repeat_interleave(2, 2)[:, :, 1:]
+            if hint(node_of(x).shape[2]) < 12
+            else x[:, :, 1:] + x[:, :, :-1].flip(3)
+        ),
         lambda: x.softmax(1),
     ]
     return random.choice(layers)()
@@ -58,27 +68,40 @@ def whole_chain(graph):
     return with_chains(regions, [chain for chain in found if chain][-1:]), outputs
 
 
-@pytest.mark.parametrize("seed", seeds(10, 300))
-def test_random_programs_with_stages_match_the_reference(seed):
-    random, regions = Random(seed), []
-
-    def layers(x):
-        for _ in range(random.randint(2, 4)):
-            x = random_layer(x, random)
-        return x
-
-    while not any(stages_of(name_axes(region.body)) for region in regions):
-        shape = (random.randint(1, 2), random.randint(1, 4), random.randint(5, 23), random.randint(5, 40))
-        graph, inputs = trace(layers, np.random.default_rng(seed).standard_normal(shape, np.float32))
+def staged_example(random, symbolic):
+    """A graph whose last regions form a chain, with those regions, its outputs and its weights."""
+    for _ in range(100):
+        shape = [random.randint(2, 3), random.randint(1, 4), random.randint(5, 23), random.randint(5, 40)]
+        sizes = [shape[0], shape[2], shape[3]]
+        if symbolic:
+            shape[0], shape[2], shape[3] = (symbol(at, size, lo=size - 1, hi=1000) for at, size in enumerate(sizes))
+        with tracing([], freeze=True) as traced, guarding() as guards:
+            traced.inputs.append(Input(0, tuple(shape), DType.float32, False))
+            x = Tensor(traced.inputs[0])
+            for _ in range(random.randint(2, 4)):
+                x = random_layer(x, random)
+            graph = Graph(tuple(traced.inputs), (node_of(x),))
         regions, outputs = whole_chain(graph)
-    steps = []
+        if not guards and any(stages_of(name_axes(region.body)) for region in regions):
+            return graph, regions, outputs, traced.captured, sizes
+    raise AssertionError("no example had a stage")
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("seed", seeds(6, 200))
+def test_random_programs_with_stages_match_the_reference(seed, symbolic):
+    random, steps = Random(seed), []
+    graph, regions, outputs, weights, hints = staged_example(random, symbolic)
     for region in regions:
         program = random_program(*random_term(SearchSpace(name_axes(region.body), LIMITS), random), random)
-        steps.append(
-            (region, build_binary(generate_source(program, len(region.inputs + region.outputs), host()), host()))
-        )
-    executable = bind(link(graph.inputs, outputs, steps, "cpu"), dict(enumerate(inputs[1:], 1)), threads=2)
-    assert_matches_reference(graph, inputs, executable.run([inputs[0].ctypes.data]))
+        source = generate_source(program, len(region.inputs + region.outputs), host())
+        steps.append((region, build_binary(source, host())))
+    plan = replace(link(graph.inputs, outputs, steps, "cpu"), symbols=symbols(graph))
+    executable = bind(plan, dict(enumerate(weights, 1)), threads=2)
+    for sizes in [hints, [x - 1 for x in hints], [x + random.randint(1, 20) for x in hints]] if symbolic else [()]:
+        concrete = specialised(graph, sizes)
+        x = np.random.default_rng(seed).standard_normal(concrete.inputs[0].shape, np.float32)
+        assert_matches_reference(concrete, [x, *weights], executable.run([x.ctypes.data], sizes))
 
 
 def test_halos_add_up_along_a_chain():

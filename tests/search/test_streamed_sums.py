@@ -12,7 +12,7 @@ from satura.options import Options
 from satura.partition import prices
 from satura.partition.joining import joinable, joined
 from satura.partition.regions import partition
-from satura.search.graph import rewriting
+from satura.search.graph import borders
 from satura.targets.host import host
 
 BATCH, ROWS, COLUMNS = 4, 200, 170
@@ -63,7 +63,7 @@ def test_regions_are_joined_only_with_a_task_for_each_core():
 @pytest.mark.slow
 def test_one_pass_is_taken_and_is_right(monkeypatch):
     monkeypatch.setattr("satura.compiler.pipeline.describe", lambda _: replace(host(), cores=2))
-    monkeypatch.setattr(rewriting, "_LEAST_WORK", 0)
+    monkeypatch.setattr(borders, "LEAST_WORK", 0)
     graph, inputs = trace(kernel_sums, *arrays())
     compiled = compile_graph(graph, Options(budget=0))
     assert "one-pass" in compiled.explain()

@@ -42,7 +42,8 @@ class Span:
         """The tile of an axis that follows this one."""
         lengths = frozenset(map(axis.reach, self.lengths))
         length = str(max(lengths)) if len(lengths) == 1 else f"({axis.scale} * {self.length} + {axis.reach(0)})"
-        return Span(tuple((depth, offset * axis.scale) for depth, offset in self.offsets), length, lengths)
+        offsets = tuple((depth, offset * axis.scale) for depth, offset in self.offsets)
+        return Span(offsets, length, lengths, axis.reach(self.longest))
 
     def narrowed(self, depth: int, size: int, counter: Var, least: Callable[[str, str, int], None]) -> Span:
         """The tile at `counter`. If its length varies, `least(name, a, b)` must declare `name` as `min(a, b)`."""

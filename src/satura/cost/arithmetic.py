@@ -13,6 +13,7 @@ from satura.ir.values.nodes import (
     Rebased,
     Reduction,
     Running,
+    RunningMean,
     Value,
     expands_weights,
     volume,
@@ -40,6 +41,8 @@ def instructions(value: Value) -> float:
             count = 0  # The multiply's instruction adds too.
         case Apply(fn) | Reduction(fn) | PartialFold(fn) | Prefix(fn):
             count = _INSTRUCTIONS.get(fn, 1)
+        case RunningMean():
+            count = 0  # Its sum takes the place of the plain one.
         case Running():
             count = _INSTRUCTIONS["max"]
         case Rebased():

@@ -18,7 +18,7 @@ from satura.ir.index import Index, Var, const, flatten, vars_in
 from satura.ir.sizes import at_most
 from satura.ir.values import scalars
 from satura.ir.values.bands import axis_name, canonicalise
-from satura.ir.values.halos import Follower, covering_axis
+from satura.ir.values.halos import Follower, covering_axis, leaders
 from satura.ir.values.nodes import (
     At,
     LinearPrefix,
@@ -96,10 +96,15 @@ def _stage(
     """For each dim of a stage its axis and first position, and then its value."""
     whole: set[int] = set()  # An axis that the stage folds is needed whole, as a softmax's is.
     while True:
-        covers = [
+        found = (
             covering_axis(axis_name(dim, suffix), each, frozenset() if dim in whole else results)
             for dim, each in enumerate(zip(*reads, strict=True))
-        ]
+        )
+        covers = [cover for cover in found if cover]
+        # A loop over a symbolic axis must not compute a stage again, or the work would grow faster than the sizes.
+        followed = leaders(axis for axis, _ in covers)
+        if len(covers) < len(reads[0]) or any(axis.is_symbolic for axis in results - followed):
+            raise RepeatedWorkError(None)
         axes = [axis for axis, _ in covers]
         value = _Naming(body, stand_ins=stand_ins).stage([axis.index + start for axis, start in covers], axes)
         folded = {

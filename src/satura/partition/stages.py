@@ -15,8 +15,9 @@ from satura.composite import views
 from satura.ir.dag import rewrite
 from satura.ir.functions import DIVISIONS
 from satura.ir.graph import nodes
-from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, is_materialised, symbols_of, walk
+from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, is_materialised, walk
 from satura.ir.index import vars_in
+from satura.ir.sizes import at_most, hint
 from satura.partition.naming import RepeatedWorkError, name_axes
 from satura.partition.regions import Region
 
@@ -59,7 +60,7 @@ def _is_harmless(body: Graph) -> bool:
 
     def is_harmless(node: Node) -> bool:
         divides = isinstance(node, nodes.Binary) and node.fn in DIVISIONS and node.dtype.is_integer
-        return not (divides or isinstance(node, nodes.Gather | nodes.Scatter | nodes.Scan) or symbols_of(node))
+        return not (divides or isinstance(node, nodes.Gather | nodes.Scatter | nodes.Scan))
 
     return all(map(is_harmless, walk(body.outputs)))
 
@@ -116,7 +117,7 @@ def _staged(body: Graph, borders: frozenset[Node]) -> Graph | None:
 
 
 def _is_window(node: Node) -> bool:
-    return isinstance(node, View) and prod(axis.length for axis in vars_in(node.index)) > node.x.size
+    return isinstance(node, View) and hint(prod(axis.length for axis in vars_in(node.index))) > hint(node.x.size)
 
 
 def _marked(body: Graph, stages: set[Node]) -> tuple[Graph, dict[Node, Node]]:
@@ -145,4 +146,4 @@ def _margins(view: View) -> list[int]:
     inside = [at + margin.offset for at, margin in zip(views.positions(view.x.shape), margins, strict=True)]
     is_whole = all(at.is_within(0, size - 1) for at, size in zip(inside, view.shape, strict=True))
     tests = nodes.substituted(view.valid, view.shape, inside)
-    return [margin.offset for margin in margins] if is_whole and all(test.lo >= 0 for test in tests) else []
+    return [margin.offset for margin in margins] if is_whole and all(at_most(0, test.lo) for test in tests) else []

@@ -112,9 +112,8 @@ def _echoes(block: Block) -> frozenset[MemoryRef]:
 
 def _is_near(a: MemoryRef, b: MemoryRef) -> bool:
     if isinstance(a, Window) and isinstance(b, Window) and a.buffer is b.buffer:
-        return all(
-            x.terms == y.terms and abs(x.offset - y.offset) <= _SHIFT for x, y in zip(a.index, b.index, strict=True)
-        )
+        shifts = (x - y for x, y in zip(a.index, b.index, strict=True))
+        return all(not x.terms and abs(hint(x.offset)) <= _SHIFT for x in shifts)
     if not (isinstance(a, Load) and isinstance(b, Load) and a.slot == b.slot and a.address.terms == b.address.terms):
         return False
     left = hint(a.address.offset - b.address.offset)

@@ -104,11 +104,15 @@ def lengths_in(nest: Nest, axis: Var) -> tuple[tuple[int, int], ...]:
 
 def longest(nest: Nest, axis: Var) -> int:
     """The length of the longest tile of `axis`. It is symbolic if the axis is and no loop cuts it."""
+    if isinstance(axis, Follower):
+        return axis.reach(longest(nest, axis.leader))
     return min(cuts(nest, axis), default=axis.length) if axis.is_symbolic else extent(nest, axis)
 
 
 def loop_bound(nest: Nest, axis: Var) -> int:
     """The longest tile of `axis`, or the axis's own length if that provably fits in one tile, and so gets no loop."""
+    if isinstance(axis, Follower):
+        return axis.reach(loop_bound(nest, axis.leader))
     sizes = cuts(nest, axis)
     fits = sizes and sizes[0] == min(sizes) and (axis.length - 1) // sizes[0] == 0
     return axis.length if fits else longest(nest, axis)

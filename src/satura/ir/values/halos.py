@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 from satura.ir.index import Index, Var
+from satura.ir.sizes import symbols_in
 from satura.ir.values.nodes import At, Value, walk
 
 _SHORTEST_ROW = 64  # A tile is not cut below this along the axis that is contiguous in memory.
@@ -31,16 +32,21 @@ def leaders(axes: Iterable[Var]) -> frozenset[Var]:
     return frozenset(map(leader_of, axes))
 
 
-def covering_axis(name: str, reads: Sequence[Index], results: frozenset[Var]) -> tuple[Var, int]:
+def covering_axis(name: str, reads: Sequence[Index], results: frozenset[Var]) -> tuple[Var, int] | None:
     """An axis for one dim of a stage that is read at these positions, and the position at which it starts.
 
-    It follows one of the axes of the region's `results`, if all reads move alike with that.
+    It follows one of the axes of the region's `results`, if all reads move alike with that. Otherwise it covers all
+    that is read, and there is none if that is symbolic.
     """
     for leader in sorted(leaders(reads[0].vars) & results, key=lambda axis: (-axis.size, axis.name)):
         moves = [_along(read, leader) for read in reads]
+        if any(symbols_in(scale, rest.lo, rest.hi) for scale, rest in moves):
+            continue
         if len(scales := {scale for scale, _ in moves}) == 1 and (scale := scales.pop()) > 0:
             start, end = min(rest.lo for _, rest in moves), max(rest.hi for _, rest in moves)
             return Follower(name, 0, scale * leader.hi + end - start, leader, scale), start
+    if any(symbols_in(read.lo, read.hi) for read in reads):
+        return None
     start = min(read.lo for read in reads)
     return Var(name, 0, max(read.hi for read in reads) - start), start
 

@@ -71,7 +71,7 @@ def _promising(graph: PartitionedGraph, at: int, regions: RegionSearch) -> Itera
     """Chains that end in one region, with the seconds that the tensors in between cost, less those that halos add."""
     device, saved, seconds = graph.device, 0.0, 0.0
     for members in islice(chains_ending(graph.regions, at, graph.needed), _LONGEST_CHAIN):
-        stored = sum(_stored_seconds(x.size * x.dtype.itemsize, device) for x in members[0].outputs)
+        stored = sum(_stored_seconds(hint(x.size) * x.dtype.itemsize, device) for x in members[0].outputs)
         saved += stored * (len(members) > 1)
         seconds += regions.sketch({graph.problem(members[0].body): 1})
         # A region on its own saves no tensor, but may stop computing one again for each position that reads it.

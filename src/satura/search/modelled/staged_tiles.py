@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from satura.cost.arithmetic import instructions, least_work
 from satura.egraph.choices import Choices
 from satura.ir.index import Var
+from satura.ir.sizes import hint
 from satura.ir.values.halos import Follower, fitting_sizes, leader_of, leaders, stages_of, tiled_volume
 from satura.ir.values.nodes import Rebased, Reduction, Value, Write, volume, walk
 from satura.search.modelled.moves import Moves
@@ -47,7 +48,7 @@ def _followed(roots: Sequence[Value]) -> list[Var]:
     stages = [leaders(x for x in stage.axes if isinstance(x, Follower)) for stage in stages_of(roots)]
     address = next(x for x in roots if isinstance(x, Write)).target.address
     shared = frozenset.intersection(*filter(None, stages), address.vars) if any(stages) else frozenset()
-    return sorted(shared, key=lambda axis: (-(address.stride(axis) or 0), axis.name))
+    return sorted(shared, key=lambda axis: (-hint(address.stride(axis) or 0), axis.name))
 
 
 def _stage_work(roots: Sequence[Value]) -> dict[Value, float]:
