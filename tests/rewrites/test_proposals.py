@@ -87,6 +87,7 @@ CASES = {
     "dense-band": (band, [(2, 64, 8), (2, 64, 8)]),
     "fold-innermost": (convolutions, [(1, 16, 6, 7)]),
     "store-between": (lambda x: (x @ weight(90, 8).T).relu() @ weight(8, 90).T, [(30, 8)]),
+    "store-whole": (lambda x: x.conv(weight(8, 3, 3, 3)).reshape(2, 4, -1).std(2), [(2, 3, 6, 7)]),
     "winograd-4x4": (lambda x: x.conv(weight(17, 16, 3, 3), padding=1), [(2, 16, 13, 10)]),
     "winograd-4x4 padded on one axis": (lambda x: x.conv(weight(16, 16, 3, 3), padding=(2, 0)), [(3, 16, 9, 11)]),
     "winograd-2x2": (lambda x: x.conv(weight(16, 18, 3, 3)), [(1, 18, 9, 11)]),

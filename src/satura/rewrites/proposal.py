@@ -26,10 +26,17 @@ class MatchContext:
     """A graph, and what all rules need to know of it."""
 
     def __init__(
-        self, graph: Graph, stored: frozenset[Node], workers: int = 1, lanes: int = 8, dots: tuple[str, ...] = ()
+        self,
+        graph: Graph,
+        stored: frozenset[Node],
+        workers: int = 1,
+        lanes: int = 8,
+        dots: tuple[str, ...] = (),
+        read: frozenset[Node] = frozenset(),
     ) -> None:
         self.graph, self.order = graph, walk(graph.outputs)
         self.stored = stored  # the tensors that pass from region to region
+        self.read = read  # those of them that some region reads from memory, and the inputs
         self.workers = workers  # how many separate jobs it takes to keep the device busy
         self.lanes = lanes  # of its vectors
         self.dots = dots  # its dot-product instructions

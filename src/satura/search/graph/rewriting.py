@@ -28,6 +28,7 @@ STABLE: tuple[Rule, ...] = (
     separable.gather_late,
     layouts.gather_rows,
     borders.store_between,
+    borders.store_whole,
     scatters.private_copies,
     dots.narrow_products,
 )
@@ -90,8 +91,9 @@ def compare(
 def _next_group(current: PartitionedGraph, rule: Rule, tried: set[Hashable]) -> list[Proposal]:
     """The rule's proposals of one kind, which are tried together: the untried kind with the most work."""
     stored = frozenset(x for region in current.regions for x in region.outputs)
+    read = frozenset(x for region in current.regions for x in region.inputs)
     workers = current.device.cores * (_CORE_THREADS if current.device.gpu else 1)
-    context = MatchContext(current.graph, stored, workers, current.device.lanes, current.device.dots)
+    context = MatchContext(current.graph, stored, workers, current.device.lanes, current.device.dots, read)
     groups: dict[Hashable, list[Proposal]] = defaultdict(list)
     with guarding() as guards:
         for proposal in rule(context):
