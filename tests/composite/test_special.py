@@ -7,7 +7,7 @@ import pytest
 from scipy import special as scipy
 
 from satura.compiler.pipeline import compile_graph
-from satura.composite import special
+from satura.composite import reductions, special
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Graph, Input
 from satura.options import Options
@@ -43,3 +43,12 @@ def test_exp2_is_exact_at_whole_numbers_and_close_between(dtype):
         wanted, info = np.exp2(x.astype(np.float64)).astype(x.dtype), np.finfo(x.dtype)
     np.testing.assert_array_equal(found[0], wanted[0])
     np.testing.assert_allclose(found[1], wanted[1], rtol=3 * info.eps, atol=info.smallest_subnormal)
+
+
+@pytest.mark.parametrize("device", ["cpu", "metal:emulated"])
+def test_logcumsumexp_stays_accurate_while_its_maximum_keeps_rising(device):
+    x = np.linspace(0, 3, 200_000 if device == "cpu" else 300, dtype=np.float32)
+    source = Input(0, x.shape, DType.float32, False)
+    compiled = compile_graph(Graph((source,), (reductions.logcumsumexp(source, 0),)), Options(device, budget=0))
+    [found] = compiled.bind({}).run([x.ctypes.data])
+    np.testing.assert_allclose(found, np.logaddexp.accumulate(x.astype(np.float64)), rtol=1e-6, atol=1e-6)

@@ -10,12 +10,14 @@ from seeds import seeds
 
 from satura import Tensor
 from satura.compiler.predefined import calls_in
+from satura.composite import loops, views
+from satura.composite import pointwise as pw
 from satura.egraph.saturate import Limits
 from satura.egraph.space import SearchSpace
 from satura.frontends.tensor.tensor import node_of
 from satura.frontends.tensor.tracing import tracing
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Graph, Input
+from satura.ir.graph.nodes import Carried, Graph, Input
 from satura.ir.graph.specialise import specialised, symbols
 from satura.ir.sizes import guarding, hint, symbol
 from satura.ir.values.halos import Follower, stages_of
@@ -114,6 +116,19 @@ def test_halos_add_up_along_a_chain():
     for stage, scale, length in ((second, 2, 7), (first, 4, 15)):
         spatial = [axis for axis in stage.axes if isinstance(axis, Follower) and axis.scale > 1]
         assert [(axis.scale, axis.reach(3)) for axis in spatial] == [(scale, length)] * 2
+
+
+def test_a_broadcast_is_no_stage():
+    graph, _ = trace(lambda x: x.expand(2, 3, 9, 9).relu().avg_pool(3, 1), np.zeros((2, 3, 9, 1), np.float32))
+    assert not any(stages_of(name_axes(region.body)) for region in whole_chain(graph)[0])
+
+
+def test_no_chain_ends_in_the_state_of_a_loop():
+    x = Input(0, (8, 8), DType.float32, False)
+    [last], _ = loops.scan(lambda _, state: ([pw.exp(state[0])], []), [views.transpose(pw.neg(x), 0, 1)], 5)
+    regions, outputs = partition(Graph((x,), (last,)))
+    copies = [at for at, region in enumerate(regions) if isinstance(region.outputs[0], Carried)]
+    assert [list(chains_ending(regions, at, frozenset(outputs))) for at in copies] == [[]] * 2
 
 
 def separable_blur(x):

@@ -93,6 +93,7 @@ def test_bfloat16_factors_keep_infinities_and_nan():
     ("name", "function"),
     [
         ("dot_u8_i8", lambda x, w: (wide(x) - wide(x[0])) @ wide(w)),  # The zero point varies along the sum.
+        ("dot_u8_i8", lambda x, w: (wide(x) - wide(x[:, :1]).expand(4, 6).pad([(1, 1)])) @ wide(w)),
         ("dot_u8_i8", lambda x, w: (wide(x) - 200) @ wide(w)),
         ("dot_i16", lambda x, w: (wide(x) * 300) @ wide(w)),
         ("dot_i16", lambda x, w: wide(x)[:, 1:].pad([(0, 0), (1, 0)], 40000) @ wide(w)),

@@ -123,7 +123,8 @@ def logcumsumexp(x: Node, dim: int) -> Node:
     """Each prefix is summed against its own maximum. That is a recurrence whose factors are at most one."""
     if not x.shape or x.shape[dim] == 1 or x.size == 0:
         return x
-    peak = scan(x, "max", dim)
+    # With a whole number for the maximum, nearly all factors are exactly one, and their errors do not add up.
+    peak = pw.unary("ceil", scan(x, "max", dim))
     base = pw.where(pw.isinf(peak), 0, peak)
     before = views.pad(base, [(1, -1)] + [(0, 0)] * (len(x.shape) - dim - 1))
     terms, factors = (pw.cast(pw.exp(pw.minimum(pw.sub(y, base), 0)), DType.float64) for y in (x, before))

@@ -106,12 +106,15 @@ def _stage(
         if len(covers) < len(reads[0]) or any(axis.is_symbolic for axis in results - followed):
             raise RepeatedWorkError(None)
         axes = [axis for axis, _ in covers]
-        value = _Naming(body, stand_ins=stand_ins).stage([axis.index + start for axis, start in covers], axes)
+        at = [axis.index + start for axis, start in covers]
+        [value] = narrowed([_Naming(body, stand_ins=stand_ins).stage(at, axes)])
         folded = {
             axis for x in walk([value]) if isinstance(x, Reduction) for axis in x.band if isinstance(axis, Follower)
         }
+        if any(axis.length != 1 and axis not in value.axes for axis in axes):
+            raise RepeatedWorkError(None)  # It is a broadcast, and its readers have been given axes that it lacks.
         if not folded:
-            return covers, canonicalise(narrowed([value]), axes, suffix)[0]
+            return covers, canonicalise([value], axes, suffix)[0]
         whole.update(map(axes.index, folded))
 
 

@@ -51,7 +51,8 @@ def with_chains(regions: Sequence[Region], chains: Sequence[Chain]) -> list[Regi
 
 
 def _may_join(region: Region) -> bool:
-    return not (region.fixed or region.loops) and _is_harmless(region.body)
+    is_state = isinstance(region.outputs[0], nodes.Carried)  # Several regions write that.
+    return not (region.fixed or region.loops or is_state) and _is_harmless(region.body)
 
 
 @lru_cache(maxsize=4096)

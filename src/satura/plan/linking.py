@@ -99,7 +99,9 @@ def _calls(
         is_ahead = function.once and not steady.isdisjoint(function.args)
         once = (function.once and not is_ahead) or region.fixed
         kept = [slot for slot in function.args if region.fixed or (slot in buffers and buffers[slot][1])]
-        steady.update(slot for slot in kept if is_ahead and memory[slot][0] not in constants)
+        steady.update(
+            slot for slot in function.args if is_ahead and slot in buffers and memory[slot][0] not in constants
+        )
         constants.update(memory[slot] for slot in kept if once)
         launch = replace(launch, overlaps=False) if launch and steady else launch  # It would read those too early.
         call = Call(library, function.name, (), function.tasks, once, launch, function.grid)

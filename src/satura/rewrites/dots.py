@@ -9,7 +9,18 @@ from satura.composite import pointwise as pw
 from satura.composite import reductions, views
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS
-from satura.ir.graph.nodes import Binary, Cast, Constant, Node, Unary, View, behind_views, constant, substituted
+from satura.ir.graph.nodes import (
+    Binary,
+    Cast,
+    Constant,
+    Node,
+    Unary,
+    View,
+    behind_views,
+    constant,
+    is_plain_view,
+    substituted,
+)
 from satura.ir.index import Var, const, vars_in
 from satura.ir.sizes import symbols_in
 from satura.rewrites.products import Factor, Product, count, products, view_along
@@ -147,7 +158,7 @@ def _moved(factor: Factor, member: DType, found: Product) -> tuple[Factor, Node]
         if view.valid and behind_views(zero).size > 1 and not isinstance(zero, Constant):
             return None
         zero = views.view(zero, view.shape, view.index)
-    index = substituted(zero.index, zero.shape, factor.index) if isinstance(zero, View) else factor.index
+    index = substituted(zero.index, zero.shape, factor.index) if is_plain_view(zero) else factor.index
     if not isinstance(zero, Constant) and not vars_in(index).isdisjoint(found.folded):
         return None
     first = [at.substitute(dict.fromkeys(found.folded, const(0))) for at in factor.index]

@@ -206,6 +206,8 @@ def _embedding_bag(out: list[Spec], table: Node, index: Node, offsets: Node, *re
     defaults: tuple[Any, ...] = (False, 0, False, None, False, -1)
     _, mode, _, weights, _, padding = rest + defaults[len(rest) :]
     count = out[0].shape[0]
+    if count == 0:
+        return [constant(0, out[0].dtype, out[0].shape), None, None, None]
     rows = pw.widen(indexing.gather(table, indexing.advanced(table.shape, [index])))
     rows = rows if weights is None else pw.mul(rows, views.unsqueeze(pw.widen(weights), 1))
     length = index.size // count if count and not symbols_in(index.size, count) else 0

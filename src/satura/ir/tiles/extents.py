@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from satura.ir.index import Index, Var
 from satura.ir.sizes import Symbol, hint, symbols_in
-from satura.ir.tiles.nests import tiled_axes
+from satura.ir.tiles.nests import Window, tiled_axes
 from satura.ir.tiles.program import For, Kernel, base_of, blocks, statements
 from satura.ir.values.nodes import IndexTest, Load, Lookup, Position
 
@@ -18,6 +18,7 @@ def sizes_and_indices(kernel: Kernel) -> tuple[list[int], list[Index]]:
         sizes += [x.size for x in loads if x.may_stray]
         sizes += [x.base.size for x in block.memories if isinstance(x, Lookup)]
         indices += [x.address for x in loads] + [x.index for x in block.values if isinstance(x, Position | IndexTest)]
+        indices += [index for x in block.memories if isinstance(x, Window) for index in x.index]
     return sizes, indices
 
 
