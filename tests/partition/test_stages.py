@@ -128,7 +128,7 @@ def test_no_chain_ends_in_the_state_of_a_loop():
     [last], _ = loops.scan(lambda _, state: ([pw.exp(state[0])], []), [views.transpose(pw.neg(x), 0, 1)], 5)
     regions, outputs = partition(Graph((x,), (last,)))
     copies = [at for at, region in enumerate(regions) if isinstance(region.outputs[0], Carried)]
-    assert [list(chains_ending(regions, at, frozenset(outputs))) for at in copies] == [[]] * 2
+    assert [list(chains_ending(regions, at, frozenset(outputs))) for at in copies] == [[]] * 4  # two for the counter
 
 
 def separable_blur(x):
