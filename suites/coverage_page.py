@@ -82,7 +82,7 @@ def speeds(report):
     figures = (
         f"With PyTorch {report['version']}, in {report['dtype']}, on {report['machine']}: {len(timed)} entries were "
         f"timed, {counts['refused']} were refused, and {counts['small']} have no sample that could be enlarged. The "
-        f"geometric mean of the speed-ups is {statistics.geometric_mean(timed.values()):.2f}x, and {len(slow)} are "
+        f"geometric mean of the speed-ups is {statistics.geometric_mean(timed.values()):.2f}x. The table has those "
         f"under {SLOW}x."
     )
     yield from (textwrap.fill(paragraph, 120) + "\n" for paragraph in (report["method"], figures))

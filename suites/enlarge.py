@@ -33,9 +33,11 @@ def grown(x, sizes, factor, shapes):
         large = x.detach().repeat(repeats) if x.ndim else x
         # Floats are drawn anew from the range that they had. Integers may be indices, so they are only repeated.
         if x.is_floating_point() and large.numel() > x.numel() and x.isfinite().all():
-            # They are all different, since PyTorch leaves the order of ties open.
-            evenly = torch.linspace(x.min().item(), x.max().item(), large.numel() + 2, dtype=torch.float64)[1:-1]
-            large.copy_(evenly[torch.randperm(large.numel())].reshape(large.shape))
+            low, high = x.min().item(), x.max().item()
+            large.uniform_(low, high)
+            if large.numel() <= 4 * ELEMENTS:  # They are to differ, since PyTorch leaves the order of ties open.
+                evenly = torch.linspace(low, high, large.numel() + 2, dtype=torch.float64)[1:-1]
+                large.copy_(evenly[torch.randperm(large.numel())].reshape(large.shape))
             if x.shape[-1] > 2 and (x.diff() >= 0).all():  # It may be searched.
                 return large.sort().values
         return large
