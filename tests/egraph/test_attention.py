@@ -108,6 +108,7 @@ print(int(status["VmHWM"].split()[0]) * 1024)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_24000_tokens_fit_in_little_memory():
     """The scores alone would take 2.3 GB."""
     peak = subprocess.run([sys.executable, "-c", LONG], check=True, capture_output=True, text=True).stdout

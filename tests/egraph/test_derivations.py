@@ -65,6 +65,7 @@ def test_grouped_keys_are_never_repeated_and_are_split_among_cores():
     assert all(volume(x.axes) == x.size for x in loads)
 
 
+@pytest.mark.slow
 def test_norms_of_queries_and_keys_go_inside_streamed_attention():
     def attention(q, k, v):
         return (q.rms_norm() @ k.rms_norm().mT / 4).softmax(-1) @ v

@@ -24,6 +24,7 @@ def local():
         yield started
 
 
+@pytest.mark.slow
 def test_the_search_outlives_a_worker_that_is_killed(local, monkeypatch):
     run, steps = cluster.Cluster.run, []
 

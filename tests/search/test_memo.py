@@ -212,6 +212,7 @@ def test_eight_processes_at_once_lose_nothing(no_search):
     assert_remembered(range(1, 27))
 
 
+@pytest.mark.slow
 def test_a_killed_process_loses_no_finished_entry(no_search):
     moments, finished = random.Random(0), []
     for first in range(1, 8000, 1000):

@@ -73,6 +73,7 @@ def test_pytorch_answers_first_and_then_one_plan_serves_all_sizes(jobs, runs, no
     assert "kernel 0" in caplog.text
 
 
+@pytest.mark.slow
 def test_training_and_state_go_on_across_the_change(jobs, runs):
     model = nn.Sequential(network(), nn.BatchNorm1d(4))
     reference, fast = copy.deepcopy(model), compiled(model)
@@ -127,6 +128,7 @@ def test_nothing_is_timed_while_the_program_is_busy(jobs, runs, no_grad):
     assert timed() > 0
 
 
+@pytest.mark.slow
 def test_the_program_ends_without_waiting_and_leaves_nothing(tmp_path):
     script = """import psutil, time, torch
  fast = torch.compile(lambda x: (x @ x).softmax(-1) @ x, backend="satura", options={"background": True, "budget": 900})

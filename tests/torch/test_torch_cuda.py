@@ -106,6 +106,7 @@ def test_a_call_is_queued_on_the_callers_stream_and_copies_nothing(driver):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_tensor_maps_and_scratch_memory_follow_the_callers_tensors(driver, monkeypatch):
     monkeypatch.setitem(mock_cuda.H100, "MULTIPROCESSOR_COUNT", 1)  # Small layers then get the tiles of large ones.
     model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Softmax(0)) for _ in range(4))).half()
