@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from extraction import assert_matches_reference, run, trace
 
 from satura import Tensor
