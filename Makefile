@@ -41,9 +41,9 @@ speeds: $(READY)
 	mkdir -p build/suites
 	$(BIN)/python suites/speeds.py build/suites/speeds.json --page docs/coverage.md $(ARGS)
 
-# For example: make gpu-check ARGS="agree --device webgpu". With no .venv it uses $(PYTHON), and installs nothing.
+# For example: make gpu-check ARGS="agree --device webgpu". With no .venv it uses $(PYTHON) and build/bundle.
 gpu-check:
-	PYTHONPATH="src:build/bundle$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) tools/gpu_check.py $(ARGS)
+	PYTHONPATH="src$(if $(wildcard $(BIN)/python),,:build/bundle)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) tools/gpu_check.py $(ARGS)
 
 # About 25 minutes, on a machine that does nothing else. For example: make bench ARGS="MiniLM --tolerance 1e-2".
 bench: $(READY)
