@@ -16,7 +16,7 @@ NAME = "<img src=x onerror=alert(1)> & {{7*7}} ü.satura"
 def test_the_page_shows_everything_and_fetches_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(tuner.Tuner, "is_over", property(lambda self: self.outcome.report.history.timed > 0))
     x = np.ones((200, 200), np.float32)
-    satura.compile(lambda x: (x @ x).cumsum(0).softmax(-1), x, budget=60).save(tmp_path / NAME)
+    satura.compile(lambda x: (x @ x).cumsum(0)[::2].softmax(-1), x, budget=60).save(tmp_path / NAME)
     assert main(["explain", str(tmp_path / NAME), "--html", str(tmp_path / "page.html")]) == 0
     summary = satura.load(tmp_path / NAME).interface.summary
 
