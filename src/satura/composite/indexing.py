@@ -23,7 +23,7 @@ def arange(count: int, start: float, step: float, dtype: DType) -> Node:
     return pw.cast(pw.add(pw.mul(counter, step), start), dtype)
 
 
-def triangle(x: Node, offset: int, lower: bool) -> Node:
+def triangle(x: Node, offset: pw.Operand, lower: bool) -> Node:
     """Zeros above, or below, a diagonal of the last two dims."""
     rank = len(x.shape)
     if rank < 2:

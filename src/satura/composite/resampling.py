@@ -31,8 +31,8 @@ def wrapped(position: Node, size: int) -> Node:
 
 def reflected(position: Node, size: int) -> Node:
     """Mirrored in the first and the last element."""
-    period = max(2 * size - 2, 1)
-    phase = wrapped(position, period)
+    period = pw.maximum(pw.cast(2 * size - 2, position.dtype), 1)
+    phase = pw.binary("mod", position, period)
     return pw.minimum(phase, pw.sub(period, phase))
 
 

@@ -9,8 +9,9 @@ from satura.composite.pointwise import Operand
 from satura.errors import ShapeError
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
+from satura.ir.graph.decided import is_decided
 from satura.ir.graph.nodes import Iota, Node, Scan, constant
-from satura.ir.sizes import at_most, hint
+from satura.ir.sizes import at_most, hint, symbols_in
 
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 32  # If that leaves many blocks, the best of them are found in blocks again.
 _LEAST_BLOCKED = 2048  # Fewer elements are sorted sooner than the kernels for blocks are started.
@@ -55,7 +56,7 @@ def top_k(x: Node, k: int, dim: int, largest: bool = True) -> tuple[Node, Node]:
     # This size makes as many blocks as there will be candidates.
     block = min(1 << round(math.log2(hint(length) / hint(k)) / 2), _LONGEST_BLOCK)
     saves = block >= _SHORTEST_BLOCK and 2 * hint(length // block + k * block) <= hint(length)
-    if not saves or hint(x.size) < _LEAST_BLOCKED or x.dtype is DType.bool:
+    if not saves or symbols_in(k) or is_decided(length) or hint(x.size) < _LEAST_BLOCKED or x.dtype is DType.bool:
         values, positions = sorting.sort(x, dim, largest, stable=False)
         return views.narrow(values, dim, 0, k), views.narrow(positions, dim, 0, k)
     last = len(x.shape) - 1

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from math import prod
 
 from satura.errors import ShapeError
+from satura.ir.graph import decided
+from satura.ir.graph.decided import Amount, greatest, if_negative, least
 from satura.ir.graph.nodes import Constant, Iota, Node, Shape, View, constant, dims, number, substituted
 from satura.ir.index import Index, const, flatten, unflatten
 from satura.ir.sizes import at_most, equal, hint
@@ -38,11 +40,11 @@ def resized(shape: Shape, dim: int, size: int) -> Shape:
 
 def larger(a: int, b: int) -> int:
     """`max`, with no guard where it can be proved that one size is never the smaller."""
-    return b if at_most(a, b) else max(a, b)
+    return decided.size(decided.greatest(a, b))
 
 
 def smaller(a: int, b: int) -> int:
-    return b if at_most(b, a) else min(a, b)
+    return decided.size(decided.least(a, b))
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
@@ -95,7 +97,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
                 joined = size if isinstance(size, int) else joined
             elif hint(joined) == 1 and equal(joined, 1):
                 joined = size
-            elif not equal(size, 1):
+            elif not equal(size, 1) and not equal(size, joined):
                 raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
         result.append(joined)
     return tuple(result)
@@ -159,16 +161,20 @@ def from_front(position: int, size: int) -> int:
     return position + size if position < 0 else position
 
 
-def sliced(size: int, start: int | None, end: int | None, step: int = 1) -> tuple[int, int, int]:
+def sliced(size: int, start: Amount | None, end: Amount | None, step: int = 1) -> tuple[int, int, int]:
     """The start, the count and the step of a Python slice, for `narrow`."""
     first, last = (0, size) if step > 0 else (size - 1, -1)
     low, high = (first, last) if step > 0 else (last, first)
 
-    def bound(at: int | None, default: int) -> int:
-        return default if at is None else larger(at + size, low) if at < 0 else smaller(at, high)
+    def bound(at: Amount | None, default: int) -> Amount:
+        return default if at is None else if_negative(at, lambda: greatest(at + size, low), lambda: least(at, high))
 
     start, end = bound(start, first), bound(end, last)
-    return start, (larger(end - start if step > 0 else start - end, 0) + abs(step) - 1) // abs(step), step
+    count = (greatest(end - start if step > 0 else start - end, 0) + abs(step) - 1) // abs(step)
+    count = decided.size(count, min(decided.TYPICAL, -(-hint(size) // abs(step))))
+    if isinstance(start, decided.Data):  # It is -1 only if nothing is taken.
+        start = decided.size(greatest(start, 0), hint(first), least=0)
+    return start, count, step
 
 
 def take_one(x: Node, dim: int, position: int) -> Node:

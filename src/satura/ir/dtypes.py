@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,7 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.bfloat16:
-            # This teaches NumPy the name. It is late, because release 0.7 takes over a second to import.
-            import ml_dtypes  # noqa: F401
-        return np.dtype(self.name)
+        return numpy_dtype(self.name)
 
     @property
     def widened(self) -> DType:
@@ -58,3 +55,11 @@ class DType(Enum):
 
 
 Array = NDArray[Any]
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
+        # This teaches NumPy the name. It is late, because release 0.7 takes over a second to import.
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import Struct
 
-from satura.errors import ShapeError
+from satura.errors import ShapeError, UnsupportedError
 
 SYMBOL_LIMIT = 2**29  # a symbol's usual limit, under which a sum of a few positions fits 32 bits
+FIRST_DECIDED = 1 << 20  # Data decides the symbols from this number on, and the inputs' shapes those below it.
 _HUGE = 2**44
 
 if TYPE_CHECKING:
@@ -127,6 +128,8 @@ class Symbolic(_Number, frozen=True, cache_hash=True, dict=True):  # type: ignor
         return not self <= other
 
     def __index__(self) -> int:
+        if any(x.number >= FIRST_DECIDED for x in self.symbols):
+            raise UnsupportedError("it needs a size while compiling that data decides")
         equal(self, self.hint)
         return self.hint
 
@@ -136,8 +139,9 @@ class Symbolic(_Number, frozen=True, cache_hash=True, dict=True):  # type: ignor
 
 
 Size = int | Symbolic
+Guards = dict[int, int | None]  # A guard that keeps two sizes apart has their difference as its value.
 
-_guards: ContextVar[dict[int, None] | None] = ContextVar("guards", default=None)
+_guards: ContextVar[Guards | None] = ContextVar("guards", default=None)
 
 
 def symbol(number: int, hint: int, lo: int = 1, hi: int | None = None) -> int:
@@ -177,9 +181,9 @@ def evaluate(x: int, values: Sequence[int] | Mapping[int, int]) -> int:
 
 
 @contextmanager
-def guarding() -> Iterator[dict[int, None]]:
+def guarding() -> Iterator[Guards]:
     """Collect the guards that comparisons in the block rely on: sizes that must not be negative, as a dict's keys."""
-    guards: dict[int, None] = {}
+    guards: Guards = {}
     token = _guards.set(guards)
     try:
         yield guards
@@ -199,7 +203,10 @@ def equal(a: int, b: int) -> bool:
     if hint(gap) == 0:
         return gap >= 0 and gap <= 0
     if not (at_most(gap, -1) or at_most(1, gap)):
-        _holds(gap * gap - 1)
+        _holds(apart := gap * gap - 1)
+        if (guards := _guards.get()) and apart in guards:
+            del guards[apart]  # It goes last, where a front end looks for the cause of an error.
+            guards[apart] = gap
     return False
 
 
@@ -237,7 +244,7 @@ def _holds(x: int) -> bool:
     if not at_most(0, guard):
         if (guards := _guards.get()) is None:
             raise ShapeError(f"whether {x} >= 0 is only known at run time")
-        guards[guard] = None
+        guards.setdefault(guard)
     return holds
 
 

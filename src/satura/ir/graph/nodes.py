@@ -267,6 +267,50 @@ class Final(Node):
         return self.loop.carried(self.position)
 
 
+class Branch(Node):
+    """One of two lists of results, whose shapes may differ: `then` unless the size `test` is 0. `Chosen` reads them.
+
+    Only the side that is taken is computed, and only its `guards` need hold. No stage after `partition/segments.py`
+    sees a branch.
+    """
+
+    test: Size
+    then: tuple[Node, ...]
+    otherwise: tuple[Node, ...]
+    guards: tuple[tuple[Size, ...], tuple[Size, ...]]
+
+    shape = ()
+    dtype = DType.bool
+
+    def __post_init__(self) -> None:
+        self.derive(operands=(*self.then, *self.otherwise))
+
+
+class Chosen(Node):
+    """A branch's result at `position`. A dim in which the sides differ is a symbol, which an `Extent` decides."""
+
+    branch: Branch
+    position: int
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        self.derive(dtype=self.branch.then[self.position].dtype, operands=(self.branch,))
+
+
+class Extent(Node):
+    """The size of one dim of a branch's result."""
+
+    branch: Branch
+    position: int
+    dim: int
+
+    shape = ()
+    dtype = DType.int64
+
+    def __post_init__(self) -> None:
+        self.derive(operands=(self.branch,))
+
+
 Layers = dict[Node, tuple[str, ...]]  # for a node, the user's names for the layers that it comes from
 
 
@@ -280,6 +324,8 @@ class Graph:
     # In-place state, as (output, input) positions: the output overwrites that input, and is not returned.
     updates: tuple[tuple[int, int], ...] = ()
     layers: Layers = field(default_factory=dict, compare=False, repr=False)
+    # The symbols that data decides, each with its layer's name. The last outputs are their values, and not returned.
+    decided: tuple[tuple[Symbol, str], ...] = field(default=(), repr=False)
 
 
 def constant(value: float, dtype: DType, shape: Shape = ()) -> Constant:
@@ -304,6 +350,8 @@ def symbols_of(node: Node) -> frozenset[Symbol]:
     """The symbols in a node's own shape and indices. Its operands are not searched."""
     if isinstance(node, Loop):
         return symbols_in(node.count or 0)
+    if isinstance(node, Branch):
+        return symbols_in(node.test)
     indices = (*node.index, *node.valid) if isinstance(node, View) else ()
     return symbols_in(*node.shape).union(*(index.symbols for index in indices))
 

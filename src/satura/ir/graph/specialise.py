@@ -57,27 +57,27 @@ def shape_at(shape: Shape, values: Values) -> Shape:
 
 def specialised(graph: Graph, values: Values) -> Graph:
     """The graph at the given value of each symbol."""
-
-    def rule(old: Node, new: Node) -> Node:
-        shape = shape_at(old.shape, values)
-        match new:
-            case Carried(position, _, dtype, frozen, loop):
-                return Carried(position, shape, dtype, frozen, loop)
-            case Loop(state, initial, following, count, condition) if count is not None:
-                return Loop(state, initial, following, evaluate(count, values), condition)
-            case Input(position, _, dtype, frozen):
-                return Input(position, shape, dtype, frozen)
-            case Constant(data, _, dtype):
-                return Constant(data, shape, dtype)
-            case Iota(_, dim):
-                return Iota(shape, dim)
-            case View(x, _, index, valid, fill):
-                index, valid = (tuple(_index(each, values) for each in part) for part in (index, valid))
-                return View(x, shape, index, valid, fill)
-        return new
-
     inputs = tuple(Input(x.position, shape_at(x.shape, values), x.dtype, x.frozen) for x in graph.inputs)
-    return Graph(inputs, tuple(rewrite(graph.outputs, rule)), (), graph.updates)
+    return Graph(inputs, tuple(rewrite(graph.outputs, lambda _, new: node_at(new, values))), (), graph.updates)
+
+
+def node_at(node: Node, values: Values) -> Node:
+    """A node whose operands have the given value of each symbol already, with those values in its own fields too."""
+    match node:
+        case Carried(position, shape, dtype, frozen, loop):
+            return Carried(position, shape_at(shape, values), dtype, frozen, loop)
+        case Loop(state, initial, following, count, condition) if count is not None:
+            return Loop(state, initial, following, evaluate(count, values), condition)
+        case Input(position, shape, dtype, frozen):
+            return Input(position, shape_at(shape, values), dtype, frozen)
+        case Constant(data, shape, dtype):
+            return Constant(data, shape_at(shape, values), dtype)
+        case Iota(shape, dim):
+            return Iota(shape_at(shape, values), dim)
+        case View(x, shape, index, valid, fill):
+            index, valid = (tuple(_index(each, values) for each in part) for part in (index, valid))
+            return View(x, shape_at(shape, values), index, valid, fill)
+    return node
 
 
 def _index(index: Index, values: Values) -> Index:

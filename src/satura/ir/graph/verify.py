@@ -9,15 +9,15 @@ from satura.ir.index import Index, Var
 from satura.ir.sizes import Symbolic, hint
 
 
-def verify(graph: Graph) -> None:
-    """Raise ShapeError or DTypeError for the first fault in `graph`."""
+def verify(graph: Graph, is_part: bool = False) -> None:
+    """Raise ShapeError or DTypeError for the first fault in `graph`. A part need not list its inputs."""
     for position, node in enumerate(graph.inputs):
         if node.position != position:
             raise ShapeError(f"input {position} says that its position is {node.position}")
     declared = set(graph.inputs)
     order = walk([*graph.inputs, *graph.outputs])
     for used in order:
-        if type(used) is nodes.Input and used not in declared:
+        if type(used) is nodes.Input and used not in declared and not is_part:
             raise ShapeError(f"{used} at position {used.position} is not an input of the graph")
         _check_node(used)
     _check_scopes(order, graph.outputs)
