@@ -45,7 +45,7 @@ def interpreted(model, inputs):
     parsed = read(model)
     check_ops(parsed)
     feeds = [tuple(x) if isinstance(x, list) else x for x in inputs]
-    lowered = lower(parsed, dict(zip(parsed.required, feeds, strict=True)))
+    lowered = lower(parsed, dict(zip(parsed.required, feeds, strict=True)), by_value=True)
     verify(lowered.graph)
     return unflatten(evaluate(lowered.graph, lowered.arrays), lowered.results)
 

@@ -30,7 +30,7 @@ def compile(program: Any, *example_inputs: Any, shapes: Shapes | None = None, **
     """Compile a function over `satura.Tensor`, an `nn.Module`, an `ExportedProgram`, or an ONNX model or its path.
 
     The examples are NumPy or DLPack arrays, and fix the shapes and dtypes. The options are
-    `budget`, `freeze` (on by default here), `strict`, `tolerance`, `cluster` and `device`.
+    `budget`, `freeze` (on by default here), `strict`, `tolerance`, `cluster`, `device` and `seed`.
 
     For a function, `shapes` has each input's shape with a name for every size that may vary, or None.
     """

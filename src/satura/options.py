@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from satura.errors import OptionError
@@ -26,6 +26,11 @@ def check_target(target: object) -> None:
         raise OptionError(f"unknown device {target!r}; the devices are {', '.join(TARGETS)}, and cuda:N")
 
 
+def check_seed(seed: object) -> None:
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64):
+        raise OptionError(f"seed must be an integer from 0 up to 2^64, not {seed!r}")
+
+
 @dataclass(frozen=True)
 class Options:
     """See docs/usage.md for what each one means."""
@@ -37,9 +42,11 @@ class Options:
     tolerance: float = 0.0
     cluster: str | None = None
     background: bool = False
+    seed: int | None = None
     tf32: bool = False  # No user passes this. It says that the framework's own settings allow TF32.
 
     def __post_init__(self) -> None:
+        check_seed(self.seed)
         if self.device is not None:
             check_target(self.device)
         if isinstance(self.budget, bool) or not isinstance(self.budget, Real) or not 0 <= self.budget < math.inf:
@@ -56,6 +63,8 @@ class Options:
     def parse(given: Mapping[str, Any], under_torch_compile: bool = False) -> "Options":
         if given.get("background") and not under_torch_compile:
             raise OptionError("background is only for torch.compile, where PyTorch can run the graph meanwhile")
+        if given.get("seed") is not None and under_torch_compile:
+            raise OptionError("seed is for ONNX models; under torch.compile, torch.manual_seed decides random numbers")
         names = [field.name for field in fields(Options) if field.name != "tf32"]
         for name in given:
             if name not in names:

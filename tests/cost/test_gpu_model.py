@@ -177,8 +177,8 @@ def test_sixteen_bit_products_use_tensor_cores_and_do_not_spill(function, shapes
     inputs = [torch.empty(shape, dtype=dtype) for shape in shapes]
     satura.compile(Call(function), *inputs, device=target, budget=0, strict=True).save(tmp_path / "plan")
     loaded = satura.load(tmp_path / "plan")
-    [library], text, gpu = loaded._executable.plan.libraries, loaded.explain(), describe(target).gpu
-    [call], [used] = loaded._executable.plan.calls, nvrtc.usage(library.code).values()
+    [library], text, gpu = loaded._programs[0].runnable.plan.libraries, loaded.explain(), describe(target).gpu
+    [call], [used] = loaded._programs[0].runnable.plan.calls, nvrtc.usage(library.code).values()
     products = [line for line in text.splitlines() if "sum<" in line and "packed" in line]
     assert [f"{'b' * (dtype is torch.bfloat16)}f16 matrices" in line for line in products] == [True] * (len(shapes) - 1)
     assert f"-arch {gpu.architecture}".encode() in library.code

@@ -189,7 +189,7 @@ def assert_agrees(found, model, feeds):
 
 
 def interpreted(model, feeds):
-    lowered = lower(read(model), feeds)
+    lowered = lower(read(model), feeds, by_value=True)
     verify(lowered.graph)
     return unflatten(evaluate(lowered.graph, lowered.arrays), lowered.results)
 
@@ -270,9 +270,7 @@ def test_a_bit_cast_sees_a_rounded_float16(run):
 @pytest.mark.parametrize(
     ("refused", "cause"),
     [
-        (case("NonZero", 13, floats(3)), "NonZero.*depends on data"),
-        (case("Dropout", 13, floats(3), np.float32(0.5), np.True_), "Dropout.*random"),
-        (case("Cast", 19, floats(3), to=onnx.TensorProto.FLOAT8E5M2), "Cast.*float8_e5m2"),
+        (case("Cast", 19, floats(3), to=onnx.TensorProto.STRING), "Cast.*strings"),
         (case("BitCast", 26, floats(3), to=onnx.TensorProto.INT16), "BitCast.*float32.*int16"),
         (case("Constant", 13, value_string="a"), "Constant.*value_string"),
         (case("Pad", 19, floats(3), ints(1, 1), mode="spiral"), "Pad.*spiral"),

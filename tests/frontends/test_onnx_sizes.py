@@ -113,7 +113,7 @@ def test_shape_arithmetic_stays_symbolic_and_guards_what_it_assumes(body, served
         ("float[?, 3] x, float[?, 3] z", "y = Add(x, z)", [(1, 3), (4, 3)], [(1, 3), (9, 3)], 1),
         ("float[n] x, float[n] z", "y = Concat<axis=0>(x, z)", [(2,), (3,)], [(7,), (1,)], 2),
         ("float[n, k] x", "y = MatMul(x, w)", [(1, 4)], [(9, 4)], 1),
-        ("float[b, 4, n] x", 'y = Resize<mode="linear">(x, "", s)', [(1, 4, 6)], [(3, 4, 6)], 1),
+        ("float[b, 4, n] x", 'y = Resize<mode="linear">(x, "", s)', [(1, 4, 6)], [(3, 4, 9)], 2),
         (
             "float[past] x, float[new] z, float[total] mask",
             "j = Concat<axis=0>(x, z) y = Mul(j, mask)",

@@ -93,24 +93,14 @@ def test_the_oldest_plan_is_dropped_with_a_warning(monkeypatch, compiles):
     assert len(compiles) == 3
 
 
-def test_an_input_that_decides_a_shape_is_followed_and_cannot_be_saved(tmp_path, compiles):
-    fast = satura.compile(parse("g (float[6] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }"), budget=0)
-    for shape in ([2, 3], [3, 2], [2, 3]):
-        x = floats(6)
-        close(fast(x, np.array(shape)), x.reshape(shape))
+def test_an_input_that_gives_an_axis_is_followed_and_cannot_be_saved(tmp_path, compiles):
+    fast = satura.compile(parse("g (float[2, 3] x, int64 a) => (float[2, 3] y) { y = CumSum(x, a) }"), budget=0)
+    for axis in (0, 1, 0):
+        x = floats(2, 3)
+        close(fast(x, np.array(axis)), x.cumsum(axis))
     assert len(compiles) == 2
-    with pytest.raises(UnsupportedError, match="'s' decides"):
+    with pytest.raises(UnsupportedError, match="values of input 'a'"):
         fast.save(tmp_path / "plan")
-
-
-def test_a_branch_whose_shape_depends_on_a_large_input_is_refused():
-    model = parse("""g (float[100] x) => (float[?] y) {
-        s = ReduceSum<keepdims=0>(x)  c = Cast<to=9>(s)
-        y = If(c) <then_branch = a () => (float[100] p) { p = Neg(x) },
-                   else_branch = b () => (float[200] q) { q = Concat<axis=0>(x, x) }>
-    }""")
-    with pytest.raises(UnsupportedError, match=r"If.*data in input 'x'"):
-        satura.compile(model, budget=0)
 
 
 def test_an_initializer_that_is_also_an_input_is_a_default():
@@ -293,7 +283,7 @@ def test_a_git_lfs_pointer_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("body", "error", "cause"),
     [
-        ("a = own.Frobnicate(x) y = Unique(a)", UnsupportedError, r"'Unique', 'own\.Frobnicate' \(unknown"),
+        ("a = own.Frobnicate(x) y = Det(a)", UnsupportedError, r"'Det', 'own\.Frobnicate' \(unknown"),
         ("y = Gelu(x)", UnsupportedError, r"'Gelu' \(unknown in the model's opsets"),
         ("y = Relu(later) later = Relu(x)", FileFormatError, "nothing defines 'later'"),
         ("y = Relu<slope=2>(x)", FileFormatError, "slope"),

@@ -142,7 +142,7 @@ def test_random_programs_on_any_number_of_workers(seed):
 def test_a_cubin_is_built_explained_and_saved(target, tmp_path):
     satura.compile(layers, X, device=target, budget=0).save(tmp_path / "plan")
     loaded = satura.load(tmp_path / "plan")
-    plan = loaded._executable.plan
+    plan = loaded._programs[0].runnable.plan
     assert "one launch: a megakernel" in loaded.explain()
     used = nvrtc.usage(plan.libraries[plan.cooperative.library].code)["megakernel"]
     assert used.spilled_bytes == 0

@@ -62,12 +62,12 @@ def test_one_saved_plan_serves_every_count(device, tmp_path, monkeypatch):
     graph = graph_of(recurrence, [x, w], [1], [(symbol(0, 9), 3, 16), w.shape])
     compiled, executable = built(graph, [x, w], device)
     assert "loop 1: s0 turns" in compiled.explain()
-    plan_files.save(path := tmp_path / "plan", executable.plan, host_memory(executable), None)
+    plan_files.save(path := tmp_path / "plan", [(executable.plan, host_memory(executable))], None)
     with safetensors.safe_open(path, "numpy") as file:
         assert file.metadata()["version"] == "4"
     if device == "cpu":
         monkeypatch.setenv("CC", "false")
-    loaded, _ = plan_files.load(path)
+    [loaded], _ = plan_files.load(path)
     for count in (9, 1, 150):
         x = normal(count, 3, 16)
         assert_close(call(loaded, [x], count), recurrence_in_numpy(x, w))

@@ -52,7 +52,7 @@ def test_the_source_in_a_plan_builds_with_todays_headers(name, monkeypatch):
 
 
 def test_the_megakernel_of_a_plan_keeps_its_footprints():
-    calls = satura.load(FOLDER / "plan-2-symbolic.satura")._executable.plan.calls
+    calls = satura.load(FOLDER / "plan-2-symbolic.satura")._programs[0].runnable.plan.calls
     assert [bool(call.footprints) for call in calls] == [True] * 5
 
 

@@ -100,7 +100,7 @@ def do_bench(given: Namespace) -> Answer:
     page = page and _checked_output(page, given.plan, *given.inputs)
     program, numbers = load(given.plan), np.random.default_rng(0)
     inputs = _read_inputs(program, given.inputs) or [
-        np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.dtype.numpy)
+        np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.numpy)
         for x in program.interface.arguments
     ]
     program(*inputs)

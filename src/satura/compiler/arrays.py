@@ -13,6 +13,7 @@ from satura.frontends.tensor.named_sizes import with_names
 from satura.ir.dtypes import Array, DType
 from satura.ir.graph.nodes import Shape
 from satura.ir.graph.specialise import shape_at, solve
+from satura.ir.steps import Steps
 from satura.plan.plan import Plan, why_unserved
 
 _DLPACK_CPU = 1
@@ -65,7 +66,7 @@ def check(array: Array, position: int, shape: Shape, dtype: np.dtype[Any]) -> No
         raise DTypeError(f"input {position} has dtype {array.dtype}, but the program was compiled for {dtype}")
 
 
-def sizes_of(plan: Plan, shapes: Sequence[Shape], given: Sequence[Shape], names: Sequence[str]) -> list[int]:
+def sizes_of(plan: Plan | Steps, shapes: Sequence[Shape], given: Sequence[Shape], names: Sequence[str]) -> list[int]:
     """The values of a plan's symbols for inputs of the given shapes, which it must serve. `names` are the symbols'."""
     sizes = solve(shapes, given)
     for position, (shape, found) in enumerate(zip(shapes, given, strict=True)):

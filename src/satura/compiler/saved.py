@@ -3,22 +3,27 @@ The `save` methods of compiled programs and `satura.load` call it."""
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from satura.compiler import arrays, recording
-from satura.errors import FileFormatError, UnsupportedError
+from satura.compiler import arrays, segmented
+from satura.compiler.segmented import Runnable, SegmentedExecutable
+from satura.errors import FileFormatError, ShapeError, UnsupportedError
 from satura.explain.summary import Summary
-from satura.ir.dtypes import Array, DType
+from satura.ir.dtypes import Array, DType, numpy_dtype
 from satura.ir.graph.nodes import Shape
-from satura.ir.graph.specialise import shape_at
+from satura.ir.graph.specialise import Values, shape_at
 from satura.ir.sizes import Size, evaluate
-from satura.plan.plan import Place
+from satura.ir.steps import Steps
+from satura.options import check_seed
+from satura.plan.plan import Place, Plan
 from satura.runtime import plan_files
-from satura.runtime.binding import AnyExecutable, host_memory
+from satura.runtime.binding import host_memory
+from satura.runtime.segmented import Generator
 
 Path = str | os.PathLike[str]
 
@@ -29,6 +34,11 @@ class Argument:
     dtype: DType
     position: int | None  # among the plan's inputs. None if the plan does not read it.
     order: tuple[int, ...]  # its dims, outermost in memory first
+    outer: str = ""  # NumPy's name for the caller's type, if the plan only holds its bits
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_dtype(self.outer) if self.outer else self.dtype.numpy
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Result:
     shape: Shape
     strides: tuple[Size, ...]
     offset: Size
+    outer: str = ""  # as in `Argument`
 
 
 @dataclass(frozen=True)
@@ -61,23 +72,68 @@ class Interface:
     structure: Any  # [kind, content], where the kind is result, value, float, tuple, list or dict
     summary: Summary
     names: Names = UNNAMED
+    steps: Steps | None = None  # With these, it takes a plan of the file for each of `segments`, and else just one.
+    segments: tuple[Summary, ...] = ()
+    flags: tuple[tuple[int, bool], ...] = ()  # It serves only these values of the arguments with these numbers.
+    others: tuple["Interface", ...] = ()  # of the plans for the calls that this one does not serve
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether there is more to it than one call of one plan."""
+        is_typed = any(x.outer for x in self.arguments) or any(x.outer for x in self.results)
+        return bool(self.steps or self.flags or self.others or is_typed)
+
+
+@dataclass(frozen=True)
+class Program:
+    """What serves some of the calls of a saved program. `weights` are inputs of its plans that the file keeps."""
+
+    runnable: Runnable
+    interface: Interface
+    weights: Mapping[int, Array] = field(default_factory=dict)
+
+    def plans(self) -> list[tuple[Plan, Mapping[Place, Array]]]:
+        if isinstance(self.runnable, SegmentedExecutable):
+            return [(x.plan, host_memory(x)) for x in self.runnable.executables]
+        plan, kept = self.runnable.plan, {Place("input", position): array for position, array in self.weights.items()}
+        plan = replace(plan, inputs=tuple(position for position in plan.inputs if position not in self.weights))
+        return [(plan, host_memory(self.runnable) | kept)]
+
+
+def described(
+    runnable: Runnable,
+    arguments: Sequence[Argument],
+    results: Any,
+    summary: Summary,
+    names: Names = UNNAMED,
+    flags: Mapping[int, bool] | None = None,
+) -> Interface:
+    """`results` has a `Result` in place of each array."""
+    structure = _skeleton(results, found := list[Result]())
+    plain = Interface(tuple(arguments), tuple(found), structure, summary, names, flags=tuple((flags or {}).items()))
+    if isinstance(runnable, SegmentedExecutable):
+        return replace(plain, steps=runnable.steps, segments=tuple(runnable.summaries))
+    return plain
 
 
 def save(
     path: Path,
-    executable: AnyExecutable,
+    runnable: Runnable,
     weights: Mapping[int, Array],
     arguments: Sequence[Argument],
     results: Any,
     summary: Summary,
     names: Names = UNNAMED,
 ) -> None:
-    """`weights` are inputs of the plan that the file keeps. `results` has a `Result` in place of each array."""
-    plan, found = executable.plan, list[Result]()
-    structure = _skeleton(results, found)
-    plan = replace(plan, inputs=tuple(position for position in plan.inputs if position not in weights))
-    memory = host_memory(executable) | {Place("input", position): array for position, array in weights.items()}
-    plan_files.save(path, plan, memory, Interface(tuple(arguments), tuple(found), structure, summary, names))
+    save_all(path, [Program(runnable, described(runnable, arguments, results, summary, names), weights)])
+
+
+def save_all(path: Path, programs: Sequence[Program]) -> None:
+    """A call of the loaded program goes to the first of these that serves it."""
+    interface = replace(programs[0].interface, others=tuple(x.interface for x in programs[1:]))
+    if not (plans := [plan for x in programs for plan in x.plans()]):
+        raise UnsupportedError("the program cannot be saved, because it computes nothing")
+    plan_files.save(path, plans, interface, interface.is_extended)
 
 
 def _skeleton(value: Any, found: list[Result]) -> Any:
@@ -110,49 +166,75 @@ def _filled(skeleton: Any, results: Sequence[Any]) -> Any:
     return skeleton[1]
 
 
-def load(path: Path) -> "LoadedProgram":
-    """Open a plan that `save` wrote. It holds native code, which will run: open only files that you trust."""
-    executable, described = plan_files.load(path)
+def load(path: Path, seed: int | None = None) -> "LoadedProgram":
+    """Open a plan that `save` wrote. It holds native code, which will run: open only files that you trust.
+
+    With a `seed`, the random numbers that it draws are the same each time that it is opened.
+    """
+    check_seed(seed)
+    executables, stored = plan_files.load(path)
     try:
-        return LoadedProgram(executable, msgspec.convert(described, Interface))
+        first = msgspec.convert(stored, Interface)
     except msgspec.ValidationError as error:
         raise FileFormatError(f"{path} is damaged: {error}") from error
+    left, programs = iter(executables), []
+    for x in (first, *first.others):
+        own = list(islice(left, len(x.segments) if x.steps else 1))
+        programs.append(Program(SegmentedExecutable(x.steps, own, x.segments) if x.steps else own[0], x))
+    return LoadedProgram(programs, seed)
 
 
 class LoadedProgram:
     """A saved program. Call it with the arrays of its inputs in order and unnested, or by name if it is from ONNX."""
 
-    def __init__(self, executable: AnyExecutable, interface: Interface) -> None:
-        self._executable, self.interface = executable, interface
+    def __init__(self, programs: Sequence[Program], seed: int | None = None) -> None:
+        self._programs, self.interface, self._generator = programs, programs[0].interface, Generator(seed)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        arguments, names = self.interface.arguments, self.interface.names
+        names = self.interface.names
         if named or (names.inputs and len(inputs) == 1):
             inputs = arrays.in_order(names.inputs, inputs, named)
-        arrays.check_count(len(inputs), len(arguments))
+        arrays.check_count(len(inputs), len(self.interface.arguments))
         given = [arrays.to_numpy(value, number) for number, value in enumerate(inputs)]
-        plan, held = self._executable.plan, {}
-        shapes = [x.shape for x in arguments]
-        sizes = arrays.sizes_of(plan, shapes, [x.shape for x in given], names.symbols) if plan.symbols else []
-        for number, (array, argument) in enumerate(zip(given, arguments, strict=True)):
-            arrays.check(array, number, shape_at(argument.shape, sizes), argument.dtype.numpy)
-            held[argument.position] = arrays.dense(array.transpose(argument.order), argument.dtype.numpy)
-        addresses = [held[position].ctypes.data for position in plan.inputs]
-        outputs = recording.run(self._executable, self.interface.summary, addresses, sizes)
+        (program, sizes), held = self._serving(given), {}
+        interface = program.interface
+        for array, argument in zip(given, interface.arguments, strict=True):
+            held[argument.position] = arrays.dense(array.transpose(argument.order), argument.numpy)
+        addresses = [held[position].ctypes.data for position in program.runnable.plan.inputs]
+        outputs, values = segmented.run(program.runnable, interface.summary, addresses, sizes, self._generator)
         convert = arrays.converter_like(inputs[0] if inputs else None)
-        return _filled(self.interface.structure, [convert(_view(outputs, x, sizes)) for x in self.interface.results])
+        return _filled(interface.structure, [convert(_view(outputs, x, values)) for x in interface.results])
+
+    def _serving(self, given: Sequence[Array]) -> tuple[Program, list[int]]:
+        """The first program that serves these inputs, and the values of its symbols."""
+        faults = []
+        for program in self._programs:
+            plan, interface = program.runnable.plan, program.interface
+            if any(given[at].size == 1 and bool(given[at].item()) != flag for at, flag in interface.flags):
+                continue
+            try:
+                shapes, found = [x.shape for x in interface.arguments], [x.shape for x in given]
+                sizes = arrays.sizes_of(plan, shapes, found, interface.names.symbols) if plan.symbols else []
+                for number, (array, argument) in enumerate(zip(given, interface.arguments, strict=True)):
+                    arrays.check(array, number, shape_at(argument.shape, sizes), argument.numpy)
+            except ShapeError as fault:
+                faults.append(fault)
+            else:
+                return program, sizes
+        raise faults[0] if faults else ShapeError("the program was not compiled for these values of its bool inputs")
 
     def explain(self) -> str:
-        return str(self.interface.summary)
+        return segmented.explained([y for x in self._programs for y in x.interface.segments or [x.interface.summary]])
 
     def save(self, path: Path) -> None:
-        plan_files.save(path, self._executable.plan, host_memory(self._executable), self.interface)
+        save_all(path, self._programs)
 
 
-def _view(outputs: Sequence[Array], result: Result, sizes: Sequence[int]) -> Array:
+def _view(outputs: Sequence[Array], result: Result, sizes: Values) -> Array:
     output, shape = outputs[result.output], shape_at(result.shape, sizes)
+    dtype = numpy_dtype(result.outer) if result.outer else output.dtype
     if 0 in shape:
-        return np.empty(shape, output.dtype)
+        return np.empty(shape, dtype)
     strides = [stride * output.itemsize for stride in shape_at(result.strides, sizes)]
     start = evaluate(result.offset, sizes) * output.itemsize
-    return np.ndarray(shape, output.dtype, output.reshape(-1).view(np.uint8), start, strides)
+    return np.ndarray(shape, dtype, output.reshape(-1).view(np.uint8), start, strides)

@@ -7,7 +7,6 @@ import onnx
 from onnx.backend import base
 
 from satura.compiler import arrays
-from satura.ir.dtypes import DType
 from satura.onnx.compiled import CompiledModel
 from satura.options import Options
 
@@ -41,7 +40,7 @@ class Backend(base.Backend):
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         graph = helper.make_graph([node], "node", [], outputs)
         for position, (name, x) in enumerate(given.items()):
-            dtype = DType.of(arrays.to_numpy(x, position).dtype).numpy
+            dtype = arrays.to_numpy(x, position).dtype.newbyteorder("=")
             graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None))
         opset = helper.make_opsetid(node.domain, options.pop("opset_version", onnx.defs.onnx_opset_version()))
         return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **options).run(given)

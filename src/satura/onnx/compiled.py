@@ -1,57 +1,29 @@
 """What `satura.compile` returns for an ONNX model: it checks each call's inputs, and runs a plan that serves them."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from math import prod
+from itertools import product
 from typing import Any
 
-from satura.compiler import arrays, pipeline, recording, saved
-from satura.errors import DTypeError, ShapeError, UnsupportedError
+from satura.compiler import arrays, saved
+from satura.errors import DTypeError, SaturaError, ShapeError
 from satura.frontends.onnx.constant_folding import NeedsValuesError
 from satura.frontends.onnx.definitions import check_ops
-from satura.frontends.onnx.lowering import Feeds, Lowered, Nesting, flatten, unflatten
+from satura.frontends.onnx.lowering import Feeds, Lowered, flatten, unflatten
 from satura.frontends.onnx.model import InputType, Source, read
 from satura.frontends.onnx.symbolic_dims import lower_declared, lower_symbolic
 from satura.ir.dtypes import Array
-from satura.ir.graph.specialise import shape_at, solve
-from satura.ir.sizes import hint
 from satura.onnx.original import in_onnxruntime
+from satura.onnx.plans import ModelPlan, compile_plan
 from satura.options import Options
-from satura.plan.plan import why_unserved
-from satura.runtime.binding import AnyExecutable
 from satura.runtime.forks import compiling
 from satura.runtime.locks import Lock
+from satura.runtime.segmented import Generator, UnservedError
 
 MAX_PLANS = 32  # A model keeps no more, because each plan has its own packed weights.
 
 _compiling = Lock()  # Threads that meet a new shape together compile it once.
-
-Signature = tuple[tuple[str, ...], Nesting]  # the names of the inputs that were given, and their nesting
-
-
-@dataclass(frozen=True, eq=False)
-class _Plan:
-    """The model for a range of sizes, and for one set of values of the inputs that decide shapes or branches."""
-
-    signature: Signature
-    static: Mapping[int, tuple[str, bytes]]  # the name and the value of each such input, by position
-    arguments: tuple[saved.Argument, ...]
-    results: Nesting
-    symbol_names: tuple[str, ...]
-    compiled: pipeline.CompiledGraph
-    executable: AnyExecutable
-
-    def sizes_for(self, signature: Signature, given: Sequence[Array]) -> list[int] | None:
-        """The values of its symbols, or None if it does not serve these inputs."""
-        if signature != self.signature or any(given[at].tobytes() != x for at, (_, x) in self.static.items()):
-            return None
-        shapes, found, sizes = [x.shape for x in self.arguments], [x.shape for x in given], []
-        if self.executable.plan.symbols:
-            sizes = solve(shapes, found)
-            shapes = [shape_at(shape, sizes) for shape in shapes]
-        return sizes if shapes == found and not why_unserved(self.executable.plan, sizes) else None
 
 
 class CompiledModel:
@@ -63,17 +35,16 @@ class CompiledModel:
     def __init__(self, source: Source, examples: Sequence[Any], options: Options) -> None:
         self._model, self._options = read(source), options
         check_ops(self._model)
-        self._plans: tuple[_Plan, ...] = ()  # Newest first. Replaced whole, so reading needs no lock.
-        self._last: _Plan | None = None
+        self._plans: tuple[ModelPlan, ...] = ()  # Newest first. Replaced whole, so reading needs no lock.
+        self._last: ModelPlan | None = None
+        self._generator = Generator(options.seed)
         self.input_names, self.output_names = self._model.required, self._model.outputs
         is_concrete = all(self._model.inputs[name].is_concrete for name in self.input_names)
         if examples:
             self._plan_for(self._feeds(self._by_name(examples, {})))
         elif is_concrete or not options.tolerance:  # A tolerance needs real inputs to check.
             with suppress(NeedsValuesError):
-                signature = tuple(self.input_names), tuple(range(len(self.input_names)))
-                self._last = self._compile(signature, lower_declared(self._model), shapes_only=True)
-                self._plans = (self._last,)
+                self._last = self._declared_plan({}, set())
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         results = self.run(inputs, named)
@@ -84,8 +55,19 @@ class CompiledModel:
         given = self._by_name(inputs, named)
         feeds = self._feeds(given)
         plan, sizes = self._plan_for(feeds)
-        addresses = [array.ctypes.data for array in flatten(feeds.values())[0]]
-        results = recording.run(plan.executable, plan.compiled.summary, addresses, sizes)
+        try:
+            results = plan.run(flatten(feeds.values())[0], sizes, self._generator)
+        except UnservedError as error:
+            # A plan that is made for the values of the small inputs may still serve them.
+            try:
+                lowered = self._lower(feeds, by_value=True)
+            except SaturaError as fault:
+                raise error from fault
+            if lowered.static.keys() <= plan.static.keys():
+                raise
+            self._keep(compile_plan(plan.signature, lowered, self._options))
+            plan, sizes = self._plan_for(feeds)
+            results = plan.run(flatten(feeds.values())[0], sizes, self._generator)
         convert = arrays.converter_like(next(iter(given.values()), None))
         return unflatten(list(map(convert, results)), plan.results)
 
@@ -98,21 +80,33 @@ class CompiledModel:
         return in_onnxruntime(self._model, self._feeds(self._by_name(inputs, named)))
 
     def save(self, path: saved.Path) -> None:
-        """Write the plan that served the last call. The file serves all the sizes that the plan does."""
-        plan = self._latest()
-        for name, _ in plan.static.values():
-            raise UnsupportedError(f"the model cannot be saved, because input {name!r} decides a shape or a branch")
-        views = [
-            saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0)
-            for at, (shape, _) in enumerate(plan.executable.plan.outputs)
-        ]
-        results = unflatten(views, plan.results)
-        bare = results[0] if len(results) == 1 else results
-        inputs, nesting = plan.signature  # The arrays of a sequence come one by one, so they have no names.
-        names = saved.Names(inputs if all(isinstance(at, int) for at in nesting) else (), plan.symbol_names)
-        saved.save(path, plan.executable, {}, plan.arguments, bare, plan.compiled.summary, names)
+        """Write the plan that served the last call, and those for a decoder's other steps."""
+        first = self._latest().program()
+        saved.save_all(path, [first, *(x.program() for x in self._companions(self._latest()))])
 
-    def _latest(self) -> _Plan:
+    def _companions(self, latest: ModelPlan) -> Iterator[ModelPlan]:
+        """The plans for the other values of the model's flags, and for caches that are empty or that are not."""
+        if not (latest.flags or latest.is_for_empty or latest.growing_dims()):
+            return
+        for values in product((False, True), repeat=len(latest.flags)):
+            flags = dict(zip(latest.flags, values, strict=True))
+            with suppress(NeedsValuesError, ShapeError):  # The declarations need not be enough to make a plan.
+                yield from {plan := self._declared_plan(flags, set())} - {latest}
+                # A merged decoder has a side of its own for an empty cache.
+                if not flags and (growing := plan.growing_dims()):
+                    yield from {self._declared_plan(flags, growing)} - {latest}
+
+    def _declared_plan(self, flags: Mapping[str, bool], empty: set[str]) -> ModelPlan:
+        """A plan for the declared inputs, with these flags and with 0 for the dims of these names."""
+        signature = tuple(self.input_names), tuple(range(len(self.input_names)))
+        with _compiling.current:
+            for plan in (self._last, *self._plans):
+                is_alike = plan and (plan.signature, plan.flags, plan.is_for_empty) == (signature, flags, bool(empty))
+                if plan and is_alike and len(plan.static) == len(flags):
+                    return plan
+            return self._keep(compile_plan(signature, lower_declared(self._model, flags, empty), self._options, True))
+
+    def _latest(self) -> ModelPlan:
         if self._last is None:
             inputs = ", ".join(f"{name!r}: {self._model.inputs[name]}" for name in self.input_names)
             raise ShapeError(f"the model's shapes are open until it is given examples of its inputs ({inputs})")
@@ -131,41 +125,33 @@ class CompiledModel:
         names = [name for name in declared if name in given or name not in self._model.weights]
         return {name: _feed(given.get(name), at, name, declared[name]) for at, name in enumerate(names)}
 
-    def _plan_for(self, feeds: Feeds) -> tuple[_Plan, list[int]]:
+    def _plan_for(self, feeds: Feeds) -> tuple[ModelPlan, list[int]]:
         """A plan that serves `feeds`, which is compiled if there is none, and the values of its symbols."""
         given, nesting = flatten(feeds.values())
         signature = tuple(feeds), nesting
 
-        def served() -> tuple[_Plan, list[int]] | None:
+        def served() -> tuple[ModelPlan, list[int]] | None:
             return next(((x, sizes) for x in self._plans if (sizes := x.sizes_for(signature, given)) is not None), None)
 
         if (found := served()) is None:
             with _compiling.current:
                 if (found := served()) is None:
-                    if len(self._plans) == MAX_PLANS:
-                        warnings.warn(_TOO_MANY, stacklevel=4)
-                    self._plans = (self._compile(signature, self._lower(feeds)), *self._plans[: MAX_PLANS - 1])
+                    self._keep(compile_plan(signature, self._lower(feeds), self._options))
                     found = served()
         assert found
         self._last = found[0]
         return found
 
-    @compiling()
-    def _lower(self, feeds: Feeds) -> Lowered:
-        # The error of a lossy form is measured at the hints, so there they must be the inputs' own sizes.
-        exact = bool(self._options.tolerance)
-        return lower_symbolic(self._model, feeds, exact)
+    def _keep(self, plan: ModelPlan) -> ModelPlan:
+        if len(self._plans) == MAX_PLANS:
+            warnings.warn(_TOO_MANY, stacklevel=5)
+        self._plans = (plan, *self._plans[: MAX_PLANS - 1])
+        return plan
 
-    def _compile(self, signature: Signature, lowered: Lowered, shapes_only: bool = False) -> _Plan:
-        graph, values = lowered.graph, lowered.arrays
-        # The search runs the graph at the hints, so it can use the caller's inputs only if they have those sizes.
-        fit = not shapes_only and all(tuple(map(hint, x.shape)) == values[x.position].shape for x in graph.inputs)
-        compiled = pipeline.compile_graph(graph, self._options, (lambda: values) if fit else None)
-        executable = compiled.bind({x.position: values[x.position] for x in graph.inputs if x.frozen})
-        fed = [x for x in graph.inputs if not x.frozen]
-        arguments = tuple(saved.Argument(x.shape, x.dtype, x.position, tuple(range(len(x.shape)))) for x in fed)
-        static = {at: (name, values[at].tobytes()) for at, name in lowered.static.items()}
-        return _Plan(signature, static, arguments, lowered.results, lowered.names, compiled, executable)
+    @compiling()
+    def _lower(self, feeds: Feeds, by_value: bool = False) -> Lowered:
+        # The error of a lossy form is measured at the hints, so there they must be the inputs' own sizes.
+        return lower_symbolic(self._model, feeds, bool(self._options.tolerance), by_value)
 
 
 _TOO_MANY = (
@@ -177,11 +163,11 @@ _TOO_MANY = (
 def _feed(value: Any, position: int, name: str, declared: InputType) -> Array | tuple[Array, ...] | None:
     def checked(value: Any) -> Array:
         array = arrays.to_numpy(value, position)
-        if array.dtype != declared.dtype.numpy and array.dtype.name != declared.dtype.name:
+        if array.dtype != declared.dtype and array.dtype.name != declared.dtype.name:
             raise DTypeError(f"input {name!r} has dtype {array.dtype}, but the model takes {declared}")
         if not declared.allows(array.shape):
             raise ShapeError(f"input {name!r} has shape {array.shape}, but the model takes {declared}")
-        return arrays.dense(array, declared.dtype.numpy)
+        return arrays.dense(array, declared.dtype)
 
     if value is None and declared.optional:
         return None

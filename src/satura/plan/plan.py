@@ -10,6 +10,7 @@ from satura.codegen.source import Footprint, Launch, Source
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Shape
 from satura.ir.sizes import Size, Symbol, evaluate
+from satura.ir.steps import Steps
 
 T = TypeVar("T")
 
@@ -110,7 +111,7 @@ def sizes_of(calls: Iterable[Call]) -> dict[Place, int]:
     return sizes
 
 
-def why_unserved(plan: Plan, sizes: Sequence[int]) -> str:
+def why_unserved(plan: Plan | Steps, sizes: Sequence[int]) -> str:
     """Why a plan does not serve these values of its symbols. It is empty if the plan does."""
     for symbol in plan.symbols:
         if not symbol.lo <= sizes[symbol.number] <= symbol.hi:

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +13,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from satura.errors import ShapeError
 from satura.runtime.locks import Lock
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
 POOL_BLOCKS = 4
+
+
+def check_fits(nbytes: int) -> None:
+    """Refuse what the machine cannot hold. The system would grant the pages, and end the process as they are filled."""
+    if nbytes > (most := _physical_bytes()):
+        raise ShapeError(f"these sizes need {nbytes / 2**30:,.1f} GiB, and the machine has {most / 2**30:,.1f} GiB")
+
+
+@functools.cache
+def _physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 def aligned(nbytes: int) -> NDArray[np.uint8]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from satura.codegen.gpu.prelude import prelude
 from satura.codegen.gpu.wgsl import GRID_WIDTH, MOST_SYMBOLS
 from satura.codegen.writer import c_size
 from satura.compiler.saved import Interface
-from satura.errors import OptionError
+from satura.errors import OptionError, UnsupportedError
 from satura.ir.dtypes import Array
 from satura.ir.graph.specialise import solving_dims
 from satura.ir.sizes import Symbolic
@@ -37,9 +38,12 @@ def check(folder: Path, target: str) -> None:
 
 
 def export(saved: Path, folder: Path, title: str, output_names: Sequence[str] = ()) -> None:
-    executable, described = plan_files.load(saved)
+    (executable, *_), described = plan_files.load(saved)
     plan, interface, memory = executable.plan, msgspec.convert(described, Interface), host_memory(executable)
     check(folder, plan.target)
+    if replace(interface, others=()).is_extended:  # A decoder's plan for an empty cache is left out.
+        lacking = "sizes that data decides, flags, random numbers, and types that plans hold only as bits"
+        raise UnsupportedError(f"the model has what a module for a browser cannot run: one of {lacking}")
     weights, places = _packed({place: memory[place] for call in plan.calls for place in call.args if place in memory})
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("satura.web"),

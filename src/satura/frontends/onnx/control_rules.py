@@ -3,8 +3,8 @@
 Each becomes a loop of the graph if it can. One whose shapes change by turn, or that carries a sequence, is written out.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
 
@@ -15,8 +15,10 @@ from satura.composite import pointwise as pw
 from satura.errors import SaturaError, ShapeError, UnsupportedError
 from satura.frontends.onnx.table import Op, Value, element_type, lowers
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Cast, Constant, Node, constant, walk
-from satura.ir.sizes import equal
+from satura.ir.graph import decided
+from satura.ir.graph.decided import Data, is_decided
+from satura.ir.graph.nodes import Branch, Cast, Chosen, Constant, Extent, Node, constant, walk
+from satura.ir.sizes import equal, guarding, hint
 
 Nodes = Sequence[Node]
 Run = Callable[[onnx.GraphProto, Nodes], list[Node]]
@@ -41,6 +43,15 @@ def _as_loop(op: Op, build: Callable[[Run], Nodes]) -> list[Value] | None:
     return None
 
 
+@contextmanager
+def _turning(op: Op, turn: Node) -> Iterator[None]:
+    op.turns.append(turn)
+    try:
+        yield
+    finally:
+        op.turns.pop()
+
+
 def _tensors(values: Sequence[Value]) -> list[Node]:
     if not all(isinstance(x, Node) for x in values):
         raise UnsupportedError("it takes only tensors")
@@ -53,16 +64,52 @@ def _is_true(x: Node) -> bool:
 
 @lowers("If")
 def _if(op: Op, condition: Node, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto) -> list[Value]:
-    def build(run: Run) -> Nodes:
-        return loops.branch(condition, lambda: run(then_branch, []), lambda: run(else_branch, []), op.visible())
-
-    try:
-        holds = op.number(condition)
-    except UnsupportedError:
-        if (results := _as_loop(op, build)) is None:
-            raise
-        return results
+    [holds] = op.constants.elements(condition, by_value=op.constants.is_flagged(condition))
+    if isinstance(holds, Node):
+        try:
+            return _branch(op, holds, (then_branch, else_branch))
+        except SaturaError as error:
+            try:
+                holds = op.number(condition)
+            except UnsupportedError:
+                raise error from error.__cause__
     return op.run(then_branch if holds else else_branch, [])
+
+
+def _branch(op: Op, holds: Node, graphs: Sequence[onnx.GraphProto]) -> list[Value]:
+    """A branch on data. It is two loops of at most one turn, or if its sizes vary a `Branch` between segments."""
+    sides, guards = [], []
+    for graph in graphs:
+        with guarding() as own:
+            sides.append(tuple(_tensors(op.run(graph, []))))
+        guards.append(tuple(filter(is_decided, own)))
+        if not all(
+            guard >= 0 for guard in own if guard not in guards[-1]
+        ):  # This passes those on the inputs' sizes on.
+            raise ShapeError("its sides do not fit the same inputs")
+    kinds = [[(x.dtype, len(x.shape)) for x in side] for side in sides]
+    if kinds[0] != kinds[1]:
+        raise UnsupportedError("data decides between results that differ in rank or type")
+    computed = walk([*sides[0], *sides[1]])
+    is_plain = all(x.shape == y.shape for x, y in zip(*sides, strict=True))
+    is_plain &= not any(guards) and not any(isinstance(x, Branch) or is_decided(*x.shape) for x in computed)
+    if is_plain or any(map(op.constants.is_in_loop, [holds, *sides[0], *sides[1]])):
+        results = loops.branch(holds, lambda: sides[0], lambda: sides[1], op.visible())
+        op.explicit_casts.update(
+            x for x in set(walk(results)).difference(computed, walk(op.visible())) if isinstance(x, Cast)
+        )
+        return list(results)
+    branch = Branch(
+        decided.size(Data(pw.cast(holds, DType.int64)), 1, least=0), sides[0], sides[1], (guards[0], guards[1])
+    )
+
+    def size(at: int, dim: int, a: int, b: int) -> int:
+        return a if a == b else decided.size(Data(Extent(branch, at, dim)), max(hint(a), hint(b)))
+
+    return [
+        Chosen(branch, at, tuple(size(at, dim, *pair) for dim, pair in enumerate(zip(x.shape, y.shape, strict=True))))
+        for at, (x, y) in enumerate(zip(*sides, strict=True))
+    ]
 
 
 @lowers("Loop")
@@ -76,12 +123,14 @@ def _loop(
 
     def counted(run: Run) -> Nodes:
         def step(turn: Node, carried: Nodes) -> tuple[Nodes, Nodes]:
-            again, *results = run(body, [turn, going if condition else carried[0], *carried[1:]])
+            with _turning(op, turn):
+                again, *results = run(body, [turn, going if condition else carried[0], *carried[1:]])
             if condition and not _is_true(again):
                 raise UnsupportedError("it may end early")
             return [views.reshape(again, ()), *results[: len(state)]], results[len(state) :]
 
-        last, stacks = loops.scan(step, [_TRUE, *_tensors(state)], *op.sizes(trips or 0))
+        [most] = op.amounts(trips or 0)
+        last, stacks = loops.scan(step, [_TRUE, *_tensors(state)], decided.size(decided.greatest(most, 0)))
         return [*last[1:], *stacks]
 
     def conditional(run: Run) -> Nodes:
@@ -93,7 +142,8 @@ def _loop(
 
         def step(carried: Nodes) -> tuple[Node, Nodes]:
             passed = constant(True, DType.bool, going.shape) if condition else carried[1]
-            again, *results = run(body, [carried[0], passed, *carried[2:]])
+            with _turning(op, carried[0]):
+                again, *results = run(body, [carried[0], passed, *carried[2:]])
             turn = pw.add(carried[0], 1)
             return goes_on(turn, again), [turn, views.reshape(again, going.shape), *results]
 
@@ -101,7 +151,6 @@ def _loop(
         start = going if not trips else goes_on(first, going)
         return loops.while_loop(step, start, [first, going, *_tensors(state)], op.visible())[2:]
 
-    # The length of a stack is a size, so data cannot decide it.
     has_count = trips and _is_true(going) and (stacked or not op.constants.depends_on_data(trips))
     for build in [counted] * bool(has_count) + [conditional] * (not stacked):
         if (found := _as_loop(op, build)) is not None:
@@ -155,7 +204,8 @@ def _over_rows(
         raise ShapeError(f"the inputs that it scans differ in length: {[x.shape[0] for x in xs]}")
 
     def step(turn: Node, carried: Nodes) -> tuple[Nodes, Nodes]:
-        results = body([*carried, *(loops.at_turn(x, 0, turn) for x in xs)])
+        with _turning(op, turn):
+            results = body([*carried, *(loops.at_turn(x, 0, turn) for x in xs)])
         return results[: len(state)], results[len(state) :]
 
     with suppress(SaturaError):

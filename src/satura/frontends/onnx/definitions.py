@@ -9,12 +9,14 @@ from onnx.defs import OpSchema
 
 from satura.errors import FileFormatError, UnsupportedError
 from satura.frontends.onnx import (  # noqa: F401 (importing them fills RULES)
+    compaction_rules,
     control_rules,
     indexing_rules,
     layer_rules,
     movement_rules,
     pointwise_rules,
     quantised_rules,
+    random_rules,
     recurrent_rules,
     reduction_rules,
     resize_rules,
@@ -22,8 +24,10 @@ from satura.frontends.onnx import (  # noqa: F401 (importing them fills RULES)
     sequence_rules,
     window_rules,
 )
+from satura.frontends.onnx.element_types import Coded
 from satura.frontends.onnx.model import Model, all_nodes
 from satura.frontends.onnx.table import NEWEST_OPSET, RULES, Rule, Value
+from satura.ir.dtypes import numpy_dtype
 from satura.ir.graph.nodes import Node
 
 Opsets = Mapping[str, int]
@@ -123,6 +127,10 @@ def _type_of(value: Value) -> onnx.TypeProto:
         case Node():
             shape = [size if isinstance(size, int) else repr(size) for size in value.shape]
             return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)
+        case Coded(bits, coding):
+            kind = _type_of(bits)
+            kind.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(coding.name))
+            return kind
         case (first, *_):
             element = _type_of(first)
             element.tensor_type.ClearField("shape")

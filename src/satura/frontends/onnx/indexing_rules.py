@@ -1,11 +1,9 @@
 """Lowering rules for ONNX's ops that read or write at computed indices. `lowering.py` finds them in the table."""
 
-import numpy as np
-
 from satura.composite import indexing, resampling, views
 from satura.composite import pointwise as pw
 from satura.composite.indexing import Indices
-from satura.errors import ShapeError, UnsupportedError
+from satura.errors import ShapeError
 from satura.frontends.onnx.table import Op, choose, lowers
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Iota, Node, constant
@@ -74,7 +72,7 @@ def _update_cache(cache: Node, update: Node, starts: Node | None = None, *, axis
 
 @lowers("OneHot")
 def _one_hot(op: Op, index: Node, depth: Node, values: Node, *, axis: int) -> Node:
-    count, dim = int(op.number(depth)), views.axis(axis, len(index.shape) + 1)
+    [count], dim = op.sizes(pw.cast(depth, DType.int64)), views.axis(axis, len(index.shape) + 1)
     index = views.unsqueeze(indexing.wrap(pw.cast(index, DType.int64), count), dim)
     hot = pw.eq(index, Iota(views.resized(index.shape, dim, count), dim))
     return pw.where(hot, views.take_one(values, 0, 1), views.take_one(values, 0, 0))
@@ -85,17 +83,3 @@ def _reverse_sequence(x: Node, lengths: Node, *, batch_axis: int, time_axis: int
     time, length = Iota(x.shape, time_axis), views.place(lengths, x.shape, [batch_axis])
     source = pw.where(pw.lt(time, length), pw.sub(pw.sub(length, 1), time), time)
     return indexing.gather(x, indexing.along(x.shape, time_axis, source))
-
-
-@lowers("Compress")
-def _compress(op: Op, x: Node, condition: Node, *, axis: int | None = None) -> Node:
-    x, dim = (views.reshape(x, [-1]), 0) if axis is None else (x, views.axis(axis, len(x.shape)))
-    return resampling.take(x, dim, op.constants.add(np.flatnonzero(op.constants.evaluate(condition))))
-
-
-@lowers("NonZero")
-def _nonzero(op: Op, x: Node) -> Node:
-    """It is supported on constants, because exporters used it to write Range before that op existed."""
-    if op.constants.depends_on_data(x):
-        raise UnsupportedError("its shape depends on data")
-    return op.constants.add(np.argwhere(op.constants.evaluate(x)).T)

@@ -4,7 +4,9 @@ from functools import partial
 
 from satura.errors import UnsupportedError
 
-STATIC_ELEMENTS = 64  # in an input whose values decide a shape or a branch
+STATIC_ELEMENTS = 64  # in an input whose values are read while compiling
+FLAGS = 2  # inputs of one bool, up to which a branch on them gets a plan for each side
+EVALUATED = 1 << 24
 
 
 def _check(limit: int, count: int, things: str) -> None:
@@ -16,4 +18,4 @@ check_ops = partial(_check, 50_000, things="ops")
 check_depth = partial(_check, 32, things="levels of functions and subgraphs")
 check_rank = partial(_check, 16, things="dims in a tensor")
 check_elements = partial(_check, 1 << 32, things="elements in a tensor")
-check_evaluated = partial(_check, 1 << 24, things="elements computed while compiling")
+check_evaluated = partial(_check, EVALUATED, things="elements computed while compiling")

@@ -3,23 +3,26 @@
 Functions are expanded. Loops stay loops, and branches that are known while compiling are chosen.
 """
 
-import re
+import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx
 
 from satura.errors import FileFormatError, SaturaError, ShapeError, UnsupportedError
-from satura.frontends.onnx import definitions, limits
+from satura.frontends.onnx import coded_rules, definitions, limits
 from satura.frontends.onnx.constant_folding import ConstantFolder
+from satura.frontends.onnx.element_types import CODINGS, Coded, held, outer_name, typed
 from satura.frontends.onnx.model import Model, array_of, initializers
 from satura.frontends.onnx.precision import keep_precision
-from satura.frontends.onnx.table import Op, Rule, Value
+from satura.frontends.onnx.table import Op, Rule, Value, parameter_for
 from satura.ir.dtypes import Array
-from satura.ir.graph.layers import label
+from satura.ir.graph.decided import Decisions
+from satura.ir.graph.layers import label, printable
 from satura.ir.graph.nodes import Graph, Layers, Node, Shape
 from satura.ir.sizes import Symbolic, hint
 
@@ -34,27 +37,46 @@ class Lowered:
     arrays: list[Array]  # the value of each of the graph's inputs
     static: dict[int, str]  # The graph is right only for the values of these inputs, by position and name.
     results: Nesting  # how the graph's outputs make up the model's
+    # For each array that was fed and each output, NumPy's name for its type if the graph only holds its bits.
+    outer_inputs: tuple[str, ...]
+    outer_outputs: tuple[str, ...]
     names: tuple[str, ...] = ()  # the name of each symbol, by number
+    draws: bool = False  # One more input, which is not frozen, has the random generator's state.
 
 
-def lower(model: Model, feeds: Feeds, shapes_only: bool = False, shapes: Mapping[str, Shape] | None = None) -> Lowered:
+def lower(
+    model: Model,
+    feeds: Feeds,
+    shapes_only: bool = False,
+    shapes: Mapping[str, Shape] | None = None,
+    decisions: Decisions | None = None,
+    by_value: bool = False,
+) -> Lowered:
     """With `shapes_only` the feeds' values are not read, and NeedsValuesError is raised where they are needed.
 
-    `shapes` has symbolic shapes to use in place of the feeds' own. The caller then collects the guards.
+    `shapes` has symbolic shapes to use in place of the feeds' own. The caller collects the guards. With `by_value`, a
+    size that follows from small inputs is taken from their values in `feeds`.
     """
-    constants = ConstantFolder(shapes_only)
+    constants, decisions = ConstantFolder(shapes_only, by_value), decisions or Decisions()
     values: dict[str, Value | Array] = dict(model.weights)
     for name, fed in feeds.items():
         if isinstance(fed, tuple):
+            if any(item.dtype.name in CODINGS for item in fed):
+                raise UnsupportedError(f"input {name!r}: sequences of {fed[0].dtype.name} are not supported")
             values[name] = tuple(constants.argument(name, item, item.shape) for item in fed)
+        elif fed is not None:
+            values[name] = typed(constants.argument(name, fed, (shapes or {}).get(name, fed.shape)), fed.dtype)
         else:
-            values[name] = None if fed is None else constants.argument(name, fed, (shapes or {}).get(name, fed.shape))
+            values[name] = None
+    outer = tuple(map(outer_name, flatten(values[name] for name in feeds)[0]))
     scope = _Scope(ChainMap(values), definitions.opsets_of(model.proto), 0)
-    lowering = _Lowering(model, constants)
-    outputs, nesting = flatten(lowering.nodes(model.proto.graph.node, model.outputs, scope))
+    lowering = _Lowering(model, constants, decisions)
+    with decisions.attempt():
+        outputs, nesting = flatten(lowering.nodes(model.proto.graph.node, model.outputs, scope))
     static = {position: constants.names[position] for position in sorted(constants.static)}
-    graph = keep_precision(Graph(tuple(constants.inputs), tuple(outputs), layers=lowering.layers), lowering.casts)
-    return Lowered(graph, constants.arrays, static, nesting)
+    graph = decisions.attached(Graph(tuple(constants.inputs), tuple(map(held, outputs)), layers=lowering.layers))
+    graph, draws = keep_precision(graph, lowering.casts), constants.generator is not None
+    return Lowered(graph, constants.arrays, static, nesting, outer, tuple(map(outer_name, outputs)), draws=draws)
 
 
 def flatten(values: Iterable[T | tuple[T, ...] | None]) -> tuple[list[T], Nesting]:
@@ -83,7 +105,7 @@ class _Scope:
     caller: str = ""  # In a function's body, the name of the node that calls it.
 
     def tensors(self) -> list[Node]:
-        return [x for x in flatten(self.values.values())[0] if isinstance(x, Node)]
+        return [x for x in map(held, flatten(self.values.values())[0]) if isinstance(x, Node)]
 
 
 def _name_of(node: onnx.NodeProto, scope: _Scope) -> str:
@@ -94,9 +116,11 @@ def _name_of(node: onnx.NodeProto, scope: _Scope) -> str:
 
 
 class _Lowering:
-    def __init__(self, model: Model, constants: ConstantFolder) -> None:
-        self.model, self.constants = model, constants
+    def __init__(self, model: Model, constants: ConstantFolder, decisions: Decisions) -> None:
+        self.model, self.constants, self.decisions = model, constants, decisions
         self.ops = 0
+        self.turns: list[Node] = []
+        self.serials = itertools.count()
         self.casts: set[Node] = set()
         self.layers: Layers = {}
 
@@ -107,6 +131,7 @@ class _Lowering:
             title = f"{node.op_type} {node.name!r}" if node.name else node.op_type
             try:
                 inputs = [self.read(name, scope) if name else None for name in node.input]
+                self.decisions.layer = printable(_name_of(node, scope))
                 results = self.node(node, inputs, scope)
                 for position, name in enumerate(node.output):
                     if name and position >= len(results):
@@ -114,7 +139,7 @@ class _Lowering:
                     if name:
                         scope.values[name] = self.checked(results[position])
                 made = flatten(scope.values[name] for name in node.output if name)[0]
-                label(self.layers, made, _name_of(node, scope))
+                label(self.layers, map(held, made), _name_of(node, scope))
             except SaturaError as error:
                 raise type(error)(f"{title}: {error}") from error.__cause__
             except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
@@ -132,10 +157,13 @@ class _Lowering:
         if rule := definitions.rule_for(schema):
             wanted = max((position for position, name in enumerate(node.output, 1) if name), default=0)
             count = wanted if schema.outputs[-1].option == schema.FormalParameterOption.Optional else len(node.output)
-            scoped = partial(self.subgraph, scope), self.count_ops, scope.tensors
+            scoped = partial(self.subgraph, scope), self.count_ops, scope.tensors, self.turns, next(self.serials)
             op = Op(schema.name, schema.since_version, count, self.constants, self.casts, *scoped)
             lower = partial(rule.lower, op) if "op" in rule.parameters else rule.lower
-            result = lower(*inputs, **self.keywords(rule, attributes))
+            given = self.keywords(attributes, rule)
+            lower = partial(lower, **{name: x for name, x in given.items() if name in rule.parameters})
+            is_coded = coded_rules.applies(schema.name, inputs, given)
+            result = coded_rules.apply(op, schema, lower, inputs, given) if is_coded else lower(*inputs)
             if result is not NotImplemented:
                 return result if isinstance(result, list) else [result]
         body = definitions.body_of(schema, node, inputs)
@@ -156,7 +184,7 @@ class _Lowering:
         if len(inputs) != len(graph.input):
             raise FileFormatError(f"its subgraph takes {len(graph.input)} inputs, and is given {len(inputs)}")
         weights = initializers(graph, self.model.path)
-        values: dict[str, Value | Array] = {name: self.constants.add(array) for name, array in weights.items()}
+        values: dict[str, Value | Array] = {name: self.constant(array) for name, array in weights.items()}
         values |= {x.name: value for x, value in zip(graph.input, inputs, strict=True)}
         inner = replace(scope, values=scope.values.new_child(values), depth=scope.depth + 1)
         return self.nodes(graph.node, [x.name for x in graph.output], inner)
@@ -165,13 +193,18 @@ class _Lowering:
         if name not in scope.values:
             raise FileFormatError(f"nothing defines {name!r} before it is read")
         value = scope.values[name]
-        return value if isinstance(value, Node | tuple | None) else self.checked(self.constants.add(value, key=name))
+        return self.checked(self.constant(value, key=name)) if isinstance(value, np.ndarray) else value
+
+    def constant(self, array: Array, key: str | None = None) -> Value:
+        return typed(self.constants.add(array, key), array.dtype)
 
     def count_ops(self, ops: int) -> None:
         self.ops += int(ops)
         limits.check_ops(self.ops, things="ops or more once its functions and loops are unrolled")
 
     def checked(self, value: Value) -> Value:
+        if isinstance(value, Coded):
+            return Coded(held(self.checked(value.bits)), value.coding)
         if not isinstance(value, Node):
             return value
         if any(size < isinstance(size, Symbolic) for size in value.shape):  # Only a concrete size may be zero.
@@ -180,14 +213,12 @@ class _Lowering:
         limits.check_elements(hint(value.size))
         return self.constants.folded(value)
 
-    def keywords(self, rule: Rule, attributes: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
+    def keywords(self, attributes: Iterable[onnx.AttributeProto], rule: Rule) -> dict[str, Any]:
         found = {}
         for attribute in attributes:
-            name = re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), attribute.name)
-            if name in rule.parameters:
-                found[name] = self.attribute_value(onnx.helper.get_attribute_value(attribute))
-            elif name not in rule.ignored:
+            if (name := parameter_for(attribute.name)) not in rule.parameters | rule.ignored:
                 raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
+            found[name] = self.attribute_value(onnx.helper.get_attribute_value(attribute))
         return found
 
     def attribute_value(self, value: Any) -> Any:
@@ -197,5 +228,5 @@ class _Lowering:
             case list():
                 return list(map(self.attribute_value, value))
             case onnx.TensorProto():
-                return self.constants.add(array_of(value, self.model.path))
+                return self.constant(array_of(value, self.model.path))
         return value

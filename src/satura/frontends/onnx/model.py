@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import uses_external_data
 
 from satura.errors import FileFormatError, UnsupportedError
 from satura.frontends.onnx import external_data, limits
-from satura.frontends.onnx.table import element_type
-from satura.ir.dtypes import Array, DType
+from satura.frontends.onnx.table import numpy_type
+from satura.ir.dtypes import Array
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 _LFS = b"version https://git-lfs."
@@ -23,7 +25,7 @@ _LFS = b"version https://git-lfs."
 class InputType:
     """The type that the model declares for one of its inputs."""
 
-    dtype: DType
+    dtype: np.dtype[Any]
     shape: tuple[int | str, ...] | None  # A size that may vary has a name, or "". None leaves the rank open too.
     sequence: bool = False
     optional: bool = False
@@ -139,7 +141,7 @@ def _input_type(name: str, kind: onnx.TypeProto) -> InputType:
     try:
         if not kind.HasField("tensor_type"):
             raise UnsupportedError(f"{kind.WhichOneof('value') or 'an undeclared type'} is not supported")
-        dtype = element_type(kind.tensor_type.elem_type)
+        dtype = numpy_type(kind.tensor_type.elem_type)
     except UnsupportedError as error:
         raise UnsupportedError(f"input {name!r}: {error}") from None
     # Some exporters write -1 for a size that may vary.

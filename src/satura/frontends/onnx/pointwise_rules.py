@@ -132,12 +132,3 @@ def _bit_cast(op: Op, x: Node, *, to: int) -> Node:
 @lowers("PRelu")
 def _prelu(op: Op, x: Node, slope: Node) -> Node:
     return pw.leaky_relu(x, _starting_at(slope, 1, x) if op.version < 7 and len(slope.shape) == 1 else slope)
-
-
-@lowers("Dropout", ignores="seed")
-def _dropout(
-    op: Op, x: Node, ratio: Operand | None = None, training: Node | None = None, *, is_test: int = 1
-) -> list[Node]:
-    if (not is_test or (training and op.number(training))) and (ratio is None or op.number(ratio)):
-        raise UnsupportedError("in training mode it needs random numbers, which are not supported")
-    return [x, constant(1, x.dtype if op.version < 10 else DType.bool, x.shape)]

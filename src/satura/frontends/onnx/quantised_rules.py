@@ -13,7 +13,7 @@ from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Node
 
 
-def _expanded(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
+def expanded(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
     """A per-tensor, per-axis or per-block scale or zero point, in a shape that broadcasts against `x`."""
     if parameter.size == 1:
         return views.reshape(parameter, ())
@@ -32,7 +32,7 @@ def _centred(x: Node, zero: Node | None, axis: int, block: int = 0) -> Node:
     if zero is None:
         return x
     zero = pw.cast(zero, DType.int32)
-    return pw.sub(x, zero if len(zero.shape) > 1 and not block else _expanded(zero, x, axis, block))
+    return pw.sub(x, zero if len(zero.shape) > 1 and not block else expanded(zero, x, axis, block))
 
 
 def _saturated(x: Node, zero: Node | None, dtype: DType) -> Node:
@@ -55,8 +55,8 @@ def _quantise(
 ) -> Node:
     dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else DType.uint8
     exact = element_type(precision) if precision else scale.dtype if scale.dtype.is_float else DType.float64
-    scaled = pw.div(pw.cast(x, exact), pw.cast(_expanded(scale, x, axis, block_size), exact))
-    return _saturated(scaled, zero and _expanded(zero, x, axis, block_size), dtype)
+    scaled = pw.div(pw.cast(x, exact), pw.cast(expanded(scale, x, axis, block_size), exact))
+    return _saturated(scaled, zero and expanded(zero, x, axis, block_size), dtype)
 
 
 @lowers("DequantizeLinear")
@@ -64,7 +64,7 @@ def _dequantise(
     x: Node, scale: Node, zero: Node | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Node:
     whole = pw.cast(_centred(x, zero, axis, block_size), DType.float32)
-    result = pw.mul(whole, pw.widen(_expanded(scale, x, axis, block_size)))
+    result = pw.mul(whole, pw.widen(expanded(scale, x, axis, block_size)))
     return pw.cast(result, element_type(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -91,7 +91,7 @@ def _quantised_matmul(
 ) -> Node:
     total = _integer_matmul(x, y, x_zero, y_zero)
     rows, columns, scale, zero = (
-        each if len(each.shape) > 1 else _expanded(each, total, axis)
+        each if len(each.shape) > 1 else expanded(each, total, axis)
         for each, axis in ((x_scale, -2), (y_scale, -1), (scale, -2), (zero, -2))
     )
     return _requantised(total, rows, columns, scale, zero)
@@ -111,4 +111,4 @@ def _quantised_conv(
     **attributes: Any,
 ) -> Node:
     total = _integer_conv(x, weight, x_zero, weight_zero, bias=bias, **attributes)
-    return _requantised(total, *(_expanded(each, total, 1) for each in (x_scale, weight_scale, scale, zero)))
+    return _requantised(total, *(expanded(each, total, 1) for each in (x_scale, weight_scale, scale, zero)))

@@ -10,7 +10,9 @@ from satura.frontends.onnx.pointwise_rules import as_float, divide
 from satura.frontends.onnx.precision import log_softmax
 from satura.frontends.onnx.table import Ints, Op, lowers
 from satura.ir.functions import identity
+from satura.ir.graph import decided
 from satura.ir.graph.nodes import Iota, Node
+from satura.ir.sizes import hint
 
 _FOLDS: dict[str, Callable[[Node, Dims], Node]] = {
     "ReduceSum": lambda x, over: fold(x, "add", over),
@@ -45,7 +47,9 @@ def _arg_extreme(op: Op, x: Node, *, axis: int, keepdims: int, select_last_index
 
 @lowers("TopK", ignores="sorted")
 def _top_k(op: Op, x: Node, k: Node | int, *, axis: int, largest: int = 1) -> list[Node]:
-    return list(selection.top_k(x, op.number(k), views.axis(axis, len(x.shape)), bool(largest)))
+    [count], dim = op.amounts(k), views.axis(axis, len(x.shape))
+    count = decided.size(count, min(decided.TYPICAL, hint(x.shape[dim])))
+    return list(selection.top_k(x, count, dim, bool(largest)))
 
 
 @lowers("CumSum CumProd")

@@ -51,6 +51,7 @@ def _dft(
 
 @lowers("STFT")
 def _stft(op: Op, x: Node, step: Node, window: Node | None = None, size: Node | None = None, *, onesided: int) -> Node:
+    x = x if len(x.shape) != 2 else views.unsqueeze(x, 2)  # ONNX Runtime takes a real signal without its last dim.
     length = op.number(size or (window.size if window else x.shape[1]))
     frames = views.unfold(pw.widen(x), 1, length, op.number(step))
     frames = views.transpose(pw.mul(frames, pw.widen(window)) if window else frames, -1, -2)

@@ -3,8 +3,9 @@
 `satura.onnx` calls it. Concrete sizes are the last resort, and it is their errors that the user sees.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -14,40 +15,50 @@ from satura.frontends.onnx.lowering import Feeds, Lowered, lower
 from satura.frontends.onnx.model import Model
 from satura.frontends.onnx.shape_arithmetic import NeedsSizesError
 from satura.frontends.tensor.named_sizes import HINT_FLOORS, is_tight
-from satura.ir.graph.nodes import Shape
+from satura.ir.graph.decided import Decisions, is_decided
+from satura.ir.graph.nodes import Graph, Input, Shape, symbols_of, walk
 from satura.ir.graph.specialise import all_guards, shape_at
 from satura.ir.graph.verify import verify
-from satura.ir.sizes import Symbolic, divide, equal, evaluate, guarding, hint, symbol, symbols_in
+from satura.ir.sizes import Symbolic, at_most, divide, equal, evaluate, guarding, hint, symbol, symbols_in
 
 # Hints for open dims when there is no example. The first dim gets _ROWS if it is a matrix's only open one.
 _BATCH, _ROWS = 2, 32
 _LENGTHS = 128, 32  # Other dims try each in turn, since a model's table of positions may be short.
+_MOST_ATTEMPTS = 8  # Sizes that data decides and that are still apart after these stay so, with a guard.
 
 
-def lower_symbolic(model: Model, feeds: Feeds, exact: bool = False) -> Lowered:
-    """A graph that serves these inputs. Their sizes are its hints, but small ones are raised unless `exact`."""
-    tried = []
-    for floors in HINT_FLOORS[-1:] if exact else HINT_FLOORS:
-        shapes, actual, names = _symbolic_shapes(model, feeds, floors)
-        if actual and shapes not in tried:
-            tried.append(shapes)
-            try:
-                return replace(_lower_unifying(model, feeds, shapes, actual, shapes_only=False), names=names)
-            except ShapeError:
-                continue
-            except SaturaError:  # Other hints would seldom help, and a model past a limit is slow to try.
-                break
-    return lower(model, feeds)
+def lower_symbolic(model: Model, feeds: Feeds, exact: bool = False, by_value: bool = False) -> Lowered:
+    """A graph that serves these inputs. Their sizes are its hints, but small ones are raised unless `exact`.
+
+    A kernel computes the sizes that follow from small inputs, unless that fails or `by_value` is asked for.
+    """
+    for reads_values in (False, True)[by_value:]:
+        tried = []
+        for floors in HINT_FLOORS[-1:] if exact else HINT_FLOORS:
+            shapes, actual, names = _symbolic_shapes(model, feeds, floors)
+            if shapes not in tried and (actual or not reads_values):
+                tried.append(shapes)
+                try:
+                    return replace(_lower_unifying(model, feeds, shapes, actual, False, reads_values), names=names)
+                except ShapeError:
+                    continue
+                except SaturaError:  # Other hints would seldom help, and a model past a limit is slow to try.
+                    break
+    return _lower_unifying(model, feeds, {}, [], shapes_only=False, by_value=True)
 
 
-def lower_declared(model: Model) -> Lowered:
-    """A graph from the declared input types alone, with guessed hints. It may raise NeedsValuesError."""
+def lower_declared(model: Model, flags: Mapping[str, bool] | None = None, empty: Collection[str] = ()) -> Lowered:
+    """A graph from the declared input types alone, with guessed hints. It may raise NeedsValuesError.
+
+    An input of one bool on which the model branches is taken to be false, unless `flags` has its value. The dims
+    that have one of the names in `empty` are 0.
+    """
     declared = {name: model.inputs[name] for name in model.required}
     if any(x.shape is None or x.sequence or x.optional for x in declared.values()):
         raise NeedsValuesError
     faults = set()
     for length in _LENGTHS:
-        guesses: dict[str, int] = {}
+        guesses = dict.fromkeys(empty, 0)
         feeds = {}
         for name, x in declared.items():
             shape = x.shape or ()
@@ -57,14 +68,14 @@ def lower_declared(model: Model) -> Lowered:
                 size if isinstance(size, int) else guesses.setdefault(size, guess) if size else guess
                 for size, guess in zip(shape, guessed, strict=True)
             ]
-            feeds[name] = np.broadcast_to(np.zeros((), x.dtype.numpy), sizes)
+            feeds[name] = np.broadcast_to(np.full((), (flags or {}).get(name, 0), x.dtype), sizes)
         shapes, actual, names = _symbolic_shapes(model, feeds, (1, 1))
-        if not actual:
-            return lower(model, feeds, shapes_only=True)
         try:
             return replace(_lower_unifying(model, feeds, shapes, actual, shapes_only=True), names=names)
         except SaturaError as error:
-            if str(error) in faults and not isinstance(error, ShapeError):  # Another guess failed the same way.
+            # Without open dims, or if another guess failed in the same way, the fault is not the guess's.
+            if not actual or (str(error) in faults and not isinstance(error, ShapeError)):
+                _lower_unifying(model, feeds, shapes, actual, shapes_only=True, by_value=True)  # It may need values.
                 raise
             faults.add(str(error))
     raise NeedsValuesError
@@ -92,48 +103,85 @@ def _symbolic_shapes(
 
 
 def _lower_unifying(
-    model: Model, feeds: Feeds, shapes: Mapping[str, Shape], actual: list[int], shapes_only: bool
+    model: Model,
+    feeds: Feeds,
+    shapes: Mapping[str, Shape],
+    actual: list[int],
+    shapes_only: bool,
+    by_value: bool = False,
 ) -> Lowered:
     """Where lowering finds a symbol equal to a number or to other symbols, substitute that and lower again."""
-    while True:
-        symbols = symbols_in(*(size for shape in shapes.values() for size in shape))
-        own = {x.number: symbol(x.number, x.hint) for x in symbols}
+    decisions = Decisions()
+    for attempt in count():
+        own = {x.number: symbol(x.number, x.hint) for shape in shapes.values() for x in symbols_in(*shape)}
         with guarding() as guards:
             try:
-                lowered: Lowered | SaturaError = lower(model, feeds, shapes_only, shapes)
+                lowered: Lowered | SaturaError = lower(model, feeds, shapes_only, shapes, decisions, by_value)
             except NeedsSizesError as error:
                 for x in error.symbols:
                     equal(own[x.number], x.hint)
             except SaturaError as error:
                 lowered = error
-        if (values := _solve_equalities(guards, own)) == own:
+        zeros = [x for x in guards if is_tight(x, guards)]
+        values = _solve_equalities([x for x in zeros if not is_decided(x)], own)
+        known = {at: size for x in zeros if is_decided(x) for at, size in _solved(x).items()}
+        if values == own and isinstance(lowered, ShapeError):
+            # Two sizes were found to differ just before the error, so they may only have been guessed apart.
+            needed = _solved(next(reversed(guards.values()), None) or 0, is_guess=True)
+            values |= {at: x for at, x in needed.items() if at in own and symbols_in(x)}
+            known |= {at: x for at, x in needed.items() if at not in own}
+        known = {at: x for at, x in known.items() if at not in decisions.known and attempt < _MOST_ATTEMPTS}
+        if values == own and not known:
             break
         pinned = {number: actual[number] for number, value in values.items() if not isinstance(value, Symbolic)}
         if shapes_only and pinned:
             raise NeedsValuesError
-        if any(evaluate(value, actual) != actual[number] for number, value in (values | pinned).items()):
+        if not shapes_only and any(evaluate(x, actual) != actual[at] for at, x in (values | pinned).items()):
             raise ShapeError("sizes that are equal at the hints differ in the inputs")
         shapes = {name: shape_at(shape, values | pinned) for name, shape in shapes.items()}
+        decisions.known = {at: _with(x, values | pinned) for at, x in (decisions.known | known).items()}
     if isinstance(lowered, SaturaError):
         raise lowered
     verify(graph := replace(lowered.graph, guards=tuple(guards)))
-    if any(min(hint(guard), evaluate(guard, actual)) < 0 for guard in all_guards(graph)):
-        raise ShapeError("the graph for the hints does not serve the inputs")
-    return replace(lowered, graph=graph)
+    for guard in all_guards(graph):
+        if not is_decided(guard) and (hint(guard) < 0 or (not shapes_only and evaluate(guard, actual) < 0)):
+            raise ShapeError("the graph for the hints does not serve the inputs")
+    return replace(lowered, graph=_with_unread_inputs_open(graph))
 
 
-def _solve_equalities(guards: Collection[int], values: dict[int, int]) -> dict[int, int]:
-    """`values`, each symbol's size by its number, after eliminating the symbols that equality guards determine."""
-    for guard in guards:
-        zero = evaluate(guard, values)
-        if not is_tight(guard, guards) or not isinstance(zero, Symbolic):
-            continue
-        # In `a = b + c`, eliminate the largest symbol, `a`, so that `b` and `c` can each be as small as 1.
-        for x in sorted(zero.symbols, key=lambda x: (-x.hint, -x.number)):
-            free = values[x.number]
-            choices = [x.hint] if divide(zero, free - x.hint)[1] == 0 else [free - zero, free + zero]
-            if (value := next((y for y in choices if x not in symbols_in(y)), None)) is not None:
-                step = {y.number: values[y.number] for y in symbols_in(*values.values())} | {x.number: value}
-                values = {number: evaluate(size, step) for number, size in values.items()}
-                break
+def _with_unread_inputs_open(graph: Graph) -> Graph:
+    """A dim that only unread inputs have may be 0, as that of a merged decoder's cache is in its first step."""
+    read = symbols_in(*graph.guards).union(*map(symbols_of, walk(graph.outputs)))
+    values = {
+        x.number: symbol(x.number, x.hint, x.lo if x in read else 0, x.hi) for y in graph.inputs for x in symbols_of(y)
+    }
+    return replace(
+        graph, inputs=tuple(Input(x.position, shape_at(x.shape, values), x.dtype, x.frozen) for x in graph.inputs)
+    )
+
+
+def _with(size: int, values: Mapping[int, int]) -> int:
+    """`size`, with those of its symbols replaced that have a value."""
+    return evaluate(size, {x.number: symbol(x.number, x.hint, x.lo, x.hi) for x in symbols_in(size)} | dict(values))
+
+
+def _solve_equalities(zeros: Iterable[int], values: dict[int, int]) -> dict[int, int]:
+    """`values`, each symbol's size by its number, after eliminating the symbols that these equations determine."""
+    for zero in zeros:
+        step = _solved(evaluate(zero, values))
+        values = {number: _with(size, step) for number, size in values.items()}
     return values
+
+
+def _solved(zero: int, is_guess: bool = False) -> dict[int, int]:
+    """One symbol in terms of the others, if `zero == 0` gives that. With `is_guess`, it does not hold at the hints."""
+    # Data's latest symbol goes first, since only it is known after all the others. Else, in `a = b + c`, eliminate the
+    # largest symbol, `a`, so that `b` and `c` can each be as small as 1.
+    found = sorted(symbols_in(zero), key=lambda x: (-x.hint, -x.number))
+    for x in [max(found, key=lambda x: x.number)] if is_decided(zero) else found:
+        free = symbol(x.number, x.hint, x.lo, x.hi)
+        choices = [x.hint] if divide(zero, free - x.hint)[1] == 0 else [free - zero, free + zero]
+        for value in choices:
+            if x not in symbols_in(value) and (not is_guess or at_most(1, value)):
+                return {x.number: value}
+    return {}

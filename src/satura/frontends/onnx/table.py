@@ -1,19 +1,25 @@
 """The table from ONNX op names to lowering rules. The `*_rules.py` fill it, and `definitions.py` looks rules up."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import signature
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx
 
+from satura.composite.pointwise import cast
 from satura.errors import ShapeError, UnsupportedError
-from satura.frontends.onnx.constant_folding import ConstantFolder, dtype_of
+from satura.frontends.onnx.constant_folding import ConstantFolder
+from satura.frontends.onnx.element_types import Coded
 from satura.frontends.onnx.shape_arithmetic import concrete
 from satura.ir.dtypes import DType
+from satura.ir.graph import decided
+from satura.ir.graph.decided import Amount
 from satura.ir.graph.nodes import Node
 
-Value = Node | tuple[Node, ...] | None  # a tensor, a sequence, or an optional that is empty
+Value = Node | Coded | tuple[Node, ...] | None  # a tensor, a sequence, or an optional that is empty
 Ints = Node | Sequence[int]  # as an input or as an attribute
 R = TypeVar("R", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -49,14 +55,21 @@ class Op:
     run: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]  # lowers a subgraph, in the node's scope
     count_ops: Callable[[int], None]  # counts ops that the rule is about to unroll against the limit
     visible: Callable[[], list[Node]]  # the tensors that a subgraph can read so far
+    turns: list[Node]  # the counters of the loops that it is in, from which each turn gets its own random numbers
+    serial: int  # a number that no other node has, nor this one where it is lowered again
 
     def numbers(self, x: Node | float | Sequence[float]) -> list[Any]:
         """The numbers in an input or an attribute, which must be known while compiling."""
-        return list(map(concrete, self.sizes(x)))
+        return list(map(concrete, self.constants.known(x) if isinstance(x, Node) else self.amounts(x)))
+
+    def amounts(self, x: Node | float | Sequence[float]) -> list[Amount]:
+        """The integers in an input or an attribute, as numbers, symbolic sizes or what a kernel computes."""
+        found = self.constants.elements(x) if isinstance(x, Node) else x if isinstance(x, Sequence) else [x]
+        return [decided.Data(cast(each, DType.int64)) if isinstance(each, Node) else each for each in found]
 
     def sizes(self, x: Node | float | Sequence[float]) -> list[Any]:
-        """Like `numbers`, but those that depend on symbols stay symbolic."""
-        return self.constants.sizes(x) if isinstance(x, Node) else list(x) if isinstance(x, Sequence) else [x]
+        """Like `amounts`, for the sizes of dims. Each that data decides becomes a symbol."""
+        return [decided.size(each) for each in self.amounts(x)]
 
     def number(self, x: Node | float) -> Any:
         numbers = self.numbers(x)
@@ -77,11 +90,22 @@ def lowers(names: str, takes: str = "", ignores: str = "") -> Callable[[R], R]:
     return enter
 
 
-def element_type(code: int) -> DType:
-    """The type for a member of `TensorProto.DataType`."""
+def parameter_for(attribute: str) -> str:
+    return re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), attribute)
+
+
+def numpy_type(code: int) -> np.dtype[Any]:
+    """NumPy's type for a member of `TensorProto.DataType`."""
     if code not in onnx.helper.get_all_tensor_dtypes():
         raise UnsupportedError(f"element type {code} is unknown")
-    return dtype_of(onnx.helper.tensor_dtype_to_np_dtype(code))
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
+def element_type(code: int) -> DType:
+    """The same as a type that kernels have."""
+    if (name := numpy_type(code).name) not in DType.__members__:
+        raise UnsupportedError(f"tensors of {'strings' if name == 'object' else name} are not supported here")
+    return DType[name]
 
 
 def choose(attribute: str, value: str, options: Mapping[str, T]) -> T:

@@ -12,7 +12,7 @@ from satura.errors import ShapeError
 from satura.ir.sizes import Symbolic, evaluate
 from satura.plan.plan import Plan, why_unserved
 from satura.runtime.cpu.launch import Launcher
-from satura.runtime.memory import OutputPool, aligned
+from satura.runtime.memory import OutputPool, aligned, check_fits
 
 
 class Sizing:
@@ -44,11 +44,13 @@ class Sizing:
         if why := why_unserved(plan, sizes):
             raise ShapeError(f"the plan does not serve these sizes: {why}")
         self._latest, known = None, {x: evaluate(x, sizes) for x in self._symbolic}
-        for at, slot in enumerate(plan.slots):
-            if (nbytes := max(known[x] for x in slot)) > self._slots[at].nbytes:
+        self._shapes = [tuple(known.get(x, x) for x in shape) for shape, _ in plan.outputs]
+        slots = [max(known[x] for x in slot) for slot in plan.slots]
+        check_fits(sum(slots) + sum(prod(x) * y.itemsize for x, (_, y) in zip(self._shapes, plan.outputs, strict=True)))
+        for at, nbytes in enumerate(slots):
+            if nbytes > self._slots[at].nbytes:
                 self._slots[at] = aligned(_with_slack(nbytes))
                 self.bases[1 + at] = self._slots[at].ctypes.data
-        self._shapes = [tuple(known.get(x, x) for x in shape) for shape, _ in plan.outputs]
         for at, (shape, (_, dtype)) in enumerate(zip(self._shapes, plan.outputs, strict=True)):
             count = prod(shape)
             if not count <= self._pools[at].shape[0] <= 2 * count:  # A small output must not pin a large block.

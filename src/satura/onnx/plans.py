@@ -1,0 +1,104 @@
+"""One compiled form of an ONNX model, and the calls that it serves. `CompiledModel` keeps a few of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from satura.compiler import pipeline, saved, segmented
+from satura.compiler.segmented import Runnable, SegmentedGraph
+from satura.errors import UnsupportedError
+from satura.frontends.onnx.lowering import Lowered, Nesting, unflatten
+from satura.ir.dtypes import Array, DType, numpy_dtype
+from satura.ir.graph.nodes import Shape
+from satura.ir.graph.specialise import shape_at, solve
+from satura.ir.sizes import Symbolic, at_most, hint, symbols_in
+from satura.options import Options
+from satura.plan.plan import why_unserved
+from satura.runtime.segmented import Generator
+
+Signature = tuple[tuple[str, ...], Nesting]  # the names of the inputs that were given, and their nesting
+
+
+@dataclass(frozen=True, eq=False)
+class ModelPlan:
+    """The model for a range of sizes, and for one set of values of the inputs that were read while compiling."""
+
+    signature: Signature
+    static: Mapping[int, tuple[str, bytes]]  # the name and the value of each such input, by position
+    arguments: tuple[saved.Argument, ...]
+    outputs: tuple[tuple[Shape, str], ...]  # each with its outer type, as in `saved.Result`
+    results: Nesting
+    symbol_names: tuple[str, ...]
+    compiled: pipeline.CompiledGraph | SegmentedGraph
+    runnable: Runnable
+
+    def sizes_for(self, signature: Signature, given: Sequence[Array]) -> list[int] | None:
+        """The values of its symbols, or None if it does not serve these inputs."""
+        if signature != self.signature or any(given[at].tobytes() != x for at, (_, x) in self.static.items()):
+            return None
+        shapes, found, sizes = [x.shape for x in self.arguments], [x.shape for x in given], []
+        if self.runnable.plan.symbols:
+            sizes = solve(shapes, found)
+            shapes = [shape_at(shape, sizes) for shape in shapes]
+        return sizes if shapes == found and not why_unserved(self.runnable.plan, sizes) else None
+
+    def run(self, given: Sequence[Array], sizes: Sequence[int], generator: Generator) -> list[Array]:
+        addresses = [array.ctypes.data for array in given]
+        outputs, _ = segmented.run(self.runnable, self.compiled.summary, addresses, sizes, generator)
+        return [x.view(numpy_dtype(outer)) if outer else x for x, (_, outer) in zip(outputs, self.outputs, strict=True)]
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        """The inputs of one bool that it was made for."""
+        is_flag = [x.dtype is DType.bool and prod(x.shape) == 1 for x in self.arguments]
+        return {name: any(value) for at, (name, value) in self.static.items() if is_flag[at]}
+
+    @property
+    def is_for_empty(self) -> bool:
+        return any(0 in x.shape for x in self.arguments)
+
+    def growing_dims(self) -> set[str]:
+        """The names of the dims along which an output is an input and more, as a decoder's cache is."""
+        shapes, found = {shape for shape, _ in self.outputs}, set[str]()
+        for own, result in ((x.shape, y) for x in self.arguments for y in shapes if len(x.shape) == len(y) > 2):
+            match [(a, b) for a, b in zip(own, result, strict=True) if a != b]:
+                case [(Symbolic(terms=[([_], 1)]) as before, after)] if at_most(before + 1, after):
+                    found |= {self.symbol_names[x.number] for x in symbols_in(before)}
+        return found
+
+    def program(self) -> saved.Program:
+        flags = self.flags
+        for name in (name for name, _ in self.static.values() if name not in flags):
+            raise UnsupportedError(
+                f"the model cannot be saved, because it is compiled for the values of input {name!r}"
+            )
+        views = [
+            saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0, outer)
+            for at, (shape, outer) in enumerate(self.outputs)
+        ]
+        results = unflatten(views, self.results)
+        bare = results[0] if len(results) == 1 else results
+        inputs, nesting = self.signature  # The arrays of a sequence come one by one, so they have no names.
+        names = saved.Names(inputs if all(isinstance(at, int) for at in nesting) else (), self.symbol_names)
+        values = {at: flags[name] for at, (name, _) in self.static.items()}
+        interface = saved.described(self.runnable, self.arguments, bare, self.compiled.summary, names, values)
+        return saved.Program(self.runnable, interface)
+
+
+def compile_plan(signature: Signature, lowered: Lowered, options: Options, shapes_only: bool = False) -> ModelPlan:
+    graph, values = lowered.graph, lowered.arrays
+    compiled: pipeline.CompiledGraph | SegmentedGraph
+    if graph.decided or lowered.draws:
+        compiled = segmented.compile_segments(graph, options, lowered.draws)
+    else:
+        # The search runs the graph at the hints, so it can use the caller's inputs only if they have those sizes.
+        fit = not shapes_only and all(tuple(map(hint, x.shape)) == values[x.position].shape for x in graph.inputs)
+        compiled = pipeline.compile_graph(graph, options, (lambda: values) if fit else None)
+    runnable = compiled.bind({x.position: values[x.position] for x in graph.inputs if x.frozen})
+    fed = zip(graph.inputs, lowered.outer_inputs, strict=False)
+    arguments = tuple(
+        saved.Argument(x.shape, x.dtype, x.position, tuple(range(len(x.shape))), outer) for x, outer in fed
+    )
+    outputs = tuple((x.shape, outer) for x, outer in zip(graph.outputs, lowered.outer_outputs, strict=False))
+    static = {at: (name, values[at].tobytes()) for at, name in lowered.static.items()}
+    return ModelPlan(signature, static, arguments, outputs, lowered.results, lowered.names, compiled, runnable)
