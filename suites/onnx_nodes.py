@@ -22,7 +22,6 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from satura.errors import UnsupportedError
-from satura.frontends.onnx.definitions import check_ops
 from satura.frontends.onnx.lowering import lower, unflatten
 from satura.frontends.onnx.model import read
 from satura.ir.graph.reference import evaluate
@@ -30,20 +29,20 @@ from satura.ir.graph.verify import verify
 from satura.onnx.backend import Backend
 
 METHOD = (
-    "Each test is compiled for the CPU with `budget=0` through `satura.onnx.Backend`, and compared by ONNX's own "
-    "runner at the test's own tolerances. A refusal is an `UnsupportedError`. While compiling, an input's values are "
-    "read only where they give a shape, an axis or a branch; the generated code computes every result."
+    "Each test is compiled for the CPU with `budget=0` and `strict` through `satura.onnx.Backend`, "
+    "and compared by ONNX's own runner at the test's own tolerances. A refusal is an `UnsupportedError`. "
+    "While compiling, an input's values are read only where no kernel can use them, as for an axis; "
+    "the generated code computes every result."
 )
 
 
 def compiled(model, inputs):
-    return Backend.prepare(model, budget=0).run(inputs)
+    return Backend.prepare(model, budget=0, strict=True).run(inputs)
 
 
 def interpreted(model, inputs):
     """The lowering alone, on the NumPy reference."""
     parsed = read(model)
-    check_ops(parsed)
     feeds = [tuple(x) if isinstance(x, list) else x for x in inputs]
     lowered = lower(parsed, dict(zip(parsed.required, feeds, strict=True)), by_value=True)
     verify(lowered.graph)

@@ -10,7 +10,7 @@ from onnx import helper
 
 import satura
 from satura.errors import UnsupportedError
-from satura.frontends.onnx.lowering import lower, unflatten
+from satura.frontends.onnx.lowering import lower
 from satura.frontends.onnx.model import read
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
@@ -36,7 +36,7 @@ def small(dtype, *shape):
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape).astype(dtype)
 
 
-def case(op, opset, *inputs, outputs=1, **attributes):
+def case(op, opset, /, *inputs, outputs=1, **attributes):
     names = [f"x{n}" if x is not None else "" for n, x in enumerate(inputs)]
     feeds = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
     node = helper.make_node(op, names, [f"y{n}" for n in range(outputs)], **attributes)
@@ -191,7 +191,7 @@ def assert_agrees(found, model, feeds):
 def interpreted(model, feeds):
     lowered = lower(read(model), feeds, by_value=True)
     verify(lowered.graph)
-    return unflatten(evaluate(lowered.graph, lowered.arrays), lowered.results)
+    return lowered.results_of(evaluate(lowered.graph, lowered.arrays))
 
 
 @pytest.mark.parametrize(("model", "feeds"), CASES)

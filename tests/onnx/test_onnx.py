@@ -85,7 +85,7 @@ def test_sizes_that_no_plan_serves_are_compiled_once_whatever_the_threads(compil
 
 
 def test_the_oldest_plan_is_dropped_with_a_warning(monkeypatch, compiles):
-    monkeypatch.setattr("satura.onnx.compiled.MAX_PLANS", 1)
+    monkeypatch.setattr("satura.onnx.planned.MAX_PLANS", 1)
     fast, x, b = satura.compile(linear(), floats(1, 4), floats(3), budget=0), floats(1, 4), floats(3)
     for rows in (floats(0, 4), x):
         with pytest.warns(UserWarning, match="fewer sizes"):
@@ -93,14 +93,29 @@ def test_the_oldest_plan_is_dropped_with_a_warning(monkeypatch, compiles):
     assert len(compiles) == 3
 
 
-def test_an_input_that_gives_an_axis_is_followed_and_cannot_be_saved(tmp_path, compiles):
+def test_an_input_that_gives_an_axis_is_followed_and_a_saved_plan_checks_it(tmp_path, compiles):
     fast = satura.compile(parse("g (float[2, 3] x, int64 a) => (float[2, 3] y) { y = CumSum(x, a) }"), budget=0)
     for axis in (0, 1, 0):
         x = floats(2, 3)
         close(fast(x, np.array(axis)), x.cumsum(axis))
     assert len(compiles) == 2
-    with pytest.raises(UnsupportedError, match="values of input 'a'"):
-        fast.save(tmp_path / "plan")
+    fast.save(tmp_path / "plan")
+    close((loaded := satura.load(tmp_path / "plan"))(x, np.array(0)), x.cumsum(0))
+    with pytest.raises(ShapeError, match=r"input 'a' is \[1\], but .* for \[0\]"):
+        loaded(x, np.array(1))
+
+
+MERGED = """g (float[b, 1, n, 4] x, float[b, 1, m, 4] past, float[b, 1, n, 4] crossed, bool[1] cached) => (float[] y) {
+    y = If(cached) <then_branch = p () => (float[] u) { u = Concat<axis=2>(past, x) },
+                    else_branch = q () => (float[] v) { v = Neg(x) }>
+}"""
+
+
+def test_one_saved_plan_serves_both_sides_of_a_merged_decoder(tmp_path):
+    satura.compile(parse(MERGED), budget=0).save(tmp_path / "plan")
+    loaded, x, empty = satura.load(tmp_path / "plan"), floats(2, 1, 3, 4), floats(1, 1, 0, 4)
+    close(loaded(x, empty, empty, np.array([False])), -x)
+    close(loaded(x[:, :, :1], -x, x, np.array([True])), np.concatenate([-x, x[:, :, :1]], 2))
 
 
 def test_an_initializer_that_is_also_an_input_is_a_default():
@@ -283,13 +298,17 @@ def test_a_git_lfs_pointer_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("body", "error", "cause"),
     [
-        ("a = own.Frobnicate(x) y = Det(a)", UnsupportedError, r"'Det', 'own\.Frobnicate' \(unknown"),
-        ("y = Gelu(x)", UnsupportedError, r"'Gelu' \(unknown in the model's opsets"),
+        (
+            "a = own.Frobnicate(x) y = Det(a)",
+            UnsupportedError,
+            r"own\.Frobnicate: .*\n  Det: .*\n.*lacks own\.Frobnicate too",
+        ),
+        ("y = Gelu(x)", UnsupportedError, "Gelu: it is unknown in the model's opsets"),
         ("y = Relu(later) later = Relu(x)", FileFormatError, "nothing defines 'later'"),
         ("y = Relu<slope=2>(x)", FileFormatError, "slope"),
         ("y = Add(x)", FileFormatError, "Add.*input size 1"),
         ("t = Transpose(x) y = Add(x, t)", ShapeError, "Add.*do not broadcast"),
-        ("y = DepthToSpace<blocksize=2>(x)", ShapeError, "DepthToSpace does not fit"),
+        ("y = DepthToSpace<blocksize=2>(x)", ShapeError, "DepthToSpace: it does not fit"),
     ],
 )
 def test_a_bad_node_is_named(body, error, cause):

@@ -41,13 +41,16 @@ def _parser() -> argparse.ArgumentParser:
     compiler.add_argument("--tolerance", type=float, default=0, help="relative error to trade for speed (default: 0)")
     compiler.add_argument("--cluster", help="the address of a Dask scheduler whose workers time candidates")
 
-    run, bench = command("run", "run a plan on .npy inputs"), command("bench", "time a plan")
+    run, bench = command("run", "run a plan on .npy inputs"), command("bench", "time a plan or an ONNX model")
     explain = command("explain", "show a plan's loop nests, the rules behind them, and their times")
-    for each in (run, bench, explain):
+    bench.add_argument("plan", type=Path, help="an .onnx file, or a plan file that you trust: it holds native code")
+    for each in (run, explain):
         each.add_argument("plan", type=Path, help="a plan file that you trust: it holds native code")
     run.add_argument("inputs", type=Path, nargs="*", help="one .npy file for each input")
     run.add_argument("-o", "--output", type=Path, help="write the results to this .npz file, or the only one to a .npy")
-    bench.add_argument("inputs", type=Path, nargs="*", help=".npy inputs (default: random floats, and zeros)")
+    bench.add_argument("inputs", type=Path, nargs="*", help=".npy inputs (default: made up, at the tuned sizes)")
+    bench.add_argument("--against", choices=["onnxruntime"], help="also time the .onnx file there, and compare answers")
+    bench.add_argument("--budget", type=float, default=10, help="seconds of search for an .onnx file (default: 10)")
     bench.add_argument("--seconds", type=float, default=2, help="how long to run (default: 2)")
     bench.add_argument("--profile", action="store_true", help="also time each kernel, under the model's layer names")
     bench.add_argument(

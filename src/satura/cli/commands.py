@@ -1,5 +1,6 @@
 """A function `do_NAME` for each command, which `arguments.main` calls. It returns data for --json, and text."""
 
+import math
 import statistics
 import time
 import warnings
@@ -14,10 +15,11 @@ import msgspec
 import numpy as np
 
 import satura
+from satura.cli.bench import against_onnxruntime
 from satura.compiler.saved import LoadedProgram, load
 from satura.errors import DTypeError, FileFormatError, OptionError, UnsupportedError
 from satura.explain.html import render
-from satura.explain.summary import in_bytes, in_seconds
+from satura.explain.summary import Summary, in_bytes, in_seconds
 from satura.ir.dtypes import Array, DType
 from satura.ir.sizes import hint
 from satura.llm import model_cache
@@ -98,21 +100,21 @@ def do_bench(given: Namespace) -> Answer:
         raise OptionError(f"--seconds must be a finite number, 0 or more, not {given.seconds}")
     page = given.html and (given.html if given.html.name else given.plan.with_suffix(".profile.html"))
     page = page and _checked_output(page, given.plan, *given.inputs)
-    program, numbers = load(given.plan), np.random.default_rng(0)
-    inputs = _read_inputs(program, given.inputs) or [
-        np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.numpy)
-        for x in program.interface.arguments
-    ]
-    program(*inputs)
-    times, predicted = time_calls(partial(program, *inputs), given.seconds, 3), program.interface.summary.predicted
-    seconds = {"median": statistics.median(times), "least": min(times), "predicted": predicted}
-    text = ", ".join(f"{name} {in_seconds(value)}" for name, value in seconds.items())
+    program, inputs, summary = _benched(given)
     shapes = [list(x.shape) for x in inputs]
-    data: dict[str, Any] = {"calls": len(times), "shapes": shapes}
-    data |= {f"{name}_seconds": x for name, x in seconds.items()}
-    data["emulated"] = is_emulated(program.interface.summary.device.target)
-    where = " in the emulator" if data["emulated"] else ""
-    text = f"{len(times):,} calls{where} on {', '.join(map(str, shapes)) or 'no inputs'}: {text}"
+    on = f"on {', '.join(map(str, shapes)) or 'no inputs'}"
+    data: dict[str, Any] = {"shapes": shapes, "emulated": bool(summary and is_emulated(summary.device.target))}
+    if given.against:
+        data["against"], text = against_onnxruntime(program, inputs, given.seconds)
+        text = f"{on}\n{text}"
+    else:
+        program(*inputs)
+        times = time_calls(partial(program, *inputs), given.seconds, 3)
+        seconds = {"median": statistics.median(times), "least": min(times)}
+        seconds |= {"predicted": summary.predicted} if summary else {}
+        data |= {"calls": len(times)} | {f"{name}_seconds": x for name, x in seconds.items()}
+        text = ", ".join(f"{name} {in_seconds(value)}" for name, value in seconds.items())
+        text = f"{len(times):,} calls{' in the emulator' * data['emulated']} {on}: {text}"
     if given.profile or page:
         profile = satura.profile(program, *inputs, seconds=given.seconds)
         data["profile"], text = profile.to_dict(), f"{text}\n\n{profile}"
@@ -122,10 +124,37 @@ def do_bench(given: Namespace) -> Answer:
     return data, text
 
 
+def _benched(given: Namespace) -> tuple[Any, list[Array], Summary | None]:
+    """The program, its inputs, and its summary if it is from a plan file."""
+    numbers = np.random.default_rng(0)
+    if given.plan.suffix.lower() != ".onnx":
+        if given.against:
+            raise OptionError(f"--against takes the .onnx file, which ONNX Runtime can run too, and not {given.plan}")
+        program = load(given.plan)
+        inputs = _read_inputs(program, given.inputs) or [
+            np.asarray(numbers.standard_normal(tuple(map(hint, x.shape))) * x.dtype.is_float).astype(x.numpy)
+            for x in program.interface.arguments
+        ]
+        return program, inputs, program.interface.summary
+    given.plan.open("rb").close()
+    for package in (name for name in ("onnx", given.against) if name and not find_spec(name)):
+        raise UnsupportedError(f"the package {package} is not installed")
+    inputs = list(map(_read_array, given.inputs))
+    model: Any = satura.compile(given.plan, *inputs, budget=given.budget)
+    # Ones suit a mask, a token and a scale alike. A flag is false, as in a decoder's first step.
+    inputs = inputs or [
+        numbers.standard_normal(shape).astype(dtype)
+        if "float" in dtype.name and len(shape) > 1
+        else np.full(shape, dtype.kind != "b" or math.prod(shape) > 1, dtype)
+        for shape, dtype in model.typical_inputs()
+    ]
+    return model, inputs, None
+
+
 def do_explain(given: Namespace) -> Answer:
-    summary = load(given.plan).interface.summary
+    summary = (program := load(given.plan)).interface.summary
     if given.html is None:
-        return msgspec.to_builtins(summary), str(summary)
+        return msgspec.to_builtins(summary), program.explain()
     page = _checked_output(given.html if given.html.name else given.plan.with_suffix(".html"), given.plan)
     page.write_text(render(summary, given.plan.name), encoding="utf-8", errors="replace")
     return {"page": str(page)}, f"wrote {page}"

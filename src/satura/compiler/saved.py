@@ -74,14 +74,14 @@ class Interface:
     names: Names = UNNAMED
     steps: Steps | None = None  # With these, it takes a plan of the file for each of `segments`, and else just one.
     segments: tuple[Summary, ...] = ()
-    flags: tuple[tuple[int, bool], ...] = ()  # It serves only these values of the arguments with these numbers.
+    values: tuple[tuple[int, bytes], ...] = ()  # It serves only these contents of the arguments with these numbers.
     others: tuple["Interface", ...] = ()  # of the plans for the calls that this one does not serve
 
     @property
     def is_extended(self) -> bool:
         """Whether there is more to it than one call of one plan."""
         is_typed = any(x.outer for x in self.arguments) or any(x.outer for x in self.results)
-        return bool(self.steps or self.flags or self.others or is_typed)
+        return bool(self.steps or self.values or self.others or is_typed)
 
 
 @dataclass(frozen=True)
@@ -106,11 +106,11 @@ def described(
     results: Any,
     summary: Summary,
     names: Names = UNNAMED,
-    flags: Mapping[int, bool] | None = None,
+    values: Mapping[int, bytes] | None = None,
 ) -> Interface:
     """`results` has a `Result` in place of each array."""
     structure = _skeleton(results, found := list[Result]())
-    plain = Interface(tuple(arguments), tuple(found), structure, summary, names, flags=tuple((flags or {}).items()))
+    plain = Interface(tuple(arguments), tuple(found), structure, summary, names, values=tuple((values or {}).items()))
     if isinstance(runnable, SegmentedExecutable):
         return replace(plain, steps=runnable.steps, segments=tuple(runnable.summaries))
     return plain
@@ -207,10 +207,11 @@ class LoadedProgram:
 
     def _serving(self, given: Sequence[Array]) -> tuple[Program, list[int]]:
         """The first program that serves these inputs, and the values of its symbols."""
-        faults = []
+        faults, others = [], []
         for program in self._programs:
             plan, interface = program.runnable.plan, program.interface
-            if any(given[at].size == 1 and bool(given[at].item()) != flag for at, flag in interface.flags):
+            if unmet := _unmet_value(interface, given):
+                others.append(ShapeError(unmet))
                 continue
             try:
                 shapes, found = [x.shape for x in interface.arguments], [x.shape for x in given]
@@ -221,13 +222,24 @@ class LoadedProgram:
                 faults.append(fault)
             else:
                 return program, sizes
-        raise faults[0] if faults else ShapeError("the program was not compiled for these values of its bool inputs")
+        raise [*faults, *others][0]
 
     def explain(self) -> str:
         return segmented.explained([y for x in self._programs for y in x.interface.segments or [x.interface.summary]])
 
     def save(self, path: Path) -> None:
         save_all(path, self._programs)
+
+
+def _unmet_value(interface: Interface, given: Sequence[Array]) -> str:
+    for at, data in interface.values:
+        wanted = np.frombuffer(data, interface.arguments[at].numpy)
+        if given[at].dtype.name == wanted.dtype.name and arrays.dense(given[at], wanted.dtype).tobytes() != data:
+            name = repr(interface.names.inputs[at]) if interface.names.inputs else at
+            return (
+                f"input {name} is {given[at].ravel().tolist()[:64]}, but the program was compiled for {wanted.tolist()}"
+            )
+    return ""
 
 
 def _view(outputs: Sequence[Array], result: Result, sizes: Values) -> Array:

@@ -92,7 +92,7 @@ class Symbolic(_Number, frozen=True, cache_hash=True, dict=True):  # type: ignor
         return -self + other
 
     def __floordiv__(self, by: Any) -> Any:
-        return _floor(self, by)
+        return _floor(self, by) if is_size(by) or isinstance(by, float) else NotImplemented
 
     def __rfloordiv__(self, x: Any) -> Any:
         return _floor(x, self)

@@ -1,29 +1,56 @@
-"""Runs a model in ONNX Runtime, so that a profile can show its time and its results beside Satura's."""
+"""Runs a model in ONNX Runtime: whole, to compare its time and its results with Satura's, or a part of it."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import onnx
 
-from satura.errors import UnsupportedError
+from satura.errors import ShapeError, UnsupportedError, first_line
 from satura.frontends.onnx.lowering import Feeds
 from satura.frontends.onnx.model import Model
 
 _ONLY_FATAL = 4  # Its errors are raised too, so it need not log them.
 
 
-def in_onnxruntime(model: Model, feeds: Feeds) -> Callable[[], Any]:
-    if not find_spec("onnxruntime"):
+def is_installed() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+@cache
+def known_ops() -> dict[tuple[str, str], int]:
+    """The first opset of each op that it has, by domain and name."""
+    schemas = import_module("onnxruntime.capi.onnxruntime_pybind11_state").get_all_operator_schema()
+    return {(x.domain, x.name): x.since_version for x in sorted(schemas, key=lambda x: -x.since_version)}
+
+
+def session_of(model: Model) -> Callable[[Feeds], list[Any]]:
+    if not is_installed():
         raise UnsupportedError("the package onnxruntime is not installed")
     runtime, proto = import_module("onnxruntime"), onnx.ModelProto()
     proto.CopyFrom(model.proto)
+    proto.graph.name = "model"
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in model.weights.items())
     options = runtime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL
-    # Its threads would go on spinning after a call, on the cores where Satura is timed next.
+    # Its threads would go on spinning after a call, on the cores where Satura runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = runtime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    given = {name: list(x) if isinstance(x, tuple) else x for name, x in feeds.items() if x is not None}
-    return lambda: session.run(None, given)
+    try:
+        session = runtime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # Its errors share no base class.
+        raise UnsupportedError(f"ONNX Runtime cannot load it: {first_line(error)}") from error
+
+    def run(feeds: Feeds) -> list[Any]:
+        given = {name: list(x) if isinstance(x, tuple) else x for name, x in feeds.items() if x is not None}
+        try:
+            return session.run(None, given)  # type: ignore[no-any-return]
+        except Exception as error:
+            raise ShapeError(f"ONNX Runtime cannot run it on these inputs: {first_line(error)}") from error
+
+    return run
+
+
+def in_onnxruntime(model: Model, feeds: Feeds) -> Callable[[], Any]:
+    return partial(session_of(model), feeds)

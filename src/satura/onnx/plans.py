@@ -6,7 +6,6 @@ from math import prod
 
 from satura.compiler import pipeline, saved, segmented
 from satura.compiler.segmented import Runnable, SegmentedGraph
-from satura.errors import UnsupportedError
 from satura.frontends.onnx.lowering import Lowered, Nesting, unflatten
 from satura.ir.dtypes import Array, DType, numpy_dtype
 from satura.ir.graph.nodes import Shape
@@ -67,11 +66,6 @@ class ModelPlan:
         return found
 
     def program(self) -> saved.Program:
-        flags = self.flags
-        for name in (name for name, _ in self.static.values() if name not in flags):
-            raise UnsupportedError(
-                f"the model cannot be saved, because it is compiled for the values of input {name!r}"
-            )
         views = [
             saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0, outer)
             for at, (shape, outer) in enumerate(self.outputs)
@@ -80,7 +74,7 @@ class ModelPlan:
         bare = results[0] if len(results) == 1 else results
         inputs, nesting = self.signature  # The arrays of a sequence come one by one, so they have no names.
         names = saved.Names(inputs if all(isinstance(at, int) for at in nesting) else (), self.symbol_names)
-        values = {at: flags[name] for at, (name, _) in self.static.items()}
+        values = {at: data for at, (_, data) in self.static.items()}
         interface = saved.described(self.runnable, self.arguments, bare, self.compiled.summary, names, values)
         return saved.Program(self.runnable, interface)
 

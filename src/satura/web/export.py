@@ -42,7 +42,7 @@ def export(saved: Path, folder: Path, title: str, output_names: Sequence[str] = 
     plan, interface, memory = executable.plan, msgspec.convert(described, Interface), host_memory(executable)
     check(folder, plan.target)
     if replace(interface, others=()).is_extended:  # A decoder's plan for an empty cache is left out.
-        lacking = "sizes that data decides, flags, random numbers, and types that plans hold only as bits"
+        lacking = "sizes that data decides, inputs that are read while compiling, random numbers, and rarer types"
         raise UnsupportedError(f"the model has what a module for a browser cannot run: one of {lacking}")
     weights, places = _packed({place: memory[place] for call in plan.calls for place in call.args if place in memory})
     templates = jinja2.Environment(

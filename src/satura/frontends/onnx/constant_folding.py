@@ -57,8 +57,15 @@ class ConstantFolder:
         self._values: dict[Node, Array] = {}  # Caching small tensors keeps a loop from recomputing earlier turns.
 
     def argument(self, name: str, example: Array, shape: Shape) -> Node:
+        node = self._input(example, shape, frozen=False)
         self.names.append(name)
-        return self._input(example, shape, frozen=False)
+        return node
+
+    def unknown(self, shape: Shape, dtype: DType) -> Node:
+        """An input that the caller does not give, and whose values cannot be read while compiling."""
+        node = self._input(np.broadcast_to(np.zeros((), dtype.numpy), tuple(map(hint, shape))), shape, frozen=False)
+        self._analysed[node] = _Dependencies(frozenset([_UNKNOWABLE]), symbols_of(node), 0)
+        return node
 
     def add(self, array: Array, key: Hashable = None) -> Node:
         """A node for a constant array. Equal arrays share a node, and a unique `key` saves comparing their bytes."""
@@ -130,8 +137,7 @@ class ConstantFolder:
 
     def generator_state(self) -> Node:
         if self.generator is None:
-            self.generator = self._input(np.zeros(2, np.int64), (2,), frozen=False)
-            self._analysed[self.generator] = _Dependencies(frozenset([_UNKNOWABLE]), frozenset(), 0)
+            self.generator = self.unknown((2,), DType.int64)
         return self.generator
 
     def _flags(self) -> set[int]:
@@ -174,7 +180,7 @@ class ConstantFolder:
         if needs.state:
             raise UnsupportedError("a shape depends on the state of a loop")  # Its rule then writes the turns out.
         for position in sorted(needs.arguments - self._small(needs.arguments)):
-            source = "a branch or a random draw"
+            source = "a branch, a random draw or a node that is not compiled"
             if position != _UNKNOWABLE:
                 source = f"input {self.names[position]!r}, which has more than {limits.STATIC_ELEMENTS} elements"
             raise UnsupportedError(f"it needs a number while compiling that depends on the data in {source}")

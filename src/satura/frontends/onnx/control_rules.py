@@ -13,6 +13,7 @@ import onnx
 from satura.composite import indexing, loops, views
 from satura.composite import pointwise as pw
 from satura.errors import SaturaError, ShapeError, UnsupportedError
+from satura.frontends.onnx.limits import LimitError
 from satura.frontends.onnx.table import Op, Value, element_type, lowers
 from satura.ir.dtypes import DType
 from satura.ir.graph import decided
@@ -117,7 +118,7 @@ def _loop(
     op: Op, trips: Node | None = None, condition: Any = None, *state: Value, body: onnx.GraphProto
 ) -> list[Value]:
     if not trips and not condition:
-        raise UnsupportedError("it has neither a trip count nor a condition, so it never ends")
+        raise LimitError("it has neither a trip count nor a condition, so it never ends")
     # With no condition given, the one that the body computes is passed on but ends nothing.
     stacked, going = body.output[1 + len(state) :], condition or _TRUE
 

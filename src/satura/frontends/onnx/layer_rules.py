@@ -144,7 +144,7 @@ def _attention(
     if lengths or softcap or softmax_precision or op.outputs > 3 or max(left_window_size, right_window_size) >= 0:
         return NotImplemented
     if flat := len(q.shape) == 3:
-        q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+        q, k, v = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     if past_k and past_v:
         k, v = indexing.concatenate([past_k, k], 2), indexing.concatenate([past_v, v], 2)
     if mask and (mask.shape[-1] != k.shape[2] or mask.dtype.is_integer or is_causal):
@@ -155,9 +155,13 @@ def _attention(
         scores = (q.shape[2], k.shape[2])
         mask = pw.le(Iota(scores, 1), pw.add(Iota(scores, 0), past_k.shape[2]))
     result = linalg.attention(q, k, v, mask, bool(is_causal and not past_k), scale)
-    batch, heads, length, width = result.shape
-    return [views.reshape(views.transpose(result, 1, 2), (batch, length, heads * width)) if flat else result, k, v]
+    return [merge_heads(result) if flat else result, k, v]
 
 
-def _split_heads(x: Node, count: int) -> Node:
+def merge_heads(x: Node) -> Node:
+    batch, heads, length, width = x.shape
+    return views.reshape(views.transpose(x, 1, 2), (batch, length, heads * width))
+
+
+def split_heads(x: Node, count: int) -> Node:
     return views.transpose(views.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 1, 2)

@@ -9,9 +9,13 @@ FLAGS = 2  # inputs of one bool, up to which a branch on them gets a plan for ea
 EVALUATED = 1 << 24
 
 
+class LimitError(UnsupportedError):
+    """The model is refused as a whole, and no other runtime is tried for it."""
+
+
 def _check(limit: int, count: int, things: str) -> None:
     if count > limit:
-        raise UnsupportedError(f"the model needs {count:,} {things}, and the limit is {limit:,}")
+        raise LimitError(f"the model needs {count:,} {things}, and the limit is {limit:,}")
 
 
 check_ops = partial(_check, 50_000, things="ops")

@@ -99,6 +99,16 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(attribute.g.node)
 
 
+def reads_of(node: onnx.NodeProto) -> list[str]:
+    """The names that a node reads, with those that its subgraphs take from outside."""
+    names = list(node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {x.name for x in (*graph.input, *graph.initializer)} | {name for x in graph.node for name in x.output}
+        read = [*(name for x in graph.node for name in reads_of(x)), *(x.name for x in graph.output)]
+        names += [name for name in read if name not in own]
+    return list(dict.fromkeys(filter(None, names)))
+
+
 def initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
     if graph.sparse_initializer:
         name = graph.sparse_initializer[0].values.name
@@ -144,9 +154,9 @@ def _input_type(name: str, kind: onnx.TypeProto) -> InputType:
         dtype = numpy_type(kind.tensor_type.elem_type)
     except UnsupportedError as error:
         raise UnsupportedError(f"input {name!r}: {error}") from None
-    # Some exporters write -1 for a size that may vary.
+    # For a size that may vary, some exporters write -1, and some write "?" for every one.
     dims = kind.tensor_type.shape.dim
     limits.check_rank(len(dims))
-    shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in dims)
+    shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param.strip("?") for d in dims)
     limits.check_elements(prod(size for size in shape if isinstance(size, int)))
     return InputType(dtype, shape if kind.tensor_type.HasField("shape") else None, sequence, optional)

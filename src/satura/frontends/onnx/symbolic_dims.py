@@ -3,7 +3,7 @@
 `satura.onnx` calls it. Concrete sizes are the last resort, and it is their errors that the user sees.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -14,12 +14,23 @@ from satura.frontends.onnx.constant_folding import NeedsValuesError
 from satura.frontends.onnx.lowering import Feeds, Lowered, lower
 from satura.frontends.onnx.model import Model
 from satura.frontends.onnx.shape_arithmetic import NeedsSizesError
-from satura.frontends.tensor.named_sizes import HINT_FLOORS, is_tight
+from satura.frontends.tensor.named_sizes import HINT_FLOORS, is_tight, with_names
 from satura.ir.graph.decided import Decisions, is_decided
-from satura.ir.graph.nodes import Graph, Input, Shape, symbols_of, walk
-from satura.ir.graph.specialise import all_guards, shape_at
+from satura.ir.graph.nodes import Input, Shape, symbols_of, walk
+from satura.ir.graph.specialise import all_guards, shape_at, solving_dims
 from satura.ir.graph.verify import verify
-from satura.ir.sizes import Symbolic, at_most, divide, equal, evaluate, guarding, hint, symbol, symbols_in
+from satura.ir.sizes import (
+    FIRST_DECIDED,
+    Symbolic,
+    at_most,
+    divide,
+    equal,
+    evaluate,
+    guarding,
+    hint,
+    symbol,
+    symbols_in,
+)
 
 # Hints for open dims when there is no example. The first dim gets _ROWS if it is a matrix's only open one.
 _BATCH, _ROWS = 2, 32
@@ -39,7 +50,9 @@ def lower_symbolic(model: Model, feeds: Feeds, exact: bool = False, by_value: bo
             if shapes not in tried and (actual or not reads_values):
                 tried.append(shapes)
                 try:
-                    return replace(_lower_unifying(model, feeds, shapes, actual, False, reads_values), names=names)
+                    return _with_unread_inputs_open(
+                        _lower_unifying(model, feeds, shapes, actual, False, reads_values), names
+                    )
                 except ShapeError:
                     continue
                 except SaturaError:  # Other hints would seldom help, and a model past a limit is slow to try.
@@ -53,25 +66,15 @@ def lower_declared(model: Model, flags: Mapping[str, bool] | None = None, empty:
     An input of one bool on which the model branches is taken to be false, unless `flags` has its value. The dims
     that have one of the names in `empty` are 0.
     """
-    declared = {name: model.inputs[name] for name in model.required}
-    if any(x.shape is None or x.sequence or x.optional for x in declared.values()):
-        raise NeedsValuesError
     faults = set()
     for length in _LENGTHS:
-        guesses = dict.fromkeys(empty, 0)
-        feeds = {}
-        for name, x in declared.items():
-            shape = x.shape or ()
-            first = _ROWS if len(shape) <= 2 and all(isinstance(size, int) for size in shape[1:]) else _BATCH
-            guessed = [length if dim else first for dim in range(len(shape))]
-            sizes = [
-                size if isinstance(size, int) else guesses.setdefault(size, guess) if size else guess
-                for size, guess in zip(shape, guessed, strict=True)
-            ]
-            feeds[name] = np.broadcast_to(np.full((), (flags or {}).get(name, 0), x.dtype), sizes)
+        feeds = {
+            name: np.broadcast_to(np.full((), (flags or {}).get(name, 0), model.inputs[name].dtype), shape)
+            for name, shape in guessed_shapes(model, length, empty).items()
+        }
         shapes, actual, names = _symbolic_shapes(model, feeds, (1, 1))
         try:
-            return replace(_lower_unifying(model, feeds, shapes, actual, shapes_only=True), names=names)
+            return _with_unread_inputs_open(_lower_unifying(model, feeds, shapes, actual, shapes_only=True), names)
         except SaturaError as error:
             # Without open dims, or if another guess failed in the same way, the fault is not the guess's.
             if not actual or (str(error) in faults and not isinstance(error, ShapeError)):
@@ -79,6 +82,31 @@ def lower_declared(model: Model, flags: Mapping[str, bool] | None = None, empty:
                 raise
             faults.add(str(error))
     raise NeedsValuesError
+
+
+def lower_once(model: Model, feeds: Feeds | None) -> Lowered:
+    """The quickest attempt, which shows what blocks a model: at the sizes of `feeds`, or else at guessed ones."""
+    shapes_only = feeds is None
+    if feeds is None:
+        feeds = {name: np.zeros(shape, model.inputs[name].dtype) for name, shape in guessed_shapes(model).items()}
+    with guarding():
+        return lower(model, feeds, shapes_only)
+
+
+def guessed_shapes(model: Model, length: int = _LENGTHS[0], empty: Collection[str] = ()) -> dict[str, list[int]]:
+    """A shape for each input that the model needs. It raises NeedsValuesError if the declarations are too open."""
+    guesses, found = dict.fromkeys(empty, 0), {}
+    for name in model.required:
+        declared = model.inputs[name]
+        if (shape := declared.shape) is None or declared.sequence or declared.optional:
+            raise NeedsValuesError
+        first = _ROWS if len(shape) <= 2 and all(isinstance(size, int) for size in shape[1:]) else _BATCH
+        guessed = [length if dim else first for dim in range(len(shape))]
+        found[name] = [
+            size if isinstance(size, int) else guesses.setdefault(size, guess) if size else guess
+            for size, guess in zip(shape, guessed, strict=True)
+        ]
+    return found
 
 
 def _symbolic_shapes(
@@ -146,18 +174,27 @@ def _lower_unifying(
     for guard in all_guards(graph):
         if not is_decided(guard) and (hint(guard) < 0 or (not shapes_only and evaluate(guard, actual) < 0)):
             raise ShapeError("the graph for the hints does not serve the inputs")
-    return replace(lowered, graph=_with_unread_inputs_open(graph))
+    return replace(lowered, graph=graph)
 
 
-def _with_unread_inputs_open(graph: Graph) -> Graph:
-    """A dim that only unread inputs have may be 0, as that of a merged decoder's cache is in its first step."""
-    read = symbols_in(*graph.guards).union(*map(symbols_of, walk(graph.outputs)))
-    values = {
-        x.number: symbol(x.number, x.hint, x.lo if x in read else 0, x.hi) for y in graph.inputs for x in symbols_of(y)
-    }
-    return replace(
-        graph, inputs=tuple(Input(x.position, shape_at(x.shape, values), x.dtype, x.frozen) for x in graph.inputs)
+def _with_unread_inputs_open(lowered: Lowered, names: Sequence[str]) -> Lowered:
+    """The open dims of inputs that nothing reads may be anything, even 0, as a merged decoder's first cache is."""
+    fresh: dict[int, int] = {}
+
+    def opened(x: Input) -> Input:
+        for size in (size for size in x.shape if isinstance(size, Symbolic)):
+            fresh.setdefault(size, symbol(len(names) + len(fresh), hint(size), 0))
+        return Input(x.position, tuple(fresh.get(size, size) for size in x.shape), x.dtype, x.frozen)
+
+    # A size that no other input gives must stay, if the graph has come to be written in it.
+    inputs, graph = lowered.graph.inputs, lowered.graph
+    given = solving_dims(x.shape for x in inputs if x.position not in lowered.unread)
+    needed = symbols_in(*graph.guards).union(
+        *map(symbols_of, walk([*graph.outputs, *(x for x in inputs if x.position not in lowered.unread)]))
     )
+    is_free = all(x.number in given or x.number >= FIRST_DECIDED for x in needed)
+    graph = replace(graph, inputs=tuple(opened(x) if is_free and x.position in lowered.unread else x for x in inputs))
+    return replace(lowered, graph=graph, names=(*names, *(with_names(str(size), names) for size in fresh)))
 
 
 def _with(size: int, values: Mapping[int, int]) -> int:

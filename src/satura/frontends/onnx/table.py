@@ -55,6 +55,7 @@ class Op:
     run: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]  # lowers a subgraph, in the node's scope
     count_ops: Callable[[int], None]  # counts ops that the rule is about to unroll against the limit
     visible: Callable[[], list[Node]]  # the tensors that a subgraph can read so far
+    standard: Callable[..., list[Any]]  # lowers one of ONNX's own ops, given its name, inputs and attributes
     turns: list[Node]  # the counters of the loops that it is in, from which each turn gets its own random numbers
     serial: int  # a number that no other node has, nor this one where it is lowered again
 
@@ -79,7 +80,10 @@ class Op:
 
 
 def lowers(names: str, takes: str = "", ignores: str = "") -> Callable[[R], R]:
-    """Register a rule for ops of the default domain. `takes` names the attributes that go to its `**` parameter."""
+    """Register a rule. `takes` names the attributes that go to its `**` parameter.
+
+    The name of an op for which ONNX has no schema begins with its domain.
+    """
 
     def enter(rule: R) -> R:
         parameters = frozenset([*signature(rule).parameters, *takes.split()])

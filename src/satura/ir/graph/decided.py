@@ -75,6 +75,9 @@ class Data:
             return self
         return Data(Binary(fn, self.node, scalar(other)) if is_left else Binary(fn, scalar(other), self.node))
 
+    def __neg__(self) -> Data:
+        return self._apply("sub", False, 0)
+
     __add__ = __radd__ = partialmethod(_apply, "add", True)
     __mul__ = __rmul__ = partialmethod(_apply, "mul", True)
     __sub__, __rsub__ = partialmethod(_apply, "sub", True), partialmethod(_apply, "sub", False)
