@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from satura.compiler.predefined import register_op
     from satura.compiler.saved import load
     from satura.frontends.tensor.tensor import Tensor
+    from satura.llm.language_model import LanguageModel
     from satura.profiling.measure import profile
 
 __version__ = "0.1.0"
-__all__ = ["Tensor", "__version__", "compile", "load", "profile", "register_op"]
+__all__ = ["LanguageModel", "Tensor", "__version__", "compile", "load", "profile", "register_op"]
 
 _HOMES = {
     "compile": "satura.api",
     "Tensor": "satura.frontends.tensor.tensor",
+    "LanguageModel": "satura.llm.language_model",
     "load": "satura.compiler.saved",
     "profile": "satura.profiling.measure",
     "register_op": "satura.compiler.predefined",

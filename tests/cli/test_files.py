@@ -16,7 +16,6 @@ import pytest
 import satura
 from satura.cli import main
 from satura.llm import model_cache
-from satura.llm.compiled import Compiled
 from satura.runtime.files import replacing
 
 MODEL = """<ir_version: 10, opset_import: ["": 17]>
@@ -36,9 +35,7 @@ def test_what_is_written_follows_the_umask(tmp_path, monkeypatch, umask):
         satura.load("plan").save("copy")
         for command in ("run plan x.npy -o y.npz", "explain plan --html", "cache export exported"):
             assert main(command.split()) == 0
-        model_cache.keep(
-            model_cache.Label("model", "f32", "cpu", "", None, "", 0), None, Compiled(None, np.zeros(1, np.uint8))
-        )
+        model_cache.keep_weights(model_cache.Label("model", "f32", "cpu", "", None, "", 0), None, list)
     finally:
         os.umask(usual)
     written = list(tmp_path.rglob("*"))

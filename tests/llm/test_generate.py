@@ -1,9 +1,11 @@
 """`satura generate` on one small model, against transformers."""
 
 import io
+import itertools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -14,8 +16,9 @@ import torch
 import transformers
 from tiny_models import END, byte_tokenizer, generated, greedy
 
+import satura
 from satura.cli import main
-from satura.errors import ModelError
+from satura.errors import ModelError, SaturaError
 from satura.llm import model_cache
 from satura.llm.decoder import Decoder
 from satura.llm.loading import Model
@@ -31,7 +34,7 @@ def published(tmp_path_factory):
     model = tiny_models.save(folder, "llama", num_hidden_layers=1, tie_word_embeddings=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SATURA_CACHE", str(shared))
-        Model(str(folder), budget=0).compiled(1, 1)
+        satura.LanguageModel(folder, budget=0)
     return folder, model, shared
 
 
@@ -68,10 +71,11 @@ def test_each_steps_logits_are_those_of_a_full_pass(folder, model):
     tokens = np.random.default_rng(0).integers(END, size=96).tolist()
     with torch.no_grad():
         wanted = model(torch.tensor([tokens])).logits[0].numpy()
-    loaded = Model(str(folder))
-    decoder = Decoder(loaded.compiled(1, 96), loaded.language)
-    for length in (17, 1, 2):  # A sequence must see nothing of the one before it.
-        found = [decoder.start(tokens[:length], 96), *map(decoder.advance, tokens[length:])]
+    decoder = Decoder(Model(str(folder)))
+    decoder.prepare(1, 96)
+    for length in (17, 1, 2, 40):
+        decoder.start(tokens[::-1])  # A sequence must see nothing of the one before it.
+        found = [decoder.start(tokens[:length])[0], *map(decoder.advance, tokens[length:])]
         np.testing.assert_allclose(found, wanted[length - 1 :], atol=2e-4)
     with pytest.raises(IndexError, match="capacity of 96"):
         decoder.advance(0)
@@ -91,10 +95,12 @@ def test_text_is_streamed_and_the_prompt_may_be_piped(folder, capsys, monkeypatc
     assert capsys.readouterr().out == wanted + "\n"
 
 
-def test_it_stops_at_an_end_token_and_at_a_full_context(folder, capsys):
-    loaded, choices = Model(str(folder)), iter([5, 6, END, 7])
-    decoder = Decoder(loaded.compiled(1, 10), loaded.language)
-    assert list(decoder.generate([1], 10, lambda _: next(choices))) == [5, 6, END]
+def test_it_stops_at_an_end_token_and_at_a_full_context(folder, capsys, monkeypatch):
+    choices = iter([5, 6, END, 7])
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampler, "__call__", lambda *_: next(choices))
+        found = generated(capsys, folder, "x", "--raw")
+    assert (found["stop"], found["token_ids"]) == ("end", [5, 6, END])
     found = generated(capsys, folder, "x" * 95, "--raw")
     assert (found["stop"], len(found["token_ids"])) == ("context", 2)
 
@@ -116,7 +122,7 @@ def test_a_warm_start_imports_no_framework_and_no_search(folder, capsys):
 
 def test_explain_shows_the_step(folder, capsys):
     assert main(["generate", str(folder), "--explain"]) == 0
-    assert "f32[2, s0 + s1, 16]" in capsys.readouterr().out
+    assert "f32[2, 32*s1 + 32*s2, 16]" in capsys.readouterr().out
 
 
 def test_the_cache_command_lists_and_clears_models(folder, capsys):
@@ -135,31 +141,31 @@ def no_building(monkeypatch):
     def build(*_):
         raise RebuiltError
 
-    monkeypatch.setattr("satura.llm.building.build", build)
+    monkeypatch.setattr("satura.llm.building.Builder", build)
 
 
 @pytest.mark.usefixtures("no_building")
-@pytest.mark.parametrize("share", [0.001, 0.5, 0.9])
-def test_a_damaged_file_is_not_used(folder, cache, share):
-    (path,) = cache.rglob("*.zip")
+@pytest.mark.parametrize(("kind", "share"), [("zip", 0.001), ("zip", 0.5), ("zip", 0.9), ("plan", 0.5)])
+def test_a_damaged_file_is_not_used(folder, cache, kind, share):
+    path = min(cache.rglob(f"*.{kind}"))
     data = bytearray(path.read_bytes())
     data[int(share * len(data))] ^= 1
     path.write_bytes(data)
     with pytest.warns(UserWarning, match="damaged"), pytest.raises(RebuiltError):
-        Model(str(folder)).compiled(1, 1)
+        satura.LanguageModel(folder)
 
 
 @pytest.mark.usefixtures("no_building")
 def test_another_format_a_longer_search_or_a_changed_file_compiles_again(folder, monkeypatch):
-    Model(str(folder)).compiled(1, 1)
-    for options in ({"format": "int8"}, {"budget": 1}):
+    satura.LanguageModel(folder)
+    for options in ({"weights": "int8"}, {"cache": "f16"}, {"budget": 1}):
         with pytest.raises(RebuiltError):
-            Model(str(folder), **options).compiled(1, 1)
+            satura.LanguageModel(folder, **options)
     note = folder / "chat_template.jinja.new"
     note.touch()
     try:
         with pytest.raises(RebuiltError):
-            Model(str(folder)).compiled(1, 1)
+            satura.LanguageModel(folder)
     finally:
         note.unlink()
 
@@ -173,6 +179,11 @@ def test_another_format_a_longer_search_or_a_changed_file_compiles_again(folder,
         (["--prompt", "x", "--tokens", 0], "--tokens must be"),
         (["--prompt", "x", "--temperature", "nan"], "--temperature must be"),
         (["--prompt", "x", "--top-p", 0], "--top-p must be"),
+        (["--prompt", "x", "--top-k", -1], "--top-k must be"),
+        (["--prompt", "x", "--min-p", 2], "--min-p must be"),
+        (["--prompt", "x", "--repetition-penalty", 0], "--repetition-penalty must be"),
+        (["--prompt", "x", "--stop", ""], "--stop must be"),
+        (["--prompt", "x", "--raw", "--system", "y"], "no system prompt"),
         (["--prompt", "x", "--seed", -1], "--seed must be"),
         (["--prompt", "x", "--budget", -1], "budget must be"),
         (["--prompt", "x", "--device", "tpu"], "unknown device 'tpu'"),
@@ -186,6 +197,7 @@ def test_what_is_no_model_is_named(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for name in ("nobody/nothing", tmp_path / "absent"):
         assert f"model '{name}' was not found" in failure(capsys, name, "--prompt", "x")
+    assert "is no GGUF file" in failure(capsys, folder / "config.json", "--prompt", "x")
     assert "has no config.json" in failure(capsys, tmp_path, "--prompt", "x")
     (tmp_path / "config.json").write_text("{")
     assert "is not a model's configuration" in failure(capsys, tmp_path, "--prompt", "x")
@@ -200,9 +212,104 @@ def test_what_is_no_model_is_named(folder, tmp_path, capsys, monkeypatch):
     assert "lacks 9 of a language model's weights" in failure(capsys, tmp_path, "--prompt", "x")
 
 
-def test_a_model_with_other_state_is_refused(tmp_path, capsys):
-    tiny_models.save(tmp_path, "mamba")
-    assert "unsupported architecture 'mamba'" in failure(capsys, tmp_path, "--prompt", "x")
+def test_a_second_turn_reads_only_its_new_tokens(folder, model):
+    chat, tokenizer = satura.LanguageModel(folder), byte_tokenizer()
+    messages, read = [{"role": "system", "content": "s"}, {"role": "user", "content": "hi"}], []
+    for _ in range(2):
+        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        answer = chat.generate(messages, tokens=6)
+        assert answer.token_ids == greedy(model, tokens, 6)
+        assert answer.cached_tokens == len(os.path.commonprefix([read, tokens]))  # noqa: RUF071
+        messages += [{"role": "assistant", "content": answer.text}, {"role": "user", "content": "so?"}]
+        read = tokens + answer.token_ids[:-1]
+    assert answer.cached_tokens > 25
+    assert chat.generate("hi", 6, system="s").token_ids == chat.generate(messages[:2], 6).token_ids
+
+
+def test_streams_that_take_turns_or_are_dropped_disturb_nothing(folder):
+    chat = satura.LanguageModel(folder)
+    wanted = [chat.generate(prompt, 30).text for prompt in ("one", "other")]
+    next(chat.stream("one", 30))
+    pieces = itertools.zip_longest(chat.stream("one", 30), chat.stream("other", 30), fillvalue="")
+    assert ["".join(each) for each in zip(*pieces, strict=True)] == wanted
+
+
+def test_a_batch_gives_each_prompt_its_own_answer(folder, model, monkeypatch):
+    monkeypatch.setattr("satura.llm.language_model._MOST_ROWS", 3)
+    chat, tokenizer = satura.LanguageModel(folder, budget=0), byte_tokenizer()
+    prompts = ["a", "x" * 90, "the same start, one", "the same start, two", "y" * 96, "z" * 33]
+    for prompt, answer in zip(prompts, chat.generate_all(prompts, 20, raw=True), strict=True):
+        tokens = tokenizer.encode(prompt)
+        assert answer.token_ids == greedy(model, tokens, min(20, 97 - len(tokens)))
+    drawn = chat.generate_all(prompts, 20, raw=True, top_k=5, seed=1, stop="e")
+    assert [x.text for x in drawn] == [chat.generate(x, 20, raw=True, top_k=5, seed=1, stop="e").text for x in prompts]
+    assert chat.generate_all([]) == []
+
+
+def test_a_stop_string_ends_the_text_before_it(folder):
+    chat = satura.LanguageModel(folder)
+    whole = chat.generate("héllo", 60, raw=True).text
+    stop = whole[9:12]
+    answer = chat.generate("héllo", 60, raw=True, stop=[stop, "never"])
+    assert (answer.text, answer.stop) == (whole.partition(stop)[0], "end")
+    assert "".join(chat.stream("héllo", 60, raw=True, stop=stop)) == answer.text
+    assert chat.generate("héllo", 60, raw=True, stop=whole[-1] + "never").text == whole
+
+
+def test_a_repetition_penalty_is_that_of_transformers(folder, model):
+    given = torch.tensor([byte_tokenizer().encode("abab")])
+    wanted = model.generate(given, max_new_tokens=20, do_sample=False, repetition_penalty=3.0)[0, 4:].tolist()
+    found = satura.LanguageModel(folder).generate("abab", 20, raw=True, repetition_penalty=3)
+    assert found.token_ids == wanted != greedy(model, given[0].tolist(), 20)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([], {}, "the prompt is empty"),
+        (None, {}, "a text or a list of messages"),
+        (["hi"], {}, "message 1 is no dict"),
+        ([{"role": "user"}], {}, "message 1 has no text"),
+        ([{"role": "system", "content": "a"}], {"system": "b"}, "begin with a system prompt"),
+        ("x", {"max_tokens": 3}, "unknown option 'max_tokens'"),
+        ("x", {"tokens": 2.5}, "tokens must be a whole number"),
+    ],
+)
+def test_a_bad_call_is_named_before_anything_is_streamed(folder, prompt, options, message):
+    with pytest.raises(SaturaError, match=message):
+        satura.LanguageModel(folder, lazy=True).stream(prompt, **options)
+
+
+def chatted(capsys, monkeypatch, folder, lines, *flags):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines)))
+    assert main(["chat", str(folder), "--json", *map(str, flags)]) == 0
+    printed = capsys.readouterr()
+    return [json.loads(line) for line in printed.out.splitlines()], printed.err
+
+
+def test_a_chat_keeps_its_history_until_the_context_is_full(folder, capsys, monkeypatch):
+    lines = b"hi\r\n\n" + b"x" * 99 + b"\ncaf\xe9\nso?\nand then?\n"
+    (first, second, third), errors = chatted(capsys, monkeypatch, folder, lines, "--tokens", 3, "--system", "s")
+    turns = [("system", "s"), ("user", "hi"), ("assistant", first["text"]), ("user", "so?")]
+    wanted = satura.LanguageModel(folder).generate([{"role": x, "content": y} for x, y in turns], 3)
+    assert (second["token_ids"], second["prompt_tokens"]) == (wanted.token_ids, wanted.prompt_tokens)
+    assert second["cached_tokens"] >= first["prompt_tokens"]
+    assert third["prompt_tokens"] <= 96
+    assert all(x in errors for x in ("context holds 96", "not UTF-8", "forgets the earliest turns"))
+
+
+def test_ctrl_c_ends_an_answer_and_not_the_chat(folder, capsys, monkeypatch):
+    choices = iter(byte_tokenizer().encode("abcdefghi"))
+
+    def choose(*_):
+        if (token := next(choices)) == byte_tokenizer().encode("c")[0]:
+            signal.raise_signal(signal.SIGINT)
+        return token
+
+    monkeypatch.setattr(Sampler, "__call__", choose)
+    (first, second), _ = chatted(capsys, monkeypatch, folder, b"one\ntwo\n", "--tokens", 6)
+    assert (first, second["text"]) == ({"text": "abc", "stop": "interrupt"}, "defghi")
+    assert second["cached_tokens"] > 20
 
 
 def language(template=None):
@@ -223,12 +330,23 @@ def test_a_failing_template_is_named(template):
         language(template).prompt("x", raw=False)
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 1), (1, 0.7), (2, 0.4), (1e-320, 1), (1, 1e-9)])
-def test_draws_have_the_chances_that_transformers_gives(temperature, top_p):
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k", "min_p"),
+    [
+        *((*x, 0, 0) for x in [(1, 1), (0.5, 1), (1, 0.7), (2, 0.4), (1e-320, 1), (1, 1e-9)]),
+        (1, 1, 2, 0),
+        (2, 0.7, 4, 0),
+        (1, 1, 99, 0.3),
+        (2, 0.8, 0, 0.5),
+        (1, 0.9, 5, 1),
+    ],
+)
+def test_draws_have_the_chances_that_transformers_gives(temperature, top_p, top_k, min_p):
     logits = np.array([1, -np.inf, 2.5, 0, 2, -1, 1.5], np.float32)
     scaled = torch.tensor(logits)[None] / max(temperature, 1e-3)
-    wanted = transformers.TopPLogitsWarper(top_p)(None, scaled).softmax(-1)[0].numpy()
-    sampler = Sampler(temperature, top_p, seed=0)
+    scaled = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(top_k or 7)(None, scaled))
+    wanted = transformers.MinPLogitsWarper(min_p)(None, scaled).softmax(-1)[0].numpy()
+    sampler = Sampler(temperature, top_p, 0, top_k, min_p)
     found = np.bincount([sampler(logits) for _ in range(3000)], minlength=7) / 3000
     np.testing.assert_allclose(found, wanted, atol=0.03)
     assert not found[wanted == 0].any()

@@ -5,12 +5,12 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from test_quantised import unpacked
 from tiny_models import END, generated, greedy
 
-from satura.composite import quantised
+import satura
 from satura.errors import UnsupportedError
 from satura.llm import tracing
+from satura.llm.compiled import Task
 from satura.llm.decoder import Decoder
 from satura.llm.graphs import Graphs
 from satura.llm.loading import Model
@@ -41,15 +41,24 @@ def test_published_models_give_the_tokens_of_transformers(name, capsys):
             assert found["text"] == tokenizer.decode(wanted, skip_special_tokens=True)
 
 
-def relative_error(folder, model, **options):
-    """Of the logits after a prompt, and after each later token up to the context."""
-    tokens = np.random.default_rng(0).integers(END, size=96).tolist()
+def distance(found, wanted):
+    return np.linalg.norm(np.array(found) - wanted) / np.linalg.norm(wanted)
+
+
+def full_pass(model, length):
+    tokens = np.random.default_rng(0).integers(END, size=length).tolist()
     with torch.no_grad():
-        wanted = model(torch.tensor([tokens])).logits[0, 20:].numpy()
-    loaded = Model(str(folder), budget=0, **options)
-    decoder = Decoder(loaded.compiled(21, 96), loaded.language)
-    found = np.array([decoder.start(tokens[:21], 96), *map(decoder.advance, tokens[21:])])
-    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+        return tokens, model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def relative_error(folder, model, **options):
+    """Of the logits after a prompt, after each later token up to the context, and after going back to other tokens."""
+    tokens, wanted = full_pass(model, 96)
+    decoder = Decoder(Model(str(folder), budget=0, **options))
+    decoder.prepare(30, 96)
+    found = [decoder.start(tokens[:21])[0], *map(decoder.advance, tokens[21:])]
+    decoder.start([*tokens[:25], 1, 2])
+    return distance([*found, decoder.start(tokens[:30])[0]], wanted[[*range(20, 96), 29]])
 
 
 ARCHITECTURES = {
@@ -67,6 +76,41 @@ ARCHITECTURES = {
     "gptj": {"rotary_dim": 8},
     "bloom": {},
     "falcon": {},
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 4},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "sliding_window": 8,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    },
+    "mamba": {},
+    "falcon_mamba": {},
+    "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 8},
+    "qwen3_next": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 16,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    },
 }
 
 
@@ -80,35 +124,94 @@ def test_a_step_that_writes_to_no_tensor_needs_no_second_trace(tmp_path, monkeyp
     with monkeypatch.context() as patch:
         patch.delattr(torch.export.ExportedProgram, "run_decompositions")
         once = tracing.export(model, 96)
-    twice = once.run_decompositions({})
-    assert Graphs(once, 96).step(None) == Graphs(twice, 96).step(None)
+    twice = once._replace(program=once.program.run_decompositions({}))
+    assert Graphs(once, 96).lowered(Task("step", "f32")) == Graphs(twice, 96).lowered(Task("step", "f32"))
 
 
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
         ("bert", {}, "it is an encoder"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the kind 'conv'"),
-        ("mixtral", {"num_local_experts": 4}, "cannot compile"),
         ("opt", {"ffn_dim": 128, "word_embed_proj_dim": 64}, "cannot be traced"),
     ],
 )
 def test_the_rest_are_refused(kind, changes, reason, tmp_path):
     tiny_models.save(tmp_path, kind, **changes)
     with pytest.raises(UnsupportedError, match=f"unsupported architecture '{kind}': .*{reason}"):
-        Model(str(tmp_path), budget=0).compiled(1, 1)
+        satura.LanguageModel(tmp_path, budget=0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-@pytest.mark.parametrize("format", ["bf16", "int8", "int4"])
-def test_small_weights_give_the_logits_of_transformers_on_the_unpacked_weights(kind, format, tmp_path):
-    model = tiny_models.save(tmp_path, kind, tie_word_embeddings=True)
-    for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            along = 0 if ".c_" in name else 1  # GPT-2 stores its layers transposed, and only looks up positions.
-            code = quantised.encode(weight.detach().numpy(), "bf16" if ".wpe." in name else format, along)
-            weight.data = torch.from_numpy(unpacked(code).astype(np.float32))
-    assert relative_error(tmp_path, model, format=format) < 1e-4
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize(("format", "error"), [("bf16", 1e-4), ("int8", 0.02), ("int4", 0.2)])
+def test_small_weights_stay_close(kind, format, error, tmp_path):
+    changes = {"num_local_experts": 2} if kind == "mixtral" else {}  # Both are always chosen, so no choice can flip.
+    model = tiny_models.save(tmp_path, kind, tie_word_embeddings=True, initializer_range=0.05, **changes)
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert relative_error(tmp_path, model, format=format) < error
+
+
+@pytest.mark.parametrize(("cache", "error"), [("f16", 2e-3), ("bf16", 2e-2)])
+def test_a_narrow_cache_stays_close(cache, error, tmp_path):
+    assert 1e-5 < relative_error(tmp_path, tiny_models.save(tmp_path, "llama"), cache=cache) < error
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "mixtral", "jamba"])
+def test_a_batch_of_long_sequences_gives_the_logits_of_transformers(kind, tmp_path):
+    """The prompts go in chunks, and a window's memory is far shorter than they are."""
+    tokens, wanted = full_pass(
+        tiny_models.save(tmp_path, kind, max_position_embeddings=1024, **ARCHITECTURES[kind]), 900
+    )
+    decoder, starts = Decoder(Model(str(tmp_path), budget=0)), (700, 3, 300)
+    decoder.prepare(700, 900, len(starts))
+    found = [[decoder.start(tokens[:start], row)[0] for row, start in enumerate(starts)]]
+    found += [decoder.advance_all([tokens[start + at] for start in starts]) for at in range(200)]
+    assert distance(found, wanted[np.add.outer(range(-1, 200), starts)]) < 1e-4
+    for length in (890, 600):
+        assert distance(decoder.start(tokens[:length])[0], wanted[length - 1]) < 1e-4
+    if kind == "gemma2":
+        assert min(x.size for x in decoder.memory.tensors) < 0.4 * max(x.size for x in decoder.memory.tensors)
+
+
+def test_a_recurrent_model_keeps_its_state_for_the_next_turn(tmp_path):
+    model = tiny_models.save(tmp_path, "mamba")
+    chat = satura.LanguageModel(tmp_path, budget=0)
+    chat.generate("the first turn", 5, raw=True)
+    answer = chat.generate("the first turn, and more", 5, raw=True)
+    assert answer.token_ids == greedy(model, tiny_models.byte_tokenizer().encode("the first turn, and more"), 5)
+    assert answer.cached_tokens >= len("the first turn") - 1
+
+
+LONGROPE = {"short_factor": [1 + n / 50 for n in range(8)], "long_factor": [1.0 + n for n in range(8)]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rope", "changes"),
+    [
+        ("llama", {"rope_type": "dynamic", "factor": 4.0}, {}),
+        ("llama", {"rope_type": "linear", "factor": 4.0}, {}),
+        ("llama", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 96}, {}),
+        (
+            "llama",
+            {"rope_type": "longrope", "original_max_position_embeddings": 96, **LONGROPE},
+            {"max_position_embeddings": 384},
+        ),
+        (
+            "phi3",
+            {"rope_type": "longrope", **LONGROPE},
+            {"max_position_embeddings": 384, "original_max_position_embeddings": 96},
+        ),
+    ],
+    ids=["dynamic", "linear", "yarn", "longrope", "phi3"],
+)
+def test_a_rotary_scaling_gives_the_tokens_of_transformers_in_its_longer_context(kind, rope, changes, tmp_path):
+    tiny_models.save(tmp_path, kind, rope_parameters=rope | {"rope_theta": 1e4}, eos_token_id=None, **changes)
+    chat, text = satura.LanguageModel(tmp_path, budget=0), PROMPTS[-1]
+    assert chat.context == 384
+    for length in (40, 85, 350, 120, 50):  # Short, across the switch, in two chunks, and back.
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)  # A used one remembers its longest length.
+        tokens = tiny_models.byte_tokenizer().encode(text[:length])
+        assert chat.generate(text[:length], 24, raw=True).token_ids == greedy(model, tokens, 24), length
 
 
 @pytest.mark.parametrize(("device", "format"), [("cuda:emulated", "f32"), ("metal:emulated", "int8")])

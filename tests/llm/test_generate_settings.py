@@ -12,7 +12,8 @@ from tiny_models import END, byte_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from satura.cli import main
-from satura.llm import published, sources
+from satura.llm import model_cache, published, sources
+from satura.llm.compiled import Task
 from satura.llm.loading import Model
 from satura.llm.settings import Settings
 
@@ -25,13 +26,19 @@ def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     model = tiny_models.save(folder, "llama", num_hidden_layers=1, tie_word_embeddings=True)
     plain = tiny_models.greedy(model, byte_tokenizer().encode(PROMPT), 24)
-    return folder, Model(str(folder), budget=0).compiled(1, 1), plain
+    loaded = Model(str(folder), budget=0)
+    tasks = [Task(name, "f32") for name in ("step", "prompt")]
+    return folder, ({task: loaded.phase(task) for task in tasks}, loaded.weights(tasks[0])), plain
 
 
 @pytest.fixture
 def folder(original, tmp_path, monkeypatch):
     """A copy to change. No setting changes the weights, so the original's plans stand for its own."""
-    monkeypatch.setattr("satura.llm.building.build", lambda *_: original[1])
+    phases, weights = original[1]
+    monkeypatch.setattr(Model, "phase", lambda _, task: phases[task])
+    monkeypatch.setattr(
+        Model, "weights", lambda model, _: model_cache.keep_weights(model._label, model.language, list) and weights
+    )
     return shutil.copytree(original[0], tmp_path / "model")
 
 

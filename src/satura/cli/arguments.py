@@ -61,21 +61,11 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     generate = command("generate", "generate text with a language model")
-    generate.add_argument("model", help="a Hugging Face name, or a folder")
     generate.add_argument("--prompt", help="the text to answer or to continue (default: standard input)")
-    generate.add_argument(
-        "--tokens", type=int, help="the most tokens to generate (default: 256, or the model's own limit if less)"
-    )
     generate.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
-    generate.add_argument(
-        "--weights", choices=("f32", "bf16", "int8", "int4"), help="(default: bf16 if published so, else f32)"
-    )
-    generate.add_argument("--device", default="cpu", help="the device that the model runs on (default: cpu)")
-    generate.add_argument("--budget", type=float, help="seconds of measured search (default: 10, when compiling)")
-    generate.add_argument("--temperature", type=float, help="0 is greedy (default: 0, or 1 with --top-p)")
-    generate.add_argument("--top-p", type=float, help="draw from the likeliest tokens that have this chance together")
-    generate.add_argument("--seed", type=int, help="makes the draws repeatable")
     generate.add_argument("--explain", action="store_true", help="show the plan of a decode step, and generate nothing")
+    for each in (generate, command("chat", "talk to a language model, a line at a time")):
+        _add_language_model(each)
 
     command("devices", "list the devices, as the cost model sees them")
 
@@ -87,6 +77,24 @@ def _parser() -> argparse.ArgumentParser:
     command("export", "write the cache to a file", "cache").add_argument("file", type=Path)
     command("import", "add an exported cache that you trust to this one", "cache").add_argument("file", type=Path)
     return parser
+
+
+def _add_language_model(parser: argparse.ArgumentParser) -> None:
+    add, floats = parser.add_argument, ("f32", "bf16", "f16")
+    add("model", help="a Hugging Face name, a folder, or a GGUF file")
+    add("--system", help="the system prompt (default: the chat template's own)")
+    add("--tokens", type=int, help="the most tokens to generate (default: 256, or the model's own limit if less)")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; it may be given several times")
+    add("--weights", choices=(*floats, "int8", "int4"), help="(default: as they are published)")
+    add("--cache", choices=floats, help="the format of keys and values (default: f32, or f16 with quantised weights)")
+    add("--device", default="cpu", help="the device that the model runs on (default: cpu)")
+    add("--budget", type=float, help="seconds of measured search (default: 10, when compiling)")
+    add("--temperature", type=float, help="0 is greedy (default: 0, or 1 with --top-p, --top-k or --min-p)")
+    add("--top-p", type=float, help="draw from the likeliest tokens that have this chance together")
+    add("--top-k", type=int, help="draw from this many of the likeliest tokens")
+    add("--min-p", type=float, help="draw from the tokens that have this share of the likeliest one's chance")
+    add("--repetition-penalty", type=float, help="above 1, tokens that have occurred are less likely")
+    add("--seed", type=int, help="makes the draws repeatable")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

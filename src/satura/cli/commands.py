@@ -161,11 +161,15 @@ def do_explain(given: Namespace) -> Answer:
 
 
 def do_generate(given: Namespace) -> Answer:
-    if not (find_spec("tokenizers") and find_spec("huggingface_hub")):
-        raise UnsupportedError("generating text needs transformers: install Satura with its extra `llm`")
     from satura.cli.generate import generate
 
     return generate(given)
+
+
+def do_chat(given: Namespace) -> Answer:
+    from satura.cli.chat import chat
+
+    return chat(given)
 
 
 def do_devices(_: Namespace) -> Answer:

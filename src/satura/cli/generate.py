@@ -1,76 +1,69 @@
-"""`satura generate`: from the parsed arguments, it loads a model with `satura.llm` and prints what that generates."""
+"""`satura generate`: it hands the parsed arguments to a `LanguageModel`, and prints what that generates."""
 
 import os
+import re
 import sys
-import time
-import warnings
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Generator
+from dataclasses import asdict, fields
 from typing import Any
 
 from satura.errors import ModelError, OptionError
-from satura.ir.dtypes import Array
-from satura.llm.decoder import Decoder, positions
-from satura.llm.loading import Model
-from satura.llm.penalties import adjusted
-from satura.llm.sampling import Sampler
+from satura.llm.generation import Generation
+from satura.llm.language_model import LanguageModel
+from satura.llm.sampling import Choices
 
 
 def generate(given: Namespace) -> tuple[Any, str]:
     """Without --json the text is printed as it comes, and not returned."""
-    if given.tokens is not None and given.tokens < 1:
-        raise OptionError(f"--tokens must be 1 or more, not {given.tokens}")
-    temperature = float(given.top_p is not None) if given.temperature is None else given.temperature
-    sampler = Sampler(temperature, 1 if given.top_p is None else given.top_p, given.seed)
-    text = None if given.explain and given.prompt is None else _prompt(given.prompt)
-    model = Model(given.model, given.weights, given.device, given.budget)
-    language = model.language
-    prompt = [0] if text is None else language.prompt(text, given.raw)
-    count = given.tokens or language.settings.tokens(len(prompt))
-    compiled = model.compiled(len(prompt), positions(len(prompt), count, language.context))
+    options = options_of(given)
+    prompt = "" if given.explain else _prompt(given.prompt)
+    model = model_of(given)
     if given.explain:
-        return {"explanation": compiled.contents.step.explanation}, compiled.contents.step.explanation
-    if ignored := language.settings.unheeded(given.temperature, given.top_p):
-        warnings.warn(f"these settings of the model are ignored: {', '.join(ignored)}", stacklevel=1)
-    decoder, sequence, times = Decoder(compiled, language), list(prompt), [time.perf_counter()]
-
-    def choose(logits: Array) -> int:
-        return sampler(adjusted(logits, language.settings.honoured, sequence, len(prompt), count))
-
-    def timed() -> Iterator[int]:
-        for token in decoder.generate(prompt, count, choose):
-            sequence.append(token)
-            times.append(time.perf_counter())
-            yield token
-            if language.has_stopped(sequence):
-                return
-
-    written = ""
+        return {"explanation": (explanation := model.explain())}, explanation
     try:
-        for piece in language.stream(timed(), prompt):
-            written += piece
-            if not given.json:
-                _show(piece)
-        if not given.json:
-            _show("\n")
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would report it at the exit.
+        answer = model.generate(prompt, **options) if given.json else _shown(model.stream(prompt, **options))
+    except BrokenPipeError:
+        drop_output()
         return None, ""
-    tokens = sequence[len(prompt) :]
-    has_ended = tokens[-1] in language.ends or language.has_stopped(sequence)
-    stop = "end" if has_ended else "tokens" if len(tokens) == count else "context"
-    if stop == "context":
-        print(f"satura: stopped, as the model's context of {language.context} tokens is full", file=sys.stderr)
-    steps = times[1:] if len(tokens) > 1 else times
-    return {
-        "text": written,
-        "token_ids": tokens,
-        "tokens_per_second": (len(steps) - 1) / (steps[-1] - steps[0]),
-        "prompt_tokens": len(prompt),
-        "prompt_seconds": times[1] - times[0],
-        "stop": stop,
-        "weights": model.format,
-    }, ""
+    if answer.stop == "context":
+        print(f"satura: stopped, as the model's context of {model.context} tokens is full", file=sys.stderr)
+    return asdict(answer), ""
+
+
+def options_of(given: Namespace) -> dict[str, Any]:
+    """Those of a generation, checked before the model is looked for."""
+    options = {x.name: getattr(given, x.name) for x in fields(Choices) if hasattr(given, x.name)}
+    try:
+        Choices(**options)
+    except OptionError as error:
+        raise OptionError(re.sub(r"^\w+", lambda name: f"--{name[0].replace('_', '-')}", str(error))) from None
+    return options
+
+
+def model_of(given: Namespace) -> LanguageModel:
+    """It is lazy, so that a bad prompt is refused before the weights are fetched."""
+    return LanguageModel(given.model, given.weights, given.device, given.budget, cache=given.cache, lazy=True)
+
+
+def show(text: str) -> None:
+    """A terminal that cannot show a character gets a question mark."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def drop_output() -> None:
+    """The reader, such as `head`, has had enough. Without this, Python would report that at the exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _shown(pieces: Generator[str, None, Generation]) -> Generation:
+    while True:
+        try:
+            show(next(pieces))
+        except StopIteration as end:
+            show("\n")
+            return end.value  # type: ignore[no-any-return]
 
 
 def _prompt(text: str | None) -> str:
@@ -78,14 +71,4 @@ def _prompt(text: str | None) -> str:
         text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     if not text:
         raise ModelError("the prompt is empty: give one with --prompt, or on standard input")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ModelError(f"the prompt is not UTF-8 text, from its character {error.start + 1} on") from None
     return text
-
-
-def _show(text: str) -> None:
-    """A terminal that cannot show a character gets a question mark."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

@@ -1,2 +1,2 @@
-"""Text generation for `satura generate`. `loading` turns a model's name into two plans, one for the prompt and one for
-each later token, and `decoder` runs them."""
+"""Text generation. `language_model` is the way in. `loading` turns a model's name into weights and plans, which
+`building` makes the first time, and `decoder` runs them."""

@@ -1,51 +1,87 @@
-"""Compiles a published model when `loading` finds none cached: it traces, lowers, quantises, searches and packs."""
+"""Compiles a published model when `loading` finds none cached: it traces, lowers, encodes the weights and searches."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 from satura.compiler.pipeline import compile_graph
-from satura.composite import quantised
 from satura.errors import UnsupportedError
 from satura.ir.dtypes import Array
-from satura.ir.graph.nodes import Graph
+from satura.ir.graph.nodes import Graph, Input, Node
 from satura.ir.graph.specialise import all_guards
-from satura.ir.sizes import evaluate
-from satura.llm import published, tracing
-from satura.llm.compiled import Compiled, Contents, Phase, pooled
-from satura.llm.graphs import Graphs
+from satura.ir.sizes import at_most
+from satura.llm import products, published, tracing, weights
+from satura.llm.compiled import BLOCK, Phase, Task
+from satura.llm.formats import Part, Stored
+from satura.llm.graphs import Graphs, Lowered
 from satura.llm.sources import Source
-from satura.llm.text import Language
 from satura.options import Options
-from satura.plan.plan import Place, Plan
-from satura.runtime.binding import host_memory
 from satura.runtime.cpu.launch import build_driver
-
-_STEP_SHARE = 0.75  # of the budget. Most of a generation's time goes to its steps.
-
-
-def build(source: Source, language: Language, format: str, sizes: tuple[int, int] | None, options: Options) -> Compiled:
-    """With `sizes`, the plans serve a prompt and a cache of just those lengths."""
-    model = published.load_model(source)
-    try:
-        graphs = Graphs(tracing.export(model, language.context), language.context)
-        length, capacity = sizes or (None, None)
-        step, prompt = graphs.step(capacity), graphs.prompt(length)
-        for guard in (*all_guards(step), *all_guards(prompt)):
-            if any(evaluate(guard, [size, 0]) < 0 for size in range(1, language.context + 1)):
-                raise UnsupportedError(f"its step holds only for lengths s0 at which {guard} >= 0")
-    except UnsupportedError as error:
-        raise published.unsupported(source, model.config, error) from error
-    encoded = quantised.encode_weights(step, graphs.weights, format)
-    bound = [
-        _bound(*quantised.with_encoded(graph, graphs.weights, encoded), replace(options, budget=options.budget * share))
-        for graph, share in ((step, _STEP_SHARE), (prompt, 1 - _STEP_SHARE))
-    ]
-    weights, places = pooled(*(memory for _, memory, _ in bound))
-    of_step, of_prompt = (Phase(plan, at, text) for (plan, _, text), at in zip(bound, places, strict=True))
-    drivers = tuple(build_driver(openmp) or b"" for openmp in (True, False)) if options.device == "cpu" else ()
-    return Compiled(Contents(tuple(graphs.entries), sizes, of_prompt, of_step, drivers), weights)
+from satura.runtime.gpu.devices import describe
 
 
-def _bound(graph: Graph, weights: dict[int, Array], options: Options) -> tuple[Plan, dict[Place, Array], str]:
-    compiled = compile_graph(graph, options)
-    runnable = compiled.bind(weights)
-    return runnable.plan, host_memory(runnable), compiled.explain()
+class Builder:
+    """It traces the model once, with stand-ins for the weights, and lowers each task's graph from that."""
+
+    def __init__(self, source: Source, context: int) -> None:
+        self._source, self._context = source, context
+        self._lowered: dict[Task, Lowered] = {}
+
+    def encoded(self, format: str, task: Task) -> Iterator[tuple[list[str], Stored, list[Array]]]:
+        """The weights. Any task shows how they are used."""
+        return weights.encoded(published.load_weights(self._source, self._config), self._lower(task), format)
+
+    def phase(self, task: Task, table: Mapping[str, Stored], options: Options) -> Phase:
+        graph, parts, constants = self.graph(task, table, options)
+        compiled = compile_graph(graph, options)
+        drivers = tuple(build_driver(openmp) or b"" for openmp in (True, False)) if options.device == "cpu" else ()
+        spans = {at: (part.start, part.end) for at, part in parts.items()}
+        return Phase(compiled.plan, self._graphs.kept, spans, constants, compiled.explain(), drivers)
+
+    def graph(
+        self, task: Task, table: Mapping[str, Stored], options: Options
+    ) -> tuple[Graph, dict[int, Part], dict[int, bytes]]:
+        """A task's graph on the stored weights, and what its further inputs are, by position."""
+        (graph, named), device = self._lower(task), describe(options.device or "cpu")
+        inputs, parts, constants = list(graph.inputs), dict[Part, Input](), dict[int, bytes]()
+        new: dict[Node, Node | products.Matrix] = {}
+        for old, name in named.items():
+            if (stored := table.get(name)) is None:
+                constants[len(inputs)] = self._graphs.value(name).tobytes()
+                inputs.append(Input(len(inputs), old.shape, old.dtype, True))
+                new[old] = inputs[-1]
+                continue
+            for part in (part for part in stored.parts if part not in parts):
+                # A CPU's plan would pack a frozen matrix again, in a copy that the other plans could not share.
+                parts[part] = Input(len(inputs), part.shape, part.dtype, bool(device.gpu) or not stored.rows)
+                inputs.append(parts[part])
+            own = [parts[part] for part in stored.parts]
+            new[old] = products.Matrix(stored, own) if stored.rows else own[0]
+        outputs = products.with_matrices(graph.outputs, new, None if device.gpu else device.dots)
+        graph = replace(graph, inputs=tuple(inputs), outputs=tuple(outputs))
+        return graph, {x.position: part for part, x in parts.items()}, constants
+
+    @cached_property
+    def _config(self) -> Any:
+        return published.load_config(self._source)
+
+    @cached_property
+    def _graphs(self) -> Graphs:
+        try:
+            model = published.skeleton(self._source, self._config)
+            return Graphs(tracing.export(model, -(-self._context // BLOCK) * BLOCK), self._context)
+        except UnsupportedError as error:
+            raise published.unsupported(self._source, self._config, error) from error
+
+    def _lower(self, task: Task) -> Lowered:
+        if task not in self._lowered:
+            graphs = self._graphs
+            try:
+                lowered = graphs.lowered(task)
+                if unproved := [guard for guard in all_guards(lowered.graph) if not at_most(0, guard)]:
+                    raise UnsupportedError(f"its step holds only for sizes at which {unproved[0]} >= 0")
+            except UnsupportedError as error:
+                raise published.unsupported(self._source, self._config, error) from error
+            self._lowered[task] = lowered
+        return self._lowered[task]

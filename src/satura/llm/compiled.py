@@ -1,57 +1,49 @@
 """A compiled model as plain data, which `building` makes, `model_cache` stores and `decoder` runs."""
 
-import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from satura.ir.dtypes import Array
-from satura.ir.graph.nodes import Shape
-from satura.plan.plan import Place, Plan
-from satura.runtime.memory import ALIGNMENT, aligned
+from satura.llm.formats import Stored
+from satura.plan.plan import Plan
 
-Places = tuple[tuple[Place, int, int], ...]  # each with its start and its end in a model's weights
+BLOCK = 32  # positions. Attention reads whole blocks, and keys are interleaved within one as a panel's rows are.
+CHUNK = 256  # tokens of a prompt that a CPU reads at once
+# The numbers of the plans' symbols. `ROWS` counts a chunk's tokens or a batch's sequences. The others count blocks:
+# those that attention reads and those after them, first in layers that keep all positions, and then in windows.
+ROWS, READ, SPARE, NEAR, NEAR_SPARE = range(5)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A tensor that a sequence keeps: keys or values, with this shape for each position, or else a recurrent state."""
+
+    shape: tuple[int, ...]
+    window: int = 0  # how many positions its layer sees, if not all
+    is_state: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a plan is for."""
+
+    name: str  # "prompt", "step" or "batch"
+    cache: str  # the format of keys and values
+    sizes: tuple[int, int] | None = None  # of the prompt and of the cache, if the plan serves only those
 
 
 @dataclass(frozen=True)
 class Phase:
-    """The plan for the prompt, or that for one decode step."""
+    """A plan of the tokens, four numbers as in `tracing.Where`, and the kept tensors. It gives the logits."""
 
     plan: Plan
-    places: Places
+    kept: tuple[Kept, ...]
+    weights: dict[int, tuple[int, int]]  # for an input, its start and its end among the model's bytes
+    constants: dict[int, bytes]  # the inputs that the model's code computes, such as a table of frequencies
     explanation: str
-
-
-@dataclass(frozen=True)
-class Contents:
-    entries: tuple[Shape, ...]  # (heads, features) of each tensor in the key-value cache
-    sizes: tuple[int, int] | None  # of the prompt and of that cache, if the plans serve only those
-    prompt: Phase
-    step: Phase
     drivers: tuple[bytes, ...]  # builds of the CPU's launcher
 
 
 @dataclass(frozen=True)
-class Compiled:
-    contents: Contents
-    weights: Array  # bytes, packed as the kernels read them
-
-
-def pooled(*memories: Mapping[Place, Array]) -> tuple[Array, list[Places]]:
-    """Pack the weights of several plans into one array, with equal tensors stored once. Also gives their places."""
-    starts: dict[bytes, tuple[int, Array]] = {}
-    found: list[Places] = []
-    size = 0
-    for memory in memories:
-        places = []
-        for place, array in memory.items():
-            data = array.reshape(-1).view(np.uint8)
-            start, _ = starts.setdefault(hashlib.sha256(data.data).digest(), (size, data))
-            size = max(size, start + -(-data.size // ALIGNMENT) * ALIGNMENT)
-            places.append((place, start, start + data.size))
-        found.append(tuple(places))
-    block = aligned(size)
-    for start, data in starts.values():
-        block[start : start + data.size] = data
-    return block, found
+class Weights:
+    table: dict[str, Stored]  # by the names in the model's `state_dict`
+    data: Array  # bytes

@@ -1,4 +1,4 @@
-"""Applies a model's generation settings to a step's logits, before `satura generate` chooses a token."""
+"""Applies a model's generation settings to a step's logits, before a token is chosen."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,30 +1,44 @@
-"""Reads a `Source` with transformers: its `Language` for `loading`, and its PyTorch module for `building`."""
+"""Reads a `Source` with transformers: its `Language` for `loading`, and its module and weights for `building`."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
+from satura.compiler import arrays
 from satura.errors import ModelError, UnsupportedError, first_line
+from satura.ir.dtypes import Array
+from satura.llm import gguf_files, rotary
 from satura.llm.settings import Settings
 from satura.llm.sources import Source
 from satura.llm.text import Language
+from satura.llm.weights import Published
 
-_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
-_UNSTATED_CONTEXT = 2048  # for a model whose positions have no limit of their own
+_UNSTATED_CONTEXT = 2048  # for attention whose positions have no limit of their own
+_RECURRENT_CONTEXT = 1 << 20  # for a model with no attention, whose memory does not grow
+_SPREAD = 0.05  # of the numbers that stand in for weights
 _GENERATION = "generation_config.json"
 _SAMPLE = "It isn't  far , Zoë:\n12 km. 東京"
 
 
+def load_config(source: Source) -> Any:
+    with _reading(source, "configuration"):
+        config = AutoConfig.from_pretrained(source.location, **_options(source))
+        return gguf_files.completed(config, source.file) if source.file else config
+
+
 def load_language(source: Source) -> Language:
     """It reads no weights, so that a prompt can be refused before they are fetched."""
-    with _reading(source, "configuration"):
-        config = AutoConfig.from_pretrained(source.name, **_options(source))
+    config = load_config(source)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise unsupported(source, config, "it is not a decoder-only language model")
     if getattr(config, "quantization_config", None):
@@ -32,31 +46,38 @@ def load_language(source: Source) -> Language:
     text = config.get_text_config()
     if getattr(text, "is_decoder", None) is False and type(text) in MODEL_FOR_MASKED_LM_MAPPING:
         raise unsupported(source, config, "it is an encoder")
-    if other := set(getattr(text, "layer_types", None) or ()) - _ATTENTION:
-        raise unsupported(source, config, f"it has layers of the kind {min(other)!r}, which keep other state than keys")
     with _reading(source, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(source.name, **_options(source))
+        tokenizer = AutoTokenizer.from_pretrained(source.location, **_options(source))
         template = tokenizer.get_chat_template() if tokenizer.chat_template else None
         described = tokenizer.backend_tokenizer.to_str()
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # Transformers makes one up where files are missing.
         raise ModelError(f"{source.name} has no tokenizer files")
     with _reading(source, "generation settings"):
-        settings = Settings.parse(_generation(source), text.vocab_size)
+        settings = Settings.parse(
+            gguf_files.generation(source.file) if source.file else _generation(source), text.vocab_size
+        )
     language = Language(
         described,
         template,
         {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         settings,
         text.vocab_size,
-        getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", _UNSTATED_CONTEXT),
+        _context(text),
         bool(tokenizer.split_special_tokens),
         _cleans_up(tokenizer),
         _markers(tokenizer),
+        rotary.rescaling(text),
     )
     if _agrees(language, tokenizer):
         return language
     ignored = settings.ignored | {"tokenizer_class": repr(type(tokenizer).__name__)}
     return replace(language, settings=replace(settings, ignored=ignored))
+
+
+def _context(config: Any) -> int:
+    unstated = _UNSTATED_CONTEXT if hasattr(config, "num_attention_heads") else _RECURRENT_CONTEXT
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", unstated)
+    return rotary.context(config, stated)
 
 
 def _generation(source: Source) -> dict[str, Any]:
@@ -95,15 +116,69 @@ def _agrees(language: Language, tokenizer: Any) -> bool:
     return bool(language.encode(_SAMPLE) == tokens and "".join(language.stream(tokens)) == text)
 
 
-def load_model(source: Source) -> Any:
-    with _reading(source, "weights"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=torch.float32, output_loading_info=True, **_options(source)
-        )
-    model, loading = loaded
-    if missing := sorted(loading["missing_keys"]):  # Transformers would go on with random ones.
-        raise ModelError(f"{source.name} lacks {len(missing)} of a language model's weights, such as {missing[0]}")
+def skeleton(source: Source, config: Any) -> Any:
+    """The model in float32, to be traced. Its parameters are views of one block of noise, so it takes little memory."""
+    model = _without_weights(config)
+    sizes = [x.numel() for x in model.parameters()]
+    noise = torch.empty(max(sizes) + len(sizes))
+    period = torch.randn(1 << 16 | 1, generator=torch.Generator().manual_seed(0)) * _SPREAD
+    for piece in torch.split(noise, len(period)):
+        piece.copy_(period[: len(piece)])
+    for at, (name, old) in enumerate(list(model.named_parameters(remove_duplicate=False))):
+        new = noise[at % len(sizes) :][: old.numel()].view(old.shape)
+        owner, _, own = name.rpartition(".")
+        # A vector is most often a norm's scale, which must let its input through for a check to see anything.
+        setattr(model.get_submodule(owner), own, torch.nn.Parameter(new + 1 if old.ndim < 2 else new, False))
+    if source.file:
+        gguf_files.rescale(model, source.file)
     return model
+
+
+def _without_weights(config: Any) -> Any:
+    def emptied(_: Any, __: str, parameter: Any) -> Any:
+        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
+
+    with register_module_parameter_registration_hook(emptied):
+        # In this form a token's experts are a gather of their matrices, with no loop in Python.
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32, experts_implementation="batched_mm"
+        )  # type: ignore[no-untyped-call]
+    return model.eval()
+
+
+def load_weights(source: Source, config: Any) -> dict[str, Published]:
+    """By their names in the model's `state_dict`, in the types that they are published in."""
+    with _reading(source, "weights"):
+        if source.file:
+            weights, missing = gguf_files.weights(source.file, _without_weights(config))
+        else:
+            weights, missing = _checkpoint(source)
+    if missing:  # Transformers would go on with random ones.
+        raise ModelError(f"{source.name} lacks {len(missing)} of a language model's weights, such as {min(missing)}")
+    return weights
+
+
+def _checkpoint(source: Source) -> tuple[dict[str, Published], set[str]]:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        source.name, dtype="auto", output_loading_info=True, **_options(source)
+    )
+    model, loading = loaded
+    tensors = model.state_dict()
+    # Transformers has rounded to the configuration's type whatever the files have in float32, as they often do norms.
+    for path in source.folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in set(file.keys()) & {name for name, x in tensors.items() if x.element_size() < 4}:
+                if (stored := file.get_slice(name)).get_dtype() == "F32" and stored.get_shape() == [
+                    *tensors[name].shape
+                ]:
+                    old, new = tensors[name].data_ptr(), file.get_tensor(name)
+                    tensors |= {each: new for each, x in tensors.items() if x.data_ptr() == old}
+    distinct = {(x.data_ptr(), x.shape): Published(tuple(x.shape), partial(_array, x)) for x in tensors.values()}
+    return {name: distinct[x.data_ptr(), x.shape] for name, x in tensors.items()}, set(loading["missing_keys"])
+
+
+def _array(tensor: torch.Tensor) -> Array:
+    return arrays.to_numpy(tensor, 0)
 
 
 def unsupported(source: Source, config: Any, reason: object) -> UnsupportedError:
@@ -111,7 +186,8 @@ def unsupported(source: Source, config: Any, reason: object) -> UnsupportedError
 
 
 def _options(source: Source) -> dict[str, Any]:
-    return {"revision": source.revision or "main", "trust_remote_code": False}
+    version = {"gguf_file": source.file.name} if source.file else {"revision": source.revision or "main"}
+    return version | {"trust_remote_code": False}
 
 
 @contextmanager

@@ -97,11 +97,13 @@ class Settings:
         limit = self.honoured.max_new_tokens or (self.honoured.max_length or 0) - prompt
         return min(limit, DEFAULT_TOKENS) if limit > 0 else DEFAULT_TOKENS
 
-    def unheeded(self, temperature: float | None, top_p: float | None) -> list[str]:
-        """The ignored settings that would matter under these flags, each as `name=value`."""
-        if temperature == 0 or (temperature is None and top_p is None and "do_sample" not in self.ignored):
+    def unheeded(self, temperature: float | None, top_p: float | None, **others: float | None) -> list[str]:
+        """The ignored settings that would matter under these choices of the user's, each as `name=value`."""
+        chosen = {
+            name for name, value in {"temperature": temperature, "top_p": top_p, **others}.items() if value is not None
+        }
+        if temperature == 0 or not (chosen or "do_sample" in self.ignored):
             moot = _SAMPLING  # Transformers would be greedy too, or the user has asked for that.
         else:
-            flags = {"temperature": temperature, "top_p": top_p, "do_sample": temperature or top_p}
-            moot = {name for name, value in flags.items() if value is not None}
+            moot = chosen | ({"do_sample"} if chosen else set())
         return [f"{name}={value}" for name, value in sorted(self.ignored.items()) if name not in moot]

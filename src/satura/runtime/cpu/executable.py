@@ -16,13 +16,14 @@ from satura.runtime.memory import OutputPool, aligned
 from satura.runtime.toolchain import load
 
 
-def bind(plan: Plan, frozen: Mapping[int, Array], threads: int) -> "CpuExecutable":
+def bind(plan: Plan, frozen: Mapping[int, Array], threads: int, drivers: tuple[bytes, ...] = ()) -> "CpuExecutable":
     """Compute the plan's constants from the frozen inputs, which are given by position."""
     memory = {Place("constant", number): aligned(nbytes) for number, nbytes in enumerate(plan.constants)}
     memory |= {Place("input", position): array for position, array in frozen.items()}
     once = tuple(call for call in plan.calls if call.once)
-    CpuExecutable(Plan((), (), plan.libraries, once, (), plan.arena, plan.scratch), memory, threads).run([])
-    return CpuExecutable(replace(plan, calls=tuple(call for call in plan.calls if not call.once)), memory, threads)
+    CpuExecutable(Plan((), (), plan.libraries, once, (), plan.arena, plan.scratch), memory, threads, drivers).run([])
+    each_call = tuple(call for call in plan.calls if not call.once)
+    return CpuExecutable(replace(plan, calls=each_call), memory, threads, drivers)
 
 
 class CpuExecutable:
