@@ -36,10 +36,24 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """The bytes of an argument that a task may access: from `start` up to `end`, clipped to `0..limit`.
+class Extent:
+    """One side of a box. If a tensor is cut into rows of `row` bytes, a task stays from `start` up to `end` in each.
 
     Those are for task 0. Each digit of the task's number shifts both by that digit times its entry in `steps`.
+    """
+
+    row: Size
+    start: Size
+    end: Size
+    steps: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of an argument that a task may access: an `Extent` in all of its `limit` bytes, and within that a box.
+
+    If any number is symbolic, the plain fields cover the whole argument. Then there is a `grid`, and the box's first
+    side is the extent in the whole.
     """
 
     arg: int
@@ -49,6 +63,8 @@ class Footprint:
     steps: tuple[int, ...]
     limit: int
     is_lookup: bool = False  # It accesses few of those bytes, and which ones depends on data.
+    box: tuple[Extent, ...] = ()
+    grid: tuple[Size, ...] | None = None  # as in `Function`
 
 
 @dataclass(frozen=True)

@@ -91,14 +91,15 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
     chosen = error_budget.programs(parts) if error_budget else region_search.programs(parts.problems())
     plan = parts.plan(chosen)
     if device.gpu:
-        plan, timeline = gpu_launch_mode.forecast(plan, chosen.values(), device)
+        fused, timeline = gpu_launch_mode.forecast(plan, chosen.values(), device)
     else:
-        timeline = launch_mode.forecast(plan, device)
+        fused, timeline = launch_mode.forecast(plan, device)
+    fused = replace(fused, megakernel=True)
     if timeline:
-        rivals = [(parts, replace(plan, megakernel=fused)) for fused in (False, True)]
+        rivals = [(parts, plan), (parts, fused)]
         measured = end_to_end.seconds(plan_key(plan), (lambda: rivals) if reserved else None)
         timeline = replace(timeline, measured=measured)
-    plan = replace(plan, megakernel=timeline is not None and timeline.wins)
+    plan = replace(fused if timeline and timeline.wins else plan, tenants=())
     if device.gpu and not plan.megakernel:
         timeline = None  # Each kernel has a launch of its own, so there is no timeline to show.
     error = error_budget.error if error_budget else None

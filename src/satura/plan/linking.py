@@ -13,7 +13,7 @@ from satura.ir.graph.nodes import Graph, Input, Loop, Node
 from satura.ir.graph.specialise import symbols
 from satura.ir.sizes import Symbolic, at_most, hint
 from satura.partition.regions import Region
-from satura.plan.memory import LiveRange, pack, share_slots
+from satura.plan.memory import LiveRange, placed
 from satura.plan.plan import Binary, Call, Library, Place, Plan, Repeat
 from satura.plan.sharing import Sharing, Steps, held_in
 
@@ -54,11 +54,8 @@ def link(
         ranges |= {loop: range(ranges.get(loop, [at])[0], at + 1) for loop in each.loops}
     conditions = {x: sharing.owner(x.carried(x.condition)) for x in ranges if x.condition is not None}
     lives = {key: life for key, life in _lives(linked, ranges, conditions).items() if key not in places}
-    sized = {key: life for key, life in lives.items() if isinstance(life.nbytes, Symbolic)}
-    offsets, arena = pack({key: life for key, life in lives.items() if key not in sized})
-    numbers, slots = share_slots(sized)
-    places |= {key: Place("arena", offset) for key, offset in offsets.items()}
-    places |= {key: Place("slot", number) for key, number in numbers.items()}
+    found, arena, slots = placed(lives)
+    places |= {key: Place(*where) for key, where in found.items()}
     scratches = dict.fromkeys(binary.source.scratch for _, binary in steps)
     counted = [0, *accumulate(not call.once for call, _, _ in linked)]
     repeats = (
@@ -79,6 +76,7 @@ def link(
         scratches=tuple(x for x in scratches if isinstance(x, Symbolic)),
         updated=tuple(old.position for _, old in updates),
         loops=tuple(x for x in repeats if x.first < x.end),
+        tenants=tuple((places[key], life) for key, life in lives.items() if life.nbytes != 0),
     )
 
 

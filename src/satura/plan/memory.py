@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from satura.ir.sizes import hint
+from satura.ir.sizes import Size, Symbolic, hint
 
 _ALIGNMENT = 256  # What WebGPU asks of a binding. A CPU needs a cache line.
 
@@ -15,7 +15,7 @@ Key = TypeVar("Key", bound=Hashable)
 class LiveRange:
     """A tensor's bytes, and the first and last calls that use it."""
 
-    nbytes: int
+    nbytes: Size
     first: int
     last: int
 
@@ -23,6 +23,16 @@ class LiveRange:
 def padded(nbytes: int) -> int:
     """What a tensor takes of the arena."""
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def placed(
+    lives: Mapping[Key, LiveRange],
+) -> tuple[dict[Key, tuple[Literal["arena", "slot"], int]], int, tuple[tuple[int, ...], ...]]:
+    """Where each tensor lies, the arena's size, and the sizes in each slot."""
+    sized = {key: life for key, life in lives.items() if isinstance(life.nbytes, Symbolic)}
+    offsets, arena = pack({key: life for key, life in lives.items() if key not in sized})
+    numbers, slots = share_slots(sized)
+    return {key: ("slot", numbers[key]) if key in sized else ("arena", offsets[key]) for key in lives}, arena, slots
 
 
 def pack(lives: Mapping[Key, LiveRange]) -> tuple[dict[Key, int], int]:

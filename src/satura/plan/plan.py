@@ -11,6 +11,7 @@ from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Shape
 from satura.ir.sizes import Size, Symbol, evaluate
 from satura.ir.steps import Steps
+from satura.plan.memory import LiveRange
 
 T = TypeVar("T")
 
@@ -72,6 +73,8 @@ class Plan:
     megakernel: bool = False  # Tasks wait for the tasks that they need, and no barrier follows a kernel.
     cooperative: Call | None = None  # On CUDA, the megakernel: one call in place of all that are not `once`.
     loops: tuple[Repeat, ...] = ()  # in the order of their starts, and each before those inside it
+    # The tensors in the arena and the slots. They are listed only until it is settled how the plan is launched.
+    tenants: tuple[tuple[Place, LiveRange], ...] = ()
 
 
 @dataclass(frozen=True)

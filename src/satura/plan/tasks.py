@@ -2,8 +2,10 @@
 A worker runs its queue in order and counts its finished tasks, so a wait is only a worker and a count.
 """
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +14,22 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 
 
-class Access(NamedTuple):
-    """For each part of a kernel, the bytes from `starts` up to `ends` of one memory."""
+@dataclass(frozen=True, eq=False)
+class Access:
+    """For each part of a kernel, the bytes from `starts` up to `ends` of one memory that also lie within its `box`.
+
+    That has more starts and ends, for where a byte lies in its row. Its keys are a tensor's offset and a row's length.
+    """
 
     memory: Hashable
     writes: bool
     starts: Integers
     ends: Integers
+    box: Mapping[tuple[int, int], tuple[Integers, Integers]] = field(default_factory=dict)
+
+    @cached_property
+    def hull(self) -> tuple[int, int]:
+        return int(self.starts.min()), int(self.ends.max())
 
 
 class SplitKernel(NamedTuple):
@@ -27,6 +38,7 @@ class SplitKernel(NamedTuple):
     parts: int
     seconds: float  # for each part
     accesses: tuple[Access, ...]
+    may_grow: bool = False  # Its sizes are symbolic, so `seconds` may be far too few.
 
 
 @dataclass(frozen=True)
@@ -44,59 +56,98 @@ class Task:
 def schedule(kernels: Sequence[SplitKernel], workers: int, latency: float) -> list[Task]:
     """The tasks, in an order that respects all waits. `latency` is how long after a task's end other workers see it."""
     tasks: list[Task] = []
-    queues = _Queues(workers, sum(kernel.parts for kernel in kernels), latency)
-    # For each memory, a row for each earlier access that a later one may conflict with: start, end, writes, task.
-    history: dict[Hashable, Integers] = {}
+    queues, history = _Queues(workers, latency), _History()
     for number, kernel in enumerate(kernels):
-        first, needs = len(tasks), np.zeros((kernel.parts, workers), np.int64)
-        for access in kernel.accesses:
-            if (past := history.get(access.memory)) is not None:
-                past = past if access.writes else past[past[:, 2] == 1]
-                parts, rows = np.nonzero((access.starts[:, None] < past[:, 1]) & (past[:, 0] < access.ends[:, None]))
-                earlier = past[rows, 3]
-                np.maximum.at(needs, (parts, queues.worker[earlier]), queues.count[earlier])
-        taken = np.zeros(workers, bool)
+        needs = history.needs(kernel, queues.known_to_all())
+        taken, counts = np.zeros(workers, bool), []
+        alone = queues.better_alone(kernel, needs)
         for part in range(kernel.parts):
             # Where it can, a part keeps its worker from kernel to kernel, whose cache has what that part wrote.
-            worker = part if kernel.parts == workers else queues.soonest(needs[part], taken)
+            worker = alone if alone is not None else part if kernel.parts == workers else None
+            worker = queues.soonest(needs[part], taken)[0] if worker is None else worker
             taken[worker] = True
-            tasks.append(Task(number, part, worker, *queues.append(len(tasks), worker, needs[part], kernel.seconds)))
-        for access in kernel.accesses:
-            _record(history, access, first)
+            tasks.append(Task(number, part, worker, *queues.append(worker, needs[part], kernel.seconds)))
+            counts.append(len(queues.times[worker]) - 1)
+        history.record(kernel, tuple(task.worker for task in tasks[len(tasks) - kernel.parts :]), np.array(counts))
     return tasks
 
 
-def _record(history: dict[Hashable, Integers], access: Access, first: int) -> None:
-    memory, writes, starts, ends = access
-    rows = np.stack([starts, ends, np.full(len(starts), writes), first + np.arange(len(starts))], axis=1)
-    past = history.get(memory, rows[:0])
-    if writes and (starts[1:] <= ends[:-1]).all() and (starts[1:] >= starts[:-1]).all():
-        # An access that these writes cover can be forgotten: whatever conflicts with it will wait for one of them.
-        covered = (starts[0] <= past[:, 0]) & (past[:, 1] <= ends.max()) & (past[:, 3] < first)
-        past = past[~covered]
-    history[memory] = np.concatenate([past, rows])
+class _History:
+    """The accesses that a later one may have to wait for. Layers repeat, and so do the pairs that are compared."""
+
+    def __init__(self) -> None:
+        # For each memory: an access and the workers of its parts, with those as an array and the parts' counts.
+        self._past: dict[Hashable, dict[tuple[Access, tuple[int, ...]], tuple[Integers, Integers]]] = defaultdict(dict)
+        self._meetings: dict[tuple[Access, Access], tuple[Integers, ...]] = {}
+
+    def needs(self, kernel: SplitKernel, known: Integers) -> Integers:
+        """For each part, how many tasks each worker must have done. All workers know of the counts `known`."""
+        needs = np.zeros((kernel.parts, len(known)), np.int64)
+        for access in kernel.accesses:
+            past, (start, end) = self._past[access.memory], access.hull
+            for key, (workers, counts) in list(past.items()):
+                earlier = key[0]
+                if not ((access.writes or earlier.writes) and earlier.hull[0] < end and start < earlier.hull[1]):
+                    continue
+                if (counts <= known[workers]).all():
+                    del past[key]
+                    continue
+                parts, others = self._meeting(access, earlier)
+                np.maximum.at(needs, (parts, workers[others]), counts[others])
+        return needs
+
+    def _meeting(self, a: Access, b: Access) -> tuple[Integers, ...]:
+        """The pairs of parts whose boxes meet."""
+        if (a, b) not in self._meetings:
+            sides = [((a.starts, a.ends), (b.starts, b.ends)), *((a.box[x], b.box[x]) for x in a.box if x in b.box)]
+            meets = [(x[0][:, None] < y[1]) & (y[0] < x[1][:, None]) for x, y in sides]
+            self._meetings[a, b] = np.nonzero(np.logical_and.reduce(meets))
+        return self._meetings[a, b]
+
+    def record(self, kernel: SplitKernel, workers: tuple[int, ...], counts: Integers) -> None:
+        for access in (x for x in kernel.accesses if x.writes and not x.box):
+            starts, ends, past = access.starts, access.ends, self._past[access.memory]
+            if (starts[1:] <= ends[:-1]).all() and (starts[1:] >= starts[:-1]).all():
+                # What these writes cover can be forgotten: whatever conflicts with it will wait for one of them.
+                for key in [x for x in past if access.hull[0] <= x[0].hull[0] and x[0].hull[1] <= access.hull[1]]:
+                    del past[key]
+        for access in kernel.accesses:
+            self._past[access.memory][access, workers] = np.array(workers), counts
 
 
 class _Queues:
-    def __init__(self, workers: int, tasks: int, latency: float) -> None:
+    def __init__(self, workers: int, latency: float) -> None:
         self.latency = latency
-        self.worker, self.count = np.zeros((2, tasks), np.int64)  # for each task: its worker, and its count there
         # For each worker after each of its tasks: a vector clock of the counts that it knows to be done, and the time.
         self.known: list[list[Integers]] = [[np.zeros(workers, np.int64)] for _ in range(workers)]
         self.times = [[0.0] for _ in range(workers)]
 
-    def soonest(self, needs: Integers, taken: NDArray[np.bool_]) -> int:
-        """The worker, of those not `taken`, that could first start a task which needs these counts."""
+    def known_to_all(self) -> Integers:
+        least: Integers = np.minimum.reduce([clocks[-1] for clocks in self.known])
+        return least
+
+    def soonest(self, needs: Integers, taken: NDArray[np.bool_]) -> tuple[int, float]:
+        """The worker, of those not `taken`, that could first start a task which needs these counts, and when."""
         ends = np.array([self.times[worker][count] if count else -np.inf for worker, count in enumerate(needs)])
         last = int(ends.argmax())
         ready = np.full(len(needs), ends[last] + self.latency)
         ends[last] -= self.latency
         ready[last] = ends.max() + self.latency
-        return int(np.where(taken, np.inf, np.maximum(ready, [times[-1] for times in self.times])).argmin())
+        starts = np.where(taken, np.inf, np.maximum(ready, [times[-1] for times in self.times]))
+        return int(starts.argmin()), starts.min()
 
-    def append(
-        self, task: int, worker: int, needs: Integers, seconds: float
-    ) -> tuple[tuple[tuple[int, int], ...], float, float]:
+    def better_alone(self, kernel: SplitKernel, needs: Integers) -> int | None:
+        """The worker that takes all parts of a kernel which is too short to be worth handing over and back."""
+        if kernel.may_grow or kernel.parts < 2 or (kernel.parts - 1) * kernel.seconds > 2 * self.latency:
+            return None
+        worker, start = self.soonest(needs.max(0), np.zeros(len(self.times), bool))
+        is_local = kernel.parts == len(self.times) and all(
+            (x <= self.known[at][-1]).all() for at, x in enumerate(needs)
+        )
+        apart = max(times[-1] for times in self.times) if is_local else start + 2 * self.latency
+        return worker if start + kernel.parts * kernel.seconds < apart + kernel.seconds else None
+
+    def append(self, worker: int, needs: Integers, seconds: float) -> tuple[tuple[tuple[int, int], ...], float, float]:
         """Queue a task. Returns its waits, less those that other waits imply, and its start and end."""
         known, start, waits = self.known[worker][-1].copy(), self.times[worker][-1], []
         pending = [(self.times[other][needs[other]], other) for other in np.flatnonzero(needs > known).tolist()]
@@ -106,7 +157,6 @@ class _Queues:
                 waits.append((other, count))
                 start = max(start, end + self.latency)
         known[worker] += 1
-        self.worker[task], self.count[task] = worker, known[worker]
         self.known[worker].append(known)
         self.times[worker].append(start + seconds)
         return tuple(waits), start, start + seconds

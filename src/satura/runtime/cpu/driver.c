@@ -67,7 +67,7 @@ static void share_step(Walker *self, const Step *step) {
     for (int visited = 0; visited < team; visited++) {
         const int owner = (thread + visited) % team;
         Span span = {(step->tasks * owner + team - 1) / team, (step->tasks * (owner + 1) + team - 1) / team};
-        for (const uint64_t whole = pack(span); take(&self->shares[owner][self->share].taken, whole, visited > 0, &span);)
+        for (const uint64_t whole = pack(span); take(&self->shares[owner][self->share].taken, whole, visited > 0, 1, &span);)
             self->faults |= run_tasks(self->plan, step, thread, span);
     }
     self->share = !self->share;

@@ -9,7 +9,8 @@ from satura.ir.dtypes import Array
 from satura.ir.sizes import hint
 from satura.plan.plan import Call, Place, Plan
 from satura.runtime.cpu import kernel_times
-from satura.runtime.cpu.launch import Launcher, Loop, Step, queues_of
+from satura.runtime.cpu.launch import Launcher, Loop, Step
+from satura.runtime.cpu.queues import Schedules
 from satura.runtime.cpu.sizing import Sizing
 from satura.runtime.locks import Lock
 from satura.runtime.memory import OutputPool, aligned
@@ -48,12 +49,14 @@ class CpuExecutable:
             return 0, self._arena.ctypes.data + place.at if place.kind == "arena" else memory[place].ctypes.data
 
         self.steps = [Step(_address(plan, x), tuple(map(locate, x.args)), hint(x.tasks)) for x in plan.calls]
-        queues = queues_of(plan.calls, set(self.memory), threads) if plan.megakernel and threads > 1 else None
+        schedules = Schedules(plan, set(self.memory), threads) if plan.megakernel and threads > 1 else None
         loops = [
             Loop(x.first, x.end, x.count and hint(x.count), x.condition and locate(x.condition)) for x in plan.loops
         ]
-        self.launcher = Launcher(self.steps, plan.scratch, threads, drivers, queues, loops)
-        self._sizing = Sizing(plan) if plan.symbols else None
+        self.launcher = Launcher(
+            self.steps, plan.scratch, threads, drivers, schedules.general if schedules else None, loops
+        )
+        self._sizing = Sizing(plan, schedules) if plan.symbols else None
         self._pools = [] if plan.symbols else [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
         self._lock = Lock()
 

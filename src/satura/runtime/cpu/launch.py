@@ -7,7 +7,6 @@ import functools
 import os
 import struct
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,19 +14,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from satura.plan.megakernel import parts_of, tasks_of, weights_of
-from satura.plan.plan import Call, Place
 from satura.runtime.cpu import openmp as omp
+from satura.runtime.cpu.queues import Queues
 from satura.runtime.faults import raise_faults
 from satura.runtime.memory import aligned
 from satura.runtime.toolchain import build, load
 
 _MAX_TASKS = 2**32 - 1  # The driver packs both ends of a span of tasks into one word.
 _ENDLESS = 2**63 - 1
-_MAX_PREFETCH = 128 << 10  # Prefetched weights must stay in L2 until the part that reads them starts.
 _SCRATCH_SPACING = 128  # Threads share no cache line, nor a pair of lines that is fetched together.
-
-Queues = tuple[NDArray[np.int64], NDArray[np.int64]]  # a megakernel's tables of Part and of Wait: see steps.h
+_NO_QUEUES = Queues(*[np.zeros(0, np.int64)] * 3)
 
 
 @dataclass(frozen=True)
@@ -87,7 +83,7 @@ class Launcher:
         # The driver's plan holds only pointers to these tables, so they are kept alive here.
         self._steps = np.array(rows, np.int64).reshape(-1, 3)
         self._args, self._addresses = np.array(args, np.int64), np.zeros(len(args), np.int64)
-        self._parts, self._waits = queues or (np.zeros(0, np.int64),) * 2
+        self._queues = queues or _NO_QUEUES
         self._scratch, self._threads, self._plan = aligned(0), 1, b""
         self.resize(self._steps[:, 2], scratch_bytes)
         self._launch = _driver(drivers)
@@ -96,16 +92,27 @@ class Launcher:
         """Give the steps other numbers of tasks."""
         if (most := int(tasks.max(initial=0))) > _MAX_TASKS:
             raise ValueError(f"a step has from 0 to {_MAX_TASKS} tasks, not {most}")
-        self._steps[:, 2], self._threads = tasks, self._most_threads if most > 1 or len(self._parts) else 1
+        self._steps[:, 2] = tasks
+        self._threads = self._most_threads if most > 1 or len(self._queues.parts) else 1
         stride = -(-scratch_bytes // _SCRATCH_SPACING) * _SCRATCH_SPACING
         if stride * self._threads > self._scratch.nbytes:
             self._scratch = aligned(stride * self._threads)
         self._stride = stride
-        # The fields of Plan in steps.h, in order.
+        self._describe()
+
+    def follow(self, queues: Queues) -> None:
+        """Give a megakernel another schedule."""
+        if queues is not self._queues:
+            self._queues = queues
+            self._describe()
+
+    def _describe(self) -> None:
+        """Pack the fields of Plan in steps.h, in order."""
         tables = (table.ctypes.data for table in (self._steps, self._args, self._addresses, self._scratch))
-        queues = self._parts.ctypes.data, self._waits.ctypes.data, len(self._parts), self._most_threads
-        loops = self._loops.ctypes.data, len(self._loops)
-        self._plan = struct.pack("4P3q2P2qPq", *tables, len(self._steps), len(self._args), stride, *queues, *loops)
+        parts, waits, paces = (table.ctypes.data for table in self._queues)
+        counts, loops = (len(self._steps), len(self._args), self._stride), (self._loops.ctypes.data, len(self._loops))
+        queues = parts, waits, len(self._queues.parts), self._most_threads
+        self._plan = struct.pack("4P3q2P2qPqP", *tables, *counts, *queues, *loops, paces)
 
     def recount(self, loop: int, count: int) -> None:
         """Give a loop, by its position, another count."""
@@ -123,7 +130,7 @@ class Launcher:
         marked = np.stack([marks, self._steps, marks], axis=1).reshape(-1, 3)
         other._steps = np.concatenate([np.array([(opening, 0, self._threads)], np.int64), marked])
         other._loops = self._loops * (3, 3, 1, 1) + (1, 1, 0, 0)
-        other._parts = other._waits = np.zeros(0, np.int64)
+        other._queues = _NO_QUEUES
         other.resize(other._steps[:, 2], self._stride)
         return other
 
@@ -136,22 +143,6 @@ class Launcher:
         """Run the steps in order. After a step with a fault, raise and run no more."""
         if faults := self._launch(self._plan, self._pack(*bases[: self._base_count]), 1 if _forked else self._threads):
             raise_faults(faults)
-
-
-def queues_of(calls: Sequence[Call], constant: set[Place], workers: int) -> Queues:
-    """Schedule the calls as a megakernel. While a part waits, it prefetches what it reads of the `constant` places."""
-    tasks = tasks_of(calls, workers)
-    parts, waits = [], list[tuple[int, int]]()
-    for task in tasks:
-        call = calls[task.kernel]
-        arg, offset, nbytes = weights_of(call, task.part, workers, constant) if task.waits else (0, 0, 0)
-        part = task.kernel, task.part, parts_of(call, workers), task.worker
-        parts.append((*part, len(waits), len(task.waits), arg, offset, min(nbytes, _MAX_PREFETCH)))
-        waits += task.waits
-    # Each queue ends with a wait for all workers, so that a thread which has finished steals from the others.
-    totals = Counter(task.worker for task in tasks)
-    parts += [(0, 0, 0, worker, len(waits), len(totals), 0, 0, 0) for worker in range(workers if tasks else 0)]
-    return np.array(parts, np.int64), np.array([*waits, *totals.items()], np.int64)
 
 
 def driver_source() -> str:

@@ -12,14 +12,15 @@ from satura.errors import ShapeError
 from satura.ir.sizes import Symbolic, evaluate
 from satura.plan.plan import Plan, why_unserved
 from satura.runtime.cpu.launch import Launcher
+from satura.runtime.cpu.queues import Schedules
 from satura.runtime.memory import OutputPool, aligned, check_fits
 
 
 class Sizing:
     """The memory and the task counts for the latest sizes. Slots only grow, so earlier sizes allocate nothing."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, schedules: Schedules | None = None) -> None:
+        self._plan, self._schedules = plan, schedules
         counts = list(dict.fromkeys(call.tasks for call in plan.calls))
         self._counts, self._count_of_call = counts, np.array([counts.index(x.tasks) for x in plan.calls], np.intp)
         needs = [*counts, *plan.scratches, *(x for slot in plan.slots for x in slot)]
@@ -36,9 +37,13 @@ class Sizing:
         self.bases = [self._sizes.ctypes.data, *(slot.ctypes.data for slot in self._slots)]
 
     def resize(self, sizes: Sequence[int], launcher: Launcher) -> None:
-        plan, sizes = self._plan, tuple(sizes)[: len(self._sizes)]
-        if sizes == self._latest:
-            return
+        if (sizes := tuple(sizes)[: len(self._sizes)]) != self._latest:
+            self._change(sizes, launcher)
+        if self._schedules:
+            launcher.follow(self._schedules.at(sizes))
+
+    def _change(self, sizes: tuple[int, ...], launcher: Launcher) -> None:
+        plan = self._plan
         if len(sizes) < len(self._sizes):
             raise ShapeError(f"the plan needs the values of {len(self._sizes)} symbols, but was given {len(sizes)}")
         if why := why_unserved(plan, sizes):

@@ -23,10 +23,17 @@ typedef struct {
 } Arg;
 
 // An entry of a worker's queue: slice `part` of the `parts` into which a step's tasks are cut. If `parts` is 0, it
-// only waits. While it waits, it prefetches `fetch_bytes` of the weights that it will read.
+// only waits. While it waits, it prefetches `fetch_bytes` of the next weights that its worker will read. Their arg is
+// counted from the step's first, and may be that of a later step.
 typedef struct {
     int64_t step, part, parts, worker, first_wait, wait_count, fetch_arg, fetch_offset, fetch_bytes;
 } Part;
+
+// More about a Part: the fewest tasks that are worth claiming, and the weights to prefetch while it runs, which are
+// those of a later part. Their arg is counted from the plan's first.
+typedef struct {
+    int64_t grain, fetch_arg, fetch_offset, fetch_bytes;
+} Pace;
 
 typedef struct {
     int64_t worker, done;  // The wait ends when that worker has finished this many parts.
@@ -49,6 +56,7 @@ typedef struct {
     int64_t part_count, workers;
     const Loop *loops;  // in the order of their starts, and each before those inside it. A megakernel has none.
     int64_t loop_count;
+    const Pace *paces;  // one for each part that does more than wait
 } Plan;
 
 // The tasks from `begin` up to `end` of one step.
@@ -59,14 +67,15 @@ typedef struct {
 // A span as one word, which can be changed atomically. launch.py sees to it that a step has fewer than 2^32 tasks.
 static inline uint64_t pack(Span span) { return (uint64_t)span.end << 32 | span.begin; }
 
-// Claims an eighth of the tasks that are left, which needs few atomics and ends in single tasks. Says if there was any.
+// Claims an eighth of the tasks that are left, or `grain` if that is more. Says if there was any.
 // The owner takes from the front and thieves from the back, which keeps the owner's streams through memory whole.
 // The tasks that are left are the packed span `*word + origin`.
-static inline int take(_Atomic uint64_t *word, uint64_t origin, int stealing, Span *taken) {
+static inline int take(_Atomic uint64_t *word, uint64_t origin, int stealing, int64_t grain, Span *taken) {
     uint64_t seen = atomic_load_explicit(word, memory_order_relaxed), next;
     do {
-        const int64_t front = (uint32_t)(seen + origin), back = (seen + origin) >> 32, count = (back - front + 7) / 8;
-        if (!count) return 0;
+        const int64_t front = (uint32_t)(seen + origin), back = (seen + origin) >> 32, left = back - front;
+        if (!left) return 0;
+        const int64_t count = left < grain ? left : left < 8 * grain ? grain : (left + 7) / 8;
         *taken = stealing ? (Span){back - count, back} : (Span){front, front + count};
         next = stealing ? seen - ((uint64_t)count << 32) : seen + count;
     } while (!atomic_compare_exchange_weak_explicit(word, &seen, next, memory_order_acquire, memory_order_relaxed));

@@ -9,6 +9,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from satura.plan import gpu_megakernel
+from satura.plan.placing import placed_for_tasks, typical_calls
 from satura.plan.plan import Call, Library, Plan, launch_of
 from satura.runtime.gpu.devices import build, is_emulated
 from satura.search.graph.launch_mode import task_spans
@@ -37,8 +38,11 @@ def forecast(plan: Plan, outcomes: Iterable[Outcome], device: Device) -> tuple[P
         # Scheduling is slow, so the gain is first estimated as if every worker waited after every kernel.
         if gpu.launch + sum(call.seconds + latency for call in slowed) - latency > _WORTHWHILE * apart:
             break
+        roomy = placed_for_tasks(plan, device.cores, latency)
+        calls = typical_calls(roomy)
+        slowed = [structs.replace(call, seconds=x.seconds) for call, x in zip(calls, slowed, strict=True)]
         tasks = gpu_megakernel.checked_tasks(slowed, device.cores, latency)
-        fused = with_megakernel(plan, *gpu_megakernel.fuse(plan, functions, calls, tasks, threads, device), device)
+        fused = with_megakernel(roomy, *gpu_megakernel.fuse(roomy, functions, calls, tasks, threads, device), device)
         if not _spills(fused, device):
             seconds = apart, gpu.launch + max(task.end for task in tasks)
             return fused, Timeline(len(tasks), sum(len(x.waits) for x in tasks), task_spans(calls, tasks), seconds)
