@@ -13,7 +13,6 @@ from satura import Tensor
 from satura.compiler.pipeline import compile_graph
 from satura.composite import convolution
 from satura.frontends.tensor.tensor import node_of
-from satura.ir.graph.nodes import Input
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
 from satura.options import Options
@@ -85,6 +84,7 @@ CASES = {
     "join-folds": (adapter, [(2, 5, 24)]),
     "multiply-first": (lambda x: x.conv(weight(6, 8, 3, 3), padding=1), [(2, 8, 3, 4)]),
     "dense-band": (band, [(2, 64, 8), (2, 64, 8)]),
+    "dense-band with a short last block": (band, [(2, 70, 8), (2, 70, 8)]),
     "fold-innermost": (convolutions, [(1, 16, 6, 7)]),
     "store-between": (lambda x: (x @ weight(90, 8).T).relu() @ weight(8, 90).T, [(30, 8)]),
     "store-whole": (lambda x: x.conv(weight(8, 3, 3, 3)).reshape(2, 4, -1).std(2), [(2, 3, 6, 7)]),
@@ -191,12 +191,13 @@ def test_every_proposal_on_random_layers_keeps_the_results(seeds):
     assert len(seen) >= 5
 
 
-def test_weights_that_may_change_are_not_folded():
-    graph, _ = trace(
-        lambda x, w, a, b: x @ w.T + x @ a.T @ b.T, *(normal(*x) for x in [(5, 24), (20, 24), (3, 24), (20, 3)])
-    )
-    assert not any(isinstance(x, Input) and x.frozen for x in graph.inputs)
-    assert {x.rules for x in proposals(graph)} == {("bfloat16-products",)}
+def test_weights_that_may_change_are_folded_in_each_call():
+    shapes = [(5, 24), (20, 24), (3, 24), (20, 3)]
+    graph, inputs = trace(lambda x, w, a, b: x @ w.T + x @ a.T @ b.T, *(normal(*x) for x in shapes))
+    assert not any(x.frozen for x in graph.inputs)
+    [proposal] = (x for x in proposals(graph) if "add-weights" in x.rules)
+    x, w, a, b = inputs
+    assert_close(proposal, compiled_results(rewritten(graph, proposal.replacements), inputs), [x @ (w + b @ a).T])
 
 
 def test_lora_becomes_one_product_and_explain_says_how():

@@ -24,13 +24,12 @@ from satura.options import Options
 from satura.partition.regions import partition
 from satura.schedule.cpu.register_tiles import tilings
 from satura.search.cache import memo, store
-from satura.search.graph import budget, end_to_end, job, regions, rewriting
+from satura.search.graph import budget, comparing, end_to_end, job, regions, rewriting
 from satura.search.measured import checker, tuner
 from satura.search.modelled import evolution, moves
 from satura.search.modelled.draft import Draft, nearest
 from satura.search.modelled.evolution import ModelledSearch
 from satura.search.modelled.saved_choices import SavedChoices, resized
-from satura.search.reports import RewriteReport
 from satura.targets.host import host
 
 DEVICE = replace(host(), cores=4, lanes=8, registers=16, caches=(32 << 10, 512 << 10, 8 << 20), gigahertz=3.0)
@@ -201,9 +200,14 @@ def two_products():
     return trace(lambda x: (x @ a, x @ b), ones(160, 160))
 
 
+def search_and_reject_rewrites(monkeypatch):
+    monkeypatch.setattr(rewriting, "LEAST_GAIN", 1e-3)
+    monkeypatch.setattr(rewriting.Rewriter, "_may_pay", lambda *_: True)
+
+
 def test_the_regions_of_a_rejected_rewrite_are_remembered(monkeypatch, counts):
-    monkeypatch.setattr(RewriteReport, "wins", False)
-    monkeypatch.setattr(memo.Memo, "pair", lambda *_: None)  # as if the rewrite had come up in another graph
+    search_and_reject_rewrites(monkeypatch)
+    monkeypatch.setattr(memo.Memo, "seconds", lambda *_: None)  # as if the rewrite had come up in another graph
     built = len(reports(two_products()[0]))
     assert len(store.drafts(store.location())) > built
     counts.clear()
@@ -212,9 +216,9 @@ def test_the_regions_of_a_rejected_rewrite_are_remembered(monkeypatch, counts):
 
 
 def test_a_rewrite_is_not_raced_if_its_builds_would_outlast_the_budget(monkeypatch, counts):
-    monkeypatch.setattr(RewriteReport, "wins", False)
+    search_and_reject_rewrites(monkeypatch)
     monkeypatch.setattr(regions, "can_be_timed", lambda _: False)
-    monkeypatch.setattr(rewriting, "_CUTOFF", 100)
+    monkeypatch.setattr(comparing, "_CUTOFF", 100)
     monkeypatch.setattr(end_to_end, "_BUILD_SECONDS", 1.0)
     monkeypatch.setattr(end_to_end.EndToEndTimer, "seconds", lambda _, key, rivals: rivals and rivals() and None)
     graph, arrays = two_products()

@@ -24,7 +24,6 @@ from satura.search import backends
 from satura.search.cache import store
 from satura.search.graph import regions, rewriting, searchers
 from satura.search.measured import checker, tuner
-from satura.search.reports import RewriteReport
 from satura.targets.host import host
 
 NUMBERS = np.random.default_rng(0)
@@ -224,9 +223,9 @@ def test_regions_that_differ_only_in_size_share_an_e_graph(monkeypatch):
 def test_the_regions_of_a_rejected_rewrite_are_not_built(monkeypatch):
     built, build = [], regions.build_binary
     monkeypatch.setattr(regions, "build_binary", lambda *args: built.append(args) or build(*args))
-    monkeypatch.setattr(RewriteReport, "wins", False)
-    priced, price = [], rewriting._predicted
-    monkeypatch.setattr(rewriting, "_predicted", lambda *args: priced.append(args) or price(*args))
+    monkeypatch.setattr(rewriting, "LEAST_GAIN", 1e-3)
+    priced = []
+    monkeypatch.setattr(rewriting.Rewriter, "_may_pay", lambda *args: priced.append(args) or True)
     x, a, b = np.random.default_rng(0).standard_normal((3, 160, 160), np.float32)
     distinct = re.search(r"(\d+) distinct", satura.compile(lambda x: (x @ a, x @ b), x, budget=0).explain())[1]
     assert priced

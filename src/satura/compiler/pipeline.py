@@ -72,14 +72,14 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
         region_search.sketch(parts.problem_uses())
     progress.phase("trying rewrites", "regions searched")
     end_to_end = EndToEndTimer(examples, region_search.budget, device, region_search.memo)
-    parts, rewrites = rewriting.improve(parts, rewriting.STABLE, region_search, end_to_end)
+    rewriter = rewriting.Rewriter(parts, region_search, end_to_end)
+    parts = rewriter.improve(rewriting.STABLE)
     error_budget = None
     if options.tolerance and examples:
         error_budget = ErrorBudget(options.tolerance, parts, region_search, examples)
-        parts, lossy = rewriting.improve(parts, rewriting.LOSSY, region_search, end_to_end, error_budget.admits)
-        rewrites += lossy
+        parts = rewriter.improve(rewriting.LOSSY, error_budget)
     parts, joined = borders.improve(parts, region_search, end_to_end)
-    rewrites += joined
+    rewrites = [*rewriter.reports(), *joined]
     uses = parts.problem_uses(lossy=error_budget is not None)
     region_search.sketch(uses)
     progress.phase("searching", "regions", sum(map(region_search.lacks, uses)))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from satura.ir.dag import postorder
 from satura.ir.graph.nodes import Binary, Cast, Reduce, Unary, is_plain_view
+from satura.ir.sizes import symbols_in
 from satura.rewrites.products import product, products
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
 
@@ -12,7 +13,8 @@ def store_between(context: MatchContext) -> Iterator[Proposal]:
     """Materialise the tensor between two products with weights. They cannot fuse then, but each is searched better."""
     for found in products(context):
         between = found.x.source
-        if between not in context.stored and context.is_weight(found.w.node):
+        # With a symbolic weight, as the keys of attention are, that tensor could outgrow all others.
+        if between not in context.stored and context.is_weight(found.w.node) and not symbols_in(found.w.source.size):
             inside = postorder([between], lambda node: () if node in context.stored else node.operands)
             if any(product(node, context) for node in inside if node not in context.stored):
                 yield Proposal(("store-between",), {between: materialised(between)}, found.node.x.shape, found.work)

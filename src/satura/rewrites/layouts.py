@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from satura.composite import views
-from satura.ir.graph.nodes import Gather, Input, Iota, Node, walk
+from satura.ir.graph.nodes import Gather, Input, Iota, Node, is_materialised, is_plain_view, walk
 from satura.ir.sizes import hint
 from satura.rewrites.products import WIDE, products
 from satura.rewrites.proposal import GATHER_WORK, MatchContext, Proposal, materialised
@@ -19,7 +19,7 @@ def innermost(x: Node, dim: int) -> Node:
 def fold_innermost(context: MatchContext) -> Iterator[Proposal]:
     """Where products with weights fold an outer dim, as convolutions do the channels, store that dim innermost.
 
-    All tensors of that rank change together, since a lone one would only add two transposes.
+    It is offered for all tensors of that rank, and extraction chooses for each of them.
     """
     work: Counter[tuple[int, int]] = Counter()
     for found in products(context):
@@ -28,11 +28,16 @@ def fold_innermost(context: MatchContext) -> Iterator[Proposal]:
             is_folded = any(position is axis.index for axis in found.folded) and hint(x.source.shape[dim]) >= WIDE
             if is_folded and any(size != 1 for size in x.source.shape[dim + 1 :]):
                 work[len(x.index), dim] += found.work
+    between = [x for x in context.order if x in context.stored and not (x in context.fixed or _has_layout(x))]
+    between = [x for x in between if x not in context.graph.outputs]
     for (rank, dim), total in work.items():
-        between = context.stored.difference(context.fixed, context.graph.outputs)
         tensors = [x for x in between if len(x.shape) == rank and hint(x.shape[dim]) >= WIDE]
         if tensors:
             yield Proposal(("fold-innermost",), {x: innermost(x, dim) for x in tensors}, (rank, dim), total)
+
+
+def _has_layout(node: Node) -> bool:
+    return is_materialised(node) and is_plain_view(node.operands[0])
 
 
 def gather_rows(context: MatchContext) -> Iterator[Proposal]:

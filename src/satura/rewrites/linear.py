@@ -1,17 +1,16 @@
-"""Rules that propose to merge products with frozen weights: those that share an input, are chained, or are added."""
+"""Rules that propose to merge products with weights: those that share an input, are chained, or are added."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from satura.composite import indexing, views
 from satura.composite import pointwise as pw
 from satura.ir.dag import rewrite
-from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Binary, Constant, Input, Node, View
-from satura.ir.sizes import hint
-from satura.rewrites.products import contract, product
-from satura.rewrites.proposal import MatchContext, Proposal, materialised, tidied
+from satura.ir.graph.nodes import Binary, Constant, Input, Node, View, is_materialised
+from satura.ir.sizes import hint, symbols_in
+from satura.rewrites.products import contract, count, product
+from satura.rewrites.proposal import MatchContext, Proposal, materialised, narrow_source, tidied
 
 _SLENDER = 8  # Two products are joined along their folds if one fold is this many times as long as the other.
 
@@ -27,7 +26,7 @@ class Linear:
 
     @property
     def hole(self) -> Node:
-        return _hole(self.x.shape[0], self.w.shape[0])
+        return _hole(self.x, self.w)
 
     @property
     def work(self) -> int:
@@ -38,24 +37,32 @@ class Linear:
         return rewrite([self.placing], tidied, {self.hole: result})[0]
 
 
-def _hole(rows: int, columns: int) -> Node:
-    return Input(-1, (rows, columns), DType.float32, False)
+def _hole(x: Node, w: Node) -> Node:
+    return Input(-1, (x.shape[0], w.shape[0]), x.dtype, False)
 
 
 def _times(x: Node, w: Node) -> Node:
-    return contract(x, "rk", materialised(w), "nk", "rn")
+    return contract(x, "rk", w if is_materialised(narrow_source(w)) else materialised(w), "nk", "rn")
+
+
+def _joined(weights: Sequence[Node], dim: int) -> Node:
+    """They stay in 16 bits if they all came so."""
+    joined, types = indexing.concatenate(weights, dim), {narrow_source(w).dtype for w in weights}
+    return pw.cast(materialised(pw.cast(joined, types.pop() if len(types) == 1 else joined.dtype)), joined.dtype)
 
 
 def as_written(node: Node, context: MatchContext) -> Linear | None:
     found = product(node, context)
     if not found or found.batch or not found.columns or not context.is_weight(found.w.node):
         return None
+    if symbols_in(count(found.columns), count(found.folded)):
+        return None
     x, w = found.matrices()
-    return Linear(x, w, found.from_matrix(_hole(x.shape[0], w.shape[0])))
+    return Linear(x, w, found.from_matrix(_hole(x, w)))
 
 
 def linear_forms(node: Node, context: MatchContext, depth: int = 4) -> Iterator[Linear]:
-    """The ways to write a node as one product with frozen weights."""
+    """The ways to write a node as one product with weights."""
     if depth == 0:
         return
     match node:
@@ -83,14 +90,14 @@ def merge_products(context: MatchContext) -> Iterator[Proposal]:
     for x, group in sharing.items():
         if len(group) > 1:
             widths = [each.w.shape[0] for each in group.values()]
-            merged = materialised(_times(x, indexing.concatenate([each.w for each in group.values()], 0)))
+            merged = materialised(_times(x, _joined([each.w for each in group.values()], 0)))
             parts = views.split(merged, 1, widths)
             replacements = {node: each.placed(part) for (node, each), part in zip(group.items(), parts, strict=True)}
             yield Proposal(("merge-products",), replacements, (x.shape, *widths), hint(x.size) * sum(widths))
 
 
 def reassociate(context: MatchContext) -> Iterator[Proposal]:
-    """Multiply a chain of frozen weights into one, if that is smaller than the chain."""
+    """Multiply a chain of weights into one, if that is smaller than the chain."""
     for node in context.order:
         if not (written := as_written(node, context)):
             continue
@@ -109,8 +116,8 @@ def add_products(context: MatchContext) -> Iterator[Proposal]:
                     if a.x is b.x:
                         rule, total = "add-weights", _times(a.x, pw.add(a.w, b.w))
                     elif not a.rules and "reassociate" not in b.rules and _SLENDER * depths[0] <= depths[1]:
-                        x, w = (indexing.concatenate(pair, 1) for pair in ([a.x, b.x], [a.w, b.w]))
-                        rule, total = "join-folds", _times(materialised(x), w)
+                        x = materialised(indexing.concatenate([a.x, b.x], 1))
+                        rule, total = "join-folds", _times(x, _joined([a.w, b.w], 1))
                     else:
                         continue
                     result = a.placed(total) if rest is None else pw.add(a.placed(total), rest)

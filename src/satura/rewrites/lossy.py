@@ -19,19 +19,18 @@ from satura.rewrites.proposal import MatchContext, Proposal, materialised
 _TAPS = 3
 # Winograd's interpolation points, besides infinity, by tile length. These round less than the usual 0, 1 and 2.
 _POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 2: (0, 1, -1)}
-_FEWEST_TILES = 16  # With fewer, the transformed weights cost more to fetch than the product saves.
 
 
 def bfloat16_products(context: MatchContext) -> Iterator[Proposal]:
     """Both factors are rounded to bfloat16, two to a word, and one instruction multiplies and adds a pair."""
-    for found in filter(can_pack, products(context)) if "dot_bf16" in context.dots else ():
+    for found in filter(can_pack, products(context, DType.float32)) if "dot_bf16" in context.dots else ():
         result = in_words(found, "dot_bf16", context, lambda x, y: materialised(Binary("pair_bf16", x, y)))
         yield Proposal(("bfloat16-products",), {found.node: result}, found.node.x.shape, found.work)
 
 
 def winograd(context: MatchContext) -> Iterator[Proposal]:
     """A 3x3 window, for a tile of results at once, is a product of two polynomials: evaluate, multiply, interpolate."""
-    for found in products(context):
+    for found in products(context, DType.float32):
         sliding = _sliding(found)
         if len(sliding) != 2 or len(found.folded) != 3 or found.batch or symbols_in(found.node.x.size):
             continue
@@ -40,10 +39,8 @@ def winograd(context: MatchContext) -> Iterator[Proposal]:
         if min(channel.length, count(found.columns)) < WIDE or not context.is_weight(found.w.node):
             continue
         for tile in _POINTS:
-            if count(found.rows) >= _FEWEST_TILES * tile * tile * 0.75:
-                result = _winograd(found, tile, rows, columns, channel)
-                yield Proposal((f"winograd-{tile}x{tile}",), {found.node: result}, found.node.x.shape, found.work)
-                break
+            result = _winograd(found, tile, rows, columns, channel)
+            yield Proposal((f"winograd-{tile}x{tile}",), {found.node: result}, found.node.x.shape, found.work)
 
 
 def _sliding(found: Product) -> list[tuple[Var, Var]]:

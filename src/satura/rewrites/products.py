@@ -70,9 +70,11 @@ class Product:
         return view_along(matrix, self.results, [flat(self.rows), flat(self.columns)])
 
 
-def product(node: Node, context: MatchContext, dtype: DType = DType.float32) -> Product | None:
+def product(node: Node, context: MatchContext, dtype: DType | None = None) -> Product | None:
+    """With no `dtype`, a product of any float type."""
+    has_type = node.dtype is dtype if dtype else node.dtype.is_float
     match node:
-        case Reduce("add", Binary("mul", a, b), over) if node.dtype is dtype and node.x.size:
+        case Reduce("add", Binary("mul", a, b), over) if has_type and node.x.size:
             x, w = map(_factor, (b, a) if a in context.fixed and b not in context.fixed else (a, b))
             axes = dims(a.shape)
             folded = tuple(axes[dim] for dim in over if a.shape[dim] != 1)
@@ -81,7 +83,7 @@ def product(node: Node, context: MatchContext, dtype: DType = DType.float32) -> 
     return None
 
 
-def products(context: MatchContext, dtype: DType = DType.float32) -> Iterator[Product]:
+def products(context: MatchContext, dtype: DType | None = None) -> Iterator[Product]:
     return filter(None, (product(node, context, dtype) for node in context.order))
 
 

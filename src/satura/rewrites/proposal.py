@@ -18,7 +18,7 @@ class Proposal:
 
     rules: tuple[str, ...]
     replacements: Mapping[Node, Node]
-    kind: Hashable  # Proposals of the same rules and kind, as in repeated layers, are taken or left together.
+    kind: Hashable  # Proposals of the same rules and kind, as in repeated layers, are searched and timed together.
     work: int  # the multiply-adds that it affects
 
 
@@ -43,12 +43,20 @@ class MatchContext:
         self.fixed = constant_nodes(self.order)
 
     def is_weight(self, node: Node) -> bool:
-        """Whether it is a view of a stored constant, so that a weight derived from it takes no more memory."""
-        source = behind_views(node)
-        return node in self.fixed and (isinstance(source, Input) or is_materialised(source))
+        """Whether it is a view of an input or of a stored constant, perhaps widened from 16 bits. A weight that is
+        derived from it then takes no more memory than it does."""
+        source = narrow_source(node)
+        return isinstance(source, Input) or (source in self.fixed and is_materialised(source))
 
 
 Rule = Callable[[MatchContext], Iterator[Proposal]]
+
+
+def narrow_source(node: Node) -> Node:
+    """What lies behind a node's views, and behind a widening of 16-bit floats."""
+    source = behind_views(node)
+    is_widening = isinstance(source, Cast) and source.x.dtype.widened is source.dtype is not source.x.dtype
+    return behind_views(source.operands[0]) if is_widening else source
 
 
 def materialised(node: Node) -> Node:
@@ -63,9 +71,16 @@ def tidied(old: Node, new: Node) -> Node:
     return materialised(new.operands[0]) if is_materialised(old) else new
 
 
-def rewritten(graph: Graph, replacements: Mapping[Node, Node]) -> Graph:
-    """Apply the replacements, operands first, since one may use nodes that others replace."""
+def rewritten(graph: Graph, replacements: Mapping[Node, Node], equal: list[tuple[Node, Node]] | None = None) -> Graph:
+    """Apply the replacements, operands first, since one may use nodes that others replace.
+
+    It adds to `equal` each old node with the new ones that equal it.
+    """
     done: dict[Node, Node] = {}
+    equal = [] if equal is None else equal
     for node in (x for x in walk(graph.outputs) if x in replacements):
-        done[node] = rewrite([node, replacements[node]], tidied, done)[1]
-    return rebuilt(graph, rewrite(graph.outputs, tidied, done), done, replacements)
+        unreplaced, done[node] = rewrite([node, replacements[node]], tidied, done)
+        equal.append((node, unreplaced))
+    outputs = rewrite(graph.outputs, tidied, done)
+    equal += done.items()
+    return rebuilt(graph, outputs, done, replacements)

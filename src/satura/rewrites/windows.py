@@ -1,7 +1,7 @@
 """The rules `multiply-first` and `dense-band`, which propose a dense product in place of one over windows."""
 
 from collections.abc import Iterator
-from math import gcd, prod
+from math import gcd
 
 from satura.composite import views
 from satura.ir.graph.nodes import Binary, Node, Reduce, View, substituted
@@ -11,7 +11,6 @@ from satura.rewrites.products import Factor, Product, lengths, products, view_al
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
 
 _BLOCKS = (16, 8)  # rows of a band that become one dense product
-_MORE_WORK = 1.3  # The dense product may take at most this many times the multiply-adds.
 
 
 def multiply_first(context: MatchContext) -> Iterator[Proposal]:
@@ -37,9 +36,6 @@ def multiply_first(context: MatchContext) -> Iterator[Proposal]:
         )
         shape = [*(x.source.shape[at] for at in x_dims), *(w.source.shape[at] for at in w_dims)]
         full = [*shape, *lengths(list(shared))]
-        # It only pays where many windows hang over an edge.
-        if prod(full) > found.work or 3 * x.source.size > 2 * source.size:
-            continue
         here = views.positions(full)
         sides = []
         for side, (factor, own, first) in enumerate(((x, x_dims, 0), (w, w_dims, len(x_dims)))):
@@ -67,10 +63,9 @@ def dense_band(context: MatchContext) -> Iterator[Proposal]:
             for position in w.index:
                 match _band(position, x, w, found):
                     case m, j, dilation if not symbols_in(found.node.x.size):
-                        rows = next((n for n in _BLOCKS if m.length % (n * dilation) == 0), 0)
-                        if rows and rows + j.length - 1 <= _MORE_WORK * j.length:
+                        for rows in _BLOCKS:
                             dense = _dense(found, x, w, m, j, dilation, rows)
-                            yield Proposal(("dense-band",), {found.node: dense}, found.node.x.shape, found.work)
+                            yield Proposal(("dense-band",), {found.node: dense}, (found.node.x.shape, rows), found.work)
 
 
 def _band(position: Index, x: Factor, w: Factor, found: Product) -> tuple[Var, Var, int] | None:
@@ -86,20 +81,24 @@ def _band(position: Index, x: Factor, w: Factor, found: Product) -> tuple[Var, V
 
 def _dense(found: Product, x: Factor, w: Factor, m: Var, j: Var, dilation: int, rows: int) -> Node:
     others = [axis for axis in found.results if axis not in (m, j)]
-    shape = [*lengths(others), m.length // (rows * dilation), dilation, rows, rows + j.length - 1]
+    shape = [*lengths(others), -(-m.length // (rows * dilation)), dilation, rows, rows + j.length - 1]
     full = [*shape, *lengths(found.folded)]
     here = views.positions(full)
     block, phase, row, column = here[len(others) : len(shape)]
     moved = dict(zip([*others, *found.folded], here[: len(others)] + here[len(shape) :], strict=True))
     first = block * (rows * dilation) + phase
     changes = moved | {m: first + row * dilation}, moved | {m: first + column * dilation, j: const(0)}
-    sides = [
-        views.view(f.source, full, [at.substitute(change) for at in f.index])
-        for f, change in zip((x, w), changes, strict=True)
-    ]
+    sides = [_filled(factor, change, full) for factor, change in zip((x, w), changes, strict=True)]
     inside = m.index // dilation % rows
     index = [*(at.index for at in others), m.index // (rows * dilation), m.index % dilation, inside, inside + j.index]
     return view_along(_dense_product(sides, len(shape)), found.results, index)
+
+
+def _filled(factor: Factor, change: dict[Var, Index], shape: list[int]) -> Node:
+    """A factor at other positions. The last block may reach past its end, for results that are never read."""
+    index = [at.substitute(change) for at in factor.index]
+    widths = [(0, max(at.hi + 1 - size, 0)) for at, size in zip(index, factor.source.shape, strict=True)]
+    return views.view(views.pad(factor.source, widths), shape, index)
 
 
 def _dense_product(sides: list[Node], rank: int) -> Node:

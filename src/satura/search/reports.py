@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 _NOISE = 0.02  # Measured times that are closer than this decide nothing.
-_REWRITE_GAIN = 0.975  # A proposal must be predicted under this share, as the model errs between regions.
+LEAST_GAIN = 0.975  # A proposal must be predicted under this share, as the model errs between regions.
 _MEGAKERNEL_GAIN = 0.997  # Under this share, a megakernel is worth the time that its schedule takes to build.
 
 
@@ -97,11 +97,15 @@ class RewriteReport:
 
     @property
     def wins(self) -> bool:
-        return _wins(self.predicted, self.measured, _REWRITE_GAIN)
+        return _wins(self.predicted, self.measured, LEAST_GAIN)
 
 
 def _wins(predicted: tuple[float, float], measured: tuple[float, float] | None, gain: float) -> bool:
     """Whether the second is the faster. A measurement overrules the model only if it stands out from the noise."""
-    if measured and abs(measured[1] / measured[0] - 1) > _NOISE:
+    if measured and is_clear(measured):
         return measured[1] < measured[0]
     return predicted[1] < gain * predicted[0]
+
+
+def is_clear(measured: tuple[float, float]) -> bool:
+    return abs(measured[1] / measured[0] - 1) > _NOISE

@@ -101,8 +101,8 @@ class _Trial:
             ours, theirs = time_in_turns([partial(median_time, each, _TURN_SECONDS) for each in calls], _TURNS)
             pair = ours, theirs
         for name, own in found.items() if _wins(pair) else ():
-            self.memo.put_pair(self.key + digest(name), own)
-        self.memo.put_pair(self.key, pair)
+            self.memo.put_seconds(self.key + digest(name), own)
+        self.memo.put_seconds(self.key, pair)
         return self.taken(rival, found, pair) if rival and _wins(pair) else self.sized.variant
 
     def layers(self) -> dict[str, list[fx.Node]]:

@@ -1,7 +1,7 @@
 """Stores and looks up drafts, outcomes and timings for `RegionSearch`, under this hardware and this compiler."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -105,18 +105,24 @@ class Memo:
             return {program for (program,) in rows}
         return set()
 
-    def pair(self, key: str) -> tuple[float, float] | None:
-        """The seconds of the two graphs or plans that were compared under `key`."""
+    def seconds(self, key: str) -> list[float] | None:
+        """The times of the regions, graphs or plans that were compared under `key`."""
         with self._guarded():
-            match store.rows(
-                self._path, f"SELECT seconds FROM timings {store.WHERE} ORDER BY program", *self._use(key)
-            ):
-                case [(float(first),), (float(second),)] if first > 0:
-                    return first, second
+            query = f"SELECT program, seconds FROM timings {store.WHERE} ORDER BY program"
+            rows = store.rows(self._path, query, *self._use(key))
+            if [label for label, x in rows if isinstance(x, float) and x >= 0] == _labels(len(rows)):
+                return [x for _, x in rows] or None
         return None
 
-    def put_pair(self, key: str, seconds: tuple[float, float]) -> None:
-        timings = zip(("first", "second"), seconds, strict=True)
+    def pair(self, key: str) -> tuple[float, float] | None:
+        """The same, for two rivals."""
+        match self.seconds(key):
+            case [first, second] if first > 0:
+                return first, second
+        return None
+
+    def put_seconds(self, key: str, seconds: Sequence[float]) -> None:
+        timings = zip(_labels(len(seconds)), seconds, strict=True)
         with self._guarded(), store.writing(self._path) as database:
             database.executemany(store.PUT_TIMING, [(*self._use(key), *timing) for timing in timings])
             store.record_uses(database, [self._use(key)])
@@ -139,3 +145,8 @@ class Memo:
         if not self._warned:
             self._warned = True
             warnings.warn(f"Satura's cache at {self._path}: {trouble}", RuntimeWarning, stacklevel=2)
+
+
+def _labels(count: int) -> list[str]:
+    """Each holds the count, so that a list with a lost row is not taken for a shorter one."""
+    return [f"{at:06} of {count}" for at in range(count)]

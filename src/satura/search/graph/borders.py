@@ -11,10 +11,11 @@ from satura.ir.sizes import hint
 from satura.partition.joining import joinable, joined
 from satura.partition.naming import name_axes
 from satura.partition.stages import Chain, chain_of, chains_ending, with_chains
+from satura.search.graph import comparing
+from satura.search.graph.alternatives import LEAST_WORK
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.partitioned import PartitionedGraph, Regroup
 from satura.search.graph.regions import RegionSearch
-from satura.search.graph.rewriting import LEAST_WORK, compare
 from satura.search.modelled.staged_tiles import staged_work
 from satura.search.reports import RewriteReport
 from satura.targets.device import Device
@@ -34,7 +35,11 @@ def improve(
     for rule, proposals in (("one-pass", _joins), ("halo", _chains)) if not current.device.gpu else ():
         for body, regroup in proposals(current, regions):
             proposed = current.regrouped(regroup)
-            report = RewriteReport((rule,), proposed.uses[body], False, *compare(current, proposed, regions, timer))
+            predicted = comparing.predicted(current, proposed, regions)
+            measured = timer.seconds(key := comparing.key_of(current.problem_uses(), proposed.problem_uses()), None)
+            if not measured and comparing.is_worth_timing(predicted, current, regions, timer):
+                measured = comparing.timed(key, (current, proposed), regions, timer)
+            report = RewriteReport((rule,), proposed.uses[body], False, predicted, measured)
             if report.wins:
                 current = proposed
                 taken.append(report)

@@ -1,4 +1,4 @@
-"""Times two plans of a graph on the example inputs, to decide on a proposal in `rewriting` or on a megakernel."""
+"""Times two plans of a graph on the example inputs, to decide on a rewrite or on a megakernel."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ class EndToEndTimer:
         start, arrays = time.monotonic(), self._examples()
         with suppress(IndexError, ZeroDivisionError):  # The examples need not be inputs that the program accepts.
             known = time_pair([graph.bind_examples(arrays, plan) for graph, plan in rivals()])
-            self._memo.put_pair(key, known)
+            self._memo.put_seconds(key, known)
         self._left -= time.monotonic() - start
         return known
 

@@ -23,14 +23,20 @@ class ErrorBudget:
         self._stable, self._regions, self._examples = stable, regions, examples
         floats = {node.dtype for node in walk(stable.graph.outputs) if node.dtype.is_float}
         rounding = _ROUNDINGS * max((float(np.spacing(dtype.numpy.type(1))) for dtype in floats), default=0)
-        self._limit = tolerance - min(max(rounding, tolerance / 10), tolerance / 2)
+        self._errors: dict[PartitionedGraph, float] = {}
+        self.limit = tolerance - min(max(rounding, tolerance / 10), tolerance / 2)
         self.error: float | None = None  # of the last graph that was within the limit
 
+    def error_of(self, graph: PartitionedGraph, programs: Mapping[Graph, Outcome] | None = None) -> float:
+        if programs or graph not in self._errors:
+            found = graph.results(self._examples, programs or self._regions.stable_programs(graph))
+            self._errors[graph] = max(map(_relative_error, found, self._exact))
+        return self._errors[graph]
+
     def admits(self, graph: PartitionedGraph, programs: Mapping[Graph, Outcome] | None = None) -> bool:
-        found = graph.results(self._examples, programs or self._regions.stable_programs(graph))
-        error = max(map(_relative_error, found, self._exact))
-        self.error = error if error <= self._limit else self.error
-        return error <= self._limit
+        error = self.error_of(graph, programs)
+        self.error = error if error <= self.limit else self.error
+        return error <= self.limit
 
     def programs(self, graph: PartitionedGraph) -> dict[Graph, Outcome]:
         """An outcome for each region: lossy while the budget lasts, starting with the regions that gain the most."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from satura.ir.dtypes import Array
 from satura.ir.graph.loops import typical_turns, without_dead_state
-from satura.ir.graph.nodes import Carried, Graph, Scatter
+from satura.ir.graph.nodes import Carried, Graph, Node, Scatter
 from satura.ir.graph.specialise import all_guards, hints, symbols
 from satura.ir.values.nodes import Predefined
 from satura.partition.regions import Region, copy_region, partition
@@ -41,20 +41,34 @@ class PartitionedGraph:
     def regrouped(self, regroup: Regroup) -> "PartitionedGraph":
         """The same graph, with some of its regions joined."""
         other = copy(self)
-        other._take(regroup(self.regions[: len(self.regions) - len(self.copies)]))
+        other._take(regroup(self.cut))
         return other
 
     def _take(self, regions: list[Region]) -> None:
         self.regions = regions + [region for region, _ in self.copies]
-        # `uses` counts the regions to tune. A scatter into state is not one: alone, it makes a copy that a plan omits.
         carried = [x for region in regions for loop in region.loops[-1:] for x in loop.following]
-        scatters = {x for x in (*self._state, *carried) if isinstance(x, Scatter)}
-        self.uses: Counter[Graph] = Counter()
+        self._in_place = {x for x in (*self._state, *carried) if isinstance(x, Scatter)}
+        self.uses: Counter[Graph] = Counter()  # of the regions to tune
         self.runs = Counter(region.body for region, _ in self.copies)
         for region in (x for x in regions if not x.fixed):
-            is_tuned = scatters.isdisjoint(region.outputs) and not isinstance(region.outputs[0], Carried)
-            self.uses.update({region.body: typical_turns(region.loops)} if is_tuned else {})
-            self.runs[region.body] += typical_turns(region.loops) if is_tuned else 1
+            self.uses.update({region.body: turns} if (turns := self.turns(region)) else {})
+            self.runs[region.body] += turns or 1
+
+    def turns(self, region: Region) -> int:
+        """How often a call pays for a region. A scatter into state is free, since a plan omits its copy."""
+        is_tuned = self._in_place.isdisjoint(region.outputs) and not isinstance(region.outputs[0], Carried)
+        return typical_turns(region.loops) if is_tuned else 0
+
+    @property
+    def cut(self) -> list[Region]:
+        """The regions, without the copies into the graph's state."""
+        return self.regions[: len(self.regions) - len(self.copies)]
+
+    @property
+    def roots(self) -> list[Node]:
+        """The tensors that any partition has to make: the outputs, and what goes into the state of loops."""
+        carried = (x for region in self.regions if isinstance(region.outputs[0], Carried) for x in region.inputs)
+        return [*self.outputs, *self._state, *carried]
 
     def problem(self, body: Graph, lossy: bool = False) -> Problem:
         calls = () if lossy or self.device.gpu else self.calls_in(body)

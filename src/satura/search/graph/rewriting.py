@@ -1,21 +1,26 @@
-"""Tries the proposals of `satura.rewrites` on a graph for `compiler.pipeline`, and keeps those that make it faster."""
+"""Chooses among the rewrites of a graph for `compiler.pipeline`. Each round adds alternatives to the graph's e-graph,
+prices their regions, and extracts the cheapest program from all that is there. The next round matches on that one."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import inf
 
+from satura.egraph.graphs import Step, swaps
 from satura.errors import UnsupportedError
-from satura.ir.sizes import guarding
 from satura.rewrites import borders, dots, gathered_sums, grouping, layouts, linear, lossy, scatters, separable, windows
-from satura.rewrites.proposal import MatchContext, Proposal, Rule, rewritten
-from satura.search.cache.keys import digest, region_key
+from satura.rewrites.proposal import Rule
+from satura.search.graph import bounds, comparing
+from satura.search.graph.alternatives import Alternative, Alternatives, Program
 from satura.search.graph.end_to_end import EndToEndTimer
+from satura.search.graph.error_budget import ErrorBudget
 from satura.search.graph.partitioned import PartitionedGraph
-from satura.search.graph.regions import RegionSearch
-from satura.search.reports import RewriteReport
+from satura.search.graph.regions import RegionSearch, Uses
+from satura.search.graph.spending import spend
+from satura.search.problem import Problem
+from satura.search.reports import LEAST_GAIN, RewriteReport, is_clear
 
-# The rules that need no tolerance, in the order in which they are tried.
+# The rules that need no tolerance. Their order does not matter.
 STABLE: tuple[Rule, ...] = (
     grouping.group_rows,
     gathered_sums.gather_first,
@@ -34,90 +39,154 @@ STABLE: tuple[Rule, ...] = (
 )
 LOSSY: tuple[Rule, ...] = (lossy.winograd, lossy.bfloat16_products)
 
-LEAST_WORK = 1 << 21  # multiply-adds. A smaller proposal is not worth the search of its new regions.
-_CUTOFF = 1.1  # A proposal that is predicted this many times slower is not timed.
-_VISIBLE = 0.05  # A change to a smaller share of a call would be lost in the noise of timing it.
-# More search seldom overturns a lead of this factor. On a GPU, first plans are too far from the best to tell.
-_CLEAR_AT_FIRST, _CLEAR_ONCE_SEARCHED = 1.25, 1.08
-_CORE_THREADS = 128  # that keep one core of a GPU busy
-_MOST_TRIES = 12  # for each rule
+_ROUNDS = 3
+_MORE_WORK = 1.5  # On a GPU, an alternative whose rough work is this many times as much is not searched.
+_DEAR_COPIES = 8  # times their rough price, if changes of layout turn out to cost more than that
+
+Prices = Mapping[Step, float]
 
 
-def improve(
-    current: PartitionedGraph,
-    rules: Sequence[Rule],
-    regions: RegionSearch,
-    timer: EndToEndTimer,
-    is_accurate: Callable[[PartitionedGraph], bool] | None = None,
-) -> tuple[PartitionedGraph, list[RewriteReport]]:
-    """The graph after the proposals that pay, largest first. Lossy ones must also pass `is_accurate`."""
-    taken = []
-    for rule in rules:
-        tried: set[Hashable] = set()
-        while len(tried) < _MOST_TRIES and (group := _next_group(current, rule, tried)):
-            replacements = {old: new for proposal in group for old, new in proposal.replacements.items()}
-            proposed = PartitionedGraph(rewritten(current.graph, replacements), current.device, current.calls_in)
-            with suppress(UnsupportedError):  # A GPU's limits may leave no program for one of the two.
-                times = compare(current, proposed, regions, timer)
-                rewrite = RewriteReport(group[0].rules, len(replacements), is_accurate is not None, *times)
-                if rewrite.wins and (is_accurate is None or is_accurate(proposed)):
-                    current = proposed
-                    taken.append(rewrite)
-    return current, taken
+class Rewriter:
+    def __init__(self, parts: PartitionedGraph, regions: RegionSearch, timer: EndToEndTimer) -> None:
+        self._regions, self._timer = regions, timer
+        self._alternatives = Alternatives(parts)
+        self._current = self._alternatives.first
+        self._viable = dict.fromkeys(self._current.steps)  # the steps that have been searched, and may be chosen
+        self._programs: dict[frozenset[Step], Program] = {}
+        self._measured: dict[tuple[str, ...], comparing.Pair] = {}
+        self._lossy: set[tuple[str, ...]] = set()
 
+    def improve(self, rules: Sequence[Rule], errors: ErrorBudget | None = None) -> PartitionedGraph:
+        """The best graph that these rules lead to. Lossy rules need `errors`, and get a single round."""
+        for _ in range(1 if errors else _ROUNDS):
+            if not (offered := self._alternatives.grow(self._current, rules)):
+                break
+            prices = self._prices(offered)
+            offered = [x for x in offered if all(step in prices for step in x.new)]
+            # The model errs between regions, so a change has to be predicted clearly faster.
+            prices = {x: price / (1 if x in self._current.steps else LEAST_GAIN) for x, price in prices.items()}
+            prices = self._corrected(prices, offered)
+            if errors:
+                self._lossy.update(x.rules for x in offered)
+                best = spend(errors, self._current, offered, prices, self._cover, self._program)
+            else:
+                best = self._best(prices, offered)
+            if best.steps.keys() == self._current.steps.keys():
+                break
+            self._current = best
+            self._viable |= dict.fromkeys(best.steps)
+        return self._current.parts
 
-def compare(
-    current: PartitionedGraph, proposed: PartitionedGraph, regions: RegionSearch, timer: EndToEndTimer
-) -> tuple[tuple[float, float], tuple[float, float] | None]:
-    """Both graphs' predicted and measured times. The memo keeps both, as tuning would change the prediction."""
-    both = (current, proposed)
-    key = digest(repr([[(region_key(x.problem(body)), n) for body, n in x.uses.items()] for x in both]))
-    # A verdict that no budget has paid for does not bind a compilation that has one.
-    labels = [f"predicted {key}", *([] if regions.budget.seconds else [f"sketched {key}"])]
-    if known := next(filter(None, map(regions.memo.pair, labels)), None):
-        return known, timer.seconds(key, None)
-    call = regions.sketch(current.problem_uses())
-    predicted = _predicted(current, proposed, regions, call)
-    regions.memo.put_pair(labels[-1], predicted)
-    if not (regions.budget.seconds and predicted[1] < _CUTOFF * predicted[0] and predicted[0] > _VISIBLE * call):
-        return predicted, timer.seconds(key, None)
-    regions.sketch(proposed.problem_uses())
-    builds = sum(map(regions.lacks, {problem for x in both for problem in x.problems()}))
-    if not timer.price(call, current.weights, builds):
-        return predicted, timer.seconds(key, None)
-    return predicted, timer.seconds(key, lambda: [(x, x.plan(regions.stable_programs(x))) for x in both])
+    def _problem(self, step: Step) -> Problem:
+        return self._current.parts.problem(step.region.body)
 
+    def _uses(self, steps: Iterable[Step]) -> Uses:
+        uses: Counter[Problem] = Counter()
+        for step in steps:
+            uses[self._problem(step)] += self._alternatives.turns[step]
+        return uses
 
-def _next_group(current: PartitionedGraph, rule: Rule, tried: set[Hashable]) -> list[Proposal]:
-    """The rule's proposals of one kind, which are tried together: the untried kind with the most work."""
-    stored = frozenset(x for region in current.regions for x in region.outputs)
-    read = frozenset(x for region in current.regions for x in region.inputs)
-    workers = current.device.cores * (_CORE_THREADS if current.device.gpu else 1)
-    context = MatchContext(current.graph, stored, workers, current.device.lanes, current.device.dots, read)
-    groups: dict[Hashable, list[Proposal]] = defaultdict(list)
-    with guarding() as guards:
-        for proposal in rule(context):
-            groups[proposal.rules, proposal.kind].append(proposal)
-    work = {key: sum(x.work for x in group) for key, group in groups.items() if key not in tried}
-    # A rule that added a guard would narrow the sizes that the plan serves.
-    if guards or max(work.values(), default=0) < LEAST_WORK:
-        return []
-    tried.add(key := max(work, key=work.__getitem__))
-    return groups[key]
+    def _prices(self, offered: Sequence[Alternative]) -> Prices:
+        """The predicted seconds of each step that may be chosen."""
+        steps = [*self._viable, *(step for x in offered for step in x.new)]
+        every = self._uses(steps)
+        seconds, label = comparing.remembered(comparing.key_of(every), self._regions)
+        if not seconds:
+            searched = self._uses([*self._viable, *(step for x in self._searched(offered) for step in x.new)])
+            seconds = [self._regions.sketch({x: 1}) if x in searched else inf for x in every]
+            self._regions.memo.put_seconds(label, seconds)
+        each = dict(zip(every, seconds, strict=True))
+        self._viable = dict.fromkeys(x for x in steps if each[self._problem(x)] < inf)
+        return {x: each[self._problem(x)] * self._alternatives.turns[x] for x in self._viable}
 
+    def _searched(self, offered: Sequence[Alternative]) -> list[Alternative]:
+        """Those that the bounds leave a chance, and that fit the device. Close rivals are searched further."""
+        regions, rivals = self._regions, {}
+        hopeful = [x for x in offered if self._may_pay(x)]
+        with suppress(UnsupportedError):  # All at once, for all cores to have work.
+            regions.sketch(self._uses(step for x in hopeful for step in x.new))
+        for each in hopeful:
+            with suppress(UnsupportedError):  # A GPU's limits may leave no program for a region.
+                regions.sketch(new := self._uses(each.new))
+                rivals[each] = self._uses(each.old), new
+        comparing.search_until_clear(list(rivals.values()), regions, regions.sketch(self._uses(self._current.steps)))
+        return list(rivals)
 
-def _predicted(
-    current: PartitionedGraph, proposed: PartitionedGraph, regions: RegionSearch, call: float
-) -> tuple[float, float]:
-    """For each graph, the seconds of the regions that the other lacks. They are searched until one is clearly ahead."""
-    old, new = (
-        {graph.problem(body): count for body, count in (graph.uses - other.uses).items()}
-        for graph, other in ((current, proposed), (proposed, current))
-    )
-    before, after = regions.sketch(old), regions.sketch(new)
-    for paid, lead in ((False, inf if current.device.gpu else _CLEAR_AT_FIRST), (True, _CLEAR_ONCE_SEARCHED)):
-        if max(before, after) > lead * min(before, after):
-            break
-        regions.improve(old | new, call, paid)
-        before, after = regions.sketch(old), regions.sketch(new)
-    return before, after
+    def _may_pay(self, alternative: Alternative) -> bool:
+        old, new = self._uses(alternative.old), self._uses(alternative.new)
+        before, after = (sum(n * bounds.rough_work(x.body) for x, n in side.items()) for side in (old, new))
+        if self._regions.device.gpu:  # Matrix instructions do more than the bound allows for.
+            return after < _MORE_WORK * before
+        return after < before or bounds.least_seconds(after, self._regions.device) < self._regions.sketch(old)
+
+    def _cover(self, prices: Prices, copies: float = 1) -> list[Step]:
+        needed, device = self._current.parts.roots, self._regions.device
+        cover = self._alternatives.space.cheapest(prices, needed, lambda x: copies * bounds.copying_seconds(x, device))
+        return list(self._current.steps) if cover is None else cover
+
+    def _program(self, cover: Sequence[Step]) -> Program:
+        if (key := frozenset(cover)) == self._current.steps.keys():
+            return self._current
+        if key not in self._programs:
+            self._programs[key] = self._alternatives.program(cover)
+        return self._programs[key]
+
+    def _best(self, prices: Prices, offered: Sequence[Alternative]) -> Program:
+        """The cheapest program, if it is still ahead once its changes of layout have regions with real prices."""
+        for copies in (1, _DEAR_COPIES):
+            program = self._program(cover := self._cover(prices, copies))
+            if program.steps.keys() == set(cover) or any(x.rules in self._measured for x in offered):
+                return program
+            with suppress(UnsupportedError):
+                before, after = comparing.predicted(self._current.parts, program.parts, self._regions)
+                if after < before:
+                    return program
+        return self._current
+
+    def _corrected(self, prices: Prices, offered: Sequence[Alternative]) -> Prices:
+        """Time the cheapest program with and without each open alternative. Where the clock contradicts the model,
+        the prices are changed to agree with it."""
+        seconds = {x: (sum(prices[y] for y in x.old), LEAST_GAIN * sum(prices[y] for y in x.new)) for x in offered}
+        cover, regions, timer = self._cover(prices), self._regions, self._timer
+        for each in sorted(offered, key=lambda x: -seconds[x][0]):
+            new = set(each.new)
+            is_taken = not new.isdisjoint(cover)
+            key = comparing.key_of(*map(self._uses, (self._current.steps, each.old, each.new)))
+            flipped = {x: 0.0 if x in new else price for x, price in prices.items() if not (is_taken and x in new)}
+            measured = timer.seconds(key, None)
+            if not measured and comparing.is_worth_timing(seconds[each], self._current.parts, regions, timer):
+                with suppress(UnsupportedError):
+                    both = [self._program(x).parts for x in (cover, self._cover(flipped))]
+                    if both[0] is not both[1]:
+                        measured = comparing.timed(key, both[::-1] if is_taken else both, regions, timer)
+            if measured:
+                self._measured[each.rules] = measured
+                if is_clear(measured) and (measured[1] < measured[0]) != is_taken:
+                    prices, cover = flipped, self._cover(flipped)
+        return prices
+
+    def reports(self) -> list[RewriteReport]:
+        """What differs between the first program and the chosen one, by the rules that led there."""
+        first, origins = self._alternatives.first, self._alternatives.origins
+        groups: dict[tuple[tuple[str, ...], ...], tuple[list[Step], list[Step], set[int]]]
+        groups = defaultdict(lambda: ([], [], set()))
+        for swap in swaps(first.steps, self._current.steps):
+            if own := sorted({x for step in swap.new for x in origins[step]}):
+                old, new, places = groups[tuple(dict.fromkeys(x.rules for x in own))]
+                old += swap.old
+                new += swap.new
+                places.update(x.number for x in own if x.is_place and x.rules == own[-1].rules)
+        return [self._report(led, *sides) for led, sides in groups.items()]
+
+    def _report(
+        self, led: Sequence[tuple[str, ...]], old: list[Step], new: list[Step], places: set[int]
+    ) -> RewriteReport:
+        rules = tuple(dict.fromkeys(rule for each in led for rule in each))
+        sides = self._uses(old), self._uses(new)
+        seconds, label = comparing.remembered(comparing.key_of(*sides), self._regions)
+        if not seconds:
+            self._regions.memo.put_seconds(label, seconds := list(map(self._regions.sketch, sides)))
+        is_lossy = not self._lossy.isdisjoint(led)
+        return RewriteReport(
+            rules, max(len(places), 1), is_lossy, (seconds[0], seconds[1]), self._measured.get(led[-1])
+        )

@@ -1,0 +1,34 @@
+"""Cheap bounds on the arithmetic and the bytes of regions. They keep hopeless alternatives from being searched."""
+
+from functools import lru_cache
+
+from satura.cost.arithmetic import least_work
+from satura.ir.graph.nodes import Graph, Node
+from satura.ir.sizes import hint
+from satura.partition.naming import name_axes
+from satura.partition.prices import moving
+from satura.targets.device import Device
+
+_BEST_EFFICIENCY = 0.9  # The model predicts hardly any kernel at a larger share of the peak.
+_GPU_LANES = 128  # multiply-adds of one core in a cycle
+_LAUNCH_SECONDS = 2e-6
+
+
+@lru_cache(maxsize=4096)
+def rough_work(body: Graph) -> float:
+    """In multiply-adds: the least arithmetic, and a pass each to write the results and to read them again."""
+    return least_work(name_axes(body)) + sum(2 * moving(_nbytes(x)) for x in body.outputs)
+
+
+def least_seconds(work: float, device: Device) -> float:
+    lanes = _GPU_LANES if device.gpu else 2 * device.lanes
+    return work / (lanes * device.cores * device.gigahertz * 1e9 * _BEST_EFFICIENCY)
+
+
+def copying_seconds(tensor: Node, device: Device) -> float:
+    """About what it takes to copy a tensor into another layout: to read it, to fetch the lines, and to write them."""
+    return _LAUNCH_SECONDS + least_seconds(3 * moving(_nbytes(tensor)), device)
+
+
+def _nbytes(x: Node) -> int:
+    return hint(x.size) * x.dtype.itemsize
