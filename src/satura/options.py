@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -44,6 +44,8 @@ class Options:
     background: bool = False
     seed: int | None = None
     tf32: bool = False  # No user passes this. It says that the framework's own settings allow TF32.
+    # Nor this. A tolerance is checked on these too. Each has arrays for some of a graph's inputs, by position.
+    further: tuple[Mapping[int, Any], ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
@@ -65,7 +67,7 @@ class Options:
             raise OptionError("background is only for torch.compile, where PyTorch can run the graph meanwhile")
         if given.get("seed") is not None and under_torch_compile:
             raise OptionError("seed is for ONNX models; under torch.compile, torch.manual_seed decides random numbers")
-        names = [field.name for field in fields(Options) if field.name != "tf32"]
+        names = [x.name for x in fields(Options) if x.name not in ("tf32", "further")]
         for name in given:
             if name not in names:
                 raise OptionError(f"unknown option {name!r}; the options are {', '.join(names)}")

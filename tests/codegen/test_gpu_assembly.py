@@ -68,3 +68,10 @@ def test_streams_move_sixteen_bytes_at_a_time(function, target, tmp_path):
     ]
     assert moves
     assert all(".128" in x for x in moves)
+
+
+@slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_products_of_bytes_run_on_tensor_cores(target, tmp_path):
+    graph = large(lambda x, w: x.astype(np.int32) @ w.astype(np.int32).T, np.int8, *[(4096, 1024)] * 2)
+    assert any(x.startswith("IMMA.16832") for x in instructions(graph, target, tmp_path))

@@ -307,6 +307,16 @@ def test_integer_dot_products_wrap_and_never_saturate(harness, name, left, right
     np.testing.assert_array_equal(harness.map(f"add_dot_{name}_i32", np.int32, a, b, total), wanted)
 
 
+def test_pairs_of_products_saturate_in_the_one_instruction_that_needs_a_proof(harness):
+    words = np.concatenate(
+        [np.uint32([0x80808080, 0x7F7F7F7F, 0xFFFFFFFF, 0xC0C04040]).view("i"), values(DType.int32, 10)]
+    )
+    a, b = (np.ascontiguousarray(x.ravel()) for x in np.meshgrid(words, words))
+    pairs = (a.view(np.uint8).astype(int) * b.view(np.int8)).reshape(-1, 2, 2).sum(2)
+    wanted = pairs.clip(-(2**15), 2**15 - 1).sum(1).astype(np.int32)
+    np.testing.assert_array_equal(harness.map("add_dot_u8_i7_i32", np.int32, a, b, np.zeros_like(a)), wanted)
+
+
 @pytest.mark.parametrize("dtype", DType, ids=repr)
 def test_partial_access_touches_only_its_elements(harness, dtype):
     t, lanes = dtype.value, harness.lanes

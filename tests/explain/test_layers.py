@@ -12,7 +12,7 @@ from satura.explain.attribution import layers_of
 from satura.frontends.torch.exported import functional_graph
 from satura.frontends.torch.layers import layer_of
 from satura.frontends.torch.partition import partition
-from satura.rewrites import borders, layouts, linear, lossy, precision
+from satura.rewrites import borders, layouts, linear, precision, winograd
 from satura.rewrites.proposal import MatchContext, rewritten
 from satura.search.cache import store
 from satura.search.graph.partitioned import PartitionedGraph
@@ -71,7 +71,7 @@ def test_a_layer_that_is_folded_into_another_keeps_its_name():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", [layouts.fold_innermost, lossy.winograd], ids=lambda rule: rule.__name__)
+@pytest.mark.parametrize("rule", [layouts.fold_innermost, winograd.winograd], ids=lambda rule: rule.__name__)
 def test_a_rewrite_of_every_layer_mixes_no_names(rule):
     layers = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1, bias=False) for _ in range(3)))
     found = names_by_region(graph_of(layers, torch.ones(1, 32, 16, 16)), rule)

@@ -108,12 +108,18 @@ def profiled(names, _):
     yield profile.original.relative_error, 0
 
 
+def rounded_product(names, _):
+    exact = np.maximum(names["x"] @ names["weight"], 0)
+    yield max(np.linalg.norm(names["y"] - exact) / np.linalg.norm(exact), 5e-2), 5e-2
+
+
 CHECKS = {
     "README.md-0": eager,
     "gpu.md-0": emulated_softmax,
     "jax.md-0": layer_gradient,
     "jax.md-1": swish_gradient,
     "onnx.md-0": onnx_scores,
+    "precision.md-0": rounded_product,
     "predefined-ops.md-0": predefined_norm,
     "profiling.md-0": profiled,
     "pytorch.md-0": training,

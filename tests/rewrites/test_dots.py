@@ -20,7 +20,7 @@ from satura.rewrites.proposal import MatchContext, rewritten
 from satura.targets.host import host
 
 NUMBERS = np.random.default_rng(0)
-INTEGER_DOTS = [name for name, (member, _) in DOTS.items() if member.is_integer]
+INTEGER_DOTS = [name for name, (member, _) in DOTS.items() if member.is_integer and name != "dot_u8_i7"]
 
 
 def drawn(dtype, *shape):
@@ -42,7 +42,7 @@ def results(name, function, *arrays):
     """Of the rewritten graph, from the interpreter and from native code."""
     graph, inputs = trace(function, *arrays)
     [proposal] = proposals(graph, name)
-    verify(graph := rewritten(graph, proposal.replacements))
+    verify(graph := rewritten(graph, {**proposal.layouts, **proposal.replacements}))
     frozen = {x.position: inputs[x.position] for x in graph.inputs if x.frozen}
     executable = compile_graph(graph, Options(budget=0)).bind(frozen)
     return evaluate(graph, inputs)[0], executable.run([inputs[at].ctypes.data for at in executable.plan.inputs])[0]
@@ -75,6 +75,53 @@ def test_a_convolution_is_padded_with_its_zero_point(name):
         np.testing.assert_array_equal(found, wanted)
 
 
+def real(x):
+    return x.astype(np.float32)
+
+
+def uniform(*shape):
+    return NUMBERS.uniform(0.5, 2, shape).astype(np.float32)
+
+
+def in_groups(q, scales):
+    return (real(q).reshape(-1, 3, 32) * scales[..., None]).reshape(-1, 96)
+
+
+SCALED = {
+    "rows and columns": (
+        lambda x, zero, s, w, t: ((real(x) - real(zero)) * s) @ (t * real(wide(w) - 3)),
+        lambda: [drawn(np.uint8, 5, 26), drawn(np.uint8, 5, 1), uniform(5, 1), drawn(np.int8, 26, 18), uniform(18)],
+    ),
+    "groups": (
+        lambda x, s, w, t: in_groups(x, s) @ in_groups(w, t).T,
+        lambda: [drawn(np.int8, 5, 96), uniform(5, 3), drawn(np.int8, 18, 96), uniform(18, 3)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", INTEGER_DOTS)
+@pytest.mark.parametrize("case", SCALED)
+def test_scales_leave_the_sum(name, case):
+    function, arrays = SCALED[case][0], SCALED[case][1]()
+    graph, inputs = trace(function, *arrays)
+    [wanted] = evaluate(graph, inputs)
+    for found in results(name, function, *arrays):
+        np.testing.assert_allclose(found, wanted, atol=1e-5 * abs(wanted).max())
+
+
+def test_a_saturating_instruction_needs_a_proof_of_range():
+    x, w = drawn(np.uint8, 6, 40), drawn(np.int8, 40, 20)
+    assert not proposals(trace(lambda x, w: wide(x) @ wide(w.clamp(-65, 3)), x, w)[0], "dot_u8_i7")
+    for found in results("dot_u8_i7", lambda x, w: wide(x) @ wide(w.clamp(-64, 64)), x, w):
+        np.testing.assert_array_equal(found, wide(x) @ wide(w.clip(-64, 64)))
+
+
+def test_a_sum_of_floats_that_could_leave_an_int32_stays_a_sum_of_floats():
+    for depth, count in ((33_024, 1), (33_028, 0)):
+        x = np.zeros((2, depth), np.uint8)
+        assert len(proposals(trace(lambda x: real(x) @ real(x).T, x)[0], "dot_u8_i8")) == count
+
+
 def test_sums_of_shorts_wrap_around():
     x = np.full((3, 7), -32768, np.int16)
     for found in results("dot_i16", lambda x: wide(x) @ wide(x).T, x):
@@ -95,6 +142,8 @@ def test_bfloat16_factors_keep_infinities_and_nan():
         ("dot_u8_i8", lambda x, w: (wide(x) - wide(x[0])) @ wide(w)),  # The zero point varies along the sum.
         ("dot_u8_i8", lambda x, w: (wide(x) - wide(x[:, :1]).expand(4, 6).pad([(1, 1)])) @ wide(w)),
         ("dot_u8_i8", lambda x, w: (wide(x) - 200) @ wide(w)),
+        ("dot_u8_i8", lambda x, w: (real(x) * real(x[0])) @ real(w)),  # So does the scale.
+        ("dot_u8_i8", lambda x, w: (real(x) - 0.5) @ real(w)),
         ("dot_i16", lambda x, w: (wide(x) * 300) @ wide(w)),
         ("dot_i16", lambda x, w: wide(x)[:, 1:].pad([(0, 0), (1, 0)], 40000) @ wide(w)),
         ("dot_bf16", lambda x, w: x.astype(np.float16).astype(np.float32) @ w.astype(np.float32)),
@@ -111,5 +160,17 @@ def test_the_search_takes_them_where_the_device_has_them(monkeypatch):
     assert "rewritten by dot-" in fast.explain()
     assert "wrong answer" not in fast.explain()
     np.testing.assert_array_equal(fast(x), wide(x) @ wide(w))
-    monkeypatch.setattr("satura.compiler.pipeline.describe", lambda _: replace(host(), dots=()))
+    monkeypatch.setattr("satura.compiler.pipeline.describe", lambda _: replace(host(), instructions=()))
     assert "dot" not in satura.compile(lambda x: wide(x) @ wide(Tensor(w)), x, budget=0).explain()
+
+
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 40])
+def test_bytes_are_exact_on_cuda(rows):
+    def centred(x, w):
+        return (wide(x) - 7) @ wide(w).T + wide(x[:, :1])
+
+    x, w = drawn(np.uint8, rows, 512), drawn(np.int8, 72, 512)
+    graph, inputs = trace(centred, x, w)
+    graph = rewritten(graph, proposals(graph, "dot_u8_i8")[0].replacements)
+    executable = compile_graph(graph, Options(device="cuda:emulated", budget=0)).bind({})
+    np.testing.assert_array_equal(executable.run([x.ctypes.data for x in inputs])[0], centred(x, w))

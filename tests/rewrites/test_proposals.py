@@ -17,7 +17,6 @@ from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
 from satura.options import Options
 from satura.partition.regions import partition
-from satura.rewrites import lossy
 from satura.rewrites.proposal import MatchContext, rewritten
 from satura.search.graph import rewriting
 from satura.search.graph.end_to_end import EndToEndTimer
@@ -225,16 +224,11 @@ def test_winograd_needs_a_tolerance_that_covers_its_error(tolerance, taken):
     assert np.linalg.norm(fast(x) - exact) < 1e-5 * np.linalg.norm(exact)
 
 
-@pytest.mark.skipif("dot_bf16" not in host().dots, reason="no bfloat16 products here")
-def test_bfloat16_products_are_taken_and_pass_a_measured_search(monkeypatch):
+@pytest.mark.skipif(not host().dots, reason="no dot products here")
+def test_narrow_products_are_taken_and_pass_a_measured_search(monkeypatch):
     monkeypatch.setattr(EndToEndTimer, "seconds", lambda self, key, rivals: None)  # so that no noise decides
     w, x = normal(256, 256), normal(128, 256)
-    fast = satura.compile(lambda x: x @ Tensor(w), x, budget=2, tolerance=1e-2)
-    assert "lossy forms: bfloat16-products" in fast.explain()
+    fast = satura.compile(lambda x: x @ Tensor(w), x, budget=2, tolerance=3e-2)
+    assert "-products; relative error" in fast.explain()
     assert "wrong answer" not in fast.explain()
-    assert np.linalg.norm(fast(x) - x @ w) < 1e-2 * np.linalg.norm(x @ w)
-
-
-def test_only_a_processor_that_has_them_is_offered_bfloat16_products():
-    graph, _ = trace(lambda x: x @ x, normal(8, 8))
-    assert not list(lossy.bfloat16_products(MatchContext(graph, frozenset(), dots=("dot_i16",))))
+    assert np.linalg.norm(fast(x) - x @ w) < 3e-2 * np.linalg.norm(x @ w)

@@ -15,7 +15,7 @@ from satura.compiler.predefined import calls_in
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
 from satura.options import Options
-from satura.rewrites import layouts, linear, lossy, windows
+from satura.rewrites import layouts, linear, windows, winograd
 from satura.search.graph import alternatives, rewriting
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
@@ -101,19 +101,20 @@ def test_products_of_other_float_types_are_merged(dtype):
 
 
 def test_each_tensor_gets_a_layout_of_its_own(monkeypatch):
-    """Many channels on a small plane fill vectors only channels-last. The wide filter is better along its rows."""
-    small, large = [weight(64, 64, 3, 3) for _ in range(2)], [weight(17, 1, 1, 9), weight(3, 17, 1, 9)]
+    """Many channels on a small plane fill vectors only channels-last. The long filters are better along their rows."""
+    small = weight(200, 64, 1, 1), weight(200, 1, 3, 3), weight(200, 1, 3, 3)
+    large = weight(17, 1, 1, 9), weight(17, 1, 1, 9)
 
     def function(x, y):
-        x = x.conv(Tensor(small[0]), padding=1).relu().conv(Tensor(small[1]), padding=1)
-        return x, y.conv(Tensor(large[0]), padding=(0, 4)).relu().conv(Tensor(large[1]), padding=(0, 4))
+        x = x.conv(Tensor(small[0])).conv(Tensor(small[1]), padding=1, groups=200)
+        y = y.conv(Tensor(large[0]), padding=(0, 4)).conv(Tensor(large[1]), padding=(0, 4), groups=17)
+        return x.conv(Tensor(small[2]), padding=1, groups=200).mean((2, 3)), y
 
     monkeypatch.setattr(rewriting, "STABLE", (layouts.fold_innermost,))
-    graph, _ = trace(function, normal(4, 64, 5, 5), normal(1, 1, 40, 1000))
-    start = alternatives.Alternatives(PartitionedGraph(graph, DEVICE, calls_in))
+    inputs = normal(12, 64, 5, 5), normal(1, 1, 40, 1000)
+    start = alternatives.Alternatives(PartitionedGraph(trace(function, *inputs)[0], DEVICE, calls_in))
     [offered] = start.grow(start.first, [layouts.fold_innermost])
-    changed = sum(any(x.order for x in step.writes) for step in offered.new)
-    assert 0 < picked(function, normal(4, 64, 5, 5), normal(1, 1, 40, 1000))["fold-innermost"] < changed
+    assert 0 < picked(function, *inputs)["fold-innermost"] < sum(any(x.order for x in y.writes) for y in offered.new)
 
 
 def run(compiled, graph, inputs):
@@ -152,7 +153,7 @@ def random_program(graph, random):
     space = alternatives.Alternatives(PartitionedGraph(graph, DEVICE, calls_in))
     current = space.first
     for _ in range(2):
-        space.grow(current, (*rewriting.STABLE, lossy.winograd))
+        space.grow(current, (*rewriting.STABLE, winograd.winograd))
         prices = {step: random.random() ** 4 for step in space.turns}
         current = space.program(space.space.cheapest(prices, current.parts.roots, lambda _: 0.01))
     return current.parts.graph

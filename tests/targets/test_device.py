@@ -38,8 +38,8 @@ def test_cores_come_from_the_affinity_mask(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "lanes", "registers", "dots"),
     [
-        ("avx2 avx512f avx512dq avx512bw avx512_vnni", 16, 32, ("dot_u8_i8", "dot_i16")),
-        ("avx avx2", 8, 16, ("dot_i16",)),
+        ("avx2 avx512f avx512dq avx512bw avx512_vnni", 16, 32, ("vpdpbusd", "vpdpwssd", "vpmaddubsw")),
+        ("avx avx2", 8, 16, ("vpmaddwd ymm", "vpmaddubsw ymm")),
         ("sse2 avx", 4, 16, ()),
     ],
 )
@@ -52,7 +52,7 @@ def test_linux_on_x86(tmp_path, flags, lanes, registers, dots):
         write(
             tmp_path / f"sys/devices/system/cpu/cpu2/cache/index{index}", {"level": level, "type": kind, "size": size}
         )
-    expected = Device("Chip", 2, lanes, registers, (48 << 10, 1280 << 10, 54 << 20), 2.5, dots=dots)
+    expected = Device("Chip", 2, lanes, registers, (48 << 10, 1280 << 10, 54 << 20), 2.5, instructions=dots)
     assert describe_linux(tmp_path, "x86_64", [2, 3]) == expected
 
 

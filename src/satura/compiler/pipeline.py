@@ -55,7 +55,8 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     """
     verify(graph)
     graph = without_padded_terms(graph)
-    device = with_proven_instructions(describe(options.device or "cpu"), graph, options.tf32 or options.tolerance > 0)
+    is_lossy = options.tolerance > 0
+    device = with_proven_instructions(describe(options.device or "cpu"), graph, options.tf32 or is_lossy, is_lossy)
     device = with_lossy_matrices(device) if options.tf32 else device
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
@@ -76,7 +77,7 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
     parts = rewriter.improve(rewriting.STABLE)
     error_budget = None
     if options.tolerance and examples:
-        error_budget = ErrorBudget(options.tolerance, parts, region_search, examples)
+        error_budget = ErrorBudget(options.tolerance, parts, region_search, examples, options.further)
         parts = rewriter.improve(rewriting.LOSSY, error_budget)
     parts, joined = borders.improve(parts, region_search, end_to_end)
     rewrites = [*rewriter.reports(), *joined]
@@ -103,4 +104,5 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
     if device.gpu and not plan.megakernel:
         timeline = None  # Each kernel has a launch of its own, so there is no timeline to show.
     error = error_budget.error if error_budget else None
-    return CompiledGraph(plan, summarise(device, plan, parts.regions, chosen, error, timeline, rewrites))
+    summary = summarise(device, plan, parts.regions, chosen, error, timeline, rewrites, rewriter.precisions)
+    return CompiledGraph(plan, summary)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -13,8 +14,8 @@ from satura.frontends.tensor.named_sizes import HINT_FLOORS, is_tight, with_name
 from satura.frontends.tensor.tensor import Tensor, node_of
 from satura.frontends.tensor.tracing import tracing
 from satura.ir.dtypes import Array
-from satura.ir.graph.nodes import Graph, Node, Shape
-from satura.ir.graph.specialise import all_guards
+from satura.ir.graph.nodes import Graph, Input, Node, Shape
+from satura.ir.graph.specialise import all_guards, shape_at, solve
 from satura.ir.sizes import Floor, Symbolic, evaluate, guarding, symbol
 from satura.options import Options
 
@@ -29,7 +30,12 @@ class CompiledFunction:
     """
 
     def __init__(
-        self, function: Callable[..., Any], examples: Sequence[Any], options: Options, shapes: Shapes | None = None
+        self,
+        function: Callable[..., Any],
+        examples: Sequence[Any],
+        options: Options,
+        shapes: Shapes | None = None,
+        further: Sequence[Sequence[Any]] = (),
     ) -> None:
         given = [arrays.to_numpy(example, position) for position, example in enumerate(examples)]
         declared = _declared(shapes, given)
@@ -42,6 +48,7 @@ class CompiledFunction:
             with suppress(Exception):  # A fault that is not due to the raised hints shows in the last attempt.
                 traced = traced or _trace(function, given, symbolic, actual, options.freeze)
         graph, weights, self._rebuild = traced or _trace(function, given, exact, actual, options.freeze)
+        options = replace(options, further=tuple(_further(x, graph.inputs[: len(given)]) for x in further))
         self._component = Component(graph, weights, options, () if traced else given, list(actual))
 
     def __call__(self, *inputs: Any) -> Any:
@@ -63,6 +70,15 @@ class CompiledFunction:
         weights = {position: dense(array) for position, array in part.live.items()}
         names = saved.Names(symbols=part.names)
         saved.save(path, part.executable, weights, arguments, self._rebuild(results), part.compiled.summary, names)
+
+
+def _further(example: Sequence[Any], arguments: Sequence[Input]) -> dict[int, Array]:
+    arrays.check_count(len(example), len(arguments))
+    given = [arrays.to_numpy(x, position) for position, x in enumerate(example)]
+    sizes = solve([x.shape for x in arguments], [x.shape for x in given])
+    for array, x in zip(given, arguments, strict=True):
+        arrays.check(array, x.position, shape_at(x.shape, sizes), x.dtype.numpy)
+    return dict(enumerate(map(dense, given)))
 
 
 def _declared(shapes: Shapes | None, given: Sequence[Array]) -> list[Sequence[int | str]]:

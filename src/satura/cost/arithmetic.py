@@ -20,7 +20,17 @@ from satura.ir.values.nodes import (
     walk,
 )
 
-_INSTRUCTIONS = {"max": 3, "min": 3, "select": 1, "div": 7, "recip": 7, "sqrt": 9, "pair_bf16": 14}
+_INSTRUCTIONS = {
+    "max": 3,
+    "min": 3,
+    "select": 1,
+    "div": 7,
+    "recip": 7,
+    "sqrt": 9,
+    "pair_bf16": 14,
+    "pair_i16": 3,
+    "pair_i8": 4,
+}
 _INSTRUCTIONS |= {"below": 6, "nonzero": 6}  # the checks of indices and of divisors
 _INSTRUCTIONS |= {"exp": 17, "exp_nonpositive": 13, "expm1": 22, "log": 22, "log1p": 26}
 _INSTRUCTIONS |= {"tanh": 20, "erf": 22, "sin": 26, "cos": 26}

@@ -14,7 +14,7 @@ from satura.ir.sizes import Size, hint
 from satura.partition.regions import Region
 from satura.plan.plan import Plan
 from satura.plan.sharing import held_in
-from satura.search.reports import RegionReport, RewriteReport, TaskSpan, Timeline
+from satura.search.reports import PrecisionReport, RegionReport, RewriteReport, TaskSpan, Timeline
 from satura.targets.device import Device
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
     rewrites: tuple[RewriteReport, ...] = ()
     calls: tuple[KernelCall, ...] = ()  # the kernels of a call, in order
     loops: tuple[LoopUse, ...] = ()
+    precisions: tuple[PrecisionReport, ...] = ()
 
     def runs(self, report: int) -> int:
         return sum(use.report == report and not use.once for use in self.uses)
@@ -121,6 +122,7 @@ class Summary(Struct, frozen=True, rename={"reports": "accounts"}):
 
     def __str__(self) -> str:
         lines = self.headlines()
+        lines += map(_precision_line, self.precisions)
         if self.timeline and self.timeline.wins:
             lines += ["", *_timeline_lines(self.timeline)]
         for number, report in enumerate(self.reports):
@@ -140,6 +142,7 @@ def summarise(
     error: float | None,
     timeline: Timeline | None,
     rewrites: Sequence[RewriteReport],
+    precisions: Sequence[PrecisionReport] = (),
 ) -> Summary:
     from satura.egraph.saturate import lossy_rules  # Late, so that loading a plan does not import egglog.
 
@@ -172,7 +175,7 @@ def summarise(
         seconds = sum(reports[x.report].kernels[x.kernel].predicted * turns for x, turns in calls)
     plain = device, tuple(uses), reports, sources, kernels, arena, tuple(lossy), error, timeline, seconds
     repeated = tuple(LoopUse(x.count, x.condition is not None) for x in loops)
-    return Summary(*plain, tuple(rewrites), tuple(x for x, _ in calls), repeated)
+    return Summary(*plain, tuple(rewrites), tuple(x for x, _ in calls), repeated, tuple(precisions))
 
 
 def _calls(
@@ -188,6 +191,11 @@ def _calls(
         loops = [x for x in plan.loops if x.first <= at < x.end]
         turns = None if any(x.condition for x in loops) else prod(x.count or 0 for x in loops)
         yield structs.replace(described[call.region, call.name], turns=turns), typical_turns(loops)
+
+
+def _precision_line(x: PrecisionReport) -> str:
+    share = f", its share among {x.among} like it" if x.among > 1 else ""
+    return f"  {', '.join(x.layers) or 'a product'}: {x.rule.removesuffix('-products')}, error {x.error:.1e}{share}"
 
 
 def _launch_lines(timeline: Timeline) -> Iterator[str]:

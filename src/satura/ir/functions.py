@@ -39,14 +39,18 @@ BINARY = (
 # and the second. Each function multiplies two words member by member, and adds the products.
 DOTS = {
     "dot_u8_i8": (DType.uint8, DType.int8),
+    "dot_u8_i7": (DType.uint8, DType.int8),
     "dot_i8": (DType.int8, DType.int8),
     "dot_i16": (DType.int16, DType.int16),
     "dot_bf16": (DType.bfloat16, DType.bfloat16),
 }
+SEVEN_BITS = 64  # In `dot_u8_i7` each pair of products saturates at 16 bits. With members up to this size none does.
 PRODUCTS = frozenset({"mul", *DOTS})
-# `pair_bf16` rounds two numbers to bfloat16, and makes a word of them.
+# For members of each type: the function that puts two side by side, the first in the lower half, and its own type.
+PAIRS = dict.fromkeys((DType.int8, DType.uint8), ("pair_i8", DType.int16))
+PAIRS |= {DType.int16: ("pair_i16", DType.int32), DType.bfloat16: ("pair_bf16", DType.float32)}
 ON_WORDS = {name: frozenset({DType.float32 if x.is_float else DType.int32}) for name, (x, _) in DOTS.items()}
-ON_WORDS["pair_bf16"] = ON_WORDS["dot_bf16"]
+ON_WORDS |= {name: frozenset({dtype}) for name, dtype in PAIRS.values()}
 # The unary function `reinterpret` keeps the bits of its operand, and gives them the type that is listed for it here.
 REINTERPRETED = {DType.float32: DType.int32, DType.float64: DType.int64}
 REINTERPRETED |= {integer: real for real, integer in REINTERPRETED.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from satura.errors import DTypeError, SaturaError, ShapeError
 from satura.frontends.onnx.blockers import BlockedError, Blockers
 from satura.frontends.onnx.constant_folding import NeedsValuesError
 from satura.frontends.onnx.definitions import lacking_ops
-from satura.frontends.onnx.lowering import Feeds
+from satura.frontends.onnx.lowering import Feeds, flatten
 from satura.frontends.onnx.model import InputType, Source, read
 from satura.frontends.onnx.symbolic_dims import guessed_shapes, lower_once
 from satura.ir.dtypes import Array
@@ -32,9 +33,13 @@ class CompiledModel:
     Inputs go by position, by keyword, or in one dict by name.
     """
 
-    def __init__(self, source: Source, examples: Sequence[Any], options: Options) -> None:
+    def __init__(
+        self, source: Source, examples: Sequence[Any], options: Options, further: Sequence[Sequence[Any]] = ()
+    ) -> None:
         self._model, self._options, self._generator = read(source), options, Generator(options.seed)
         self.input_names, self.output_names = self._model.required, self._model.outputs
+        flat = (flatten(self._feeds(self._by_name(x, {})).values())[0] for x in further)
+        options = replace(options, further=tuple(dict(enumerate(x)) for x in flat))
         self._runner: Runner = PlannedModel(self._model, options, self._generator)
         feeds = self._feeds(self._by_name(examples, {})) if examples else None
         if lacking := lacking_ops(self._model):

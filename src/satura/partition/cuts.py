@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from satura.ir.functions import DIVISIONS
+from satura.ir.functions import DIVISIONS, PAIRS
 from satura.ir.graph import nodes
 from satura.ir.graph.constants import constant_nodes
 from satura.ir.graph.nodes import Node, behind_views, is_materialised, is_plain_view
@@ -20,6 +20,7 @@ MAX_OPS = 64  # in one expression
 _JOIN_DEPTH = 16  # A tree of joins may add this many, so that its parts are cut and not its branches.
 MAX_REDUCTIONS = 3
 MAX_FOLDED_BYTES = 4 << 20  # A small constant may grow to this size by being computed ahead of time.
+_WORDS = frozenset(name for name, _ in PAIRS.values())
 _NOT_POINTWISE = (nodes.Reduce, nodes.Scan, nodes.Gather, nodes.Scatter)
 
 
@@ -39,6 +40,8 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
 
     def cut(node: Node, kind: set[Node]) -> None:
         node = behind_views(node)
+        if isinstance(node, nodes.Binary) and node.fn in _WORDS:
+            return  # One load reads it from its members.
         # A constant cut is computed once and stays in memory, so an optional one must not undo quantisation.
         if node not in free and node.size and not (kind is cuts.optional and dequantises(node) and node not in outputs):
             kind.add(node)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from satura.composite import views
-from satura.ir.graph.nodes import Gather, Input, Iota, Node, is_materialised, is_plain_view, walk
+from satura.ir.graph.nodes import Gather, Input, Iota, Node, View, is_materialised, is_plain_view, walk
 from satura.ir.sizes import hint
 from satura.rewrites.products import WIDE, products
 from satura.rewrites.proposal import GATHER_WORK, MatchContext, Proposal, materialised
@@ -28,6 +28,13 @@ def fold_innermost(context: MatchContext) -> Iterator[Proposal]:
             is_folded = any(position is axis.index for axis in found.folded) and hint(x.source.shape[dim]) >= WIDE
             if is_folded and any(size != 1 for size in x.source.shape[dim + 1 :]):
                 work[len(x.index), dim] += found.work
+    # The neighbours of a tensor that another rule has laid out so may as well follow it.
+    for node in (x for x in context.order if _has_layout(x) and x not in context.fixed and x.shape):
+        source = node.operands[0]
+        assert isinstance(source, View)
+        for dim, position in enumerate(source.index[:-1]):
+            if position is views.positions(node.shape)[-1] and hint(node.shape[-1]) >= WIDE:
+                work[len(source.index), dim] += GATHER_WORK * hint(node.size)
     between = [x for x in context.order if x in context.stored and not (x in context.fixed or _has_layout(x))]
     between = [x for x in between if x not in context.graph.outputs]
     for (rank, dim), total in work.items():

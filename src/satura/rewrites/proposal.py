@@ -1,7 +1,7 @@
 """What the rules in this package take and yield, and `rewritten`, by which `search.graph` applies a proposal."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from satura.composite import views
 from satura.ir.dag import rewrite
@@ -20,6 +20,8 @@ class Proposal:
     replacements: Mapping[Node, Node]
     kind: Hashable  # Proposals of the same rules and kind, as in repeated layers, are searched and timed together.
     work: int  # the multiply-adds that it affects
+    layouts: Mapping[Node, Node] = field(default_factory=dict)  # further replacements, which others may share
+    is_apart: bool = False  # It is priced within the present borders, so that it can be combined with any neighbour.
 
 
 class MatchContext:

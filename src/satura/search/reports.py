@@ -100,6 +100,16 @@ class RewriteReport:
         return _wins(self.predicted, self.measured, LEAST_GAIN)
 
 
+@dataclass(frozen=True)
+class PrecisionReport:
+    """The lossy form of one product."""
+
+    layers: tuple[str, ...]
+    rule: str
+    error: float  # that it alone brings into the graph's results, on the examples
+    among: int  # It is an even share of what so many products were measured to bring together.
+
+
 def _wins(predicted: tuple[float, float], measured: tuple[float, float] | None, gain: float) -> bool:
     """Whether the second is the faster. A measurement overrules the model only if it stands out from the noise."""
     if measured and is_clear(measured):

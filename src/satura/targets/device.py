@@ -9,6 +9,9 @@ from typing import Literal
 
 import msgspec
 
+from satura.ir.tiles.gpu.instructions import INSTRUCTIONS as MATRICES
+from satura.targets.dots import INSTRUCTIONS, Instruction
+
 CACHE_LINE = 64  # bytes
 
 
@@ -76,7 +79,18 @@ class Device:
     rates: Rates = field(default_factory=lambda: described("cpu").rates)  # type: ignore[has-type]
     gpu: Gpu | None = None
     target: str = "cpu"  # the value of the option `device` that selects it
-    dots: tuple[str, ...] = ()  # a CPU's dot-product instructions, of those in `dots.py`
+    instructions: tuple[str, ...] = ()  # a CPU's rows of the table in `dots.py`
+
+    @property
+    def dots(self) -> tuple[str, ...]:
+        """The meanings of its dot-product instructions. A GPU has those that its matrix instructions have."""
+        if self.gpu:
+            return tuple(term for name in self.gpu.matrix if (term := MATRICES[name].term) != "mul")
+        return tuple(dict.fromkeys(INSTRUCTIONS[name].dot for name in self.instructions))
+
+    def instruction(self, dot: str, on_matrices: bool = False) -> Instruction | None:
+        rows = (INSTRUCTIONS[name] for name in self.instructions)
+        return next((row for row in rows if row.dot == dot and (row.rows > 1) == on_matrices), None)
 
 
 def with_lossy_matrices(device: Device) -> Device:

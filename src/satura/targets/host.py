@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from satura.targets.device import Device, described
-from satura.targets.dots import dots_of
+from satura.targets.dots import instructions_of
 
 # Linux also lists flags for timers, mitigations and virtualisation, which differ between machines that are alike.
 _X86_EXTENSIONS = re.compile(r"\b(?:s?sse\d|avx|fma|f16c|bmi|popcnt|movbe|abm|adx|gfni|amx|apx|xop)\w*")
@@ -49,8 +49,9 @@ def describe_linux(root: Path, machine: str, cpus: list[int]) -> Device:
     lanes, registers = _vector_unit(machine, info.get("flags", ""))
     caches = _caches(sizes.get("1", 0), sizes.get("2", 0), sizes.get("3", 0))
     name = info.get("model name", machine)
-    dots = dots_of(f"{info.get('flags', '')} {info.get('Features', '')}".split(), lanes)
-    return Device(name, len(cpus), lanes, registers, caches, hertz / 1e9 or described("cpu").gigahertz, dots=dots)
+    flags = " ".join(info.get(key, "") for key in ("flags", "Features", "vendor_id")).split()
+    gigahertz = hertz / 1e9 or described("cpu").gigahertz
+    return Device(name, len(cpus), lanes, registers, caches, gigahertz, instructions=instructions_of(flags, lanes))
 
 
 def describe_macos(sysctl: str, machine: str) -> Device:
@@ -68,7 +69,7 @@ def describe_macos(sysctl: str, machine: str) -> Device:
     name = info.get("machdep.cpu.brand_string", machine)
     gigahertz = hardware("cpufrequency") / 1e9 or described("cpu").gigahertz
     flags = [*_optional_features(info), *info.get("machdep.cpu.leaf7_features", "").lower().split()]
-    return Device(name, cores, lanes, registers, caches, gigahertz, dots=dots_of(flags, lanes))
+    return Device(name, cores, lanes, registers, caches, gigahertz, instructions=instructions_of(flags, lanes))
 
 
 def _optional_features(sysctl: dict[str, str]) -> list[str]:

@@ -21,7 +21,13 @@ from satura.torch.runner import AtenRunner
 class CompiledModule:
     """An exported module, which takes any kind of array and follows its weights as they change."""
 
-    def __init__(self, program: torch.nn.Module | ExportedProgram, examples: Sequence[Any], options: Options) -> None:
+    def __init__(
+        self,
+        program: torch.nn.Module | ExportedProgram,
+        examples: Sequence[Any],
+        options: Options,
+        further: Sequence[Sequence[Any]] = (),
+    ) -> None:
         own = program.example_inputs if isinstance(program, ExportedProgram) else None
         exported = (*own[0], *own[1].values()) if own else ()
         examples = tuple(examples) or exported
@@ -34,14 +40,20 @@ class CompiledModule:
         weights = source.weights()
         read_only = [n for n in range(len(weights)) if n not in source.written]
         self._runner = AtenRunner(source.module, options, read_only if options.freeze else ())
+        self._runner.further = [[*weights, *self._inputs(tuple(x))[1]] for x in further]
         self._latest = self._runner.specialise([*weights, *inputs])
         self._written = [n - len(weights) for n in source.written if n >= len(weights)]  # Positions among the inputs.
 
-    def __call__(self, *given: Any) -> Any:
+    def _inputs(self, given: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+        """The leaves as they were given, and as checked tensors."""
         arrays.check_count(len(given), self._structure.num_children)
         leaves = _leaves(given, self._paths)
         inputs = [_tensor(leaf, position) for position, leaf in enumerate(leaves)]
         self._source.check(inputs)
+        return leaves, inputs
+
+    def __call__(self, *given: Any) -> Any:
+        leaves, inputs = self._inputs(given)
         self._check_memory(leaves)
         args = [*self._source.weights(), *inputs]
         self._latest = sized = self._runner.specialise(args)  # It changes once the weights are trained.

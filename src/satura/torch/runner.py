@@ -22,6 +22,7 @@ from satura.frontends.torch.specs import Describer
 from satura.frontends.torch.steps import Fallback, Partition, Piece
 from satura.frontends.torch.symbols import Symbols
 from satura.frontends.torch.writes import is_write
+from satura.ir.dtypes import Array
 from satura.ir.graph.nodes import walk
 from satura.options import Options
 from satura.runtime.locks import Lock
@@ -29,7 +30,7 @@ from satura.search.garbage import without_full_collection
 from satura.torch import ceding, frozen
 from satura.torch.direct import Run
 from satura.torch.fallback import is_setup_error, report_fallback
-from satura.torch.piece import CompiledPiece, Request, request
+from satura.torch.piece import CompiledPiece, Request, on_host, request
 from satura.torch.variants import Specialisation as Specialisation
 from satura.torch.variants import Variant
 
@@ -61,6 +62,7 @@ class AtenRunner:
         self._variants: defaultdict[tuple[Any, ...], list[Variant]] = defaultdict(list)
         self._specialisations: dict[tuple[Any, ...], Specialisation] = {}
         self._only: Run | None = None  # What all calls run, if no size or offset varies and no weight is trained.
+        self.further: Sequence[Sequence[Any]] = ()  # other arguments, on which a tolerance is checked too
         self._warned: set[str] = set()
         self._awaited: list[_Awaited] = []
         self._compiling = Lock()
@@ -164,10 +166,18 @@ class AtenRunner:
         given = parts.known | dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
         # A tolerance bounds the error of the whole graph, which can be measured only if that is a single piece.
         examples = given if is_whole and len(pieces) == 1 and not parts.fallback_ops else {}
+        if examples and options.tolerance:
+            [piece] = pieces.values()
+            options = replace(options, further=tuple(self._arrays(piece, x) for x in self.further))
         return {
             at: request(piece, replace(options, budget=share * nodes[at]), examples, values)
             for at, piece in pieces.items()
         }
+
+    def _arrays(self, piece: Piece, args: Sequence[Any]) -> dict[int, Array]:
+        given = dict(zip(self._module.graph.find_nodes(op="placeholder"), args, strict=True))
+        own = ((x.position, *piece.inputs[x.position]) for x in piece.graph.inputs if not x.frozen)
+        return {at: on_host(given[x], spec.at(self._symbols.values(args))) for at, x, spec in own if x in given}
 
     def _build(
         self, parts: Partition, requests: Mapping[int, Request]

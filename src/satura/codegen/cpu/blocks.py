@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from satura.codegen.cpu.expressions import INNERMOST, Point, Scope
+from satura.codegen.cpu.matrices import emit_rows
 from satura.codegen.loops import Span
 from satura.codegen.writer import c_number, c_size
 from satura.ir.dtypes import DType
@@ -76,6 +78,11 @@ class _BlockPrinter:
     def loops(self, scope: Scope, axes: Sequence[Var]) -> None:
         if not axes:
             self.tile(scope)
+            return
+        if (matrix := scope.tiling.matrix) and axes[0] is scope.tiling.rows:
+            [loops] = self.inner_loops.folds
+            step = partial(self.prefetch_in_step, band=loops.band, steps=matrix[1])
+            emit_rows(scope, self.block, step, self.store)
             return
 
         def body(inner: Scope) -> None:
@@ -174,12 +181,12 @@ class _BlockPrinter:
                 result = f"fold_{fold.fn}_{fold.dtype.value}({names[0]})"
                 scope.define(fold, point, out.let(fold.dtype, result) if horizontal else names[0])
 
-    def prefetch_in_step(self, scope: Scope, band: Band) -> None:
+    def prefetch_in_step(self, scope: Scope, band: Band, steps: int = 1) -> None:
         for number, prefetch in enumerate(self.inner_loops.panel_prefetches):
             for pointer in self.pointers[number] if prefetch.band == band else ():
-                for at in range(0, prefetch.stride, CACHE_LINE):
+                for at in range(0, steps * prefetch.stride, CACHE_LINE):
                     scope.out.line(f"PREFETCH((char *){pointer}, {at});")
-                scope.out.line(f"{pointer} += {prefetch.stride};")
+                scope.out.line(f"{pointer} += {steps * prefetch.stride};")
         _prefetch(scope, scope.program.row_prefetches[self.block][band])
 
     def accumulate(self, scope: Scope, loops: FoldLoops, fold: Fold, point: Point, total: str) -> None:

@@ -31,7 +31,7 @@ class Scope:
 
     out: Writer
     program: CpuProgram
-    pointer: Callable[[Buffer | int], str]
+    pointer: Callable[..., str]
     tiling: RegisterTile
     spans: Mapping[Var, Span]
     height: int = 1  # of the register tile
@@ -114,7 +114,7 @@ class Scope:
                 return Access(self.pointer(buffer), buffer.stored, address, lane, used=self._used(point))
             case Load(slot, address, size, stored):
                 bound, used = size if memory.may_stray else None, self._used(point)
-                return Access(self.pointer(slot), stored, *self.locate(address, point), bound=bound, used=used)
+                return Access(self.pointer(slot, stored), stored, *self.locate(address, point), bound=bound, used=used)
             case Lookup(base, offset):
                 return replace(self.access(base, point), offset=offsets.offset(self, offset, point), size=base.size)
 
@@ -135,6 +135,8 @@ class Scope:
                 dtype = DType.int32 if narrow else DType.int64
                 numbers = access.positions(out, located, lane, dtype)
                 return out.let(DType.bool, f"lt_{dtype.value}(splat_{dtype.value}(-1), {numbers})")
+            case Apply("i32" | "i16" | "i8" | "u8" as to, (Apply("round", (x,)),)) if x.dtype is DType.float32:
+                return out.let(value.dtype, f"cast_i32_{to}(nearest_f32({self.value(x, point)}))")
             case Apply(fn, operands):
                 names = [self.value(x, point) for x in operands]
                 if fn in FAULTS:

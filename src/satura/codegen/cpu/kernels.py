@@ -5,6 +5,7 @@ from math import prod
 
 from satura.codegen.cpu.blocks import emit_block
 from satura.codegen.cpu.expressions import INNERMOST, Scope
+from satura.codegen.cpu.matrices import SHAPE
 from satura.codegen.cpu.predefined import Ops
 from satura.codegen.cpu.prelude import prelude
 from satura.codegen.footprints import footprint
@@ -58,9 +59,12 @@ class _KernelPrinter:
     def __init__(self, out: Writer, program: CpuProgram, names: Names, ops: Ops) -> None:
         self.out, self.program, self.names, self.ops = out, program, names, ops
         self.scratch = 0
+        self.types: dict[Buffer | int, DType] = {}
 
-    def pointer(self, memory: Buffer | int) -> str:
-        return f"arg{memory}" if isinstance(memory, int) else self.names.buffers[memory]
+    def pointer(self, memory: Buffer | int, dtype: DType | None = None) -> str:
+        """An argument of bytes may be read as words too."""
+        name = f"arg{memory}" if isinstance(memory, int) else self.names.buffers[memory]
+        return f"(({dtype.value}_t *){name})" if dtype and dtype is not self.types[memory] else name
 
     def function(self, name: str, kernel: Kernel, slots: dict[Buffer, int]) -> Function:
         out = self.out
@@ -68,6 +72,9 @@ class _KernelPrinter:
         with out.braces(f"int {name}(void *const *args, char *scratch, int64_t task)"):
             args = self.declare(kernel, slots)
             out.line("int faults = 0;")
+            has_matrices = any(self.program.tilings[block].matrix for block in blocks(kernel.body))
+            if has_matrices:
+                out.line(f"int {SHAPE} = 0;")
             spans: dict[Var, Span] = {}
             digits = [(loop, *each) for loop in kernel.parallel for each in counters(loop.nest)]
             counts = [counter.length for *_, counter in digits]
@@ -80,6 +87,8 @@ class _KernelPrinter:
             self.body(kernel.inside, spans)
             if not self.program.streamed.isdisjoint(blocks(kernel.body)):
                 out.line("END_OF_STREAMS;")
+            if has_matrices:
+                out.line(f"release_matrices({SHAPE});")
             out.line("return faults;")
         grid, footprints = () if symbols_in(*counts) else tuple(counts), self.footprints(kernel, slots, args)
         return Function(name, args, prod(counts), kernel.once, None, copied_slots(kernel) is not None, grid, footprints)
@@ -101,7 +110,7 @@ class _KernelPrinter:
 
     def declare(self, kernel: Kernel, slots: dict[Buffer, int]) -> tuple[int, ...]:
         """A pointer for each memory that the kernel touches. Buffers inside loops live in the thread's scratch."""
-        types: dict[Buffer | int, DType] = {}
+        types = self.types
         for memory in (memory for block in blocks(kernel.body) for memory in block.memories):
             base = base_of(memory)
             types[base.slot if isinstance(base, Load) else base] = base.stored

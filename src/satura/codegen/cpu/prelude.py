@@ -10,4 +10,6 @@ _ELEMENTARY = re.compile(rf"\b(?:(?:{_IN_BOTH_TYPES})_f(?:32|64)|(?:exp|erf|tanh
 def prelude(lanes: int, code: str, has_users_code: bool) -> str:
     """A user's C gets the whole header, with operators for every type of vector."""
     names = [] if has_users_code else ["PAIRED", *["NO_ELEMENTARY"] * (not _ELEMENTARY.search(code))]
-    return "".join(f"#define {name}\n" for name in (f"LANES {lanes}", *names)) + '#include "vector.h"\n'
+    headers = ["vector.h", *["matrices.h"] * ("begin_matrices(" in code)]
+    lines = [*(f"#define {x}" for x in (f"LANES {lanes}", *names)), *(f'#include "{x}"' for x in headers)]
+    return "\n".join(lines) + "\n"

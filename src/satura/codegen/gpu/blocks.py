@@ -9,6 +9,7 @@ from satura.codegen.gpu.warpgroups import start_bulk_copy
 from satura.codegen.gpu.warps import combined, fold_across, neutral, scan_across
 from satura.codegen.loops import Span
 from satura.ir.dtypes import DType
+from satura.ir.functions import DOTS
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import initial_accumulator, phases
 from satura.ir.tiles.gpu.memory import async_copy_access, global_allocation
@@ -106,6 +107,8 @@ def _updated(thread: Thread, fold: PartialFold, point: Point, total: str) -> str
     match fold:
         case PartialFold("add", _, Apply("mul", (x, y))) if fold.dtype.is_float:
             return f"fma_{fold.dtype.value}({thread.value(x, point)}, {thread.value(y, point)}, {total})"
+        case PartialFold("add", _, Apply(fn, (x, y))) if fn in DOTS:
+            return f"add_{fn}_{fold.dtype.value}({thread.value(x, point)}, {thread.value(y, point)}, {total})"
     return f"{fold.fn}_{fold.dtype.value}({total}, {thread.value(fold.x, point)})"
 
 

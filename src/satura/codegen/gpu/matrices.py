@@ -44,7 +44,8 @@ def multiply(thread: Thread, band: Band, folds: Sequence[PartialFold], sums: Sum
                     products.append(warpgroups.product(matrix.instruction, results(fold, corner), first, second))
                 else:
                     parts = [*results(fold, corner), *left.registers(a, at), *right.registers(b, at)]
-                    out.line(f"mma_{matrix.instruction.type}({', '.join(parts)});")
+                    is_swapped = matrix.instruction.term != "mul" and a is not fold.x.operands[0]
+                    out.line(f"mma_{'swapped_' * is_swapped}{matrix.instruction.type}({', '.join(parts)});")
         if products:
             _run_in_background(inner, products, list(sums.values()))
 
@@ -103,7 +104,7 @@ class _FactorLoader:
         if (key := self._key(factor, point)) not in self.made:
             thread, self.made[key] = self.thread, self.thread.out.name("factor")
             value, ok = thread.value(factor, point), thread.inside([self.depth], point)
-            masked = value if ok == TRUE else f"{ok} ? {value} : 0.0f"
+            masked = value if ok == TRUE else f"{ok} ? {value} : {'0.0f' if factor.dtype.is_float else 0}"
             thread.out.line(f"const auto {self.made[key]} = factor_{kind}({masked});")
         return self.made[key]
 

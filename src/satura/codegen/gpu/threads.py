@@ -228,6 +228,8 @@ class Thread:
         """The pointer and index of an element, and the condition under which it may be accessed."""
         address = self.address(memory, alloc, point)
         pointer, at, base = self.group.pointers[storage(memory)], spell(address), base_of(memory)
+        if isinstance(base, Load) and base.stored is not pointer.stored:  # It is read both as bytes and as words.
+            pointer = pointer._replace(name=f"((const {base.stored.value}_t *){pointer.name})", stored=base.stored)
         if (
             alloc.shared
             and isinstance(memory, Buffer)

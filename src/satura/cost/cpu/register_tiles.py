@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from satura.cost.arithmetic import instructions
 from satura.ir.dtypes import DType
+from satura.ir.functions import DOTS
 from satura.ir.index import Var
 from satura.ir.tiles.nests import Window, lengths_in, tiled_axes, tiles_along, trip_count
 from satura.ir.tiles.offsets import is_regular
-from satura.ir.tiles.program import Block, MemoryRef
+from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
 from satura.ir.values.halos import leaders
 from satura.ir.values.lookups import index_arithmetic, is_scalar_step
 from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume
 from satura.targets.device import Device
+from satura.targets.dots import Instruction
 
 _LATENCY = 4.4  # cycles from one step of an accumulator to the next
 _TILE_CYCLES = 14  # to enter and leave the loops of a fold
@@ -25,6 +27,8 @@ _FREE_LOADS = 0.45  # loads per instruction. More than that, of whole cache line
 _LINE_LANES = 16  # A vector of this many lanes is a whole cache line.
 _SCALAR_OP = 0.5  # vector instructions. What all lanes of an offset share is computed in other units.
 _ENTRY_CYCLES = 6  # to enter a block
+_MATRIX_CYCLES = 100  # from the last product of matrices until their rows can be read
+_SHAPE_CYCLES = 600  # to give the matrix registers another shape, and then the first one again
 
 # Counts for the values that vary with neither axis of a register tile, with its lanes, with its rows, and with both.
 Counts = tuple[float, ...]
@@ -106,6 +110,11 @@ def can_transpose(memory: MemoryRef, lanes: Var | None, rows: Var | None, known:
     return plain and _stride(memory, lanes, known) not in (0, 1) and _stride(memory, rows, known) == 1
 
 
+def _slots(value: Value, device: Device) -> float:
+    row = device.instruction(value.fn) if isinstance(value, Apply) and value.fn in DOTS else None
+    return row.slots if row else instructions(value)
+
+
 def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: InnerAxes, device: Device) -> BlockProfile:
     offsets = set(filter(is_scalar_step, index_arithmetic(block.memories)))
 
@@ -117,7 +126,7 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
             # A scan along the lanes takes a round of two folds, an exchange and a select for each bit of a lane.
             rounds = device.lanes.bit_length() - 1 if isinstance(value, Prefix) and lanes in value.band else 0
             is_scalar = value in offsets and lanes not in axes
-            ops[kind] += _SCALAR_OP if is_scalar else instructions(value) * (1 + 4 * rounds)
+            ops[kind] += _SCALAR_OP if is_scalar else _slots(value, device) * (1 + 4 * rounds)
             if not isinstance(value, MemoryRef):
                 continue
             if (stride := _stride(value, lanes, known)) in (0, 1):
@@ -170,6 +179,20 @@ def plane_cycles(profile: BlockProfile, height: int, vectors: int, device: Devic
             epilogue = profile.epilogue.cycles(rows, 1) + rows * profile.accumulators * (_HORIZONTAL_CYCLES + vectors)
             total += row_tiles * profile.fold_tiles * sum(n for _, n in profile.lanes) * (epilogue + _TILE_CYCLES)
     return total + profile.transposes * _ragged(profile, device.lanes) * _GATHER_CYCLES
+
+
+def matrix_cycles(profile: BlockProfile, tile: RegisterTile, instruction: Instruction) -> float:
+    """The same for a tile in matrix registers. They take as long to load a row as to multiply one."""
+    assert tile.matrix
+    depth, [(length, _)], per_row = tile.matrix[1], profile.steps, instruction.slots / 2 / instruction.rows
+    heights, total = _register_tiles(profile.rows, tile.height, 1), 0.0
+    for rows, row_tiles in heights:
+        for width, lane_tiles in _register_tiles(profile.lanes, tile.vectors * instruction.lanes, instruction.lanes):
+            steps = length / depth * per_row * max(rows * width, rows + depth * width, instruction.rows)
+            ends = _MATRIX_CYCLES + 2 * rows * width + _SHAPE_CYCLES * (rows < tile.height and heights[0][1] > 0)
+            cycles = profile.accumulators * (steps + profile.fold_tiles * ends)
+            total += row_tiles * lane_tiles * (cycles + profile.fold_tiles * rows * profile.epilogue.cycles(1, width))
+    return total
 
 
 def _ragged(profile: BlockProfile, lanes: int) -> int:

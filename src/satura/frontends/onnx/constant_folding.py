@@ -77,6 +77,18 @@ class ConstantFolder:
             self._constants[key] = self._input(np.require(array, requirements=("C", "A")), array.shape, frozen=True)
         return self._constants[key]
 
+    def as_weight(self, x: Node) -> Node:
+        """A single number as a frozen input, so that layers which differ only in it share their kernels."""
+        if not isinstance(x, Constant) or x.size != 1:
+            return x
+        if x not in self._constants:
+            self._constants[x] = self._input(self.evaluate(x).copy(), x.shape, frozen=True)
+        return self._constants[x]
+
+    def stored(self, x: Node) -> Array | None:
+        """The elements of a tensor that the file holds."""
+        return self.evaluate(x) if isinstance(x, Constant) or (isinstance(x, Input) and x.frozen) else None
+
     def evaluate(self, x: Node) -> Array:
         """The elements of `x`. The arguments that it depends on become static: the graph is tied to their values."""
         if (needs := self._check_evaluable(x)).symbols:

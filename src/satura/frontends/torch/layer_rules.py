@@ -23,6 +23,12 @@ lowers("_cdist_forward")(lambda out, x, y, order, mode: linalg.distances(x, y, o
 lowers("_euclidean_dist")(lambda out, x, y: linalg.distances(x, y))
 
 
+@lowers("_weight_int8pack_mm")
+def _scaled_bytes(out: Spec, x: Node, weight: Node, scales: Node) -> Node:
+    x = pw.widen(x)
+    return pw.cast(pw.mul(linalg.linear(x, pw.cast(weight, x.dtype), None), pw.widen(scales)), out.dtype)
+
+
 @lowers("mm.default bmm.default")
 def _product(out: Spec, x: Node, y: Node, viewed_as: Shape | None = None) -> Node:
     """PyTorch merges leading dims for a product and splits them after it. `viewed_as` undoes both."""

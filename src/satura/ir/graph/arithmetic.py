@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from satura.ir.dtypes import Array, DType
-from satura.ir.functions import DIVISIONS, DOTS, identity
+from satura.ir.functions import DIVISIONS, DOTS, PAIRS, identity
 
 # A contraction is split until no operand has more elements than this.
 _BLOCK = 1 << 21
@@ -49,13 +49,16 @@ def ufunc(fn: str) -> Any:
 def binary(fn: str, x: Array, y: Array) -> Array:
     if fn in DIVISIONS and y.dtype.kind in "iu" and not y.all():
         raise ZeroDivisionError("integer division by zero")
-    if fn == "pair_bf16":
-        halves = np.broadcast_arrays(*(side.astype(DType.bfloat16.numpy) for side in (x, y)))
-        return np.stack(halves, -1).view(np.float32)[..., 0]
+    if member := next((member for member, (name, _) in PAIRS.items() if name == fn), None):
+        halves = np.broadcast_arrays(*(side.astype(member.numpy) for side in (x, y)))
+        return np.stack(halves, -1).view(x.dtype)[..., 0]
     if fn in DOTS:
         sides = zip((x, y), DOTS[fn], strict=True)
         a, b = (np.array(side[..., None]).view(member.numpy).astype(x.dtype) for side, member in sides)
-        return np.asarray((a * b).sum(-1, x.dtype))
+        terms = a * b
+        if fn == "dot_u8_i7":
+            terms = np.clip(terms[..., ::2] + terms[..., 1::2], -(2**15), 2**15 - 1)
+        return np.asarray(terms.sum(-1, x.dtype))
     if fn == "truncdiv":
         return np.asarray((x - np.fmod(x, y)) // y)
     if fn == "pow":

@@ -73,7 +73,9 @@ def _registers(block: Block, program: CpuProgram) -> str:
     rows = f"{tiling.height} {tiling.rows} x " if tiling.rows else ""
     panel = program.layouts[block.target].panel if isinstance(block.target, Buffer) else 0
     note = f", in panels of {panel}" if panel else ", past the caches" * (block in program.streamed)
-    return f"{rows}{tiling.vectors * program.lanes} {tiling.lanes}{note}"
+    return f"{rows}{tiling.vectors * program.lanes} {tiling.lanes}{note}" + ", in matrix registers" * bool(
+        tiling.matrix
+    )
 
 
 def _threads(block: Block, program: GpuProgram) -> str:

@@ -130,10 +130,16 @@ class RegisterTile:
     rows: Var | None
     height: int
     order: tuple[Var, ...]  # The block's axes, outermost first. Folds run inside them.
+    # If it is held in matrix registers: the folded axis that they lie along, and its positions in each step.
+    matrix: tuple[Var, int] | None = None
 
     def step(self, axis: Var, lanes: int) -> int:
         """How many positions of an axis the tile covers, if a vector has this many lanes."""
         return self.vectors * lanes if axis is self.lanes else self.height if axis is self.rows else 1
+
+    def fold_order(self, band: Band) -> list[Var]:
+        """The loops of a fold, outermost first."""
+        return sorted(band, key=lambda axis: axis is (self.matrix[0] if self.matrix else self.lanes))
 
 
 @dataclass(frozen=True)

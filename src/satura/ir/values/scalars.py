@@ -4,10 +4,10 @@ index arithmetic, whose bounds can settle a comparison or show that a mask empti
 import numpy as np
 
 from satura.ir.dtypes import DType
-from satura.ir.functions import DIVISIONS
+from satura.ir.functions import DIVISIONS, PAIRS
 from satura.ir.index import Index, const
 from satura.ir.sizes import at_most, hint
-from satura.ir.values.nodes import Apply, IndexTest, Literal, Position, Value, apply, literal
+from satura.ir.values.nodes import Apply, IndexTest, Literal, Load, Position, Value, apply, literal
 
 TRUE, FALSE = literal(True, DType.bool), literal(False, DType.bool)
 
@@ -38,13 +38,19 @@ def at_least_zero(index: Index) -> Value:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    if dtype is x.dtype:
+    if dtype is x.dtype or (isinstance(x, Apply) and x.fn == dtype.value):
         return x
     if isinstance(x, Position):
         if dtype.is_integer and (same := position(x.index, dtype)):
             return same
         x = position(x.index, DType.int32) or x  # Vector units convert 32-bit integers far faster.
     return apply(dtype.value, x)
+
+
+def before_store(x: Value, stored: DType) -> Value:
+    """A store rounds to 16 bits by itself."""
+    is_rounding = isinstance(x, Apply) and x.fn == stored.value and x.operands[0].dtype is x.dtype
+    return x.operands[0] if is_rounding else x
 
 
 def select(condition: Value, x: Value, y: Value) -> Value:
@@ -61,7 +67,7 @@ def unary(fn: str, x: Value) -> Value:
 
 
 def binary(fn: str, x: Value, y: Value) -> Value:
-    if found := _on_indices(fn, x, y):
+    if found := _on_indices(fn, x, y) or _as_one_load(fn, x, y):
         return found
     if fn in ("and", "or") and x.dtype is DType.bool:
         neutral = TRUE if fn == "and" else FALSE
@@ -70,6 +76,21 @@ def binary(fn: str, x: Value, y: Value) -> Value:
     if fn in DIVISIONS and y.dtype.is_integer and not (isinstance(y, Literal) and y.number.value):
         y = apply("nonzero", y)
     return apply(fn, x, y)
+
+
+def _as_one_load(fn: str, x: Value, y: Value) -> Load | None:
+    """Members that lie side by side in memory are a word already."""
+    match x, y:
+        case Apply(cast, (Load() as low,)), Apply(other, (Load() as high,)) if cast == other == x.dtype.value:
+            pass
+        case Load() as low, Load() as high:
+            pass
+        case _:
+            return None
+    name, wide = PAIRS.get(low.stored, ("", low.stored))
+    if name != fn or high is not low.at(low.address + 1) or low.address % 2 is not const(0) or low.size % 2 != 0:
+        return None
+    return Load(low.slot, low.address // 2, low.size // 2, wide, low.frozen, low.padded)
 
 
 def _on_indices(fn: str, x: Value, y: Value) -> Value | None:

@@ -11,6 +11,7 @@ from satura.ir.tiles.nests import Buffer, Window, cuts, extent
 from satura.ir.tiles.program import Block, CpuProgram, Kernel, Layout, RegisterTile, all_blocks
 from satura.ir.tiles.terms import Pins
 from satura.ir.values.nodes import Band, Predefined
+from satura.schedule.cpu import matrices
 from satura.schedule.cpu.prefetch import row_streams
 from satura.schedule.cpu.register_tiles import tilings
 from satura.schedule.order import pin_key, priority
@@ -36,14 +37,19 @@ def arrange(
         held = (x.buffer if isinstance(x, Window) else x for x in block.memories)
         inner = tuple(layouts[x].order[-1] if x in layouts else None for x in held)
         options = tilings(block, inner, lanes.get(band) if band else pinned, device)
+        options = [x for x in options if matrices.fits(block, x[1], layouts)] if block.folds else options
         cycles[block], tiling = options[min(skip, len(options) - 1)]
         chosen[block] = tiling
+        for buffer, axis in matrices.inner_axes(block, tiling):
+            if axis is not tiling.lanes:
+                order = (x for x in (*tiling.order, *block.fold_axes) if x in buffer.axes)
+                layouts.setdefault(buffer, Layout(tuple(sorted(order, key=lambda x: x is axis))))
         for memory in block.memories:
             if isinstance(memory, Buffer) and memory not in layouts and tiling.lanes in memory.axes:
                 layouts[memory] = _layout(memory, block, tiling, device)
             elif isinstance(memory, Window) and memory.buffer not in layouts and tiling.lanes in memory.axes:
-                order = sorted(memory.over, key=lambda axis: tiling.lanes in memory.positions[axis].vars)
-                layouts[memory.buffer] = Layout(tuple(order))
+                over = sorted(memory.over, key=lambda axis: tiling.lanes in memory.positions[axis].vars)
+                layouts[memory.buffer] = Layout(tuple(over))
     for block in every:
         if isinstance(block.target, Buffer) and block.target not in layouts:
             layouts[block.target] = Layout(block.axes)
@@ -63,7 +69,7 @@ def _layout(buffer: Buffer, block: Block, tiling: RegisterTile, device: Device) 
     """Lay a buffer out in the order in which `block` walks it, in panels where a fold gains by them."""
     lanes = tiling.lanes
     assert lanes is not None
-    folded = [axis for axis in block.fold_axes if axis in buffer.axes and axis is not lanes]
+    folded = [axis for axis in tiling.fold_order(block.fold_axes) if axis in buffer.axes and axis is not lanes]
     outer = [axis for axis in tiling.order if axis in buffer.axes and axis is not lanes and axis not in folded]
     order = (*outer, *folded, lanes)
     width = tiling.vectors * device.lanes

@@ -38,7 +38,7 @@ def with_inner_loops(program: CpuProgram) -> CpuProgram:
 
 def _fold_loops(block: Block, band: Band, program: CpuProgram) -> FoldLoops:
     lanes, folds = program.tilings[block].lanes, [fold for fold in block.folds if fold.band == band]
-    axes = sorted(band, key=lambda axis: axis is lanes)
+    axes = program.tilings[block].fold_order(band)
     trips = [program.inner_trips(block, axis) for axis in axes]
     unroll = dict.fromkeys(axes, 1)
     rounds = any(isinstance(fold, PartialFold) and fold.fn == "add" and fold.dtype.is_float for fold in folds)

@@ -56,7 +56,7 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
     found: dict[Band, list[Prefetch]] = {}
     for band, values in block.phases.steps.items():
         along, found[band] = tiling.rows if tiling.lanes in band else band[-1], []
-        if along is None or tiling.lanes is None:
+        if along is None or tiling.lanes is None or tiling.matrix:
             continue
         for x in values:
             if not isinstance(x, Load) or x.address.stride(tiling.lanes) != 1 or not (step := x.address.stride(along)):

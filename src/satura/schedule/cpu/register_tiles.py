@@ -9,6 +9,7 @@ from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
 from satura.ir.values.lookups import distinct_axes
 from satura.ir.values.nodes import LinearPrefix, Load, Lookup
+from satura.schedule.cpu.matrices import matrix_tiles
 from satura.targets.device import Device
 
 _LONGEST_UNROLLED = 200  # instructions. More would only keep the C compiler busy.
@@ -28,8 +29,11 @@ def tilings(
     found = []
     for lanes in [wanted] if wanted and wanted in choices else choices:
         for rows in _row_axes(block, lanes, known):
-            sizes = _priced_sizes(cost.block_profile(block, lanes, rows, known, device), device)
+            sizes = _priced_sizes(profile := cost.block_profile(block, lanes, rows, known, device), device)
             order = _order(block, lanes, rows)
+            for instruction, tile in matrix_tiles(block, lanes, rows, order, device) if rows else ():
+                plane = cost.matrix_cycles(profile, tile, instruction)
+                found.append((cost.block_cycles(block, lanes, rows, [plane])[0], tile))
             for (height, vectors), cycles in zip(
                 sizes, cost.block_cycles(block, lanes, rows, sizes.values()), strict=True
             ):

@@ -192,17 +192,18 @@ def _on_matrices(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> 
 
 def _matrix_op(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> MatrixOp | None:
     """The first of the device's matrix instructions that can do every fold of a block, if any."""
-    rows, factors = _rows(block, columns)[0], list[Value]()
+    rows, factors, terms = _rows(block, columns)[0], list[Value](), set[str]()
     depths = {
         fold.band: max(by_name(frozenset(fold.band)), key=lambda x: extent(block.nest, x)) for fold in block.folds
     }
     for fold in block.folds:
         match fold:
-            case PartialFold("add", band, Apply("mul", (x, y))) if fold.dtype is DType.float32:
+            case PartialFold("add", band, Apply(fn, (x, y))) if fn != "mul" or fold.dtype is DType.float32:
                 sides = {(rows in z.axes, columns in z.axes, depths[band] in z.axes) for z in (x, y)}
                 if sides != {(True, False, True), (False, True, True)}:
                     return None
                 factors += [x, y]
+                terms.add(fn)
             case _:
                 return None
     if min(extent(block.nest, axis) for axis in depths.values()) < FRAGMENT:
@@ -210,7 +211,7 @@ def _matrix_op(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> Ma
     kinds = set(map(narrowest, factors))
     warpgroups = config.warpgroups and config.threads >= WARPGROUP
     for name, row in INSTRUCTIONS.items():
-        fits = row.stored is DType.float32 or kinds == {row.stored}
+        fits = terms == {row.term} and (row.stored.itemsize == 4 or kinds == {row.stored})
         if name in gpu.matrix and fits and (warpgroups or not row.by_warpgroups):
             return MatrixOp(row, rows, columns, tuple(depths.values()))
     return None

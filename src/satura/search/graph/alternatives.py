@@ -2,12 +2,12 @@
 they give, and records which steps came from which rules."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from satura.egraph.graphs import GraphSpace, Step, Swap, nodes_of, swaps
-from satura.ir.graph.nodes import Graph, Node, behind_views
+from satura.ir.graph.nodes import Graph, Node, behind_views, walk
 from satura.ir.sizes import guarding
 from satura.partition.regions import Region
 from satura.rewrites.proposal import MatchContext, Proposal, Rule, rewritten
@@ -24,6 +24,8 @@ class Origin(NamedTuple):
     number: int  # It rises from one to the next.
     rules: tuple[str, ...]
     is_place: bool  # If not, the step only reads or writes what the proposal has changed elsewhere.
+    layers: tuple[str, ...] = ()  # the user's names for the place
+    position: int = 0  # of the place in the graph
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Alternatives:
         self.space = GraphSpace()
         self.turns: dict[Step, int] = {}  # how often each step would run in a call
         self.origins: dict[Step, frozenset[Origin]] = defaultdict(frozenset)
-        self._count = 0
+        self._count = self.round_start = 0  # Origins from the latest round have numbers from this one on.
         self._matched: set[tuple[Rule, Step]] = set()
         self._offered: set[tuple[frozenset[Step], frozenset[Step]]] = set()
         self.first = self._add(parts)
@@ -65,12 +67,16 @@ class Alternatives:
         self.turns |= {step: parts.turns(region) for step, region in steps.items()}
         return Program(parts, steps)
 
-    def _of_graph(self, graph: Graph, equal: Sequence[tuple[Node, Node]]) -> Program:
-        return self._add(PartitionedGraph(graph, self.first.parts.device, self.first.parts.calls_in), equal)
+    def _of_graph(self, graph: Graph, equal: Sequence[tuple[Node, Node]], borders: Collection[Node] = ()) -> Program:
+        first, images = self.first.parts, dict(equal)
+        kept = {behind_views(images[x]) for x in borders if x in images}
+        return self._add(PartitionedGraph(graph, first.device, first.calls_in, kept), equal)
 
-    def program(self, cover: Sequence[Step]) -> Program:
-        """A cover as a graph. That is partitioned anew, so that a change of layout can join one of its neighbours."""
-        program = self._of_graph(*self.space.graph_of(cover, self.first.parts.graph))
+    def program(self, cover: Sequence[Step], as_it_is: bool = False) -> Program:
+        """A cover as a graph. That is partitioned anew, so that a change of layout can join one of its neighbours.
+        `as_it_is`, it needs no regions but those that have been searched."""
+        borders = _borders([x.region for x in cover], [x.inside for x in cover]) if as_it_is else ()
+        program = self._of_graph(*self.space.graph_of(cover, self.first.parts.graph), borders)
         for swap in swaps(dict.fromkeys(cover), program.steps):
             self._inherit(swap)
         return program
@@ -88,7 +94,7 @@ class Alternatives:
         workers = device.cores * (_CORE_THREADS if device.gpu else 1)
         context = MatchContext(parts.graph, stored, workers, device.lanes, device.dots, read)
         inside = {step: nodes_of(region) for step, region in current.steps.items()}
-        found = []
+        found, self.round_start = [], self._count
         for rule in rules:
             new = [step for step in current.steps if (rule, step) not in self._matched]
             self._matched.update((rule, step) for step in new)
@@ -108,15 +114,21 @@ class Alternatives:
         proposals = [(kind, x) for kind, own in enumerate(kinds) for x in own]
         places = {old: (kind, x) for kind, x in proposals for old in x.replacements}
         equal: list[tuple[Node, Node]] = []
-        graph = rewritten(current.parts.graph, {old: x.replacements[old] for old, (_, x) in places.items()}, equal)
+        replacements = {old: new for _, x in proposals for old, new in (*x.layouts.items(), *x.replacements.items())}
+        graph, layers = rewritten(current.parts.graph, replacements, equal), current.parts.graph.layers
+        apart = {old for old, (_, x) in places.items() if x.is_apart}
+        borders = _borders(
+            [x for step, x in current.steps.items() if not apart.isdisjoint(inside[step])], inside.values()
+        )
         numbers = {old: self._count + at for at, old in enumerate(places)}
+        order = {node: at for at, node in enumerate(walk(current.parts.graph.outputs))}
         self._count += len(places) + 1
         first_rules = proposals[0][1].rules
         groups: dict[frozenset[int], Alternative] = {}
-        found = list(swaps(current.steps, self._of_graph(graph, equal).steps))
+        found = list(swaps(current.steps, self._of_graph(graph, equal, borders).steps))
         for swap in found:
             own = [x for step in swap.old for x in inside[step] if x in places]
-            origins = [Origin(numbers[x], places[x][1].rules, True) for x in own]
+            origins = [Origin(numbers[x], places[x][1].rules, True, layers.get(x, ()), order[x]) for x in own]
             self._inherit(swap, origins or [Origin(self._count - 1, first_rules, False)])
             key = frozenset(places[x][0] for x in own) or frozenset([0])
             groups.setdefault(key, Alternative(kinds[min(key)][0].rules)).swaps.append(swap)
@@ -124,6 +136,12 @@ class Alternatives:
         new = [x for x, key in keys.items() if key not in self._offered]
         self._offered.update(keys.values())
         return new, [key for key in groups if len(key) > 1]
+
+
+def _borders(regions: Sequence[Region], insides: Iterable[frozenset[Node]]) -> set[Node]:
+    """The inputs of these regions, but for those that the region which makes them reads too."""
+    inputs = {x for region in regions for x in region.inputs}
+    return inputs.difference(x for inside in insides if inputs for node in inside for x in node.operands if x in inside)
 
 
 def _kinds(rule: Rule, context: MatchContext, among: frozenset[Node]) -> list[list[Proposal]]:

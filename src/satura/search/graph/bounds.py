@@ -2,9 +2,10 @@
 
 from functools import lru_cache
 
-from satura.cost.arithmetic import least_work
+from satura.cost.arithmetic import least_work, scalar_work
 from satura.ir.graph.nodes import Graph, Node
 from satura.ir.sizes import hint
+from satura.ir.values.nodes import Apply, walk
 from satura.partition.naming import name_axes
 from satura.partition.prices import moving
 from satura.targets.device import Device
@@ -15,9 +16,13 @@ _LAUNCH_SECONDS = 2e-6
 
 
 @lru_cache(maxsize=4096)
-def rough_work(body: Graph) -> float:
+def rough_work(body: Graph, device: Device) -> float:
     """In multiply-adds: the least arithmetic, and a pass each to write the results and to read them again."""
-    return least_work(name_axes(body)) + sum(2 * moving(_nbytes(x)) for x in body.outputs)
+    roots, saved = name_axes(body), 0.0
+    for value in walk(roots):
+        if isinstance(value, Apply) and (row := device.instruction(value.fn, on_matrices=True)) and not value.fixed:
+            saved += scalar_work(value) * (1 - row.slots / (row.rows * row.lanes))
+    return least_work(roots) - saved + sum(2 * moving(_nbytes(x)) for x in body.outputs)
 
 
 def least_seconds(work: float, device: Device) -> float:

@@ -1,7 +1,7 @@
 """Decides for `compiler.pipeline` which lossy proposals and lossy programs keep a graph within the user's tolerance, by
 running it on the example inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +19,15 @@ _ROUNDINGS = 64  # units in the last place of the narrowest type, which a stable
 class ErrorBudget:
     """Measures error against the graph with no lossy rule. Part of the tolerance is left for that one's rounding."""
 
-    def __init__(self, tolerance: float, stable: PartitionedGraph, regions: RegionSearch, examples: Examples) -> None:
-        self._stable, self._regions, self._examples = stable, regions, examples
+    def __init__(
+        self,
+        tolerance: float,
+        stable: PartitionedGraph,
+        regions: RegionSearch,
+        examples: Examples,
+        further: Sequence[Mapping[int, Array]] = (),
+    ) -> None:
+        self._stable, self._regions, self._examples, self._further = stable, regions, examples, further
         floats = {node.dtype for node in walk(stable.graph.outputs) if node.dtype.is_float}
         rounding = _ROUNDINGS * max((float(np.spacing(dtype.numpy.type(1))) for dtype in floats), default=0)
         self._errors: dict[PartitionedGraph, float] = {}
@@ -29,7 +36,7 @@ class ErrorBudget:
 
     def error_of(self, graph: PartitionedGraph, programs: Mapping[Graph, Outcome] | None = None) -> float:
         if programs or graph not in self._errors:
-            found = graph.results(self._examples, programs or self._regions.stable_programs(graph))
+            found = graph.results(self._examples, programs or self._regions.stable_programs(graph), self._further)
             self._errors[graph] = max(map(_relative_error, found, self._exact))
         return self._errors[graph]
 
@@ -50,7 +57,7 @@ class ErrorBudget:
 
     @cached_property
     def _exact(self) -> list[Array]:
-        return self._stable.results(self._examples, self._regions.stable_programs(self._stable))
+        return self._stable.results(self._examples, self._regions.stable_programs(self._stable), self._further)
 
 
 def _gain(stable: Outcome, lossy: Outcome) -> float:

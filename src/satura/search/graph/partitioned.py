@@ -1,18 +1,18 @@
 """A graph cut into regions. It gives the search a `Problem` for each, and links their outcomes into a plan."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 
 from satura.ir.dtypes import Array
 from satura.ir.graph.loops import typical_turns, without_dead_state
 from satura.ir.graph.nodes import Carried, Graph, Node, Scatter
-from satura.ir.graph.specialise import all_guards, hints, symbols
+from satura.ir.graph.specialise import all_guards, hints, shape_at, solve, symbols
 from satura.ir.values.nodes import Predefined
 from satura.partition.regions import Region, copy_region, partition
 from satura.plan.linking import link
-from satura.plan.plan import Plan
+from satura.plan.plan import Plan, why_unserved
 from satura.runtime.binding import AnyExecutable, bind
 from satura.runtime.memory import aligned_copy
 from satura.search.graph import launch_mode
@@ -25,12 +25,18 @@ Regroup = Callable[[list[Region]], list[Region]]
 
 
 class PartitionedGraph:
-    def __init__(self, graph: Graph, device: Device, calls_in: Callable[[Graph], tuple[Predefined, ...]]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device,
+        calls_in: Callable[[Graph], tuple[Predefined, ...]],
+        borders: Collection[Node] = (),
+    ) -> None:
         """`calls_in` gives the calls of predefined ops that fit a region."""
         graph = without_dead_state(graph)
         self.graph, self.device, self.calls_in = graph, device, calls_in
         self.symbols, self.guards = symbols(graph), all_guards(graph)
-        regions, made = partition(graph)
+        regions, made = partition(graph, borders)
         self.needed = frozenset(made)
         self._state = {made[at]: graph.inputs[position] for at, position in graph.updates}
         self.outputs = [x for x in made if x not in self._state]
@@ -93,12 +99,26 @@ class PartitionedGraph:
         self, arrays: Sequence[Array], plan: Plan
     ) -> tuple[AnyExecutable, Callable[[AnyExecutable], list[Array]]]:
         """The plan bound to example weights, and a function that runs it on the examples and a copy of the state."""
-        frozen, sizes = {x.position: arrays[x.position] for x in self.graph.inputs if x.frozen}, hints(self.graph)
-        held = {at: aligned_copy(arrays[at]) if at in plan.updated else arrays[at] for at in plan.inputs}
-        addresses = [array.ctypes.data for array in held.values()]
-        bound = bind(plan, frozen, self.device.cores)
-        return bound, lambda runnable: [*runnable.run(addresses, sizes), *(held[at] for at in plan.updated)]
+        frozen = {x.position: arrays[x.position] for x in self.graph.inputs if x.frozen}
+        return bind(plan, frozen, self.device.cores), _caller(plan, arrays, hints(self.graph))
 
-    def results(self, examples: Examples, outcomes: Mapping[Graph, Outcome]) -> list[Array]:
-        bound, call = self.bind_examples(examples(), self.plan(outcomes))
-        return call(bound)
+    def results(
+        self, examples: Examples, outcomes: Mapping[Graph, Outcome], further: Sequence[Mapping[int, Array]] = ()
+    ) -> list[Array]:
+        """On the examples, and then with each set of further ones in their places, if the plan serves its sizes."""
+        bound, call = self.bind_examples(arrays := examples(), plan := self.plan(outcomes))
+        found, declared = call(bound), [x.shape for x in self.graph.inputs]
+        for others in further:
+            own = [others.get(at, x) for at, x in enumerate(arrays)]
+            solved = solve(declared, shapes := [x.shape for x in own])
+            sizes = [*solved, *hints(self.graph)[len(solved) :]]
+            fits = all(x.itemsize == y.itemsize for x, y in zip(own, arrays, strict=True))
+            if fits and [shape_at(x, sizes) for x in declared] == shapes and not why_unserved(plan, sizes):
+                found += _caller(plan, own, sizes)(bound)
+        return found
+
+
+def _caller(plan: Plan, arrays: Sequence[Array], sizes: Sequence[int]) -> Callable[[AnyExecutable], list[Array]]:
+    held = {at: aligned_copy(arrays[at]) if at in plan.updated else arrays[at] for at in plan.inputs}
+    addresses = [array.ctypes.data for array in held.values()]
+    return lambda runnable: [*runnable.run(addresses, sizes), *(held[at] for at in plan.updated)]

@@ -6,9 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import inf
 
-from satura.egraph.graphs import Step, swaps
+from satura.egraph.graphs import Step, Swap, swaps
 from satura.errors import UnsupportedError
-from satura.rewrites import borders, dots, gathered_sums, grouping, layouts, linear, lossy, scatters, separable, windows
+from satura.rewrites import (
+    borders,
+    dots,
+    gathered_sums,
+    grouping,
+    layouts,
+    linear,
+    rounding,
+    scatters,
+    separable,
+    windows,
+    winograd,
+)
 from satura.rewrites.proposal import Rule
 from satura.search.graph import bounds, comparing
 from satura.search.graph.alternatives import Alternative, Alternatives, Program
@@ -16,9 +28,9 @@ from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.error_budget import ErrorBudget
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch, Uses
-from satura.search.graph.spending import spend
+from satura.search.graph.spending import Spending
 from satura.search.problem import Problem
-from satura.search.reports import LEAST_GAIN, RewriteReport, is_clear
+from satura.search.reports import LEAST_GAIN, PrecisionReport, RewriteReport, is_clear
 
 # The rules that need no tolerance. Their order does not matter.
 STABLE: tuple[Rule, ...] = (
@@ -37,7 +49,7 @@ STABLE: tuple[Rule, ...] = (
     scatters.private_copies,
     dots.narrow_products,
 )
-LOSSY: tuple[Rule, ...] = (lossy.winograd, lossy.bfloat16_products)
+LOSSY: tuple[Rule, ...] = (winograd.winograd, rounding.round_factors)
 
 _ROUNDS = 3
 _MORE_WORK = 1.5  # On a GPU, an alternative whose rough work is this many times as much is not searched.
@@ -55,6 +67,7 @@ class Rewriter:
         self._programs: dict[frozenset[Step], Program] = {}
         self._measured: dict[tuple[str, ...], comparing.Pair] = {}
         self._lossy: set[tuple[str, ...]] = set()
+        self.precisions: list[PrecisionReport] = []
 
     def improve(self, rules: Sequence[Rule], errors: ErrorBudget | None = None) -> PartitionedGraph:
         """The best graph that these rules lead to. Lossy rules need `errors`, and get a single round."""
@@ -68,7 +81,9 @@ class Rewriter:
             prices = self._corrected(prices, offered)
             if errors:
                 self._lossy.update(x.rules for x in offered)
-                best = spend(errors, self._current, offered, prices, self._cover, self._program)
+                spending = Spending(errors, self._alternatives, prices, self._cover)
+                best = spending.best(self._current, offered, self._regions.budget)
+                self.precisions = spending.reports
             else:
                 best = self._best(prices, offered)
             if best.steps.keys() == self._current.steps.keys():
@@ -102,7 +117,7 @@ class Rewriter:
     def _searched(self, offered: Sequence[Alternative]) -> list[Alternative]:
         """Those that the bounds leave a chance, and that fit the device. Close rivals are searched further."""
         regions, rivals = self._regions, {}
-        hopeful = [x for x in offered if self._may_pay(x)]
+        hopeful = [x for x in offered if any(map(self._may_pay, x.swaps))]
         with suppress(UnsupportedError):  # All at once, for all cores to have work.
             regions.sketch(self._uses(step for x in hopeful for step in x.new))
         for each in hopeful:
@@ -112,9 +127,11 @@ class Rewriter:
         comparing.search_until_clear(list(rivals.values()), regions, regions.sketch(self._uses(self._current.steps)))
         return list(rivals)
 
-    def _may_pay(self, alternative: Alternative) -> bool:
-        old, new = self._uses(alternative.old), self._uses(alternative.new)
-        before, after = (sum(n * bounds.rough_work(x.body) for x, n in side.items()) for side in (old, new))
+    def _may_pay(self, swap: Swap) -> bool:
+        old, new = self._uses(swap.old), self._uses(swap.new)
+        before, after = (
+            sum(n * bounds.rough_work(x.body, self._regions.device) for x, n in side.items()) for side in (old, new)
+        )
         if self._regions.device.gpu:  # Matrix instructions do more than the bound allows for.
             return after < _MORE_WORK * before
         return after < before or bounds.least_seconds(after, self._regions.device) < self._regions.sketch(old)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from satura.ir.dtypes import Array, DType
-from satura.ir.graph.arithmetic import binary
 from satura.ir.graph.nodes import Binary, Cast, Graph, Input, Node, Reduce, Scan, Scatter, Unary, View, walk
 from satura.ir.graph.sampling import sample
 from satura.runtime.memory import aligned_copy
@@ -46,7 +45,6 @@ class Cases:
         self._tolerances = [_by_narrowest_type(_TOLERANCE, output) for output in region.outputs]
         self._tolerances = [max(x, rounds * _TOLERANCE[DType.float16]) if x else 0 for x in self._tolerances]
         self._least_nudge = rounds * _NUDGE[DType.float16]
-        self._has_pairs = any(isinstance(x, Binary) and x.fn == "dot_bf16" for x in self._nodes)
         self._integers = IntegerInputs(region, generator)
         # Weights are varied only if there are no other floats, since each candidate then has to pack them again.
         floats = [x for x in region.inputs if x.dtype.is_float]
@@ -72,7 +70,7 @@ class Cases:
             numbers: dict[Input, Array] = {}
             for x in floats:
                 drawn = np.asarray(self._generator.random(x.shape, np.float32) * (hi - lo) + lo)
-                arrays[x.position] = self._encoded(x, drawn)
+                arrays[x.position] = drawn.astype(x.dtype.numpy, copy=False)
                 numbers |= {x: drawn} if x in self._varied else {}
             if (inputs := self._integers.ordinary(arrays)) is None:
                 continue
@@ -102,12 +100,13 @@ class Cases:
         There is none if right programs could differ on it by more than rounding, or if it would raise.
         """
         step = max(self._least_nudge, *(_by_narrowest_type(_NUDGE, x) for x in (*self._region.outputs, *numbers)))
-        noise = self._generator.uniform(-1, 1, _NOISE_PERIOD) * (_NUDGE[DType.bfloat16] if self._has_pairs else step)
+        noise = self._generator.uniform(-1, 1, _NOISE_PERIOD) * step
 
         def moved(way: int) -> Case | None:
             arrays = list(inputs)
             for x, drawn in numbers.items():
-                arrays[x.position] = self._encoded(x, _scaled(drawn, 1 + way * noise, x.dtype) if way else drawn)
+                nudged = _scaled(drawn, 1 + way * noise, x.dtype) if way else drawn
+                arrays[x.position] = nudged.astype(x.dtype.numpy, copy=False)
             case = self._case(arrays) if self._integers.allows(arrays, numbers) else None
             return case if case and case.extremes <= self.ordinary.extremes else None
 
@@ -126,12 +125,6 @@ class Cases:
             for size in (np.abs(x.astype(np.float64)) for x in totals):
                 extremes += int(np.count_nonzero(~(size < _EXTREME) | (size > 0) & (size < 1 / _EXTREME)))
         return Case(inputs, expected, [np.zeros(())] * len(expected), extremes)
-
-    def _encoded(self, x: Input, numbers: Array) -> Array:
-        """In a region with `dot_bf16`, a float32 must be a modest number both as it is and as two bfloat16."""
-        numbers = numbers.astype(x.dtype.numpy, copy=False)
-        paired = self._has_pairs and x.dtype is DType.float32
-        return np.asarray(binary("pair_bf16", numbers / 3, numbers)) if paired else numbers
 
 
 def _scaled(numbers: Array, factors: Array, dtype: DType) -> Array:

@@ -11,11 +11,12 @@ from math import inf
 from satura.composite import linalg, views
 from satura.errors import SaturaError
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Graph, Input, Reduce, Unary, walk
-from satura.ir.tiles.gpu.instructions import INSTRUCTIONS
+from satura.ir.functions import DOTS
+from satura.ir.graph.nodes import Binary, Graph, Input, Reduce, Unary, walk
+from satura.ir.tiles.gpu.instructions import INSTRUCTIONS, Instruction
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.nests import Buffer
-from satura.ir.values.nodes import Value
+from satura.ir.values.nodes import Apply, Value
 from satura.plan.linking import link_alone
 from satura.plan.plan import Plan
 from satura.search.backends import build_binary, can_be_timed, generate_source
@@ -34,15 +35,21 @@ _SECONDS = 60.0
 _verdicts: dict[str, bool] = {}
 
 
-def with_proven_instructions(device: Device, graph: Graph, lossy: bool) -> Device:
-    """An instruction that the graph has no use for is not tested. A pass is remembered in the cache's folder."""
+def with_proven_instructions(device: Device, graph: Graph, lossy: bool, rounds: bool = False) -> Device:
+    """An instruction that the graph has no use for is not tested. A pass is remembered in the cache's folder.
+
+    `lossy` allows those that round their factors, and `rounds` says that products may be rounded to bytes.
+    """
     if not (gpu := device.gpu) or not can_be_timed(device):
         return device
     nodes = walk(graph.outputs)
     dtypes = {x.dtype for x in nodes} if any(isinstance(x, Reduce) for x in nodes) else set()
 
+    def has_use(row: Instruction) -> bool:
+        return row.stored in dtypes if row.term == "mul" else rounds or not dtypes.isdisjoint(DOTS[row.term])
+
     def proven(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name for name in names if INSTRUCTIONS[name].stored not in dtypes or _passes(name, device))
+        return tuple(name for name in names if not has_use(INSTRUCTIONS[name]) or _passes(name, device))
 
     rounding = proven(gpu.lossy_matrix) if lossy else gpu.lossy_matrix
     return replace(device, gpu=replace(gpu, matrix=proven(gpu.matrix), lossy_matrix=rounding))
@@ -76,7 +83,7 @@ def fault_of(name: str, device: Device) -> str:
     with closing(Worker()) as worker, ThreadPoolExecutor(host().cores) as pool:
         worker.start()
         try:
-            for future in [pool.submit(built, *each) for each in _programs(INSTRUCTIONS[name].stored, device)]:
+            for future in [pool.submit(built, *each) for each in _programs(INSTRUCTIONS[name], device)]:
                 body, plan = future.result()
                 try:
                     worker.call("begin", body, device, 0, timeout=_SECONDS)
@@ -90,10 +97,10 @@ def fault_of(name: str, device: Device) -> str:
     return ""
 
 
-def _programs(stored: DType, device: Device) -> Iterator[tuple[Graph, GpuProgram]]:
+def _programs(row: Instruction, device: Device) -> Iterator[tuple[Graph, GpuProgram]]:
     """Drawn programs that between them use the instruction in all the ways that any of the draws does."""
     covered: set[object] = set()
-    for body in _products(stored):
+    for body in _products(row.stored) if row.term == "mul" else _dot_products(row):
         search = ModelledSearch(body, device)
         moves = next(iter(search.moves.values()))
         drawn = filter(None, (search.evaluate(moves.seed()) for _ in range(_DRAWS)))
@@ -117,9 +124,18 @@ def _products(stored: DType) -> Iterator[Graph]:
     yield Graph((a, b, c), (linalg.matmul(Unary("abs", linalg.matmul(a, b)), c),))
 
 
+def _dot_products(row: Instruction) -> Iterator[Graph]:
+    """With a single row, the instruction for two words is used in place of that for matrices."""
+    for rows in (_ROWS, 1):
+        a, b = (Input(at, (outer, _DEPTH), row.stored, False) for at, outer in enumerate((rows, _COLUMNS)))
+        sides = (views.place(x, (rows, _COLUMNS, _DEPTH), [dim, 2]) for dim, x in enumerate((a, b)))
+        yield Graph((a, b), (Reduce("add", Binary(row.term, *sides), (2,)),))
+
+
 def _ways(program: GpuProgram) -> set[object]:
     """For each factor of a matrix instruction: which one it is, how it lies, and how it gets there."""
-    found: set[object] = set()
+    terms = ((x, layout) for block, layout in program.tilings.items() for x in block.values if isinstance(x, Apply))
+    found: set[object] = {x.fn for x, layout in terms if x.fn in DOTS and not layout.matrix}
     fillers: dict[Value, object] = {
         block.target: (block in program.ahead, block in program.bulk) for block in program.tilings
     }
@@ -128,6 +144,8 @@ def _ways(program: GpuProgram) -> set[object]:
             alloc = program.shared.get(factor) if isinstance(factor, Buffer) else None
             turned = alloc and alloc.address.stride(depth) != 1
             found.add(("side", outer is matrix.rows, turned))
+            is_first = matrix.instruction.term != "mul" and factor is block.folds[0].x.operands[0]
+            found.add(("unsigned", outer is matrix.rows, is_first))
             found.add(("swizzle", alloc and alloc.swizzle and alloc.swizzle.width, turned))
             found.add(("copy", fillers.get(factor), block in program.lagging))
     return found

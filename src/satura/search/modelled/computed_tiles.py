@@ -9,8 +9,22 @@ from typing import NamedTuple
 from satura.egraph.choices import Choices, Tiles, default_places, tile
 from satura.ir.dag import postorder
 from satura.ir.index import Var
+from satura.ir.tiles.matrices import SIDE
 from satura.ir.values.lookups import parallel_axes
-from satura.ir.values.nodes import Band, Load, Prefix, Rebased, Reduction, Running, Update, Value, Write, volume, walk
+from satura.ir.values.nodes import (
+    Apply,
+    Band,
+    Load,
+    Prefix,
+    Rebased,
+    Reduction,
+    Running,
+    Update,
+    Value,
+    Write,
+    volume,
+    walk,
+)
 from satura.search.modelled.moves import Moves, has_few_results
 from satura.targets.device import CACHE_LINE
 
@@ -36,6 +50,8 @@ class ComputedTiles:
     def __init__(self, moves: Moves) -> None:
         self._moves, self._device = moves, moves.device
         self.may_split = any(isinstance(x, Running | Prefix) and has_few_results(x) for x in moves.values)
+        terms = (x.x for x in moves.contractions if isinstance(x.x, Apply))
+        self._matrix = next(filter(None, (moves.device.instruction(x.fn, on_matrices=True) for x in terms)), None)
 
     def alternatives(self, outline: Outline, decision: str) -> Iterator[Outline]:
         """The outlines that differ from this one in one decision."""
@@ -150,7 +166,7 @@ class ComputedTiles:
             elif vectors and not repeated(band)[1]:
                 loops.append(tile(band, 1))  # No factor is shared along it, so a larger tile would gain nothing.
             elif vectors:
-                loops.append(self._rows(band, wanted, 2 * _ROWS))
+                loops.append(self._rows(band, wanted, SIDE * self._matrix.rows if self._matrix else 2 * _ROWS))
             elif outline.grain and len(band) > 1:  # Squares suit tensors that lie along different axes.
                 loops.append((band, tuple(min(x.size, 2 * device.lanes) if x in band[-2:] else 1 for x in band)))
             else:
@@ -163,6 +179,7 @@ class ComputedTiles:
         """Tiles as wide as one register tile along the band's vector axis."""
         device, axis = self._device, next(x for x in band if x in vectors)
         widths = [n * device.lanes for n in ((3, 4, 2) if device.registers > 16 else (2, 3))]
+        widths = [n * SIDE * device.lanes for n in (2, 1)] if self._matrix else widths
         others = volume(band) // axis.size
         ranked = sorted(widths, key=lambda n: _busiest(axis.size, n, others, device.cores) * (1 + widths.index(n) / 12))
         return band, tuple(min(ranked[skip], x.size) if x is axis else 1 for x in band)

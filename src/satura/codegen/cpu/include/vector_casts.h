@@ -41,9 +41,25 @@ INLINE vi32 unpack_u8(packed_u8 p) { return WIDEN_BYTES(pmovzxbd, p); }
 INLINE vi32 unpack_i8(packed_i8 p) { return WIDEN_BYTES(pmovsxbd, p); }
 INLINE vi32 unpack_u16(packed_u16 p) { return WIDEN_SHORTS(pmovzxwd, p); }
 INLINE vi32 unpack_i16(packed_i16 p) { return WIDEN_SHORTS(pmovsxwd, p); }
+// It narrows them through several shuffles, likewise.
+#if ON_AVX512 && !defined(__clang__)
+INLINE packed_u16 pack_u16(vi32 v) { return (packed_u16)__builtin_ia32_pmovdw512_mask(v, (packed_i16){0}, -1); }
+INLINE packed_u8 pack_u8(vi32 v) { return (packed_u8)__builtin_ia32_pmovdb512_mask(v, (VECTOR(char, 16)){0}, -1); }
+#elif ON_AVX2 && !defined(__clang__)
+// The low bytes of each half of the register go to its front, and then the two fronts are joined.
+INLINE vhi64 low_bytes(vi32 v, int first, int second, vi32 joined) {
+    const vi32 picks = {first, second, 0, 0, first, second};
+    return (vhi64)__builtin_ia32_permvarsi256((vi32)X86(pshufb)((VECTOR(char, 32))v, (VECTOR(char, 32))picks), joined);
+}
+INLINE packed_u16 pack_u16(vi32 v) {
+    return (packed_u16)__builtin_ia32_si_si256((vi32)low_bytes(v, 0x05040100, 0x0d0c0908, (vi32){0, 1, 4, 5}));
+}
+INLINE packed_u8 pack_u8(vi32 v) { return (packed_u8)low_bytes(v, 0x0c080400, 0, (vi32){0, 4})[0]; }
+#else
 INLINE packed_u16 pack_u16(vi32 v) { return CONVERT(v, packed_u16); }
-INLINE packed_i16 pack_i16(vi32 v) { return (packed_i16)pack_u16(v); }
 INLINE packed_u8 pack_u8(vi32 v) { return CONVERT(pack_u16(v), packed_u8); }
+#endif
+INLINE packed_i16 pack_i16(vi32 v) { return (packed_i16)pack_u16(v); }
 INLINE packed_i8 pack_i8(vi32 v) { return (packed_i8)pack_u8(v); }
 INLINE vbool unpack_bool(packed_bool p) { return lt_i32((vi32){0}, unpack_u8(p)); }
 INLINE packed_bool pack_bool(vbool v) { return pack_u8(v & 1); }
@@ -156,7 +172,15 @@ CAST(f64, i64, vi64,
      paired_i64(as_integer(FITTED(hf64, low_f64(a), 0x1p63)), as_integer(FITTED(hf64, high_f64(a), 0x1p63))))
 CAST(f64, f32, vf32, narrowed_f32(low_f64(a), high_f64(a)))
 CAST(f64, f64, vf64, a)
+// gcc would take the builtins for C's conversion. nearest_f32(a) is cast_f32_i32(round_f32(a)).
+#if ON_AVX512 || ON_AVX2
+#define TO_INTEGERS(text, a) ({ vi32 whole; __asm__(text " %1, %0" : "=v"(whole) : "v"(a)); whole; })
+CAST(f32, i32, vi32, TO_INTEGERS("vcvttps2dq", a))
+INLINE vi32 nearest_f32(vf32 a) { return TO_INTEGERS("vcvtps2dq", a); }
+#else
 CAST(f32, i32, vi32, CONVERT(FITTED(f32, a, 0x1p31f), vi32))
+INLINE vi32 nearest_f32(vf32 a) { return cast_f32_i32(round_f32(a)); }
+#endif
 CAST(f32, f32, vf32, a)
 CAST(f32, f64, vf64, paired_f64(RESIZED(cvtps2pd, HALF_OF(f32, a, 0), vhf64), RESIZED(cvtps2pd, HALF_OF(f32, a, 1), vhf64)))
 CAST(f32, i64, vi64, cast_f64_i64(cast_f32_f64(a)))

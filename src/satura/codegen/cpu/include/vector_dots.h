@@ -22,6 +22,23 @@ INLINE vi32 add_dot_u8_i8_i32(vi32 a, vi32 b, vi32 sum) {
 #endif
 }
 
+// Each pair of products saturates at 16 bits.
+INLINE vi32 add_dot_u8_i7_i32(vi32 a, vi32 b, vi32 sum) {
+#if (ON_AVX512 && defined(__AVX512BW__)) || ON_AVX2
+    vi32 products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(products)
+            : "v"(a), "v"(b), "v"(splat_i32(0x10001)));
+#else
+    UNROLL for (int n = 0; n < 4; n += 2) {
+        const vi32 first = UNSIGNED_BYTE(a, n, 8) * SIGNED_MEMBER(b, n, 8);
+        const vi32 pair = first + UNSIGNED_BYTE(a, (n + 1), 8) * SIGNED_MEMBER(b, (n + 1), 8);
+        sum = add_i32(sum, min_i32(max_i32(pair, splat_i32(INT16_MIN)), splat_i32(INT16_MAX)));
+    }
+#endif
+    return sum;
+}
+
 INLINE vi32 add_dot_i8_i32(vi32 a, vi32 b, vi32 sum) {
 #if ON_NEON && defined(__ARM_FEATURE_DOTPROD)
     return (vi32)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
@@ -58,7 +75,10 @@ INLINE vf32 add_dot_bf16_f32(vf32 a, vf32 b, vf32 sum) {
 #define DOT(name, T) \
     INLINE v##T name##_##T(v##T a, v##T b) { return add_##name##_##T(a, b, (v##T){0}); }
 DOT(dot_u8_i8, i32)
+DOT(dot_u8_i7, i32)
 DOT(dot_i8, i32)
 DOT(dot_i16, i32)
 DOT(dot_bf16, f32)
 INLINE vf32 pair_bf16_f32(vf32 a, vf32 b) { return (vf32)((vu32)cast_f32_bf16(a) >> 16 | (vu32)cast_f32_bf16(b)); }
+INLINE vi32 pair_i16_i32(vi32 a, vi32 b) { return (vi32)((vu32)b << 16) | (a & 0xffff); }
+INLINE vi16 pair_i8_i16(vi16 a, vi16 b) { return wrap_i16((vi32)((vu32)b << 8) | (a & 0xff)); }

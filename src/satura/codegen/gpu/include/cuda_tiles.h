@@ -67,3 +67,23 @@ INSTRUCTION_2(u32, pair_bf16, "cvt.rn.bf16x2.f32", "=r", b, a)
 // A[g + 8][q + 4], and b0 and b1 are B[q][g] and B[q + 4][g].
 TENSOR_CORE(tf32, "m16n8k8")
 INSTRUCTION_1(u32, factor_tf32, f32, "cvt.rna.tf32.f32", "=r", "f")
+
+// Bytes go four to a word, and words lie as TF32's numbers do. The first factor's are unsigned. Sums wrap around.
+#define BYTE_CORE(name, types)                                                                                  \
+    ACCESSOR void name(i32 &d0, i32 &d1, i32 &d2, i32 &d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0,              \
+                       u32 b1 AND_HERE) {                                                                       \
+        ORDERED_PTX("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 "                                      \
+                    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};",                          \
+                    (OUT("+r", d0), OUT("+r", d1), OUT("+r", d2), OUT("+r", d3)),                               \
+                    (PAIR(a0), PAIR(a1), PAIR(a2), PAIR(a3), PAIR(b0), PAIR(b1)));                              \
+    }
+BYTE_CORE(mma_u8i8, "u8.s8")
+BYTE_CORE(mma_swapped_u8i8, "s8.u8")
+INLINE u32 factor_u8i8(i32 word) { return word; }
+ACCESSOR i32 add_dot_u8_i8_i32(i32 a, i32 b, i32 sum) {
+    PURE_PTX("dp4a.u32.s32 %0, %1, %2, %0;", (OUT("+r", sum)), (IN("r", a), IN("r", b)));
+    return sum;
+}
+INLINE i32 dot_u8_i8_i32(i32 a, i32 b) { return add_dot_u8_i8_i32(a, b, 0); }
+INLINE i32 pair_i8_i16(i32 a, i32 b) { return wrap_i16((u32)b << 8 | (a & 0xff)); }
+INLINE i32 pair_i16_i32(i32 a, i32 b) { return (u32)b << 16 | (a & 0xffff); }

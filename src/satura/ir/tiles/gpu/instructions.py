@@ -1,5 +1,5 @@
 """The table of matrix instructions. A device's description names its rows, and schedule/gpu matches contractions
-against them. Each multiplies two factors and adds the product to sums in float32."""
+against them. Each multiplies two factors and adds the product to sums in float32, or for bytes in int32."""
 
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class Instruction(NamedTuple):
     fragment: Fragment = NVIDIA
     speed: float = 1  # as a multiple of the device's `matrix_rate`
     by_warpgroups: bool = False  # It works in the background, on factors in shared memory that descriptors point to.
+    term: str = "mul"  # the function of two elements that it sums
 
     @property
     def takes_pairs(self) -> bool:
@@ -49,6 +50,8 @@ INSTRUCTIONS = {
     "bf16": Instruction("bf16", DType.bfloat16, 16, 16),
     "tf32 by warpgroups": Instruction("tf32", DType.float32, 16, 8, speed=0.77, by_warpgroups=True),
     "tf32": Instruction("tf32", DType.float32, 16, 8, speed=0.5),
+    # Its elements are words of four bytes, which lie in the registers as TF32's numbers do.
+    "u8i8": Instruction("u8i8", DType.int32, 16, 8, speed=0.5, term="dot_u8_i8"),
     "f16 by SIMD groups": Instruction("f16", DType.float16, 8, 8, APPLE),
     "f32": Instruction("f32", DType.float32, 8, 8, APPLE),
 }

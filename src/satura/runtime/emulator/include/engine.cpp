@@ -142,6 +142,8 @@ static void run_warp(unsigned first, bool from_start) {
             case Collective::load_tile: move_tile<false>({operands + first}, line); break;
             case Collective::store_tile: move_tile<true>({operands + first}, line); break;
             case Collective::multiply: multiply({operands + first}); break;
+            case Collective::mma_u8_s8: mma_bytes<uint8_t, int8_t>({operands + first}); break;
+            case Collective::mma_s8_u8: mma_bytes<int8_t, uint8_t>({operands + first}); break;
             case Collective::mma_tf32: mma_tf32({operands + first}); break;
             case Collective::start_product: start_product({operands + first}, line); break;
             case Collective::commit_products: products[first / WARP].committed++; break;

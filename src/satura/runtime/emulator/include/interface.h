@@ -8,7 +8,7 @@ enum { WARP = 32, MOST_THREADS = 1024, MOST_SHARED = 256 << 10 };
 // The operations that all lanes of a warp execute together.
 enum class Collective {
     exit, barrier, warp_barrier, shuffle, load_rows, mma_f16, mma_bf16, load_tile, store_tile, multiply,
-    team_barrier, mma_tf32, start_product, commit_products, await_products,
+    team_barrier, mma_tf32, mma_u8_s8, mma_s8_u8, start_product, commit_products, await_products,
     ptx,  // The engine interprets a statement at once, and stops the thread only if that holds one of the others.
 };
 

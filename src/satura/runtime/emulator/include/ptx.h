@@ -42,7 +42,13 @@ template <Collective COLLECTIVE> static void multiply_fragments(const Call &x) {
     for (int n = 0; n < 4; n++) own.d[n] = x.get<float>(3, n), own.a[n] = x.get<unsigned>(1, n);
     for (int n = 0; n < 2; n++) own.b[n] = x.get<unsigned>(2, n);
     arrive(COLLECTIVE, &own, x.line);
-    for (int n = 0; n < 4; n++) x.output<float>(0, n) = own.d[n];
+    for (int n = 0; n < 4; n++) memcpy(&x.output<unsigned>(0, n), &own.d[n], 4);  // These may be integers.
+}
+
+static void dot_of_bytes(const Call &x) {
+    unsigned sum = x.get<unsigned>(3);
+    for (int at = 0; at < 32; at += 8) sum += uint8_t(x.get<unsigned>(1) >> at) * int8_t(x.get<unsigned>(2) >> at);
+    x.output<unsigned>(0) = sum;
 }
 
 // After the factors come three scales, which must be 1 here, and a flag for each 16-bit factor that is in memory.
@@ -105,6 +111,9 @@ static const struct {
     {"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", multiply_fragments<Collective::mma_f16>},
     {"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", multiply_fragments<Collective::mma_bf16>},
     {"mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", multiply_fragments<Collective::mma_tf32>},
+    {"mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", multiply_fragments<Collective::mma_u8_s8>},
+    {"mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32", multiply_fragments<Collective::mma_s8_u8>},
+    {"dp4a.u32.s32", dot_of_bytes},
     {"wgmma.mma_async.sync.aligned.m64n*", multiply_in_warpgroup},
     {"wgmma.fence.sync.aligned", nothing},
     {"wgmma.commit_group.sync.aligned", MEANING(arrive(Collective::commit_products, nullptr, x.line))},

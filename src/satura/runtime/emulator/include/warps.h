@@ -70,6 +70,23 @@ static void mma_tf32(Operands<Fragments> lanes) {
         for (int n = 0; n < 2; n++) memcpy(&lanes[lane].d[2 * n], &d[lane / 4 + n * 8][lane % 4 * 2], 8);
 }
 
+// Byte i of a lane's registers is A[g + 8 * (i / 4 % 2)][4q + i % 4 + 16 * (i / 8)], or B[4q + i % 4 + 16 * (i / 4)][g].
+template <typename Left, typename Right> static void mma_bytes(Operands<Fragments> lanes) {
+    int a[16][32], b[32][8];
+    for (int lane = 0; lane < WARP; lane++) {
+        const int g = lane / 4, first = lane % 4 * 4;
+        for (int i = 0; i < 16; i++) a[g + i / 4 % 2 * 8][first + i % 4 + i / 8 * 16] = ((Left *)lanes[lane].a)[i];
+        for (int i = 0; i < 8; i++) b[first + i % 4 + i / 4 * 16][g] = ((Right *)lanes[lane].b)[i];
+    }
+    for (int lane = 0; lane < WARP; lane++)
+        for (int n = 0; n < 4; n++) {
+            unsigned sum;
+            memcpy(&sum, &lanes[lane].d[n], 4);
+            for (int k = 0; k < 32; k++) sum += a[lane / 4 + n / 2 * 8][k] * b[k][lane % 4 * 2 + n % 2];
+            memcpy(&lanes[lane].d[n], &sum, 4);
+        }
+}
+
 // Metal's matrices. A lane holds two adjacent elements of a row. Loads and stores are accesses of the whole warp.
 
 static int row_of(int lane) { return lane / 16 * 4 + lane / 2 % 4; }

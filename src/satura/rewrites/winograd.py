@@ -1,4 +1,4 @@
-"""Rules that trade accuracy for speed: bfloat16 products and Winograd. The search tries them under a tolerance."""
+"""The rule `winograd`, which trades accuracy for fewer multiplications. The search tries it under a tolerance."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -11,7 +11,6 @@ from satura.ir.dtypes import Array, DType
 from satura.ir.graph.nodes import Binary, Iota, Node, Reduce, Select, View, constant, substituted
 from satura.ir.index import Var, const
 from satura.ir.sizes import symbols_in
-from satura.rewrites.dots import can_pack, in_words
 from satura.rewrites.layouts import innermost
 from satura.rewrites.products import WIDE, Product, contract, count, flat, products, view_along
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
@@ -19,13 +18,6 @@ from satura.rewrites.proposal import MatchContext, Proposal, materialised
 _TAPS = 3
 # Winograd's interpolation points, besides infinity, by tile length. These round less than the usual 0, 1 and 2.
 _POINTS = {4: (0, 0.75, -0.75, 1.5, -1.5), 2: (0, 1, -1)}
-
-
-def bfloat16_products(context: MatchContext) -> Iterator[Proposal]:
-    """Both factors are rounded to bfloat16, two to a word, and one instruction multiplies and adds a pair."""
-    for found in filter(can_pack, products(context, DType.float32)) if "dot_bf16" in context.dots else ():
-        result = in_words(found, "dot_bf16", context, lambda x, y: materialised(Binary("pair_bf16", x, y)))
-        yield Proposal(("bfloat16-products",), {found.node: result}, found.node.x.shape, found.work)
 
 
 def winograd(context: MatchContext) -> Iterator[Proposal]:
