@@ -11,7 +11,7 @@ import textwrap
 from collections import Counter, defaultdict
 from pathlib import Path
 
-OUTCOMES = ["pass", "refused", "wrong", "crash"]
+OUTCOMES = ["pass", "refused", "random", "wrong", "crash"]
 SPEED = "\n## Speed beside eager\n"  # The last section, which `speeds.py` writes on its own.
 SLOW = 0.5
 INTRODUCTION = """# Coverage

@@ -22,17 +22,21 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from satura.errors import UnsupportedError
-from satura.frontends.onnx.lowering import lower, unflatten
+from satura.frontends.onnx.lowering import lower
 from satura.frontends.onnx.model import read
+from satura.ir.graph.nodes import Graph
 from satura.ir.graph.reference import evaluate
+from satura.ir.graph.vanishing import substituted
 from satura.ir.graph.verify import verify
+from satura.ir.sizes import guarding
 from satura.onnx.backend import Backend
 
 METHOD = (
     "Each test is compiled for the CPU with `budget=0` and `strict` through `satura.onnx.Backend`, "
     "and compared by ONNX's own runner at the test's own tolerances. A refusal is an `UnsupportedError`. "
     "While compiling, an input's values are read only where no kernel can use them, as for an axis; "
-    "the generated code computes every result."
+    "the generated code computes every result. A test that expects particular random numbers cannot be passed, "
+    "since ONNX names no generator: if its shapes and types are right, it counts as `random`."
 )
 
 
@@ -44,9 +48,18 @@ def interpreted(model, inputs):
     """The lowering alone, on the NumPy reference."""
     parsed = read(model)
     feeds = [tuple(x) if isinstance(x, list) else x for x in inputs]
-    lowered = lower(parsed, dict(zip(parsed.required, feeds, strict=True)), by_value=True)
-    verify(lowered.graph)
-    return unflatten(evaluate(lowered.graph, lowered.arrays), lowered.results)
+    with guarding():
+        lowered = lower(parsed, dict(zip(parsed.required, feeds, strict=True)), by_value=True)
+    graph, sizes = lowered.graph, {}
+    verify(graph)
+
+    def values(nodes):
+        return evaluate(Graph(graph.inputs, tuple(substituted(nodes, sizes, {}))), lowered.arrays)
+
+    count = len(graph.outputs) - len(graph.decided)
+    for (symbol, _), node in zip(graph.decided, graph.outputs[count:], strict=True):
+        sizes[symbol.number] = int(*values([node]))
+    return lowered.results_of(values(graph.outputs[:count]))
 
 
 def cases():
@@ -74,6 +87,12 @@ def compare(expected, found, case):
         Runner.assert_similar_outputs([expected], [found], case.rtol, case.atol)
 
 
+def draws(case, inputs):
+    """Whether the results depend on a random generator, which ONNX leaves open."""
+    ops = {node.op_type for node in case.model.graph.node}
+    return bool(ops & {"Bernoulli", "RandomUniformLike"} or ("Dropout" in ops and len(inputs) == 3 and all(inputs[1:])))
+
+
 def judge(case, run):
     for inputs, expected in case.data_sets:
         try:
@@ -85,6 +104,10 @@ def judge(case, run):
         try:
             compare(plain(list(expected)), found, case)
         except AssertionError as error:
+            if draws(case, inputs) and [(x.shape, x.dtype) for x in plain(list(expected))] == [
+                (x.shape, x.dtype) for x in found
+            ]:
+                return {"outcome": "random", "reason": "it expects the draws of NumPy's generator"}
             return {"outcome": "wrong", "reason": " ".join(str(error).split())[:400]}
     return {"outcome": "pass", "reason": ""}
 

@@ -130,6 +130,13 @@ def sampling():
     ):
         yield case("GridSample", 20, x, floats(1, 4, 3, 2), mode=mode, padding_mode=padding, align_corners=corners)
 
+    regions = reals([1, 2, 14, 9], [-9, 3, 4.5, 30], [5, 5, 5.2, 5], [40, 40, 50, 50])
+    for mode, corner in itertools.product(("avg", "max"), ("half_pixel", "output_half_pixel")):
+        sizes = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5, "sampling_ratio": 2}
+        given = floats(2, 3, 6, 8), regions, ints(1, 0, 0, 1)
+        yield case("RoiAlign", 16, *given, mode=mode, coordinate_transformation_mode=corner, **sizes)
+    yield case("DFT", 17, floats(2, 6, 3, 2), np.int64(11), inverse=1, onesided=1)
+
 
 def recurrent():
     for (op, gates), direction in itertools.product(

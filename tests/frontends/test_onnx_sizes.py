@@ -135,6 +135,11 @@ def test_dims_that_must_be_equal_share_their_symbols(inputs, body, example, othe
         close(interpreted(lowered, given)[0], by_peer(model, *given)[0])
 
 
+def test_a_dim_that_is_declared_open_but_has_one_possible_size_needs_no_example():
+    model = parse("g (float[n, width] x) => (float[] y) { y = MatMul(x, w) }", w=floats(4, 3))
+    close(interpreted(symbolic_dims.lower_declared(read(model)), [x := floats(9, 4)])[0], by_peer(model, x)[0])
+
+
 def lowered_elsewhere(model, feeds):
     """Results from graphs that were lowered with other sizes for hints, where their guards admit these."""
     parsed, given = read(model), list(feeds.values())

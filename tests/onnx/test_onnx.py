@@ -401,7 +401,7 @@ def test_every_node_test_is_lowered_rightly_or_refused(tmp_path):
     suite, report = Path(__file__).parents[2] / "suites" / "onnx_nodes.py", tmp_path / "onnx.json"
     subprocess.run([sys.executable, suite, "--reference", "--json", report], check=True)
     outcomes = [result["outcome"] for result in json.loads(report.read_text())["results"].values()]
-    assert outcomes.count("pass") >= 0.8 * len(outcomes) > 0
+    assert outcomes.count("pass") >= 0.92 * len(outcomes) > 0
 
 
 @pytest.mark.slow

@@ -36,6 +36,16 @@ CASES = {
     "nonzero": (X, "m = Greater(x, half) y = NonZero(m)", rows()),
     "compress": (X, f"{FIRST} c = Compress<axis=0>(x, kept) y = MatMul(c, w)", rows()),
     "a fold of what is kept": (X, f"{FIRST} c = Compress<axis=0>(x, kept) y = ReduceSum(c, zeros)", rows()),
+    "many parts that may each be empty": (
+        X,
+        " ".join(
+            f"""k{n} = Constant<value_float={n / 4}>() m{n} = Greater(x, k{n}) i{n} = NonZero(m{n})
+            c{n} = Shape<start=1>(i{n}) t{n} = Min(c{n}, ones) p{n}, at{n} = TopK(i{n}, t{n})"""
+            for n in range(8)
+        )
+        + f" j = Concat<axis=1>({', '.join(f'p{n}' for n in range(8))}) y = Neg(j)",
+        rows(),
+    ),
     "masked assignment": (
         X,
         "m = Greater(x, half) i = NonZero(m) t = Transpose(i) g = GatherND(x, t) e = Neg(g) y = ScatterND(x, t, e)",
@@ -66,6 +76,15 @@ CASES = {
         y = If(c) <then_branch = a () => (float[?, ?] p) { p = MatMul(x, w) },
                    else_branch = b () => (float[?, ?] q) { q = Concat<axis=0>(x, x) }>""",
         rows(),
+    ),
+    "regions that are sampled by their size": (
+        "float[1, 2, 9, 9] x, float[n, 4] regions, int64[n] batch",
+        """y = RoiAlign<output_height=2, output_width=3>(x, regions, batch)
+        z = RoiAlign<mode="max">(x, regions, batch) s = Add(y, z)""",
+        [
+            {"x": floats(1, 2, 9, 9), "regions": np.float32(regions), "batch": np.zeros(len(regions), np.int64)}
+            for regions in ([[0, 1, 8, 7], [2, 2, 3, 3], [4, 4, 4, 4]], [[-3, 0, 20, 2.5]])
+        ],
     ),
     "suppression": (
         "float[2, n, 4] b, float[2, c, n] s, int64[1] most, float[1] overlap, float[1] floor",

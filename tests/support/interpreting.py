@@ -26,7 +26,11 @@ def _bound(plan, frozen, *_):
         arrays = [frozen[x.position] if x.frozen else _at(next(given), x) for x in graph.inputs]
         return [np.array(x, order="C") for x in evaluate(graph, arrays)]
 
-    return SimpleNamespace(plan=plan, run=run)
+    def run_into(addresses, outputs, sizes=()):
+        for address, x in zip(outputs, run(addresses, sizes), strict=True):
+            ctypes.memmove(address, x.ctypes.data, x.nbytes)
+
+    return SimpleNamespace(plan=plan, run=run, run_into=run_into)
 
 
 @pytest.fixture

@@ -67,6 +67,10 @@ class SegmentedGraph:
         ]
         return SegmentedExecutable(self.steps, executables, self.summaries)
 
+    @property
+    def plan(self) -> Steps:
+        return self.steps
+
     @cached_property
     def summary(self) -> Summary:
         return joined(self.summaries)

@@ -8,7 +8,8 @@ from satura.composite import rolling, views
 from satura.composite.reductions import checked_fold
 from satura.errors import DTypeError, ShapeError
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Constant, Gather, Iota, Node, Scatter, Shape, constant
+from satura.ir.graph import decided
+from satura.ir.graph.nodes import Cast, Constant, Gather, Iota, Joined, Node, Scatter, Shape, constant
 from satura.ir.index import Index, const
 from satura.ir.sizes import Symbolic, at_most, hint
 
@@ -38,6 +39,9 @@ def concatenate(parts: Sequence[Node], dim: int) -> Node:
     if len(ranks) != 1 or 0 in ranks or not all(views.same_shape(x, rest[0]) for x in rest):
         raise ShapeError(f"shapes {[part.shape for part in parts]} cannot be joined along dim {dim}")
     parts = [part for part in parts if part.shape[dim]] or parts[:1]
+    if sum(decided.is_decided(x.shape[dim]) for x in parts) > 1 and not any(map(decided.reads_state, parts)):
+        length = decided.size(decided.Data(decided.scalar(total := sum(x.shape[dim] for x in parts))), hint(total))
+        return Joined(tuple(Cast(x, x.dtype) for x in parts), dim, views.resized(parts[0].shape, dim, length))
     if whole := rolling.concatenated(parts, dim):
         return whole
     starts = [0, *accumulate(part.shape[dim] for part in parts)]

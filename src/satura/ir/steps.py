@@ -45,6 +45,12 @@ class Move(Struct, frozen=True, tag=True):
     source: int
 
 
+class Join(Struct, frozen=True, tag=True):
+    tensor: int
+    parts: tuple[int, ...]
+    dim: int
+
+
 class Empty(Struct, frozen=True, tag=True):
     """A tensor with no elements, which needs no kernel."""
 
@@ -59,7 +65,7 @@ class Fail(Struct, frozen=True, tag=True):
     layer: str
 
 
-Step = Run | Read | Check | Switch | Move | Empty | Fail
+Step = Run | Read | Check | Switch | Move | Join | Empty | Fail
 
 
 class Steps(Struct, frozen=True):

@@ -61,7 +61,9 @@ class ModelPlan:
         shapes, found = {shape for shape, _ in self.outputs}, set[str]()
         for own, result in ((x.shape, y) for x in self.arguments for y in shapes if len(x.shape) == len(y) > 2):
             match [(a, b) for a, b in zip(own, result, strict=True) if a != b]:
-                case [(Symbolic(terms=[([_], 1)]) as before, after)] if at_most(before + 1, after):
+                case [(Symbolic(terms=[([_], 1)]) as before, after)] if (
+                    at_most(before + 1, after) or after - before in self.runnable.plan.guards
+                ):
                     found |= {self.symbol_names[x.number] for x in symbols_in(before)}
         return found
 

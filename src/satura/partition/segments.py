@@ -12,12 +12,26 @@ from itertools import count
 from satura.errors import ShapeError, UnsupportedError
 from satura.ir.dag import postorder, rewrite
 from satura.ir.graph.decided import is_decided
-from satura.ir.graph.nodes import Branch, Cast, Chosen, Extent, Final, Graph, Input, Loop, Node, View, symbols_of, walk
+from satura.ir.graph.nodes import (
+    Branch,
+    Cast,
+    Chosen,
+    Extent,
+    Final,
+    Graph,
+    Input,
+    Joined,
+    Loop,
+    Node,
+    View,
+    symbols_of,
+    walk,
+)
 from satura.ir.graph.specialise import all_guards, symbols
 from satura.ir.graph.vanishing import EmptyReadError, emptying, substituted
 from satura.ir.graph.verify import verify
 from satura.ir.sizes import FIRST_DECIDED, Symbol, symbol, symbols_in
-from satura.ir.steps import Check, Empty, Fail, Move, Read, Run, Step, Steps, Switch
+from satura.ir.steps import Check, Empty, Fail, Join, Move, Read, Run, Step, Steps, Switch
 
 _TOGETHER = 2  # Ops are put in one segment while at most so many sizes can empty it, since each doubles its cases.
 MOST_CASES = 64  # of one segment
@@ -81,26 +95,32 @@ class _Splitter:
         roots = rewrite(list(outputs), done=done)
         places = [held.get(x, getattr(x, "position", 0)) for x in leaves]
         layers = {new: self.layers[old] for old, new in done.items() if old in self.layers and old not in held}
-        first = len(self.segments)
+        values = {x.number: symbol(x.number, x.hint, x.lo, x.hi) for y in walk(roots) for x in symbols_of(y)}
+        tried = count()
 
-        def case(roots: list[Node], layers: dict[Node, tuple[str, ...]], filled: Symbols, rare: bool) -> list[Step]:
-            order = walk(x for x in roots if x.size)
-            asked = next((x for node in order for x in sorted(emptying(node) - filled, key=lambda x: x.number)), None)
-            if asked is None:
-                if len(self.segments) - first == MOST_CASES:
-                    raise UnsupportedError("one op has too many operands that data can leave empty")
-                return self._run(list(zip(roots, outputs.values(), strict=True)), places, layers, filled, rare)
-            then = case(roots, layers, filled | {asked}, rare)
-            values = {x.number: symbol(x.number, x.hint, x.lo, x.hi) for y in walk(roots) for x in symbols_of(y)}
+        def case(empty: tuple[Symbol, ...], filled: Symbols) -> list[Step]:
+            """Where the symbols in `empty` are 0, and those in `filled` are not."""
+            if next(tried) == 2 * MOST_CASES:
+                raise UnsupportedError("one op has too many operands that data can leave empty")
+            done, own = dict[Node, Node](), roots
             try:
-                emptied = substituted(roots, values | {asked.number: 0}, done := dict[Node, Node]())
-                verify(Graph((), tuple(emptied)), is_part=True)
-            except (EmptyReadError, ShapeError):
-                return [Switch(asked.number, tuple(then), (Fail(self.names[asked]),))]
-            otherwise = case(emptied, {done[x]: name for x, name in layers.items() if x in done}, filled, True)
-            return [Switch(asked.number, tuple(then), tuple(otherwise))]
+                own = substituted(roots, values | {x.number: 0 for x in empty}, done) if empty else roots
+                verify(Graph((), tuple(own)), is_part=True)
+                is_possible = True
+            except (EmptyReadError, ShapeError):  # It may yet be, if what reads the empty tensor is empty too.
+                own, is_possible = roots, not empty
+            unsettled = (
+                x for node in walk(x for x in own if x.size) for x in sorted(emptying(node), key=lambda x: x.number)
+            )
+            if (asked := next((x for x in unsettled if x not in filled and x not in empty), None)) is not None:
+                then, otherwise = case(empty, filled | {asked}), case((*empty, asked), filled)
+                return then if then == otherwise else [Switch(asked.number, tuple(then), tuple(otherwise))]
+            if not is_possible:
+                return [Fail(self.names[empty[0]])]
+            named = {done[x]: name for x, name in layers.items() if x in done} if empty else layers
+            return self._run(list(zip(own, outputs.values(), strict=True)), places, named, filled, bool(empty))
 
-        return case(roots, layers, frozenset(), False)
+        return case((), frozenset())
 
     def _run(
         self,
@@ -185,7 +205,12 @@ class _Scope:
             yield Check(tuple(ready))
 
     def _next(self, order: list[Node], own: list[Node]) -> Iterator[Step]:
-        """One segment or one branch. `order` has all that is still needed, and `own` what is so in any case."""
+        """Joins, a segment or a branch. `order` has all that is still needed, and `own` what is so in any case."""
+        if ready := [x for x in own if isinstance(x, Joined) and self._is_ready(x)]:
+            for x in ready:
+                self.held[x] = next(self.splitter.numbers)
+                yield Join(self.held[x], tuple(self.held[part] for part in x.parts), x.dim)
+            return
         kinds = [x for x in dict.fromkeys(map(self.splitter.emptying, own)) if x and x <= self.known]
         tried = [frozenset[Symbol]()]
         for kind in kinds:
@@ -201,13 +226,16 @@ class _Scope:
         branch = next(x for x in own if isinstance(x, Branch) and symbols_in(x.test) <= self.known)
         yield self._branch(branch, order)
 
+    def _is_ready(self, node: Node) -> bool:
+        return self.splitter.symbols(node) <= self.known and all(x in self.held for x in node.operands)
+
     def _takes(self, own: Sequence[Node], allowed: Symbols) -> set[Node]:
         """What can be computed now, by ops that no symbols but the `allowed` ones can empty."""
         splitter, taken = self.splitter, set[Node]()
         for node in own:
             fits = splitter.symbols(node) <= self.known and splitter.emptying(node) <= allowed
             is_ready = all(x in taken or x in self.held for x in splitter.reads(node))
-            if fits and is_ready and not isinstance(node, Branch | Chosen | Extent):
+            if fits and is_ready and not isinstance(node, Branch | Chosen | Extent | Joined):
                 taken.add(node)
         if not allowed:
             return taken
@@ -223,6 +251,7 @@ class _Scope:
             if not varying.isdisjoint(reads(node)) or isinstance(node, Branch):
                 varying.add(node)
         inline = {x for x in taken if isinstance(x, View) or x not in varying}
+        inline.difference_update(*(x.parts for x in order if isinstance(x, Joined)))
         # Where a tensor that may be empty goes into one that is not, its cases end.
         inline = {x for x in inline if self.splitter.emptying(x) <= emptying(x) or isinstance(x, Loop)}
         borders = [x for node in order if node not in taken for x in reads(node) if x in taken]

@@ -10,7 +10,7 @@ from satura.errors import ShapeError
 from satura.ir.dtypes import Array
 from satura.ir.graph.specialise import shape_at
 from satura.ir.sizes import SYMBOL_LIMIT, evaluate, symbols_in
-from satura.ir.steps import Check, Empty, Fail, Move, Read, Run, Step, Steps, Switch
+from satura.ir.steps import Check, Empty, Fail, Join, Move, Read, Run, Step, Steps, Switch
 
 # It takes a segment's number, the addresses of its inputs and the values of its symbols, and gives its outputs.
 RunSegment = Callable[[int, Sequence[int], Sequence[int]], Sequence[Array]]
@@ -58,6 +58,8 @@ def follow(
                     take(then if values[symbol] else otherwise)
                 case Move(tensor, source):
                     tensors[tensor] = tensors[source]
+                case Join(tensor, parts, dim):
+                    tensors[tensor] = np.concatenate([tensors[x] for x in parts], dim)
                 case Empty(tensor, shape, dtype):
                     tensors[tensor] = np.empty(shape_at(shape, values), dtype.numpy)
                 case Fail(layer):

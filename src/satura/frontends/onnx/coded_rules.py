@@ -51,7 +51,10 @@ def apply(op: Op, schema: OpSchema, lower: Lower, inputs: Sequence[Any], attribu
         case "QuantizeLinear" if target:
             return _quantised(*map(_decoded, inputs), coding=target, saturate=saturate, attributes=attributes)
         case "DequantizeLinear" if isinstance(getattr(inputs[0], "coding", None), Floats):
-            return lower(inputs[0].decoded(), _decoded(inputs[1]))  # The zero point of floats is 0.
+            x, scale = inputs[0].decoded(), inputs[1]  # The zero point of floats is 0.
+            factor = expanded(pw.widen(_decoded(scale)), x, attributes.get("axis", 1), attributes.get("block_size", 0))
+            wanted = attributes.get("output_dtype")
+            return pw.cast(pw.mul(x, factor), element_type(wanted) if wanted else _decoded(scale).dtype)
     formal = [schema.inputs[min(at, len(schema.inputs) - 1)].type_str for at in range(len(inputs))]
     codings = {kind: x.coding for kind, x in zip(formal, inputs, strict=True) if isinstance(x, Coded)}
     if isinstance(value := attributes.get("value"), Coded):

@@ -38,6 +38,8 @@ class Integers:
         if x.dtype.is_float and self.bits == 64:
             x = pw.cast(x, DType.float64)
             x = pw.where(pw.lt(x, 2.0**63), x, pw.sub(x, 2.0**64))
+        if x.dtype.is_float and self.bits < 8:  # ONNX leaves a float out of range open, and its reference gives 0.
+            x = pw.where(pw.both(pw.lt(self.bounds[0] - 1, x), pw.lt(x, self.bounds[1] + 1)), x, 0)
         whole = pw.cast(x, self.wide)
         return pw.cast(pw.both(whole, (1 << self.bits) - 1) if self.bits < 8 else whole, self.held)
 

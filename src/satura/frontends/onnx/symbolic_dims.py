@@ -67,14 +67,17 @@ def lower_declared(model: Model, flags: Mapping[str, bool] | None = None, empty:
     that have one of the names in `empty` are 0.
     """
     faults = set()
-    for length in _LENGTHS:
+    # If no guess fits, a dim that is declared open may have only one possible size.
+    for length, pins in [*((x, False) for x in _LENGTHS), (_LENGTHS[0], True)]:
         feeds = {
             name: np.broadcast_to(np.full((), (flags or {}).get(name, 0), model.inputs[name].dtype), shape)
             for name, shape in guessed_shapes(model, length, empty).items()
         }
         shapes, actual, names = _symbolic_shapes(model, feeds, (1, 1))
         try:
-            return _with_unread_inputs_open(_lower_unifying(model, feeds, shapes, actual, shapes_only=True), names)
+            return _with_unread_inputs_open(
+                _lower_unifying(model, feeds, shapes, actual, shapes_only=True, pins=pins), names
+            )
         except SaturaError as error:
             # Without open dims, or if another guess failed in the same way, the fault is not the guess's.
             if not actual or (str(error) in faults and not isinstance(error, ShapeError)):
@@ -137,8 +140,12 @@ def _lower_unifying(
     actual: list[int],
     shapes_only: bool,
     by_value: bool = False,
+    pins: bool = False,
 ) -> Lowered:
-    """Where lowering finds a symbol equal to a number or to other symbols, substitute that and lower again."""
+    """Where lowering finds a symbol equal to a number or to other symbols, substitute that and lower again.
+
+    With `pins`, a symbol whose guess does not fit a number becomes that number.
+    """
     decisions = Decisions()
     for attempt in count():
         own = {x.number: symbol(x.number, x.hint) for shape in shapes.values() for x in symbols_in(*shape)}
@@ -153,15 +160,17 @@ def _lower_unifying(
         zeros = [x for x in guards if is_tight(x, guards)]
         values = _solve_equalities([x for x in zeros if not is_decided(x)], own)
         known = {at: size for x in zeros if is_decided(x) for at, size in _solved(x).items()}
+        demanded: dict[int, int] = {}
         if values == own and isinstance(lowered, ShapeError):
             # Two sizes were found to differ just before the error, so they may only have been guessed apart.
             needed = _solved(next(reversed(guards.values()), None) or 0, is_guess=True)
-            values |= {at: x for at, x in needed.items() if at in own and symbols_in(x)}
+            demanded = {at: x for at, x in needed.items() if at in own and (symbols_in(x) or (pins and x > 1))}
+            values = values | demanded
             known |= {at: x for at, x in needed.items() if at not in own}
         known = {at: x for at, x in known.items() if at not in decisions.known and attempt < _MOST_ATTEMPTS}
         if values == own and not known:
             break
-        pinned = {number: actual[number] for number, value in values.items() if not isinstance(value, Symbolic)}
+        pinned = {at: actual[at] for at, x in values.items() if not isinstance(x, Symbolic) and at not in demanded}
         if shapes_only and pinned:
             raise NeedsValuesError
         if not shapes_only and any(evaluate(x, actual) != actual[at] for at, x in (values | pinned).items()):

@@ -95,6 +95,7 @@ class Decisions:
         self.known: dict[int, int] = {}  # for some numbers, the size that an earlier attempt found them equal to
         self.layer = ""
         self.definitions: dict[Symbol, Node] = {}
+        self.expected: int | None = None  # a reserved symbol, which the next size that is asked for will be
         self._sizes: dict[tuple[Node, int], int] = {}
         self._asked: Counter[str] = Counter()
 
@@ -113,9 +114,20 @@ class Decisions:
         decided = tuple((x, names[x.number]) for x in self.definitions)
         return replace(graph, outputs=(*graph.outputs, *self.definitions.values()), decided=decided)
 
+    def reserve(self, layer: str, typical: int) -> int:
+        """A symbol for a front end that knows its shapes before it lowers the ops that decide them."""
+        return symbol(
+            self.numbers.setdefault((layer, -1 - len(self.numbers)), FIRST_DECIDED + len(self.numbers)), typical
+        )
+
     def size(self, node: Node, typical: int, least: int) -> int:
+        if (reserved := self.expected) is not None:
+            self.expected = None
+            self.definitions |= dict.fromkeys(symbols_in(reserved), node)
+            self._sizes.setdefault((node, least), reserved)
+            return reserved
         if (node, least) not in self._sizes:
-            if _reads_state(node):
+            if reads_state(node):
                 raise UnsupportedError("a shape depends on the state of a loop")
             key = self.layer, self._asked[self.layer]
             self._asked[self.layer] += 1
@@ -146,7 +158,7 @@ def _given(size: int) -> list[Symbol]:
     return [x for x in symbols_in(size) if x.number < FIRST_DECIDED]
 
 
-def _reads_state(node: Node) -> bool:
+def reads_state(node: Node) -> bool:
     order = postorder([node], lambda x: x.operands)
     closed = {state for x in order if isinstance(x, Loop) for state in x.state}
     return any(isinstance(x, Carried) and x not in closed for x in order)

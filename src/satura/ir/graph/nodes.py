@@ -311,6 +311,18 @@ class Extent(Node):
         self.derive(operands=(self.branch,))
 
 
+class Joined(Node):
+    """`parts` one after the other along `dim`, where data may leave several of them empty. A kernel would need a case
+    for each set of those, so this is a step between segments. No stage after `partition/segments.py` sees it."""
+
+    parts: tuple[Node, ...]
+    dim: int
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        self.derive(dtype=self.parts[0].dtype, operands=self.parts)
+
+
 Layers = dict[Node, tuple[str, ...]]  # for a node, the user's names for the layers that it comes from
 
 
