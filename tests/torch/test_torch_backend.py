@@ -144,7 +144,7 @@ def test_strict_names_what_is_unsupported(fn, x, cause):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: (x * 2)[x > 0].sum() + x,
+        lambda x: (x * 2).round().unique_consecutive().sum() + x,
         lambda x: F.dropout(x + 1, 0.5) + torch.rand_like(x),
         lambda x: torch.fft.rfft(x + 1).abs() * 2,
         lambda x: (x + 1).tensor_split((x[:1] > 0).long()),

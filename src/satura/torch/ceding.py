@@ -29,7 +29,7 @@ from satura.runtime.cpu import kernel_times
 from satura.search.cache.keys import digest, plan_key
 from satura.search.cache.memo import Memo
 from satura.search.measured.timing import median_time, time_in_turns
-from satura.torch.piece import HOST, CompiledPiece
+from satura.torch.piece import HOST, CompiledPiece, SegmentedPiece
 from satura.torch.variants import CompiledStep, Specialisation, Variant
 
 logger = logging.getLogger("satura")
@@ -56,7 +56,7 @@ def applies(options: Options, args: Sequence[Any]) -> bool:
 def fastest(sized: Specialisation, args: Sequence[Any], seconds: float, rebuild: Rebuild) -> Variant:
     """The variant of `sized`, or one that `rebuild` makes without some ops. Timing may take `seconds`."""
     pieces = [step for step in sized.steps if isinstance(step, CompiledPiece)]
-    if not pieces or any(piece.place.target != "cpu" for piece in pieces):
+    if not pieces or any(piece.place.target != "cpu" or isinstance(piece, SegmentedPiece) for piece in pieces):
         return sized.variant
     try:
         with torch.no_grad(), torch._C._DisableAutocast():

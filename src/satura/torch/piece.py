@@ -16,12 +16,13 @@ import torch
 from torch import fx
 from torch.autograd.graph import increment_version
 
-from satura.compiler import pipeline
+from satura.compiler import pipeline, segmented
 from satura.errors import ShapeError
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec
 from satura.frontends.torch.steps import Piece
 from satura.ir.dtypes import Array
 from satura.ir.graph.nodes import Graph
+from satura.ir.graph.specialise import Values
 from satura.options import Options
 from satura.runtime.gpu.queue import DeviceMemory
 from satura.search.graph.partitioned import Examples
@@ -189,6 +190,26 @@ class CompiledPiece:
         if not array.size or array.ctypes.data != tensor.data_ptr():
             return array
         return np.ndarray(array.shape, array.dtype, (ctypes.c_char * array.nbytes).from_address(array.ctypes.data))  # type: ignore[arg-type]
+
+
+class SegmentedPiece(CompiledPiece):
+    """A piece in which data decides sizes. Its tensors are on the host, and it updates none."""
+
+    def at(self, sizes: Sequence[int]) -> CompiledPiece:
+        sized = copy.copy(self)
+        sized.specs, sized.sizes = {node: spec.at(sizes) for node, spec in self.specs.items()}, sizes
+        return sized
+
+    def decide(self, values: Mapping[fx.Node, Any]) -> tuple[list[torch.Tensor], Values]:
+        """Like `run_anywhere`. It also gives the values of all symbols."""
+        variable = [with_layout(values[node], self.specs[node], HOST) for node in self.variable]
+        frozen = [values[node] for node in self.frozen]
+        executable = self.bound(frozen, tuple(map(torch.Tensor.stride, frozen)))
+        arrays, sizes = segmented.run(
+            executable, self.compiled.summary, list(map(_address, variable)), self.sizes, None
+        )
+        specs = (spec.at(sizes) for _, spec in self.outputs)
+        return [adopted(x).as_strided_(spec.shape, spec.strides) for x, spec in zip(arrays, specs, strict=True)], sizes
 
 
 def on_host(tensor: torch.Tensor, spec: Spec) -> Array:

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from satura.compiler import background, pipeline
 from satura.compiler.pipeline import CompiledGraph
+from satura.compiler.segmented import compile_segments
 from satura.frontends.torch.as_strided import uses_as_strided
 from satura.frontends.torch.partition import eager_partition, fallback_steps, partition
 from satura.frontends.torch.specs import Describer
@@ -30,7 +31,7 @@ from satura.search.garbage import without_full_collection
 from satura.torch import ceding, frozen
 from satura.torch.direct import Run
 from satura.torch.fallback import is_setup_error, report_fallback
-from satura.torch.piece import CompiledPiece, Request, on_host, request
+from satura.torch.piece import CompiledPiece, Request, SegmentedPiece, on_host, request
 from satura.torch.variants import Specialisation as Specialisation
 from satura.torch.variants import Variant
 
@@ -133,7 +134,15 @@ class AtenRunner:
         """`excluded` has the ops that PyTorch is to run, and gains those that fail to compile."""
         while True:  # The ops of a piece that fails to compile are left to PyTorch in the next round.
             try:
-                parts = partition(self._module, args, weights, symbolic=True, in_place=not excluded, excluded=excluded)
+                parts = partition(
+                    self._module,
+                    args,
+                    weights,
+                    symbolic=True,
+                    in_place=not excluded,
+                    excluded=excluded,
+                    deciding=not self._options.background,
+                )
             except Exception as fault:
                 parts = eager_partition(self._module, values, fault)
             if self._options.strict or self._options.background:
@@ -181,14 +190,19 @@ class AtenRunner:
 
     def _build(
         self, parts: Partition, requests: Mapping[int, Request]
-    ) -> tuple[dict[int, CompiledGraph], dict[fx.Node, Fallback]]:
+    ) -> tuple[dict[int, Any], dict[fx.Node, Fallback]]:
         """The pieces that compile, and the steps that must take the place of those which fail."""
-        compiled, failed = {}, dict[fx.Node, Fallback]()
+        compiled, failed = dict[int, Any](), dict[fx.Node, Fallback]()
         for at, step in enumerate(parts.steps):
             if not isinstance(step, Piece):
                 continue
             try:
-                compiled[at] = pipeline.compile_graph(*requests[at])
+                graph, options, examples = requests[at]
+                compiled[at] = (
+                    compile_segments(graph, options)
+                    if graph.decided
+                    else pipeline.compile_graph(graph, options, examples)
+                )
             except Exception as fault:
                 if self._options.strict or is_setup_error(fault):
                     raise
@@ -198,7 +212,9 @@ class AtenRunner:
 
     def _variant(self, parts: Partition, compiled: Mapping[int, CompiledGraph]) -> Variant:
         steps = (
-            CompiledPiece(step, self._options, compiled[at]) if isinstance(step, Piece) else step
+            (SegmentedPiece if step.graph.decided else CompiledPiece)(step, self._options, compiled[at])
+            if isinstance(step, Piece)
+            else step
             for at, step in enumerate(parts.steps)
         )
         return Variant(parts, tuple(steps))

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
 from torch import fx
 from torch.utils._pytree import tree_unflatten
 
 from satura.compiler import saved
+from satura.compiler.segmented import SegmentedGraph
 from satura.errors import UnsupportedError
 from satura.frontends.torch.exported import FunctionalGraph
 from satura.frontends.torch.specs import Spec
@@ -47,7 +49,7 @@ def save(path: saved.Path, sized: Specialisation, source: FunctionalGraph) -> No
             views[step.node] = saved.Result(base.output, step.spec.shape, step.spec.strides, offset)
 
     def result(node: fx.Node) -> Any:
-        if node in parts.numbers and symbols_in(*parts.values):
+        if (node in parts.numbers and symbols_in(*parts.values)) or node in dict(parts.decided):
             raise _refusal("it returns a symbolic size as a number")
         if node not in views and not isinstance(sized.known.get(node), int | float):
             raise _refusal("it returns a view of an input or a weight")
@@ -60,10 +62,17 @@ def save(path: saved.Path, sized: Specialisation, source: FunctionalGraph) -> No
     if any(x.number >= len(solved) or solved[x.number] != sized.sizes[x.number] for x in symbols):
         raise _refusal("it has a symbolic size that no input's shape gives")
     guards = (*parts.guards, *source.guards_on(parts.arguments[first:]))
-    whole = replace(piece.compiled.plan, symbols=tuple(sorted(symbols, key=lambda x: x.number)), guards=guards)
-
-    executable = replace(piece.compiled, plan=whole).bind({at: array for at, array in memory.items() if at in frozen})
+    served: dict[str, Any] = {"symbols": tuple(sorted(symbols, key=lambda x: x.number)), "guards": guards}
     live = {at: array for at, array in memory.items() if at not in frozen}
+    whole: Any = piece.compiled
+    if not isinstance(whole, SegmentedGraph):
+        whole = replace(whole, plan=replace(whole.plan, **served))
+    elif live:
+        raise _refusal("data decides some of its sizes, and its weights are not frozen")
+    else:
+        whole = replace(whole, steps=structs.replace(whole.steps, **served))
+
+    executable = whole.bind({at: array for at, array in memory.items() if at in frozen})
     results = tree_unflatten([result(x) if isinstance(x, fx.Node) else x for x in sized.results], source.results)
     saved.save(path, executable, live, arguments, results, piece.compiled.summary)
 

@@ -12,13 +12,16 @@ from satura.compiler import recording
 from satura.errors import ShapeError
 from satura.frontends.torch.specs import TORCH_DTYPES, Describer, Spec
 from satura.frontends.torch.steps import Alias, Fallback, Partition, dropout_mask
+from satura.ir.graph.decided import is_decided
+from satura.ir.sizes import evaluate
 from satura.plan.plan import why_unserved
 from satura.torch.direct import Run, direct_call
-from satura.torch.piece import CompiledPiece, with_layout
+from satura.torch.piece import CompiledPiece, SegmentedPiece, with_layout
 from satura.torch.watcher import Watcher
 
 CompiledStep = CompiledPiece | Alias | Fallback
 T = TypeVar("T")
+_SIZES: Any = "sizes"  # Among the values of a call, those of the symbols once data has decided some.
 
 
 class StepWatcher(Protocol):
@@ -72,7 +75,7 @@ class Specialisation:
     def run(self) -> Run:
         """The usual case needs no bookkeeping: one piece that goes from the arguments to the results."""
         step = self.steps[0] if len(self.steps) == 1 else None
-        if not isinstance(step, CompiledPiece) or set(step.writes) != set(self.results) or step.crosses_devices:
+        if type(step) is not CompiledPiece or set(step.writes) != set(self.results) or step.crosses_devices:
             return self.interpret
         return direct_call(step, self.placeholders, self.known, self.results, self.interpret)
 
@@ -94,6 +97,12 @@ class Specialisation:
 
     def _take(self, step: CompiledStep, values: dict[fx.Node, Any]) -> None:
         match step:
+            case SegmentedPiece():
+                results, values[_SIZES] = step.decide(values)
+                values.update(zip(step.writes, results, strict=True))
+                values.update((node, evaluate(size, values[_SIZES])) for node, size in self.variant.parts.decided)
+            case Alias(node, spec, base, base_spec) if _is_decided(step):
+                self._take(Alias(node, spec.at(values[_SIZES]), base, base_spec.at(values[_SIZES])), values)
             case CompiledPiece():
                 values.update(zip(step.writes, step.run_anywhere(values), strict=True))
             case Alias(node, spec, base, base_spec):
@@ -118,9 +127,15 @@ def _view(base: torch.Tensor, traced: Spec, spec: Spec) -> torch.Tensor:
     return empty.set_(base.untyped_storage(), spec.offset + shift, spec.shape, spec.strides)
 
 
+def _is_decided(alias: Alias) -> bool:
+    return any(is_decided(*x.shape, *x.strides, x.offset) for x in (alias.spec, alias.base_spec))
+
+
 def _at(step: CompiledStep, sizes: Sequence[int]) -> CompiledStep:
     if isinstance(step, Alias):
-        return replace(step, spec=step.spec.at(sizes), base_spec=step.base_spec.at(sizes))
+        return (
+            step if _is_decided(step) else replace(step, spec=step.spec.at(sizes), base_spec=step.base_spec.at(sizes))
+        )
     return step.at(sizes) if isinstance(step, CompiledPiece) else step
 
 

@@ -15,7 +15,7 @@ from satura.frontends.torch.layers import layer_of, op_name
 from satura.frontends.torch.steps import Alias, Fallback
 from satura.ir.graph.layers import printable
 from satura.plan.plan import Place
-from satura.torch.piece import CompiledPiece, on_host
+from satura.torch.piece import CompiledPiece, SegmentedPiece, on_host
 
 T = TypeVar("T")
 RANGE = "satura step"  # In PyTorch's profiler, the ops under a range of this name are accounted for.
@@ -33,7 +33,7 @@ class Watcher:
             op, layer = op_name(step.node), layer_of(step.node, self._places)
             return eagerly(self._recorder, op, "" if layer == op else layer, step.why, call)
         with torch.profiler.record_function(RANGE):
-            if not isinstance(step, CompiledPiece):
+            if not isinstance(step, CompiledPiece) or isinstance(step, SegmentedPiece):  # Segments record themselves.
                 return call()
             summary, plan, on_gpu = step.compiled.summary, step.compiled.plan, partial(_on_gpu, step, values)
             return self._recorder.watch(call, summary, plan, self._sizes, on_gpu, self._names)

@@ -19,6 +19,7 @@ from satura.composite import pointwise as pw
 from satura.composite import views
 from satura.errors import SaturaError, UnsupportedError
 from satura.frontends.torch import (  # noqa: F401  Importing them fills the table of rules.
+    compaction_rules,
     gradient_rules,
     layer_rules,
     movement_rules,

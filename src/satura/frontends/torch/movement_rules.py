@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from satura.composite import bits, indexing, sorting, views
+from satura.composite import bits, compaction, indexing, sorting, views
 from satura.composite import pointwise as pw
 from satura.composite.pointwise import Operand
 from satura.composite.reductions import checked_fold
@@ -215,9 +215,14 @@ def _index_fill(out: Spec, x: Node, dim: int, index: Node, value: Operand) -> No
 
 
 def _advanced(x: Node, chosen: Sequence[Node | None]) -> indexing.Indices:
-    if any(index is not None and index.dtype in (DType.bool, DType.uint8) for index in chosen):
-        raise UnsupportedError("indexing by a mask")
-    wrapped = [index and indexing.wrap(index, size) for index, size in zip(chosen, x.shape, strict=False)]
+    wrapped: list[Node | None] = []
+    for index in chosen:
+        if index is None or index.dtype not in (DType.bool, DType.uint8):
+            wrapped.append(index and indexing.wrap(index, x.shape[len(wrapped)]))
+        elif index.shape and views.same_shape(index.shape, x.shape[len(wrapped) :][: len(index.shape)]):
+            wrapped += compaction.nonzero(index)
+        else:
+            raise UnsupportedError(f"a mask of shape {index.shape}")
     return indexing.advanced(x.shape, wrapped)
 
 

@@ -6,6 +6,7 @@ Primitives have no layout, so a piece reads inputs through their strides and wri
 import operator
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -23,9 +24,11 @@ from satura.frontends.torch.lowering import as_constant, lower
 from satura.frontends.torch.specs import Describer, Foreign, Spec
 from satura.frontends.torch.steps import Alias, Fallback, Partition, Piece, Step, dropout_mask
 from satura.frontends.torch.symbols import SYMBOLIC, Symbols
+from satura.frontends.torch.unbacked import Unbacked
 from satura.frontends.torch.writes import in_place_slices, is_write, trailing_writes
 from satura.ir.dag import rewrite
 from satura.ir.dtypes import DType
+from satura.ir.graph.decided import Decisions, is_decided
 from satura.ir.graph.layers import label, rebuilt
 from satura.ir.graph.nodes import Graph, Input, Layers, Node, View, walk
 from satura.ir.graph.specialise import all_guards
@@ -46,6 +49,7 @@ def partition(
     in_place: bool = False,
     at: Sequence[int] = (),
     excluded: Mapping[fx.Node, Fallback] | None = None,
+    deciding: bool = False,
 ) -> Partition:
     """`frozen` lists the positions of the arguments that are the same in every call.
 
@@ -53,21 +57,29 @@ def partition(
     With `in_place`, the copies into arguments that end the graph become updates of the last piece.
     With `at`, each of the trace's symbols has the size that is given there, which may be symbolic.
     `excluded` has the steps of the nodes that PyTorch must run.
+    With `deciding`, a piece may compute sizes from data. It is then compiled in segments.
     """
     symbols = Symbols(module.graph.find_nodes(op="placeholder"))
     values = symbols.values(args)
     by_address = uses_as_strided(module.graph)
 
     def attempt(sizes: Sequence[Any]) -> Partition:
+        if deciding and not by_address and (unbacked := Unbacked(module.graph, symbols.at(sizes))).sizes:
+            with suppress(SaturaError):
+                return attempt_deciding(sizes, unbacked)
         with guarding() as found:
             describe = Describer(symbols.at(sizes))
             parts = _Partitioner(module, args, frozen, describe, in_place and not by_address).run(excluded or {})
             if any(isinstance(step, Piece) and _reads_what_it_updates(step) for step in parts.steps):
                 parts = _Partitioner(module, args, frozen, describe, False).run(excluded or {})
-        pieces = [step.graph for step in parts.steps if isinstance(step, Piece)]
-        guards = tuple(dict.fromkeys([*found, *(guard for graph in pieces for guard in all_guards(graph))]))
-        steps = [replace(x, graph=replace(x.graph, guards=guards)) if isinstance(x, Piece) else x for x in parts.steps]
-        return replace(parts, steps=tuple(steps), values=tuple(sizes), guards=guards)
+        return _guarded(parts, sizes, found)
+
+    def attempt_deciding(sizes: Sequence[Any], unbacked: Unbacked) -> Partition:
+        with guarding() as found, unbacked.decisions.attempt():
+            describe = Describer({**symbols.at(sizes), **unbacked.sizes})
+            parts = _Partitioner(module, args, frozen, describe, False, unbacked).run(excluded or {})
+        unbacked.check(parts, found)
+        return _guarded(parts, sizes, [*found, *unbacked.checks])
 
     if at:
         return attempt(at)
@@ -87,6 +99,18 @@ def partition(
         else:
             return general
     return attempt(values)
+
+
+def _guarded(parts: Partition, sizes: Sequence[Any], found: Collection[int]) -> Partition:
+    """The guards on sizes that data decides go only to the piece that decides them."""
+    pieces = [step.graph for step in parts.steps if isinstance(step, Piece)]
+    every = dict.fromkeys([*found, *(guard for graph in pieces for guard in all_guards(graph))])
+    guards, later = tuple(x for x in every if not is_decided(x)), tuple(filter(is_decided, found))
+    steps = (
+        replace(x, graph=replace(x.graph, guards=guards + later * bool(x.graph.decided))) if isinstance(x, Piece) else x
+        for x in parts.steps
+    )
+    return replace(parts, steps=tuple(steps), values=tuple(sizes), guards=guards)
 
 
 def eager_partition(module: fx.GraphModule, values: Sequence[Any], fault: Exception | None) -> Partition:
@@ -123,9 +147,16 @@ class _Partitioner:
     """Lowers ops in order into the open piece, and closes that when PyTorch has to run an op on its results."""
 
     def __init__(
-        self, module: fx.GraphModule, args: Sequence[Any], frozen: Collection[int], describe: Describer, in_place: bool
+        self,
+        module: fx.GraphModule,
+        args: Sequence[Any],
+        frozen: Collection[int],
+        describe: Describer,
+        in_place: bool,
+        unbacked: Unbacked | None = None,
     ) -> None:
-        self.module, self.describe = module, describe
+        self.module, self.describe, self.unbacked = module, describe, unbacked
+        self.has_decided = False  # whether a piece has taken the sizes that data decides
         self.placeholders = placeholders = module.graph.find_nodes(op="placeholder")
         self.specs: dict[fx.Node, Any] = {}
         self.known: dict[fx.Node, Any] = {}
@@ -173,7 +204,7 @@ class _Partitioner:
                 continue
             if step := excluded.get(node) or self._try_to_lower(node):
                 # An op that needs nothing from the open piece runs ahead of it, and does not cut it.
-                if is_write(node) or not self.lowered.keys().isdisjoint(node.all_input_nodes):
+                if is_write(node) or any(x in self.lowered or self._is_decided(x) for x in node.all_input_nodes):
                     self._close_piece()
                 self.steps.append(step)
         targets = {write: write.all_input_nodes[0] for write in self.writes}
@@ -181,12 +212,29 @@ class _Partitioner:
         self.steps += [Alias(write, self.specs[x], x, self.specs[x]) for write, x in targets.items() if write.users]
         users = [self.module.graph.output_node(), *(step.node for step in self.steps if isinstance(step, Fallback))]
         needed = dict.fromkeys(node for user in users for node in user.all_input_nodes if node in self.numbers)
-        return Partition(tuple(self.steps), self.known, tuple(needed), tuple(map(self.specs.get, self.placeholders)))
+        decided = tuple((node, self._read(node)) for node in needed if self._is_decided(node))
+        if any(isinstance(size, Foreign) for _, size in decided):
+            raise UnsupportedError("a float follows from a size that data decides")
+        given, arguments = (
+            tuple(x for x in needed if not self._is_decided(x)),
+            tuple(map(self.specs.get, self.placeholders)),
+        )
+        return Partition(tuple(self.steps), self.known, given, arguments, decided=decided)
+
+    def _is_decided(self, node: fx.Node) -> bool:
+        """Whether it is a number that follows from a size which data decides."""
+        found = node.meta["val"].node.expr.free_symbols if node in self.numbers else ()
+        return self.unbacked is not None and not self.unbacked.sizes.keys().isdisjoint(found)
 
     def _try_to_lower(self, node: fx.Node) -> Fallback | None:
         """Adds `node` to the open piece, or gives the step in which PyTorch runs it."""
         if node.target is aten.view.dtype and self._is_float16_input(self._base(node.all_input_nodes[0])):
             return Fallback(node, "")  # A kernel's load would change the bits of some NaNs, and a view costs nothing.
+        if self.unbacked:
+            self.unbacked.decisions.layer, self.unbacked.decisions.expected = (
+                str(node.target),
+                self.unbacked.makers.get(node),
+            )
         try:
             self.lowered |= self._lower(node)
         except UnsupportedError as error:
@@ -208,6 +256,8 @@ class _Partitioner:
     def _is_proven_check(self, node: fx.Node) -> bool:
         """Whether `node` only checks something that is known to hold."""
         if node.target is aten._assert_scalar.default:
+            if self.unbacked and isinstance(condition := node.args[0], fx.Node) and self._is_decided(condition):
+                return self.unbacked.holds(condition.meta["val"])
             return fx.node.map_arg(node.args[0], self._read) is True
         return node.target in _SHAPE_CHECKS
 
@@ -307,10 +357,14 @@ class _Partitioner:
                 aliases.append(Alias(node, spec, base, self.specs[base]))
                 if base in self.lowered:
                     stored[base] = None
-        if stored or updates:
+        if stored or updates or self._definitions():
             self.steps.append(self._piece(list(stored), updates or {}))
         self.steps += aliases + self.assertions
         self.lowered, self.inputs, self.layers, self.assertions = {}, {}, {}, []
+
+    def _definitions(self) -> list[Node]:
+        """The scalars with which the open piece decides sizes."""
+        return list(self.unbacked.decisions.definitions.values()) if self.unbacked and not self.has_decided else []
 
     def _needs_tensor(self, user: fx.Node) -> bool:
         return not (user in self.lowered or user in self.writes or self._is_number(user) or self._is_proven_check(user))
@@ -324,7 +378,9 @@ class _Partitioner:
         readers = Counter(operand for value in walk(roots) for operand in value.operands)
         roots = [root.operands[0] if _is_reshape(root) and readers[root.operands[0]] > 1 else root for root in roots]
         roots += [self.specs[node].write(value) for node, value in updates.items()]
-        reached = {*walk(roots), *(self.inputs[node] for node in updates)}
+        decisions = self.unbacked.decisions if self.unbacked and self._definitions() else Decisions()
+        self.has_decided |= bool(decisions.definitions)
+        reached = {*walk([*roots, *decisions.definitions.values()]), *(self.inputs[node] for node in updates)}
         used = {node: memory for node, memory in self.inputs.items() if memory in reached}
         inputs = {x: Input(position, x.shape, x.dtype, x.frozen) for position, x in enumerate(used.values())}
         read = tuple((node, self.specs[node]) for node in used)
@@ -332,9 +388,11 @@ class _Partitioner:
         replaced = tuple((at, inputs[used[node]].position) for at, node in enumerate(updates, len(stored)))
         for node, root in zip([*stored, *updates], roots, strict=True):
             label(self.layers, [root], layer_of(node))
-        graph = Graph(tuple(inputs.values()), tuple(roots), (), replaced, self.layers)
+        graph = decisions.attached(Graph(tuple(inputs.values()), tuple(roots), (), replaced, self.layers))
         done: dict[Node, Node] = dict(inputs.items())
-        graph = rebuilt(graph, rewrite(roots, done=done) if len(used) < len(self.inputs) else roots, done)
+        graph = rebuilt(
+            graph, rewrite(graph.outputs, done=done) if len(used) < len(self.inputs) else graph.outputs, done
+        )
         return Piece(graph, read, written, tuple(self.lowered))
 
 

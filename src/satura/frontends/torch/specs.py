@@ -2,7 +2,7 @@
 The partitioner and the rules read them, and `torch/` lays out real tensors by them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -13,6 +13,7 @@ from satura.composite import views
 from satura.errors import UnsupportedError
 from satura.frontends.torch.symbols import SYMBOLIC, Values, translated
 from satura.ir.dtypes import DType
+from satura.ir.graph.decided import is_decided
 from satura.ir.graph.nodes import Input, Node, Shape, constant
 from satura.ir.graph.specialise import shape_at
 from satura.ir.sizes import Symbolic, evaluate, symbols_in
@@ -62,7 +63,7 @@ class Spec:
             return tuple(self.shape[dim] for dim in self.order)
         return (1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)),)
 
-    def at(self, sizes: Sequence[int]) -> "Spec":
+    def at(self, sizes: Sequence[int] | Mapping[int, int]) -> "Spec":
         """This Spec at the given value of each symbol."""
         if not symbols_in(*self.shape, *self.strides, self.offset):
             return self
@@ -126,8 +127,20 @@ class Describer:
             raise UnsupportedError(f"device {tensor.device}")
         if tensor.layout is not torch.strided or tensor.is_neg():
             raise UnsupportedError("a tensor that is not plainly strided")
-        shape, strides = (tuple(map(self._number, numbers)) for numbers in (tensor.shape, tensor.stride()))
+        shape, strides = tuple(map(self._number, tensor.shape)), tuple(map(self._stride, tensor.stride()))
         return Spec(shape, dtype_of(tensor.dtype), strides, self._number(tensor.storage_offset()), tensor.device)
+
+    def _stride(self, stride: Any) -> Any:
+        """A dim that data may leave empty counts as at least 1 in a stride, which matters to no element."""
+        if not isinstance(stride, torch.SymInt) or not self.knows(stride):
+            return self._number(stride)
+        expr = stride.node.expr
+        if not is_decided(*(self._values[x] for x in expr.free_symbols)):
+            return self._number(stride)
+        return translated(
+            expr.replace(lambda x: type(x).__name__ == "Max" and x.args[:-1] == (1,), lambda x: x.args[-1]),
+            self._values,
+        )
 
     def _number(self, number: Any) -> Any:
         if not isinstance(number, SYMBOLIC):

@@ -55,6 +55,7 @@ class Partition:
     arguments: tuple[Any, ...]  # For each argument, its Spec if it is a tensor.
     values: tuple[Any, ...] = ()  # For each traced symbol, Satura's symbol or the value that it is fixed at.
     guards: tuple[int, ...] = ()
+    decided: tuple[tuple[fx.Node, int], ...] = ()  # Like `numbers`, with the size that each is, where data decides it.
 
     def serves(self, values: Sequence[Any]) -> bool:
         """Whether the steps hold for these values of the traced symbols."""
