@@ -18,8 +18,8 @@ from satura.ir.dtypes import Array
 from satura.plan.plan import Library, Place, Plan
 
 FORMAT = "satura-plan"
-VERSION = 4
-_READABLE = ("1", "2", "3", "4")  # Earlier versions lack only fields that have a default.
+VERSION = 5
+_READABLE = ("1", "2", "3", "4", "5")  # Earlier versions lack only fields that have a default.
 _DRIVERS = ("driver.parallel", "driver.serial")  # builds of the CPU's driver, with OpenMP and without
 
 
@@ -68,7 +68,7 @@ def write(path: Path, contents: Contents, name: str, is_extended: bool = False) 
     tensors = {key: x for key, x in tensors.items() if key not in repeats}
     hardware = contents.processor, contents.instruction_set
     header = _Header(first.plan, first.places, *hardware, contents.interface, tuple(others), repeats)
-    text, version = msgspec.json.encode(header).decode(), "4" if is_extended or others else _version(first.plan)
+    text, version = msgspec.json.encode(header).decode(), "5" if is_extended or others else _version(first.plan)
     metadata = {"format": FORMAT, "version": version, "header": text, "checksum": _checksum(text, tensors)}
     try:
         safetensors.numpy.save_file(tensors, path, metadata)
