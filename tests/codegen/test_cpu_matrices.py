@@ -1,26 +1,36 @@
 """Blocks in a CPU's matrix registers, against NumPy. Without AMX the same source runs on vectors."""
 
 from dataclasses import replace
+from random import Random
 
 import ml_dtypes
 import numpy as np
 import pytest
+from extraction import trace
 from scipy.signal import correlate
 
 import satura
 from satura import Tensor
+from satura.ir.graph.nodes import walk
+from satura.partition.regions import partition
+from satura.plan.linking import link_alone
+from satura.rewrites.proposal import MatchContext, rewritten
+from satura.rewrites.rounding import round_factors
 from satura.runtime import toolchain
+from satura.search.backends import build_binary, generate_source
+from satura.search.measured.harness import Harness
+from satura.search.modelled.evolution import ModelledSearch
 from satura.targets.dots import instructions_of
 from satura.targets.host import host
 
 NUMBERS = np.random.default_rng(0)
 FLAGS = "avx512bw avx512_vnni avx512_bf16 GenuineIntel amx_int8 amx_bf16"
+DEVICE = replace(host(), lanes=16, registers=32, instructions=instructions_of(FLAGS.split(), 16))
 
 
 @pytest.fixture(autouse=True)
 def matrices(monkeypatch):
-    device = replace(host(), lanes=16, registers=32, instructions=instructions_of(FLAGS.split(), 16))
-    monkeypatch.setattr("satura.compiler.pipeline.describe", lambda _: device)
+    monkeypatch.setattr("satura.compiler.pipeline.describe", lambda _: DEVICE)
 
 
 def drawn(dtype, *shape):
@@ -70,3 +80,36 @@ def test_two_products_of_bfloat16_in_one_block(flags, monkeypatch):
 
     fast = compiled(lambda x: gated(x, Tensor(a), Tensor(b)), x)
     np.testing.assert_allclose(fast(x), gated(x, a, b, np.float64), atol=2e-3)
+
+
+def random_product(random):
+    def normal(*shape):
+        return NUMBERS.standard_normal(shape).astype(np.float32)
+
+    rows, columns, depth = random.randint(9, 70), random.randint(9, 110), random.choice([30, 64, 100, 128, 320])
+    match random.randrange(3):
+        case 0:
+            w = normal(columns, depth)
+            return lambda x: (x @ Tensor(w).T).gelu().softmax(-1), normal(2, rows, depth)
+        case 1:
+            return lambda x, w: (x @ w).mT + 1, normal(3, rows, depth), normal(3, depth, columns)
+    w, stride = normal(columns, depth // 2, 3, 3), random.randint(1, 2)
+    return lambda x: x.conv(Tensor(w), padding=1, stride=stride).relu(), normal(2, depth // 2, 5, rows)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 25))])
+def test_random_programs_in_matrix_registers_match_the_reference(seed):
+    graph, _ = trace(*random_product(random := Random(seed)))
+    proposal = random.choice(list(round_factors(MatchContext(graph, frozenset(), dots=DEVICE.dots))))
+    regions = [x for x in partition(rewritten(graph, proposal.replacements))[0] if not x.fixed]
+    *_, body = (x.body for x in regions if any("dot" in getattr(y, "fn", "") for y in walk(x.body.outputs)))
+    search, harness, checked = ModelledSearch(body, DEVICE), Harness(body, DEVICE, 0), 0
+    moves = next(iter(search.moves.values()))
+    for _ in range(200):
+        candidate = search.evaluate(moves.seed())
+        candidate = candidate and search.neighbour(candidate, pins=True)
+        if checked < 3 and candidate and any(x.matrix for x in candidate.program.tilings.values()):
+            source = generate_source(candidate.program, len(body.inputs + body.outputs), DEVICE)
+            assert harness.check(str(checked), link_alone(body, build_binary(source, DEVICE), "cpu"))
+            checked += 1
+    assert checked

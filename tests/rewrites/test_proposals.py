@@ -103,7 +103,7 @@ def proposals(graph):
 
 def assert_close(proposal, found, wanted):
     for got, exact in zip(found, wanted, strict=True):
-        tolerance = 3e-2 if "bfloat16-products" in proposal.rules else 1e-5
+        tolerance = 3e-2 if proposal.rules[0].endswith("bfloat16-products") else 1e-5
         assert got.shape == exact.shape
         assert np.linalg.norm(got - exact) <= tolerance * np.linalg.norm(exact)
 

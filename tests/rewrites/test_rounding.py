@@ -14,7 +14,7 @@ from satura.rewrites.rounding import round_factors
 
 NUMBERS = np.random.default_rng(0)
 DEVICES = [("dot_u8_i8", "dot_bf16"), ("dot_i16", "dot_u8_i7"), ("dot_i8",)]
-LIMITS = {"bfloat16": 4e-3, "int16": 2e-3, "int8": 3e-2, "grouped-int8": 3e-2}
+LIMITS = {"split-bfloat16": 1e-5, "bfloat16": 4e-3, "int16": 2e-3, "int8": 3e-2, "grouped-int8": 3e-2}
 
 
 def normal(*shape):

@@ -35,6 +35,7 @@ class MatchContext:
         lanes: int = 8,
         dots: tuple[str, ...] = (),
         read: frozenset[Node] = frozenset(),
+        tolerance: float | None = None,
     ) -> None:
         self.graph, self.order = graph, walk(graph.outputs)
         self.stored = stored  # the tensors that pass from region to region
@@ -42,6 +43,7 @@ class MatchContext:
         self.workers = workers  # how many separate jobs it takes to keep the device busy
         self.lanes = lanes  # of its vectors
         self.dots = dots  # its dot-product instructions
+        self.tolerance = tolerance  # With None, lossy rules offer all that they have.
         self.fixed = constant_nodes(self.order)
 
     def is_weight(self, node: Node) -> bool:

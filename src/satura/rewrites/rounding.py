@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from math import isqrt
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,24 +19,57 @@ from satura.rewrites.narrow import BYTES, Narrow, as_narrow, under_padding
 from satura.rewrites.products import Product, count, products, view_along
 from satura.rewrites.proposal import MatchContext, Proposal
 
-_GROUP = 64  # terms with one scale
+_GROUP = 64
+_MOST_DAMPING, _MOST_GROWTH = 20, 2000  # of a product's error, on its way to a model's results
 _LEAST_SPAN = 1e-30  # Its reciprocal, times the number of levels, is still finite.
 
 
-def round_factors(context: MatchContext) -> Iterator[Proposal]:
-    """For each product: 16 bits, bytes with a scale for each row, and bytes with one for each group.
+class _Form(NamedTuple):
+    name: str
+    dot: str
+    error: float  # of one product of normal numbers
+    group: int = 0  # the terms that share a scale, if not all do
+    is_split: bool = False  # Each factor is the sum of two narrow numbers.
 
-    An outlier costs the rest of its row their digits. So it harms the first form least, and the second most.
-    """
-    dots = [name for name in FASTEST_FIRST if name in context.dots]
-    forms = [("bfloat16", "dot_bf16", 0) if "dot_bf16" in dots else ("int16", "dot_i16", 0)]
-    if dots and DOTS[dots[0]][0] in BYTES:
-        forms += [("int8", dots[0], 0), ("grouped-int8", dots[0], _GROUP)]
+
+def round_factors(context: MatchContext) -> Iterator[Proposal]:
+    """An outlier costs the rest of its row their digits. So it harms floats least, and bytes with no groups most."""
     for found in (x for x in products(context, DType.float32) if x.columns):
-        for name, dot, group in (x for x in forms if x[1] in dots):
-            if (total := _rounded(found, dot, group)) and (result := by_instruction(total, dot, found)):
-                rules = (f"{name}-products",)
+        for form in _forms(context):
+            if form.is_split:
+                result = _in_halves(found, form.dot)
+            else:
+                total = _rounded(found, form.dot, form.group)
+                result = by_instruction(total, form.dot, found) if total else None
+            if result:
+                rules = (f"{form.name}-products",)
                 yield Proposal(rules, {found.node: result}, found.node.x.shape, found.work, is_apart=True)
+
+
+def _forms(context: MatchContext) -> list[_Form]:
+    """Those that the device has, and whose errors are near enough to the tolerance to be worth a run."""
+    dots = [name for name in FASTEST_FIRST if name in context.dots]
+    forms = [_Form("int16", "dot_i16", 8e-4)] * ("dot_i16" in dots)
+    if "dot_bf16" in dots:
+        forms = [_Form("split-bfloat16", "dot_bf16", 4e-6, is_split=True), _Form("bfloat16", "dot_bf16", 2e-3)]
+    if dots and DOTS[dots[0]][0] in BYTES:
+        forms += [_Form("int8", dots[0], 1e-2), _Form("grouped-int8", dots[0], 8e-3, _GROUP)]
+    tolerance = context.tolerance
+    return [x for x in forms if tolerance is None or x.error / _MOST_DAMPING < tolerance < x.error * _MOST_GROWTH]
+
+
+def _in_halves(found: Product, dot: str) -> Node | None:
+    """Three products of the upper and lower halves of the digits. That of the two lower ones is too small to matter."""
+    whole = Sum(under_padding(found.x), under_padding(found.w), found.results, found.folded)
+
+    def halves(side: Narrow) -> list[Narrow]:
+        upper = pw.cast(side.members, DType.bfloat16)
+        lower = pw.cast(pw.sub(side.members, pw.widen(upper)), DType.bfloat16)
+        return [replace(side, members=x) for x in (upper, lower)]
+
+    x, w = (halves(_laid_out(side, whole)) for side in (whole.x, whole.w))
+    terms = [by_instruction(whole._replace(x=x[a], w=w[b]), dot, found) for a, b in ((1, 0), (0, 1), (0, 0))]
+    return reduce(pw.add, filter(None, terms)) if all(terms) else None
 
 
 def _rounded(found: Product, dot: str, group: int) -> Sum | None:

@@ -85,14 +85,14 @@ class Alternatives:
         for step in (x for x in swap.new if x not in self.origins and x not in self.first.steps):
             self.origins[step] = frozenset(own).union(*(self.origins.get(x, ()) for x in swap.old))
 
-    def grow(self, current: Program, rules: Sequence[Rule]) -> list[Alternative]:
+    def grow(self, current: Program, rules: Sequence[Rule], tolerance: float | None = None) -> list[Alternative]:
         """The new alternatives to parts of a program. A rule is matched once against each step, and again if a
         neighbour of that step has changed."""
         parts, device = current.parts, current.parts.device
         stored = frozenset(x for region in parts.regions for x in region.outputs)
         read = frozenset(x for region in parts.regions for x in region.inputs)
         workers = device.cores * (_CORE_THREADS if device.gpu else 1)
-        context = MatchContext(parts.graph, stored, workers, device.lanes, device.dots, read)
+        context = MatchContext(parts.graph, stored, workers, device.lanes, device.dots, read, tolerance)
         inside = {step: nodes_of(region) for step, region in current.steps.items()}
         found, self.round_start = [], self._count
         for rule in rules:

@@ -72,7 +72,7 @@ class Rewriter:
     def improve(self, rules: Sequence[Rule], errors: ErrorBudget | None = None) -> PartitionedGraph:
         """The best graph that these rules lead to. Lossy rules need `errors`, and get a single round."""
         for _ in range(1 if errors else _ROUNDS):
-            if not (offered := self._alternatives.grow(self._current, rules)):
+            if not (offered := self._alternatives.grow(self._current, rules, errors.limit if errors else None)):
                 break
             prices = self._prices(offered)
             offered = [x for x in offered if all(step in prices for step in x.new)]
