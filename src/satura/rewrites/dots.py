@@ -76,7 +76,8 @@ def by_instruction(whole: Sum, dot: str, found: Product) -> Node | None:
     total = next((x for x in forms if x.x.leaves_sum(x.folded) and x.w.leaves_sum(x.folded)), None)
     if not (total and _takes(dot, total) and (along := _word_axis(total, dot))):
         return None
-    if found.node.dtype.is_float and total.x.members.dtype in BYTES and not at_most(count(total.folded), MOST_TERMS):
+    has_bytes = any(side.members.dtype in BYTES for side in (total.x, total.w))
+    if found.node.dtype.is_float and has_bytes and not at_most(count(total.folded), MOST_TERMS):
         return None
     result = pw.cast(_centred_sum(total, dot, along), found.node.dtype)
     # Those of the weights come first, and are multiplied ahead of time with any others that never change.
