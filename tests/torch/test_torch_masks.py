@@ -58,9 +58,9 @@ def assert_serves(fast, function, inputs):
         torch.testing.assert_close(fast(x), function(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_one_lowering_serves_every_mask(name, interpreting):  # noqa: F811
-    fast = torch.compile(PROGRAMS[name], backend="satura", fullgraph=True, options={"strict": True})
+@pytest.mark.parametrize(("name", "dynamic"), [*((name, False) for name in PROGRAMS), ("rows", True)])
+def test_one_lowering_serves_every_mask(name, dynamic, interpreting):  # noqa: F811
+    fast = torch.compile(PROGRAMS[name], backend="satura", fullgraph=True, dynamic=dynamic, options={"strict": True})
     assert_serves(fast, PROGRAMS[name], samples()[:1])
     count = len(interpreting)
     assert_serves(fast, PROGRAMS[name], samples())
@@ -87,6 +87,7 @@ def test_a_saved_module_serves_every_mask(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Satura cannot compile aten.index_put")  # if the mask keeps nothing
 def test_gradients_pass_through_a_mask():
     def loss(x):
         return x[x[:, 0] > 0.5].square().sum()
@@ -94,6 +95,18 @@ def test_gradients_pass_through_a_mask():
     fast = torch.compile(loss, backend="satura", fullgraph=True, options={"budget": 0})
     for x in samples():
         torch.testing.assert_close(*(torch.autograd.grad(f(x.requires_grad_()), x) for f in (fast, loss)))
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_values_of_a_known_count_go_where_a_mask_says(accumulate, interpreting):  # noqa: F811
+    def function(x, mask, values):
+        return torch.ops.aten.index_put(x, [None, mask], values, accumulate)
+
+    fast = torch.compile(function, backend="satura", options={"strict": True})
+    x, mask, values = torch.randn(2, 3, 4, 5), torch.arange(12).reshape(3, 4) % 3 == 1, torch.randn(4, 5)
+    torch.testing.assert_close(fast(x, mask, values), function(x, mask, values))
+    with pytest.raises(IndexError):
+        fast(x, ~mask, values)
 
 
 def test_an_assertion_on_a_size_is_checked_before_it_is_relied_on(interpreting):  # noqa: F811

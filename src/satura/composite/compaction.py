@@ -28,6 +28,17 @@ def kept_positions(mask: Node) -> Node:
     return views.narrow(found, 0, 0, count)
 
 
+def ranks(mask: Node, count: int) -> Node:
+    """For each element of a mask that has `count` true ones, which of those it is. The others get any of them.
+
+    If it has another number, all are -1, which raises as an index. A count of 1 suits any mask, since it broadcasts.
+    """
+    so_far = reductions.scan(pw.cast(views.reshape(mask, (mask.size,)), DType.int64), "add", 0)
+    wanted = pw.cast(count, DType.int64)
+    fits = pw.either(pw.eq(views.take_one(so_far, 0, mask.size - 1), wanted), pw.eq(wanted, 1))
+    return views.reshape(pw.where(fits, resampling.clamped(pw.sub(so_far, 1), count), -1), mask.shape)
+
+
 def coordinates(positions: Node, shape: Sequence[int]) -> list[Node]:
     """Row-major positions in `shape`, as an index for each dim."""
     found = []

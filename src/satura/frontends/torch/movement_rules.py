@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from satura.composite import bits, compaction, indexing, sorting, views
+from satura.composite import bits, compaction, indexing, resampling, sorting, views
 from satura.composite import pointwise as pw
 from satura.composite.pointwise import Operand
 from satura.composite.reductions import checked_fold
@@ -13,6 +13,7 @@ from satura.frontends.torch.specs import Spec
 from satura.frontends.torch.table import lowers
 from satura.ir.dtypes import DType
 from satura.ir.functions import identity
+from satura.ir.graph.decided import is_decided
 from satura.ir.graph.nodes import Iota, Node, Scatter, constant
 from satura.ir.sizes import at_most
 
@@ -263,8 +264,15 @@ def _index_put(out: Spec, x: Node, chosen: Sequence[Node | None], values: Node, 
         after = len(x.shape) - dim - len(mask.shape)
         # Values that do not vary with the mask need no count of its elements.
         row = values.shape[max(len(values.shape) - after, 0) :]
+        value: Node | None
         if prod(row) == values.size:
             value = pw.cast(views.reshape(values, row), x.dtype)
+        elif values.size and not is_decided(count := values.shape[-after - 1]):
+            rows = views.broadcast(pw.cast(values, x.dtype), (*x.shape[:dim], count, *x.shape[len(x.shape) - after :]))
+            value = resampling.take(rows, dim, compaction.ranks(mask, count))
+        else:
+            value = None
+        if value:
             mask = views.place(mask, x.shape, range(dim, dim + len(mask.shape)))
             return pw.where(mask, pw.add(x, value) if accumulate else value, x)
     return indexing.scatter(x, "add" if accumulate else "set", _advanced(x, chosen), values)

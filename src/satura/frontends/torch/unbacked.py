@@ -4,6 +4,7 @@ The partitioner lowers them if one piece computes and uses them all. Otherwise P
 """
 
 from collections.abc import Collection, Iterable
+from math import prod
 from typing import Any
 
 import sympy
@@ -14,12 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 from satura.errors import UnsupportedError
 from satura.frontends.tensor.named_sizes import is_tight
-from satura.frontends.torch.specs import Describer
+from satura.frontends.torch.specs import Describer, Spec
 from satura.frontends.torch.steps import Partition, Piece
 from satura.frontends.torch.symbols import Values
+from satura.ir.dtypes import DType
 from satura.ir.graph.decided import TYPICAL, Decisions, is_decided
 from satura.ir.graph.specialise import symbols
-from satura.ir.sizes import FIRST_DECIDED, evaluate, guarding, symbol, symbols_in
+from satura.ir.sizes import FIRST_DECIDED, evaluate, guarding, hint, symbol, symbols_in
 
 
 class Unbacked:
@@ -29,15 +31,16 @@ class Unbacked:
         self.decisions, self._given = Decisions(), given
         self.sizes: dict[sympy.Symbol, int] = {}
         self.makers: dict[fx.Node, int] = {}  # the op that decides each
-        self.checks: list[int] = []  # the program's own assertions on them, as guards
         for node in graph.nodes:
             if isinstance(node.target, OpOverload) and torch.Tag.dynamic_output_shape in node.target.tags:
                 tensors: Iterable[Any] = (x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
                 for size in (size.node for x in tensors for size in x.shape if isinstance(size, torch.SymInt)):
                     if size.expr.is_Symbol and size.expr not in given and size.expr not in self.sizes:
                         self.makers[node] = self.sizes[size.expr] = self.decisions.reserve(
-                            str(node.target), _typical(size)
+                            str(node.target), _typical(size, node, Describer(given))
                         )
+        # The program's assertions join these guards. Each size has one, so that it is read even if no tensor has it.
+        self.checks = list(self.sizes.values())
 
     def holds(self, condition: Any) -> bool:
         """Whether an assertion can be left to a guard. Unlike the rules, it does not take a size to be at least 1."""
@@ -70,11 +73,9 @@ def _has_decided(piece: Piece) -> bool:
     return any(x.number >= FIRST_DECIDED for x in symbols(piece.graph))
 
 
-def _typical(size: Any) -> int:
-    """Half of the most that it can be."""
+def _typical(size: Any, node: fx.Node, describe: Describer) -> int:
+    """Half of the elements of the op's mask, or else of its input, within the range that PyTorch knows."""
+    specs = [x for x in (describe(x.meta.get("val")) for x in node.all_input_nodes) if isinstance(x, Spec)]
+    counts = [hint(prod(x.shape)) for x in sorted(specs, key=lambda x: x.dtype is not DType.bool)]
     known = size.shape_env.var_to_range[size.expr]
-    return (
-        TYPICAL
-        if not known.upper.is_Integer
-        else max(int(known.lower), (int(known.upper) + 1) // 2, min(2, int(known.upper)), 1)
-    )
+    return max(int(min(max(counts[0] // 2 if counts else TYPICAL, 2, known.lower), known.upper)), 1)
