@@ -48,10 +48,13 @@ class CompiledGraph:
 
 @compiling()
 @without_full_collection()
-def compile_graph(graph: Graph, options: Options, examples: Examples | None = None) -> CompiledGraph:
+def compile_graph(
+    graph: Graph, options: Options, examples: Examples | None = None, stake: float = 1.0
+) -> CompiledGraph:
     """Compile a graph. `examples` gives a dense array for every input, at the symbols' hints.
 
     A tolerance is checked on those, and the plan is timed end to end on them. Without them neither happens.
+    `stake` is the graph's share of a call, if it is a segment of a larger program.
     """
     verify(graph)
     graph = without_padded_terms(graph)
@@ -61,7 +64,7 @@ def compile_graph(graph: Graph, options: Options, examples: Examples | None = No
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
     graph = fitted_sorts(reading_scans(graph), device)
-    with closing(RegionSearch(device, options.budget)) as region_search:
+    with closing(RegionSearch(device, options.budget, stake)) as region_search:
         return _compile(graph, options, examples, region_search)
 
 

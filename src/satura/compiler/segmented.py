@@ -1,7 +1,7 @@
 """Compiles and calls a program in segments, which is what a graph becomes if data decides some of its sizes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from msgspec import structs
@@ -9,7 +9,8 @@ from msgspec import structs
 from satura.compiler import recording
 from satura.explain.summary import Summary
 from satura.ir.dtypes import Array
-from satura.ir.graph.nodes import Graph, Reduce, walk
+from satura.ir.graph.loops import nests, typical_turns
+from satura.ir.graph.nodes import Graph, Reduce, Scan, walk
 from satura.ir.graph.specialise import Values
 from satura.ir.sizes import hint
 from satura.ir.steps import Steps
@@ -17,8 +18,6 @@ from satura.options import Options
 from satura.plan.plan import Plan
 from satura.runtime.binding import AnyExecutable, bind
 from satura.runtime.segmented import Generator, follow
-
-_LEAST_SHARE = 0.02  # A segment with less of the work than this keeps its first plan.
 
 
 @dataclass(frozen=True)
@@ -80,25 +79,23 @@ class SegmentedGraph:
 
 
 def compile_segments(graph: Graph, options: Options, draws: bool = False) -> SegmentedGraph:
-    """The segments share the budget by their work at the hints, and equal ones are compiled once."""
-    from satura.compiler.pipeline import compile_graph  # Late, so that loading a plan does not import the compiler.
+    """Equal segments are compiled once."""
+    from satura.compiler.side_by_side import compile_all  # Late, so that loading a plan imports no compiler.
     from satura.partition.segments import split
 
     steps, segments = split(graph, draws)
     work = {x.graph: 0 if x.is_rare else _work(x.graph) for x in sorted(segments, key=lambda x: not x.is_rare)}
     shares = {x: n / max(sum(work.values()), 1) for x, n in work.items()}
-    compiled = {
-        x: compile_graph(x, replace(options, budget=options.budget * n * (n >= _LEAST_SHARE)))
-        for x, n in shares.items()
-    }
+    compiled = compile_all(shares, options)
     own = [compiled[x.graph] for x in segments]
     return SegmentedGraph(steps, [x.plan for x in own], [x.summary for x in own], [x.frozen for x in segments])
 
 
 def _work(graph: Graph) -> int:
-    return sum(hint(x.x.size) for x in walk(graph.outputs) if isinstance(x, Reduce)) + sum(
-        hint(x.size) for x in graph.outputs
-    )
+    """Roughly: the terms of its folds and scans, in every turn of their loops, and the elements of its results."""
+    turns = nests(order := walk(graph.outputs))
+    folds = (hint(x.x.size) * typical_turns(turns.get(x, ())) for x in order if isinstance(x, Reduce | Scan))
+    return sum(folds) + sum(hint(x.size) for x in graph.outputs)
 
 
 def explained(summaries: Sequence[Summary]) -> str:

@@ -23,17 +23,18 @@ _CALLS = 2500
 
 
 class Budget:
-    def __init__(self, seconds: float, device: Device) -> None:
-        self.seconds, self._device = seconds, device
+    def __init__(self, seconds: float, device: Device, stake: float = 1.0) -> None:
+        self.seconds, self._device, self._stake = seconds, device, stake
         self._start = time.monotonic()
 
     def effort(self, share: float, paid: bool) -> float:
         """For a region with this share of a call: what it always gets, or what the budget has `paid` for."""
         searches, most = _ON_A_GPU if self._device.gpu else _ON_A_CPU
+        searches *= self._stake
         if paid and self.seconds:
             searches, most = searches + _SEARCHES_PER_SECOND * self.seconds, 1.0
         effort = min(most, searches * share)
-        return effort if share >= _NO_STAKE and effort >= _LEAST_EFFORT else 0.0
+        return effort if share * self._stake >= _NO_STAKE and effort >= _LEAST_EFFORT else 0.0
 
     def worth(self, seconds: float) -> float:
         """The most seconds of timing for a region that takes this long in a call."""

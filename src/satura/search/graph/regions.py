@@ -44,9 +44,9 @@ Efforts = Mapping[Problem, tuple[float, float]]  # what each is to have had, and
 
 
 class RegionSearch:
-    def __init__(self, device: Device, budget: float) -> None:
+    def __init__(self, device: Device, budget: float, stake: float = 1.0) -> None:
         self.device, self.memo, self.progress = device, Memo(device), Progress()
-        self.budget = Budget(budget, device)
+        self.budget = Budget(budget, device, stake)
         self.outcomes: dict[Problem, Outcome] = {}
         self._drafts, self._searchers = Drafts(self.memo), Searchers()
         self._asked: set[Problem] = set()  # Those among them with no draft have no lossy form.
