@@ -127,6 +127,12 @@ def quantised():
     yield contrib("QGemm", x[0], *own, weight.T, scale, np.int8(0), small(np.int16, 24).astype(np.int32), transB=1)
     yield contrib("QGemm", x[0], *own, weight, scale, np.int8(0), None, *result)
     yield from (contrib(f"QLinear{op}", x, *own, x[0, ::-1], *own, *result) for op in ("Add", "Mul"))
+    weights, scaling = (
+        (small(np.int8, 2, n, 12) // 2 for n in (8, 3)),
+        (abs(floats(2, 12)) / 100, np.zeros((2, 12), np.int8)),
+    )
+    given = floats(6, 1, 8), *weights, floats(2, 24), *[None] * 4, *scaling, *scaling
+    yield contrib("DynamicQuantizeLSTM", *given, hidden_size=3, direction="bidirectional", outputs=3)
     yield contrib("QLinearSigmoid", x, *own, *result)
     yield contrib("QLinearLeakyRelu", x, *own, *result, alpha=0.2)
     yield from (contrib("QLinearSoftmax", x, *own, np.float32(1 / 256), np.uint8(0), axis=1, opset=n) for n in (11, 13))

@@ -107,6 +107,12 @@ def test_any_kind_of_value_or_node_is_ceded(text, feeds, interpreting):  # noqa:
     agrees(fast, model, feeds)
 
 
+def test_large_weights_reach_onnx_runtime(interpreting):  # noqa: F811
+    model = parse("g (float x) => (float[] y) { d = Det(w) y = Mul(d, x) }", w=floats(70_000, 2, 2))
+    with pytest.warns(UserWarning, match="Det"):
+        agrees(satura.compile(model, budget=0), model, {"x": np.array(2, np.float32)})
+
+
 def test_a_fault_in_a_ceded_node_is_one_of_saturas_errors():
     with pytest.warns(UserWarning, match="Det"):
         fast = satura.compile(parse("g (float[n, m] x) => (float y) { y = Det(x) }"))

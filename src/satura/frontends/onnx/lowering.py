@@ -172,6 +172,8 @@ class _Lowering:
 
     def define(self, node: onnx.NodeProto, scope: _Scope) -> None:
         """Lower a node, and give its outputs their values."""
+        if not self.model.function_for(node) and (why := definitions.why_lacking(node, scope.opsets)):
+            raise UnsupportedError(why)
         try:
             inputs = [self.read(name, scope) if name else None for name in node.input]
             self.decisions.layer = printable(_name_of(node, scope))
@@ -212,8 +214,6 @@ class _Lowering:
     def node(self, node: onnx.NodeProto, inputs: list[Value], scope: _Scope) -> list[Value]:
         if function := self.model.function_for(node):
             return self.call(function, node.attribute, inputs, replace(scope, caller=_name_of(node, scope)))
-        if why := definitions.why_lacking(node, scope.opsets):
-            raise UnsupportedError(why)
         attributes = list(node.attribute)
         if schema := definitions.schema_of(node, scope.opsets):
             definitions.check_node(node, schema)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from satura.composite import indexing, linalg, loops, views
+from satura.composite import indexing, linalg, loops, reductions, views
 from satura.composite import pointwise as pw
 from satura.errors import UnsupportedError
 from satura.frontends.onnx.pointwise_rules import elu, hard_sigmoid, softplus, softsign, thresholded_relu
@@ -35,6 +36,7 @@ class _Cell:
 
     weight: Node
     bias: Node | None
+    past: Callable[[Node], Node]  # the product of `h` and `weight`, with `bias`
     peepholes: Node | None
     activations: Sequence[Activation]
     clip: float | None
@@ -44,10 +46,10 @@ class _Cell:
         return self.activations[which](x if self.clip is None else pw.clamp(x, -self.clip, self.clip))
 
     def rnn(self, x: Node, h: Node) -> list[Node]:
-        return [self.activate(0, pw.add(x, linalg.linear(h, self.weight, self.bias)))]
+        return [self.activate(0, pw.add(x, self.past(h)))]
 
     def gru(self, x: Node, h: Node) -> list[Node]:
-        (x_update, x_reset, x_new), past = _gates(x, 3), _gates(linalg.linear(h, self.weight, self.bias), 3)
+        (x_update, x_reset, x_new), past = _gates(x, 3), _gates(self.past(h), 3)
         update, reset = self.activate(0, pw.add(x_update, past[0])), self.activate(0, pw.add(x_reset, past[1]))
         if self.linear_before_reset:
             kept = pw.mul(reset, past[2])
@@ -56,7 +58,7 @@ class _Cell:
         return [pw.add(pw.mul(pw.sub(1, update), self.activate(1, pw.add(x_new, kept))), pw.mul(update, h))]
 
     def lstm(self, x: Node, h: Node, c: Node) -> list[Node]:
-        sums = _gates(pw.add(x, linalg.linear(h, self.weight, self.bias)), 4)  # input, output, forget, cell
+        sums = _gates(pw.add(x, self.past(h)), 4)  # input, output, forget, cell
 
         def gate(n: int, c: Node) -> Node:
             total = pw.add(sums[n], pw.mul(_gates(self.peepholes, 3)[n], c)) if self.peepholes else sums[n]
@@ -97,7 +99,7 @@ def _over_time(
 
 
 @lowers("RNN GRU LSTM", ignores="hidden_size output_sequence")
-def _recurrent(
+def recurrent_layer(
     op: Op,
     x: Node,
     weight: Node,
@@ -116,7 +118,9 @@ def _recurrent(
     clip: float | None = None,
     linear_before_reset: int = 0,
     input_forget: int = 0,
+    product: Callable[[Node, int, int], Node] | None = None,
 ) -> list[Node]:
+    """No attribute is called `product`. It multiplies by a direction's weights of the input (0) or of the past (1)."""
     if input_forget:
         raise UnsupportedError("input_forget is not supported")
     orders = choose("direction", direction, {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]})
@@ -124,14 +128,22 @@ def _recurrent(
         x, h, c = views.transpose(x, 0, 1), h and views.transpose(h, 0, 1), c and views.transpose(c, 0, 1)
     defaults, zeros = _DEFAULT_ACTIVATIONS[op.name], constant(0, x.dtype, (len(orders), x.shape[1], recurrent.shape[2]))
     functions = list(_activations(activations or defaults * len(orders), activation_alpha, activation_beta))
+
+    def linear(which: int, n: int, bias: Node | None, x: Node) -> Node:
+        if product:
+            return reductions.affine(product(x, which, n), None, bias)
+        return linalg.linear(x, pw.widen(views.take_one((weight, recurrent)[which], 0, n)), bias)
+
     passes = []
     for n, order in enumerate(orders):
-        w, r = (pw.widen(views.take_one(y, 0, n)) for y in (weight, recurrent))
+        r = pw.widen(views.take_one(recurrent, 0, n))
         b, p = (y and pw.widen(views.take_one(y, 0, n)) for y in (bias, peepholes))
         state = [pw.widen(views.take_one(y or zeros, 0, n)) for y in ((h, c) if op.name == "LSTM" else (h,))]
         w_bias, r_bias = _gates(b, 2) if b else (None, None)
-        cell = _Cell(r, r_bias, p, functions[n * len(defaults) :], clip, bool(linear_before_reset))
-        projected = linalg.linear(pw.widen(x), w, w_bias)  # One product serves all steps.
+        cell = _Cell(
+            r, r_bias, partial(linear, 1, n, r_bias), p, functions[n * len(defaults) :], clip, bool(linear_before_reset)
+        )
+        projected = linear(0, n, w_bias, pw.widen(x))  # One product serves all steps.
         passes.append(_over_time(getattr(cell, op.name.lower()), projected, state, lengths, order < 0))
     every, *last = (pw.cast(indexing.stack(parts, 0), x.dtype) for parts in zip(*passes, strict=True))
     if layout:

@@ -1,6 +1,7 @@
 """Lowering rules for ONNX Runtime's ops on quantised tensors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from satura.composite import indexing, linalg, reductions, resampling, views
@@ -8,6 +9,7 @@ from satura.composite import pointwise as pw
 from satura.errors import ShapeError, UnsupportedError
 from satura.frontends.onnx.contrib.attention_rules import PROJECTED, projected_attention
 from satura.frontends.onnx.element_types import Coded
+from satura.frontends.onnx.recurrent_rules import recurrent_layer
 from satura.frontends.onnx.table import Op, lowers
 from satura.frontends.onnx.window_rules import GEOMETRY
 from satura.ir.dtypes import DType
@@ -125,6 +127,23 @@ def _dynamic_product(
 ) -> Node:
     whole, scale, zero = op.standard("DynamicQuantizeLinear", x, outputs=3)
     return _scaled_product(op, whole, y, scale, y_scale, zero, y_zero, bias)
+
+
+_OF_LSTM = "activations activation_alpha activation_beta clip input_forget"
+
+
+@lowers("com.microsoft.DynamicQuantizeLSTM", takes=_OF_LSTM, ignores="hidden_size")
+def _lstm(op: Op, x: Node, *inputs: Any, direction: str = "forward", **attributes: Any) -> list[Node]:
+    """The input is quantised as a whole, and `h` at each step. The weights are transposed, and scales come last."""
+    weights, optional, scaling = inputs[:2], inputs[2:7], inputs[7:]
+
+    def product(x: Node, which: int, n: int) -> Node:
+        return _dynamic_product(op, x, *(views.take_one(y, 0, n) for y in (weights[which], *scaling[2 * which :][:2])))
+
+    given = (views.transpose(y, 1, 2) for y in weights)
+    return recurrent_layer(
+        replace(op, name="LSTM"), x, *given, *optional, direction=direction, product=product, **attributes
+    )
 
 
 @lowers("com.microsoft.QAttention", takes=PROJECTED)
