@@ -1,6 +1,6 @@
 """The input to the search of one region. `PartitionedGraph` makes it, and the memo files outcomes under it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from satura.ir.graph.nodes import Graph
 from satura.ir.values.nodes import Predefined
@@ -14,6 +14,8 @@ class Problem:
     weights: int  # bytes in all the graph's frozen inputs, which decide whether the region's stay in cache
     lossy: bool = False  # whether to search only the forms that need a tolerance
     calls: tuple[Predefined, ...] = ()  # of the predefined ops that fit it
+    # Its unfrozen inputs that the rest of a call pushes out of the cache, as weights that are passed in are.
+    cold: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def arguments(self) -> int:

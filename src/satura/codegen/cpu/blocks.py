@@ -236,7 +236,8 @@ def _panel_pointers(scope: Scope, prefetch: PanelPrefetch) -> list[str]:
 def _prefetch(scope: Scope, prefetches: Sequence[Prefetch]) -> None:
     for memory, distance in prefetches:
         for row in range(scope.height if scope.tiling.rows in memory.axes else 1):
-            for first in range(0, scope.width, CACHE_LINE // base_of(memory).stored.itemsize):
+            width = scope.width if scope.tiling.lanes in memory.axes else 1
+            for first in range(0, width, CACHE_LINE // base_of(memory).stored.itemsize):
                 start = scope.access(memory, (row, first, 1))
                 scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {c_size(distance)});")
 

@@ -6,15 +6,17 @@ from math import inf, prod
 
 from satura.cost.common import SETUP_WEIGHT, miss_rate, takes_too_much_memory, unmasked_blocks
 from satura.cost.cpu.traffic import Flow, traffic
+from satura.ir.index import Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, Window, extent, tiled_axes, trip_count
-from satura.ir.tiles.program import Block, CpuProgram, Kernel, is_prefetched, nbytes
+from satura.ir.tiles.program import Block, CpuProgram, Kernel, is_prefetched, nbytes, storage
 from satura.ir.values.nodes import Load, expands_weights, volume
-from satura.targets.device import Device, Rates
+from satura.targets.device import CACHE_LINE, Device, Rates
 
 _WRITE_BACK = 1.5  # A cache line that is written is first read, and later written back.
 # Folds walk a stage in many short runs at once. As a tile's buffers outgrow so many L2s, it gets this much slower.
 _STAGE_ROOM, _CROWDED = 3, 0.5
+_PAGE, _ENOUGH_STREAMS, _LONE_STREAM = 4096, 4, 0.6  # One stream takes about 45% longer than four, and two 15%.
 
 
 def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
@@ -48,20 +50,36 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
 def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: CpuProgram, rates: Rates) -> float:
     """The cycles of a block, whose arithmetic hides part of its data movement."""
     movement = exposed = 0.0
-    streamed = {x.memory for each in program.row_prefetches[block].values() for x in each}
+    streamed = {storage(x.memory) for each in program.row_prefetches[block].values() for x in each}
     for memory, moved, run in flows:
         if memory is block.target and block in program.streamed:
             cycles = volume(memory.axes) * memory.dtype.itemsize * (rates.per_byte[0] + rates.per_byte[2])
             movement, exposed = movement + cycles, exposed + cycles * rates.exposed_if_prefetched[2]
             continue
         packed = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
-        prefetched = packed or memory in streamed
+        is_streamed = isinstance(memory, Load) and memory.slot in streamed
+        prefetched = packed or is_streamed
         shares = rates.exposed_if_prefetched if prefetched else rates.exposed
+        if is_streamed and isinstance(memory, Load):
+            moved = [moved[0], *(x * _slowdown(block, memory, program) for x in moved[1:])]  # noqa: PLW2901
         for amount, rate, share, wait in zip(moved, rates.per_byte, shares, rates.per_run, strict=True):
             cycles = amount * rate * (_WRITE_BACK if memory is block.target else 1)
             movement += cycles + amount / run * wait
             exposed += cycles * share + amount / run * wait
     return max(arithmetic + exposed, movement + 0.2 * arithmetic)
+
+
+def _slowdown(block: Block, matrix: Load, program: CpuProgram) -> float:
+    """Of a product that walks through panels. The hardware prefetches only so far in each, so it needs several."""
+    tiling, band = program.tilings[block], block.contracted
+
+    def apart(axis: Var | None) -> int:
+        return abs(hint((axis and matrix.address.stride(axis)) or 0)) * matrix.stored.itemsize
+
+    if not band or tiling.lanes in band or apart(band[-1]) > 2 * CACHE_LINE:
+        return 1
+    streams = tiling.height if apart(tiling.rows) >= _PAGE else 1
+    return 1 + _LONE_STREAM * max(1 / streams - 1 / _ENOUGH_STREAMS, 0)
 
 
 def _elapsed(kernel: Kernel, cycles: float, device: Device) -> float:

@@ -2,6 +2,7 @@
 The cost model reads none of this, so `search/backends.py` calls it only for programs that it prints.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -11,14 +12,14 @@ from satura.ir.sizes import at_most, hint
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops
 from satura.ir.tiles.nests import cuts, loop_bound, tile_lengths
 from satura.ir.tiles.program import Block, CpuProgram, For, statements
-from satura.ir.values.nodes import Apply, Band, PartialFold, walk
+from satura.ir.values.nodes import Apply, Band, PartialFold, Position, Value, walk
 from satura.schedule.cpu import prefetch
 
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is blocked, to bound its rounding error.
 _CHAIN = 512  # steps in each block of such a sum
 _INTERLEAVED = 4  # vectors, whose independent dependency chains the processor can overlap
 _WINDOW = 9  # steps. Innermost axes of a fold that have no more, as a 3 x 3 window does, are fully unrolled.
-_UNROLL = 4
+_UNROLL, _MOST_FIELDS = 4, 32
 _SMALL_STEP = 6  # values for each fold. A larger step hides the loop's overhead without unrolling.
 
 
@@ -32,6 +33,7 @@ def with_inner_loops(program: CpuProgram) -> CpuProgram:
         for block in (x for x in body if isinstance(x, Block)):
             folds = [_fold_loops(block, band, program) for band in block.phases.steps]
             prefetches = [*streams.get(block, ()), *prefetch.epilogue_reads(block, program)]
+            prefetches += prefetch.later_factors(body, block, program)
             decided[body, block] = InnerLoops(folds, prefetches, prefetch.panels(block, program), _INTERLEAVED)
     return replace(program, inner_loops=decided)
 
@@ -54,8 +56,15 @@ def _fold_loops(block: Block, band: Band, program: CpuProgram) -> FoldLoops:
                 break
             window.append(axes[at])
         unroll |= dict.fromkeys(axes[-1:], _UNROLL) | dict.fromkeys(window, _WINDOW)
+    elif has_dots and len(axes) == 1 and at_most(trips[0], _MOST_FIELDS) and _takes_fields(folds, axes[0]):
+        unroll[axes[0]] = _MOST_FIELDS
     # Across fully unrolled steps, gcc would move accumulators from register to register and run out of them.
     return FoldLoops(band, unroll, None, 0, fma_in_place=bool(window))
+
+
+def _takes_fields(folds: Sequence[Value], axis: Var) -> bool:
+    """Whether its steps unpack words. Written out, they shift by constants, and some by nothing."""
+    return any(isinstance(x, Position) and x.index.stride(axis) is None for x in walk(folds))
 
 
 def _has_one_length(block: Block, axis: Var) -> bool:

@@ -6,15 +6,17 @@ from functools import lru_cache
 from math import prod
 
 from satura.cost.arithmetic import instructions
+from satura.ir.index import Var, const
 from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import PanelPrefetch, Prefetch
 from satura.ir.tiles.nests import Buffer, loop_bound
 from satura.ir.tiles.program import Block, Body, CpuProgram, RegisterTile, is_prefetched
 from satura.ir.values.nodes import Band, Load, volume, walk
+from satura.targets.device import CACHE_LINE
 
 _L2_BYTES = 1 << 20  # A smaller tensor may well be in L2.
 _SMALL_BYTES = 64 << 10  # A smaller matrix is not worth prefetching.
-_AHEAD_BYTES = 4096
+_AHEAD_BYTES, _AHEAD_STEPS = 4096, 24
 _PANEL_BYTES = 256 << 10  # More than this, prefetched a whole panel early, would be evicted from L2 before its use.
 _LEAST_ROWS = 4
 _LITTLE_REUSE = 8
@@ -59,12 +61,41 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
         if along is None or tiling.lanes is None or tiling.matrix:
             continue
         for x in values:
-            if not isinstance(x, Load) or x.address.stride(tiling.lanes) != 1 or not (step := x.address.stride(along)):
+            if isinstance(x, Buffer) and x.nest and x.axes > {along, tiling.lanes}:
+                found[band] += _next_sources(x, block, along, tiling.lanes)
+            if not isinstance(x, Load) or x.address.stride(tiling.lanes) != 1:
                 continue
-            reuse = volume({*block.axes, *band} - x.axes)
-            if reuse <= _LITTLE_REUSE and hint(x.size) * x.stored.itemsize > _SMALL_BYTES:
+            if volume({*block.axes, *band} - x.axes) > _LITTLE_REUSE:
+                continue
+            if (step := x.address.stride(along)) is None:
+                found[band] += _fields(x, along, tiling.lanes)
+            elif step and hint(x.size) * x.stored.itemsize > _SMALL_BYTES:
                 rows = max(_AHEAD_BYTES // (abs(hint(step)) * x.stored.itemsize), _LEAST_ROWS)
                 found[band].append(Prefetch(x, step * (max(rows, tiling.height) if along is tiling.rows else rows)))
+    return found
+
+
+def _fields(words: Load, along: Var, lanes: Var, distance: int | None = None) -> list[Prefetch]:
+    """Words that several steps each take a field of are prefetched at an even pace, a share of a row in each step."""
+    rest = words.address.substitute({along: const(0), lanes: const(0)})
+    last = words.address.substitute({along: const(along.hi), lanes: const(0)}) - rest
+    if along.is_symbolic or last.terms or last.symbols or words.may_stray or words.address.stride(lanes) != 1:
+        return []
+    pace = (last.offset + lanes.size) // along.size
+    if not 0 < pace * words.stored.itemsize <= CACHE_LINE:
+        return []
+    return [Prefetch(words.at(rest + along.index * pace), distance or pace * _AHEAD_STEPS)]
+
+
+def _next_sources(unpacked: Buffer, block: Block, along: Var, lanes: Var) -> list[Prefetch]:
+    """While a few rows are multiplied by a tile of unpacked weights, the words of the next tile can arrive."""
+    if volume({*block.axes, *block.fold_axes} - unpacked.axes) > _LITTLE_REUSE:
+        return []
+    found = []
+    loops = [(x, size) for level in unpacked.nest for x, size in zip(level.band, level.sizes, strict=True)]
+    for words in (x for x in walk([unpacked.value]) if isinstance(x, Load) and x.address.stride(along) is None):
+        moves = [size * step for x, size in loops if size < x.size and (step := words.address.stride(x))]
+        found += _fields(words, along, lanes, moves[-1]) if moves and words.axes == unpacked.axes else []
     return found
 
 
@@ -73,6 +104,20 @@ def epilogue_reads(block: Block, program: CpuProgram) -> list[Prefetch]:
     stepped = {x for values in block.phases.steps.values() for x in values}
     buffers = [x for x in block.memories if isinstance(x, Buffer) and x.fixed and x not in stepped]
     return [Prefetch(x, 0) for x in buffers if stepped and x.axes == set(block.axes) and is_prefetched(x, program)]
+
+
+def later_factors(body: Body, block: Block, program: CpuProgram) -> list[Prefetch]:
+    """A contraction prefetches what its results will be multiplied by, such as their scales."""
+    if not block.contracted or program.tilings[block].matrix:
+        return []
+    later = (
+        x
+        for each in body[body.index(block) + 1 :]
+        if isinstance(each, Block) and each.folds
+        for x in each.memories[:-1]
+    )
+    alike = (x for x in later if isinstance(x, Load) and x.axes == set(block.axes))
+    return [Prefetch(x, 0) for x in alike if (lanes := program.tilings[block].lanes) and x.address.stride(lanes) == 1]
 
 
 def panels(block: Block, program: CpuProgram) -> list[PanelPrefetch]:

@@ -9,6 +9,7 @@ from satura.ir.dtypes import Array
 from satura.ir.graph.loops import typical_turns, without_dead_state
 from satura.ir.graph.nodes import Carried, Graph, Node, Scatter
 from satura.ir.graph.specialise import all_guards, hints, shape_at, solve, symbols
+from satura.ir.sizes import hint
 from satura.ir.values.nodes import Predefined
 from satura.partition.regions import Region, copy_region, partition
 from satura.plan.linking import link
@@ -59,6 +60,10 @@ class PartitionedGraph:
         for region in (x for x in regions if not x.fixed):
             self.uses.update({region.body: turns} if (turns := self.turns(region)) else {})
             self.runs[region.body] += turns or 1
+        passed = {x: hint(x.size) * x.dtype.itemsize for x in self.graph.inputs if not x.frozen}
+        total = sum(passed.values())
+        cold: set[Node] = {x for x, n in passed.items() if n <= total / 4 and total > self.device.caches[-1] / 2}
+        self._cold = {x.body: tuple(at for at, read in enumerate(x.inputs) if read in cold) for x in regions}
 
     def turns(self, region: Region) -> int:
         """How often a call pays for a region. A scatter into state is free, since a plan omits its copy."""
@@ -78,7 +83,8 @@ class PartitionedGraph:
 
     def problem(self, body: Graph, lossy: bool = False) -> Problem:
         calls = () if lossy or self.device.gpu else self.calls_in(body)
-        return Problem(body, with_lossy_matrices(self.device) if lossy else self.device, self.weights, lossy, calls)
+        device = with_lossy_matrices(self.device) if lossy else self.device
+        return Problem(body, device, self.weights, lossy, calls, self._cold.get(body, ()))
 
     def problems(self) -> list[Problem]:
         return [self.problem(body) for body in dict.fromkeys(region.body for region in self.regions)]

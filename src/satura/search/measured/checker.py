@@ -101,7 +101,9 @@ class Checker:
         nbytes = sum(hint(x.size) * x.dtype.itemsize for x in (*body.inputs, *body.outputs))
         while True:
             if self._problem != problem:
-                self._worker.call("begin", body, problem.device, problem.weights, timeout=self._timeout(60))
+                self._worker.call(
+                    "begin", body, problem.device, problem.weights, problem.cold, timeout=self._timeout(60)
+                )
                 self._problem, self._loaded = problem, set()
             number = next((at for at, binary in programs.items() if program_key(binary) not in self._loaded), None)
             if number is None:

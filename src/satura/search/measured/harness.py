@@ -24,8 +24,11 @@ _MOST_COPIES = 32
 
 
 class Harness:
-    def __init__(self, region: Graph, device: Device, weights: int) -> None:
-        """`weights` is the size in bytes of all the frozen inputs of the graph that the region is part of."""
+    def __init__(self, region: Graph, device: Device, weights: int, cold: Sequence[int] = ()) -> None:
+        """`weights` is the size in bytes of all the frozen inputs of the graph that the region is part of.
+
+        `cold` is as in `Problem`.
+        """
         if device.gpu:
             open_queue(device.target)  # A GPU that refuses this process must not look like a faulty candidate.
         self.sizes = hints(region)
@@ -38,6 +41,10 @@ class Harness:
         count = min(_MOST_COPIES, min(weights, 2 * device.caches[2]) // own) if own and not device.gpu else 1
         copies = ({at: aligned_copy(array) for at, array in frozen.items()} for _ in range(count - 1))
         self._weights = [frozen, *copies]
+        passed = {x.position: self.inputs[x.position] for x in self.region.inputs if not x.frozen}
+        own = sum(passed[at].nbytes for at in cold)
+        count = min(_MOST_COPIES, 2 * device.caches[2] // own) if own and not device.gpu else 1
+        self._passed = [passed, *(passed | {at: aligned_copy(passed[at]) for at in cold} for _ in range(count - 1))]
         self.first: list[Array] | None = None  # the outputs of the first candidate that passed
         self._timers: dict[str, Callable[[], float]] = {}
 
@@ -83,8 +90,11 @@ class Harness:
     def _timer(self, copies: list[AnyExecutable]) -> Callable[[], float]:
         if isinstance(copies[0], GpuExecutable):
             return copies[0].seconds
-        rotation, addresses, sizes = cycle(copies), self._addresses(self.cases.ordinary), self.sizes
-        return lambda: median_time(lambda: next(rotation).run(addresses, sizes), _TURN_SECONDS, 2, 10 * _TURN_SECONDS)
+        rotation, sizes = cycle(copies), self.sizes
+        addresses = cycle([[x.ctypes.data for x in passed.values()] for passed in self._passed])
+        return lambda: median_time(
+            lambda: next(rotation).run(next(addresses), sizes), _TURN_SECONDS, 2, 10 * _TURN_SECONDS
+        )
 
 
 def _poison(outputs: Sequence[Array]) -> None:
