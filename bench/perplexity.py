@@ -42,7 +42,9 @@ def main():
     tokens = Model(given.model).language.encode(text)[: given.tokens]
     print(f"| weights | MB | perplexity | change | likeliest token as in {given.formats[0]} |\n" + "| --- " * 5 + "|")
     for format in given.formats:
-        model = Model(str(llama_cpp.converted(given, format))) if format.isupper() else Model(given.model, format)
+        model = Model(
+            *(str(llama_cpp.converted(given, format)), None) if format.isupper() else (given.model, format), budget=0
+        )
         chances, likeliest = np.array([*scores(Decoder(model), tokens)]).T
         perplexity = np.exp(-chances.mean())
         first = first or (perplexity, likeliest)

@@ -1,5 +1,7 @@
 """Stored matrices and their products, against NumPy and the `gguf` package's own unpacking."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -51,7 +53,7 @@ def check(found, wanted):
     np.testing.assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
 
 
-@pytest.mark.parametrize("dots", [None, ["dot_u8_i8"], ["dot_i16"], ["dot_i8"]], ids=str)
+@pytest.mark.parametrize("dots", [None, ["dot_u8_i8"], ["dot_i16"], ["dot_i8"], ["dot_i16", "dot_u8_i7"]], ids=str)
 @pytest.mark.parametrize("kind", gguf_blocks.KINDS)
 def test_a_gguf_type_keeps_its_numbers_and_its_size(kind, dots):
     read, numbers = random_blocks(kind)
@@ -103,8 +105,42 @@ def test_our_rounding_errs_about_as_little_as_that_of_gguf(bits, kind):
     assert errors[0] < errors[1] * (1 if bits == 4 else 1.12)
 
 
-@pytest.mark.parametrize("bits", [4, 5, 8])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
 def test_zeros_and_extremes_survive_rounding(bits):
     numbers = normal(4, 64) * np.array([[0], [1e-20], [1e30], [1]], np.float32)
     found = rounding.rounded(numbers, bits).numbers()
     assert (np.abs(found - numbers).max(1) <= 0.15 * np.abs(numbers).max(1)).all()
+
+
+def test_moments_of_the_other_factor_shrink_the_error_of_the_product():
+    """Its columns are correlated, and a few are large, as a language model's are."""
+    random, numbers = np.random.default_rng(0), normal(ROWS, LENGTH)
+    mixing = (normal(16, LENGTH), np.where(np.arange(LENGTH) % 100, 1, 30))
+    seen, unseen = ((random.standard_normal((n, 16)) @ mixing[0] + normal(n, LENGTH)) * mixing[1] for n in (2000, 99))
+    errors = []
+    for moments in (None, np.square(seen).sum(0), seen.T @ seen):
+        importance = None if moments is None else rounding.Importance(moments)
+        found = rounding.rounded(numbers, 4, importance).numbers() / (importance.stretch if importance else 1)
+        errors.append(np.linalg.norm(unseen @ (found - numbers).T))
+    assert errors[2] < 0.7 * errors[1] < 0.5 * errors[0]
+
+
+@pytest.mark.parametrize("dots", [None, ["dot_u8_i8"]], ids=str)
+def test_joined_matrices_with_stretched_columns_keep_their_own_rows(dots):
+    counts, factors = (ROWS, 50), np.linspace(0.5, 2, LENGTH, dtype=np.float32)
+    readers = [lambda at, n=n: rounding.rounded(normal(n, LENGTH)[at], 6) for n in counts]
+    stored, arrays = formats.packed(formats.joined(readers, counts), (sum(counts), LENGTH), formats.PANEL, False)
+    stored, arrays = formats.with_columns(stored, arrays, factors)
+    x, matrices = (
+        Input(0, (3, LENGTH), DType.float32, False),
+        [Input(9, (n, LENGTH), DType.float32, True) for n in counts],
+    )
+    parts = [Input(at, part.shape, part.dtype, False) for at, part in enumerate(stored.parts, 1)]
+    spans = zip(matrices, counts, (0, ROWS), strict=True)
+    new = {w: products.Matrix(replace(stored, rows=n, first=first), parts) for w, n, first in spans}
+    outputs = products.with_matrices([*(linalg.linear(x, w) for w in matrices), *matrices], new, dots)
+    found = reference.evaluate(Graph((x, *parts), tuple(outputs)), [given := normal(3, LENGTH), *arrays])
+    for at, read in enumerate(readers):
+        numbers = read(slice(None)).numbers()
+        check(found[at], (in_eight_bits(given * factors, 64) if dots else given * factors) @ numbers.T)
+        check(found[2 + at], numbers * factors)

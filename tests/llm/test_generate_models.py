@@ -142,13 +142,21 @@ def test_the_rest_are_refused(kind, changes, reason, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
-@pytest.mark.parametrize(("format", "error"), [("bf16", 1e-4), ("int8", 0.02), ("int4", 0.2)])
+@pytest.mark.parametrize(("format", "error"), [("bf16", 1e-4), ("int8", 0.02), ("int4", 0.1)])
 def test_small_weights_stay_close(kind, format, error, tmp_path):
     changes = {"num_local_experts": 2} if kind == "mixtral" else {}  # Both are always chosen, so no choice can flip.
     model = tiny_models.save(tmp_path, kind, tie_word_embeddings=True, initializer_range=0.05, **changes)
     model.to(torch.bfloat16).save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     assert relative_error(tmp_path, model, format=format) < error
+
+
+def test_a_wide_model_gets_four_bits_and_one_matrix_for_each_factor(tmp_path):
+    changes = {"hidden_size": 1024, "head_dim": 32, "num_hidden_layers": 1, "initializer_range": 0.02}
+    assert relative_error(tmp_path, tiny_models.save(tmp_path, "llama", **changes), format="int4") < 0.2
+    table = Model(str(tmp_path), "int4").weights(Task("step", "f16")).table
+    coded = {x.parts[0]: sum(x.planes) for x in table.values() if x.planes and x.has_columns}
+    assert sorted(coded.values()) == [4, 4, 4, 4, 6]
 
 
 @pytest.mark.parametrize(("cache", "error"), [("f16", 2e-3), ("bf16", 2e-2)])

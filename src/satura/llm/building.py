@@ -1,21 +1,21 @@
 """Compiles a published model when `loading` finds none cached: it traces, lowers, encodes the weights and searches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from satura.compiler.pipeline import compile_graph
 from satura.errors import UnsupportedError
-from satura.ir.dtypes import Array
 from satura.ir.graph.nodes import Graph, Input, Node
 from satura.ir.graph.specialise import all_guards
 from satura.ir.sizes import at_most
-from satura.llm import products, published, tracing, weights
+from satura.llm import calibration, products, published, tracing, weights
 from satura.llm.compiled import BLOCK, Phase, Task
-from satura.llm.formats import Part, Stored
+from satura.llm.formats import Encoded, Part, Stored
 from satura.llm.graphs import Graphs, Lowered
 from satura.llm.sources import Source
+from satura.llm.text import Language
 from satura.options import Options
 from satura.runtime.cpu.launch import build_driver
 from satura.runtime.gpu.devices import describe
@@ -24,13 +24,15 @@ from satura.runtime.gpu.devices import describe
 class Builder:
     """It traces the model once, with stand-ins for the weights, and lowers each task's graph from that."""
 
-    def __init__(self, source: Source, context: int) -> None:
-        self._source, self._context = source, context
+    def __init__(self, source: Source, language: Language) -> None:
+        self._source, self._language, self._context = source, language, language.context
         self._lowered: dict[Task, Lowered] = {}
 
-    def encoded(self, format: str, task: Task) -> Iterator[tuple[list[str], Stored, list[Array]]]:
+    def encoded(self, format: str, task: Task) -> Encoded:
         """The weights. Any task shows how they are used."""
-        return weights.encoded(published.load_weights(self._source, self._config), self._lower(task), format)
+        found, model = published.load_weights(self._source, self._config)
+        observe = partial(calibration.moments, model, self._language) if model else None
+        return weights.encoded(found, self._lower(task), format, observe)
 
     def phase(self, task: Task, table: Mapping[str, Stored], options: Options) -> Phase:
         graph, parts, constants = self.graph(task, table, options)

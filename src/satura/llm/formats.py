@@ -5,9 +5,11 @@ step of the sum for many rows, and a panel is one stream through memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import accumulate
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -71,17 +73,53 @@ class Stored:
     planes: tuple[int, ...] = ()  # the bits of each, lowest first
     zero: int = 0
     scales: int = 0  # factors
+    first: int = 0  # the number of its first row, if other weights lie in the same parts
+    has_columns: bool = False  # A last part has a factor for each position in a row.
+
+
+Encoded = Iterator[tuple[dict[str, Stored], list[Array]]]  # the weights that share some parts, by name, and those
 
 
 def planes_of(bits: int) -> tuple[int, ...]:
     return tuple(width for width in (8, 4, 2, 1) if bits & width)
 
 
-def packed(read: Rows, shape: Sequence[int], panel: int, is_transposed: bool) -> tuple[Stored, list[Array]]:
-    """The matrices of `shape`, which ends with the rows and their length. `read` numbers the rows of all in turn."""
+def joined(readers: Sequence[Rows], counts: Sequence[int]) -> Rows:
+    """The rows of several matrices of one type, which have so many each."""
+
+    def read(at: slice) -> Array | Coded:
+        pieces: list[Any] = []
+        for reader, start, count in zip(readers, [0, *accumulate(counts)], counts, strict=False):
+            own = slice(max(at.start - start, 0), min(at.stop - start, count))
+            pieces += [reader(own)] if own.start < own.stop else []
+        if len(pieces) == 1 or not isinstance(first := pieces[0], Coded):
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)  # type: ignore[no-any-return]
+        codes, *factors = map(np.concatenate, zip(*((x.codes, *x.scales, *x.offsets) for x in pieces), strict=True))
+        scales = len(first.scales)
+        return Coded(codes, first.bits, first.zero, tuple(factors[:scales]), tuple(factors[scales:]))
+
+    return read
+
+
+def with_columns(stored: Stored, arrays: list[Array], factors: Array) -> tuple[Stored, list[Array]]:
+    return replace(stored, parts=(*stored.parts, Part(factors.shape, DType.float32)), has_columns=True), [
+        *arrays,
+        factors,
+    ]
+
+
+def packed(
+    read: Rows, shape: Sequence[int], panel: int, is_transposed: bool, least: int = 0
+) -> tuple[Stored, list[Array]]:
+    """The matrices of `shape`, which ends with the rows and their length.
+
+    `read` numbers the rows of all in turn, and is asked for at least `least` at once where there are so many.
+    """
     *leading, rows, length = shape
     panels, arrays, chunk = -(-rows // panel), list[Array](), None
-    for matrix, first, end in _chunks(prod(leading), rows, max(_NUMBERS_AT_ONCE // (length * panel), 1) * panel):
+    for matrix, first, end in _chunks(
+        prod(leading), rows, max(_NUMBERS_AT_ONCE // length, least, panel) // panel * panel
+    ):
         chunk = read(slice(matrix * rows + first, matrix * rows + end))
         parts = [*_words(chunk), *chunk.scales, *chunk.offsets] if isinstance(chunk, Coded) else [chunk]
         arrays = arrays or [np.empty((prod(leading), panels, x.shape[1], panel), x.dtype) for x in parts]

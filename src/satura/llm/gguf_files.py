@@ -125,4 +125,4 @@ def _matrix(
         matrix = floats(slice(None)).reshape(*shape[:-2], -1, length)
         return matrix.swapaxes(-1, -2) if is_transposed else matrix
 
-    return Published(shape, whole, rows, is_transposed)
+    return Published(shape, whole, rows, is_transposed, kind.name)

@@ -99,7 +99,7 @@ class Model:
         with without_full_collection():
             from satura.llm.building import Builder
 
-            self._builder = self._builder or Builder(self._source, self.language.context)
+            self._builder = self._builder or Builder(self._source, self.language)
             yield self._builder
 
 

@@ -6,7 +6,7 @@ import io
 import shutil
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -14,9 +14,8 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from satura.ir.dtypes import Array
 from satura.llm.compiled import Phase, Task, Weights
-from satura.llm.formats import Stored
+from satura.llm.formats import Encoded, Stored
 from satura.llm.text import Language
 from satura.runtime.files import replacing
 from satura.runtime.memory import ALIGNMENT, aligned
@@ -25,8 +24,6 @@ from satura.search.cache.keys import digest
 
 _CHUNK = 1 << 18  # bytes. A chunk stays in the processor's cache between its checksum and its copy.
 _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, msgspec.MsgspecError)
-
-Encoded = Iterable[tuple[list[str], Stored, list[Array]]]  # each weight's names, description and parts
 
 
 @dataclass(frozen=True)
@@ -100,13 +97,13 @@ def _write_weights(target: Path | IO[bytes], label: Label, language: Language, e
         file.writestr("label", msgspec.json.encode(label))
         file.writestr("language", msgspec.msgpack.encode(language))
         with file.open("weights", "w", force_zip64=True) as stream:
-            for names, stored, arrays in encoded:
+            for weights, arrays in encoded:
                 parts = []
-                for part, array in zip(stored.parts, arrays, strict=True):
+                for part, array in zip(next(iter(weights.values())).parts, arrays, strict=True):
                     parts.append(replace(part, start=size))
                     size += stream.write(array.reshape(-1).view(np.uint8).data)
                     size += stream.write(bytes(-size % ALIGNMENT))
-                table |= dict.fromkeys(names, replace(stored, parts=tuple(parts)))
+                table |= {name: replace(stored, parts=tuple(parts)) for name, stored in weights.items()}
         file.writestr("table", msgspec.msgpack.encode(table))
 
 

@@ -4,7 +4,7 @@ On a CPU, a product with coded rows rounds its other factor to eight bits, and r
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -31,34 +31,49 @@ from satura.ir.index import Index, const, vars_in
 from satura.llm.formats import Stored
 
 _BYTES = 0x01010101  # a one in each byte of a word
+_FASTEST_FIRST = ("dot_u8_i8", "dot_i8", "dot_u8_i7", "dot_i16")
 
 
 class Matrix(NamedTuple):
     stored: Stored
     parts: Sequence[Node]
 
+    def split(self) -> tuple[Sequence[Node], Node | None]:
+        """The parts that lie in panels, and the factor of each column."""
+        return (self.parts[:-1], self.parts[-1]) if self.stored.has_columns else (self.parts, None)
 
-def uses(outputs: Sequence[Node]) -> tuple[dict[Node, set[int]], set[Node]]:
-    """The dims of each tensor that some product is summed over, and the tensors whose slices are looked up."""
-    summed: dict[Node, set[int]] = defaultdict(set)
-    looked_up: set[Node] = set()
+
+class Uses(NamedTuple):
+    """How a graph reads its tensors."""
+
+    summed: dict[Node, set[int]]  # the dims of each that some product is summed over
+    factors: dict[Node, set[Hashable]]  # what it is multiplied by there
+    looked_up: set[Node]  # those whose slices are looked up
+    last: Node | None  # the weight in the last product on the way to the first output
+
+
+def uses(outputs: Sequence[Node]) -> Uses:
+    found, first = Uses(defaultdict(set), defaultdict(set), set(), None), set(walk(outputs[:1]))
     for node in walk(outputs):
         match node:
-            case Reduce("add", Binary("mul") as product, over):
+            case Reduce("add", Binary("mul", a, b) as product, over):
                 folded = {dims(product.shape)[dim] for dim in over}
-                for x in filter(is_plain_view, product.operands):
-                    along = {dim - len(x.index) for dim, position in enumerate(x.index) if position.vars & folded}
-                    summed[x.x.x if isinstance(x.x, Gather) and _choice(x.x) else x.x] |= along
+                for x, other in ((x, other) for x, other in ((a, b), (b, a)) if is_plain_view(x)):
+                    assert isinstance(x, View)
+                    tensor = x.x.x if isinstance(x.x, Gather) and _choice(x.x) else x.x
+                    found.summed[tensor] |= {dim - len(x.index) for dim, at in enumerate(x.index) if at.vars & folded}
+                    found.factors[tensor].add((other.x, other.index) if is_plain_view(other) else other)
+                    if isinstance(tensor, Input) and tensor.frozen and node in first:
+                        found = found._replace(last=tensor)
             case Gather(x) if _choice(node):
-                looked_up.add(x)
-    return summed, looked_up
+                found.looked_up.add(x)
+    return found
 
 
 def with_matrices(outputs: Sequence[Node], new: Mapping[Node, Node | Matrix], dots: Sequence[str] | None) -> list[Node]:
     """Replace the weights. `dots` are a CPU's dot-product instructions, and a GPU has None."""
     matrices = {old: x for old, x in new.items() if isinstance(x, Matrix)}
     done = {old: _unpacked(x) if isinstance(x, Matrix) else x for old, x in new.items()}
-    dot = None if dots is None else next((x for x in dots if not DOTS[x][0].is_float), "dot_u8_i8")
 
     def rule(old: Node, node: Node) -> Node:
         match old:
@@ -70,7 +85,7 @@ def with_matrices(outputs: Sequence[Node], new: Mapping[Node, Node | Matrix], do
             case Reduce("add", Binary("mul", a, b), over) if over == (len(a.shape) - 1,):
                 for x, w in ((a, b), (b, a)):
                     if is_plain_view(w) and w.x in matrices and (at := _column(x, w, matrices[w.x].stored)) is not None:
-                        result = _product(views.take_one(done[x], at, 0), matrices[w.x], dot)
+                        result = _product(views.take_one(done[x], at, 0), matrices[w.x], dots)
                         last = len(result.shape) - 1
                         return views.permute(result, [*range(at), last, *range(at, last)])
             case View(x, shape, index, ()) if node is not old:
@@ -96,7 +111,7 @@ def _first(x: Node, count: int) -> Node:
 
 
 def _looked_up(matrix: Matrix, chosen: Node) -> Node | None:
-    stored, parts = matrix
+    stored, (parts, columns) = matrix.stored, matrix.split()
     if len(parts[0].shape) > 3:
         return _unpacked(Matrix(stored, [indexing.gather(x, indexing.advanced(x.shape, [chosen])) for x in parts]))
     if stored.is_transposed:
@@ -105,15 +120,20 @@ def _looked_up(matrix: Matrix, chosen: Node) -> Node | None:
     at = [pw.binary("shr", chosen, panel.bit_length() - 1), None, pw.binary("and", chosen, panel - 1)]
     picked = [indexing.gather(x, indexing.advanced(x.shape, at)) for x in parts]
     row = _decoded(stored, [views.reshape(x, (*chosen.shape, 1, -1, 1)) for x in picked])
-    return views.reshape(row, (*chosen.shape, -1))
+    return _times(views.reshape(row, (*chosen.shape, -1)), columns)
 
 
 def _unpacked(matrix: Matrix) -> Node:
     """In float32, and in the model's own shape."""
-    rows = _decoded(*matrix)
+    stored, (parts, columns) = matrix.stored, matrix.split()
+    rows = _decoded(stored, parts)
     rows = views.reshape(rows, (*rows.shape[:-3], -1, rows.shape[-1]))
-    rows = views.narrow(rows, len(rows.shape) - 2, 0, matrix.stored.rows)
-    return views.transpose(rows, -1, -2) if matrix.stored.is_transposed else rows
+    rows = _times(views.narrow(rows, len(rows.shape) - 2, stored.first, stored.rows), columns)
+    return views.transpose(rows, -1, -2) if stored.is_transposed else rows
+
+
+def _times(x: Node, columns: Node | None) -> Node:
+    return x if columns is None else pw.mul(x, columns)
 
 
 def _decoded(stored: Stored, parts: Sequence[Node]) -> Node:
@@ -151,11 +171,13 @@ def _words(
     found, low = [], 0
     for plane, bits in zip(planes, stored.planes, strict=True):
         word, down = views.view(plane, shape, [*at, four // (8 // bits), row]), four % (8 // bits) * bits + shift
-        if down != const(0):
-            word = pw.binary("shr", word, pw.cast(views.view(Iota((32,), 0), shape, [down]), DType.int32))
-        if (bits, ones) != (8, _BYTES):
-            word = pw.binary("and", word, ones * (2**bits - 1))
-        found.append(pw.binary("shl", word, low) if low else word)
+        count = pw.cast(views.view(Iota((32,), 0), shape, [down]), DType.int32)
+        if low:  # One shift, in whichever direction, takes the field to its place above the lower planes.
+            up, back = pw.binary("shl", word, pw.sub(low, count)), pw.binary("shr", word, pw.sub(count, low))
+            word = pw.where(pw.le(count, low), up, back)
+        elif down != const(0):
+            word = pw.binary("shr", word, count)
+        found.append(word if (bits, ones) == (8, _BYTES) else pw.binary("and", word, ones * (2**bits - 1) << low))
         low += bits
     return reduce(lambda a, b: pw.binary("or", a, b), found)
 
@@ -178,12 +200,14 @@ def _column(x: Node, w: View, stored: Stored) -> int | None:
     return here.index(row) if w.shape[here.index(row)] * w.shape[-1] == w.x.size else None
 
 
-def _product(x: Node, matrix: Matrix, dot: str | None) -> Node:
+def _product(x: Node, matrix: Matrix, dots: Sequence[str] | None) -> Node:
     """`x`'s last dim times each row."""
-    stored, parts = matrix
-    (panels, _, panel), leading = parts[0].shape, x.shape[:-1]
-    if stored.planes and dot:
-        sums = _by_instruction(x, stored, parts, dot)
+    stored, (parts, columns) = matrix.stored, matrix.split()
+    (panels, _, panel), leading, x = parts[0].shape, x.shape[:-1], _times(x, columns)
+    if stored.planes and dots is not None:
+        # `dot_u8_i7` saturates, which a pair of products with codes of up to seven bits never makes it do.
+        usable = (x for x in _FASTEST_FIRST if x in dots and (x != "dot_u8_i7" or sum(stored.planes) < 8))
+        sums = _by_instruction(x, stored, parts, next(usable, _FASTEST_FIRST[0]))
     else:
         shape = (*leading, panels, panel, x.shape[-1])
         rows = views.broadcast(_decoded(stored, parts), shape)
@@ -191,7 +215,7 @@ def _product(x: Node, matrix: Matrix, dot: str | None) -> Node:
             rows = pw.cast(views.broadcast(views.transpose(parts[0], -1, -2), shape), DType.float32)
         sums = reductions.fold_last(pw.mul(views.reshape(x, (*leading, 1, 1, -1)), rows), "add", 1)
     sums = sums if panels * panel == stored.rows else _in_memory(sums)
-    return views.narrow(views.reshape(sums, (*leading, panels * panel)), len(leading), 0, stored.rows)
+    return views.narrow(views.reshape(sums, (*leading, panels * panel)), len(leading), stored.first, stored.rows)
 
 
 def _by_instruction(x: Node, stored: Stored, parts: Sequence[Node], dot: str) -> Node:
@@ -200,14 +224,15 @@ def _by_instruction(x: Node, stored: Stored, parts: Sequence[Node], dot: str) ->
     halves = DOTS[dot][0].itemsize  # An instruction on 16-bit members takes the even bytes, and then the odd ones.
     words, units, totals = _rounded(x, groups, dot)
     outer = (*leading, panels, panel, groups)
-    inner = (*outer, words.shape[-2], halves)
-    *at, which, row, group, four, half = views.positions(inner)
-    ones = _BYTES if halves == 1 else 0x00010001
-    codes = _words(stored, planes, inner, [which, group * inner[-2] + four, row], half * 8, ones)
+    inner = (*outer, words.shape[-1])
+    *at, which, row, group, step = views.positions(inner)
+    turn = step if (stored.planes, halves) == ((8,), 1) else _unsplit(step, inner[-1])
+    four, ones = group * (inner[-1] // halves) + turn // halves, _BYTES if halves == 1 else 0x00010001
+    codes = _words(stored, planes, inner, [which, four, row], turn % halves * 8, ones)
     zero = stored.zero
     if DOTS[dot][0] is DType.int8 and stored.planes == (8,):
         codes, zero = pw.binary("xor", codes, -0x7F7F7F80), zero - 128  # This takes 128 from each byte.
-    sums = reductions.fold_last(Binary(dot, codes, views.view(words, inner, [*at, group, four, half])), "add", 2)
+    sums = reductions.fold_last(Binary(dot, codes, views.view(words, inner, [*at, group, step])), "add", 1)
 
     def of_x(node: Node) -> Node:
         return views.place(node, outer, [*range(len(leading)), len(outer) - 1])
@@ -224,8 +249,14 @@ def _by_instruction(x: Node, stored: Stored, parts: Sequence[Node], dot: str) ->
     )
 
 
+def _unsplit(position: Index, length: int) -> Index:
+    """The same position, in a form whose divisions do not split its axis. A sum over a split axis becomes sums of
+    sums, and those over the few fields of a word would each be too short to keep in registers."""
+    return position * (2 * length + 1) // (2 * length)
+
+
 def _rounded(x: Node, groups: int, dot: str) -> tuple[Node, Node, Node]:
-    """`x` in steps from -127 to 127: the words `[..., group, four, half]`, and each group's step and sum of steps."""
+    """`x` in steps from -127 to 127: the words `[..., group, word]`, and each group's step and sum of steps."""
     leading, halves = x.shape[:-1], DOTS[dot][0].itemsize
     x = views.reshape(_in_memory(x), (*leading, groups, -1))
     units = _in_memory(pw.mul(reductions.fold_last(pw.unary("abs", x), "max", 1), 1 / 127))
@@ -239,9 +270,9 @@ def _rounded(x: Node, groups: int, dot: str) -> tuple[Node, Node, Node]:
         steps = pw.mul(views.view(x, shape, index), views.view(scale, shape, [*at, const(0)]))
         member = pw.binary("and", pw.cast(pw.unary("round", steps), DType.int32), 2**bits - 1)
         members.append(pw.binary("shl", member, bits * n) if n else member)
-    words = _in_memory(reduce(lambda a, b: pw.binary("or", a, b), members))
-    ones = constant(_BYTES if halves == 1 else 0x00010001, DType.int32, shape)
-    return words, units, reductions.fold_last(Binary(dot, ones, words), "add", 2)
+    words = _in_memory(views.reshape(reduce(lambda a, b: pw.binary("or", a, b), members), (*leading, groups, -1)))
+    ones = constant(_BYTES if halves == 1 else 0x00010001, DType.int32, words.shape)
+    return words, units, reductions.fold_last(Binary(dot, ones, words), "add", 1)
 
 
 def _in_memory(x: Node) -> Node:

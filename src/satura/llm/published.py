@@ -146,19 +146,23 @@ def _without_weights(config: Any) -> Any:
     return model.eval()
 
 
-def load_weights(source: Source, config: Any) -> dict[str, Published]:
-    """By their names in the model's `state_dict`, in the types that they are published in."""
+def load_weights(source: Source, config: Any) -> tuple[dict[str, Published], Any]:
+    """By their names in the model's `state_dict`, in the types that they are published in.
+
+    With them comes a module that runs on them, unless they are those of a GGUF file.
+    """
+    model = None
     with _reading(source, "weights"):
         if source.file:
             weights, missing = gguf_files.weights(source.file, _without_weights(config))
         else:
-            weights, missing = _checkpoint(source)
+            model, weights, missing = _checkpoint(source)
     if missing:  # Transformers would go on with random ones.
         raise ModelError(f"{source.name} lacks {len(missing)} of a language model's weights, such as {min(missing)}")
-    return weights
+    return weights, model
 
 
-def _checkpoint(source: Source) -> tuple[dict[str, Published], set[str]]:
+def _checkpoint(source: Source) -> tuple[Any, dict[str, Published], set[str]]:
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         source.name, dtype="auto", output_loading_info=True, **_options(source)
     )
@@ -173,8 +177,11 @@ def _checkpoint(source: Source) -> tuple[dict[str, Published], set[str]]:
                 ]:
                     old, new = tensors[name].data_ptr(), file.get_tensor(name)
                     tensors |= {each: new for each, x in tensors.items() if x.data_ptr() == old}
-    distinct = {(x.data_ptr(), x.shape): Published(tuple(x.shape), partial(_array, x)) for x in tensors.values()}
-    return {name: distinct[x.data_ptr(), x.shape] for name, x in tensors.items()}, set(loading["missing_keys"])
+    distinct = {
+        (x.data_ptr(), x.shape): Published(tuple(x.shape), partial(_array, x), kind=str(x.dtype))
+        for x in tensors.values()
+    }
+    return model, {name: distinct[x.data_ptr(), x.shape] for name, x in tensors.items()}, set(loading["missing_keys"])
 
 
 def _array(tensor: torch.Tensor) -> Array:
