@@ -70,14 +70,18 @@ def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Cpu
 
 
 def _slowdown(block: Block, matrix: Load, program: CpuProgram) -> float:
-    """Of a product that walks through panels. The hardware prefetches only so far in each, so it needs several."""
-    tiling, band = program.tilings[block], block.contracted
+    """Of a product that walks down a narrow matrix, or through panels."""
+    tiling, band, itemsize = program.tilings[block], block.contracted, matrix.stored.itemsize
 
     def apart(axis: Var | None) -> int:
-        return abs(hint((axis and matrix.address.stride(axis)) or 0)) * matrix.stored.itemsize
+        return abs(hint(matrix.address.stride(axis) or 0)) * itemsize if axis else 0
 
-    if not band or tiling.lanes in band or apart(band[-1]) > 2 * CACHE_LINE:
+    if not band or not tiling.lanes or tiling.lanes in band or apart(band[-1]) > 2 * CACHE_LINE:
         return 1
+    if not matrix.axes.issuperset(x for x in block.axes if x.size > 1):
+        # Lines arrive in pairs, so a tile that takes one line of each row pays for two.
+        return 2 if extent(block.nest, tiling.lanes) * itemsize <= CACHE_LINE < apart(band[-1]) else 1
+    # The hardware prefetches only so far ahead in each stream, so it takes several to keep the memory busy.
     streams = tiling.height if apart(tiling.rows) >= _PAGE else 1
     return 1 + _LONE_STREAM * max(1 / streams - 1 / _ENOUGH_STREAMS, 0)
 
