@@ -17,7 +17,7 @@ _STEPS, _CHAINS = 50_000, 12
 _PAGE = 4096
 _MOST_BYTES = 512 << 20  # A larger block comes from main memory just as this one does.
 _LEAST_READ = 16 << 20  # bytes for each core in a call, so that starting the threads does not count
-READERS = [(streams, ahead) for streams in (1, 2, 4) for ahead in (0, _PAGE // streams)]
+READERS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, _PAGE // streams)]
 
 
 def source(lanes: int) -> str:
