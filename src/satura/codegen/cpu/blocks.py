@@ -91,7 +91,7 @@ class _BlockPrinter:
                     self.pointers[number] = _panel_pointers(inner, prefetch)
             self.loops(inner, axes[1:])
 
-        _loop(scope, axes[0], body)
+        _loop(scope, axes[0], body, axes[0].size if axes[0] in self.inner_loops.unrolled else 1)
 
     def tile(self, scope: Scope) -> None:
         block = self.block

@@ -44,3 +44,4 @@ class InnerLoops(NamedTuple):
     prefetches: list[Prefetch]  # These are issued at the start of each register tile.
     panel_prefetches: list[PanelPrefetch]
     interleaved: int  # Each op is computed for this many vectors before the next op is.
+    unrolled: tuple[Var, ...] = ()  # the block's own axes whose loops are written out in full

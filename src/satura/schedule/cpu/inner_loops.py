@@ -34,7 +34,10 @@ def with_inner_loops(program: CpuProgram) -> CpuProgram:
             folds = [_fold_loops(block, band, program) for band in block.phases.steps]
             prefetches = [*streams.get(block, ()), *prefetch.epilogue_reads(block, program)]
             prefetches += prefetch.later_factors(body, block, program)
-            decided[body, block] = InnerLoops(folds, prefetches, prefetch.panels(block, program), _INTERLEAVED)
+            unrolled = tuple(x for x in block.axes if not block.folds and _takes_fields(block.values, x))
+            decided[body, block] = InnerLoops(
+                folds, prefetches, prefetch.panels(block, program), _INTERLEAVED, unrolled
+            )
     return replace(program, inner_loops=decided)
 
 
@@ -56,15 +59,17 @@ def _fold_loops(block: Block, band: Band, program: CpuProgram) -> FoldLoops:
                 break
             window.append(axes[at])
         unroll |= dict.fromkeys(axes[-1:], _UNROLL) | dict.fromkeys(window, _WINDOW)
-    elif has_dots and len(axes) == 1 and at_most(trips[0], _MOST_FIELDS) and _takes_fields(folds, axes[0]):
+    elif has_dots and len(axes) == 1 and _takes_fields(walk(folds), axes[0]):
         unroll[axes[0]] = _MOST_FIELDS
     # Across fully unrolled steps, gcc would move accumulators from register to register and run out of them.
     return FoldLoops(band, unroll, None, 0, fma_in_place=bool(window))
 
 
-def _takes_fields(folds: Sequence[Value], axis: Var) -> bool:
-    """Whether its steps unpack words. Written out, they shift by constants, and some by nothing."""
-    return any(isinstance(x, Position) and x.index.stride(axis) is None for x in walk(folds))
+def _takes_fields(values: Sequence[Value], axis: Var) -> bool:
+    """Whether the few steps along an axis unpack words. Written out, they shift by constants, and some by nothing."""
+    counts = (x.operands[1] for x in values if isinstance(x, Apply) and x.fn == "shr")
+    is_short = at_most(axis.length, _MOST_FIELDS) and not axis.is_symbolic
+    return is_short and any(isinstance(x, Position) and x.index.stride(axis) is None for x in counts)
 
 
 def _has_one_length(block: Block, axis: Var) -> bool:
