@@ -22,7 +22,7 @@ _MOST_PLACES = 4000  # Their addresses must fit the 32 KiB of a kernel's paramet
 _MOST_CALLS, _MOST_ARGUMENTS = 1500, 12_000  # Their tables must fit the 64 KiB of constant memory.
 _OWN_REGISTERS = 16  # that a worker needs for walking its queue
 _FEW_WAITS = 8
-_PREFETCHED = 1 / 4  # the share of L2 that all workers together may prefetch
+_PREFETCHED = 1 / 4  # the share of L2 that all workers together may prefetch for their next tasks
 
 
 def threads_for(calls: Sequence[Call], device: Device) -> int:
@@ -75,15 +75,15 @@ def fuse(
         teams = teams_of(call, threads, device)
         routine = Routine(call.library, call.name, function, launch.threads, launch.shared, teams)
         places = tuple(numbers[place] for place in call.args)
-        weights = places[weights_of(call, 0, device.cores, fixed)[0]]
         parts = parts_of(call, device.cores)
-        steps.append(Step(routines.setdefault(routine, len(routines)), call.tasks, parts, places, weights))
+        steps.append(Step(routines.setdefault(routine, len(routines)), call.tasks, parts, places))
     queues: list[list[Entry]] = [[] for _ in range(workers)]
     for task in tasks:
         arg, start, nbytes = weights_of(calls[task.kernel], task.part, device.cores, fixed)
-        step = steps[task.kernel]
-        lines = range(start // LINE, -(-(start + nbytes) // LINE) if nbytes and step.places[arg] == step.weights else 0)
-        queues[task.worker].append(Entry(task.kernel, task.part, task.waits, lines[:most_lines]))
+        if (queue := queues[task.worker]) and nbytes:
+            lines = range(start // LINE, -(-(start + nbytes) // LINE))[:most_lines]
+            queue[-1] = queue[-1]._replace(weights=steps[task.kernel].places[arg], lines=lines)
+        queue.append(Entry(task.kernel, task.part, task.waits, 0, range(0)))
     source = generate(list(routines), steps, queues, len(fixed), threads)
     launch = Launch(
         threads,

@@ -36,7 +36,6 @@ class Step(NamedTuple):
     groups: int
     parts: int
     places: tuple[int, ...]
-    weights: int  # the place to prefetch from
 
 
 class Entry(NamedTuple):
@@ -45,7 +44,8 @@ class Entry(NamedTuple):
     step: int
     part: int
     waits: tuple[tuple[int, int], ...]  # a worker, and how many tasks it must have done
-    lines: range  # the cache lines of the step's weights to prefetch
+    weights: int  # the place that it prefetches from, which the next task reads
+    lines: range  # the cache lines there
 
 
 class _Team(Cuda):
@@ -101,7 +101,7 @@ def generate(
             out.line("const Task task = tasks[queues[worker] + done];")
             out.line("const Step step = steps[task.step];")
             with out.braces(f"for (int line = task.lines + tid; line < task.lines_end; line += {threads})"):
-                out.line(f"prefetch(places.at[step.weights], i64(line) * {LINE});")
+                out.line(f"prefetch(places.at[task.weights], i64(line) * {LINE});")
             with out.braces(f"for (int at = task.waits + tid; at < task.waits_end; at += {threads})"):
                 out.line("await_count(counters, waits[at].worker, epoch + waits[at].count);")
             out.line("barrier();")
@@ -141,17 +141,17 @@ def _tables(out: Writer, steps: Sequence[Step], queues: Sequence[Sequence[Entry]
     waits, tasks, starts = [(0, 0)], [], [0]
     for queue in queues:
         assert len(queue) < _EPOCH
-        for step, part, own, lines in queue:
+        for step, part, own, weights, lines in queue:
             if (start := lists.setdefault(own, len(waits))) == len(waits):
                 waits += own
-            tasks.append((step, part, start, start + len(own), lines.start, lines.stop))
+            tasks.append((step, part, start, start + len(own), weights, lines.start, lines.stop))
         starts.append(len(tasks))
     rows, arguments = [], 0
-    for routine, groups, parts, places, weights in steps:
-        rows.append((routine, groups, parts, arguments, weights))
+    for routine, groups, parts, places in steps:
+        rows.append((routine, groups, parts, arguments))
         arguments += len(places)
-    out.line("struct Step { int routine, groups, parts, arguments, weights; };")
-    out.line("struct Task { int step, part, waits, waits_end, lines, lines_end; };")
+    out.line("struct Step { int routine, groups, parts, arguments; };")
+    out.line("struct Task { int step, part, waits, waits_end, weights, lines, lines_end; };")
     out.line("struct Wait { int worker, count; };")
     table("__constant__ const Step steps", rows)
     table("__constant__ const short arguments", (step.places for step in steps))
