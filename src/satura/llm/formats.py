@@ -93,7 +93,7 @@ def joined(readers: Sequence[Rows], counts: Sequence[int]) -> Rows:
             own = slice(max(at.start - start, 0), min(at.stop - start, count))
             pieces += [reader(own)] if own.start < own.stop else []
         if len(pieces) == 1 or not isinstance(first := pieces[0], Coded):
-            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)  # type: ignore[no-any-return]
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         codes, *factors = map(np.concatenate, zip(*((x.codes, *x.scales, *x.offsets) for x in pieces), strict=True))
         scales = len(first.scales)
         return Coded(codes, first.bits, first.zero, tuple(factors[:scales]), tuple(factors[scales:]))

@@ -57,7 +57,7 @@ def _units(scales: Array) -> Array:
 
 def _nearest(x: Array, zero: int) -> Array:
     steps: Array = np.rint(x)
-    return np.minimum(np.maximum(steps, -zero, out=steps), zero - 1, out=steps)  # type: ignore[no-any-return]
+    return np.minimum(np.maximum(steps, -zero, out=steps), zero - 1, out=steps)
 
 
 def _scales(groups: Array, zero: int, weights: Array | int) -> Array:
@@ -88,4 +88,4 @@ def _with_feedback(rows: Array, units: Array, zero: int, order: Array, feedback:
             goal = goals[at - start] + feedback[at, at + 1 : end] @ errors[at + 1 : end]
             steps[at] = _nearest(goal / units[at], zero)
             errors[at] = columns[at] - steps[at] * units[at]
-    return steps[np.argsort(order)].T  # type: ignore[no-any-return]
+    return steps[np.argsort(order)].T
