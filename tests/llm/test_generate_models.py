@@ -1,5 +1,8 @@
 """`satura generate` on published models, on other architectures, and on emulated GPUs."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tiny_models
@@ -39,6 +42,24 @@ def test_published_models_give_the_tokens_of_transformers(name, capsys):
             found = generated(capsys, name, prompt, "--weights", "f32", "--tokens", 48, *flags)
             assert found["token_ids"] == wanted
             assert found["text"] == tokenizer.decode(wanted, skip_special_tokens=True)
+
+
+def test_the_example_in_the_docs_gives_the_answers_of_transformers():
+    page, names = (Path(__file__).parents[2] / "docs/generate.md").read_text(encoding="utf-8"), {}
+    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), names)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def wanted(messages):
+        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        return tokenizer.decode(greedy(model, tokens, 20), skip_special_tokens=True)
+
+    chat, messages = names["model"], names["messages"]
+    assert (names["first"].text, names["second"]) == (wanted(messages[:1]), wanted(messages))
+    assert names["answers"][1].text == wanted([{"role": "user", "content": "Name a river."}]).partition(".")[0]
+    first = chat.generate(messages[:1], 20)
+    assert chat.generate(messages, 20).cached_tokens == first.prompt_tokens + len(first.token_ids) - 1
 
 
 def distance(found, wanted):

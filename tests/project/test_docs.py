@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/flash-attention.md"  # Its blocks are one program, which asserts what the text says.
 RECIPES = ROOT / "docs/recipes.md"  # They need published models, so test_recipes.py runs them.
+GENERATE = ROOT / "docs/generate.md"  # So does this one, and test_generate_models.py runs it.
 
 
 def blocks(page):
@@ -21,7 +22,7 @@ def blocks(page):
 EXAMPLES = {
     f"{page.name}-{number}": code
     for page in PAGES
-    if page not in (TUTORIAL, RECIPES)
+    if page not in (TUTORIAL, RECIPES, GENERATE)
     for number, code in enumerate(blocks(page))
 }
 
