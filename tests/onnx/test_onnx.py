@@ -19,6 +19,7 @@ from satura.cli import main
 from satura.compiler import pipeline
 from satura.errors import DTypeError, FileFormatError, OptionError, ShapeError, UnsupportedError
 from satura.frontends.onnx.model import read
+from satura.ir.sizes import hint
 
 rng = np.random.default_rng(0)
 WEIGHT = rng.standard_normal((4, 3), np.float32)
@@ -116,6 +117,18 @@ def test_one_saved_plan_serves_both_sides_of_a_merged_decoder(tmp_path):
     loaded, x, empty = satura.load(tmp_path / "plan"), floats(2, 1, 3, 4), floats(1, 1, 0, 4)
     close(loaded(x, empty, empty, np.array([False])), -x)
     close(loaded(x[:, :, :1], -x, x, np.array([True])), np.concatenate([-x, x[:, :, :1]], 2))
+
+
+def test_a_decoder_is_tuned_for_one_token_and_saved_with_a_plan_for_its_empty_cache(tmp_path, compiles):
+    model = parse("""g (float[b, 1, n, 4] x, float[b, 1, m, 4] k, float[b, 1, m, 4] v)
+        => (float[] y, float[] keys, float[] values) {
+        keys = Concat<axis=2>(k, x)  values = Concat<axis=2>(v, x)  y = ReduceMax<axes=[1], keepdims=0>(x) }""")
+    satura.compile(model, budget=0).save(tmp_path / "plan")
+    assert [list(map(hint, graph.inputs[0].shape)) for graph in compiles] == [[1, 1, 1, 4], [2, 1, 128, 4]]
+    loaded, x, cache = satura.load(tmp_path / "plan"), floats(3, 1, 5, 4), [floats(3, 1, 0, 4)] * 2
+    for step in (1, 2):
+        _, *cache = loaded(x, *cache)
+        close(cache[1], np.tile(x, (step, 1)))
 
 
 def test_an_initializer_that_is_also_an_input_is_a_default():

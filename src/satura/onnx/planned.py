@@ -1,7 +1,7 @@
 """The plans of a model that Satura runs whole. `CompiledModel` has one set, and `fallback.py` one for each part."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -73,17 +73,17 @@ class PlannedModel:
 
     def _companions(self, latest: ModelPlan) -> Iterator[ModelPlan]:
         """The plans for the other values of the model's flags, and for caches that are empty or that are not."""
-        if not (latest.flags or latest.is_for_empty or latest.growing_dims()):
+        if not (latest.flags or latest.is_for_empty or latest.growing):
             return
         for values in product((False, True), repeat=len(latest.flags)):
             flags = dict(zip(latest.flags, values, strict=True))
             with suppress(NeedsValuesError, ShapeError):  # The declarations need not be enough to make a plan.
                 yield from {plan := self._declared_plan(flags, set())} - {latest}
                 # A merged decoder has a side of its own for an empty cache.
-                if not flags and (growing := plan.growing_dims()):
-                    yield from {self._declared_plan(flags, growing)} - {latest}
+                if not flags and plan.growing:
+                    yield from {self._declared_plan(flags, plan.growing)} - {latest}
 
-    def _declared_plan(self, flags: Mapping[str, bool], empty: set[str]) -> ModelPlan:
+    def _declared_plan(self, flags: Mapping[str, bool], empty: Collection[str]) -> ModelPlan:
         """A plan for the declared inputs, with these flags and with 0 for the dims of these names."""
         signature = tuple(self._model.required), tuple(range(len(self._model.required)))
         with _compiling.current:

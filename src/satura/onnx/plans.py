@@ -10,7 +10,8 @@ from satura.frontends.onnx.lowering import Lowered, Nesting, unflatten
 from satura.ir.dtypes import Array, DType, numpy_dtype
 from satura.ir.graph.nodes import Shape
 from satura.ir.graph.specialise import shape_at, solve
-from satura.ir.sizes import Symbolic, at_most, hint, symbols_in
+from satura.ir.sizes import hint
+from satura.onnx.decoders import cache_lengths, tuned_for_steps
 from satura.options import Options
 from satura.plan.plan import why_unserved
 from satura.runtime.segmented import Generator
@@ -28,6 +29,7 @@ class ModelPlan:
     outputs: tuple[tuple[Shape, str], ...]  # each with its outer type, as in `saved.Result`
     results: Nesting
     symbol_names: tuple[str, ...]
+    growing: frozenset[str]  # the names of the dims that a decoder's cache grows along
     compiled: pipeline.CompiledGraph | SegmentedGraph
     runnable: Runnable
 
@@ -56,17 +58,6 @@ class ModelPlan:
     def is_for_empty(self) -> bool:
         return any(0 in x.shape for x in self.arguments)
 
-    def growing_dims(self) -> set[str]:
-        """The names of the dims along which an output is an input and more, as a decoder's cache is."""
-        shapes, found = {shape for shape, _ in self.outputs}, set[str]()
-        for own, result in ((x.shape, y) for x in self.arguments for y in shapes if len(x.shape) == len(y) > 2):
-            match [(a, b) for a, b in zip(own, result, strict=True) if a != b]:
-                case [(Symbolic(terms=[([_], 1)]) as before, after)] if (
-                    at_most(before + 1, after) or after - before in self.runnable.plan.guards
-                ):
-                    found |= {self.symbol_names[x.number] for x in symbols_in(before)}
-        return found
-
     def program(self) -> saved.Program:
         views = [
             saved.Result(at, shape, tuple(prod(shape[dim + 1 :]) for dim in range(len(shape))), 0, outer)
@@ -83,6 +74,10 @@ class ModelPlan:
 
 def compile_plan(signature: Signature, lowered: Lowered, options: Options, shapes_only: bool = False) -> ModelPlan:
     graph, values = lowered.graph, lowered.arrays
+    growing = frozenset(lowered.names[x.number] for x in cache_lengths(graph))
+    graph = tuned_for_steps(
+        graph, None if shapes_only else solve([x.shape for x in graph.inputs], [x.shape for x in values])
+    )
     compiled: pipeline.CompiledGraph | SegmentedGraph
     if graph.decided or lowered.draws:
         compiled = segmented.compile_segments(graph, options, lowered.draws)
@@ -97,4 +92,4 @@ def compile_plan(signature: Signature, lowered: Lowered, options: Options, shape
     )
     outputs = tuple((x.shape, outer) for x, outer in zip(graph.outputs, lowered.outer_outputs, strict=False))
     static = {at: (name, values[at].tobytes()) for at, name in lowered.static.items()}
-    return ModelPlan(signature, static, arguments, outputs, lowered.results, lowered.names, compiled, runnable)
+    return ModelPlan(signature, static, arguments, outputs, lowered.results, lowered.names, growing, compiled, runnable)
