@@ -106,6 +106,8 @@ def narrow():
         yield contrib("MatMulNBits", *given, **sizes)
         yield contrib("MatMulNBits", *given, small(np.uint8, 5, -(-blocks * bits // 8)), None, floats(5), **sizes)
         if bits == 4:
+            if k % block == 0:
+                yield contrib("MatMulNBits", *given, accuracy_level=4, frozen=(1, 2), **sizes)
             yield contrib("MatMulNBits", *given, floats(5, blocks), **sizes)
             yield contrib("MatMulNBits", *given, None, rng.integers(0, blocks, k, np.int32), **sizes)
     index, scales = np.int64([[3, -1], [0, 3]]), floats(6, 2)

@@ -21,7 +21,7 @@ def keep_precision(graph: Graph, explicit_casts: Collection[Node]) -> Graph:
         match old:
             case Cast(x, DType.float32) if x in exact:
                 return exact[x]
-            case Cast(x, dtype) if dtype.widened is x.dtype and old not in explicit_casts:
+            case Cast(x, dtype) if dtype is not x.dtype and dtype.widened is x.dtype and old not in explicit_casts:
                 exact[old] = new[x]
             case View(x, shape, index, valid, fill) if x in exact:
                 exact[old] = views.view(exact[x], shape, index, valid, fill.value if fill else 0)

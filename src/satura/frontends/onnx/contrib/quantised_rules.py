@@ -13,7 +13,9 @@ from satura.frontends.onnx.recurrent_rules import recurrent_layer
 from satura.frontends.onnx.table import Op, lowers
 from satura.frontends.onnx.window_rules import GEOMETRY
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Iota, Node, constant
+from satura.ir.graph.nodes import Cast, Iota, Node, constant
+
+_INT8 = 4  # the `accuracy_level` at which a model lets its activations be rounded to int8
 
 
 def _unpacked(x: Node, bits: int, count: int) -> Node:
@@ -28,7 +30,19 @@ def _unpacked(x: Node, bits: int, count: int) -> Node:
     return views.narrow(views.reshape(numbers, (*x.shape[:-1], x.shape[-1] * shape[-1])), len(x.shape) - 1, 0, count)
 
 
-@lowers("com.microsoft.MatMulNBits", ignores="accuracy_level")  # It is the least accuracy that will do.
+def _in_bytes(x: Node, steps: Node, scales: Node, block: int) -> Node:
+    """The product with weights of int8, for which each block of `x` is rounded to int8 too."""
+    (count, blocks), rows = scales.shape, x.shape[:-1]
+    x = views.reshape(x, (*rows, blocks, block))
+    peak = reductions.fold_last(pw.absolute(x), "max", 1)
+    whole = pw.unary("round", pw.mul(x, views.unsqueeze(pw.where(pw.lt(2.0**-120, peak), pw.div(127, peak), 0), -1)))
+    whole = pw.cast(pw.cast(whole, DType.int8), DType.int32)
+    sums = linalg.einsum("...kl,jkl->...jk", whole, views.reshape(pw.cast(steps, DType.int32), (count, blocks, block)))
+    factors = pw.mul(views.unsqueeze(pw.div(peak, 127), -2), scales)
+    return reductions.fold_last(pw.mul(pw.cast(sums, DType.float32), factors), "add", 1)
+
+
+@lowers("com.microsoft.MatMulNBits")
 def _narrow_matmul(
     x: Node,
     packed: Node,
@@ -42,22 +56,35 @@ def _narrow_matmul(
     block_size: int,
     bits: int = 4,
     weight_prepacked: int = 0,
+    accuracy_level: int = 0,
 ) -> Node:
     if weight_prepacked:
         raise UnsupportedError("its weights are packed for one kind of GPU")
     blocks = -(-_k // block_size)
-    steps = pw.cast(_unpacked(views.reshape(packed, (_n, -1)), bits, _k), DType.float32)
     if zeros and not zeros.dtype.is_float:
         zeros = _unpacked(views.reshape(zeros, (_n, -1)), bits, blocks)
 
     def for_each_column(x: Node) -> Node:
-        x = views.reshape(pw.cast(x, DType.float32), (_n, blocks))
+        x = views.reshape(x, (_n, blocks))
         if groups:
             return resampling.take(x, 1, pw.cast(views.narrow(groups, 0, 0, _k), DType.int64))
         return views.narrow(views.repeat_each(x, 1, block_size), 1, 0, _k)
 
-    weight = pw.mul(pw.sub(steps, for_each_column(zeros) if zeros else 1 << (bits - 1)), for_each_column(scales))
-    return pw.cast(linalg.linear(pw.widen(x), weight, bias), x.dtype)
+    steps, zero = (
+        _unpacked(views.reshape(packed, (_n, -1)), bits, _k),
+        for_each_column(zeros) if zeros else 1 << (bits - 1),
+    )
+    if zeros and (zeros.dtype.is_float or bits == 8):
+        steps = pw.sub(pw.cast(steps, DType.float32), pw.cast(zero, DType.float32))
+    else:
+        # Each gets a byte of its own, once. Unpacking in the product would cut its sum into runs of two terms.
+        steps = Cast(pw.cast(pw.sub(steps, zero), DType.int8), DType.int8)
+    scales = pw.widen(scales)
+    if accuracy_level == _INT8 and steps.dtype is DType.int8 and not groups and _k % block_size == 0:
+        total = _in_bytes(pw.widen(x), steps, views.reshape(scales, (_n, blocks)), block_size)
+    else:
+        total = linalg.linear(pw.widen(x), pw.mul(pw.cast(steps, DType.float32), for_each_column(scales)))
+    return pw.cast(reductions.affine(total, None, bias), x.dtype)
 
 
 @lowers("com.microsoft.GatherBlockQuantized")
