@@ -50,6 +50,7 @@ def _winograd(found: Product, tile: int, rows: tuple[Var, Var], columns: tuple[V
     w = materialised(contract(contract(w, "ijco", weights, "ai", "ajco"), "ajco", weights, "bj", "abco"))
     # This is one sum over both dims of a patch. The rules `exchange` and `hoist` split it within a single region.
     v = _patches(found, tile, others, rows, columns, channel)
+    v = views.place(v, [*v.shape[:3], *v.shape[-2:], *v.shape[3:]], [0, 1, 2, 5, 6, 7])
     for point, place in ((3, 6), (4, 7)):
         v = Binary("mul", v, views.place(inputs, v.shape, [point, place]))
     # Each point's matrix is stored contiguously, for the product that follows.
@@ -64,17 +65,14 @@ def _winograd(found: Product, tile: int, rows: tuple[Var, Var], columns: tuple[V
 def _patches(
     found: Product, tile: int, others: list[Var], rows: tuple[Var, Var], columns: tuple[Var, Var], channel: Var
 ) -> Node:
-    """What each tile's windows cover, as (image, tile, tile, point, point, channel, row, column).
-
-    It repeats along the points, and is padded to full tiles.
-    """
+    """What each tile's windows cover, as (image, tile, tile, channel, row, column). It is padded to full tiles."""
     span = tile + _TAPS - 1
     tiles = [-(-axis.length // tile) for axis, _ in (rows, columns)]
-    shape = [count(others), *tiles, span, span, channel.length, span, span]
-    n, y, x, _, _, c, i, j = views.positions(shape)
+    shape = [count(others), *(tile * n + _TAPS - 1 for n in tiles), channel.length]
+    n, y, x, c = views.positions(shape)
     change = {axis: n // count(others[at + 1 :]) % axis.length for at, axis in enumerate(others)} | {channel: c}
     valid = []
-    for (axis, tap), position in ((rows, y * tile + i), (columns, x * tile + j)):
+    for (axis, tap), position in ((rows, y), (columns, x)):
         change |= {axis: position, tap: const(0)}
         valid.append((axis.hi + tap.hi) - position)
     source, index, fill = found.x.source, [position.substitute(change) for position in found.x.index], 0.0
@@ -83,7 +81,9 @@ def _patches(
         valid += substituted(source.valid, source.shape, index)
         index, fill = list(substituted(source.index, source.shape, index)), source.fill.value
         source = source.x
-    return views.view(innermost(source, index.index(c)) if c in index else source, shape, index, valid, fill)
+    image = views.view(innermost(source, index.index(c)) if c in index else source, shape, index, valid, fill)
+    n, y, x, c, i, j = views.positions(patches := [shape[0], *tiles, channel.length, span, span])
+    return views.view(image, patches, [n, y * tile + i, x * tile + j, c])
 
 
 @cache
