@@ -25,6 +25,9 @@ from satura.partition.naming import name_axes
 from satura.partition.regions import partition
 from satura.partition.stages import chain_of, chains_ending, with_chains
 from satura.plan.linking import link
+from satura.ir.graph.reference import evaluate
+from satura.rewrites.proposal import MatchContext, rewritten
+from satura.rewrites.winograd import winograd
 from satura.runtime.binding import bind
 from satura.search import outcome
 from satura.search.backends import build_binary, generate_source
@@ -116,6 +119,23 @@ def test_halos_add_up_along_a_chain():
     for stage, scale, length in ((second, 2, 7), (first, 4, 15)):
         spatial = [axis for axis in stage.axes if isinstance(axis, Follower) and axis.scale > 1]
         assert [(axis.scale, axis.reach(3)) for axis in spatial] == [(scale, length)] * 2
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow) for seed in range(4)])
+def test_winograds_transforms_and_its_product_run_in_one_region(seed):
+    random, x = Random(seed), np.random.default_rng(seed).standard_normal((1, 16, 8, 12), np.float32)
+    graph, inputs = trace(lambda x: x.conv(weight(16, 16, 3, 3), padding=1), x)
+    proposal = list(winograd(MatchContext(graph, frozenset())))[seed % 2]
+    regions, outputs = whole_chain(rewritten(graph, proposal.replacements))
+    assert sum(not region.fixed for region in regions) == 1
+    steps = []
+    for region in regions:
+        program = random_program(*random_term(SearchSpace(name_axes(region.body), LIMITS), random), random)
+        source = generate_source(program, len(region.inputs + region.outputs), host())
+        steps.append((region, build_binary(source, host())))
+    [found] = bind(link(graph.inputs, outputs, steps, "cpu"), {1: inputs[1]}, threads=2).run([x.ctypes.data])
+    [exact] = evaluate(graph, inputs)
+    assert np.linalg.norm(found - exact) < 1e-5 * np.linalg.norm(exact)
 
 
 def test_a_broadcast_is_no_stage():
