@@ -13,12 +13,13 @@ from pathlib import Path
 
 OUTCOMES = ["pass", "refused", "random", "wrong", "crash"]
 SPEED = "\n## Speed beside eager\n"  # The last section, which `speeds.py` writes on its own.
+FILES = "\n## ONNX files\n"  # The section before it. Its times are from `satura bench`, and no suite writes it.
 SLOW = 0.5
 INTRODUCTION = """# Coverage
 
 The frameworks' own test suites, taken from the installed packages. `make suites` runs them and writes this page. It
-keeps its results in `build/suites`, and goes on from those if it is stopped. A refusal names its cause; from PyTorch,
-and without `strict`, the op then runs in PyTorch.
+keeps its results in `build/suites`, and goes on from those if it is stopped. A refusal names its cause. Without
+`strict`, the op then runs in PyTorch or in ONNX Runtime.
 """
 
 
@@ -105,7 +106,7 @@ def main():
     parser.add_argument("page", type=Path)
     parser.add_argument("results", type=Path, nargs="+")
     args = parser.parse_args()
-    kept = args.page.read_text(encoding="utf-8").partition(SPEED)[1:] if args.page.exists() else ()
+    kept = args.page.read_text(encoding="utf-8").partition(FILES)[1:] if args.page.exists() else ()
     text = page([json.loads(path.read_bytes()) for path in args.results])
     args.page.write_text("".join([text, *kept]), encoding="utf-8")
 
