@@ -18,6 +18,7 @@ from satura.frontends.tensor.tensor import node_of
 from satura.frontends.tensor.tracing import tracing
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Carried, Graph, Input
+from satura.ir.graph.reference import evaluate
 from satura.ir.graph.specialise import specialised, symbols
 from satura.ir.sizes import guarding, hint, symbol
 from satura.ir.values.halos import Follower, stages_of
@@ -25,7 +26,6 @@ from satura.partition.naming import name_axes
 from satura.partition.regions import partition
 from satura.partition.stages import chain_of, chains_ending, with_chains
 from satura.plan.linking import link
-from satura.ir.graph.reference import evaluate
 from satura.rewrites.proposal import MatchContext, rewritten
 from satura.rewrites.winograd import winograd
 from satura.runtime.binding import bind

@@ -38,6 +38,7 @@ class MatchContext:
         tolerance: float | None = None,
     ) -> None:
         self.graph, self.order = graph, walk(graph.outputs)
+        self.nodes = frozenset(self.order)
         self.stored = stored  # the tensors that pass from region to region
         self.read = read  # those of them that some region reads from memory, and the inputs
         self.workers = workers  # how many separate jobs it takes to keep the device busy

@@ -52,7 +52,9 @@ def describe_linux(root: Path, machine: str, cpus: list[int]) -> Device:
     flags = " ".join(info.get(key, "") for key in ("flags", "Features", "vendor_id")).split()
     gigahertz = hertz / 1e9 or described("cpu").gigahertz
     rates = described("xeon" if "Xeon" in name and lanes == 16 else "cpu").rates
-    return Device(name, len(cpus), lanes, registers, caches, gigahertz, rates, instructions=instructions_of(flags, lanes))
+    return Device(
+        name, len(cpus), lanes, registers, caches, gigahertz, rates, instructions=instructions_of(flags, lanes)
+    )
 
 
 def describe_macos(sysctl: str, machine: str) -> Device:

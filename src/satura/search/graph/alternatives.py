@@ -2,7 +2,7 @@
 they give, and records which steps came from which rules."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +16,9 @@ from satura.search.graph.partitioned import PartitionedGraph
 LEAST_WORK = 1 << 21  # multiply-adds. A smaller proposal is not worth the search of its new regions.
 _CORE_THREADS = 128  # that keep one core of a GPU busy
 _MOST_MIXES = 3  # graphs in which a rule changes only some of the neighbours that it could
+
+
+MayPay = Callable[[Sequence[Proposal], MatchContext, Collection[Step]], bool]  # given the steps that may be replaced
 
 
 class Origin(NamedTuple):
@@ -85,7 +88,9 @@ class Alternatives:
         for step in (x for x in swap.new if x not in self.origins and x not in self.first.steps):
             self.origins[step] = frozenset(own).union(*(self.origins.get(x, ()) for x in swap.old))
 
-    def grow(self, current: Program, rules: Sequence[Rule], tolerance: float | None = None) -> list[Alternative]:
+    def grow(
+        self, current: Program, rules: Sequence[Rule], tolerance: float | None = None, may_pay: MayPay | None = None
+    ) -> list[Alternative]:
         """The new alternatives to parts of a program. A rule is matched once against each step, and again if a
         neighbour of that step has changed."""
         parts, device = current.parts, current.parts.device
@@ -94,13 +99,25 @@ class Alternatives:
         workers = device.cores * (_CORE_THREADS if device.gpu else 1)
         context = MatchContext(parts.graph, stored, workers, device.lanes, device.dots, read, tolerance)
         inside = {step: nodes_of(region) for step, region in current.steps.items()}
+        holders: dict[Node, list[Step]] = defaultdict(list)
+        for step, nodes in inside.items():
+            for node in nodes:
+                holders[node].append(step)
+
+        def around(proposals: Sequence[Proposal]) -> set[Step]:
+            """The steps that these change, and those whose results they no longer need."""
+            changed = (behind_views(node) for x in proposals for node in x.replacements)
+            own = {step for node in changed for step in holders[node]}
+            return own.union(x for step in own for node in current.steps[step].inputs for x in holders[node])
+
         found, self.round_start = [], self._count
         for rule in rules:
             new = [step for step in current.steps if (rule, step) not in self._matched]
             self._matched.update((rule, step) for step in new)
             tensors = {x.tensor for step in new for x in (*step.reads, *step.writes)}
             near = (x for x in current.steps if any(y.tensor in tensors for y in (*x.reads, *x.writes)))
-            for kinds in _compatible(_kinds(rule, context, frozenset[Node]().union(*map(inside.__getitem__, near)))):
+            matched = _kinds(rule, context, frozenset[Node]().union(*map(inside.__getitem__, near)))
+            for kinds in _compatible([x for x in matched if not may_pay or may_pay(x, context, around(x))]):
                 alternatives, neighbours = self._apply(current, inside, kinds)
                 found += alternatives
                 for some in _apart(kinds, neighbours):

@@ -1,13 +1,16 @@
 """Cheap bounds on the arithmetic and the bytes of regions. They keep hopeless alternatives from being searched."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from satura.cost.arithmetic import least_work, scalar_work
-from satura.ir.graph.nodes import Graph, Node
+from satura.ir.dag import postorder
+from satura.ir.graph.nodes import Binary, Graph, Node, Reduce, View, behind_views, is_materialised
 from satura.ir.sizes import hint
 from satura.ir.values.nodes import Apply, walk
 from satura.partition.naming import name_axes
 from satura.partition.prices import moving
+from satura.rewrites.proposal import MatchContext, Proposal
 from satura.targets.device import Device
 
 _BEST_EFFICIENCY = 0.9  # The model predicts hardly any kernel at a larger share of the peak.
@@ -23,6 +26,22 @@ def rough_work(body: Graph, device: Device) -> float:
         if isinstance(value, Apply) and (row := device.instruction(value.fn, on_matrices=True)) and not value.fixed:
             saved += scalar_work(value) * (1 - row.slots / (row.rows * row.lanes))
     return least_work(roots) - saved + sum(2 * moving(_nbytes(x)) for x in body.outputs)
+
+
+def added_work(proposals: Sequence[Proposal], context: MatchContext) -> float:
+    """The same for what proposals add to a graph, by its plain sums of products and the tensors that it has stored."""
+    roots = [node for x in proposals for node in x.replacements.values()]
+    new = [x for x in postorder(roots, lambda x: () if x in context.nodes else x.operands) if x not in context.nodes]
+    fixed, work = set(context.fixed), 0.0
+    for node in new:
+        if fixed.issuperset(node.operands):
+            fixed.add(node)
+        elif is_materialised(node) and behind_views(node.operands[0]) not in context.nodes:
+            work += 2 * moving(_nbytes(node))
+        elif isinstance(node, Reduce) and isinstance(node.x, Binary) and node.x.fn == "mul":
+            # The rules of a region may split a sum of more factors into cheaper ones.
+            work += hint(node.x.size) * all(isinstance(x, View) for x in node.x.operands)
+    return work
 
 
 def least_seconds(work: float, device: Device) -> float:

@@ -2,7 +2,7 @@
 prices their regions, and extracts the cheapest program from all that is there. The next round matches on that one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from math import inf
 
@@ -21,7 +21,7 @@ from satura.rewrites import (
     windows,
     winograd,
 )
-from satura.rewrites.proposal import Rule
+from satura.rewrites.proposal import MatchContext, Proposal, Rule
 from satura.search.graph import bounds, comparing
 from satura.search.graph.alternatives import Alternative, Alternatives, Program
 from satura.search.graph.end_to_end import EndToEndTimer
@@ -72,7 +72,11 @@ class Rewriter:
     def improve(self, rules: Sequence[Rule], errors: ErrorBudget | None = None) -> PartitionedGraph:
         """The best graph that these rules lead to. Lossy rules need `errors`, and get a single round."""
         for _ in range(1 if errors else _ROUNDS):
-            if not (offered := self._alternatives.grow(self._current, rules, errors.limit if errors else None)):
+            if not (
+                offered := self._alternatives.grow(
+                    self._current, rules, errors.limit if errors else None, self._is_hopeful
+                )
+            ):
                 break
             prices = self._prices(offered)
             offered = [x for x in offered if all(step in prices for step in x.new)]
@@ -126,6 +130,13 @@ class Rewriter:
                 rivals[each] = self._uses(each.old), new
         comparing.search_until_clear(list(rivals.values()), regions, regions.sketch(self._uses(self._current.steps)))
         return list(rivals)
+
+    def _is_hopeful(self, proposals: Sequence[Proposal], context: MatchContext, steps: Collection[Step]) -> bool:
+        """A first bound, which spares the partitioning of a whole graph."""
+        if (device := self._regions.device).gpu:
+            return True
+        least = bounds.least_seconds(bounds.added_work(proposals, context), device)
+        return least < self._regions.sketch(self._uses(steps))
 
     def _may_pay(self, swap: Swap) -> bool:
         old, new = self._uses(swap.old), self._uses(swap.new)
