@@ -25,7 +25,7 @@ class Decoder:
 
     def __init__(self, model: Model) -> None:
         self.model, self._rescaling = model, model.language.rescaling
-        self._bound: dict[Task, tuple[Phase, AnyExecutable]] = {}
+        self._bound: dict[tuple[str, tuple[int, int] | None], tuple[Phase, AnyExecutable]] = {}
         self._sizes: tuple[int, int] | None = None
         self._memory: Memory | None = None
         self._tokens, self._where = np.zeros(0, np.int64), np.zeros((0, 4), np.int64)
@@ -150,10 +150,10 @@ class Decoder:
 
     def _runnable(self, name: str) -> tuple[Phase, AnyExecutable]:
         sizes = (1, self._sizes[1]) if self._sizes and name == "step" else self._sizes
-        if (task := Task(name, self.model.cache, sizes)) not in self._bound:
-            phase = self.model.phase(task)
-            self._bound[task] = phase, bound(phase, self.model.weights(task).data)
-        return self._bound[task]
+        if (name, sizes) not in self._bound:
+            phase = self.model.phase(task := Task(name, self.model.cache, sizes))
+            self._bound[name, sizes] = phase, bound(phase, self.model.weights(task).data)
+        return self._bound[name, sizes]
 
 
 def bound(phase: Phase, weights: Array) -> AnyExecutable:

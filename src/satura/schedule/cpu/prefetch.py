@@ -70,7 +70,9 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
             if (step := x.address.stride(along)) is None:
                 found[band] += _fields(x, along, tiling.lanes)
             elif step and hint(x.size) * x.stored.itemsize > _SMALL_BYTES:
-                rows = max(_AHEAD_BYTES // (abs(hint(step)) * x.stored.itemsize), _LEAST_ROWS)
+                # The panels of a register tile are streams of their own, which divide the lookahead between them.
+                streams = tiling.height if along is not tiling.rows and tiling.rows in x.axes else 1
+                rows = max(_AHEAD_BYTES // streams // (abs(hint(step)) * x.stored.itemsize), _LEAST_ROWS)
                 found[band].append(Prefetch(x, step * (max(rows, tiling.height) if along is tiling.rows else rows)))
     return found
 
