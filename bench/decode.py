@@ -21,8 +21,9 @@ from satura.llm.compiled import Task
 from satura.llm.decoder import Decoder
 from satura.llm.loading import Model
 from satura.llm.sampling import Sampler
-from satura.runtime.cpu.roofs import bytes_per_second
-from satura.search.measured.timing import median_time, time_in_turns
+from satura.runtime.cpu import roofs
+from satura.runtime.memory import aligned
+from satura.search.measured.timing import median_time, time_calls, time_in_turns
 from satura.targets.host import host
 
 TOKENS, PROMPT, ROWS = 64, 1536, 8
@@ -72,29 +73,45 @@ def gain(decoder, rival):
     return theirs / ours
 
 
+def share_in_turns(decoder, size):
+    """Of the fastest probe's bandwidth, when each probe and the decoder take turns, with their best of five calls."""
+    cores, choose = host().cores, Sampler()
+    block = aligned((piece := size // cores // 4096 * 4096) * cores)
+    block[...] = 1
+    arrays = block, np.array([piece, 1], np.int64), np.zeros((cores, host().lanes), np.int32)
+    probes = [partial(roofs.least_seconds, f"read_{n}_{ahead}", cores, *arrays) for n, ahead in roofs.READERS]
+    decoder.prepare(1, 1 + TOKENS)
+    logits = decoder.start([1])[0]
+    ours, *theirs = time_in_turns([lambda: min(time_calls(lambda: decoder.advance(choose(logits)), 0, 5)), *probes], 5)
+    return min(theirs) / ours
+
+
 def compared(ours, theirs):
     ratios = ours / theirs
     return f"{median(ours):.0f} | {median(theirs):.0f} | {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def short(given, decoder, peer):
-    """weights | MB | tokens/s | llama.cpp | speed-up | of bandwidth | GB/s | over barriers"""
+    """weights | MB | tokens/s | llama.cpp | speed-up | of bandwidth | of its peak | GB/s | over barriers"""
     size, apart, rounds = bytes_in_a_step(decoder.model), Decoder(WithBarriers(decoder.model)), []
     for _ in range(given.rounds):
-        before, ours, after = bytes_per_second(size), satura_rates(decoder, 1)[1], bytes_per_second(size)
-        rounds.append((ours, llama_cpp.rate(given, peer, tokens=TOKENS), (before + after) / 2, gain(decoder, apart)))
-    ours, theirs, bandwidth, gains = np.array(rounds).T
-    share = given.shares.text(decoder.model.format, median(ours * size / bandwidth))
-    return (
-        f"{size / 1e6:.0f} | {compared(ours, theirs)} | {share} | {median(bandwidth) / 1e9:.0f} | {median(gains):.2f}x"
-    )
+        peak, ours, theirs = (
+            roofs.bytes_per_second(size),
+            satura_rates(decoder, 1)[1],
+            llama_cpp.rate(given, peer, tokens=TOKENS),
+        )
+        rounds.append((ours, theirs, peak, share_in_turns(decoder, size), gain(decoder, apart)))
+    ours, theirs, peaks, shares, gains = np.array(rounds).T
+    cells = [given.shares.text(decoder.model.format, median(x)) for x in (shares, ours * size / peaks)]
+    cells += [f"{median(peaks) / 1e9:.0f}", f"{median(gains):.2f}x"]
+    return " | ".join([f"{size / 1e6:.0f}", compared(ours, theirs), *cells])
 
 
 def long(given, decoder, peer):
     """weights | prompt, tokens/s | llama.cpp | speed-up | then, tokens/s | llama.cpp | speed-up"""
-    rates = [
-        partial(llama_cpp.rate, given, peer, **x) for x in ({"prompt": PROMPT}, {"tokens": TOKENS, "depth": PROMPT})
-    ]
+    rate = partial(llama_cpp.rate, given, peer)
+    # After a long prompt it decodes far faster without its flash attention.
+    rates = partial(rate, prompt=PROMPT), partial(rate, tokens=TOKENS, depth=PROMPT, flash=0)
     rounds = np.array([[*satura_rates(decoder, PROMPT), *(rate() for rate in rates)] for _ in range(given.rounds)])
     return f"{compared(*rounds.T[::2])} | {compared(*rounds.T[1::2])}"
 

@@ -26,10 +26,10 @@ def converted(given, kind):
     return path
 
 
-def rate(given, kind, prompt=0, tokens=0, depth=0):
+def rate(given, kind, prompt=0, tokens=0, depth=0, flash=1):
     """Tokens a second, of a prompt or of decoding, with `depth` tokens in the cache already."""
     flags = {"m": converted(given, kind), "p": prompt, "n": tokens, "d": depth, "t": host().cores}
-    flags |= {"fa": 1, "r": 1, "o": "json"}
+    flags |= {"fa": flash, "r": 1, "o": "json"}
     words = [word for name, value in flags.items() for word in (f"-{name}", str(value))]
     words += ["--no-warmup"] if prompt else []  # That would read the whole prompt twice.
     # Linux may leave the threads of a new process on one core for seconds, which would be unfair to a short run.
