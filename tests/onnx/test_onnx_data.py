@@ -58,6 +58,11 @@ CASES = {
         "a = Relu(x) s = ReduceSum<keepdims=0>(a) c = Cast<to=7>(s) i = Range(zero, c, one) y = Mul(i, i)",
         rows(),
     ),
+    "a length that is an input": (
+        f"{X}, int64 k",
+        "s = Unsqueeze(k, zeros) y = ConstantOfShape(s)",
+        given("k", "q", 3, 0, 40),
+    ),
     "a range of floats": (f"{X}, float end", "y = Range(half, end, half)", given("end", "f", 3.2, 0, 70)),
     "top k": (f"{X}, int64[1] k", "y, first = TopK<axis=0>(x, k)", given("k", "q", [2], [5], [1], [0])),
     "reshape": (f"{X}, int64[2] s", "y = Reshape(x, s)", given("s", "q", [2, 12], [-1, 3], [0, -1], [24, 1])),

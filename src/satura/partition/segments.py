@@ -11,6 +11,7 @@ from itertools import count
 
 from satura.errors import ShapeError, UnsupportedError
 from satura.ir.dag import postorder, rewrite
+from satura.ir.dtypes import DType
 from satura.ir.graph.decided import is_decided
 from satura.ir.graph.nodes import (
     Branch,
@@ -24,6 +25,7 @@ from satura.ir.graph.nodes import (
     Loop,
     Node,
     View,
+    constant,
     symbols_of,
     walk,
 )
@@ -56,7 +58,14 @@ def split(graph: Graph, draws: bool = False) -> tuple[Steps, list[Segment]]:
     ordered, shapes = tuple(sorted(given, key=lambda x: x.number)), tuple(x.shape for x in results)
     fed = [x.position for x in graph.inputs if not x.frozen]
     ends = tuple(fed[: len(fed) - draws]), tuple(scope.held[x] for x in scope.roots)
-    return Steps(steps, *ends, shapes, ordered, guards, draws), splitter.segments
+    # A program whose results are all empty still needs a plan, which says what device it is for.
+    idle = Segment(Graph((), (constant(0, DType.int64),)), {}, is_rare=True)
+    return Steps(steps, *ends, shapes, ordered, guards, draws), splitter.segments or [idle]
+
+
+def _copied(node: Node) -> Node:
+    """Steps read and return only what a segment has written, and never the caller's own memory."""
+    return Cast(node, node.dtype) if type(node) is Input else node
 
 
 def _reads(node: Node) -> tuple[Node, ...]:
@@ -72,7 +81,8 @@ class _Splitter:
 
     def __init__(self, graph: Graph) -> None:
         self.layers, self.names = graph.layers, dict(graph.decided)
-        self.definitions = dict(zip(self.names, graph.outputs[len(graph.outputs) - len(self.names) :], strict=True))
+        scalars = map(_copied, graph.outputs[len(graph.outputs) - len(self.names) :])
+        self.definitions = dict(zip(self.names, scalars, strict=True))
         self.inputs: dict[Node, int] = {x: at for at, x in enumerate(x for x in graph.inputs if not x.frozen)}
         self.numbers = count(len(self.inputs))
         self.segments: list[Segment] = []
@@ -171,8 +181,7 @@ class _Scope:
         guards: Iterable[int],
     ) -> None:
         self.splitter, self.held, self.known, self.guards = splitter, dict(held), set(known), list(guards)
-        # A result must not be the caller's own memory.
-        self.roots = [Cast(x, x.dtype) if type(x) is Input else x for x in roots]
+        self.roots = list(map(_copied, roots))
 
     def steps(self) -> Iterator[Step]:
         while True:
