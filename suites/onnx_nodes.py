@@ -22,6 +22,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from satura.errors import UnsupportedError
+from satura.frontends.onnx.blockers import BlockedError
 from satura.frontends.onnx.lowering import lower
 from satura.frontends.onnx.model import read
 from satura.ir.graph.nodes import Graph
@@ -97,6 +98,8 @@ def judge(case, run):
     for inputs, expected in case.data_sets:
         try:
             found = run(case.model, plain(list(inputs)))
+        except BlockedError as error:
+            return {"outcome": "refused", "reason": next(iter(error.blockers.values()))[0].cause}
         except UnsupportedError as error:
             return {"outcome": "refused", "reason": str(error)}
         except Exception as error:
