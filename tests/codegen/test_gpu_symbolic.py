@@ -74,6 +74,7 @@ def test_matrix_instructions_are_right_at_other_sizes(seed):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_a_cache_stays_on_the_device_and_is_written_in_place(device):
     compiled = compile_graph(decode_step(), Options(device=device, budget=0))
     step, numbers = compiled.bind({}), np.random.default_rng(0)

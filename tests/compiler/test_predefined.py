@@ -29,6 +29,7 @@ from satura.search.modelled.evolution import ModelledSearch
 from satura.search.outcome import outcome_of
 from satura.search.problem import Problem
 from satura.search.reports import TimingHistory
+from satura.targets.device import described
 from satura.targets.host import host
 
 # Each traps if it is called outside its tile limits.
@@ -317,8 +318,9 @@ def test_sources_that_cannot_share_a_file_are_refused():
 def test_generated_code_is_timed_however_cheap_an_op_claims_to_be(offer):
     offer("gate")
     (region,), _ = partition(trace(lambda x, y: gate(x.sin(), y), *arrays((256, 256), (256, 256)))[0])
-    problem = Problem(region.body, host(), 0, calls=calls_in(region.body))
-    search = ModelledSearch(region.body, host(), calls=problem.calls)
+    device = replace(host(), rates=described("cpu").rates)  # With a slower L3, memory would hide what the op saves.
+    problem = Problem(region.body, device, 0, calls=calls_in(region.body))
+    search = ModelledSearch(region.body, device, calls=problem.calls)
     best = search.run()
     assert best.choices.form.ops
     tuner = Tuner(

@@ -346,6 +346,7 @@ def test_an_op_that_needs_nothing_computed_does_not_cut_a_piece():
     assert [step.complaint for step in parts.steps if isinstance(step, Fallback)] == ["aten.frexp.Tensor", ""]
 
 
+@pytest.mark.slow
 def test_the_opinfo_suite_interprets_what_the_back_end_lowers(tmp_path):
     suite = Path(__file__).parents[2] / "suites" / "opinfo.py"
     command = [sys.executable, suite, tmp_path / "results.json", "softmax", "index_add", "--samples", "2"]

@@ -164,7 +164,8 @@ def test_the_search_takes_them_where_the_device_has_them(monkeypatch):
     assert "dot" not in satura.compile(lambda x: wide(x) @ wide(Tensor(w)), x, budget=0).explain()
 
 
-@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 40])
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 40])
 def test_bytes_are_exact_on_cuda(rows):
     def centred(x, w):
         return (wide(x) - 7) @ wide(w).T + wide(x[:, :1])

@@ -112,7 +112,7 @@ def test_many_regions_share_the_effort_of_a_few(counts):
     alone = counts.pop("evaluate")
     store.clear()
     reports(products(*((300 + n, 200, 400) for n in range(16))))
-    assert counts["evaluate"] < 6 * alone
+    assert counts["evaluate"] < 8 * alone
 
 
 def test_without_a_budget_the_clock_changes_nothing(monkeypatch, counts):

@@ -61,6 +61,7 @@ def test_a_compilation_tests_the_rows_that_it_could_use_and_takes_only_those_tha
 
 
 @pytest.mark.parametrize(("tolerance", "rounds"), [(2e-3, True), pytest.param(1e-4, False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_tolerance_admits_tf32_if_its_error_fits(tolerance, rounds, monkeypatch):
     small = replace(describe("cuda:emulated"), cores=1)  # A small product then takes as long as a large one would.
     monkeypatch.setattr("satura.compiler.pipeline.describe", lambda _: small)

@@ -134,7 +134,7 @@ class _Naming:
             output, at = self.region.outputs[number], self.axes.resolve(start)
             slot = len(self.region.inputs) + number
             target = Load(slot, flatten(at, output.shape), output.size, output.dtype, False, False)
-            roots.append(Write(target, scalars.before_store(self._value(output, at), output.dtype)))
+            roots.append(Write(target, self._value(output, at)))
             if isinstance(output, nodes.Scatter) and output.updates.size:
                 at = tuple(axis.index for axis in self.folded[output])
                 indices = [self._value(index, at) for index in output.indices]

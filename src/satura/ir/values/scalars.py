@@ -47,12 +47,6 @@ def cast(x: Value, dtype: DType) -> Value:
     return apply(dtype.value, x)
 
 
-def before_store(x: Value, stored: DType) -> Value:
-    """A store rounds to 16 bits by itself."""
-    is_rounding = isinstance(x, Apply) and x.fn == stored.value and x.operands[0].dtype is x.dtype
-    return x.operands[0] if is_rounding else x
-
-
 def select(condition: Value, x: Value, y: Value) -> Value:
     return x if condition is TRUE else y if condition is FALSE else apply("select", condition, x, y)
 
