@@ -119,7 +119,6 @@ ARCHITECTURES = {
     "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16, "chunk_size": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
-    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 8},
     "qwen3_next": {
         "layer_types": ["linear_attention", "full_attention"],
         "head_dim": 16,
