@@ -42,9 +42,10 @@ def narrow_products(context: MatchContext) -> Iterator[Proposal]:
         x, w = as_narrow(found.x), as_narrow(found.w)
         if not (x and w and (found.rows or found.columns)):
             continue
+        total = Sum(x, w, found.results, found.folded)
         for dot in (name for name in FASTEST_FIRST if name in context.dots):
-            if result := by_instruction(Sum(x, w, found.results, found.folded), dot, found):
-                layouts = _layouts(Sum(x, w, found.results, found.folded), dot, context)
+            if result := by_instruction(total, dot, found):
+                layouts = _layouts(total, dot, context)
                 yield Proposal((dot.replace("_", "-"),), {found.node: result}, dot, found.work, layouts)
                 break
 

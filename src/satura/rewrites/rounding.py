@@ -34,8 +34,9 @@ class _Form(NamedTuple):
 
 def round_factors(context: MatchContext) -> Iterator[Proposal]:
     """An outlier costs the rest of its row their digits. So it harms floats least, and bytes with no groups most."""
+    forms = _forms(context)
     for found in (x for x in products(context, DType.float32) if x.columns):
-        for form in _forms(context):
+        for form in forms:
             if form.is_split:
                 result = _in_halves(found, form.dot)
             else:

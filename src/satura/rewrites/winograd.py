@@ -77,7 +77,7 @@ def _patches(
         valid.append((axis.hi + tap.hi) - position)
     source, index, fill = found.x.source, [position.substitute(change) for position in found.x.index], 0.0
     if isinstance(source, View) and source.fill:
-        # Each element is read only a few times, so testing costs less than a padded copy.
+        # The convolution's own padding joins that to full tiles, so that the image is padded only once.
         valid += substituted(source.valid, source.shape, index)
         index, fill = list(substituted(source.index, source.shape, index)), source.fill.value
         source = source.x

@@ -2,7 +2,7 @@
 prices their regions, and extracts the cheapest program from all that is there. The next round matches on that one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from math import inf
 
@@ -28,7 +28,7 @@ from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.error_budget import ErrorBudget
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch, Uses
-from satura.search.graph.spending import Spending
+from satura.search.graph.spending import Prices, Spending
 from satura.search.problem import Problem
 from satura.search.reports import LEAST_GAIN, PrecisionReport, RewriteReport, is_clear
 
@@ -54,8 +54,6 @@ LOSSY: tuple[Rule, ...] = (winograd.winograd, rounding.round_factors)
 _ROUNDS = 3
 _MORE_WORK = 1.5  # On a GPU, an alternative whose rough work is this many times as much is not searched.
 _DEAR_COPIES = 8  # times their rough price, if changes of layout turn out to cost more than that
-
-Prices = Mapping[Step, float]
 
 
 class Rewriter:
