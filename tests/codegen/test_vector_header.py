@@ -228,6 +228,12 @@ def test_the_short_exp_is_the_full_one_at_and_below_zero(harness):
     assert_same(harness.map("exp_nonpositive_f32", np.float32, x), harness.map("exp_f32", np.float32, x), "exp")
 
 
+def test_the_exp_of_a_weight_is_the_full_one_or_else_zero(harness):
+    x = np.float32([0, -0.0, np.nan, -1e-40, *np.linspace(-86.9, 0, 20_000)])
+    assert_same(harness.map("exp_weight_f32", np.float32, x), harness.map("exp_f32", np.float32, x), "exp")
+    assert not harness.map("exp_weight_f32", np.float32, np.float32([-88, -100, -1e30, -np.inf])).any()
+
+
 @pytest.mark.parametrize("fn", ["max", "min"])
 def test_extremes_with_a_constant_keep_nan(harness, fn):
     x = values(DType.float32)

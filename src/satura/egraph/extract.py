@@ -13,8 +13,9 @@ from satura.ir.index import Var
 from satura.ir.tiles.nests import SHARE, Buffer, Level, Nest, Window, extent, shared_depth
 from satura.ir.tiles.terms import CarryLoop, Compute, FoldLoop, Loop, MergeLoop, StreamLoop, Term, Tile
 from satura.ir.values import nodes as ir
+from satura.ir.values.exponentials import cheaper_exponentials
 from satura.ir.values.halos import leaders
-from satura.ir.values.nodes import Band, Value, with_known_range
+from satura.ir.values.nodes import Band, Value
 
 _MAX_FOLD_TURNS = 4096  # A longer chain of partial sums would lose accuracy.
 _STREAM_TILE = 64
@@ -67,6 +68,7 @@ class _Extraction:
     def __init__(self, space: SearchSpace, choices: Choices, max_depths: dict[Value, int]) -> None:
         self.space, self.choices, self.max_depths = space, choices, max_depths
         self.places = all_places(choices)
+        self.exponentials = cheaper_exponentials(choices.form.roots, may_flush=choices.config is None)
         self.stores: dict[Buffer, Tile] = {}
         self.sites: dict[Value, tuple[Nest, Value]] = {}
         self.contiguous: dict[Buffer, tuple[Var, ...]] = {}  # the innermost axis that a predefined op needs
@@ -163,7 +165,9 @@ class _Extraction:
         if isinstance(value, ir.Reduction | ir.PartialFold | ir.Prefix | ir.Running):
             registers = _Registers(registers.owner, folds=False)
         operands = tuple(self.use(at, x, registers) for x in value.operands)
-        op = partial_fold(value) if isinstance(value, ir.Reduction) else with_known_range(value)
+        if value in self.exponentials:
+            return ir.Apply(self.exponentials[value], operands)
+        op = partial_fold(value) if isinstance(value, ir.Reduction) else value
         if isinstance(value, ir.Prefix) and ("Resume", None) in ways:
             return ir.apply(value.fn, self.carry_into(at, value), op.with_operands(operands))
         return op.with_operands(operands)

@@ -117,7 +117,8 @@ class Apply(Value):
     """A scalar function: one of the IR's table, "select", a cast named by its type, or a check.
 
     `below(x, n)` is `x` if it is in `0..n-1`, and `nonzero(x)` is `x` if it is not zero. Otherwise
-    they raise, and give a harmless number until the kernel ends. `exp_nonpositive` is `exp`.
+    they raise, and give a harmless number until the kernel ends. `exp_nonpositive` is `exp`, and so is `exp_weight`,
+    except that it may give zero for a subnormal number.
     """
 
     fn: str
@@ -348,16 +349,6 @@ def volume(axes: Iterable[Var]) -> int:
 def walk(roots: Iterable[Value]) -> list[Value]:
     """Every value that `roots` need, operands first."""
     return postorder(roots, lambda value: value.operands)
-
-
-def with_known_range(value: Value) -> Value:
-    """`exp(x - max(x))` as the cheaper `exp_nonpositive`. Any other value is returned as it is."""
-    match value:
-        case Apply("exp", (Apply("sub", (x, peak)),)) if value.dtype is DType.float32:
-            match peak:
-                case Reduction("max", _, y) | RunningMax(_, y) | Final(_, RunningMax(_, y)) if x is y:
-                    return Apply("exp_nonpositive", value.operands)
-    return value
 
 
 def is_contraction(value: Value) -> bool:

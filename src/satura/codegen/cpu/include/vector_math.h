@@ -23,20 +23,28 @@ INLINE vf32 with_sign_of(vf32 x, vf32 size) { return (vf32)((vi32)size | ((vi32)
 // The float whose exponent field is the low bits of `rounded`.
 INLINE vf32 as_exponent(vf32 rounded) { return (vf32)((vu32)rounded << 23); }
 
-// exp(x) = 2^k exp(r), where r = x - k log(2) is small.
+// exp(x) = 2^k exp(r), where r = x - k log(2) is small. This gives exp(r), for the k that ROUNDER + bias has rounded.
+INLINE vf32 exp_of_rest(vf32 x, vf32 rounded, float bias) {
+    const vf32 r = subtract_ln2s(x, rounded - (ROUNDER + bias));
+    return fma_f32(POLYNOMIAL(TABLE_EXP, r), r, splat_f32(1));
+}
+
+#if ON_AVX512
+// For x up to 89. Below `least` the result is zero without an underflow, which is slow on many processors.
+INLINE vf32 exp_above(vf32 x, float least) {
+    const vf32 rounded = add_multiple(splat_f32(ROUNDER), x, LOG2_E);
+    const uint16_t alive = __builtin_ia32_cmpps512_mask(x, splat_f32(least), NOT_LESS, -1, CURRENT_ROUNDING);
+    const vf32 near_one = exp_of_rest(x, rounded, 0);
+    return __builtin_ia32_scalefps512_mask(near_one, rounded - ROUNDER, (vf32){0}, alive, CURRENT_ROUNDING);
+}
+#endif
+
 INLINE vf32 exp_f32(vf32 x) {
 #if ON_AVX512
-    const vf32 bounded = at_most_f32(x, splat_f32(89));
+    return exp_above(at_most_f32(x, splat_f32(89)), -104);
 #else
     const vf32 bounded = at_least_f32(at_most_f32(x, splat_f32(89)), splat_f32(-104.5f));
-#endif
-    const vf32 rounded = add_multiple(splat_f32(ROUNDER + 254), bounded, LOG2_E), k = rounded - (ROUNDER + 254);
-    const vf32 r = subtract_ln2s(bounded, k), near_one = fma_f32(POLYNOMIAL(TABLE_EXP, r), r, splat_f32(1));
-    // Far below the smallest float the result must be zero without an underflow, which is slow on many processors.
-#if ON_AVX512
-    const uint16_t alive = __builtin_ia32_cmpps512_mask(x, splat_f32(-104), NOT_LESS, -1, CURRENT_ROUNDING);
-    return __builtin_ia32_scalefps512_mask(near_one, k, (vf32){0}, alive, CURRENT_ROUNDING);
-#else
+    const vf32 rounded = add_multiple(splat_f32(ROUNDER + 254), bounded, LOG2_E);
     // 2^k spans more than a float can, so it comes in two factors. At the lower bound k is -151, and `first` is 0.
 #ifdef X86
     const vf32 second = X86(blendvps)(splat_f32(4), splat_f32(0x1p-24f), x);
@@ -44,19 +52,30 @@ INLINE vf32 exp_f32(vf32 x) {
     const vf32 second = select_f32(lt_f32(x, (vf32){0}), splat_f32(0x1p-24f), splat_f32(4));
 #endif
     const vf32 first = (vf32)((vu32)as_exponent(rounded) - (vu32)second);
-    return near_one * first * second;
+    return exp_of_rest(bounded, rounded, 254) * first * second;
 #endif
 }
 
 // The same result in fewer steps, for x at most 0 or NaN. The constant second factor goes into the polynomial.
 INLINE vf32 exp_nonpositive_f32(vf32 x) {
 #if ON_AVX512
-    return exp_f32(x);
+    return exp_above(x, -104);
 #else
     const vf32 bounded = at_least_f32(x, splat_f32(-104.5f));
     const vf32 rounded = add_multiple(splat_f32(ROUNDER + 151), bounded, LOG2_E);
     const vf32 r = subtract_ln2s(bounded, rounded - (ROUNDER + 151));
     return fma_f32(SCALED_POLYNOMIAL(0x1p-24f, TABLE_EXP, r), r, splat_f32(0x1p-24f)) * as_exponent(rounded);
+#endif
+}
+
+// The same for x above -87, and zero below about -88, so that hardly any result is subnormal.
+INLINE vf32 exp_weight_f32(vf32 x) {
+#if ON_AVX512
+    return exp_above(x, -87);
+#else
+    const vf32 bounded = at_least_f32(x, splat_f32(-88));  // There k is -127, whose exponent field makes a zero.
+    const vf32 rounded = add_multiple(splat_f32(ROUNDER + 127), bounded, LOG2_E);
+    return exp_of_rest(bounded, rounded, 127) * as_exponent(rounded);
 #endif
 }
 
