@@ -70,3 +70,34 @@ def test_a_reused_panel_is_prefetched_no_faster_than_it_is_used_up(lanes, regist
     program, source = chosen(lambda x: x @ Tensor(w), x, x.astype(float) @ w, lanes, registers)
     strides = [int(n) for n in re.findall(r"ahead\w* \+= (\d+);", source)]
     assert 0 < max(strides) < 4 * weight_panel(program)
+
+
+def test_a_product_stores_groups_of_rows_into_a_transposed_result(lanes, registers):
+    x, w = normal(7, 300), normal(300, 200)
+    _, source = chosen(lambda x: (x @ Tensor(w)).transpose(0, 1), x, (x.astype(float) @ w).T, lanes, registers)
+    assert "store_across_f32" in source
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_transpose_takes_squares_at_ragged_and_padded_borders(lanes, registers, padding):
+    x = normal(23, 29, 31)
+    expected = np.pad(x, [(0, 0), (padding, padding), (padding, padding)]).transpose(1, 2, 0)
+    _, source = chosen(lambda x: x.pad([(padding, padding)] * 2).permute(1, 2, 0), x, expected, lanes, registers)
+    assert "transpose_f32" in source
+    assert ("copy_square" in source) == bool(padding)
+
+
+def test_a_product_fetches_the_next_tile_of_a_large_input(lanes, registers):
+    x, w = normal(30_000, 40), normal(40, 48)
+    program, source = chosen(lambda x: x @ Tensor(w), x, x.astype(float) @ w, lanes, registers)
+    assert any(tile.is_next for _, fetches in program.fetches.values() for tile in fetches.tiles)
+    assert "PREFETCH(line" in source
+
+
+def test_subnormal_weights_are_flushed_only_where_they_are_summed(lanes, registers):
+    x, w = normal(40, 64), normal(64, 32)
+    x[:, ::2] -= 92
+    weights = np.exp(x - x.max(-1, keepdims=True), dtype=float)
+    weights /= weights.sum(-1, keepdims=True)
+    assert "exp_weight" in chosen(lambda x: x.softmax(-1) @ Tensor(w), x, weights @ w, lanes, registers)[1]
+    assert "exp_weight" not in chosen(lambda x: x.softmax(-1), x, weights, lanes, registers)[1]

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from satura.partition.naming import name_axes
 from satura.partition.regions import partition
 from satura.plan.linking import link
 from satura.runtime.binding import bind
+from satura.schedule.cpu import scratch, tile_fetches
 from satura.schedule.cpu.arrange import arrange
 from satura.schedule.gpu.lower import lower_for_gpu
 from satura.schedule.lower import lower
@@ -87,10 +89,13 @@ def random_pins(kernels, random):
 
 
 def random_program(choices, term, random):
-    """The term with random register tiles, at a random vector width."""
+    """The term with random register tiles, at a random vector width. Its tiles are fetched ahead and share their
+    scratch, however small they are."""
     device = replace(host(), lanes=random.choice([host().lanes] * 4 + [4, 16]))
     kernels = lower(term)
-    return arrange(kernels, device, choices.lanes, random_pins(kernels, random))[0]
+    program, cycles = arrange(kernels, device, choices.lanes, random_pins(kernels, random))
+    with patch.object(scratch, "_LARGE_BYTES", 0), patch.object(tile_fetches, "_SMALL_BYTES", 0):
+        return tile_fetches.with_fetches(scratch.with_shared_scratch(program), cycles, device)
 
 
 def random_gpu_program(space, random, device, forms=None, warpgroups=False):

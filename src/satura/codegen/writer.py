@@ -29,6 +29,10 @@ class Writer:
         self.line(f"v{dtype.value} {name} = {expression};")
         return name
 
+    def least(self, name: str, left: str, size: int) -> None:
+        """Declare the lesser of two lengths, in C."""
+        self.line(f"const int64_t {name} = {left} < {size} ? {left} : {size};")
+
     @contextmanager
     def braces(self, head: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())

@@ -17,8 +17,10 @@ from satura.runtime.binding import build_for
 from satura.runtime.gpu import devices
 from satura.schedule.cpu.arrange import arrange
 from satura.schedule.cpu.inner_loops import with_inner_loops
+from satura.schedule.cpu.scratch import with_shared_scratch
 from satura.schedule.cpu.sorts import with_sort_calls
 from satura.schedule.cpu.stores import with_streaming_stores
+from satura.schedule.cpu.tile_fetches import with_fetches
 from satura.schedule.gpu.arrange import arrange as arrange_threads
 from satura.schedule.gpu.lower import lower_for_gpu
 from satura.schedule.lower import lower
@@ -34,6 +36,7 @@ def schedule_term(
         return on_gpu, gpu_model.predict(on_gpu, device)
     program, cycles = arrange(lower(with_sort_calls(term)), device, choices.lanes, choices.pins)
     program = with_streaming_stores(program, device) if choices.streams else program
+    program = with_fetches(with_shared_scratch(program), cycles, device)
     return program, model.predict(program, cycles, device, weights)
 
 

@@ -13,6 +13,7 @@ from satura.ir.tiles.gpu.instructions import INSTRUCTIONS as MATRICES
 from satura.targets.dots import INSTRUCTIONS, Instruction
 
 CACHE_LINE = 64  # bytes
+PAGE = 4096  # bytes. Addresses this far apart also share a set of L1.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Rates:
     per_task: float
     per_barrier: float
     hand_over: float
+    per_page: tuple[float, float, float] = (0, 0, 0)
+    write_back: float = 1.5
 
 
 @dataclass(frozen=True)

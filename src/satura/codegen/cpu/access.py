@@ -1,5 +1,6 @@
 """Prints the vector loads and stores of `expressions.py`: broadcast, contiguous, strided, gathered or by lane."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from satura.codegen.writer import Writer, c_index, c_size
@@ -112,6 +113,36 @@ def store(out: Writer, access: Access, lanes: int, vector: str, is_streamed: boo
             out.line(f"store_{suffix}(each, {vector});")
             out.line(f"for (int64_t lane = 0; lane < {count}; lane++)")
             out.line(f"  {access.pointer}[{access.at_each_lane}] = each[lane];")
+
+
+def are_side_by_side(rows: Sequence[Access]) -> bool:
+    """Whether each of these vectors starts one element after the one before."""
+    return all(row.address is rows[0].address + at for at, row in enumerate(rows))
+
+
+def load_square(out: Writer, first: Access, height: int, lanes: int) -> str:
+    """An array with the vectors of `height` such rows."""
+    suffix, count = first.dtype.value, first.lane.size
+    starts = [f"&{first.pointer}[{first.at(lane)}]" for lane in range(count)]
+    if first.bound is not None:
+        start, apart, spare = out.name("start"), out.name("apart"), out.name("spare")
+        bound, stride = c_size(first.bound), c_size(first.stride or 0)
+        corners = (f"{first.at(lane)} + {row}" for lane in (0, count - 1) for row in (0, height - 1))
+        out.line(f"{suffix}_t {spare}[LANES * LANES], *{start} = {spare};")
+        out.line(f"int64_t {apart} = LANES;")
+        with out.braces(f"if ({' && '.join(f'(uint64_t)({x}) < {bound}' for x in corners)})"):
+            out.line(f"{start} = {starts[0]}, {apart} = {stride};")
+        out.line(f"else copy_square({spare}, {first.pointer}, sizeof *{spare}, {bound}, {first.at(0)}, {stride});")
+        starts = [f"{start} + {lane} * {apart}" for lane in range(count)]
+    loads = (f"load_{suffix}({x})" if height == lanes else f"load_part_{suffix}({x}, {height})" for x in starts)
+    out.line(f"vf32 {(square := out.name('square'))}[LANES] = {{{', '.join(loads)}}};")
+    out.line(f"transpose_f32({square});")
+    return square
+
+
+def store_across(out: Writer, first: Access, rows: Sequence[str]) -> None:
+    where = f"&{first.pointer}[{first.at(0)}], {c_size(first.stride or 0)}"
+    out.line(f"store_across_f32({where}, (vf32[4]){{{', '.join(rows)}}}, {len(rows)}, {first.count});")
 
 
 def positions(out: Writer, index: Index, lane: Var, dtype: DType) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from satura.codegen.cpu.expressions import INNERMOST, Point, Scope
+from satura.codegen.cpu.fetches import Cursor, advance
 from satura.codegen.cpu.matrices import emit_rows
 from satura.codegen.loops import Span
 from satura.codegen.writer import c_number, c_size
@@ -14,7 +15,7 @@ from satura.ir.graph.nodes import constant
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, PanelPrefetch, Prefetch
-from satura.ir.tiles.program import Block, base_of
+from satura.ir.tiles.program import ROWS_ACROSS, Block, base_of
 from satura.ir.values.nodes import Apply, Band, LinearPrefix, PartialFold, Prefix
 from satura.targets.device import CACHE_LINE
 
@@ -22,8 +23,8 @@ PrintBody = Callable[[Scope], None]
 Fold = PartialFold | Prefix
 
 
-def emit_block(scope: Scope, block: Block, inner_loops: InnerLoops) -> None:
-    _BlockPrinter(block, inner_loops).loops(scope, scope.tiling.order)
+def emit_block(scope: Scope, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor]) -> None:
+    _BlockPrinter(block, inner_loops, cursors).loops(scope, scope.tiling.order)
 
 
 def _loop(scope: Scope, axis: Var, body: PrintBody, unroll: int = 1) -> None:
@@ -71,8 +72,8 @@ def _any_remainder(scope: Scope, axis: Var, span: Span, body: PrintBody) -> None
 
 
 class _BlockPrinter:
-    def __init__(self, block: Block, inner_loops: InnerLoops) -> None:
-        self.block, self.inner_loops = block, inner_loops
+    def __init__(self, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor]) -> None:
+        self.block, self.inner_loops, self.cursors = block, inner_loops, cursors
         self.pointers: dict[int, list[str]] = {}  # The variables of each panel prefetch, by its place in the list.
 
     def loops(self, scope: Scope, axes: Sequence[Var]) -> None:
@@ -82,7 +83,7 @@ class _BlockPrinter:
         if (matrix := scope.tiling.matrix) and axes[0] is scope.tiling.rows:
             [loops] = self.inner_loops.folds
             step = partial(self.prefetch_in_step, band=loops.band, steps=matrix[1])
-            emit_rows(scope, self.block, step, self.store)
+            emit_rows(scope, self.block, self.fetch, step, self.store)
             return
 
         def body(inner: Scope) -> None:
@@ -93,8 +94,24 @@ class _BlockPrinter:
 
         _loop(scope, axes[0], body, axes[0].size if axes[0] in self.inner_loops.unrolled else 1)
 
+    def fetch(self, scope: Scope, period: tuple[Var, int] | None = None) -> None:
+        for cursor in (x for x in self.cursors if x.period == period):
+            advance(scope.out, cursor)
+
+    def fold_loop(self, scope: Scope, axis: Var, body: PrintBody, unroll: int) -> None:
+        """A fold's loop along one axis. It runs in stretches if tiles are fetched between those."""
+        if not (period := next((x.period for x in self.cursors if x.period and x.period[0] is axis), None)):
+            _loop(scope, axis, body, unroll)
+            return
+        out, span, size = scope.out, scope.spans[axis], period[1]
+        counter = Var(out.name("stretch"), 0, (span.longest - 1) // size)
+        with out.braces(f"for (int64_t {counter} = 0; {size} * {counter} < {span.length}; {counter}++)"):
+            self.fetch(scope, period)
+            _loop(scope.inside(axis, span.narrowed(INNERMOST, size, counter, out.least), 1), axis, body, unroll)
+
     def tile(self, scope: Scope) -> None:
         block = self.block
+        self.fetch(scope)
         _prefetch(scope, self.inner_loops.prefetches)
         if block.scanned:
             self.scan(scope, *self.inner_loops.folds)
@@ -106,6 +123,11 @@ class _BlockPrinter:
     def store(self, scope: Scope) -> None:
         block, points, group = self.block, scope.points(), self.inner_loops.interleaved
         is_streamed = block in scope.program.streamed
+        if scope.stores_across(block.target):
+            for rows in _columns(points):
+                scope.interleave(block.expression, rows)
+                scope.store_across(block.target, rows[0], [scope.value(block.expression, x) for x in rows])
+            return
         for first in range(0, len(points), group):
             scope.interleave(block.expression, points[first : first + group])
             for point in points[first : first + group]:
@@ -169,7 +191,7 @@ class _BlockPrinter:
                             out.line(f"{total} = {_combine(slot[0], total, sums[slot])};")
                             out.line(f"{sums[slot]} = {_identity(slot[0])};")
 
-            _loop(inner, rest[0], body, loops.unroll[rest[0]])
+            self.fold_loop(inner, rest[0], body, loops.unroll[rest[0]])
 
         descend(scope, list(loops.unroll))
         for point in scope.points():
@@ -202,6 +224,14 @@ class _BlockPrinter:
         if scope.tiling.lanes in loops.band and (mask := scope.active(point)):
             new = f"select_{suffix}({mask}, {new}, {total})"
         scope.out.line(f"{total} = {new};")
+
+
+def _columns(points: Sequence[Point]) -> list[list[Point]]:
+    """The points in groups of the same lanes, each with as many rows as are stored side by side."""
+    groups: dict[tuple[int, int], list[Point]] = {}
+    for point in points:
+        groups.setdefault((point[1], point[0] // ROWS_ACROSS), []).append(point)
+    return [groups[key] for key in sorted(groups)]
 
 
 def _scan_lanes(scope: Scope, scan: Fold, x: str) -> tuple[str, str]:

@@ -17,7 +17,7 @@ from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import at_most
 from satura.ir.tiles.nests import SHARE, Buffer, Window
-from satura.ir.tiles.program import CpuProgram, MemoryRef, RegisterTile
+from satura.ir.tiles.program import CpuProgram, MemoryRef, RegisterTile, fills_a_square
 from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
 
 # Where in its register tile a vector lies: the row, the first lane, and how many lanes are in use.
@@ -90,6 +90,22 @@ class Scope:
         with self.out.braces("if (!faults)") if isinstance(target, Lookup) else nullcontext():
             access.store(self.out, where, self.program.lanes, vector, is_streamed)
 
+    def stores_across(self, target: MemoryRef) -> bool:
+        """Whether a target is strided along the lanes of this tile, and contiguous along its rows."""
+        if isinstance(target, Lookup) or self.height == 1 or self.used or self.tiling.lanes not in target.axes:
+            return False
+        columns = [
+            [self.access(target, (row, *x[1:])) for row in range(self.height)] for x in self.points() if not x[0]
+        ]
+        is_strided = all(x[0].dtype is DType.float32 and x[0].stride not in (None, 1) for x in columns)
+        return is_strided and all(map(access.are_side_by_side, columns))
+
+    def store_across(self, target: MemoryRef, first: Point, rows: Sequence[str]) -> None:
+        if len(rows) == 1:
+            self.store(target, first, rows[0], is_streamed=False)
+        else:
+            access.store_across(self.out, self.access(target, first), rows)
+
     def locate(self, index: Index, point: Point, depth: int = 0) -> tuple[Index, Var]:
         """Rewrite an index over axes as an index over loop counters and the lane, whose variable is also returned."""
         row, first, count = point
@@ -158,20 +174,16 @@ class Scope:
         return self.out.let(check.dtype, f"select_{suffix}({bad}, splat_{suffix}({int(not below)}), {x})")
 
     def _transposed(self, memory: MemoryRef, point: Point) -> str | None:
-        """If memory is contiguous along the rows of a square tile, load it that way and transpose it in registers."""
+        """If memory is contiguous along the rows of a tile, load it that way and transpose it in registers."""
         lanes, (row, first, count) = self.program.lanes, point
-        if isinstance(memory, Lookup) or memory.dtype is not DType.float32 or not self.height == count == lanes:
+        if isinstance(memory, Lookup) or memory.dtype is not DType.float32 or self._used(point):
             return None
-        starts = [self.access(memory, (each, first, count)) for each in range(lanes)]
-        corner = starts[0]
-        if corner.stride in (0, 1) or corner.bound is not None or corner.used:
+        if not fills_a_square(self.height, count, lanes) or (corner := self.access(memory, point)).stride in (0, 1):
             return None
-        if any(start.address is not corner.address + each for each, start in enumerate(starts)):
+        rows = [self.access(memory, (each, first, count)) for each in range(self.height)]
+        if not access.are_side_by_side(rows) or (corner.bound is not None and corner.stride is None):
             return None
-        square = self.out.name("square")
-        loads = (f"load_{corner.dtype.value}(&{corner.pointer}[{corner.at(lane)}])" for lane in range(lanes))
-        self.out.line(f"vf32 {square}[LANES] = {{{', '.join(loads)}}};")
-        self.out.line(f"transpose_f32({square});")
-        for each in range(lanes):
+        square = access.load_square(self.out, rows[0], self.height, lanes)
+        for each in range(self.height):
             self.known[memory, (each, first, count)] = f"{square}[{each}]"
         return f"{square}[{row}]"

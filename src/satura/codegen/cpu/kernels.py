@@ -1,10 +1,12 @@
 """Prints a CPU program as a C file with one function for each kernel. `search/backends.py` calls it."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from math import prod
 
 from satura.codegen.cpu.blocks import emit_block
 from satura.codegen.cpu.expressions import INNERMOST, Scope
+from satura.codegen.cpu.fetches import Cursor, open_cursor
 from satura.codegen.cpu.matrices import SHAPE
 from satura.codegen.cpu.predefined import Ops
 from satura.codegen.cpu.prelude import prelude
@@ -14,7 +16,7 @@ from satura.codegen.source import SIZES, Footprint, Function, Source
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.functions import ORDERINGS
-from satura.ir.index import Var
+from satura.ir.index import Index, Var
 from satura.ir.sizes import at_most, symbols_in
 from satura.ir.tiles.extents import symbols_used
 from satura.ir.tiles.nests import Buffer
@@ -59,7 +61,9 @@ class _KernelPrinter:
     def __init__(self, out: Writer, program: CpuProgram, names: Names, ops: Ops) -> None:
         self.out, self.program, self.names, self.ops = out, program, names, ops
         self.scratch = 0
+        self.offsets: dict[Buffer, int] = {}
         self.types: dict[Buffer | int, DType] = {}
+        self.cursors: dict[Block, list[Cursor]] = {}  # those that the loops around each block have opened
 
     def pointer(self, memory: Buffer | int, dtype: DType | None = None) -> str:
         """An argument of bytes may be read as words too."""
@@ -83,7 +87,9 @@ class _KernelPrinter:
                 out.line(f"const int64_t {counter} = task / {c_size(prod(counts[at + 1 :]))} % {c_size(counts[at])};")
                 if len(span.lengths) != 1:
                     out.line(f"if ({size} * {counter} >= {span.length}) return 0;")
-                spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.least)
+                spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, self.out.least)
+            if kernel.parallel and kernel.parallel[-1] in self.program.fetches:
+                self.fetch(kernel.parallel[-1], spans, self.next_task([counter for *_, counter in digits]))
             self.body(kernel.inside, spans)
             if not self.program.streamed.isdisjoint(blocks(kernel.body)):
                 out.line("END_OF_STREAMS;")
@@ -92,6 +98,23 @@ class _KernelPrinter:
             out.line("return faults;")
         grid, footprints = () if symbols_in(*counts) else tuple(counts), self.footprints(kernel, slots, args)
         return Function(name, args, prod(counts), kernel.once, None, copied_slots(kernel) is not None, grid, footprints)
+
+    def next_task(self, digits: list[Var]) -> dict[Var, Index]:
+        later = {x: Var(f"next_{x}", 0, x.hi) for x in digits}
+        for at, digit in enumerate(digits):
+            inner = c_size(prod(x.length for x in digits[at + 1 :]))
+            self.out.line(f"const int64_t {later[digit]} = (task + 1) / {inner} % {c_size(digit.length)};")
+        return {digit: x.index for digit, x in later.items()}
+
+    def fetch(self, loop: For, spans: dict[Var, Span], later: Mapping[Var, Index]) -> None:
+        host, fetches = self.program.fetches[loop]
+        for each in fetches.tiles:
+            if isinstance(x := each.memory, Load):
+                pointer, address = self.pointer(x.slot, x.stored), x.address
+            else:
+                pointer, address = self.pointer(x), self.program.address(x)[0]
+            cursor = open_cursor(self.out, each, pointer, address, spans, later)._replace(period=fetches.period)
+            self.cursors = self.cursors | {host: [*self.cursors.get(host, ()), cursor]}
 
     def footprints(self, kernel: Kernel, slots: dict[Buffer, int], args: tuple[int, ...]) -> tuple[Footprint, ...]:
         found = []
@@ -120,16 +143,21 @@ class _KernelPrinter:
             self.out.line(f"const int64_t {symbol} = ((const int64_t *)args[{tensors}])[{symbol.number}];")
         for key, dtype in types.items():
             if isinstance(key, Buffer) and key.is_local:
-                where = f"(void *)(scratch + {c_size(self.scratch)})"
-                self.scratch += (nbytes(self.program, key) + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+                where = f"(void *)(scratch + {c_size(self.place(key))})"
             else:
                 where = f"args[{len(args)}]"
                 args.append(slots[key] if isinstance(key, Buffer) else key)
             self.out.line(f"{dtype.value}_t *const {self.pointer(key)} = {where};")
         return (*args, SIZES) if symbols else tuple(args)
 
-    def least(self, name: str, left: str, size: int) -> None:
-        self.out.line(f"const int64_t {name} = {left} < {size} ? {left} : {size};")
+    def place(self, buffer: Buffer) -> int:
+        """Its offset in the scratch, with room for the largest buffer that shares its memory."""
+        owners = self.program.scratch_owners
+        if (owner := owners.get(buffer, buffer)) not in self.offsets:
+            size = max(nbytes(self.program, x) for x in (owner, *(x for x in owners if owners[x] is owner)))
+            self.offsets[owner] = self.scratch
+            self.scratch += (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        return self.offsets[owner]
 
     def body(self, body: Body, spans: dict[Var, Span]) -> None:
         for x in body:
@@ -143,13 +171,13 @@ class _KernelPrinter:
                 continue
             with self.out.braces():
                 scope = Scope(self.out, self.program, self.pointer, self.program.tilings[x], own)
-                emit_block(scope, x, self.program.inner_loops[body, x])
+                emit_block(scope, x, self.program.inner_loops[body, x], self.cursors.get(x, ()))
 
     def open_loop(self, braces: ExitStack, span: Span, depth: int, size: int, counter: Var) -> Span:
         """Start a loop over the tiles of `span`, which ends with `braces`, and return its current tile."""
         head = f"for (int64_t {counter} = 0; {size} * {counter} < {span.length}; {counter}++)"
         braces.enter_context(self.out.braces(head))
-        return span.narrowed(depth, size, counter, self.least)
+        return span.narrowed(depth, size, counter, self.out.least)
 
     def loop(self, loop: For, spans: dict[Var, Span]) -> None:
         with ExitStack() as braces:
@@ -159,7 +187,11 @@ class _KernelPrinter:
             if loop.needed:
                 tests = " && ".join(f"{max_in_tile(index, spans, c_index)} >= 0" for index in loop.needed)
                 braces.enter_context(self.out.braces(f"if ({tests})"))
+            outer = self.cursors
+            if loop in self.program.fetches:
+                self.fetch(loop, spans, {counter: counter.index + 1 for *_, counter in counters(loop.nest)[-1:]})
             self.body(loop.body, spans)
+            self.cursors = outer
 
     def predefined(self, block: Block, call: Predefined, spans: dict[Var, Span]) -> None:
         """Cut a block's tile into pieces of the size that its op takes, and call the op on each."""

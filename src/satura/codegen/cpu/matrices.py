@@ -16,7 +16,7 @@ SHAPE = "matrix_shape"  # a variable of each kernel that has such a block
 Hook = Callable[[Scope], None]
 
 
-def emit_rows(scope: Scope, block: Block, in_step: Hook, store: Hook) -> None:
+def emit_rows(scope: Scope, block: Block, in_tile: Hook, in_step: Hook, store: Hook) -> None:
     out, tiling = scope.out, scope.tiling
     assert tiling.rows
     axis, span, height, rows = tiling.rows, scope.spans[tiling.rows], tiling.height, out.name("rows")
@@ -25,6 +25,7 @@ def emit_rows(scope: Scope, block: Block, in_step: Hook, store: Hook) -> None:
         left = f"{span.length} - {c_index(tile.spans[axis].offsets[-1][1])}"
         is_whole = span.lengths and all(length % height == 0 for length in span.lengths)
         out.line(f"const int {rows} = {height if is_whole else f'{left} < {height} ? {left} : {height}'};")
+        in_tile(tile)
         sums: dict[Value, str] = {fold: _sums(tile, fold, rows, in_step) for fold in block.folds}
         # The C compiler cannot tell that no store changes what all rows share.
         for memory in (x for x in block.phases.epilogue if isinstance(x, Load | Buffer) and axis not in x.axes):

@@ -11,12 +11,11 @@ from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, Window, extent, tiled_axes, trip_count
 from satura.ir.tiles.program import Block, CpuProgram, Kernel, is_prefetched, nbytes, storage
 from satura.ir.values.nodes import Load, expands_weights, volume
-from satura.targets.device import CACHE_LINE, Device, Rates
+from satura.targets.device import CACHE_LINE, PAGE, Device, Rates
 
-_WRITE_BACK = 1.5  # A cache line that is written is first read, and later written back.
 # Folds walk a stage in many short runs at once. As a tile's buffers outgrow so many L2s, it gets this much slower.
 _STAGE_ROOM, _CROWDED = 3, 0.5
-_PAGE, _ENOUGH_STREAMS, _LONE_STREAM = 4096, 4, 0.6  # One stream takes about 45% longer than four, and two 15%.
+_ENOUGH_STREAMS, _LONE_STREAM = 4, 0.6  # One stream takes about 45% longer than four, and two 15%.
 
 
 def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
@@ -33,9 +32,10 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
     seconds = []
     for kernel in program.kernels:
         shares = dict(unmasked_blocks(kernel.body, 1.0))
-        flows = traffic(kernel, program, device, cold)
+        flows, ahead = _ahead_of_use(dict(traffic(kernel, program, device, cold)), program, device.rates)
         total = sum(
-            shares[block] * _overlapped(block, cycles[block], own, program, device.rates) for block, own in flows
+            shares[block] * _overlapped(block, cycles[block], own, ahead.get(block, 0), program, device.rates)
+            for block, own in flows.items()
         )
         if any(block.folds and any(isinstance(x, Window) for x in block.memories) for block in shares):
             held = sum(buffers[x] for x in kernel.written if isinstance(x, Buffer) and x.is_local)
@@ -47,11 +47,29 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
     return [each * (1 + device.rates.hand_over * (kernels - 1)) for each in seconds]
 
 
-def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: CpuProgram, rates: Rates) -> float:
-    """The cycles of a block, whose arithmetic hides part of its data movement."""
-    movement = exposed = 0.0
+def _ahead_of_use(
+    flows: dict[Block, list[Flow]], program: CpuProgram, rates: Rates
+) -> tuple[dict[Block, list[Flow]], dict[Block, float]]:
+    """What one block prefetches, the others find in L2. Gives their flows, and the cycles that it spends fetching."""
+    hosts = {storage(x): (block, share) for block in flows for x, share in program.fetched.get(block, {}).items()}
+    ahead = {block: 0.0 for block, _ in hosts.values()}
+    for block, own in flows.items() if hosts else ():
+        for at, flow in enumerate(own):
+            if storage(flow.memory) in hosts:
+                (host, share), (near, *far) = hosts[storage(flow.memory)], flow.moved
+                cycles = share * sum(amount * rate for amount, rate in zip(far, rates.per_byte[1:], strict=True))
+                ahead[host] += cycles * (rates.write_back if flow.memory is block.target else 1)
+                own[at] = flow._replace(moved=[near, *((1 - share) * amount for amount in far)])
+    return flows, ahead
+
+
+def _overlapped(
+    block: Block, arithmetic: float, flows: list[Flow], ahead: float, program: CpuProgram, rates: Rates
+) -> float:
+    """The cycles of a block, whose arithmetic hides part of its data movement and of what it fetches `ahead`."""
+    movement, exposed = ahead, ahead * rates.exposed_if_prefetched[2]
     streamed = {storage(x.memory) for each in program.row_prefetches[block].values() for x in each}
-    for memory, moved, run in flows:
+    for memory, moved, run, page in flows:
         if memory is block.target and block in program.streamed:
             cycles = volume(memory.axes) * memory.dtype.itemsize * (rates.per_byte[0] + rates.per_byte[2])
             movement, exposed = movement + cycles, exposed + cycles * rates.exposed_if_prefetched[2]
@@ -62,10 +80,12 @@ def _overlapped(block: Block, arithmetic: float, flows: list[Flow], program: Cpu
         shares = rates.exposed_if_prefetched if prefetched else rates.exposed
         if is_streamed and isinstance(memory, Load):
             moved = [moved[0], *(x * _slowdown(block, memory, program) for x in moved[1:])]  # noqa: PLW2901
-        for amount, rate, share, wait in zip(moved, rates.per_byte, shares, rates.per_run, strict=True):
-            cycles = amount * rate * (_WRITE_BACK if memory is block.target else 1)
-            movement += cycles + amount / run * wait
-            exposed += cycles * share + amount / run * wait
+        for level, amount in enumerate(moved):
+            cycles = amount * rates.per_byte[level] * (rates.write_back if memory is block.target else 1)
+            waits = amount * (rates.per_run[level] / run + rates.per_page[level] / page)
+            movement, exposed = movement + cycles + waits, exposed + cycles * shares[level] + waits
+    if program.tilings[block].matrix:  # Matrix registers are not renamed, so no load runs ahead of its product.
+        exposed += sum(flow.moved[0] for flow in flows) * rates.per_byte[0]
     return max(arithmetic + exposed, movement + 0.2 * arithmetic)
 
 
@@ -82,7 +102,7 @@ def _slowdown(block: Block, matrix: Load, program: CpuProgram) -> float:
         # Lines arrive in pairs, so a tile that takes one line of each row pays for two.
         return 2 if extent(block.nest, tiling.lanes) * itemsize <= CACHE_LINE < apart(band[-1]) else 1
     # The hardware prefetches only so far ahead in each stream, so it takes several to keep the memory busy.
-    streams = tiling.height if apart(tiling.rows) >= _PAGE else 1
+    streams = tiling.height if apart(tiling.rows) >= PAGE else 1
     return 1 + _LONE_STREAM * max(1 / streams - 1 / _ENOUGH_STREAMS, 0)
 
 

@@ -3,20 +3,21 @@
 """
 
 from collections.abc import Iterable
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from satura.cost.arithmetic import instructions
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS
 from satura.ir.index import Var
+from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Window, lengths_in, tiled_axes, tiles_along, trip_count
 from satura.ir.tiles.offsets import is_regular
-from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
+from satura.ir.tiles.program import ROWS_ACROSS, Block, MemoryRef, RegisterTile, fills_a_square
 from satura.ir.values.halos import leaders
 from satura.ir.values.lookups import index_arithmetic, is_scalar_step
 from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume
-from satura.targets.device import Device
+from satura.targets.device import PAGE, Device
 from satura.targets.dots import Instruction
 
 _LATENCY = 4.4  # cycles from one step of an accumulator to the next
@@ -25,6 +26,11 @@ _HORIZONTAL_CYCLES = 5
 _GATHER_CYCLES = 1.2  # for an element that is loaded on its own
 _FREE_LOADS = 0.45  # loads per instruction. More than that, of whole cache lines, delay the refilling of L1.
 _LINE_LANES = 16  # A vector of this many lanes is a whole cache line.
+_FREE_WAYS = 7  # of a set of L1, beside those that the other factor streams through
+_EVICTED_CYCLES = 0.3  # in each step, for each row beyond them
+_STRADDLE = 1.5  # further loads for a vector that lies in two lines
+_LANE_LOADS = 1.25  # for each lane of a gather
+_SHUFFLES = 6  # instructions for each row of a transposed square. Only one port runs them.
 _SCALAR_OP = 0.5  # vector instructions. What all lanes of an offset share is computed in other units.
 _ENTRY_CYCLES = 6  # to enter a block
 _MATRIX_CYCLES = 100  # from the last product of matrices until their rows can be read
@@ -62,6 +68,7 @@ class BlockProfile(NamedTuple):
     fold_tiles: int  # How often each result is finished, because loops around the block cut its folds.
     horizontal: bool  # The lanes lie along a folded axis.
     transposes: bool  # The tile is a square that is transposed in registers.
+    kept_rows: int  # as many as L1 keeps
 
 
 def _stride(memory: MemoryRef, axis: Var | None, known: InnerAxes) -> int | None:
@@ -78,6 +85,17 @@ def _stride(memory: MemoryRef, axis: Var | None, known: InnerAxes) -> int | None
             is_inner = moving == [known.get(memory, moving[0])]
             return memory.positions[moving[0]].stride(axis) if is_inner else None
     return 1 if known.get(memory, axis) is axis else None
+
+
+def _straddles(memory: MemoryRef, lanes: Var | None, device: Device) -> bool:
+    """Whether most of its vectors are unaligned, so that some lie in two cache lines."""
+    if isinstance(memory, Window):
+        return any(lanes in at.vars and (len(at.terms) > 1 or hint(at.offset) % device.lanes) for at in memory.index)
+    if not isinstance(memory, Load) or memory.stored.itemsize < 4:
+        return False
+    return any(
+        hint(x) % device.lanes for x in (memory.address.offset, *(n for x, n in memory.address.terms if x is not lanes))
+    )
 
 
 def _is_shuffled(memory: MemoryRef, stride: int | None) -> bool:
@@ -110,6 +128,19 @@ def can_transpose(memory: MemoryRef, lanes: Var | None, rows: Var | None, known:
     return plain and _stride(memory, lanes, known) not in (0, 1) and _stride(memory, rows, known) == 1
 
 
+def _is_stored_across(target: MemoryRef, lanes: Var | None, rows: Var | None, known: InnerAxes) -> bool:
+    is_single = not isinstance(target, Load) or target.stored is DType.float32
+    return is_single and can_transpose(target, lanes, rows, known)
+
+
+def _rows_in_l1(block: Block, rows: Var | None) -> int:
+    """How many rows of a register tile L1 keeps from one step of a fold to the next. If they lie a large power of two
+    apart, they all fall into a few sets."""
+    reads = (x for values in block.phases.steps.values() for x in values if isinstance(x, Load))
+    apart = (abs(hint(x.address.stride(rows) or 0)) * x.stored.itemsize for x in reads if rows in x.axes and rows)
+    return _FREE_WAYS * min((PAGE // gcd(PAGE, x) for x in apart if x), default=PAGE)
+
+
 def _slots(value: Value, device: Device) -> float:
     row = device.instruction(value.fn) if isinstance(value, Apply) and value.fn in DOTS else None
     return row.slots if row else instructions(value)
@@ -131,15 +162,21 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
                 continue
             if (stride := _stride(value, lanes, known)) in (0, 1):
                 loads[kind] += 2 if value.dtype.itemsize == 8 and lanes in value.axes else 1
+                loads[kind] += (
+                    _STRADDLE * device.lanes / _LINE_LANES * bool(stride and _straddles(value, lanes, device))
+                )
             elif not block.folds and value is not block.target and can_transpose(value, lanes, rows, known):
-                ops[kind] += 4
+                ops[kind] += _SHUFFLES
                 loads[kind] += 1
+            elif value is block.target and block.folds and _is_stored_across(value, lanes, rows, known):
+                ops[kind] += 2 + device.lanes / ROWS_ACROSS
+                loads[kind] += 2 * device.lanes / ROWS_ACROSS
             elif value is not block.target and _is_shuffled(value, stride):
                 ops[kind] += 6 if stride is None else 3
                 loads[kind] += 2
             else:
                 ops[kind] += device.lanes * 1.5
-                loads[kind] += device.lanes * 2
+                loads[kind] += device.lanes * _LANE_LOADS
         return _Work(tuple(ops), tuple(loads))
 
     steps, epilogue = block.phases
@@ -155,6 +192,7 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
         prod(tiles_along(block.nest, axis) for axis in block.fold_axes if axis is not lanes),
         lanes in block.fold_axes,
         rows is not None and not block.folds,
+        min(_rows_in_l1(block, rows), device.registers),
     )
 
 
@@ -170,7 +208,8 @@ def plane_cycles(profile: BlockProfile, height: int, vectors: int, device: Devic
     total = 0.0
     for rows, row_tiles in _register_tiles(profile.rows, height, 1):
         for width, lane_tiles in _register_tiles(profile.lanes, vectors * device.lanes, device.lanes):
-            cycles = sum(n * max(step.cycles(rows, width, device.lanes), _LATENCY) for n, step in profile.steps)
+            evicted = _EVICTED_CYCLES * max(0, rows - profile.kept_rows)
+            cycles = sum(n * max(x.cycles(rows, width, device.lanes) + evicted, _LATENCY) for n, x in profile.steps)
             if not profile.horizontal:
                 epilogue = profile.epilogue.cycles(rows, width) + (_TILE_CYCLES if profile.steps else 1)
                 cycles += profile.fold_tiles * epilogue
@@ -178,7 +217,7 @@ def plane_cycles(profile: BlockProfile, height: int, vectors: int, device: Devic
         if profile.horizontal:
             epilogue = profile.epilogue.cycles(rows, 1) + rows * profile.accumulators * (_HORIZONTAL_CYCLES + vectors)
             total += row_tiles * profile.fold_tiles * sum(n for _, n in profile.lanes) * (epilogue + _TILE_CYCLES)
-    return total + profile.transposes * _ragged(profile, device.lanes) * _GATHER_CYCLES
+    return total + (_ragged_cycles(profile, device.lanes) if profile.transposes else 0)
 
 
 def matrix_cycles(profile: BlockProfile, tile: RegisterTile, instruction: Instruction) -> float:
@@ -195,8 +234,11 @@ def matrix_cycles(profile: BlockProfile, tile: RegisterTile, instruction: Instru
     return total
 
 
-def _ragged(profile: BlockProfile, lanes: int) -> int:
-    """The elements outside whole squares, which cannot be transposed in registers."""
-    sides = (profile.rows, profile.lanes)
-    every = prod(sum(length * count for length, count in side) for side in sides)
-    return every - prod(sum(length // lanes * lanes * count for length, count in side) for side in sides)
+def _ragged_cycles(profile: BlockProfile, lanes: int) -> float:
+    """What partial squares add: most of the shuffles of their missing rows, or a load for each element."""
+    rows, columns = (_register_tiles(side, lanes, 1) for side in (profile.rows, profile.lanes))
+    return sum(
+        (1.5 * (lanes - height) if fills_a_square(height, count, lanes) else height * count * _GATHER_CYCLES) * m * n
+        for height, m in rows
+        for count, n in columns
+    )

@@ -2,10 +2,9 @@
 `cost/cpu/model.py` turns them into cycles.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from satura.cost.common import miss_rate
@@ -27,11 +26,14 @@ from satura.ir.tiles.program import (
 )
 from satura.ir.values.halos import leader_of
 from satura.ir.values.nodes import Load, Lookup, volume
-from satura.targets.device import CACHE_LINE, Device
+from satura.targets.device import CACHE_LINE, PAGE, Device
 
-_PAGE = 4096  # Addresses this far apart share a set of the cache.
+Place = Buffer | int  # the memory of a buffer, or the slot of an argument
+
 _WAYS = 8
+_TRACKED = 32  # pages, in which the hardware prefetcher follows streams at once
 _USABLE_L2 = 0.5  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
+_STAYS, _TENSORS = 0.75, 3  # So much of a tensor stays in L2 between kernels, if that holds so many of its size.
 _SHIFT = 8  # positions
 _STREAM = 1024  # bytes. Run lengths are judged at the first loop that covers this much of a memory.
 
@@ -42,12 +44,14 @@ class Flow(NamedTuple):
     memory: MemoryRef
     moved: list[float]  # bytes into L1, L2 and L3
     run: float  # the bytes that the hardware prefetcher follows before it has to start anew
+    page: float  # the bytes between two visits to pages that it has lost track of
 
 
 class _Footprint(NamedTuple):
     size: float  # bytes, in whole lines
     pressure: float  # The cache capacity that it needs, which is more if its stride maps it to few sets.
     run: float
+    page: float
 
 
 class _Walk(NamedTuple):
@@ -66,19 +70,28 @@ def traffic(
     `cold` is the share of ordinary tensors, and of frozen ones, that is not in L3 at the start.
     """
     walks, caches = [], (device.caches[0], _USABLE_L2 * device.caches[1], device.caches[2])
-    working: dict[Nest, dict[object, float]] = defaultdict(dict)
+    held: list[dict[Nest, dict[Place, float]]] = []  # for each block, the bytes that it touches in each of its nests
     for block in blocks(kernel.body):
         layouts = tuple(program.layouts.get(x) if isinstance(x, Buffer) else None for x in map(_held, block.memories))
         walk = _walk(block, program.tilings[block], layouts, device.lanes)
         walks.append((block, walk))
-        for step, depth in enumerate([*walk.depths, 0]):
-            if depth >= 0:
-                held = working[block.nest[:depth]]
-                for memory, footprints in zip(block.memories, walk.footprints, strict=True):
-                    held[storage(memory)] = max(held.get(storage(memory), 0), footprints[step].size)
-    totals = {nest: sum(held.values()) for nest, held in working.items()}
-    touched: dict[object, Nest] = {}
-    for block, walk in walks:
+        places = [_place(memory, program) for memory in block.memories]
+        held.append(
+            {
+                block.nest[:depth]: _largest(
+                    {x: own[step].size} for x, own in zip(places, walk.footprints, strict=True)
+                )
+                for step, depth in enumerate([*walk.depths, 0])
+                if depth >= 0
+            }
+        )
+
+    def touched_in(nest: Nest, first: int = 0, last: int = len(held)) -> float:
+        return sum(_largest(x[nest] for x in held[first : last + 1] if nest in x).values())
+
+    totals = {nest: touched_in(nest) for nest in {nest for each in held for nest in each}}
+    latest: dict[Place, int] = {}
+    for at, (block, walk) in enumerate(walks):
         sets = [
             totals[block.nest[:depth]] if depth >= 0 else sum(each[step].size for each in walk.footprints)
             for step, depth in enumerate(walk.depths)
@@ -88,16 +101,50 @@ def traffic(
         for memory, footprints in zip(block.memories, walk.footprints, strict=True):
             if memory in _echoes(block):
                 continue
-            earlier = touched.get(storage(memory))
-            touched[storage(memory)] = block.nest
+            earlier = latest.get(place := _place(memory, program))
+            latest[place] = at
             moved = [_reloaded(walk, footprints, *each) for each in zip(misses, caches, strict=True)]
             if earlier is None:
                 moved[-1] -= (1 - cold[memory.fixed]) * footprints[-1].size
+                moved[1] -= footprints[-1].size * _left_in_l2(memory, kernel, device)
             else:
-                between = totals[earlier[: shared_depth(earlier, block.nest)]]
+                between = touched_in(block.nest[: shared_depth(walks[earlier][0].nest, block.nest)], earlier, at)
                 moved = [amount * miss_rate(between, size) for amount, size in zip(moved, caches, strict=True)]
-            flows.append(Flow(memory, moved, next((x for x in footprints if x.size >= _STREAM), footprints[-1]).run))
+            run = next((x for x in footprints if x.size >= _STREAM), footprints[-1]).run
+            flows.append(Flow(memory, moved, run, next((x.page for x in footprints if x.page < inf), inf)))
         yield block, flows
+
+
+def _left_in_l2(memory: MemoryRef, kernel: Kernel, device: Device) -> float:
+    """The share of a tensor that the core which needs it has from an earlier kernel. Kernels are taken to deal out
+    a tensor by its outermost dim. Those that do so are favoured, which makes that true of their neighbours."""
+    if not isinstance(memory, Load) or memory.frozen or not kernel.parallel or not memory.address.is_affine:
+        return 0.0
+    cut = (
+        x
+        for loop in kernel.parallel
+        for x, size in zip(loop.level.band, loop.level.sizes, strict=True)
+        if size < x.size
+    )
+    first = next(cut, None)
+    steps = {x: abs(hint(memory.address.stride(x) or 0)) for x in memory.address.vars}
+    if 2 * max((step * x.size for x, step in steps.items() if leader_of(x) is first), default=0) <= hint(memory.size):
+        return 0.0
+    return _STAYS * (
+        1 - miss_rate(_TENSORS * hint(memory.size) * memory.stored.itemsize, device.cores * device.caches[1])
+    )
+
+
+def _place(memory: MemoryRef, program: CpuProgram) -> Place:
+    return program.scratch_owners.get(own, own) if isinstance(own := storage(memory), Buffer) else own
+
+
+def _largest(sizes: Iterable[Mapping[Place, float]]) -> dict[Place, float]:
+    found: dict[Place, float] = {}
+    for each in sizes:
+        for place, size in each.items():
+            found[place] = max(found.get(place, 0), size)
+    return found
 
 
 @lru_cache(maxsize=1 << 13)
@@ -223,13 +270,12 @@ def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
             gap = gap or step * itemsize
             runs, covered = runs * length, step * length
     size = -(-run * itemsize // CACHE_LINE) * CACHE_LINE
-    followed = size * min(runs, max(1, _PAGE // gap) if gap else 1)  # Within a page, strides are prefetched too.
+    followed = size * min(runs, max(1, PAGE // gap) if gap else 1)  # Within a page, strides are prefetched too.
+    page = followed if runs * size > _TRACKED * followed and followed < PAGE else inf
     if runs <= _WAYS:
-        return _Footprint(runs * size, runs * size, followed)
-    starts = {number * gap % _PAGE // CACHE_LINE for number in range(min(int(runs), 128))}
+        return _Footprint(runs * size, runs * size, followed, page)
+    starts = {number * gap % PAGE // CACHE_LINE for number in range(min(int(runs), 128))}
     sets = {
-        (start + line) % (_PAGE // CACHE_LINE)
-        for start in starts
-        for line in range(int(min(size, _PAGE)) // CACHE_LINE)
+        (start + line) % (PAGE // CACHE_LINE) for start in starts for line in range(int(min(size, PAGE)) // CACHE_LINE)
     }
-    return _Footprint(runs * size, runs * size * _PAGE / CACHE_LINE / len(sets), followed)
+    return _Footprint(runs * size, runs * size * PAGE / CACHE_LINE / len(sets), followed, page)

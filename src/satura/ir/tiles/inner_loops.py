@@ -27,6 +27,24 @@ class PanelPrefetch(NamedTuple):
     distances: dict[int, int]  # The bytes that are added to that start, by the number of panels in the tile.
 
 
+class TileFetch(NamedTuple):
+    """Prefetch the tile of `memory` that one iteration of a loop touches, in pieces, while a product computes."""
+
+    memory: Buffer | Load
+    is_next: bool  # It is the next iteration's tile, and not the current one's.
+    lines: tuple[int, ...]  # the bytes from a piece's start to each of its lines
+    steps: tuple[tuple[int, int], ...]  # how many pieces follow each other at how many bytes, innermost first
+    pace: int  # how many pieces are fetched at a time
+
+
+class Fetches(NamedTuple):
+    """All that a product prefetches in one loop."""
+
+    tiles: list[TileFetch]
+    # Pieces are fetched after each so many positions of a folded axis, or else at the start of each register tile.
+    period: tuple[Var, int] | None
+
+
 class FoldLoops(NamedTuple):
     """The loops of all of a block's folds over one band."""
 

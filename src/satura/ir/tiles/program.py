@@ -13,11 +13,12 @@ from typing import NamedTuple
 from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
 from satura.ir.sizes import Symbolic
-from satura.ir.tiles.inner_loops import InnerLoops, Prefetch
+from satura.ir.tiles.inner_loops import Fetches, InnerLoops, Prefetch
 from satura.ir.tiles.nests import EARLIER, SHARE, SHARES, Buffer, Level, Nest, Window, longest, loop_bound, tile_count
 from satura.ir.values.nodes import Band, Load, Lookup, PartialFold, Predefined, Prefix, Value, is_contraction, walk
 
 MemoryRef = Buffer | Load | Lookup | Window
+ROWS_ACROSS = 4  # of a register tile are transposed together, where its target is contiguous along them
 
 
 class Phases(NamedTuple):
@@ -167,6 +168,11 @@ class CpuProgram:
     # This is filled in only before printing. Two loops can hold the same block, so the key has its body too.
     inner_loops: dict[tuple[Body, Block], InnerLoops] = field(default_factory=dict)
     streamed: frozenset[Block] = frozenset()  # These store past the caches.
+    scratch_owners: dict[Buffer, Buffer] = field(default_factory=dict)  # Each uses the memory of an earlier buffer.
+    # For some loops, a product inside them and what it prefetches.
+    fetches: dict[For, tuple[Block, Fetches]] = field(default_factory=dict)
+    # The share of each tensor that a block prefetches for its kernel.
+    fetched: dict[Block, dict[MemoryRef, float]] = field(default_factory=dict)
 
     def address(self, buffer: Buffer) -> tuple[Index, int]:
         return buffer_address(buffer, self.layouts[buffer], self.lanes)
@@ -174,6 +180,11 @@ class CpuProgram:
     def inner_trips(self, block: Block, axis: Var) -> int:
         """The most iterations that a block's own loop over an axis can have."""
         return (loop_bound(block.nest, axis) - 1) // self.tilings[block].step(axis, self.lanes) + 1
+
+
+def fills_a_square(height: int, count: int, lanes: int) -> bool:
+    """Whether so many rows of so many lanes come sooner from a transpose in registers than element by element."""
+    return height <= lanes and height * count >= 3 * lanes
 
 
 def base_of(memory: MemoryRef) -> Buffer | Load:

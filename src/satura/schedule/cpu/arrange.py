@@ -2,7 +2,7 @@
 `search/backends.py` calls it for each candidate, and prices the program that it returns.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from satura.cost.cpu.predefined import predefined_cycles
 from satura.ir.index import Var
@@ -46,7 +46,7 @@ def arrange(
                 layouts.setdefault(buffer, Layout(tuple(sorted(order, key=lambda x: x is axis))))
         for memory in block.memories:
             if isinstance(memory, Buffer) and memory not in layouts and tiling.lanes in memory.axes:
-                layouts[memory] = _layout(memory, block, tiling, device)
+                layouts[memory] = _layout(memory, block, tiling, every, device)
             elif isinstance(memory, Window) and memory.buffer not in layouts and tiling.lanes in memory.axes:
                 over = sorted(memory.over, key=lambda axis: tiling.lanes in memory.positions[axis].vars)
                 layouts[memory.buffer] = Layout(tuple(over))
@@ -65,7 +65,7 @@ def _call_tile(block: Block, call: Predefined, device: Device) -> RegisterTile:
     return RegisterTile(lanes, -(-width // device.lanes), rows, height, site.order(-1, call))
 
 
-def _layout(buffer: Buffer, block: Block, tiling: RegisterTile, device: Device) -> Layout:
+def _layout(buffer: Buffer, block: Block, tiling: RegisterTile, every: Sequence[Block], device: Device) -> Layout:
     """Lay a buffer out in the order in which `block` walks it, in panels where a fold gains by them."""
     lanes = tiling.lanes
     assert lanes is not None
@@ -79,8 +79,13 @@ def _layout(buffer: Buffer, block: Block, tiling: RegisterTile, device: Device) 
     length = extent(buffer.nest, lanes)
     in_panels = length >= width and bool(block.folds) and len(order) > 1 if buffer.fixed else folded and length > width
     within = [axis for axis in tiling.order[tiling.order.index(lanes) + 1 :] if axis in outer and buffer.fixed]
-    inside = cuts(block.nest[len(buffer.nest) :], lanes)
-    if in_panels and all(cut % width == 0 or at_most(lanes.length, cut) for cut in inside):
+
+    def is_cut_at(unit: int, user: Block) -> bool:
+        return all(x % unit == 0 or at_most(lanes.length, x) for x in cuts(user.nest[len(buffer.nest) :], lanes))
+
+    # A vector that lay in two panels would be moved element by element.
+    others = (x for x in every if buffer in x.memories and not buffer.fixed)
+    if in_panels and is_cut_at(width, block) and all(is_cut_at(device.lanes, x) for x in others):
         return Layout(order, _panel(buffer, block, width, device), len(within) + len(folded))
     return Layout(order)
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from satura.cost.cpu import register_tiles as cost
 from satura.ir.index import Var
+from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
 from satura.ir.values.lookups import distinct_axes
@@ -65,9 +66,10 @@ def _row_axes(block: Block, lanes: Var | None, known: cost.InnerAxes) -> list[Va
     if block.folds:
         return [axis for axis in axes if any(axis not in x.axes for x in _stepped_reads(block))] or [None]
     reads = block.memories[:-1]
-    # A load that checks its bounds is gathered, and a square of such gathers takes the C compiler many seconds.
-    if lanes and any(isinstance(x, Load) and x.may_stray and x.address.stride(lanes) not in (0, 1) for x in reads):
-        return [None]
+    # Gathers that check their bounds are long, and a square of them takes the C compiler many seconds.
+    for x in reads:
+        if lanes and isinstance(x, Load) and x.may_stray and (stride := x.address.stride(lanes)) not in (0, 1):
+            axes = [y for y in axes if stride and not lanes.is_symbolic and cost.can_transpose(x, lanes, y, known)]
     return [None, *(axis for axis in axes if any(cost.can_transpose(x, lanes, axis, known) for x in reads))]
 
 
@@ -75,7 +77,7 @@ def _sizes(profile: cost.BlockProfile, device: Device) -> Iterator[tuple[int, in
     """The heights and the widths in vectors that fit the registers, and are worth pricing."""
     longest, widest = profile.rows[0][0], -(-profile.lanes[0][0] // device.lanes)
     if profile.transposes:
-        yield from [(device.lanes, 1)] if longest >= device.lanes else []
+        yield min(longest, device.lanes), 1
         return
     if not profile.steps:
         # Short expressions are unrolled to hide the loop, and long ones to overlap their dependency chains.
@@ -109,6 +111,10 @@ def _order(block: Block, lanes: Var | None, rows: Var | None) -> tuple[Var, ...]
     # Packed weights lie in this order. It follows the loops around the block, so a task reads them contiguously.
     packed = {axis for x in vector_reads if x.fixed and isinstance(x, Buffer) for axis in x.axes}
     inner = {axis for axis in packed if _first_cut(block, axis) > _first_cut(block, lanes)}
+    if isinstance(target := block.target, Load) and lanes and rows and cost.can_transpose(target, lanes, rows, {}):
+        # Each tile writes a part of many lines, and the next one should go on with those.
+        strides = {axis: abs(hint(target.address.stride(axis) or 0)) for axis in axes}
+        return tuple(sorted(axes, key=lambda axis: (axis in reusing, axis in inner, -strides[axis])))
     return tuple(sorted(axes, key=lambda axis: (axis in reusing, axis in inner, axis is lanes, axis is rows)))
 
 

@@ -98,17 +98,19 @@ INLINE vi64 exchange_64(vi64 v, int distance) {
 #define ZIP_PAIRS(i, upper) (i / 4 * 4 + 2 * upper + i % 2 + i % 4 / 2 * LANES)
 #define UNZIP_BLOCKS(i, odd) (i / 4 * 8 + 4 * odd + i % 4)
 
-// Transposes every 4 x 4 block, then the matrix of blocks: LANES * log2(LANES) shuffles.
+// Transposes every 4 x 4 block of four rows.
+INLINE void transpose_fours(vf32 r[4]) {
+    const vf32 a = SHUFFLE(r[0], r[1], ZIP_LANES, 0), b = SHUFFLE(r[0], r[1], ZIP_LANES, 1);
+    const vf32 c = SHUFFLE(r[2], r[3], ZIP_LANES, 0), d = SHUFFLE(r[2], r[3], ZIP_LANES, 1);
+    r[0] = SHUFFLE(a, c, ZIP_PAIRS, 0);
+    r[1] = SHUFFLE(a, c, ZIP_PAIRS, 1);
+    r[2] = SHUFFLE(b, d, ZIP_PAIRS, 0);
+    r[3] = SHUFFLE(b, d, ZIP_PAIRS, 1);
+}
+
+// Transposes the blocks, then the matrix of blocks: LANES * log2(LANES) shuffles.
 INLINE void transpose_f32(vf32 rows[LANES]) {
-    UNROLL for (int row = 0; row < LANES; row += 4) {
-        vf32 *r = rows + row;
-        const vf32 a = SHUFFLE(r[0], r[1], ZIP_LANES, 0), b = SHUFFLE(r[0], r[1], ZIP_LANES, 1);
-        const vf32 c = SHUFFLE(r[2], r[3], ZIP_LANES, 0), d = SHUFFLE(r[2], r[3], ZIP_LANES, 1);
-        r[0] = SHUFFLE(a, c, ZIP_PAIRS, 0);
-        r[1] = SHUFFLE(a, c, ZIP_PAIRS, 1);
-        r[2] = SHUFFLE(b, d, ZIP_PAIRS, 0);
-        r[3] = SHUFFLE(b, d, ZIP_PAIRS, 1);
-    }
+    UNROLL for (int row = 0; row < LANES; row += 4) transpose_fours(rows + row);
     UNROLL for (int distance = 4; distance < LANES; distance += distance) {
         UNROLL for (int row = 0; row < LANES; row++) {
             if (row & distance) continue;

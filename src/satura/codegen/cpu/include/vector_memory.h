@@ -181,3 +181,31 @@ INLINE void store_part_f32(float *p, vf32 v, int n) {
 #endif
     KNOWN(n) ? store_pieces_f32(p, v, n) : store_some_pieces_f32(p, v, n);
 }
+
+// Stores two to four rows side by side: lane i of each goes to p + i * stride, after that of the row before.
+INLINE void store_across_f32(float *p, int64_t stride, const vf32 rows[4], int height, int n) {
+    typedef VECTOR(float, 4) Aligned;
+    typedef Aligned Four __attribute__((aligned(1), may_alias));
+    typedef double Two __attribute__((aligned(1), may_alias));
+    union {
+        vf32 whole[4];
+        Aligned fours[4][LANES / 4];
+    } r = {{rows[0], rows[1], rows[2], rows[3]}};
+    transpose_fours(r.whole);
+    UNROLL for (int i = 0; i < n; i++) {
+        const Aligned piece = r.fours[i % 4][i / 4];
+        if (height == 4) *(Four *)(p + i * stride) = piece;
+        else *(Two *)(p + i * stride) = ((VECTOR(double, 2))piece)[0];
+        if (height == 3) p[i * stride + 2] = piece[2];
+    }
+}
+
+// Copies LANES runs of LANES elements out of a tensor of `size`, with zeros for those that lie outside it.
+COLD void copy_square(void *to, const void *tensor, int itemsize, int64_t size, int64_t first, int64_t stride) {
+    __builtin_memset(to, 0, LANES * LANES * itemsize);
+    for (int64_t run = 0; run < LANES; run++, first += stride) {
+        const int64_t begin = first < 0 ? 0 : first, end = first + LANES < size ? first + LANES : size;
+        char *const own = (char *)to + (run * LANES + begin - first) * itemsize;
+        if (begin < end) __builtin_memcpy(own, (const char *)tensor + begin * itemsize, (end - begin) * itemsize);
+    }
+}

@@ -1,0 +1,160 @@
+"""Pipelines a kernel's memory behind its arithmetic: the busiest product prefetches the tiles that will be read or
+written next. Without that, a block that packs or stores short rows waits for one line after another."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from math import gcd, prod
+
+from satura.ir.index import Index, Var
+from satura.ir.sizes import hint, symbols_in
+from satura.ir.tiles.inner_loops import Fetches, TileFetch
+from satura.ir.tiles.nests import Buffer, Nest, extent, longest, trip_count
+from satura.ir.tiles.program import Block, Body, CpuProgram, For, Kernel, MemoryRef, blocks, storage
+from satura.ir.values.halos import leaders
+from satura.ir.values.nodes import Load, Predefined
+from satura.schedule.cpu.prefetch import sibling_streams
+from satura.targets.device import CACHE_LINE, Device
+
+Box = tuple[int, tuple[tuple[int, int], ...]]  # the bytes of a run, and the counts and distances of runs
+
+_SMALL_BYTES = 32 << 10  # A smaller tensor takes no time to wait for.
+_SHARE_OF_L2 = 1 / 3  # for all that is fetched in one iteration
+_WAY_BYTES = 64 << 10  # of L2
+_LINES = 8  # in a piece, at most
+_BURST = 10  # lines. More at once would fill the buffers for misses, and hold up the product's own loads.
+_PERIOD = 64  # steps of a fold
+_HASTE = 1.25  # The last piece is asked for well before the product ends.
+
+
+def with_fetches(program: CpuProgram, cycles: Mapping[Block, float], device: Device) -> CpuProgram:
+    fetches: dict[For, tuple[Block, Fetches]] = {}
+    fetched: dict[Block, dict[MemoryRef, float]] = {}
+    for kernel in (x for x in program.kernels if not x.once):
+        host = max(blocks(kernel.body), key=cycles.__getitem__)
+        loops = list(_loops_around(host, kernel.body))
+        for block, streams in sibling_streams(loops[-1].body, program).items() if loops else ():
+            fetched[block] = {x.memory: 1.0 for x in streams}
+        if (host.contracted or program.tilings[host].rows) and not isinstance(host.expression, Predefined):
+            for loop, own in _fetches(kernel, host, loops, fetched, program, device):
+                fetches[loop] = host, own
+                later = 1 - 1 / _turns(loop, kernel, device)
+                fetched.setdefault(host, {}).update((x.memory, later if x.is_next else 1.0) for x in own.tiles)
+    return replace(program, fetches=fetches, fetched=fetched)
+
+
+def _loops_around(block: Block, body: Body) -> Iterator[For]:
+    if loop := next((x for x in body if isinstance(x, For) and block in blocks(x.body)), None):
+        yield loop
+        yield from _loops_around(block, loop.body)
+
+
+def _turns(loop: For, kernel: Kernel, device: Device) -> float:
+    """How many of a loop's iterations follow each other on one core."""
+    is_shared = any(loop is x for x in kernel.parallel)
+    return max(1, trip_count(loop.nest) / (device.cores if is_shared else trip_count(loop.nest[:-1])))
+
+
+def _fetches(
+    kernel: Kernel,
+    host: Block,
+    loops: Sequence[For],
+    fetched: Mapping[Block, Mapping[MemoryRef, float]],
+    program: CpuProgram,
+    device: Device,
+) -> Iterator[tuple[For, Fetches]]:
+    """Each tensor is fetched in the innermost loop that moves its tile."""
+    taken = {storage(x.memory) for each in program.row_prefetches[host].values() for x in each}
+    taken |= {storage(x) for block in blocks(kernel.body) for x in fetched.get(block, ())}
+    taken |= {storage(block.target) for block in blocks(kernel.body) if block in program.streamed}
+    registers = prod(hint(program.inner_trips(host, axis)) for axis in program.tilings[host].order)
+    for loop in reversed(loops[max(len(kernel.parallel) - 1, 0) :]):
+        inside, room, found = blocks(loop.body), _SHARE_OF_L2 * device.caches[1], []
+        tiles = registers * trip_count(host.nest) / trip_count(loop.nest)
+        for at, block in enumerate(inside):
+            for memory in block.memories:
+                if not isinstance(memory, Load | Buffer) or storage(memory) in taken:
+                    continue
+                if not (box := _far_box(memory, loop.nest, program, device)):
+                    continue
+                taken.add(storage(memory))
+                is_next = at <= inside.index(host)
+                if _crowding(box) <= room and (not is_next or _turns(loop, kernel, device) > 1):
+                    room -= _crowding(box)
+                    found.append((memory, box, is_next))
+        if found:
+            lines = sum(_nbytes(box) for _, box, _ in found) / CACHE_LINE
+            period, turns = _period(host, program) if lines > _BURST * tiles else (None, 1)
+            yield loop, Fetches([_paced(*each, tiles * turns) for each in found], period)
+
+
+def _period(host: Block, program: CpuProgram) -> tuple[tuple[Var, int] | None, int]:
+    """Where a long fold pauses to fetch, and how often it does."""
+    tiling, inner = program.tilings[host], 1
+    axes = tiling.fold_order(host.contracted or ())
+    if tiling.matrix or tiling.lanes in axes or any(x.is_symbolic for x in axes):
+        return None, 1
+    for at in reversed(range(len(axes))):
+        if inner * (length := extent(host.nest, axes[at])) >= 2 * _PERIOD:
+            size = -(-_PERIOD // inner)
+            return (axes[at], size), -(-length // size) * prod(extent(host.nest, x) for x in axes[:at])
+        inner *= length
+    return None, 1
+
+
+def _far_box(memory: Load | Buffer, nest: Nest, program: CpuProgram, device: Device) -> Box | None:
+    """A tensor's tile, if each iteration has a new one, which no earlier iteration has left in L2."""
+    if isinstance(memory, Buffer) and (memory.nest or memory.fixed or memory.role):
+        return None
+    address, size = (memory.address, memory.size) if isinstance(memory, Load) else program.address(memory)
+    if hint(size) * memory.stored.itemsize < _SMALL_BYTES:
+        return None
+    return _new_box(address, memory.stored.itemsize, nest, device.caches[1] // 2)
+
+
+@lru_cache(maxsize=1 << 12)
+def _new_box(address: Index, itemsize: int, nest: Nest, kept: int) -> Box | None:
+    moves = None
+    for depth, level in enumerate(nest):
+        for axis in (x for x, size in zip(level.band, level.sizes, strict=True) if size < extent(nest[:depth], x)):
+            moves = axis in leaders(address.vars)
+            if not moves and (not (again := _box(address, itemsize, nest[: depth + 1])) or _nbytes(again) <= kept):
+                return None
+    return _box(address, itemsize, nest) if moves else None
+
+
+def _box(address: Index, itemsize: int, nest: Nest) -> Box | None:
+    """Dims that adjoin or overlap, as a window's do, become one."""
+    found = [(address.stride(axis) or 0, longest(nest, axis)) for axis in address.vars]
+    if any(symbols_in(step, length) or step <= 0 for step, length in found):
+        return None
+    dims = [(itemsize, 1)]
+    for step, length in sorted((step * itemsize, length) for step, length in found if length > 1):
+        apart, count = dims[-1]
+        if step % apart == 0 and step <= max(apart * count, CACHE_LINE * (len(dims) == 1)):
+            dims[-1] = apart, count + step // apart * (length - 1)
+        else:
+            dims.append((step, length))
+    return dims[0][1] * itemsize, tuple((count, step) for step, count in dims[1:])
+
+
+def _nbytes(box: Box) -> int:
+    return -(-box[0] // CACHE_LINE) * CACHE_LINE * prod(count for count, _ in box[1])
+
+
+def _crowding(box: Box) -> int:
+    """The room that it takes in L2, where runs that lie a power of two apart leave the sets between them unused."""
+    run, outer = box
+    return _nbytes((max(run, gcd(outer[0][1], _WAY_BYTES) // 2), outer) if outer else box)
+
+
+def _paced(memory: Load | Buffer, box: Box, is_next: bool, tiles: float) -> TileFetch:
+    run, outer = box
+    is_aligned = all(x % CACHE_LINE == 0 for x in (run, *(step for _, step in outer)))
+    lines = -(-run // CACHE_LINE) + (not is_aligned)
+    wanted = _HASTE * lines * prod(count for count, _ in outer) / tiles
+    pieces = -(-lines // max(1, min(_LINES, int(wanted))))
+    each = -(-lines // pieces)
+    offsets = tuple(min(line * CACHE_LINE, run - 1) for line in range(each))
+    steps = tuple(x for x in ((pieces, each * CACHE_LINE), *outer) if x[0] > 1)
+    return TileFetch(memory, is_next, offsets, steps, -int(-_HASTE * prod(count for count, _ in steps) // tiles))
