@@ -10,6 +10,7 @@ from satura.egraph.saturate import ClassId
 from satura.egraph.space import RULES, Alternatives, SearchSpace
 from satura.ir.functions import ORDERINGS
 from satura.ir.index import Var
+from satura.ir.sizes import at_most
 from satura.ir.tiles.nests import SHARE, Buffer, Level, Nest, Window, extent, shared_depth
 from satura.ir.tiles.terms import CarryLoop, Compute, FoldLoop, Loop, MergeLoop, StreamLoop, Term, Tile
 from satura.ir.values import nodes as ir
@@ -18,7 +19,7 @@ from satura.ir.values.halos import leaders
 from satura.ir.values.nodes import Band, Value
 
 _MAX_FOLD_TURNS = 4096  # A longer chain of partial sums would lose accuracy.
-_STREAM_TILE = 64
+_STREAM_TILE, _FILL_TILE = 64, 4096
 
 
 class DeadEndError(Exception):
@@ -77,6 +78,7 @@ class _Extraction:
     def term(self) -> Term:
         top, loops = _At(self.space.top, ()), self.choices.loops.get(None, ())
         roots = tuple((root, self.make(top, root, loops)) for root in self.choices.form.roots)
+        roots += tuple((root, _filling(root)) for root in self.space.fills)
         return Term(roots, self.stores, tuple(rule for kind, rule in RULES.items() if kind in self.kinds))
 
     def ways(self, name: str, at: _At, value: Value) -> Alternatives:
@@ -261,6 +263,13 @@ class _Extraction:
             first = self.sites.setdefault(value, (nest, owner))
             if first != (nest, owner):
                 raise _SecondSiteError(value, shared_depth(first[0], nest))
+
+
+def _filling(root: ir.Fill) -> Tile:
+    band = tuple(sorted(root.axes, key=lambda axis: axis.name))
+    if at_most(prod(axis.length for axis in band), _FILL_TILE):
+        return Compute(root)
+    return Loop(Level(*tile(band, _FILL_TILE), False), Compute(root))
 
 
 def _turns(lengths: list[int], tiles: list[int]) -> int:

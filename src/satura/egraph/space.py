@@ -29,8 +29,9 @@ class SearchSpace:
 
     def __init__(self, roots: Sequence[Value], limits: Limits = Limits(), calls: Sequence[ir.Predefined] = ()) -> None:  # noqa: B008
         verify(roots)
-        self.roots = tuple(roots)
-        self._egraph = egraph = saturate(roots, limits, calls)
+        self.roots = tuple(x for x in roots if not isinstance(x, ir.Fill))
+        self.fills = tuple(x for x in roots if isinstance(x, ir.Fill))
+        self._egraph = egraph = saturate(self.roots, limits, calls)
         self.saturation = egraph.saturation
         self.top = egraph.tables["Top"][0][1]
         self._names = {kind: dict(egraph.tables[kind]) for kind in ("Use", "Held", "Make")}

@@ -33,6 +33,7 @@ from satura.ir.values.nodes import (
     literal,
     walk,
 )
+from satura.partition.frames import fills, frame_of, inside_of
 from satura.partition.pieces import FEW_PARTS, in_pieces, is_better, obstacles, part_counts, seams, side_taken, spans
 from satura.partition.ranges import narrowed
 from satura.partition.unify import AxisUnifier
@@ -49,7 +50,7 @@ def name_axes(region: Graph) -> tuple[Value, ...]:
     """The roots of a region. Its inputs are the first slots, and its outputs are the slots after them."""
     order = nodes.walk(region.outputs)
     if stages := [x for x in order if nodes.is_materialised(x) and x not in region.outputs]:
-        return _in_stages(region, stages)
+        return *_in_stages(region, stages), *fills(region)
     roots = in_pieces(_Naming(region).roots())
     if obstacles(roots) and any(spans(output)[1] for output in region.outputs):
         # Parts that were reshaped split the joined axis, each in a way of its own. So each needs axes of its own first.
@@ -60,7 +61,7 @@ def name_axes(region: Graph) -> tuple[Value, ...]:
     inner = {x for node in counts for x in node.operands}
     if (joins := [x for x in counts if x not in inner and x not in region.outputs]) and len(seams(roots)) >= FEW_PARTS:
         raise RepeatedWorkError(joins[-1])
-    return canonicalise(narrowed(roots))
+    return *canonicalise(narrowed(roots)), *fills(region)
 
 
 def _in_stages(region: Graph, stages: Sequence[Node]) -> tuple[Value, ...]:
@@ -124,7 +125,9 @@ class _Naming:
         self.axes = AxisUnifier()
         self.folded: dict[Node, list[Var]] = {}  # The axes that a reduction or a scatter runs over.
         self.values: dict[tuple[Node, Place], Value] = {}
-        self.padded = set(nodes.walk(x for x in nodes.walk(region.outputs) if isinstance(x, nodes.View) and x.valid))
+        self.frame = frame_of(region)
+        paddings = (x for x in nodes.walk(region.outputs) if isinstance(x, nodes.View) and x.valid)
+        self.padded = set(nodes.walk(x for x in paddings if x is not self.frame))
         self.starts = [(number, at) for number, output in enumerate(region.outputs) for at in self._starts(output)]
 
     def roots(self) -> list[Value]:
@@ -153,6 +156,10 @@ class _Naming:
 
     def _starts(self, output: Node) -> Iterator[Place]:
         """The positions that an output's roots write."""
+        if frame := self.frame:
+            own = [axis.index for axis in self._fresh_axes(frame.x.shape)]
+            yield nodes.substituted(inside_of(frame), frame.x.shape, own)
+            return
         dim, stretches = spans(output) if self.by_parts else (0, [])
         for start, end in stretches:
             axes = self._fresh_axes(resized(output.shape, dim, end - start))

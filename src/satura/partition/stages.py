@@ -17,7 +17,8 @@ from satura.ir.functions import DIVISIONS
 from satura.ir.graph import nodes
 from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, is_materialised, walk
 from satura.ir.index import vars_in
-from satura.ir.sizes import at_most, hint
+from satura.ir.sizes import hint
+from satura.partition.frames import as_one_view, frame_of, inside_of
 from satura.partition.naming import RepeatedWorkError, name_axes
 from satura.partition.regions import Region
 
@@ -67,7 +68,7 @@ def _is_harmless(body: Graph) -> bool:
 
 
 def chain_of(members: tuple[Region, ...]) -> Chain | None:
-    """None if it would have no stage."""
+    """None if it would neither have a stage nor spare the copy of a padding."""
     made = [x for region in members[:-1] for x in region.outputs]
     read = {x: own for region in members for x, own in zip(region.inputs, region.body.inputs, strict=True)}
     outside = {x: own for x, own in read.items() if x not in made}
@@ -77,8 +78,16 @@ def chain_of(members: tuple[Region, ...]) -> Chain | None:
         given: dict[Node, Node] = {own: done[x] for x, own in zip(region.inputs, region.body.inputs, strict=True)}
         done |= zip(region.outputs, rewrite(region.body.outputs, _unmarked, given), strict=True)
     outputs = members[-1].outputs
-    body = _staged(Graph(tuple(inputs.values()), tuple(done[x] for x in outputs)), frozenset(done[x] for x in made))
+    whole = Graph(tuple(inputs.values()), tuple(as_one_view(done[x]) for x in outputs))
+    is_framed = frame_of(whole) and only_pads(members[-1])
+    body = _staged(whole, frozenset(done[x] for x in made if not (is_framed and x in members[-1].inputs)))
     return Chain(members, replace(members[-1], body=body, inputs=tuple(inputs))) if body else None
+
+
+def only_pads(region: Region) -> bool:
+    """Whether it is a copy of one tensor with padding around it."""
+    [output, *others] = map(as_one_view, rewrite(region.body.outputs, _unmarked))
+    return not others and isinstance(output, View) and isinstance(output.x, Input) and bool(inside_of(output))
 
 
 def _unmarked(_: Node, new: Node) -> Node:
@@ -91,7 +100,7 @@ def _unmarked(_: Node, new: Node) -> Node:
 @lru_cache(maxsize=1024)
 def _staged(body: Graph, borders: frozenset[Node]) -> Graph | None:
     """The body with its stages marked: the borders, and whatever is read at more than one position."""
-    order = walk(body.outputs)
+    order, frame = walk(body.outputs), frame_of(body)
     if any(isinstance(x, Input) for x in body.outputs) or len(set(body.outputs)) < len(body.outputs):
         return None
     reading: set[Node] = set()  # These depend on an input that changes. The others are folded or cheap.
@@ -99,12 +108,12 @@ def _staged(body: Graph, borders: frozenset[Node]) -> Graph | None:
     for node in order:
         if (isinstance(node, Input) and not node.frozen) or not reading.isdisjoint(node.operands):
             reading.add(node)
-        for x in node.operands:
+        for x in node.operands if node is not frame else ():
             seen[x].add(node if isinstance(node, View) else x)
     stages = {behind_views(x) for x in borders}
     stages |= {behind_views(x) for x, own in seen.items() if len(own) > 1 or any(map(_is_window, own))}
     stages = {x for x in stages & reading if not isinstance(x, Input)}
-    while stages.isdisjoint(body.outputs) and stages:
+    while stages.isdisjoint(body.outputs) and (stages or frame):
         marked, origins = _marked(body, stages)
         try:
             name_axes(marked)
@@ -123,28 +132,14 @@ def _is_window(node: Node) -> bool:
 
 def _marked(body: Graph, stages: set[Node]) -> tuple[Graph, dict[Node, Node]]:
     """A padded stage also serves those who read the tensor inside it, which then needs no buffer of its own."""
-    around = {x.x: x for x in walk(body.outputs) if x in stages and isinstance(x, View) and _margins(x)}
+    around = {x.x: x for x in walk(body.outputs) if x in stages and isinstance(x, View) and inside_of(x)}
     done: dict[Node, Node] = {}
 
     def rule(old: Node, new: Node) -> Node:
         if padded := around.get(old):
             done[padded] = Cast(padded.with_operands((new,)), new.dtype)
-            inside = [at + margin for at, margin in zip(views.positions(old.shape), _margins(padded), strict=True)]
-            return views.view(done[padded], old.shape, inside)
+            return views.view(done[padded], old.shape, inside_of(padded))
         return Cast(new, new.dtype) if old in stages else new
 
     outputs = rewrite(body.outputs, rule, done)
     return Graph(body.inputs, tuple(outputs)), {new: old for old, new in done.items()}
-
-
-def _margins(view: View) -> list[int]:
-    """If a view only pads its whole source, the padding in front of each dim. Otherwise none."""
-    if not view.valid or len(view.index) != len(view.shape):
-        return []
-    margins = [here - at for here, at in zip(views.positions(view.shape), view.index, strict=True)]
-    if any(margin.terms for margin in margins):
-        return []
-    inside = [at + margin.offset for at, margin in zip(views.positions(view.x.shape), margins, strict=True)]
-    is_whole = all(at.is_within(0, size - 1) for at, size in zip(inside, view.shape, strict=True))
-    tests = nodes.substituted(view.valid, view.shape, inside)
-    return [margin.offset for margin in margins] if is_whole and all(at_most(0, test.lo) for test in tests) else []

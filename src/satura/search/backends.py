@@ -44,7 +44,7 @@ def generate_source(program: CpuProgram | GpuProgram, arguments: int, device: De
     """Verify and print a program. The binary has no code until `build_binary` compiles it."""
     verify(program.kernels)
     if isinstance(program, CpuProgram):
-        return Binary(c.generate(with_inner_loops(program), arguments), b"", tuple(overwritable(program)))
+        return Binary(c.generate(with_inner_loops(program, device), arguments), b"", tuple(overwritable(program)))
     assert device.gpu
     # No kernel may be given one tensor twice. So an output takes an input's memory only where that saves a copy.
     pairs = []

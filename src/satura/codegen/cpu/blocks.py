@@ -1,6 +1,6 @@
 """Prints one block as C, for `kernels.py`: the loops over register tiles, the folds inside them, and the stores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,9 +12,9 @@ from satura.codegen.writer import c_number, c_size
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS, identity
 from satura.ir.graph.nodes import constant
-from satura.ir.index import Var
+from satura.ir.index import Var, const
 from satura.ir.sizes import at_most
-from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, PanelPrefetch, Prefetch
+from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, PanelPrefetch, Prefetch, Slide
 from satura.ir.tiles.program import ROWS_ACROSS, Block, base_of
 from satura.ir.values.nodes import Apply, Band, LinearPrefix, PartialFold, Prefix
 from satura.targets.device import CACHE_LINE
@@ -174,11 +174,11 @@ class _BlockPrinter:
             out.line(f"int64_t {steps} = 0;")
 
         def descend(inner: Scope, rest: Sequence[Var]) -> None:
-            if not rest:
-                self.prefetch_in_step(inner, loops.band)
-                for point in inner.points():
+            if len(rest) == bool(slide := loops.slide):
+                self.prefetch_in_step(inner, loops.band, slide.axis.size if slide else 1)
+                for step, point in _slid(inner, slide) if slide else ((inner, x) for x in inner.points()):
                     for fold in folds:
-                        self.accumulate(inner, loops, fold, point, sums[fold, point[0], point[1]])
+                        self.accumulate(step, loops, fold, point, sums[fold, point[0], point[1]])
                 if scope.height > 1:
                     out.line("END_OF_STEP;")
                 return
@@ -224,6 +224,21 @@ class _BlockPrinter:
         if scope.tiling.lanes in loops.band and (mask := scope.active(point)):
             new = f"select_{suffix}({mask}, {new}, {total})"
         scope.out.line(f"{total} = {new};")
+
+
+def _slid(scope: Scope, slide: Slide) -> Iterator[tuple[Scope, Point]]:
+    """Each point in the scope of each step along a window. Those that read the same vector follow each other."""
+    span, groups = scope.spans[slide.axis], dict[tuple[int, int], list[tuple[Scope, Point]]]()
+    for tap in range(slide.axis.size):
+        step = scope.inside(slide.axis, span.shifted(INNERMOST, const(tap)), 1)
+        for point in scope.points():
+            groups.setdefault((slide.pace * point[0] + tap, point[1]), []).append((step, point))
+    for _, group in sorted(groups.items(), key=lambda item: item[0]):
+        loaded = {x: group[0][0].value(x, group[0][1]) for x in slide.reads}
+        for step, point in group:
+            for x, name in loaded.items():
+                step.define(x, point, name)
+            yield step, point
 
 
 def _columns(points: Sequence[Point]) -> list[list[Point]]:

@@ -9,7 +9,7 @@ from satura.cost.cpu.traffic import Flow, traffic
 from satura.ir.index import Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, Window, extent, tiled_axes, trip_count
-from satura.ir.tiles.program import Block, CpuProgram, Kernel, is_prefetched, nbytes, storage
+from satura.ir.tiles.program import Block, CpuProgram, Kernel, blocks, is_prefetched, nbytes, storage
 from satura.ir.values.nodes import Load, expands_weights, volume
 from satura.targets.device import CACHE_LINE, PAGE, Device, Rates
 
@@ -43,7 +43,8 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
         seconds.append(
             _elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (SETUP_WEIGHT if kernel.once else 1)
         )
-    kernels = sum(not kernel.once for kernel in program.kernels)
+    reading = (x for x in program.kernels if any(len(block.memories) > 1 for block in blocks(x.body)))
+    kernels = max(sum(not kernel.once for kernel in reading), 1)
     return [each * (1 + device.rates.hand_over * (kernels - 1)) for each in seconds]
 
 

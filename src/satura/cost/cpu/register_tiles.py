@@ -3,6 +3,7 @@
 """
 
 from collections.abc import Iterable
+from functools import partial
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS
 from satura.ir.index import Var
 from satura.ir.sizes import hint
+from satura.ir.tiles.inner_loops import Slide
 from satura.ir.tiles.nests import Window, lengths_in, tiled_axes, tiles_along, trip_count
 from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import ROWS_ACROSS, Block, MemoryRef, RegisterTile, fills_a_square
+from satura.ir.tiles.sliding import slide_of
 from satura.ir.values.halos import leaders
 from satura.ir.values.lookups import index_arithmetic, is_scalar_step
 from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume
@@ -62,7 +65,9 @@ class BlockProfile(NamedTuple):
     steps: tuple[tuple[int, _Work], ...]  # for each band that is folded: its length, and one step
     epilogue: _Work  # what is done once for each result
     accumulators: int
-    spare: int  # registers that a step needs beside accumulators and vector operands
+    spare: float  # registers that a step needs beside accumulators and vector operands
+    held: float  # those operands, for each vector of the tile's width
+    taps: int  # how often a step adds to each accumulator
     rows: TileLengths
     lanes: TileLengths
     fold_tiles: int  # How often each result is finished, because loops around the block cut its folds.
@@ -182,11 +187,19 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
     steps, epilogue = block.phases
     wide = 2 if any(fold.dtype.itemsize == 8 for fold in block.folds) else 1
     busy = any(sum(isinstance(x, Apply) for x in values) > len(block.folds) for values in steps.values())
+    each = [(volume(axis for axis in band if axis is not lanes), work(values)) for band, values in steps.items()]
+    spare, held, taps = 1.0 + busy, min(max((x.loads[1] for _, x in each), default=0), len(block.folds) * wide), 1
+    if slide := slide_of(block, lanes, rows):
+        [(length, step)], taps = each, slide.axis.size
+        spare, held = spare + 1 + taps * step.loads[0], taps * held
+        each = [(length // taps, _Work(*map(partial(_slid, slide), step, work(list(slide.reads)))))]
     return BlockProfile(
-        tuple((volume(axis for axis in band if axis is not lanes), work(values)) for band, values in steps.items()),
+        tuple(each),
         work(epilogue),
         len(block.folds) * wide,
-        1 + busy,
+        spare,
+        held,
+        taps,
         _lengths(block, rows),
         _lengths(block, lanes),
         prod(tiles_along(block.nest, axis) for axis in block.fold_axes if axis is not lanes),
@@ -194,6 +207,12 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
         rows is not None and not block.folds,
         min(_rows_in_l1(block, rows), device.registers),
     )
+
+
+def _slid(slide: Slide, step: Counts, reads: Counts) -> Counts:
+    """All steps along a window at once. Each row adds only as many reads as its pace."""
+    shared = (slide.axis.size - slide.pace) * reads[3]
+    return tuple(slide.axis.size * x + change for x, change in zip(step, (0, shared, 0, -shared), strict=True))
 
 
 def _register_tiles(lengths: TileLengths, step: int, unit: int) -> list[tuple[int, int]]:
@@ -209,7 +228,8 @@ def plane_cycles(profile: BlockProfile, height: int, vectors: int, device: Devic
     for rows, row_tiles in _register_tiles(profile.rows, height, 1):
         for width, lane_tiles in _register_tiles(profile.lanes, vectors * device.lanes, device.lanes):
             evicted = _EVICTED_CYCLES * max(0, rows - profile.kept_rows)
-            cycles = sum(n * max(x.cycles(rows, width, device.lanes) + evicted, _LATENCY) for n, x in profile.steps)
+            chain = _LATENCY * profile.taps
+            cycles = sum(n * max(x.cycles(rows, width, device.lanes) + evicted, chain) for n, x in profile.steps)
             if not profile.horizontal:
                 epilogue = profile.epilogue.cycles(rows, width) + (_TILE_CYCLES if profile.steps else 1)
                 cycles += profile.fold_tiles * epilogue

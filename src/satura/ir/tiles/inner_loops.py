@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from satura.ir.index import Var
 from satura.ir.tiles.nests import Buffer
-from satura.ir.values.nodes import Band, Load
+from satura.ir.values.nodes import Band, Load, Value
 
 
 class Prefetch(NamedTuple):
@@ -45,6 +45,14 @@ class Fetches(NamedTuple):
     period: tuple[Var, int] | None
 
 
+class Slide(NamedTuple):
+    """Reads that several rows of a register tile share, each in another step along one axis of a fold."""
+
+    axis: Var  # All of its steps are taken at once.
+    pace: int  # One row further, a read is this many steps further.
+    reads: tuple[Value, ...]
+
+
 class FoldLoops(NamedTuple):
     """The loops of all of a block's folds over one band."""
 
@@ -53,6 +61,7 @@ class FoldLoops(NamedTuple):
     flush_axis: Var | None  # Every `flush_period` iterations of this loop, the accumulators are added to totals.
     flush_period: int
     fma_in_place: bool  # In tiles of several rows, a float32 multiply-add keeps its accumulator in one register.
+    slide: Slide | None = None  # Its axis comes last.
 
 
 class InnerLoops(NamedTuple):

@@ -8,7 +8,7 @@ from satura.ir.index import Index, Var
 from satura.ir.sizes import symbols_in
 from satura.ir.values.nodes import At, Value, walk
 
-_SHORTEST_ROW = 64  # A tile is not cut below this along the axis that is contiguous in memory.
+_SHORTEST_ROW = 24  # A tile is not cut below this along the axis that is contiguous in memory.
 
 
 class Follower(Var):

@@ -269,6 +269,10 @@ class Write(Value):
         self.infer_attributes(self.x.dtype, self.x, own=self.target.axes)
 
 
+class Fill(Write):
+    """A root that puts a constant in the margins of a padded result. Nothing about it is worth a search."""
+
+
 class Update(Value):
     """A root that folds `x` into `Lookup(target, offset)`, position by position along `order`."""
 

@@ -12,8 +12,10 @@ from satura.ir.sizes import at_most, hint
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops
 from satura.ir.tiles.nests import cuts, loop_bound, tile_lengths
 from satura.ir.tiles.program import Block, CpuProgram, For, statements
+from satura.ir.tiles.sliding import slide_of
 from satura.ir.values.nodes import Apply, Band, PartialFold, Position, Value, walk
 from satura.schedule.cpu import prefetch
+from satura.targets.device import Device
 
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is blocked, to bound its rounding error.
 _CHAIN = 512  # steps in each block of such a sum
@@ -23,7 +25,7 @@ _UNROLL, _MOST_FIELDS = 4, 32
 _SMALL_STEP = 6  # values for each fold. A larger step hides the loop's overhead without unrolling.
 
 
-def with_inner_loops(program: CpuProgram) -> CpuProgram:
+def with_inner_loops(program: CpuProgram, device: Device) -> CpuProgram:
     """The program, ready to be printed."""
     bodies = [kernel.body for kernel in program.kernels]
     bodies += [x.body for kernel in program.kernels for x in statements(kernel.body) if isinstance(x, For)]
@@ -31,7 +33,7 @@ def with_inner_loops(program: CpuProgram) -> CpuProgram:
     for body in bodies:
         streams = prefetch.sibling_streams(body, program)
         for block in (x for x in body if isinstance(x, Block)):
-            folds = [_fold_loops(block, band, program) for band in block.phases.steps]
+            folds = [_fold_loops(block, band, program, device) for band in block.phases.steps]
             prefetches = [*streams.get(block, ()), *prefetch.epilogue_reads(block, program)]
             prefetches += prefetch.later_factors(body, block, program)
             unrolled = tuple(x for x in block.axes if not block.folds and _takes_fields(block.values, x))
@@ -41,9 +43,11 @@ def with_inner_loops(program: CpuProgram) -> CpuProgram:
     return replace(program, inner_loops=decided)
 
 
-def _fold_loops(block: Block, band: Band, program: CpuProgram) -> FoldLoops:
-    lanes, folds = program.tilings[block].lanes, [fold for fold in block.folds if fold.band == band]
-    axes = program.tilings[block].fold_order(band)
+def _fold_loops(block: Block, band: Band, program: CpuProgram, device: Device) -> FoldLoops:
+    tiling, folds = program.tilings[block], [fold for fold in block.folds if fold.band == band]
+    lanes, axes = tiling.lanes, tiling.fold_order(band)
+    if not tiling.matrix and (slide := slide_of(block, lanes, tiling.rows)):
+        return FoldLoops(band, dict.fromkeys(sorted(axes, key=lambda x: x is slide.axis), 1), None, 0, True, slide)
     trips = [program.inner_trips(block, axis) for axis in axes]
     unroll = dict.fromkeys(axes, 1)
     rounds = any(isinstance(fold, PartialFold) and fold.fn == "add" and fold.dtype.is_float for fold in folds)
@@ -53,7 +57,9 @@ def _fold_loops(block: Block, band: Band, program: CpuProgram) -> FoldLoops:
     window: list[Var] = []
     # gcc keeps the sums of dot-product instructions on the stack if it unrolls them.
     has_dots = any(isinstance(fold.x, Apply) and fold.x.fn in DOTS for fold in folds)
-    if lanes not in band and not has_dots and len(walk(folds)) <= _SMALL_STEP * len(folds):
+    # So it does with any sums, if they and the operands of one step leave no register free.
+    is_full = (tiling.height * len(folds) + 1) * tiling.vectors + 1 >= device.registers
+    if lanes not in band and not (has_dots or is_full) and len(walk(folds)) <= _SMALL_STEP * len(folds):
         for at in reversed(range(len(axes))):
             if not _has_one_length(block, axes[at]) or prod(trips[at:]) > _WINDOW:
                 break

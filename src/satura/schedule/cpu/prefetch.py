@@ -9,8 +9,9 @@ from satura.cost.arithmetic import instructions
 from satura.ir.index import Var, const
 from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import PanelPrefetch, Prefetch
-from satura.ir.tiles.nests import Buffer, loop_bound
-from satura.ir.tiles.program import Block, Body, CpuProgram, RegisterTile, is_prefetched
+from satura.ir.tiles.nests import Buffer, loop_bound, tiled_axes, tiles_along
+from satura.ir.tiles.program import Block, Body, CpuProgram, RegisterTile, is_prefetched, nbytes
+from satura.ir.values.halos import leaders
 from satura.ir.values.nodes import Band, Load, volume, walk
 from satura.targets.device import CACHE_LINE
 
@@ -19,7 +20,7 @@ _SMALL_BYTES = 64 << 10  # A smaller matrix is not worth prefetching.
 _AHEAD_BYTES, _AHEAD_STEPS = 4096, 24
 _PANEL_BYTES = 256 << 10  # More than this, prefetched a whole panel early, would be evicted from L2 before its use.
 _LEAST_ROWS = 4
-_LITTLE_REUSE = 8
+_LITTLE_REUSE, _MANY_PASSES = 8, 48
 _BUSY = 10  # instructions per vector. A block with fewer has no time to hide a prefetch in.
 
 
@@ -135,6 +136,8 @@ def panels(block: Block, program: CpuProgram) -> list[PanelPrefetch]:
             # The loop over `axis` must be the innermost that moves on to another panel.
             if not (is_prefetched(x, program) and x.axes.issuperset([axis, *band]) and x.axes.isdisjoint(inside)):
                 continue
+            if _is_resident(x, block, program):
+                continue
             width = program.layouts[x].panel
             row = width * x.stored.itemsize
             size = row * prod(hint(loop_bound(block.nest, each)) for each in band)
@@ -146,6 +149,12 @@ def panels(block: Block, program: CpuProgram) -> list[PanelPrefetch]:
                 stride, next_tile, distances = row, False, {count: _AHEAD_BYTES // count for count in counts}
             found.append(PanelPrefetch(x, band, stride, axis, next_tile, distances))
     return found
+
+
+def _is_resident(buffer: Buffer, block: Block, program: CpuProgram) -> bool:
+    """Whether L2 keeps it over so many iterations that the first of them does not count."""
+    passes = prod(tiles_along(block.nest, x) for x in tiled_axes(block.nest) - leaders(buffer.axes))
+    return passes >= _MANY_PASSES and hint(nbytes(program, buffer)) <= _PANEL_BYTES // 2
 
 
 def _work(block: Block) -> float:

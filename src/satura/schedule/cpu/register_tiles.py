@@ -8,6 +8,7 @@ from satura.ir.index import Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
+from satura.ir.tiles.sliding import slide_of
 from satura.ir.values.lookups import distinct_axes
 from satura.ir.values.nodes import LinearPrefix, Load, Lookup
 from satura.schedule.cpu.matrices import matrix_tiles
@@ -64,7 +65,8 @@ def _row_axes(block: Block, lanes: Var | None, known: cost.InnerAxes) -> list[Va
         return [None]
     axes = [x for x in block.axes if x is not lanes and extent(block.nest, x) > 1 and x not in block.scanned]
     if block.folds:
-        return [axis for axis in axes if any(axis not in x.axes for x in _stepped_reads(block))] or [None]
+        sharing: list[Var | None] = [axis for axis in axes if any(axis not in x.axes for x in _stepped_reads(block))]
+        return sharing or [None, *(axis for axis in axes if slide_of(block, lanes, axis))]
     reads = block.memories[:-1]
     # Gathers that check their bounds are long, and a square of them takes the C compiler many seconds.
     for x in reads:
@@ -84,9 +86,8 @@ def _sizes(profile: cost.BlockProfile, device: Device) -> Iterator[tuple[int, in
         most = min(widest, 4 if sum(profile.epilogue.instructions) < _LONGEST_UNROLLED else 1)
         yield from {(1, min(most, vectors)) for vectors in (4, 2, 1)}
         return
-    held = max(step.loads[1] for _, step in profile.steps)
     for vectors in (1, 2, 3, 4, 6, 8):
-        free = device.registers - profile.spare - min(held, profile.accumulators) * vectors
+        free = device.registers - profile.spare - profile.held * vectors
         most = min(int(free // (vectors * profile.accumulators)), longest, 14 if vectors > 1 else 12)
         if vectors == 1 or (vectors <= widest and most > 0):
             most = max(most, 1)

@@ -1,6 +1,7 @@
 """Prices the borders between a graph's regions for `compiler.pipeline`, and drops those that do not pay."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import islice
 
@@ -8,22 +9,25 @@ from satura.cost.arithmetic import least_work
 from satura.cost.common import miss_rate
 from satura.ir.graph.nodes import Graph, walk
 from satura.ir.sizes import hint
+from satura.ir.values.halos import stages_of
 from satura.partition.joining import joinable, joined
 from satura.partition.naming import name_axes
-from satura.partition.stages import Chain, chain_of, chains_ending, with_chains
+from satura.partition.stages import Chain, chain_of, chains_ending, only_pads, with_chains
 from satura.search.graph import comparing
 from satura.search.graph.alternatives import LEAST_WORK
 from satura.search.graph.end_to_end import EndToEndTimer
-from satura.search.graph.partitioned import PartitionedGraph, Regroup
+from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
 from satura.search.modelled.staged_tiles import staged_work
-from satura.search.reports import RewriteReport
+from satura.search.reports import LEAST_GAIN, RewriteReport
 from satura.targets.device import Device
 
 # These only bound the time of the search.
-_LONGEST_CHAIN, _MOST_TRIES = 12, 8
-_LEAST_GAIN, _LEAST_SHARE = 0.08, 0.004  # of the time of a chain's own regions, and of that of a call
+_LONGEST_CHAIN, _LEAST_TRIES, _TRIES_PER_SECOND = 12, 10, 1
+_LEAST_GAIN, _LEAST_SHARE = 0.05, 0.004  # of the time of a chain's own regions, and of that of a call
 _PASSES = 2.5  # over a stored tensor: its lines are fetched, written back, and read
+
+Option = tuple[float, Chain]  # with the seconds that it gains
 
 
 def improve(
@@ -31,54 +35,84 @@ def improve(
 ) -> tuple[PartitionedGraph, list[RewriteReport]]:
     """It comes after the rewrites, since each of those partitions the graph anew. A GPU keeps its borders: it has too
     many cores for a task to each batch, and too little memory in a group for stages."""
-    taken = []
-    for rule, proposals in (("one-pass", _joins), ("halo", _chains)) if not current.device.gpu else ():
-        for body, regroup in proposals(current, regions):
-            proposed = current.regrouped(regroup)
-            predicted = comparing.predicted(current, proposed, regions)
-            measured = timer.seconds(key := comparing.key_of(current.problem_uses(), proposed.problem_uses()), None)
-            if not measured and comparing.is_worth_timing(predicted, current, regions, timer):
-                measured = comparing.timed(key, (current, proposed), regions, timer)
-            report = RewriteReport((rule,), proposed.uses[body], False, predicted, measured)
-            if report.wins:
-                current = proposed
-                taken.append(report)
-    return current, taken
-
-
-def _joins(graph: PartitionedGraph, _: RegionSearch) -> Iterator[tuple[Graph, Regroup]]:
-    for body in joinable(graph.regions, graph.device.cores):
+    if current.device.gpu:
+        return current, []
+    joins: list[RewriteReport] = []
+    for body in joinable(current.regions, current.device.cores):
         if max(hint(x.size) for x in walk(body.outputs)) >= LEAST_WORK:
-            yield body, partial(joined, bodies={body})
+            proposed = current.regrouped(partial(joined, bodies={body}))
+            if (report := _weighed("one-pass", body, current, proposed, regions, timer)).wins:
+                current, joins = proposed, [*joins, report]
+    apart, taken = current, dict[Chain, RewriteReport]()
+    for chains in _chains(apart, regions):
+        members = {x.outputs for chain in chains for x in chain.members}
+        kept = {chain: x for chain, x in taken.items() if members.isdisjoint(y.outputs for y in chain.members)}
+        proposed, body = apart.regrouped(partial(with_chains, chains=[*kept, *chains])), chains[0].joined.body
+        rule = "halo" if stages_of(name_axes(body)) else "pad-in-place"
+        if (report := _weighed(rule, body, current, proposed, regions, timer)).wins:
+            current, taken = proposed, kept | dict.fromkeys(chains, report)
+    return current, [*joins, *{x.joined.body: report for x, report in taken.items()}.values()]
 
 
-def _chains(graph: PartitionedGraph, regions: RegionSearch) -> Iterator[tuple[Graph, Regroup]]:
-    """The cover by chains with the largest rough gain. Equal chains, as of repeated layers, are decided together."""
+def _weighed(
+    rule: str, body: Graph, old: PartitionedGraph, new: PartitionedGraph, regions: RegionSearch, timer: EndToEndTimer
+) -> RewriteReport:
+    predicted = comparing.predicted(old, new, regions)
+    measured = timer.seconds(key := comparing.key_of(old.problem_uses(), new.problem_uses()), None)
+    if not measured and comparing.is_worth_timing(predicted, old, regions, timer):
+        measured = comparing.timed(key, (old, new), regions, timer)
+    return RewriteReport((rule,), new.uses[body], False, predicted, measured)
+
+
+def _chains(graph: PartitionedGraph, regions: RegionSearch) -> list[list[Chain]]:
+    """The chains of the best cover, and then the others that were priced, which the clock may prefer. Equal chains, as
+    of repeated layers, come together.
+
+    Rough gains are optimistic. So those of the best cover give way to the model's, until it has only such.
+    """
     call = regions.sketch(graph.problem_uses())
+    options = [list(_promising(graph, at, regions)) for at in range(len(graph.regions))]
+    priced: dict[Graph, list[Chain]] = {}
+    for _ in range(_LEAST_TRIES + int(_TRIES_PER_SECOND * regions.budget.seconds)):
+        cover, hopes = _cover(graph, options), defaultdict[Graph, float](float)
+        for gain, chain in (x for x in cover if x[1].joined.body not in priced):
+            hopes[chain.joined.body] += gain
+        if not hopes or hopes[body := max(hopes, key=hopes.__getitem__)] < _LEAST_SHARE * call:
+            break
+        own = priced[body] = [chain for _, chain in cover if chain.joined.body == body]
+        old, new = comparing.predicted(graph, graph.regrouped(partial(with_chains, chains=own)), regions)
+        gain = (LEAST_GAIN * old - new) / len(own)
+        options = [[(gain if x.joined.body == body else rough, x) for rough, x in each] for each in options]
+    best: dict[Graph, list[Chain]] = {}
+    for _, chain in _cover(graph, [[x for x in each if x[1].joined.body in priced] for each in options]):
+        best.setdefault(chain.joined.body, []).append(chain)
+    return [*best.values(), *(own for body, own in priced.items() if body not in best and regions.budget.seconds)]
+
+
+def _cover(graph: PartitionedGraph, options: Sequence[Sequence[Option]]) -> list[Option]:
+    """The chains that gain the most together, from those that end in each region."""
     ends = {region.outputs: at for at, region in enumerate(graph.regions)}
     # For the regions up to each one: the most that chains among them gain, and those chains.
-    best: list[tuple[float, list[tuple[float, Chain]]]] = [(0.0, [])]
-    for at in range(len(graph.regions)):
-        options = [best[-1]]
-        for gain, chain in _promising(graph, at, regions):
+    best: list[tuple[float, list[Option]]] = [(0.0, [])]
+    for own in options:
+        found = [best[-1]]
+        for gain, chain in own:
             before, chosen = best[ends[chain.members[0].outputs]]
-            options.append((before + gain, [*chosen, (gain, chain)]))
-        best.append(max(options, key=lambda option: option[0]))
-    gains: dict[Graph, float] = {}
-    for gain, chain in best[-1][1]:
-        gains[chain.joined.body] = gains.get(chain.joined.body, 0) + gain
-    for body in sorted(gains, key=gains.__getitem__, reverse=True)[:_MOST_TRIES]:
-        if gains[body] > _LEAST_SHARE * call:
-            yield body, partial(with_chains, chains=[chain for _, chain in best[-1][1] if chain.joined.body == body])
+            found.append((before + gain, [*chosen, (gain, chain)]))
+        best.append(max(found, key=lambda each: each[0]))
+    return best[-1][1]
 
 
-def _promising(graph: PartitionedGraph, at: int, regions: RegionSearch) -> Iterator[tuple[float, Chain]]:
+def _promising(graph: PartitionedGraph, at: int, regions: RegionSearch) -> Iterator[Option]:
     """Chains that end in one region, with the seconds that the tensors in between cost, less those that halos add."""
     device, saved, seconds = graph.device, 0.0, 0.0
     for members in islice(chains_ending(graph.regions, at, graph.needed), _LONGEST_CHAIN):
         stored = sum(_stored_seconds(hint(x.size) * x.dtype.itemsize, device) for x in members[0].outputs)
-        saved += stored * (len(members) > 1)
         seconds += regions.sketch({graph.problem(members[0].body): 1})
+        if len(members) > 1:
+            # The copy of a padding goes too, once the region that makes its source has joined.
+            padding = next((x for x in members[1:] if x.inputs == members[0].outputs and only_pads(x)), None)
+            saved += max(stored, regions.sketch({graph.problem(padding.body): 1}) if padding else 0)
         # A region on its own saves no tensor, but may stop computing one again for each position that reads it.
         if (saved if len(members) > 1 else stored) > _LEAST_GAIN * seconds and (chain := chain_of(members)):
             added = _work(chain.joined.body, device) - sum(_work(x.body, None) for x in members)

@@ -32,7 +32,7 @@ def staged_choices(moves: Moves) -> Iterator[Choices]:
 
 def staged_work(roots: Sequence[Value], device: Device) -> float:
     """The scalar instructions of a region with stages, at tiles that fit the cache."""
-    sizes, work = _tile_sizes(roots, device, _SHARES_OF_L2[0]), _stage_work(roots)
+    sizes, work = _tile_sizes(roots, device, max(_SHARES_OF_L2)), _stage_work(roots)
     return least_work(roots) + sum(each * (tiled_volume(x.axes, sizes) - volume(x.axes)) for x, each in work.items())
 
 
