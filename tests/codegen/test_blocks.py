@@ -101,3 +101,15 @@ def test_subnormal_weights_are_flushed_only_where_they_are_summed(lanes, registe
     weights /= weights.sum(-1, keepdims=True)
     assert "exp_weight" in chosen(lambda x: x.softmax(-1) @ Tensor(w), x, weights @ w, lanes, registers)[1]
     assert "exp_weight" not in chosen(lambda x: x.softmax(-1), x, weights, lanes, registers)[1]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_rows_of_a_depthwise_convolution_share_their_loads(lanes, registers, stride):
+    x, w = normal(1, 33, 45, 48), normal(48, 1, 5, 5)
+    windows = sliding_window_view(x.astype(float), (5, 5), (1, 2))[:, ::stride, ::stride]
+
+    def depthwise(x):
+        return x.permute(0, 3, 1, 2).conv(w, stride=stride, groups=48).permute(0, 2, 3, 1)
+
+    _, source = chosen(depthwise, x, np.einsum("nhwcij,cij->nhwc", windows, w[:, 0]), lanes, registers)
+    assert source.count("load_f32(&arg0") < 0.6 * source.count("= fma_")

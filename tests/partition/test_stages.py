@@ -21,6 +21,7 @@ from satura.ir.graph.nodes import Carried, Graph, Input
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.specialise import specialised, symbols
 from satura.ir.sizes import guarding, hint, symbol
+from satura.ir.tiles.program import nbytes
 from satura.ir.values.halos import Follower, stages_of
 from satura.partition.naming import name_axes
 from satura.partition.regions import partition
@@ -35,6 +36,7 @@ from satura.search.graph import borders
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
+from satura.search.modelled.evolution import ModelledSearch
 from satura.targets.device import Device
 from satura.targets.host import host
 
@@ -172,8 +174,9 @@ def kernels_in_a_call(function, *shape):
     parts, taken = borders.improve(PartitionedGraph(graph, LAPTOP, calls_in), search, timer)
     chosen = search.stable_programs(parts)
     search.close()
-    assert all(report.rules == ("halo",) for report in taken)
-    return sum(not kernel.once for region in parts.regions for kernel in chosen[region.body].report.kernels)
+    assert {report.rules for report in taken} <= {("halo",), ("pad-in-place",)}
+    kernels = [kernel for region in parts.regions for kernel in chosen[region.body].report.kernels]
+    return sum(kernel.operations > 0 and not kernel.once for kernel in kernels)
 
 
 @pytest.mark.parametrize(
@@ -186,3 +189,15 @@ def test_stages_are_taken_where_they_pay_and_need_their_rule(function, large, sm
     monkeypatch.setenv("SATURA_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr(outcome, "Limits", lambda lossy: replace(Limits(), without=frozenset({"halo"})))
     assert kernels_in_a_call(function, *large) > 1
+
+
+def test_the_stages_of_a_long_chain_take_turns_in_the_scratch():
+    def blurs(x):
+        for _ in range(6):
+            x = x[:-2, 2:] + x[1:-1, 1:-1] + x[2:, :-2]
+        return x
+
+    [region], _ = whole_chain(trace(blurs, np.zeros((1500, 1500), np.float32))[0])
+    program = ModelledSearch(region.body, LAPTOP).run(0).program
+    held = sum(nbytes(program, x) for x in program.layouts if x.is_local)
+    assert generate_source(program, 2, LAPTOP).source.scratch < 0.5 * held

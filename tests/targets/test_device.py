@@ -56,13 +56,14 @@ def test_linux_on_x86(tmp_path, flags, lanes, registers, dots):
     assert describe_linux(tmp_path, "x86_64", [2, 3]) == expected
 
 
-def test_a_xeon_with_a_mesh_has_a_slower_l3(tmp_path):
-    def from_l3(name, flags):
-        write(tmp_path, {"proc/cpuinfo": f"model name: {name}\nflags: {flags}"})
+def test_a_xeon_with_a_mesh_has_a_slower_l3_and_a_zen_a_faster_one(tmp_path):
+    def from_l3(name, flags, vendor="GenuineIntel"):
+        write(tmp_path, {"proc/cpuinfo": f"vendor_id: {vendor}\nmodel name: {name}\nflags: {flags}"})
         return describe_linux(tmp_path, "x86_64", [0]).rates.per_byte[1]
 
     wide = "avx2 avx512f avx512dq"
-    assert from_l3("Intel(R) Xeon(R) Gold", wide) > from_l3("Intel(R) Xeon(R) E5", "avx2") == from_l3("EPYC", wide)
+    assert from_l3("Intel(R) Xeon(R) Gold", wide) > from_l3("Intel(R) Xeon(R) E5", "avx2")
+    assert from_l3("Intel(R) Xeon(R) E5", "avx2") > from_l3("AMD EPYC", wide, "AuthenticAMD")
 
 
 def test_defaults_stand_in_for_what_cannot_be_read(tmp_path):

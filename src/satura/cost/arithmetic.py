@@ -7,6 +7,7 @@ from satura.ir.functions import PRODUCTS
 from satura.ir.values.nodes import (
     Apply,
     IndexTest,
+    Literal,
     PartialFold,
     Position,
     Prefix,
@@ -49,6 +50,8 @@ def instructions(value: Value) -> float:
             fn in PRODUCTS
         ):
             count = 0  # The multiply's instruction adds too.
+        case Apply("max" | "min", (Literal(), _) | (_, Literal())):
+            count = 1  # It needs no test for NaN.
         case Apply(fn) | Reduction(fn) | PartialFold(fn) | Prefix(fn):
             count = _INSTRUCTIONS.get(fn, 1)
         case RunningMean():

@@ -64,6 +64,7 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
     computed -= inlined_offsets(values)
     stages = stages_of(form.roots)
     places: dict[Value, int] = {}
+    products: dict[Value, Band] = {}  # the band of the contractions that are inlined in each value
     # For each value, the stored values and folds whose loops it would be inlined in.
     consumers: dict[Value, set[Value]] = {value: set() for value in values}
     for value in reversed(values):
@@ -86,9 +87,11 @@ def default_places(form: Form, lanes: frozenset[tuple[Band, Var]], on_gpu: bool)
             places[value] = buffer_place(value) if shared and value in computed else INLINE
             own = users if places[value] == INLINE else own
         elif not isinstance(value, ir.Write | ir.Update):
-            places[value] = (
-                INLINE if isinstance(value, ir.Reduction | ir.Prefix) and len(users) == 1 else buffer_place(value)
-            )
+            is_inline = isinstance(value, ir.Reduction | ir.Prefix) and len(users) == 1
+            if is_inline and not on_gpu and isinstance(value, ir.Reduction) and is_contraction(value):
+                # The sums of one product would sit in registers that the next one needs.
+                is_inline = products.setdefault(next(iter(users)), value.band) == value.band
+            places[value] = INLINE if is_inline else buffer_place(value)
         for x in value.operands:
             consumers[x] |= own
     return places

@@ -112,7 +112,10 @@ def _staged(body: Graph, borders: frozenset[Node]) -> Graph | None:
             seen[x].add(node if isinstance(node, View) else x)
     stages = {behind_views(x) for x in borders}
     stages |= {behind_views(x) for x, own in seen.items() if len(own) > 1 or any(map(_is_window, own))}
-    stages = {x for x in stages & reading if not isinstance(x, Input)}
+    # Under a padding, a window may reach outside an input. A copy of its tile has the bounds checked only once.
+    below = walk(x.x for x in order if isinstance(x, View) and x.valid and x is not frame)
+    straying = {x.x for x in below if isinstance(x, View) and not x.valid and _is_window(x)}
+    stages = {x for x in stages & reading if x in straying or not isinstance(x, Input)}
     while stages.isdisjoint(body.outputs) and (stages or frame):
         marked, origins = _marked(body, stages)
         try:

@@ -29,6 +29,7 @@ class Rates:
     hand_over: float
     per_page: tuple[float, float, float] = (0, 0, 0)
     write_back: float = 1.5
+    crowded: float = 0.5
 
 
 @dataclass(frozen=True)

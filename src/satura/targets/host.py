@@ -51,7 +51,8 @@ def describe_linux(root: Path, machine: str, cpus: list[int]) -> Device:
     name = info.get("model name", machine)
     flags = " ".join(info.get(key, "") for key in ("flags", "Features", "vendor_id")).split()
     gigahertz = hertz / 1e9 or described("cpu").gigahertz
-    rates = described("xeon" if "Xeon" in name and lanes == 16 else "cpu").rates
+    is_zen = "AuthenticAMD" in flags and lanes >= 8
+    rates = described("zen" if is_zen else "xeon" if "Xeon" in name and lanes == 16 else "cpu").rates
     return Device(
         name, len(cpus), lanes, registers, caches, gigahertz, rates, instructions=instructions_of(flags, lanes)
     )

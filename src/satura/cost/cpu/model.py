@@ -13,8 +13,9 @@ from satura.ir.tiles.program import Block, CpuProgram, Kernel, blocks, is_prefet
 from satura.ir.values.nodes import Load, expands_weights, volume
 from satura.targets.device import CACHE_LINE, PAGE, Device, Rates
 
-# Folds walk a stage in many short runs at once. As a tile's buffers outgrow so many L2s, it gets this much slower.
-_STAGE_ROOM, _CROWDED = 3, 0.5
+# Folds walk a stage in many short runs at once. That gets slower as a tile's buffers outgrow so many L2s.
+_STAGE_ROOM = 3
+_EXPOSED_IF_SPARSE, _EXPOSED_IF_STREAMED = 0.7, 0.4
 _ENOUGH_STREAMS, _LONE_STREAM = 4, 0.6  # One stream takes about 45% longer than four, and two 15%.
 
 
@@ -39,13 +40,20 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
         )
         if any(block.folds and any(isinstance(x, Window) for x in block.memories) for block in shares):
             held = sum(buffers[x] for x in kernel.written if isinstance(x, Buffer) and x.is_local)
-            total *= 1 + _CROWDED * miss_rate(held, _STAGE_ROOM * device.caches[1])
+            total *= 1 + device.rates.crowded * miss_rate(held, _STAGE_ROOM * device.caches[1])
         seconds.append(
             _elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (SETUP_WEIGHT if kernel.once else 1)
         )
     reading = (x for x in program.kernels if any(len(block.memories) > 1 for block in blocks(x.body)))
     kernels = max(sum(not kernel.once for kernel in reading), 1)
     return [each * (1 + device.rates.hand_over * (kernels - 1)) for each in seconds]
+
+
+def wait_for_line(tensor: int, run: int, device: Device) -> float:
+    """The cycles that a line beyond L2 holds up a block, if a tensor of these bytes is read in runs of those."""
+    rates, shares = device.rates, {1: 1.0, 2: miss_rate(2 * tensor, device.caches[2])}
+    each = {n: rates.per_byte[n] * rates.exposed[n] + (rates.per_run[n] + rates.per_page[n]) / run for n in shares}
+    return CACHE_LINE * sum(share * each[level] for level, share in shares.items())
 
 
 def _ahead_of_use(
@@ -73,12 +81,14 @@ def _overlapped(
     for memory, moved, run, page in flows:
         if memory is block.target and block in program.streamed:
             cycles = volume(memory.axes) * memory.dtype.itemsize * (rates.per_byte[0] + rates.per_byte[2])
-            movement, exposed = movement + cycles, exposed + cycles * rates.exposed_if_prefetched[2]
+            movement, exposed = movement + cycles, exposed + cycles * _EXPOSED_IF_STREAMED
             continue
         packed = isinstance(memory, Buffer) and bool(block.folds) and is_prefetched(memory, program)
         is_streamed = isinstance(memory, Load) and memory.slot in streamed
         prefetched = packed or is_streamed
         shares = rates.exposed_if_prefetched if prefetched else rates.exposed
+        if isinstance(memory, Load) and _is_sparse(block, memory, program):
+            shares = (_EXPOSED_IF_SPARSE, *shares[1:])
         if is_streamed and isinstance(memory, Load):
             moved = [moved[0], *(x * _slowdown(block, memory, program) for x in moved[1:])]  # noqa: PLW2901
         for level, amount in enumerate(moved):
@@ -88,6 +98,13 @@ def _overlapped(
     if program.tilings[block].matrix:  # Matrix registers are not renamed, so no load runs ahead of its product.
         exposed += sum(flow.moved[0] for flow in flows) * rates.per_byte[0]
     return max(arithmetic + exposed, movement + 0.2 * arithmetic)
+
+
+def _is_sparse(block: Block, factor: Load, program: CpuProgram) -> bool:
+    """Whether a product takes a few numbers from a new line in each step. No prefetcher of L1 keeps ahead of that."""
+    if not (band := block.contracted) or program.tilings[block].lanes in factor.axes:
+        return False
+    return abs(hint(factor.address.stride(band[-1]) or 0)) * factor.stored.itemsize >= CACHE_LINE
 
 
 def _slowdown(block: Block, matrix: Load, program: CpuProgram) -> float:

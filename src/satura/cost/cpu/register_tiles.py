@@ -23,9 +23,9 @@ from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Val
 from satura.targets.device import PAGE, Device
 from satura.targets.dots import Instruction
 
-_LATENCY = 4.4  # cycles from one step of an accumulator to the next
-_TILE_CYCLES = 14  # to enter and leave the loops of a fold
-_HORIZONTAL_CYCLES = 5
+_LATENCY = 4.1  # cycles from one step of an accumulator to the next
+_TILE_CYCLES = 10  # to enter and leave the loops of a fold
+_HORIZONTAL_CYCLES = 3
 _GATHER_CYCLES = 1.2  # for an element that is loaded on its own
 _FREE_LOADS = 0.45  # loads per instruction. More than that, of whole cache lines, delay the refilling of L1.
 _LINE_LANES = 16  # A vector of this many lanes is a whole cache line.
@@ -187,6 +187,8 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
     steps, epilogue = block.phases
     wide = 2 if any(fold.dtype.itemsize == 8 for fold in block.folds) else 1
     busy = any(sum(isinstance(x, Apply) for x in values) > len(block.folds) for values in steps.values())
+    busy |= any(instructions(fold) > 1 for fold in block.folds)  # A maximum takes further steps to keep a NaN.
+    busy |= any(instructions(fold) > 1 for fold in block.folds)  # A maximum takes further steps to keep a NaN.
     each = [(volume(axis for axis in band if axis is not lanes), work(values)) for band, values in steps.items()]
     spare, held, taps = 1.0 + busy, min(max((x.loads[1] for _, x in each), default=0), len(block.folds) * wide), 1
     if slide := slide_of(block, lanes, rows):

@@ -32,7 +32,7 @@ Place = Buffer | int  # the memory of a buffer, or the slot of an argument
 
 _WAYS = 8
 _TRACKED = 32  # pages, in which the hardware prefetcher follows streams at once
-_USABLE_L2 = 0.5  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
+_USABLE_L2 = 0.6  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
 _STAYS, _TENSORS = 0.75, 3  # So much of a tensor stays in L2 between kernels, if that holds so many of its size.
 _SHIFT = 8  # positions
 _STREAM = 1024  # bytes. Run lengths are judged at the first loop that covers this much of a memory.
@@ -105,8 +105,9 @@ def traffic(
             latest[place] = at
             moved = [_reloaded(walk, footprints, *each) for each in zip(misses, caches, strict=True)]
             if earlier is None:
-                moved[-1] -= (1 - cold[memory.fixed]) * footprints[-1].size
-                moved[1] -= footprints[-1].size * _left_in_l2(memory, kernel, device)
+                moved[-1] -= (1 - cold[memory.fixed]) * (whole := footprints[-1].size)
+                if isinstance(memory, Load) and not memory.frozen and _is_dealt_out(memory, kernel):
+                    moved[1] -= whole * _STAYS * (1 - miss_rate(_TENSORS * whole, device.cores * device.caches[1]))
             else:
                 between = touched_in(block.nest[: shared_depth(walks[earlier][0].nest, block.nest)], earlier, at)
                 moved = [amount * miss_rate(between, size) for amount, size in zip(moved, caches, strict=True)]
@@ -115,24 +116,15 @@ def traffic(
         yield block, flows
 
 
-def _left_in_l2(memory: MemoryRef, kernel: Kernel, device: Device) -> float:
-    """The share of a tensor that the core which needs it has from an earlier kernel. Kernels are taken to deal out
-    a tensor by its outermost dim. Those that do so are favoured, which makes that true of their neighbours."""
-    if not isinstance(memory, Load) or memory.frozen or not kernel.parallel or not memory.address.is_affine:
-        return 0.0
-    cut = (
-        x
-        for loop in kernel.parallel
-        for x, size in zip(loop.level.band, loop.level.sizes, strict=True)
-        if size < x.size
+def _is_dealt_out(tensor: Load, kernel: Kernel) -> bool:
+    """Whether the cores share a tensor by its outermost dim. The neighbours of a kernel are taken to do so, and since
+    that is favoured they do: each core then finds in its own cache what it needs."""
+    levels = (loop.level for loop in kernel.parallel)
+    first = next(
+        (x for level in levels for x, size in zip(level.band, level.sizes, strict=True) if size < x.size), None
     )
-    first = next(cut, None)
-    steps = {x: abs(hint(memory.address.stride(x) or 0)) for x in memory.address.vars}
-    if 2 * max((step * x.size for x, step in steps.items() if leader_of(x) is first), default=0) <= hint(memory.size):
-        return 0.0
-    return _STAYS * (
-        1 - miss_rate(_TENSORS * hint(memory.size) * memory.stored.itemsize, device.cores * device.caches[1])
-    )
+    own = (x for x in tensor.address.vars if leader_of(x) is first)
+    return any(2 * abs(hint(tensor.address.stride(x) or 0)) * x.size > hint(tensor.size) for x in own)
 
 
 def _place(memory: MemoryRef, program: CpuProgram) -> Place:
@@ -270,6 +262,8 @@ def _footprint(span: tuple[tuple[int, int], ...], itemsize: int) -> _Footprint:
             gap = gap or step * itemsize
             runs, covered = runs * length, step * length
     size = -(-run * itemsize // CACHE_LINE) * CACHE_LINE
+    if gap % CACHE_LINE and run > 1:  # Such runs start anywhere in a line, and may reach into one more.
+        size = (run - 1) * itemsize + CACHE_LINE
     followed = size * min(runs, max(1, PAGE // gap) if gap else 1)  # Within a page, strides are prefetched too.
     page = followed if runs * size > _TRACKED * followed and followed < PAGE else inf
     if runs <= _WAYS:

@@ -17,25 +17,39 @@ from satura.runtime.memory import OutputPool, aligned
 from satura.runtime.toolchain import load
 
 
-def bind(plan: Plan, frozen: Mapping[int, Array], threads: int, drivers: tuple[bytes, ...] = ()) -> "CpuExecutable":
-    """Compute the plan's constants from the frozen inputs, which are given by position."""
+def bind(
+    plan: Plan,
+    frozen: Mapping[int, Array],
+    threads: int,
+    drivers: tuple[bytes, ...] = (),
+    twin: "CpuExecutable | None" = None,
+) -> "CpuExecutable":
+    """Compute the plan's constants from the frozen inputs, which are given by position.
+
+    A `twin` is the same plan with other weights. The two take turns in its arena, scratch and outputs.
+    """
     memory = {Place("constant", number): aligned(nbytes) for number, nbytes in enumerate(plan.constants)}
     memory |= {Place("input", position): array for position, array in frozen.items()}
     once = tuple(call for call in plan.calls if call.once)
     CpuExecutable(Plan((), (), plan.libraries, once, (), plan.arena, plan.scratch), memory, threads, drivers).run([])
     each_call = tuple(call for call in plan.calls if not call.once)
-    return CpuExecutable(replace(plan, calls=each_call), memory, threads, drivers)
+    return CpuExecutable(replace(plan, calls=each_call), memory, threads, drivers, twin)
 
 
 class CpuExecutable:
     """A plan with the memory that it reads. Calls from several threads take turns, since they share the arena."""
 
     def __init__(
-        self, plan: Plan, memory: Mapping[Place, Array], threads: int, drivers: tuple[bytes, ...] = ()
+        self,
+        plan: Plan,
+        memory: Mapping[Place, Array],
+        threads: int,
+        drivers: tuple[bytes, ...] = (),
+        twin: "CpuExecutable | None" = None,
     ) -> None:
         self.plan = plan
         self.memory = {place: memory[place] for call in plan.calls for place in call.args if place in memory}
-        self._arena = aligned(plan.arena)
+        self._arena: Array = twin._arena if twin else aligned(plan.arena)
         # An argument is a base address plus an offset. Each call supplies a base for each place that may move.
         # All other places have base 0, the null pointer, and their whole address as the offset.
         varying = [Place("input", position) for position in plan.inputs]
@@ -57,8 +71,13 @@ class CpuExecutable:
             self.steps, plan.scratch, threads, drivers, schedules.general if schedules else None, loops
         )
         self._sizing = Sizing(plan, schedules) if plan.symbols else None
-        self._pools = [] if plan.symbols else [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
-        self._lock = Lock()
+        self._pools: list[OutputPool] = (
+            [] if plan.symbols else [OutputPool(shape, dtype.numpy) for shape, dtype in plan.outputs]
+        )
+        self._lock: Lock = Lock()
+        if twin:
+            self._pools, self._lock = twin._pools, twin._lock
+            self.launcher.use_scratch_of(twin.launcher)
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int] = ()) -> list[Array]:
         """New outputs, given the address of each input that is not frozen, and the value of each symbol by number.

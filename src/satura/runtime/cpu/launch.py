@@ -100,6 +100,11 @@ class Launcher:
         self._stride = stride
         self._describe()
 
+    def use_scratch_of(self, other: "Launcher") -> None:
+        """The other has the same steps, and the two must not run at once."""
+        self._scratch = other._scratch
+        self._describe()
+
     def follow(self, queues: Queues) -> None:
         """Give a megakernel another schedule."""
         if queues is not self._queues:

@@ -25,6 +25,12 @@ def with_streaming_stores(program: CpuProgram, device: Device) -> CpuProgram:
         if not isinstance(target, Load) or lanes is None or isinstance(block.expression, Predefined):
             return False
         is_dense = target.address.stride(lanes) == 1 and 4 * extent(block.nest, lanes) >= _LINES * CACHE_LINE
+        # The rows of a register tile take turns, so each has to end with a line.
+        tiling = program.tilings[block]
+        is_dense &= tiling.height == 1 or 4 * tiling.vectors * program.lanes % CACHE_LINE == 0
+        # The rows of a register tile take turns, so each has to end with a line.
+        tiling = program.tilings[block]
+        is_dense &= tiling.height == 1 or 4 * tiling.vectors * program.lanes % CACHE_LINE == 0
         return is_dense and target.slot not in read and is_worth_streaming(target, device)
 
     return replace(program, streamed=frozenset(filter(streams, program.tilings)))

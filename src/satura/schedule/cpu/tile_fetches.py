@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from math import gcd, prod
 
+from satura.cost.cpu.model import wait_for_line
 from satura.ir.index import Index, Var
 from satura.ir.sizes import hint, symbols_in
 from satura.ir.tiles.inner_loops import Fetches, TileFetch
@@ -23,6 +24,7 @@ _SHARE_OF_L2 = 1 / 3  # for all that is fetched in one iteration
 _WAY_BYTES = 64 << 10  # of L2
 _LINES = 8  # in a piece, at most
 _BURST = 10  # lines. More at once would fill the buffers for misses, and hold up the product's own loads.
+_ISSUE_CYCLES = 2.5  # for each line, with its address
 _PERIOD = 64  # steps of a fold
 _HASTE = 1.25  # The last piece is asked for well before the product ends.
 
@@ -103,13 +105,15 @@ def _period(host: Block, program: CpuProgram) -> tuple[tuple[Var, int] | None, i
 
 
 def _far_box(memory: Load | Buffer, nest: Nest, program: CpuProgram, device: Device) -> Box | None:
-    """A tensor's tile, if each iteration has a new one, which no earlier iteration has left in L2."""
+    """A tensor's tile, if each iteration has a new one, which no earlier iteration has left in L2, and which the
+    hardware would not bring soon enough."""
     if isinstance(memory, Buffer) and (memory.nest or memory.fixed or memory.role):
         return None
     address, size = (memory.address, memory.size) if isinstance(memory, Load) else program.address(memory)
     if hint(size) * memory.stored.itemsize < _SMALL_BYTES:
         return None
-    return _new_box(address, memory.stored.itemsize, nest, device.caches[1] // 2)
+    box = _new_box(address, memory.stored.itemsize, nest, device.caches[1] // 2)
+    return box if box and wait_for_line(hint(size) * memory.stored.itemsize, box[0], device) > _ISSUE_CYCLES else None
 
 
 @lru_cache(maxsize=1 << 12)

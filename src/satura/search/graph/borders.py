@@ -7,9 +7,8 @@ from itertools import islice
 
 from satura.cost.arithmetic import least_work
 from satura.cost.common import miss_rate
-from satura.ir.graph.nodes import Graph, walk
+from satura.ir.graph.nodes import Graph, is_materialised, walk
 from satura.ir.sizes import hint
-from satura.ir.values.halos import stages_of
 from satura.partition.joining import joinable, joined
 from satura.partition.naming import name_axes
 from satura.partition.stages import Chain, chain_of, chains_ending, only_pads, with_chains
@@ -23,7 +22,7 @@ from satura.search.reports import LEAST_GAIN, RewriteReport
 from satura.targets.device import Device
 
 # These only bound the time of the search.
-_LONGEST_CHAIN, _LEAST_TRIES, _TRIES_PER_SECOND = 12, 10, 1
+_LONGEST_CHAIN, _LEAST_TRIES, _TRIES_PER_SECOND = 12, 6, 0.5
 _LEAST_GAIN, _LEAST_SHARE = 0.05, 0.004  # of the time of a chain's own regions, and of that of a call
 _PASSES = 2.5  # over a stored tensor: its lines are fetched, written back, and read
 
@@ -48,7 +47,7 @@ def improve(
         members = {x.outputs for chain in chains for x in chain.members}
         kept = {chain: x for chain, x in taken.items() if members.isdisjoint(y.outputs for y in chain.members)}
         proposed, body = apart.regrouped(partial(with_chains, chains=[*kept, *chains])), chains[0].joined.body
-        rule = "halo" if stages_of(name_axes(body)) else "pad-in-place"
+        rule = "halo" if _has_stages(body) else "pad-in-place"
         if (report := _weighed(rule, body, current, proposed, regions, timer)).wins:
             current, taken = proposed, kept | dict.fromkeys(chains, report)
     return current, [*joins, *{x.joined.body: report for x, report in taken.items()}.values()]
@@ -73,7 +72,12 @@ def _chains(graph: PartitionedGraph, regions: RegionSearch) -> list[list[Chain]]
     call = regions.sketch(graph.problem_uses())
     options = [list(_promising(graph, at, regions)) for at in range(len(graph.regions))]
     priced: dict[Graph, list[Chain]] = {}
-    for _ in range(_LEAST_TRIES + int(_TRIES_PER_SECOND * regions.budget.seconds)):
+    tries = _LEAST_TRIES + _TRIES_PER_SECOND * regions.budget.seconds
+    while True:
+        if sum(map(_has_stages, priced)) >= tries:  # The others cost no more search than the regions that they replace.
+            options = [
+                [x for x in own if x[1].joined.body in priced or not _has_stages(x[1].joined.body)] for own in options
+            ]
         cover, hopes = _cover(graph, options), defaultdict[Graph, float](float)
         for gain, chain in (x for x in cover if x[1].joined.body not in priced):
             hopes[chain.joined.body] += gain
@@ -87,6 +91,10 @@ def _chains(graph: PartitionedGraph, regions: RegionSearch) -> list[list[Chain]]
     for _, chain in _cover(graph, [[x for x in each if x[1].joined.body in priced] for each in options]):
         best.setdefault(chain.joined.body, []).append(chain)
     return [*best.values(), *(own for body, own in priced.items() if body not in best and regions.budget.seconds)]
+
+
+def _has_stages(body: Graph) -> bool:
+    return any(map(is_materialised, walk(body.outputs)))
 
 
 def _cover(graph: PartitionedGraph, options: Sequence[Sequence[Option]]) -> list[Option]:

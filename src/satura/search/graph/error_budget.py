@@ -35,9 +35,10 @@ class ErrorBudget:
         self.error: float | None = None  # of the last graph that was within the limit
 
     def error_of(self, graph: PartitionedGraph, programs: Mapping[Graph, Outcome] | None = None) -> float:
-        if programs or graph not in self._errors:
-            found = graph.results(self._examples, programs or self._regions.stable_programs(graph), self._further)
-            self._errors[graph] = max(map(_relative_error, found, self._exact))
+        if programs is not None:
+            return max(map(_relative_error, graph.results(self._examples, programs, self._further), self._exact))
+        if graph not in self._errors:
+            self._errors[graph] = self.error_of(graph, self._regions.stable_programs(graph))
         return self._errors[graph]
 
     def admits(self, graph: PartitionedGraph, programs: Mapping[Graph, Outcome] | None = None) -> bool:

@@ -10,6 +10,7 @@ from satura.ir.graph.nodes import Graph
 from satura.ir.graph.specialise import hints, specialised
 from satura.plan.plan import Plan
 from satura.runtime.binding import AnyExecutable, bind
+from satura.runtime.cpu import executable as cpu
 from satura.runtime.gpu.devices import open_queue
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.runtime.memory import aligned_copy
@@ -60,7 +61,10 @@ class Harness:
         if self.first and not self.cases.agree(outputs, self.first):
             return False
         self.first = self.first or outputs
-        self._timers[name] = self._timer([*(bind(plan, x, self.device.cores) for x in self._weights[1:]), executable])
+        # Only the weights are to be cold.
+        twin = executable if isinstance(executable, cpu.CpuExecutable) else None
+        copies = [cpu.bind(plan, x, self.device.cores, twin=twin) for x in self._weights[1:]]
+        self._timers[name] = self._timer([*copies, executable])
         return True
 
     def run_guarded(self, plan: Plan) -> None:

@@ -168,7 +168,10 @@ class ComputedTiles:
             elif vectors:
                 loops.append(self._rows(band, wanted, SIDE * self._matrix.rows if self._matrix else 2 * _ROWS))
             elif outline.grain and len(band) > 1:  # Squares suit tensors that lie along different axes.
-                loops.append((band, tuple(min(x.size, 2 * device.lanes) if x in band[-2:] else 1 for x in band)))
+                loads = [x.target if isinstance(x, Write) else x for x in values if isinstance(x, Load | Write)]
+                sides = [x for x in band if any(load.address.stride(x) == 1 for load in loads)]
+                sides = sides if len(sides) > 1 else list(band[-2:])
+                loops.append((band, tuple(min(x.size, 2 * device.lanes) if x in sides else 1 for x in band)))
             else:
                 loops.append(self._rows(band, wanted, device.lanes if outline.grain else 1))
             sizes |= zip(*loops[-1], strict=True)
