@@ -85,6 +85,7 @@ def test_a_transpose_takes_squares_at_ragged_and_padded_borders(lanes, registers
     _, source = chosen(lambda x: x.pad([(padding, padding)] * 2).permute(1, 2, 0), x, expected, lanes, registers)
     assert "transpose_f32" in source
     assert ("copy_square" in source) == bool(padding)
+    assert source.count("each[LANES]") < 4 * lanes  # Whole squares of checked gathers would keep gcc busy for seconds.
 
 
 def test_a_product_fetches_the_next_tile_of_a_large_input(lanes, registers):

@@ -22,7 +22,6 @@ from satura.ir.graph.nodes import Graph, Input
 from satura.ir.sizes import symbol
 from satura.options import Options
 from satura.partition.regions import partition
-from satura.schedule.cpu.register_tiles import tilings
 from satura.search.cache import memo, store
 from satura.search.graph import budget, comparing, end_to_end, job, regions, rewriting
 from satura.search.measured import checker, tuner
@@ -237,12 +236,3 @@ def test_lost_or_damaged_drafts_are_made_again_from_the_winners(loss, counts):
     assert reports(graph) == first
     assert not counts
     assert len(store.drafts(store.location())) == 1
-
-
-@pytest.mark.parametrize("padding", [0, 3])
-def test_no_square_of_gathers_is_left_to_the_c_compiler(padding):
-    graph, _ = trace(lambda x: x.pad([(padding, padding), (0, 0)]).T * 2, ones(512, 512))
-    search = ModelledSearch(partition(graph)[0][0].body, DEVICE)
-    blocks = search.evaluate(next(iter(search.moves.values())).plainest()).program.tilings
-    squares = [x for block in blocks for _, x in tilings(block, (None,) * len(block.memories), None, DEVICE) if x.rows]
-    assert any(x.lanes.name == "j" for x in squares) == (not padding)

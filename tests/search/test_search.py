@@ -225,6 +225,7 @@ def test_the_regions_of_a_rejected_rewrite_are_not_built(monkeypatch):
     monkeypatch.setattr(regions, "build_binary", lambda *args: built.append(args) or build(*args))
     monkeypatch.setattr(rewriting, "LEAST_GAIN", 1e-3)
     priced = []
+    monkeypatch.setattr(rewriting.Rewriter, "_is_hopeful", lambda *_: True)
     monkeypatch.setattr(rewriting.Rewriter, "_may_pay", lambda *args: priced.append(args) or True)
     x, a, b = np.random.default_rng(0).standard_normal((3, 160, 160), np.float32)
     distinct = re.search(r"(\d+) distinct", satura.compile(lambda x: (x @ a, x @ b), x, budget=0).explain())[1]

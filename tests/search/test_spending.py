@@ -93,5 +93,6 @@ def test_weights_of_bytes_reach_the_instructions_with_only_the_activations_round
 
     x = torch.tensor(normal(64, WIDTH))
     fast = satura.compile(Quantised(), x, budget=0, strict=True, tolerance=2e-2)
-    assert "int8-products" in fast.explain()
+    # AVX2 has no instruction for whole bytes, and takes pairs of 16 bits.
+    assert ("int8-products" if "dot_u8_i8" in host().dots else "int16-products") in fast.explain()
     assert error(fast(x), Quantised()(x)) < 8e-3

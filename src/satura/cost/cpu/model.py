@@ -33,10 +33,10 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
     seconds = []
     for kernel in program.kernels:
         shares = dict(unmasked_blocks(kernel.body, 1.0))
-        flows, ahead = _ahead_of_use(dict(traffic(kernel, program, device, cold)), program, device.rates)
+        flows, ahead = _ahead_of_use(list(traffic(kernel, program, device, cold)), program, device.rates)
         total = sum(
             shares[block] * _overlapped(block, cycles[block], own, ahead.get(block, 0), program, device.rates)
-            for block, own in flows.items()
+            for block, own in flows
         )
         if any(block.folds and any(isinstance(x, Window) for x in block.memories) for block in shares):
             held = sum(buffers[x] for x in kernel.written if isinstance(x, Buffer) and x.is_local)
@@ -57,12 +57,12 @@ def wait_for_line(tensor: int, run: int, device: Device) -> float:
 
 
 def _ahead_of_use(
-    flows: dict[Block, list[Flow]], program: CpuProgram, rates: Rates
-) -> tuple[dict[Block, list[Flow]], dict[Block, float]]:
+    flows: list[tuple[Block, list[Flow]]], program: CpuProgram, rates: Rates
+) -> tuple[list[tuple[Block, list[Flow]]], dict[Block, float]]:
     """What one block prefetches, the others find in L2. Gives their flows, and the cycles that it spends fetching."""
-    hosts = {storage(x): (block, share) for block in flows for x, share in program.fetched.get(block, {}).items()}
+    hosts = {storage(x): (block, share) for block, _ in flows for x, share in program.fetched.get(block, {}).items()}
     ahead = {block: 0.0 for block, _ in hosts.values()}
-    for block, own in flows.items() if hosts else ():
+    for block, own in flows if hosts else ():
         for at, flow in enumerate(own):
             if storage(flow.memory) in hosts:
                 (host, share), (near, *far) = hosts[storage(flow.memory)], flow.moved

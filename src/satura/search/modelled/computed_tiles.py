@@ -161,7 +161,10 @@ class ComputedTiles:
                 # Each tile walks all of the indices again, and two tiles should not share a cache line.
                 line = CACHE_LINE // roots[0].target.stored.itemsize
                 loops.append(self._rows(band, -(-device.cores // tasks), line))
-            elif any(axis in vectors for axis in band):
+            elif vectors.intersection(band) and len(band) > 1 and not any(repeated(x)[1] for x in own if x != band):
+                # No other band shares a factor, so the rows of a register tile have to come from this one.
+                loops.append(tile(band, 2 * _ROWS * band[-1].size))
+            elif vectors.intersection(band):
                 loops.append(self._panels(band, vectors, outline.grain))
             elif vectors and not repeated(band)[1]:
                 loops.append(tile(band, 1))  # No factor is shared along it, so a larger tile would gain nothing.
