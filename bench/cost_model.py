@@ -39,10 +39,10 @@ def variants(candidate, task):
     return {
         "the whole model": time(),
         "no launches and waits": time(per_task=0, per_barrier=0, hand_over=0),
-        "no stalls for short runs": time(per_run=NONE),
+        "no stalls for short runs": time(per_run=NONE, per_page=NONE),
         "no overlap": time(exposed=ALL, exposed_if_prefetched=ALL),
         "no occupancy": time(cores=1),
-        "no data movement": time(per_byte=NONE, per_run=NONE),
+        "no data movement": time(per_byte=NONE, per_run=NONE, per_page=NONE),
         "no arithmetic": time(cycles=dict.fromkeys(cycles, 0.0)),
         "plain bytes moved": sum(sum(flow.moved) for flow in flows),
     }
@@ -79,7 +79,7 @@ def scores(measured, predicted):
 
 
 def plot(results, path):
-    figure, grid = plt.subplots(3, 6, figsize=(15, 7.5), layout="constrained")
+    figure, grid = plt.subplots(4, 6, figsize=(15, 10), layout="constrained")
     for axes in grid.flat[len(results) :]:
         axes.set_visible(False)
     for axes, (name, (measured, predictions)) in zip(grid.flat, results.items(), strict=False):

@@ -36,9 +36,6 @@ SEEN = {
     "attention": (attention, *[(4, 384, 64)] * 3),
     "softmax": (lambda x: x.softmax(-1), (1024, 1024)),
     "norm and linear": (lambda x: x.rms_norm(weight(1024)) @ weight(2048, 1024).T, (16, 1024)),
-}
-# No candidates of these were compared until the constants were fixed.
-HELD_OUT = {
     "batched matmul": (lambda a, b: a @ b.mT, (24, 96, 160), (24, 112, 160)),
     "matvec": (lambda x: weight(3000, 1500) @ x, (1500,)),
     "strided convolution": (lambda x: x.conv(weight(96, 48, 5), stride=2).gelu(), (2, 48, 2003)),
@@ -49,6 +46,16 @@ HELD_OUT = {
     "transpose and add": (lambda a, b: (a.T + b).tanh(), (900, 1100), (1100, 900)),
     "nearest neighbour": (lambda x: (x[:, None] - weight(200, 40)).abs().sum(-1).min(-1), (2000, 40)),
     "two layers": (lambda x: (x @ weight(48, 192)).relu() @ weight(192, 48), (4000, 48)),
+}
+# No candidates of these were compared until the constants were fixed.
+HELD_OUT = {
+    "grouped convolution": (lambda x: x.conv(weight(96, 12, 3, 3), groups=8), (2, 96, 42, 42)),
+    "dilated convolution": (lambda x: x.conv(weight(40, 72, 3), dilation=9).tanh(), (3, 72, 1800)),
+    "cosine similarity": (lambda a, b: (a / (a * a).sum(-1, keepdim=True).sqrt()) @ b.T, (700, 200), (330, 200)),
+    "product and logsumexp": (lambda x: (x @ weight(3000, 56).T).logsumexp(-1), (300, 56)),
+    "few queries": (attention, (6, 5, 96), (6, 2500, 96), (6, 2500, 96)),
+    "gated product": (lambda x: (x @ weight(320, 700)).silu() * (x @ weight(320, 700)), (150, 320)),
+    "channel statistics": (lambda x: (x - x.mean((0, 2), keepdim=True)) / x.var((0, 2), keepdim=True), (24, 80, 900)),
 }
 
 
