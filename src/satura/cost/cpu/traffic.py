@@ -22,6 +22,7 @@ from satura.ir.tiles.program import (
     base_of,
     blocks,
     buffer_address,
+    nbytes,
     storage,
 )
 from satura.ir.values.halos import leader_of
@@ -32,7 +33,7 @@ Place = Buffer | int  # the memory of a buffer, or the slot of an argument
 
 _WAYS = 8
 _TRACKED = 32  # pages, in which the hardware prefetcher follows streams at once
-_USABLE_L2 = 0.6  # Pages fall into its sets at random, and what streams through it pushes out what is kept.
+_USABLE = 0.6  # of L2 and L3. Pages fall into their sets at random, and what streams through pushes out what is kept.
 _STAYS, _TENSORS = 0.75, 3  # So much of a tensor stays in L2 between kernels, if that holds so many of its size.
 _SHIFT = 8  # positions
 _STREAM = 1024  # bytes. Run lengths are judged at the first loop that covers this much of a memory.
@@ -69,7 +70,10 @@ def traffic(
 
     `cold` is the share of ordinary tensors, and of frozen ones, that is not in L3 at the start.
     """
-    walks, caches = [], (device.caches[0], _USABLE_L2 * device.caches[1], device.caches[2])
+    # The other cores' scratch takes its part of L3.
+    scratch = sum(hint(nbytes(program, x)) for x in kernel.written if isinstance(x, Buffer) and x.is_local)
+    shared = max(device.caches[2] - (device.cores - 1) * scratch / _USABLE, device.caches[2] / device.cores)
+    walks, caches = [], (device.caches[0], _USABLE * device.caches[1], _USABLE * shared)
     held: list[dict[Nest, dict[Place, float]]] = []  # for each block, the bytes that it touches in each of its nests
     for block in blocks(kernel.body):
         layouts = tuple(program.layouts.get(x) if isinstance(x, Buffer) else None for x in map(_held, block.memories))

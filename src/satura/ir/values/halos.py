@@ -1,14 +1,14 @@
 """Bounds inference: which part of a stage each tile of its region's results needs. `partition.stages` gives a stage
 its axes by it, and the search sizes its tiles by it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from math import prod
 
 from satura.ir.index import Index, Var
 from satura.ir.sizes import symbols_in
 from satura.ir.values.nodes import At, Value, walk
 
-_SHORTEST_ROW = 24  # A tile is not cut below this along the axis that is contiguous in memory.
+_SHORTEST_ROW = 24  # A tile is not cut below this along an axis that is contiguous in memory.
 
 
 class Follower(Var):
@@ -80,10 +80,11 @@ def tiled_volume(axes: Iterable[Var], sizes: Mapping[Var, int]) -> float:
 
 
 def fitting_sizes(
-    work: Mapping[Value, float], held: Sequence[Value], order: Sequence[Var], room: int, tasks: int
+    work: Mapping[Value, float], held: Sequence[Value], order: Sequence[Var], rows: Set[Var], room: int, tasks: int
 ) -> dict[Var, int]:
-    """Tile sizes for the axes `order`, of which the last is contiguous, so that the tiles of `held` fit `room` bytes
-    and there are `tasks` tiles. Each step halves the axis that adds the least to the `work` of each value's element."""
+    """Tile sizes for the axes `order`, of which `rows` are contiguous in some tensor, so that the tiles of `held` fit
+    `room` bytes and there are `tasks` tiles. Each step halves the axis that adds the least to the `work` of each
+    value's element."""
     sizes = {axis: axis.size for axis in order}
 
     def nbytes(sizes: Mapping[Var, int]) -> int:
@@ -93,13 +94,13 @@ def fitting_sizes(
         return sum(each * tiled_volume(x.axes, sizes) for x, each in work.items())
 
     while nbytes(sizes) > room or prod(-(-axis.size // size) for axis, size in sizes.items()) < tasks:
-        cuttable = [x for x in order if sizes[x] >= (2 * _SHORTEST_ROW if x is order[-1] and len(order) > 1 else 2)]
+        cuttable = [x for x in order if sizes[x] >= (2 * _SHORTEST_ROW if x in rows and len(order) > 1 else 2)]
         if not cuttable:
             break
-        # A cut along the contiguous axis also shortens the runs that memory is read in, so it must be clearly better.
+        # A cut along a contiguous axis also shortens the runs that memory is read in, so it must be clearly better.
         axis = min(
             cuttable,
-            key=lambda x: repeated(sizes | {x: -(-sizes[x] // 2)}) * (1 + (x is order[-1]) * 32 / sizes[x]),
+            key=lambda x: repeated(sizes | {x: -(-sizes[x] // 2)}) * (1 + (x in rows) * 32 / sizes[x]),
         )
         sizes[axis] = -(-sizes[axis] // 2)
     return sizes

@@ -23,7 +23,7 @@ from satura.targets.device import Device
 
 # These only bound the time of the search.
 _LONGEST_CHAIN, _LEAST_TRIES, _TRIES_PER_SECOND = 12, 6, 0.5
-_LEAST_GAIN, _LEAST_SHARE = 0.05, 0.004  # of the time of a chain's own regions, and of that of a call
+_LEAST_GAIN, _LEAST_SHARE = 0.06, 0.004  # of the time of a chain's own regions, and of that of a call
 _PASSES = 2.5  # over a stored tensor: its lines are fetched, written back, and read
 
 Option = tuple[float, Chain]  # with the seconds that it gains
@@ -113,16 +113,19 @@ def _cover(graph: PartitionedGraph, options: Sequence[Sequence[Option]]) -> list
 
 def _promising(graph: PartitionedGraph, at: int, regions: RegionSearch) -> Iterator[Option]:
     """Chains that end in one region, with the seconds that the tensors in between cost, less those that halos add."""
-    device, saved, seconds = graph.device, 0.0, 0.0
+    device, traffic, saved, seconds = graph.device, 0.0, 0.0, 0.0
     for members in islice(chains_ending(graph.regions, at, graph.needed), _LONGEST_CHAIN):
         stored = sum(_stored_seconds(hint(x.size) * x.dtype.itemsize, device) for x in members[0].outputs)
         seconds += regions.sketch({graph.problem(members[0].body): 1})
         if len(members) > 1:
             # The copy of a padding goes too, once the region that makes its source has joined.
-            padding = next((x for x in members[1:] if x.inputs == members[0].outputs and only_pads(x)), None)
-            saved += max(stored, regions.sketch({graph.problem(padding.body): 1}) if padding else 0)
+            paddings = (x for x in members[1:] if x.inputs == members[0].outputs and only_pads(x))
+            traffic += stored
+            saved += max(stored, regions.sketch({graph.problem(x.body): 1 for x in paddings}))
         # A region on its own saves no tensor, but may stop computing one again for each position that reads it.
-        if (saved if len(members) > 1 else stored) > _LEAST_GAIN * seconds and (chain := chain_of(members)):
+        # To spare a copy takes only two.
+        at_stake = {1: stored, 2: saved}.get(len(members), traffic)
+        if at_stake > _LEAST_GAIN * seconds and (chain := chain_of(members)):
             added = _work(chain.joined.body, device) - sum(_work(x.body, None) for x in members)
             gain = saved - added / (2 * device.lanes * device.cores * device.gigahertz * 1e9)
             if gain > _LEAST_GAIN * seconds:
