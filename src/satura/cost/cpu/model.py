@@ -15,7 +15,7 @@ from satura.targets.device import CACHE_LINE, PAGE, Device, Rates
 
 # Folds walk a stage in many short runs at once. That gets slower as a tile's buffers outgrow so many L2s.
 _STAGE_ROOM = 3
-_EXPOSED_IF_SPARSE, _EXPOSED_IF_STREAMED = 0.7, 0.4
+_EXPOSED_IF_SPARSE, _EXPOSED_IF_STREAMED = 0.7, 0.5
 _ENOUGH_STREAMS, _LONE_STREAM = 4, 0.6  # One stream takes about 45% longer than four, and two 15%.
 
 
@@ -108,15 +108,15 @@ def _is_sparse(block: Block, factor: Load, program: CpuProgram) -> bool:
 
 
 def _slowdown(block: Block, matrix: Load, program: CpuProgram) -> float:
-    """Of a product that walks down a narrow matrix, or through panels."""
+    """Of a product that walks down a matrix, or through panels."""
     tiling, band, itemsize = program.tilings[block], block.contracted, matrix.stored.itemsize
 
     def apart(axis: Var | None) -> int:
         return abs(hint(matrix.address.stride(axis) or 0)) * itemsize if axis else 0
 
-    if not band or not tiling.lanes or tiling.lanes in band or apart(band[-1]) > 2 * CACHE_LINE:
+    if not band or not tiling.lanes or tiling.lanes in band:
         return 1
-    if not matrix.axes.issuperset(x for x in block.axes if x.size > 1):
+    if apart(band[-1]) > 2 * CACHE_LINE or not matrix.axes.issuperset(x for x in block.axes if x.size > 1):
         # Lines arrive in pairs, so a tile that takes one line of each row pays for two.
         return 2 if extent(block.nest, tiling.lanes) * itemsize <= CACHE_LINE < apart(band[-1]) else 1
     # The hardware prefetches only so far ahead in each stream, so it takes several to keep the memory busy.
