@@ -68,8 +68,14 @@ def streams(program):
     return small and all(isinstance(block.expression, Load) for block in along)
 
 
-@pytest.mark.parametrize("function", [textbook, causal, soft_capped, hand_spelled, with_logsumexp])
-@pytest.mark.parametrize("device", [AVX2, AVX512], ids=lambda device: device.name)
+@pytest.mark.parametrize(
+    ("function", "device"),
+    [
+        pytest.param(x, device, id=f"{device.name}-{x.__name__}", marks=[pytest.mark.slow] * ((at + other) % 2))
+        for at, x in enumerate([textbook, causal, soft_capped, hand_spelled, with_logsumexp])
+        for other, device in enumerate([AVX512, AVX2])
+    ],
+)
 def test_attention_becomes_one_streaming_kernel(function, device):
     best = searched(function, device)
     assert streams(best.program)

@@ -116,7 +116,7 @@ def compiled_results(graph, inputs):
     return executable.run([inputs[at].ctypes.data for at in executable.plan.inputs])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "winograd-2x2")) for x in CASES])
 def test_a_rule_applies_and_keeps_the_results(name):
     function, shapes = CASES[name]
     graph, inputs = trace(function, *(normal(*shape) for shape in shapes))
