@@ -57,14 +57,14 @@ def _fold_loops(block: Block, band: Band, program: CpuProgram, device: Device) -
     window: list[Var] = []
     # gcc keeps the sums of dot-product instructions on the stack if it unrolls them.
     has_dots = any(isinstance(fold.x, Apply) and fold.x.fn in DOTS for fold in folds)
-    # So it does with any sums, if they and the operands of one step leave no register free.
-    is_full = (tiling.height * len(folds) + 1) * tiling.vectors + 1 >= device.registers
-    if lanes not in band and not (has_dots or is_full) and len(walk(folds)) <= _SMALL_STEP * len(folds):
+    if lanes not in band and not has_dots and len(walk(folds)) <= _SMALL_STEP * len(folds):
         for at in reversed(range(len(axes))):
             if not _has_one_length(block, axes[at]) or prod(trips[at:]) > _WINDOW:
                 break
             window.append(axes[at])
-        unroll |= dict.fromkeys(axes[-1:], _UNROLL) | dict.fromkeys(window, _WINDOW)
+        # In the remainder of an unrolled loop, gcc spills sums if the tile leaves no register free.
+        is_full = (tiling.height * len(folds) + 1) * tiling.vectors + 1 >= device.registers
+        unroll |= dict.fromkeys(axes[-1:], 1 if is_full else _UNROLL) | dict.fromkeys(window, _WINDOW)
     elif has_dots and len(axes) == 1 and _takes_fields(walk(folds), axes[0]):
         unroll[axes[0]] = _MOST_FIELDS
     # Across fully unrolled steps, gcc would move accumulators from register to register and run out of them.
