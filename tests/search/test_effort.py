@@ -29,9 +29,10 @@ from satura.search.modelled import evolution, moves
 from satura.search.modelled.draft import Draft, nearest
 from satura.search.modelled.evolution import ModelledSearch
 from satura.search.modelled.saved_choices import SavedChoices, resized
-from satura.targets.host import host
+from satura.targets.device import described
 
-DEVICE = replace(host(), cores=4, lanes=8, registers=16, caches=(32 << 10, 512 << 10, 8 << 20), gigahertz=3.0)
+# The model's verdicts depend on the processor, so these tests name one.
+DEVICE = replace(described("cpu"), lanes=8)
 FIRST_PLAN = 10  # evaluations, at most, for one product
 
 
