@@ -45,7 +45,7 @@ speeds: $(READY)
 gpu-check:
 	PYTHONPATH="src$(if $(wildcard $(BIN)/python),,:build/bundle)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) tools/gpu_check.py $(ARGS)
 
-# About 25 minutes, on a machine that does nothing else. For example: make bench ARGS="MiniLM --tolerance 1e-2".
+# Up to 25 minutes, on a machine that does nothing else. For example: make bench ARGS="MiniLM --tolerance 1e-2".
 bench: $(READY)
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python bench/peers.py $(or $(ARGS),--chart docs/speed.png)
