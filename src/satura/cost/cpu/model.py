@@ -5,7 +5,7 @@
 from math import inf, prod
 
 from satura.cost.common import SETUP_WEIGHT, miss_rate, takes_too_much_memory, unmasked_blocks
-from satura.cost.cpu.traffic import Flow, traffic
+from satura.cost.cpu.traffic import Flow, local_bytes, traffic
 from satura.ir.index import Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, Window, extent, tiled_axes, trip_count
@@ -33,13 +33,14 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
     seconds = []
     for kernel in program.kernels:
         shares = dict(unmasked_blocks(kernel.body, 1.0))
-        flows, ahead = _ahead_of_use(list(traffic(kernel, program, device, cold)), program, device.rates)
+        flows = list(traffic(kernel, program, device, cold))
+        ahead = _take_fetched(flows, program, device.rates)
         total = sum(
             shares[block] * _overlapped(block, cycles[block], own, ahead.get(block, 0), program, device.rates)
             for block, own in flows
         )
         if any(block.folds and any(isinstance(x, Window) for x in block.memories) for block in shares):
-            held = sum(buffers[x] for x in kernel.written if isinstance(x, Buffer) and x.is_local)
+            held = local_bytes(kernel, program)
             total *= 1 + device.rates.crowded * miss_rate(held, _STAGE_ROOM * device.caches[1])
         seconds.append(
             _elapsed(kernel, total, device) / (device.gigahertz * 1e9) * (SETUP_WEIGHT if kernel.once else 1)
@@ -56,10 +57,8 @@ def wait_for_line(tensor: int, run: int, device: Device) -> float:
     return CACHE_LINE * sum(share * each[level] for level, share in shares.items())
 
 
-def _ahead_of_use(
-    flows: list[tuple[Block, list[Flow]]], program: CpuProgram, rates: Rates
-) -> tuple[list[tuple[Block, list[Flow]]], dict[Block, float]]:
-    """What one block prefetches, the others find in L2. Gives their flows, and the cycles that it spends fetching."""
+def _take_fetched(flows: list[tuple[Block, list[Flow]]], program: CpuProgram, rates: Rates) -> dict[Block, float]:
+    """What one block prefetches, the others find in L2. Takes that out of `flows`, and gives each fetcher's cycles."""
     hosts = {storage(x): (block, share) for block, _ in flows for x, share in program.fetched.get(block, {}).items()}
     ahead = {block: 0.0 for block, _ in hosts.values()}
     for block, own in flows if hosts else ():
@@ -69,7 +68,7 @@ def _ahead_of_use(
                 cycles = share * sum(amount * rate for amount, rate in zip(far, rates.per_byte[1:], strict=True))
                 ahead[host] += cycles * (rates.write_back if flow.memory is block.target else 1)
                 own[at] = flow._replace(moved=[near, *((1 - share) * amount for amount in far)])
-    return flows, ahead
+    return ahead
 
 
 def _overlapped(

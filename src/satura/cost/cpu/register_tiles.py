@@ -188,7 +188,6 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
     wide = 2 if any(fold.dtype.itemsize == 8 for fold in block.folds) else 1
     busy = any(sum(isinstance(x, Apply) for x in values) > len(block.folds) for values in steps.values())
     busy |= any(instructions(fold) > 1 for fold in block.folds)  # A maximum takes further steps to keep a NaN.
-    busy |= any(instructions(fold) > 1 for fold in block.folds)  # A maximum takes further steps to keep a NaN.
     each = [(volume(axis for axis in band if axis is not lanes), work(values)) for band, values in steps.items()]
     spare, held, taps = 1.0 + busy, min(max((x.loads[1] for _, x in each), default=0), len(block.folds) * wide), 1
     if slide := slide_of(block, lanes, rows):

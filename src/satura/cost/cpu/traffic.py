@@ -71,7 +71,7 @@ def traffic(
     `cold` is the share of ordinary tensors, and of frozen ones, that is not in L3 at the start.
     """
     # The other cores' scratch takes its part of L3.
-    scratch = sum(hint(nbytes(program, x)) for x in kernel.written if isinstance(x, Buffer) and x.is_local)
+    scratch = local_bytes(kernel, program)
     shared = max(device.caches[2] - (device.cores - 1) * scratch / _USABLE, device.caches[2] / device.cores)
     walks, caches = [], (device.caches[0], _USABLE * device.caches[1], _USABLE * shared)
     held: list[dict[Nest, dict[Place, float]]] = []  # for each block, the bytes that it touches in each of its nests
@@ -118,6 +118,11 @@ def traffic(
             run = next((x for x in footprints if x.size >= _STREAM), footprints[-1]).run
             flows.append(Flow(memory, moved, run, next((x.page for x in footprints if x.page < inf), inf)))
         yield block, flows
+
+
+def local_bytes(kernel: Kernel, program: CpuProgram) -> int:
+    """Of all the buffers of one task."""
+    return sum(hint(nbytes(program, x)) for x in kernel.written if isinstance(x, Buffer) and x.is_local)
 
 
 def _is_dealt_out(tensor: Load, kernel: Kernel) -> bool:

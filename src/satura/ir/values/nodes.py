@@ -355,6 +355,11 @@ def walk(roots: Iterable[Value]) -> list[Value]:
     return postorder(roots, lambda value: value.operands)
 
 
+def tensors_of(values: Iterable[Value]) -> list[Load]:
+    """The references to arguments that these values load or write."""
+    return [x.target if isinstance(x, Write) else x for x in values if isinstance(x, Load | Write)]
+
+
 def is_contraction(value: Value) -> bool:
     """Whether a fold uses some operand's elements many times over, as a matmul does."""
     if not isinstance(value, Reduction | PartialFold | Rebased):

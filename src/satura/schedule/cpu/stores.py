@@ -28,9 +28,6 @@ def with_streaming_stores(program: CpuProgram, device: Device) -> CpuProgram:
         # The rows of a register tile take turns, so each has to end with a line.
         tiling = program.tilings[block]
         is_dense &= tiling.height == 1 or 4 * tiling.vectors * program.lanes % CACHE_LINE == 0
-        # The rows of a register tile take turns, so each has to end with a line.
-        tiling = program.tilings[block]
-        is_dense &= tiling.height == 1 or 4 * tiling.vectors * program.lanes % CACHE_LINE == 0
         return is_dense and target.slot not in read and is_worth_streaming(target, device)
 
     return replace(program, streamed=frozenset(filter(streams, program.tilings)))

@@ -22,6 +22,7 @@ from satura.ir.values.nodes import (
     Update,
     Value,
     Write,
+    tensors_of,
     volume,
     walk,
 )
@@ -171,7 +172,7 @@ class ComputedTiles:
             elif vectors:
                 loops.append(self._rows(band, wanted, SIDE * self._matrix.rows if self._matrix else 2 * _ROWS))
             elif outline.grain and len(band) > 1:  # Squares suit tensors that lie along different axes.
-                loads = [x.target if isinstance(x, Write) else x for x in values if isinstance(x, Load | Write)]
+                loads = tensors_of(values)
                 sides = [x for x in band if any(load.address.stride(x) == 1 for load in loads)]
                 sides = sides if len(sides) > 1 else list(band[-2:])
                 loops.append((band, tuple(min(x.size, 2 * device.lanes) if x in sides else 1 for x in band)))

@@ -7,7 +7,7 @@ from satura.egraph.choices import Choices
 from satura.ir.index import Var
 from satura.ir.sizes import hint
 from satura.ir.values.halos import Follower, fitting_sizes, leader_of, leaders, stages_of, tiled_volume
-from satura.ir.values.nodes import Load, Rebased, Reduction, Value, Write, volume, walk
+from satura.ir.values.nodes import Rebased, Reduction, Value, Write, tensors_of, volume, walk
 from satura.search.modelled.moves import Moves
 from satura.targets.device import Device
 
@@ -59,6 +59,6 @@ def _stage_work(roots: Sequence[Value]) -> dict[Value, float]:
 
 def _tile_sizes(roots: Sequence[Value], device: Device, share: float) -> dict[Var, int]:
     room = int(share * device.caches[1])
-    tensors = [x.target if isinstance(x, Write) else x for x in walk(roots) if isinstance(x, Load | Write)]
+    tensors = tensors_of(walk(roots))
     rows = leaders(axis for x in tensors if not x.frozen for axis in x.axes if x.address.stride(axis) == 1)
     return fitting_sizes(_stage_work(roots), stages_of(roots), _followed(roots), rows, room, _TASKS * device.cores)
