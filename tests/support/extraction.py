@@ -94,7 +94,7 @@ def random_program(choices, term, random):
     device = replace(host(), lanes=random.choice([host().lanes] * 4 + [4, 16]))
     kernels = lower(term)
     program, cycles = arrange(kernels, device, choices.lanes, random_pins(kernels, random))
-    with patch.object(scratch, "_LARGE_BYTES", 0), patch.object(tile_fetches, "_SMALL_BYTES", 0):
+    with patch.object(scratch, "_LARGE_BYTES", 0), patch.multiple(tile_fetches, _SMALL_BYTES=0, _ISSUE_CYCLES=0):
         return tile_fetches.with_fetches(scratch.with_shared_scratch(program), cycles, device)
 
 
