@@ -62,6 +62,7 @@ def main() -> int:
     parser.add_argument("--budget", type=float, default=8, help="of each program in the race")
     parser.add_argument("--seconds", type=float, default=570, help="for all parts together")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--profile", action="store_true", help="list each kernel of the race in that file")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"unknown part {min(unknown)!r}; the parts are {', '.join(PARTS)}")
@@ -71,7 +72,7 @@ def main() -> int:
     except SaturaError as error:
         parser.exit(2, f"{error}\n")
     in_software = "on the CPU" in describe("webgpu" if given.device.startswith("webgpu") else given.device).name
-    setting = Setting(given.device, not in_software, given.budget)
+    setting = Setting(given.device, not in_software, given.budget, given.profile)
     print(f"# {device.name}" + ("\n\nA rehearsal: no GPU runs this, so it gives no times." if in_software else ""))
     parts, deadline = given.parts or PARTS, time.monotonic() + given.seconds
     report: dict[str, list[Result]] = {}

@@ -23,6 +23,7 @@ class Setting:
     device: str
     real: bool  # whether a GPU runs the kernels
     budget: float
+    profiles: bool = False  # whether the race lists the time of each kernel
 
     @property
     def on_cuda(self) -> bool:

@@ -13,12 +13,12 @@ import numpy as np
 import test_gpu_symbolic as symbolic
 import test_gpu_warpgroups as warpgroups
 import torch
-import transformers
 from extraction import assert_matches_reference, trace
 from programs import random_function
 from test_gpu_programs import CONTRACTIONS, PROGRAMS, drawn, example, searched
 
 from gpu_parts import Case, Row, Setting, workloads
+from gpu_parts.networks import networks
 from satura.compiler.pipeline import compile_graph
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import walk
@@ -46,7 +46,7 @@ def cases(setting: Setting) -> dict[str, Case]:
     for dtype in (DType.float16, DType.bfloat16):
         found |= {f"{name}, {dtype.name}": partial(kernel, setting, name, dtype) for name in CONTRACTIONS}
     found |= {f"module: {name}": partial(module, setting, name) for name in workloads.fusable(setting)}
-    found |= {"faults": partial(faults, setting), "BERT": partial(bert, setting)}
+    found |= {"faults": partial(faults, setting), "MiniLM": partial(minilm, setting)}
     if setting.device.startswith("cuda"):
         found["megakernel"] = partial(megakernel, setting)
         rows = gpu.lossy_matrix
@@ -169,21 +169,9 @@ def module(setting: Setting, name: str) -> Row:
 
 
 @torch.no_grad()
-def bert(setting: Setting) -> Row:
-    """MiniLM's architecture, with random weights since there is no network."""
-    torch.manual_seed(0)
-    width, layers = setting.size(384, 48), setting.size(6, 1)
-    config = transformers.BertConfig(
-        vocab_size=2000, hidden_size=width, num_hidden_layers=layers, intermediate_size=4 * width
-    )
-    model = torch.nn.Sequential(transformers.BertModel(config), _First()).eval().to(workloads.torch_device(setting))
-    tokens = [torch.randint(2000, (2, setting.size(128, 9)), device=workloads.torch_device(setting))]
+def minilm(setting: Setting) -> Row:
+    model, tokens = networks(setting)["MiniLM"].make(setting)
     return _row(workloads.checked_error(workloads.compiled(model, setting)(*tokens), model, tokens))
-
-
-class _First(torch.nn.Module):
-    def forward(self, outputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        return outputs[0]
 
 
 @torch.no_grad()

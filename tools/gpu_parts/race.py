@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from gpu_parts import Case, Row, Setting, Timed, verdict, workloads
+from gpu_parts.networks import Network, networks
 from satura.runtime.gpu.devices import open_queue
 
 COLUMNS = ("error", "compile, s", "peer", "Satura, us", "peer, us", "speed-up", "in a graph, us", "speed-up there")
@@ -19,8 +20,8 @@ def cases(setting: Setting) -> dict[str, Case]:
     return {name: partial(race, setting, name) for name in _workloads(setting)}
 
 
-def _workloads(setting: Setting) -> dict[str, workloads.Workload]:
-    return workloads.matmuls(setting) | workloads.fusable(setting) | workloads.decoder(setting)
+def _workloads(setting: Setting) -> dict[str, workloads.Workload | Network]:
+    return networks(setting) | workloads.matmuls(setting) | workloads.fusable(setting) | workloads.decoder(setting)
 
 
 def verdicts(rows: dict[str, Row]) -> list[str]:
@@ -43,7 +44,7 @@ def race(setting: Setting, name: str) -> Timed:
     with workloads.explanations() as plans:
         ours(*inputs)
     row: Row = {"compile, s": time.perf_counter() - start if setting.real else None, "plans": plans}
-    inputs = [torch.randn_like(x) for x in inputs]
+    inputs = [torch.randn_like(x) if x.is_floating_point() else x.flip(-1) for x in inputs]
     row["error"] = workloads.checked_error(ours(*inputs), module, inputs)
     if not setting.on_cuda:
         return row
@@ -52,8 +53,11 @@ def race(setting: Setting, name: str) -> Timed:
     with torch.cuda.device(inputs[0].device):
         calls = [_repeated(partial(contender, *inputs)) for contender in (ours, peer)]
         graphs = list(map(_captured, calls))
+        profiled = [partial(contender, *inputs) for contender in (ours, peer) if setting.profiles]
+        list(map(_kernels, profiled[:1]))  # The profiler takes seconds to start.
         yield
         mine, theirs, my_graph, their_graph = _in_turns([*calls, *graphs])
+        row["kernels"] = list(map(_kernels, profiled))
     return row | {
         "peer": rival,
         "weights, GB/s": sum(x.nbytes for x in module.parameters()) / my_graph / 1e3,
@@ -64,6 +68,19 @@ def race(setting: Setting, name: str) -> Timed:
         "in a graph, us": my_graph,
         "speed-up there": their_graph / my_graph,
     }
+
+
+def _kernels(call: Callable[[], object]) -> list[tuple[str, float, float]]:
+    """The name, start and end of each kernel of one call, in microseconds, for the JSON file."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    graph.replay()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    on_device = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    return [(x.name[:80], x.time_range.start, x.time_range.end) for x in on_device]
 
 
 def _repeated(call: Callable[[], object]) -> Callable[[], None]:

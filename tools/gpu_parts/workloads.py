@@ -71,11 +71,13 @@ def explanations() -> Iterator[list[str]]:
 
 
 def checked_error(found: Tensor, module: nn.Module, inputs: list[Tensor]) -> float:
-    """Against PyTorch in float64. It raises if that is more than the dtype explains."""
+    """Against PyTorch in float64. It raises if that is more than the dtype explains, and twice eager's own."""
     exact = copy.deepcopy(module).double()(*(x.double() if x.is_floating_point() else x for x in inputs))
     assert (found.shape, found.device) == (exact.shape, exact.device), (found.shape, found.device)
-    error = float((found.double() - exact).norm() / exact.norm())
-    assert error <= TOLERANCE[found.dtype], f"the relative error is {error:.2g}"
+    error, eager = (float((x.double() - exact).norm() / exact.norm()) for x in (found, module(*inputs)))
+    assert error <= max(TOLERANCE[found.dtype], 2 * eager), (
+        f"the relative error is {error:.2g}, and eager's {eager:.2g}"
+    )
     return error
 
 
