@@ -200,8 +200,19 @@ def test_the_tiles_that_a_large_problem_gets_are_right_on_a_small_one(name):
 def test_what_a_window_reads_stays_narrow_if_that_loses_nothing(fill, stored):
     graph, inputs = trace(lambda x: x.astype(np.float32).pad([(1, 1)], fill).unfold(0, 3, 1).sum(1), np.float16([1, 2]))
     late = widened_late(graph)
-    assert partition(late)[0][0].outputs[0].dtype is stored
+    assert partition(late, narrow=True)[0][0].outputs[0].dtype is stored
     np.testing.assert_array_equal(evaluate(late, inputs), evaluate(graph, inputs))
+
+
+@pytest.mark.parametrize("dtype", [DType.float16, DType.bfloat16])
+def test_products_that_share_a_narrow_factor_store_nothing_wide(dtype):
+    def layer(x, a, b, c):
+        y = x.layer_norm()
+        return ((y @ a) @ (y @ b).mT).softmax(-1) @ (y @ c)
+
+    graph, _ = trace(layer, *(np.ones(shape, dtype.numpy) for shape in [(48, 64), *[(64, 64)] * 3]))
+    regions, _ = partition(widened_late(graph), narrow=True)
+    assert all(x.dtype is dtype and x.size <= 48 * 64 for region in regions for x in region.outputs)
 
 
 @pytest.mark.parametrize("device", DEVICES)

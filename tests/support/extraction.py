@@ -121,7 +121,8 @@ def random_gpu_program(space, random, device, forms=None, warpgroups=False):
 
 def bound(graph, inputs, pick, device=None):
     """The executable of a graph, where `pick(space)` gives the program of each region."""
-    device, (regions, outputs) = device or host(), partition(graph)
+    device = device or host()
+    regions, outputs = partition(graph, narrow=bool(device.gpu))
     binaries = {
         body: build_binary(
             generate_source(pick(SearchSpace(name_axes(body), LIMITS)), len(body.inputs + body.outputs), device), device

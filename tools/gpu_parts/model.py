@@ -67,7 +67,7 @@ def verdicts(rows: dict[str, Row]) -> list[str]:
 
 def proof(setting: Setting, name: str) -> Timed:
     function, dtype, *shapes = programs(setting.size(2048, 64))[name]
-    regions, _ = partition(trace(function, *(np.zeros(shape, dtype) for shape in shapes))[0])
+    regions, _ = partition(trace(function, *(np.zeros(shape, dtype) for shape in shapes))[0], narrow=True)
     body = max((x.body for x in regions), key=lambda body: sum(volume(x.axes) for x in walk(name_axes(body))))
     device = with_lossy_matrices(describe(setting.device)) if "TF32" in name else describe(setting.device)
     chosen = _sample(body, device, setting.size(40, 3))

@@ -9,7 +9,7 @@ from math import prod
 from satura.ir.functions import DIVISIONS, PAIRS
 from satura.ir.graph import nodes
 from satura.ir.graph.constants import constant_nodes
-from satura.ir.graph.nodes import Node, behind_views, is_materialised, is_plain_view
+from satura.ir.graph.nodes import Node, behind_views, is_materialised, is_plain_view, narrow_source
 from satura.ir.index import vars_in
 from satura.ir.sizes import hint, symbols_in
 from satura.ir.values.nodes import SMALL_BYTES
@@ -32,14 +32,15 @@ class Cuts:
     optional: set[Node]  # Shared or broadcast. Stored unless it is merged into one region with its users.
 
 
-def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
-    """The cuts among `order`, which lists operands first."""
+def find_cuts(order: Sequence[Node], outputs: Sequence[Node], narrow: bool = False) -> Cuts:
+    """The cuts among `order`, which lists operands first. With `narrow`, 16-bit floats are cut before they widen."""
+    source = narrow_source if narrow else behind_views
     cuts, fixed = Cuts(set(), set(outputs)), constant_nodes(order)
     pointwise_fixed = constant_nodes(order, varying={x for x in order if isinstance(x, _NOT_POINTWISE)})
     free, weight = _cheap_and_largest(order)
 
     def cut(node: Node, kind: set[Node]) -> None:
-        node = behind_views(node)
+        node = source(node)
         if isinstance(node, nodes.Binary) and node.fn in _WORDS:
             return  # One load reads it from its members.
         # A constant cut is computed once and stays in memory, so an optional one must not undo quantisation.
@@ -74,7 +75,7 @@ def find_cuts(order: Sequence[Node], outputs: Sequence[Node]) -> Cuts:
                 elif hint(node.size) > hint(x.size) or symbols_in(node.size) > symbols_in(x.size):
                     cut(x, cuts.optional)
         # Constants are precomputed, unless that would take much more memory than their inputs do.
-        for x in map(behind_views, node.operands) if node not in fixed else ():
+        for x in map(source, node.operands) if node not in fixed else ():
             if x in fixed and x.size * x.dtype.itemsize <= (weight[x] if weight[x] > SMALL_BYTES else MAX_FOLDED_BYTES):
                 cut(x, cuts.required)
     _bound_expressions(order, cuts, free)

@@ -44,11 +44,13 @@ class Region:
     steady: tuple[int, ...] = ()  # the inputs that `body` calls frozen only since no turn of its last loop changes them
 
 
-def partition(graph: Graph, borders: Collection[Node] = ()) -> tuple[list[Region], tuple[Node, ...]]:
+def partition(
+    graph: Graph, borders: Collection[Node] = (), narrow: bool = False
+) -> tuple[list[Region], tuple[Node, ...]]:
     """The regions in an order that can run, and the distinct tensors that hold the graph's outputs.
 
     A loop's regions follow each other. Copies into its state come just before them, and are the last of them.
-    Regions end at the `borders`, whatever merging might gain.
+    Regions end at the `borders`, whatever merging might gain. `narrow` is as in `find_cuts`.
     """
     outputs: list[Node] = []
     for output in graph.outputs:
@@ -57,7 +59,7 @@ def partition(graph: Graph, borders: Collection[Node] = ()) -> tuple[list[Region
         while copy in outputs:
             copy = _copy(copy)
         outputs.append(copy)
-    regions = _Grouping([output for output in outputs if output.size], borders).regions()
+    regions = _Grouping([output for output in outputs if output.size], borders, narrow).regions()
     return [replace(region, layers=graph.layers) for region in regions], tuple(outputs)
 
 
@@ -73,7 +75,7 @@ def _copy(node: Node) -> Node:
 
 
 class _Grouping:
-    def __init__(self, outputs: list[Node], borders: Collection[Node]) -> None:
+    def __init__(self, outputs: list[Node], borders: Collection[Node], narrow: bool) -> None:
         order = nodes.walk(outputs)
         self.nests = nests(order)
         # For each loop's state, the tensors that are copied into it: at first, and after each turn.
@@ -91,7 +93,7 @@ class _Grouping:
         outputs = [*outputs, *(x for loop in loops for x in self._sources(loop))]
         self.outputs = {x for x in outputs if not isinstance(x, nodes.Input)}
         self.position = {node: number for number, node in enumerate(order)}
-        self.cuts = find_cuts(order, [*outputs, *before_loops])
+        self.cuts = find_cuts(order, [*outputs, *before_loops], narrow)
         self.cuts.required.update(x for x in borders if x.operands and x in self.position)
         self.siblings = stream(order, self.outputs.union(before_loops), self.cuts)
         self.stored = {x for x in self.cuts.required | self.cuts.optional if not isinstance(x, Final)}.union(loops)

@@ -1,16 +1,16 @@
 """Rules that propose to merge products with weights: those that share an input, are chained, or are added."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from satura.composite import indexing, views
 from satura.composite import pointwise as pw
 from satura.ir.dag import rewrite
-from satura.ir.graph.nodes import Binary, Constant, Input, Node, View, is_materialised
+from satura.ir.graph.nodes import Binary, Cast, Constant, Input, Node, View, is_materialised, narrow_source
 from satura.ir.sizes import hint, symbols_in
-from satura.rewrites.products import contract, count, product
-from satura.rewrites.proposal import MatchContext, Proposal, materialised, narrow_source, tidied
+from satura.rewrites.products import contract, count, factor_of, product
+from satura.rewrites.proposal import MatchContext, Proposal, materialised, tidied
 
 _SLENDER = 8  # Two products are joined along their folds if one fold is this many times as long as the other.
 
@@ -82,18 +82,41 @@ def linear_forms(node: Node, context: MatchContext, depth: int = 4) -> Iterator[
 
 
 def merge_products(context: MatchContext) -> Iterator[Proposal]:
-    """`x @ A, x @ B` are two slices of `x @ [A B]`."""
+    """`x @ A, x @ B` are two slices of `x @ [A B]`. If all are rounded to 16 bits, that comes before it is stored."""
     sharing: dict[Node, dict[Node, Linear]] = defaultdict(dict)
+    users: dict[Node, list[Node]] = defaultdict(list)
     for node in context.order:
+        for operand in node.operands:
+            users[operand].append(node)
         if found := as_written(node, context):
             sharing[found.x][node] = found
     for x, group in sharing.items():
         if len(group) > 1:
             widths = [each.w.shape[0] for each in group.values()]
-            merged = materialised(_times(x, _joined([each.w for each in group.values()], 0)))
-            parts = views.split(merged, 1, widths)
-            replacements = {node: each.placed(part) for (node, each), part in zip(group.items(), parts, strict=True)}
+            merged, replaced = _times(x, _joined([each.w for each in group.values()], 0)), list(group)
+            ends = [end for node in group if (end := _rounding(node, users, context))]
+            if len(ends) == len(group) and len({(cast.dtype, bias is None) for cast, bias in ends}) == 1:
+                if biases := [bias for _, bias in ends if bias is not None]:
+                    merged = pw.add(merged, _joined(biases, 0))
+                merged, replaced = pw.cast(merged, ends[0][0].dtype), [cast for cast, _ in ends]
+            parts = zip(replaced, group.values(), views.split(materialised(merged), 1, widths), strict=True)
+            replacements = {node: each.placed(part) for node, each, part in parts}
             yield Proposal(("merge-products",), replacements, (x.shape, *widths), hint(x.size) * sum(widths))
+
+
+def _rounding(node: Node, users: Mapping[Node, list[Node]], context: MatchContext) -> tuple[Node, Node | None] | None:
+    """The narrowing cast that is all that reads a product, and the bias of its columns if one is added before that."""
+    found, bias = product(node, context), None
+    assert found
+    match users[node]:
+        case [Binary("add", a, b) as total] if context.is_weight(other := b if a is node else a):
+            if (added := factor_of(other)).axes != set(found.columns):
+                return None
+            node, bias = total, views.reshape(added.laid_out(found.columns), (count(found.columns),))
+    match users[node]:
+        case [Cast(_, dtype) as cast] if dtype.widened is node.dtype is not dtype:
+            return cast, bias
+    return None
 
 
 def reassociate(context: MatchContext) -> Iterator[Proposal]:

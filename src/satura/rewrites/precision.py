@@ -28,11 +28,11 @@ def without_float64(graph: Graph, device: str) -> Graph:
 
 
 def widened_late(graph: Graph) -> Graph:
-    """Turn view(cast(x)) into cast(view(x)), so that a convolution reads 16 bits, as matrix instructions need."""
+    """Turn pad(cast(x)) into cast(pad(x)), so that a padded tensor keeps its 16 bits."""
 
     def rule(_: Node, node: Node) -> Node:
         match node:
-            case View(Cast(x, DType.float32), shape, index, valid, fill) if x.dtype in _NARROW:
+            case View(Cast(x, DType.float32), shape, index, valid, fill) if x.dtype in _NARROW and valid:
                 narrow = fill and constant(fill.value, x.dtype)
                 if not (fill and narrow) or narrow.value == fill.value:
                     return Cast(View(x, shape, index, valid, narrow), DType.float32)

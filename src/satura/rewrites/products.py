@@ -75,7 +75,7 @@ def product(node: Node, context: MatchContext, dtype: DType | None = None) -> Pr
     has_type = node.dtype is dtype if dtype else node.dtype.is_float
     match node:
         case Reduce("add", Binary("mul", a, b), over) if has_type and node.x.size:
-            x, w = map(_factor, (b, a) if a in context.fixed and b not in context.fixed else (a, b))
+            x, w = map(factor_of, (b, a) if a in context.fixed and b not in context.fixed else (a, b))
             axes = dims(a.shape)
             folded = tuple(axes[dim] for dim in over if a.shape[dim] != 1)
             if folded and (x.axes & w.axes).issuperset(folded) and node not in context.fixed:
@@ -87,7 +87,7 @@ def products(context: MatchContext, dtype: DType | None = None) -> Iterator[Prod
     return filter(None, (product(node, context, dtype) for node in context.order))
 
 
-def _factor(node: Node) -> Factor:
+def factor_of(node: Node) -> Factor:
     if is_plain_view(node):
         return Factor(node, node.x, node.index)
     return Factor(node, node, tuple(views.positions(node.shape)))

@@ -7,7 +7,7 @@ from satura.composite import views
 from satura.ir.dag import rewrite
 from satura.ir.graph.constants import constant_nodes
 from satura.ir.graph.layers import rebuilt
-from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, is_materialised, walk
+from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, is_materialised, narrow_source, walk
 
 GATHER_WORK = 8  # multiply-adds, which take about as long as gathering or scattering one element
 
@@ -55,13 +55,6 @@ class MatchContext:
 
 
 Rule = Callable[[MatchContext], Iterator[Proposal]]
-
-
-def narrow_source(node: Node) -> Node:
-    """What lies behind a node's views, and behind a widening of 16-bit floats."""
-    source = behind_views(node)
-    is_widening = isinstance(source, Cast) and source.x.dtype.widened is source.dtype is not source.x.dtype
-    return behind_views(source.operands[0]) if is_widening else source
 
 
 def materialised(node: Node) -> Node:

@@ -398,3 +398,10 @@ def behind_views(node: Node) -> Node:
     while is_plain_view(node):
         node = node.x
     return node
+
+
+def narrow_source(node: Node) -> Node:
+    """What lies behind a node's views, and behind a widening of 16-bit floats."""
+    source = behind_views(node)
+    is_widening = isinstance(source, Cast) and source.x.dtype.widened is source.dtype is not source.x.dtype
+    return behind_views(source.operands[0]) if is_widening else source

@@ -37,7 +37,7 @@ class PartitionedGraph:
         graph = without_dead_state(graph)
         self.graph, self.device, self.calls_in = graph, device, calls_in
         self.symbols, self.guards = symbols(graph), all_guards(graph)
-        regions, made = partition(graph, borders)
+        regions, made = partition(graph, borders, narrow=bool(device.gpu))  # Matrix instructions read 16 bits.
         self.needed = frozenset(made)
         self._state = {made[at]: graph.inputs[position] for at, position in graph.updates}
         self.outputs = [x for x in made if x not in self._state]
