@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, lru_cache
+from itertools import combinations
 from importlib import resources
 from math import prod
 from typing import Any
@@ -41,6 +42,7 @@ class Limits:
     rounds: int = 16  # of algebra
     value_nodes: int = 1_500
     depth: int = 4  # of nests
+    sorted_depth: int = 7  # of nests whose axes come in one fixed order
     tile_nodes: int = 60_000
     shortest_fold: int = 128  # An axis that is only ever reduced is tiled if it has this many positions.
     shortest_stream: int = 8192  # A shorter fold stays in a cache for a second pass, and a shorter scan is not split.
@@ -177,6 +179,10 @@ def _grow(
             break
         run(f"(Grows {depth}) {add_loops}")
         depth, nodes, last = depth + 1, size(), nodes
+    if depth < len(tileable) <= limits.sorted_depth:
+        pairs = "".join(f'(Precedes "{a}" "{b}")' for a, b in combinations(("", *tileable), 2))
+        run(f'{pairs} (Sorted (Top) "") {add_loops}')
+        nodes = size()
 
     return _tables(egraph), Saturation(nodes, algebra, loops, depth)
 

@@ -14,7 +14,7 @@ _NO_STAKE = 0.002  # A region with less of a call keeps its first plan.
 _LEAST_EFFORT = 1 / 24  # Less would end before it had found anything.
 # With no budget: the full searches that a graph's regions share, and the most that one of them gets.
 _ON_A_CPU = (2.0, 0.25)
-_ON_A_GPU = (100.0, 1.0)  # Its first plans are only drawn at random, and poor programs are many times slower.
+_ON_A_GPU = (4.0, 0.5)
 _SEARCHES_PER_SECOND = 1.2  # more of them, for each second of the budget
 # The shares of the budget after which rewrites, and then all regions, get only the effort that is always given.
 _PRICING_SHARE, _MODELLED_SHARE = 0.2, 0.5

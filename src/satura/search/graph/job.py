@@ -99,8 +99,7 @@ def _best(job: Job, search: ModelledSearch) -> tuple[Candidate, float]:
     if had:
         search.random.seed(search.ranked_before)  # Otherwise it would draw the same programs again.
     inherited = _inherit(job.relative, axis_sizes(job.problem), search, _INHERITED if effort else 1)
-    # On a GPU, a first plan is too poor to show whether the relative's family suits this region.
-    is_trusted = own is not None and inherited < _TRUSTED * own.seconds and not job.problem.device.gpu
+    is_trusted = own is not None and inherited < _TRUSTED * own.seconds
     adapts = is_trusted and job.relative is not None and job.relative.covers(effort)
     share = _ADAPTING if adapts else 1.0
     return search.run(share * max(0, effort - had), not adapts, job.deadline, share * (job.least - had)), granted

@@ -29,6 +29,7 @@ from satura.search.backends import schedule_term
 from satura.search.modelled.computed_tiles import ComputedTiles, Outline
 from satura.search.modelled.crossed_tiles import crossed_choices
 from satura.search.modelled.gpu_moves import GpuMoves
+from satura.search.modelled.gpu_tiles import GpuTiles
 from satura.search.modelled.moves import Moves
 from satura.search.modelled.saved_choices import SavedChoices, restore_choices
 from satura.search.modelled.staged_tiles import staged_choices
@@ -39,7 +40,7 @@ _FORMS_SEARCHED = 4
 _FORMS_WITH_OPS = 2  # for each set of predefined ops
 _WORK_SLACK = 1.5  # A form with this much more arithmetic than the leanest is not searched.
 _FAMILIES = 6  # The first stage climbs from this many, and each later one from the better half.
-_FIRST_DRAWS = 8  # starting points for a first plan on a GPU, where no tiles are computed
+_FIRST_DRAWS = 8  # starting points for a first plan on a GPU, if no computed tiles fit its limits
 _EVALUATIONS = 6  # that a whole search makes for each of its `_steps`, about
 _TIE = 1.0005  # A simpler program may be this many times slower.
 _GAIN = 1.003  # A climb ends once half of its steps in a row have gained less.
@@ -203,13 +204,14 @@ class ModelledSearch:
         for leader in self.leaders(frozenset())[:_FAMILIES] if ops else ():
             for moves in own:
                 self.evaluate(_carried_over(leader.choices, moves.form))
-        if not (self._is_resumed or self.device.gpu):
-            self._compute_tiles(own)
+        if not self._is_resumed:
+            (self._compute_gpu_tiles if self.device.gpu else self._compute_tiles)(own)
         if explores and (effort or not self.leaders(ops) or self.leaders(ops)[0].seconds < 2 * _NEGLIGIBLE):
             self.evaluate(own[0].plainest())
         if self.leaders(ops) and self.leaders(ops)[0].seconds < _NEGLIGIBLE:
             return self.leaders(ops)[0]
-        draws = max(2 * steps, _FIRST_DRAWS if self.device.gpu else 0)
+        is_lost = self.device.gpu and not any(x.seconds < inf for x in self.leaders(ops))
+        draws = max(2 * steps, _FIRST_DRAWS if is_lost else 0)
         for _ in range(draws // len(own) + 1 if draws and explores else 0):
             for moves in own if self._has_time else ():
                 self.evaluate(moves.seed())
@@ -232,6 +234,12 @@ class ModelledSearch:
         if self.device.gpu or not any(is_worth_streaming(x, self.device) for x in targets):
             return None
         return self.evaluate(replace(candidate.choices, streams=not candidate.choices.streams))
+
+    def _compute_gpu_tiles(self, own: Sequence[Moves]) -> None:
+        best = inf
+        for moves in sorted(own, key=lambda moves: least_work(moves.form.roots)):
+            assert isinstance(moves, GpuMoves)
+            best = GpuTiles(moves, lambda x: found.seconds if (found := self.evaluate(x)) else inf).settle(best)
 
     def _compute_tiles(self, own: Sequence[Moves]) -> None:
         """Settle one decision after another, and then price the other forms with the same ones."""

@@ -29,6 +29,11 @@ def _can_split(fold: Value) -> bool:
     return isinstance(fold, Reduction) and not fold.fixed and volume(fold.band) >= 8 * _SHARE_UNIT
 
 
+def share_of(band: Band, shares: int) -> Tiles:
+    """The loop that splits a fold into at most so many shares."""
+    return tile(band, -(-volume(band) // (shares * _SHARE_UNIT)) * _SHARE_UNIT)
+
+
 class GpuMoves(Moves):
     sizes = tuple(2**power for power in range(21))
     folding = (0, 1, 1, 1, 1)
@@ -52,7 +57,7 @@ class GpuMoves(Moves):
         if self.random.random() < 0.12 and (deep := [x for x in self.contractions if _can_split(x)]):
             # Shares of the depth make more groups, so that a last wave leaves fewer multiprocessors idle.
             fold, shares = self.random.choice(deep), self.random.choice((2, 2, 3, 4, 6, 8))
-            loop = tile(fold.band, -(-volume(fold.band) // (shares * _SHARE_UNIT)) * _SHARE_UNIT)
+            loop = share_of(fold.band, shares)
             choices = replace(choices, places={**choices.places, fold: 0}, loops={**choices.loops, fold: (loop,)})
         loops = dict(choices.loops)
         for value, own in choices.loops.items():
@@ -62,7 +67,7 @@ class GpuMoves(Moves):
                 inner = [self._fold_loop(value.band)] * (value in self.contractions)
                 loops[value] = (own[0], *self._outer_loops(value), *inner)
         usual = self.random.random() < 0.6
-        lanes = {fold.band: self._usual_lanes(fold) for fold in self.contractions} if usual else choices.lanes
+        lanes = {fold.band: self.usual_lanes(fold) for fold in self.contractions} if usual else choices.lanes
         config = self._launch_config()
         if usual and self.contractions:
             # If each row of a streamed fold stays within one warp, its maximum needs no barrier.
@@ -85,7 +90,7 @@ class GpuMoves(Moves):
         threads = max(results // self.random.choice((32, 64, 64, 128)), 64)
         return min(1 << threads.bit_length() - 1, 256, self.gpu.group_threads)
 
-    def _usual_lanes(self, fold: Reduction | Rebased) -> Var:
+    def usual_lanes(self, fold: Reduction | Rebased) -> Var:
         """The axis that a later contraction folds, or else the one along which the results are stored."""
         later = [x.band[-1] for x in self.contractions if x.band[-1] in fold.axes and fold in walk([x])]
         stored = [contiguous_axis(root.target, ()) for root in self.form.roots if isinstance(root, Write)]

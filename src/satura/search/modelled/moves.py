@@ -95,7 +95,7 @@ class Moves:
         choices = self.random.choice(moves)(choices)
         return self.neighbour(choices, program, pins) if self.random.random() < 0.3 else choices
 
-    def kernel_boundaries(self, defaults: dict[Value, int]) -> list[Value]:
+    def kernel_boundaries(self, defaults: dict[Value, int], among: Sequence[Value] | None = None) -> list[Value]:
         """The stored values on either side of a contraction, where one kernel could end and the next begin."""
 
         def sources(value: Value) -> list[Value]:
@@ -103,9 +103,10 @@ class Moves:
             return inlined[:-1]
 
         stored = [x for x in self.movable if defaults[x] == NEAR and not isinstance(x, Rebased | Final)]
-        before = {x for fold in self.contractions for x in sources(fold)}
-        after = {x for x in stored if any(y in self.contractions and defaults[y] == INLINE for y in sources(x))}
-        return [x for x in stored if x in before or x in after or x in self.contractions]
+        folds = self.contractions if among is None else among
+        before = {x for fold in folds for x in sources(fold)}
+        after = {x for x in stored if any(y in folds and defaults[y] == INLINE for y in sources(x))}
+        return [x for x in stored if x in before or x in after or x in folds]
 
     def lane_axes(self, fold: Reduction | Rebased) -> list[Var]:
         """The axes that a contraction could be vectorised along. Those of its results are listed twice, as likelier."""
