@@ -27,7 +27,7 @@ class Module(nn.Module):
         self.function, self.weights = function, nn.ParameterList(weights)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs, *self.weights)
+        return self.function(*inputs, *self.weights.parameters())
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, lru_cache
-from itertools import combinations
 from importlib import resources
+from itertools import combinations
 from math import prod
 from typing import Any
 

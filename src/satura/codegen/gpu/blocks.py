@@ -1,21 +1,24 @@
 """Prints one block for kernels.py: a group's threads go over the tile, run its folds or scan, and store results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 
-from satura.codegen.gpu.dialect import all_of
+from satura.codegen.gpu.dialect import TRUE, all_of
 from satura.codegen.gpu.matrices import Sums, multiply
 from satura.codegen.gpu.threads import Group, Point, Thread, spell
 from satura.codegen.gpu.warpgroups import start_bulk_copy
 from satura.codegen.gpu.warps import combined, fold_across, neutral, scan_across
-from satura.codegen.loops import Span
+from satura.codegen.loops import Span, max_in_tile
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.layouts import initial_accumulator, phases
 from satura.ir.tiles.gpu.memory import async_copy_access, global_allocation
+from satura.ir.tiles.gpu.program import INT32_LIMIT
 from satura.ir.tiles.nests import Buffer, extent
 from satura.ir.tiles.program import Block
-from satura.ir.values.nodes import Apply, Band, LinearPrefix, Load, PartialFold, Prefix
+from satura.ir.values.nodes import Apply, Band, IndexTest, LinearPrefix, Load, PartialFold, Prefix
 
 
 def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
@@ -47,8 +50,27 @@ def emit_block(group: Group, block: Block, spans: Mapping[Var, Span]) -> None:
         for x in phases(block, layout)[-1].values[:-1] if not initial_accumulator(block, layout) else ():
             for point in points if isinstance(x, Buffer | Load) else ():
                 thread.value(x, point)
-        for point in points:
-            thread.store(block.expression, point)
+        for each in _by_masks(thread, points):
+            for point in points:
+                each.store(block.expression, point)
+
+
+def _by_masks(thread: Thread, points: Sequence[Point]) -> Iterator[Thread]:
+    """The branches in which to store a product's results. A tile that lies wholly inside its masks tests nothing."""
+    block, out = thread.block, thread.out
+    tests = [x for x in phases(block, thread.layout)[-1].values if isinstance(x, IndexTest) and x.index.is_affine]
+    tests = [x for x in tests if x.index.symbols or max(x.index.hi, -x.index.lo) < INT32_LIMIT // 2]
+    if not (tests and thread.layout.matrix):
+        yield thread
+        return
+    inside = out.let(DType.bool, all_of(*(f"{max_in_tile(-x.index, thread.spans, spell)} <= 0" for x in tests)))
+    with out.when(inside):
+        unmasked = replace(thread, known=thread.known.new_child())
+        for test, point in product(tests, points):
+            unmasked.define(test, point, TRUE)
+        yield unmasked
+    with out.braces("else"):
+        yield replace(thread, known=thread.known.new_child())
 
 
 def _fold(thread: Thread, band: Band, folds: Sequence[PartialFold], points: Sequence[Point]) -> None:

@@ -68,6 +68,8 @@ class _Cpp(Dialect):
 
 
 class Cuda(_Cpp):
+    divides_quickly = True
+
     @contextmanager
     def kernel(self, name: str, pointers: Sequence[Pointer], shape: LaunchShape) -> Iterator[None]:
         # One thread may read after a barrier what another wrote, so only read-only arguments are `__restrict__`.

@@ -44,6 +44,7 @@ class Dialect(Writer):
 
     wide = False  # whether positions take 64 bits in the kernel that is being written
     launches_alone = True  # whether that kernel is a launch of its own, and no part of a megakernel
+    divides_quickly = False  # whether its prelude has `quick_div_f32`
 
     def type(self, dtype: DType) -> str:
         """The type of a register that holds `dtype`."""

@@ -18,7 +18,7 @@ from satura.codegen.loops import Span, counters, max_in_tile
 from satura.codegen.source import FAULTS, Footprint, Function, Launch, Source
 from satura.codegen.writer import c_size
 from satura.errors import UnsupportedError
-from satura.ir.index import Var
+from satura.ir.index import Index, Var
 from satura.ir.sizes import symbols_in
 from satura.ir.tiles.gpu.memory import global_allocation
 from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
@@ -138,11 +138,29 @@ class _Kernel:
             for array in dict.fromkeys(self.arrivals.values()):
                 out.line(f"unsigned {array}_phases = 0;")
                 out.line(f"if (tid == 0) open_barriers({array}, {config.stages});")
+            for number in range(len(self.arrivals)):
+                out.line(f"if (tid == 0) prefetch_map(map{number});")
             if overlaps:
                 self.await_earlier_kernel()
-            with self.turn(kernel.parallel, "task", {}) as spans:
+            with self.turn(kernel.parallel, self.task_in_order(), {}) as spans:
                 self.body(kernel.inside, spans)
         out.line("")
+
+    def task_in_order(self) -> str:
+        """The task of this group. A megakernel's waits rest on the plain order."""
+        if not (heavy := self.schedule.heavy_first) or not self.out.launches_alone:
+            return "task"
+        digits = [(axis, counter.length) for loop in self.kernel.parallel for axis, _, counter in counters(loop.nest)]
+        at, last = (
+            [axis for axis, _ in digits].index(heavy.axis),
+            f"({c_size(_turns(self.kernel.parallel) - 1)} - task)",
+        )
+        outer, own, inner = (
+            c_size(prod(n for _, n in x)) for x in (digits[:at], digits[at : at + 1], digits[at + 1 :])
+        )
+        moved = f"({last} / {inner} % {outer} * {own} + {last} / {inner} / {outer}) * {inner} + {last} % {inner}"
+        self.out.declare("ordered", None, moved if heavy.outermost else last)
+        return "ordered"
 
     def await_earlier_kernel(self) -> None:
         """Weights do not depend on that kernel, so each group has its share of their bytes brought to L2 meanwhile."""
@@ -152,7 +170,7 @@ class _Kernel:
         self.out.line("await_earlier_kernel();")
 
     @contextmanager
-    def turn(self, loops: Sequence[For], number: str, outer: Spans) -> Iterator[Spans]:
+    def turn(self, loops: Sequence[For], number: str, outer: Spans, masks: bool = True) -> Iterator[Spans]:
         """Give the tiles of turn `number` of some loops, flattened into one. An empty or masked tile is skipped."""
         out, spans = self.out, dict(outer)
         digits = [(loop, *each) for loop in loops for each in counters(loop.nest)]
@@ -169,12 +187,7 @@ class _Kernel:
                     out.when(f"{size} * {counter} < {span.length}" if len(span.lengths) != 1 else TRUE)
                 )
                 spans[axis] = span.narrowed(len(loop.nest) - 1, size, counter, least)
-            needed = [
-                x
-                for loop in loops
-                for x in loop.needed
-                if x.symbols or max(x.hi, -x.lo, abs(x.offset)) < INT32_LIMIT // 2
-            ]
+            needed = [x for loop in loops if masks for x in _needed(loop)]
             braces.enter_context(out.when(all_of(*(f"{max_in_tile(index, spans, spell)} >= 0" for index in needed))))
             yield spans
 
@@ -198,7 +211,7 @@ class _Kernel:
         ahead, stages = program.lead(copies[0]), program.config.stages
         first, current = Var(out.name("turn"), 0, ahead), Var(out.name("turn"), 0, turns)
         later = Var(out.name("turn"), 0, turns + ahead)
-        end = c_size(turns)
+        skipped, end = self.unmasked_turns(loop, spans)
         bulk, plain = ([x for x in copies if (x in program.bulk) == wanted] for wanted in (True, False))
         arrivals, rest = self.arrivals[bulk[0]] if bulk else "", [x for x in loop.body if x not in copies]
         lagging = [x.target for x in rest if isinstance(x, Block) and x in program.lagging]
@@ -206,7 +219,8 @@ class _Kernel:
         def run(statements: Sequence[Statement], number: Var) -> None:
             targets = [x.target for x in copies if isinstance(x.target, Buffer)]
             self.group.stage_in_use.update(dict.fromkeys(targets, number.index % stages))
-            with self.turn([loop], number.name, spans) as inner:
+            each = f"({skipped} + {number})" if skipped else number.name
+            with self.turn([loop], each, spans, masks=not skipped) as inner:
                 self.body(statements, inner)
 
         def start(number: Var) -> None:
@@ -227,6 +241,8 @@ class _Kernel:
         with out.loop(first.name, f"{first} < {ahead}"):
             start(first)
         self.settle(lagging)
+        if lagging:
+            out.line("#pragma unroll 1")  # Unrolling gains nothing here, and hides a misplaced read from the assembler.
         with out.loop(current.name, f"{current} < {end}"):
             # After these waits the oldest copies have arrived for all threads, and none reads what is filled next.
             if plain:
@@ -242,8 +258,27 @@ class _Kernel:
                 out.line("commit_products();")
                 out.line("await_products<1>();")
         if lagging:
-            out.line("await_products<0>();")
+            out.line("await_last_products();")
             self.settle(lagging)
+
+    def unmasked_turns(self, loop: For, spans: Spans) -> tuple[str, str]:
+        """The first turn that no mask skips, and how many follow. The first is empty if each turn has to be tested."""
+        out, digits, needed = self.out, counters(loop.nest), _needed(loop)
+        if len(digits) != 1 or not needed or any(symbols_in(x.stride(digits[0][0]) or 0) for x in needed):
+            return "", c_size(_turns([loop]))
+        [(axis, size, counter)] = digits
+        whole = Span((spans.get(axis) or Span.whole(axis)).offsets, str(size), frozenset([size]))
+        first, end, kind = "0", c_size(counter.length), "i64" if out.wide else "i32"
+        for index in needed:
+            top, step = max_in_tile(index, {**spans, axis: whole}, spell), (index.stride(axis) or 0) * size
+            if step > 0:
+                first = f"max_{kind}({first}, -floor_div({top}, {step}))"
+            else:
+                end = f"min_{kind}({end}, {f'floor_div({top}, {-step}) + 1' if step else f'{top} < 0 ? 0 : {end}'})"
+        names = out.name("first"), out.name("count")
+        out.declare(names[0], None, first)
+        out.declare(names[1], None, f"{end} - {names[0]}")
+        return names
 
     def settle(self, buffers: Sequence[MemoryRef]) -> None:
         for buffer in buffers:
@@ -265,6 +300,11 @@ class _Kernel:
         with self.out.braces():
             emit_block(self.group, block, spans)
         self.publish([] if block in self.program.ahead else [block])
+
+
+def _needed(loop: For) -> list[Index]:
+    """The conditions of a loop's masks, but for those that a position's type may not hold."""
+    return [x for x in loop.needed if x.symbols or max(x.hi, -x.lo, abs(x.offset)) < INT32_LIMIT // 2]
 
 
 def _turns(loops: Sequence[For]) -> int:

@@ -23,6 +23,7 @@ from satura.ir.sizes import at_most
 from satura.ir.tiles.gpu.layouts import AxisLayout, ThreadLayout, by_name
 from satura.ir.tiles.gpu.memory import Allocation, vector_access
 from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
+from satura.ir.tiles.gpu.quotients import rounded_quotients
 from satura.ir.tiles.nests import SHARE, Buffer
 from satura.ir.tiles.program import Block, MemoryRef, base_of, storage
 from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
@@ -178,6 +179,8 @@ class Thread:
                         f"eq_{source.value}({names[1]}, {self.number(0, source)})", 1, names[1], source
                     )
                 function = f"cast_{source.value}_{fn}" if fn in CASTS else f"{fn}_{source.value}"
+                if out.divides_quickly and value in rounded_quotients(self.block):
+                    function = f"quick_{function}"
                 return out.let(value.dtype, f"{function}({', '.join(names)})")
         raise AssertionError(f"{value} is not computed before it is used")
 

@@ -15,9 +15,9 @@ from satura.ir.sizes import hint, symbols_in
 from satura.ir.tiles.extents import magnitudes, sizes_and_indices, symbols_used
 from satura.ir.tiles.gpu.layouts import ThreadLayout
 from satura.ir.tiles.gpu.memory import Allocation, global_allocation
-from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, KernelSchedule
+from satura.ir.tiles.gpu.program import INT32_LIMIT, GpuProgram, HeavyFirst, KernelSchedule
 from satura.ir.tiles.nests import Buffer, extent, longest
-from satura.ir.tiles.program import Block, For, Kernel, Statement, base_of, blocks, frozen_tensors, storage
+from satura.ir.tiles.program import Block, For, Kernel, Statement, base_of, blocks, frozen_tensors, statements, storage
 from satura.ir.values.nodes import Band, Load, Lookup, PartialFold
 from satura.schedule.gpu.barriers import place_barriers
 from satura.schedule.gpu.shared_memory import lay_out_shared
@@ -27,6 +27,7 @@ _BUNDLE_ALIGNMENT = 16  # bytes
 _MARGIN = 16  # registers that an estimate may be short by
 _PLENTY = 128  # registers of a thread
 _EARLY_BYTES = 8 << 20  # about what main memory delivers between two kernels
+_KEPT_BYTES = 48 << 20  # of all tensors of a kernel, whose reused part L2 then keeps
 _GROWTH = 64  # A symbolic size can grow at least this much beyond its hint, on a device with 64-bit positions.
 _LONGEST_SUM, _SUBTOTAL = 4096, 512  # additions to one accumulator
 
@@ -74,7 +75,20 @@ def schedule_kernel(kernel: Kernel, program: GpuProgram, gpu: Gpu) -> KernelSche
         bound,
         overlaps,
         early,
+        _heavy_first(kernel),
     )
+
+
+def _heavy_first(kernel: Kernel) -> HeavyFirst | None:
+    needed = [x for loop in statements(kernel.inside) if isinstance(loop, For) for x in loop.needed]
+    cut = [
+        (loop.nest, *pair) for loop in kernel.parallel for pair in zip(loop.level.band, loop.level.sizes, strict=True)
+    ]
+    grid = [axis for nest, axis, size in cut if size < extent(nest[:-1], axis)]
+    for axis in (x for x in grid if grid.count(x) == 1):
+        if min((hint(stride) for x in needed if (stride := x.stride(axis))), default=0) > 0:
+            return HeavyFirst(axis, sum(compulsory_bytes(kernel).values()) <= _KEPT_BYTES)
+    return None
 
 
 def _early_weights(kernel: Kernel, arguments: dict[Buffer | int, Allocation]) -> dict[Buffer | int, int]:

@@ -206,7 +206,7 @@ def _matrix_op(block: Block, columns: Var, config: LaunchConfig, gpu: Gpu) -> Ma
                 terms.add(fn)
             case _:
                 return None
-    if min(extent(block.nest, axis) for axis in depths.values()) < FRAGMENT:
+    if min(extent(block.nest, axis) for axis in depths.values()) <= FRAGMENT // 2:
         return None
     kinds = set(map(narrowest, factors))
     warpgroups = config.warpgroups and config.threads >= WARPGROUP

@@ -29,6 +29,7 @@ from satura.targets.device import Device
 from satura.targets.host import host
 
 _ROWS, _DEPTH, _COLUMNS = 136, 328, 152  # Tiles are ragged, and rows as aligned as a bulk copy needs.
+_LONG = 2048  # A compiler unrolls a loop of many whole tiles, and only a full pipeline shows a missing wait.
 _DRAWS = 60
 _SECONDS = 60.0
 
@@ -120,6 +121,8 @@ def _products(stored: DType) -> Iterator[Graph]:
         yield Graph((a, b), (linalg.matmul(left, right),))
     a, b = (Input(at, shape, stored, False) for at, shape in enumerate([(_ROWS, 256), (256, _COLUMNS - 4)]))
     yield Graph((a, b), (linalg.matmul(a, b),))  # These rows are not aligned for a bulk copy.
+    a, b = (Input(at, (_ROWS, _LONG), stored, False) for at in range(2))
+    yield Graph((a, b), (linalg.matmul(a, views.transpose(b, -1, -2)),))
     a, b, c = (Input(at, shape, stored, False) for at, shape in enumerate([(_ROWS, 32), (32, _DEPTH), (_DEPTH, 48)]))
     yield Graph((a, b, c), (linalg.matmul(Unary("abs", linalg.matmul(a, b)), c),))
 
@@ -148,4 +151,5 @@ def _ways(program: GpuProgram) -> set[object]:
             found.add(("unsigned", outer is matrix.rows, is_first))
             found.add(("swizzle", alloc and alloc.swizzle and alloc.swizzle.width, turned))
             found.add(("copy", fillers.get(factor), block in program.lagging))
+            found.add(("long", depth.size == _LONG and block in program.lagging))
     return found

@@ -3,7 +3,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import inf, prod
+from math import prod
 from typing import NamedTuple
 
 from satura.egraph.choices import NEAR, Choices, Tiles, default_places, tile
@@ -106,8 +106,8 @@ class GpuTiles:
         def vary(owner: Owner, name: str, *values: int) -> Outline:
             return self._best([best, *(best.resized(owner, **{name: x}) for x in values)])
 
-        for owner in (x for x in best.cuts if x in self._all_products):
-            best = vary(owner, "shares", *self._share_counts(owner, best))
+        for stored in (x for x in best.cuts if x in self._all_products):
+            best = vary(stored, "shares", *self._share_counts(stored, best))
         for cut in (boundaries := self._boundaries(best.lanes)):
             flipped = tuple(x for x in boundaries if (x in best.cuts) != (x is cut))
             best = self._best([best, replace(best, cuts=flipped)])
@@ -126,7 +126,9 @@ class GpuTiles:
             best = vary(owner, "depth", 32, 64, 128, 0)
             best = vary(owner, "turned", True)
         if self._largest and self._moves.gpu.copies_async:
-            best = self._best(replace(best, config=replace(best.config, stages=x)) for x in (best.config.stages, 2, 3, 4, 6))
+            best = self._best(
+                replace(best, config=replace(best.config, stages=x)) for x in (best.config.stages, 2, 3, 4, 6)
+            )
         return self._best([best, replace(best, staged=bool(self._largest))])
 
     def _shaped(self, outline: Outline, count: int) -> Iterator[Outline]:
@@ -141,7 +143,13 @@ class GpuTiles:
             config = LaunchConfig(min(shape.threads, gpu.group_threads), shape.across, stages, True, shape.warpgroups)
             room = gpu.group_shared // (stages * (shape.rows + shape.columns + 16) * itemsize)
             depth = max(8, min(128 // itemsize, 1 << max(room, 1).bit_length() - 1))
-            sizes = Sizes(shape.rows, shape.columns, 0 if self._lanes(outline.lanes)[self._largest.band] in self._largest.band and not self._moves.streamed else depth)
+            sizes = Sizes(
+                shape.rows,
+                shape.columns,
+                0
+                if self._lanes(outline.lanes)[self._largest.band] in self._largest.band and not self._moves.streamed
+                else depth,
+            )
             yield replace(outline, config=config, usual=sizes)
 
     def _shapes(self, owner: Owner, outline: Outline, count: int) -> list[Shape]:
@@ -186,6 +194,9 @@ class GpuTiles:
         moves = self._moves
         defaults = default_places(moves.form, frozenset(self._lanes(lanes).items()), True)
         found = moves.kernel_boundaries(defaults, self._all_products)
+        found += [
+            x for fold in self._all_products for x in fold.x.operands if x in self._all_products and x not in found
+        ]
         streamed = {axis for band in moves.streamed for axis in band}
         return tuple(x for x in found if not (x.fixed or isinstance(x, Load)) and streamed.isdisjoint(x.axes))
 
@@ -241,7 +252,7 @@ class GpuTiles:
             side = 32 if folds or sizes.work < 4096 else 64
             return tuple((band, tuple(min(x.size, side) if x in dense else 1 for x in band)) for band in tiled)
         positions, loops = max(1, sizes.work // volume(whole)), []
-        for band in sorted(reversed(tiled), key=dense.isdisjoint):
+        for band in sorted(tiled[::-1], key=dense.isdisjoint):
             loops.append(tile(band, positions))
             positions = max(1, positions // volume(band))
         return tuple(reversed(loops))
@@ -261,11 +272,17 @@ class GpuTiles:
                 loops[state] = (tile(state.band, (sizes.depth or 256) if products else sizes.work),)
             if sizes.shares > 1 and (fold := self._longest_fold(owner, outline)):
                 own = [loop for loop in grid if loop[0][0] in fold.axes]
-                loops[fold] = (share_of(fold.band, sizes.shares), *own, *loops.get(fold, ())[len(grid) * (fold is owner) :])
+                loops[fold] = (
+                    share_of(fold.band, sizes.shares),
+                    *own,
+                    *loops.get(fold, ())[len(grid) * (fold is owner) :],
+                )
                 if isinstance(fold, Reduction):
                     places[fold] = 0
                 if fold is not owner:  # What is left of this kernel only adds up the shares.
-                    loops[owner] = self._plain_grid(owner, replace(outline, cuts=(*outline.cuts, fold)).resized(owner, work=1024, turned=False))
+                    loops[owner] = self._plain_grid(
+                        owner, replace(outline, cuts=(*outline.cuts, fold)).resized(owner, work=1024, turned=False)
+                    )
         if outline.staged:
             results = [root.x for root in moves.form.roots if isinstance(root, Write) and root.x in moves.movable]
             places = dict.fromkeys(results, NEAR) | places

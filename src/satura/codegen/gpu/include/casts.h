@@ -29,6 +29,7 @@ INLINE bf16_t pack_bf16(f32 a) {
     const u32 bits = to_bits_f32(a);
     return bf16_t(a == a ? (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16 : 0x7fc0u);
 }
+INLINE f32 round_to_bf16(f32 a) { return unpack_bf16(pack_bf16(a)); }
 #endif
 
 #ifdef HAS_F64
@@ -48,7 +49,7 @@ STORED(f64, f64)
     CAST(S, R, i8, i32, wrap_i8(cast_##S##_i32(a)))           \
     CAST(S, R, i16, i32, wrap_i16(cast_##S##_i32(a)))         \
     CAST(S, R, f16, f32, unpack_f16(pack_f16(f32(a))))        \
-    CAST(S, R, bf16, f32, unpack_bf16(pack_bf16(f32(a))))     \
+    CAST(S, R, bf16, f32, round_to_bf16(f32(a)))              \
     CAST(S, R, f32, f32, f32(a))                              \
     TO_F64(S, R)
 #define FROM_INTEGER(S, R) CAST(S, R, i32, i32, i32(a)) CAST(S, R, i64, i64, i64(a)) OTHER_CASTS(S, R, i32)

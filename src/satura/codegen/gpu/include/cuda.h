@@ -53,12 +53,17 @@ INLINE f64 reinterpret_i64(i64 a) { return __longlong_as_double(a); }
 INSTRUCTION_1(f32, unpack_f16, unsigned short, "cvt.f32.f16", "=f", "h")
 INSTRUCTION_1(unsigned short, pack_f16, f32, "cvt.rn.f16.f32", "=h", "f")
 INSTRUCTION_1(f32, quick_exp2, f32, "ex2.approx.ftz.f32", "=f", "f")
+// It is off by up to two ulp, and needs no branch. Only quotients that are rounded to 16 bits use it.
+INSTRUCTION_2(f32, quick_div_f32, "div.full.f32", "=f", a, b)
 
 #if __CUDA_ARCH__ >= 800
 #define HAS_EXTREMES_AND_BF16 1
 INSTRUCTION_2(f32, max_f32, "max.NaN.f32", "=f", a, b)
 INSTRUCTION_2(f32, min_f32, "min.NaN.f32", "=f", a, b)
 INSTRUCTION_1(unsigned short, pack_bf16, f32, "cvt.rn.bf16.f32", "=h", "f")
+INSTRUCTION_2(u32, pair_bf16, "cvt.rn.bf16x2.f32", "=r", b, a)
+// As the upper half of a pair, it needs no shift.
+INLINE f32 round_to_bf16(f32 a) { return from_bits_f32(pair_bf16(0.0f, a)); }
 #endif
 
 #define LIBRARY_1(name, fn)                           \

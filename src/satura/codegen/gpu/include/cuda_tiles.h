@@ -61,7 +61,6 @@ ACCESSOR Pack<unsigned, N> load_matrices(const T *p, I i AND_HERE) {
 TENSOR_CORE(f16, "m16n8k16")
 TENSOR_CORE(bf16, "m16n8k16")
 INSTRUCTION_2(u32, pair_f16, "cvt.rn.f16x2.f32", "=r", b, a)
-INSTRUCTION_2(u32, pair_bf16, "cvt.rn.bf16x2.f32", "=r", b, a)
 
 // For TF32 the depth is 8, and a register holds one element: a0 to a3 are A[g][q], A[g + 8][q], A[g][q + 4] and
 // A[g + 8][q + 4], and b0 and b1 are B[q][g] and B[q + 4][g].

@@ -18,9 +18,18 @@ ACCESSOR void commit_products(HERE) { PTX("wgmma.commit_group.sync.aligned;", ()
 // Waits until at most the N latest of the committed batches are under way.
 template <int N> ACCESSOR void await_products(HERE) { PTX("wgmma.wait_group.sync.aligned %0;", (), (IN("n", N))); }
 
+// Waits for those that a loop has left under way. The assembler would move reads of their sums above a plain wait, and
+// then either give wrong answers or let no products overlap. It moves nothing above a loop, and this one runs once.
+ACCESSOR void await_last_products(HERE) {
+    PTX("{ .reg .pred ended; .reg .u32 now; again: wgmma.wait_group.sync.aligned 0; mov.u32 now, %clock;"
+        "setp.ne.u32 ended, now, 0; @!ended bra.uni again; }", (), ());
+}
+
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
+
+ACCESSOR void prefetch_map(const TensorMap &map AND_HERE) { ORDERED_PTX("prefetch.tensormap [%0];", (), (IN("l", &map))); }
 
 // A barrier's phase ends when one thread has committed, and all the bytes that it expects have arrived.
 #define SHARED_ADDRESS(p) IN("r", shared_address(p))

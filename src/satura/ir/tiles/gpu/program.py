@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from satura.ir.dtypes import DType
+from satura.ir.index import Var
 from satura.ir.sizes import Symbol
 from satura.ir.tiles.gpu.layouts import AxisLayouts, ThreadLayout
 from satura.ir.tiles.gpu.memory import Allocation, global_allocation
@@ -50,6 +51,13 @@ class Resources(NamedTuple):
     l2_bytes: float  # that all groups together move between L2 and the multiprocessors
 
 
+class HeavyFirst(NamedTuple):
+    """A mask leaves more work to later tiles of an axis. They start first, so that light ones fill the last wave."""
+
+    axis: Var
+    outermost: bool  # whether all of its last tiles go before any other. That pays if L2 holds what they share.
+
+
 class KernelSchedule(NamedTuple):
     """The decisions that concern one kernel. A tensor goes by its buffer, or by its slot in the region."""
 
@@ -67,6 +75,7 @@ class KernelSchedule(NamedTuple):
     least_resident: int  # the launch bound on groups for each multiprocessor, or 0 for none
     overlaps: bool  # It may start while the kernel before it runs.
     early_weights: dict[Buffer | int, int]  # the first bytes of tensors, which it has fetched to L2 meanwhile
+    heavy_first: HeavyFirst | None
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,7 @@ static const struct {
     {"cvt.rn.bf16x2.f32", convert<to_bfloat>},
     {"cvt.rna.tf32.f32", MEANING(x.output<unsigned>(0) = to_tf32(x.get<float>(1)))},
     {"ex2.approx.ftz.f32", MEANING(x.output<float>(0) = x.get<float>(1) < -126 ? 0 : __builtin_exp2f(x.get<float>(1)))},
+    {"div.full.f32", MEANING(x.output<float>(0) = x.get<float>(1) / x.get<float>(2))},
     {"max.NaN.f32", extreme<true>},
     {"min.NaN.f32", extreme<false>},
     {"cp.async.c[ag].shared.global", copy_in_background},
@@ -127,10 +128,13 @@ static const struct {
     // The wait succeeds or the launch fails, so the branch that tries again is never taken.
     {"mbarrier.try_wait.parity.shared::cta.b64", MEANING(await_phase(barrier_at(x.get<int>(1), x.line), x.get<int>(2), x.line))},
     {"@!ended bra.uni", nothing},
+    {"mov.u32", nothing},  // These two only feed such a branch.
+    {"setp.ne.u32", nothing},
     {"cp.async.bulk.tensor.[1-5]d.shared::cluster.global.mbarrier::complete_tx::bytes", copy_tensor},
     {"cp.async.bulk.prefetch.L2.global",
      MEANING(for (const int at : {0, x.get<int>(1) - 16}) resolve("prefetches", x.get<void *>(0), at, 16, x.line))},
     {"prefetch.global.L2", MEANING(access_global<false>(x.get<void *>(0), 0, 1, true, x.line))},
+    {"prefetch.tensormap", nothing},
     {"bar.sync", team_barrier},
     {"bar.warp.sync", team_barrier},
     {"st.release.gpu.global.u64", MEANING(publish(x.get<void *>(0), x.get<unsigned long long>(1), x.line))},
