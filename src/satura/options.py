@@ -44,6 +44,7 @@ class Options:
     background: bool = False
     seed: int | None = None
     tf32: bool = False  # No user passes this. It says that the framework's own settings allow TF32.
+    tf32_weights: frozenset[tuple[int, ...]] = frozenset()  # Or only for products with frozen tensors of these shapes.
     # Nor this. A tolerance is checked on these too. Each has arrays for some of a graph's inputs, by position.
     further: tuple[Mapping[int, Any], ...] = field(default=(), compare=False, repr=False)
 
@@ -67,7 +68,7 @@ class Options:
             raise OptionError("background is only for torch.compile, where PyTorch can run the graph meanwhile")
         if given.get("seed") is not None and under_torch_compile:
             raise OptionError("seed is for ONNX models; under torch.compile, torch.manual_seed decides random numbers")
-        names = [x.name for x in fields(Options) if x.name not in ("tf32", "further")]
+        names = [x.name for x in fields(Options) if x.name not in ("tf32", "tf32_weights", "further")]
         for name in given:
             if name not in names:
                 raise OptionError(f"unknown option {name!r}; the options are {', '.join(names)}")

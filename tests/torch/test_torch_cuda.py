@@ -2,6 +2,7 @@
 
 import ctypes.util
 import sys
+from dataclasses import replace
 from functools import partial
 
 import mock_cuda
@@ -13,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import satura
+from satura.compiler.pipeline import compile_graph
 from satura.frontends.torch.partition import partition
 from satura.frontends.torch.steps import Piece
 from satura.options import Options
@@ -174,3 +176,17 @@ def test_a_write_to_an_unaligned_tensor_reaches_it(driver, monkeypatch):
     torch.compile(lambda x: x.add_(1).sum(), backend="satura", options={"budget": 0, "strict": True})(x)
     driver.finish()
     assert x.tolist() == [1] * 8
+
+
+def test_by_default_only_convolutions_round_to_tf32():
+    def network(x, first, second, head):
+        return torch.conv2d(torch.conv2d(x, first).relu(), second).flatten(2).mT @ head
+
+    with FakeTensorMode():
+        args = [torch.empty(x, device=GPU) for x in ((8, 64, 34, 34), (64, 64, 3, 3), (64, 64, 1, 1), (64, 256))]
+    [piece] = partition(make_fx(lambda *x: (network(*x),), tracing_mode="fake")(*args), args, (1, 2, 3)).steps
+    graph, options, _ = compile_request(piece, Options(budget=0), {}, ())
+    assert options.tf32_weights == {(64, 64, 3, 3), (64, 64, 1, 1)}
+    regions = compile_graph(graph, replace(options, device="cuda:h100")).explain().split("\nregion ")[1:]
+    assert all("tf32 matrices" in x for x in regions if "[64, 64, 3, 3]" in x)
+    assert {"tf32 matrices" in x for x in regions if "[64, 256]" in x} == {False}

@@ -55,4 +55,5 @@ def networks(setting: Setting) -> dict[str, Network]:
         "SmolLM2": Network("llama", smollm, (1, 256), torch.bfloat16),
         "ViT": Network("vit", {}, (8, 3, 224, 224), torch.float16),
         "ResNet-50": Network("resnet", {}, (16, 3, 224, 224), torch.float16),
+        "ResNet-50, float32": Network("resnet", {}, (16, 3, 224, 224), torch.float32),
     }

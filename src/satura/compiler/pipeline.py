@@ -59,7 +59,8 @@ def compile_graph(
     verify(graph)
     graph = without_padded_terms(graph)
     is_lossy = options.tolerance > 0
-    device = with_proven_instructions(describe(options.device or "cpu"), graph, options.tf32 or is_lossy, is_lossy)
+    may_round = options.tf32 or bool(options.tf32_weights) or is_lossy
+    device = with_proven_instructions(describe(options.device or "cpu"), graph, may_round, is_lossy)
     device = with_lossy_matrices(device) if options.tf32 else device
     if device.gpu and device.gpu.dialect != "cuda":
         graph = without_float64(graph, device.target)
@@ -71,7 +72,8 @@ def compile_graph(
 def _compile(graph: Graph, options: Options, examples: Examples | None, region_search: RegionSearch) -> CompiledGraph:
     device, progress = region_search.device, region_search.progress
     with region_search.budget.paused():
-        parts = PartitionedGraph(widened_late(graph) if device.gpu else graph, device, calls_in)
+        graph = widened_late(graph) if device.gpu else graph
+        parts = PartitionedGraph(graph, device, calls_in, tf32_weights=options.tf32_weights)
         progress.phase("making first plans", "regions", len(parts.problems()))
         region_search.sketch(parts.problem_uses())
     progress.phase("trying rewrites", "regions searched")

@@ -20,7 +20,7 @@ from satura.compiler import pipeline, segmented
 from satura.errors import ShapeError
 from satura.frontends.torch.specs import TORCH_DTYPES, Spec
 from satura.frontends.torch.steps import Piece
-from satura.ir.dtypes import Array
+from satura.ir.dtypes import Array, DType
 from satura.ir.graph.nodes import Graph
 from satura.ir.graph.specialise import Values
 from satura.options import Options
@@ -58,7 +58,9 @@ def request(piece: Piece, options: Options, examples: Mapping[fx.Node, Any], siz
     known = all(node in examples for node, _ in piece.inputs)
     arrays = (lambda: [on_host(examples[node], spec.at(sizes)) for node, spec in piece.inputs]) if known else None
     place = placement(_devices(piece), options.device)
-    return piece.graph, replace(options, device=place.target, tf32=place.on_stream and _allows_tf32(piece)), arrays
+    if place.on_stream:
+        options = replace(options, tf32=_allows_tf32(piece), tf32_weights=_tf32_weights(piece))
+    return piece.graph, replace(options, device=place.target), arrays
 
 
 def _allows_tf32(piece: Piece) -> bool:
@@ -66,6 +68,19 @@ def _allows_tf32(piece: Piece) -> bool:
     settings = [torch.backends.cuda.matmul]
     settings += [torch.backends.cudnn.conv] * any("convolution" in str(node.target) for node in piece.nodes)  # type: ignore[attr-defined]
     return all(setting.fp32_precision == "tf32" for setting in settings)
+
+
+def _tf32_weights(piece: Piece) -> frozenset[tuple[int, ...]]:
+    """By default eager uses TF32 for convolutions alone. These are the shapes that only their weights have."""
+    if torch.backends.cudnn.conv.fp32_precision != "tf32":  # type: ignore[attr-defined]
+        return frozenset()
+    shapes: dict[bool, set[tuple[int, ...]]] = {False: set(), True: set()}
+    for x in (x for x in piece.graph.inputs if x.frozen and x.dtype is DType.float32):
+        node = piece.inputs[x.position][0]
+        shapes[all(y.target is torch.ops.aten.convolution.default and y.args[1] is node for y in node.users)].add(
+            x.shape
+        )
+    return frozenset(shapes[True] - shapes[False])
 
 
 def _devices(piece: Piece) -> list[torch.device]:

@@ -14,7 +14,7 @@ from satura.plan.plan import Binary, Plan
 from satura.runtime.gpu.devices import compiler_release, is_emulated
 from satura.runtime.toolchain import compiler_version
 from satura.search.problem import Problem
-from satura.targets.device import Device
+from satura.targets.device import Device, has_lossy_matrices
 from satura.targets.host import instruction_set
 
 # The folders whose code decides what a graph compiles to.
@@ -41,7 +41,7 @@ def region_key(problem: Problem) -> str:
 
     nodes = [(type(node).__name__, canonical(node.__reduce__()[1])) for node in order]
     ranges = [(x.number, x.hint, x.lo, x.hi) for x in symbols(body)]
-    return digest(repr((nodes, canonical(body.outputs), ranges, cold, problem.lossy, *_calls(problem))))
+    return digest(repr((nodes, canonical(body.outputs), ranges, cold, *_liberties(problem))))
 
 
 @lru_cache(maxsize=1024)
@@ -58,7 +58,12 @@ def structure_key(problem: Problem) -> str:
         axes = sorted(axis.name for axis in value.axes)
         return what, [numbers[x] for x in value.operands], axes, sorted(inner), getattr(value, "frozen", False)
 
-    return digest(repr((list(map(outline, order)), problem.lossy, *_calls(problem))))
+    return digest(repr((list(map(outline, order)), *_liberties(problem))))
+
+
+def _liberties(problem: Problem) -> list[object]:
+    """A program that rounds to TF32 must never be found for a region that may not."""
+    return [problem.lossy, *_calls(problem), *["tf32"] * (has_lossy_matrices(problem.device) and not problem.lossy)]
 
 
 def _calls(problem: Problem) -> list[object]:

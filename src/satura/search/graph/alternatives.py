@@ -73,7 +73,7 @@ class Alternatives:
     def _of_graph(self, graph: Graph, equal: Sequence[tuple[Node, Node]], borders: Collection[Node] = ()) -> Program:
         first, images = self.first.parts, dict(equal)
         kept = {behind_views(images[x]) for x in borders if x in images}
-        return self._add(PartitionedGraph(graph, first.device, first.calls_in, kept), equal)
+        return self._add(PartitionedGraph(graph, first.device, first.calls_in, kept, first.tf32_weights), equal)
 
     def program(self, cover: Sequence[Step], as_it_is: bool = False) -> Program:
         """A cover as a graph. That is partitioned anew, so that a change of layout can join one of its neighbours.

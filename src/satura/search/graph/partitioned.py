@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from satura.ir.dtypes import Array
 from satura.ir.graph.loops import typical_turns, without_dead_state
-from satura.ir.graph.nodes import Carried, Graph, Node, Scatter
+from satura.ir.graph.nodes import Carried, Graph, Node, Scatter, Shape
 from satura.ir.graph.specialise import all_guards, hints, shape_at, solve, symbols
 from satura.ir.sizes import hint
-from satura.ir.values.nodes import Predefined
+from satura.ir.values.nodes import Load, Predefined, is_contraction, walk
+from satura.partition.naming import name_axes
 from satura.partition.regions import Region, copy_region, partition
 from satura.plan.linking import link
 from satura.plan.plan import Plan, why_unserved
@@ -32,10 +33,12 @@ class PartitionedGraph:
         device: Device,
         calls_in: Callable[[Graph], tuple[Predefined, ...]],
         borders: Collection[Node] = (),
+        tf32_weights: frozenset[Shape] = frozenset(),
     ) -> None:
-        """`calls_in` gives the calls of predefined ops that fit a region."""
+        """`calls_in` gives the calls of predefined ops that fit a region. `tf32_weights` is as in `Options`."""
         graph = without_dead_state(graph)
         self.graph, self.device, self.calls_in = graph, device, calls_in
+        self.tf32_weights = tf32_weights
         self.symbols, self.guards = symbols(graph), all_guards(graph)
         regions, made = partition(graph, borders, narrow=bool(device.gpu))  # Matrix instructions read 16 bits.
         self.needed = frozenset(made)
@@ -83,7 +86,8 @@ class PartitionedGraph:
 
     def problem(self, body: Graph, lossy: bool = False) -> Problem:
         calls = () if lossy or self.device.gpu else self.calls_in(body)
-        device = with_lossy_matrices(self.device) if lossy else self.device
+        rounds = lossy or (bool(self.tf32_weights) and _only_multiplies(body, self.tf32_weights))
+        device = with_lossy_matrices(self.device) if rounds else self.device
         return Problem(body, device, self.weights, lossy, calls, self._cold.get(body, ()))
 
     def problems(self) -> list[Problem]:
@@ -122,6 +126,13 @@ class PartitionedGraph:
             if fits and [shape_at(x, sizes) for x in declared] == shapes and not why_unserved(plan, sizes):
                 found += _caller(plan, own, sizes)(bound)
         return found
+
+
+def _only_multiplies(body: Graph, weights: frozenset[Shape]) -> bool:
+    """Whether a region has products, and each of them has a frozen factor of one of these shapes."""
+    slots = {x.position for x in body.inputs if x.frozen and x.shape in weights}
+    terms = [x.operands[0] for x in walk(name_axes(body)) if is_contraction(x)] if slots else []
+    return bool(terms) and all(any(isinstance(x, Load) and x.slot in slots for x in term.operands) for term in terms)
 
 
 def _caller(plan: Plan, arrays: Sequence[Array], sizes: Sequence[int]) -> Callable[[AnyExecutable], list[Array]]:

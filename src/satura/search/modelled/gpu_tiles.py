@@ -10,8 +10,10 @@ from satura.egraph.choices import NEAR, Choices, Tiles, default_places, tile
 from satura.ir.dag import postorder
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.instructions import INSTRUCTIONS
+from satura.ir.tiles.gpu.layouts import by_name
 from satura.ir.tiles.gpu.memory import contiguous_axis, narrowest
 from satura.ir.tiles.gpu.program import LaunchConfig
+from satura.ir.tiles.gpu.warpgroups import ROWS
 from satura.ir.values.nodes import Apply, Band, Load, Rebased, Reduction, Running, Value, Write, volume, walk
 from satura.search.modelled.gpu_moves import GpuMoves, share_of
 from satura.search.modelled.moves import has_few_results
@@ -40,6 +42,7 @@ _ALONG_FOLDS = [Shape(16, 8, 256, 5), Shape(8, 8, 128, 5), Shape(4, 4, 128, 5), 
 _TRIED = 4  # shapes of each table, which are the best by a rough measure
 _EDGE = 40  # results that take as long as the loads for one position along a tile's edge
 _SHORT_FOLD = 256  # A product that feeds a fold in its kernel takes such a depth at once.
+_RUN = 16  # elements
 _HOPELESS = 2.5  # A start that is this many times slower than the best program so far is given up.
 
 
@@ -76,6 +79,8 @@ class GpuTiles:
         self._moves, self._price, self._prices = moves, price, dict[Outline, float]()
         self._all_products = list(filter(_reuses, moves.contractions))
         self._largest = max(self._all_products, key=lambda fold: volume(fold.x.axes), default=None)
+        factors = (x for fold in self._all_products for x in fold.x.operands)
+        self._packed = [x for x in factors if isinstance(x, Load) and x.frozen and x.axes and _is_scattered(x)]
         usual = self._largest and moves.usual_lanes(self._largest)
         # Attention's products have to agree on their lanes, and so keep them.
         others = moves.lane_axes(self._largest) if self._largest and len(moves.streamed) == 0 else []
@@ -87,7 +92,7 @@ class GpuTiles:
         for lanes in range(1, len(self._favourites)):
             at = starts.index(self._best(starts))
             other = Outline(self._boundaries(lanes) if starts[at].cuts else (), lanes)
-            starts[at] = self._best([starts[at], *self._shaped(other, 2)])
+            starts[at] = self._best([starts[at], *self._shaped(other, _TRIED - 1)])
         best = rival
         for start in sorted(starts, key=self._seconds):
             if self._seconds(start) <= _HOPELESS * (rival if start.cuts else best):
@@ -123,7 +128,7 @@ class GpuTiles:
                 config = best.config
                 alike = [x for x in self._shapes(owner, best, 2 * _TRIED) if x[2:4] == (config.threads, config.across)]
                 best = self._best([best, *(best.resized(owner, rows=x.rows, columns=x.columns) for x in alike)])
-            best = vary(owner, "depth", 32, 64, 128, 0)
+            best = vary(owner, "depth", 32, 64, 128, 256, 0)
             best = vary(owner, "turned", True)
         if self._largest and self._moves.gpu.copies_async:
             best = self._best(
@@ -143,13 +148,7 @@ class GpuTiles:
             config = LaunchConfig(min(shape.threads, gpu.group_threads), shape.across, stages, True, shape.warpgroups)
             room = gpu.group_shared // (stages * (shape.rows + shape.columns + 16) * itemsize)
             depth = max(8, min(128 // itemsize, 1 << max(room, 1).bit_length() - 1))
-            sizes = Sizes(
-                shape.rows,
-                shape.columns,
-                0
-                if self._lanes(outline.lanes)[self._largest.band] in self._largest.band and not self._moves.streamed
-                else depth,
-            )
+            sizes = Sizes(shape.rows, shape.columns, 0 if shape in _ALONG_FOLDS else depth)
             yield replace(outline, config=config, usual=sizes)
 
     def _shapes(self, owner: Owner, outline: Outline, count: int) -> list[Shape]:
@@ -160,7 +159,8 @@ class GpuTiles:
         if self._lanes(outline.lanes)[fold.band] in fold.band and not moves.streamed:
             tables = [_ALONG_FOLDS]
         elif any(INSTRUCTIONS[x].stored in stored or INSTRUCTIONS[x].type[-3:] == "f32" for x in moves.gpu.matrix):
-            tables = [_BY_WARPGROUPS] * moves.has_warpgroups + [_BY_WARPS]
+            is_tall = any(axis.size > ROWS // 4 and _waste(axis, ROWS) < 4 / len(x) for x in rows[:1] for axis in x)
+            tables = [_BY_WARPGROUPS] * (moves.has_warpgroups and is_tall) + [_BY_WARPS]
         else:
             tables = [_BY_THREADS]
         height, width = (volume(x[0]) if x else 1 for x in (rows, columns))
@@ -234,8 +234,9 @@ class GpuTiles:
         if not self._products(owner, outline):
             return self._plain_grid(owner, outline)
         batch, rows, columns = self._bands(owner, outline)
-        loops = [*(tile(x, 1) for x in rows[1:]), *(_padded(x, sizes.rows) for x in rows[:1])]
-        loops += [_padded(x, sizes.columns) for x in columns]
+        loops = [*(tile(x, 1) for x in rows[1:]), *(_padded(x, sizes.rows, None) for x in rows[:1])]
+        lanes = self._lanes(outline.lanes)[self._products(owner, outline)[-1].band]
+        loops += [_padded(x, sizes.columns, lanes if lanes in x else None) for x in columns]
         if not sizes.repeats or self._moves.streamed:
             loops = [loop for loop in loops if all(loop[0][0] in x.axes for x in folds)]
         loops = sorted([*(tile(band, 1) for band in batch), *loops], key=lambda loop: self._moves.bands.index(loop[0]))
@@ -252,13 +253,13 @@ class GpuTiles:
             side = 32 if folds or sizes.work < 4096 else 64
             return tuple((band, tuple(min(x.size, side) if x in dense else 1 for x in band)) for band in tiled)
         positions, loops = max(1, sizes.work // volume(whole)), []
-        for band in sorted(tiled[::-1], key=dense.isdisjoint):
+        for band in sorted(tiled, key=lambda band: (dense.isdisjoint(band), -tiled.index(band))):
             loops.append(tile(band, positions))
             positions = max(1, positions // volume(band))
-        return tuple(reversed(loops))
+        return tuple(sorted(loops, key=lambda loop: own.index(loop[0])))
 
     def _choices(self, outline: Outline) -> Choices:
-        moves, places = self._moves, dict.fromkeys(outline.cuts, 0)
+        moves, places = self._moves, dict.fromkeys((*outline.cuts, *self._packed), 0)
         loops: dict[Owner, tuple[Tiles, ...]] = {}
         for owner in (*outline.cuts, None):
             sizes, inside = outline.sizes(owner), self._inside(owner, outline)
@@ -303,18 +304,31 @@ def _reuses(fold: Reduction | Rebased) -> bool:
     return not all(whole[:2]) or not any(whole[2:])
 
 
-def _padded(band: Band, positions: int) -> Tiles:
-    """A tile that takes the innermost axes first, each as if it were as long as the next power of two."""
-    sizes = []
-    for axis in reversed(band):
-        sizes.append(max(1, min(axis.size, positions)))
+def _is_scattered(weight: Load) -> bool:
+    """Whether a copy with its last axis innermost would make runs of a weight long enough for vectors."""
+    dense = contiguous_axis(weight, ())
+    return (dense is None or dense.size < _RUN) and by_name(weight.axes)[-1].size >= _RUN
+
+
+def _waste(axis: Var, unit: int) -> float:
+    """How many times longer an axis gets as a multiple of `unit`."""
+    return -(-axis.size // unit) * unit / axis.size
+
+
+def _padded(band: Band, positions: int, lead: Var | None) -> Tiles:
+    """A tile that takes first the axis along which instructions run, and then the innermost ones. Each counts as long
+    as the next power of two."""
+    lead = lead or min(reversed(band), key=lambda axis: round(_waste(axis, 16) * 3))
+    sizes = {}
+    for axis in (lead, *(x for x in reversed(band) if x is not lead)):
+        sizes[axis] = max(1, min(axis.size, positions))
         positions //= 1 << (axis.size - 1).bit_length()
-    return band, tuple(reversed(sizes))
+    return band, tuple(sizes[axis] for axis in band)
 
 
 def _deep(band: Sequence[Var], positions: int) -> Tiles:
     """A tile of a fold. Matrix instructions run along a single axis, so it is the innermost that is long enough."""
     band = tuple(band)
-    if (long := next((axis for axis in reversed(band) if axis.size >= 16), None)) in (None, band[-1]):
+    if (long := next((axis for axis in reversed(band) if axis.size >= _RUN), None)) in (None, band[-1]):
         return tile(band, positions)
     return band, tuple(min(axis.size, positions) if axis is long else 1 for axis in band)
