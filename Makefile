@@ -9,7 +9,7 @@ TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 # Each lower bound in pyproject.toml as a pin. PyTorch stays at the release above, since each other one takes gigabytes.
 FLOORS = $(shell grep -oE '"[A-Za-z0-9_-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/"([^[>]+).*>=/\1==/; /^torch==/d')
 # Between them, these use every dependency.
-FLOOR_TESTS := api cluster component generate gpu_runtimes jax jax_ops memo onnx onnx_ops onnx_rounding html plan_files
+FLOOR_TESTS := api cluster component generate gpu_runtimes cuda_runtime nvrtc webgpu_runtime jax jax_ops memo onnx onnx_ops onnx_rounding html plan_files
 
 .PHONY: system test test-slow test-floors suites speeds gpu-check bench lint demo check-install
 

@@ -8,9 +8,9 @@ from unittest import mock
 import numpy as np
 import pytest
 from extraction import LIMITS, assert_matches_reference, random_gpu_program, trace
+from mock_devices import driver  # noqa: F401
 from msgspec import structs
 from programs import random_function
-from test_gpu_runtimes import driver  # noqa: F401
 
 import satura
 from satura.codegen.gpu.megakernel import device_functions

@@ -11,7 +11,7 @@ from torch.nn import functional
 import satura
 from satura import Tensor
 from satura.compiler.pipeline import compile_graph
-from satura.composite import convolution
+from satura.composite import convolution, linalg
 from satura.frontends.tensor.tensor import node_of
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
@@ -232,3 +232,19 @@ def test_narrow_products_are_taken_and_pass_a_measured_search(monkeypatch):
     assert "-products; relative error" in fast.explain()
     assert "wrong answer" not in fast.explain()
     assert np.linalg.norm(fast(x) - x @ w) < 3e-2 * np.linalg.norm(x @ w)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_merged_products_of_halves_are_stored_rounded(biased):
+    layers = [(normal(n, 24).astype(np.float16), normal(n).astype(np.float16)) for n in (16, 8, 8)]
+
+    def function(x):
+        parts = [linalg.linear(node_of(x), *(node_of(Tensor(y)) for y in layer[: 1 + biased])) for layer in layers]
+        return (Tensor(parts[0]).sum(-1, keepdim=True) * Tensor(parts[1])).tanh() + Tensor(parts[2])
+
+    graph, inputs = trace(function, normal(2, 5, 24).astype(np.float16))
+    new = rewritten(graph, next(x for x in proposals(graph) if x.rules == ("merge-products",)).replacements)
+    verify(new)
+    [merged] = (x for region in partition(new, narrow=True)[0] for x in region.outputs if x.shape == (10, 32))
+    assert merged.dtype.numpy == np.float16
+    np.testing.assert_allclose(evaluate(new, inputs), evaluate(graph, inputs), atol=1e-2)

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+import numpy as np
+
 from satura.codegen.source import Launch
 from satura.ir.dtypes import DType
 from satura.plan.plan import Call, Library, Place, Plan
@@ -104,3 +106,15 @@ def plan(target, *lines, inputs=(0,)):
     constants = tuple(BYTES for x in places if x.kind == "constant")
     arena = max((x.at + SPACING for x in places if x.kind == "arena"), default=0)
     return Plan(inputs, outputs, (library(target),), calls, constants, arena, 0, target)
+
+
+X, W, V = np.random.default_rng(0).integers(0, 100, (3, SIZE), np.int32)
+CHAIN = "triple x0 t0", "triple t0 t1", "add t0 t1 t2", "triple t2 y0"  # 36 x
+
+
+def run(program, *inputs):
+    return [output.tolist() for output in program.run([x.ctypes.data for x in inputs])]
+
+
+def lists(*arrays):
+    return [array.tolist() for array in arrays]

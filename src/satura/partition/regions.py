@@ -26,7 +26,7 @@ MAX_CUTS = 12
 MAX_VALUES = 100
 MAX_REDUCTIONS = 6
 MAX_CONTRACTIONS = 2
-MAX_BANDS = 6
+MAX_BANDS = 7
 
 Group = frozenset[Node]  # the cuts that make up one region
 

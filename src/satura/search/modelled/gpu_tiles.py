@@ -43,6 +43,7 @@ _TRIED = 4  # shapes of each table, which are the best by a rough measure
 _EDGE = 40  # results that take as long as the loads for one position along a tile's edge
 _SHORT_FOLD = 256  # A product that feeds a fold in its kernel takes such a depth at once.
 _RUN = 16  # elements
+_LARGE, _MOST_SHARES = 4096, 16  # results of a tile that is worth a split of the depth, and its shares
 _HOPELESS = 2.5  # A start that is this many times slower than the best program so far is given up.
 
 
@@ -150,6 +151,12 @@ class GpuTiles:
             depth = max(8, min(128 // itemsize, 1 << max(room, 1).bit_length() - 1))
             sizes = Sizes(shape.rows, shape.columns, 0 if shape in _ALONG_FOLDS else depth)
             yield replace(outline, config=config, usual=sizes)
+        # Large tiles that are too few for the device may win once the depth is split.
+        shares = min(self._moves.device.cores * _LARGE // volume(self._largest.axes), volume(self._largest.band) // _SHORT_FOLD)
+        if shares > 1 and not self._moves.streamed and outline.sizes(owner).shares == 1:
+            for each in self._shaped(outline.resized(owner, shares=min(shares, _MOST_SHARES)), 2):
+                rough = replace(each, own=())
+                yield rough.resized(owner, shares=next(iter(self._share_counts(owner, rough)), 1))
 
     def _shapes(self, owner: Owner, outline: Outline, count: int) -> list[Shape]:
         """Those that suit the device and a kernel's sizes."""

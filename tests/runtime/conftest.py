@@ -1,0 +1,1 @@
+from mock_devices import driver, mac  # noqa: F401
