@@ -109,11 +109,12 @@ def random_gpu_program(space, random, device, forms=None, warpgroups=False):
         )
         if warpgroups:
             config = LaunchConfig(random.choice([128, 256]), random.randint(2, 3), random.randint(1, 4), True, True)
+        config = replace(config, in_rows=random.random() < 0.3)
         try:
             term = extract(space, replace(choices, config=config))
         except DeadEndError:
             continue
-        pins = random_pins(lower_for_gpu(term), random)
+        pins = random_pins(lower_for_gpu(term, config.in_rows), random)
         program, seconds = schedule_term(term, replace(choices, config=config, pins=pins), device, 0)
         if sum(seconds) < math.inf and program.uses_warpgroups == warpgroups:
             return program

@@ -32,7 +32,8 @@ def schedule_term(
 ) -> tuple[CpuProgram | GpuProgram, list[float]]:
     """The tile program, and the predicted seconds of each of its kernels."""
     if device.gpu and choices.config:
-        on_gpu = arrange_threads(lower_for_gpu(term), device.gpu, choices.lanes, choices.pins, choices.config)
+        lowered = lower_for_gpu(term, choices.config.in_rows)
+        on_gpu = arrange_threads(lowered, device.gpu, choices.lanes, choices.pins, choices.config)
         return on_gpu, gpu_model.predict(on_gpu, device)
     program, cycles = arrange(lower(with_sort_calls(term)), device, choices.lanes, choices.pins)
     program = with_streaming_stores(program, device) if choices.streams else program

@@ -35,7 +35,9 @@ class Buffer(Value):
 
     nest: Nest
     value: Value
-    role: str  # It tells the buffers of one value apart: "", one of the above, "total", "stage" or a part of a state.
+    role: (
+        str  # It tells one value's buffers apart: "", one of the above, "total", "stage", "rows" or a part of a state.
+    )
 
     def __post_init__(self) -> None:
         iteration = [iteration_axis(self.nest)] if self.role in (SHARES, EARLIER) else []

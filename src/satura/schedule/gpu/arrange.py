@@ -25,7 +25,7 @@ from satura.ir.tiles.program import Block, Kernel, MemoryRef, blocks
 from satura.ir.tiles.terms import Pins
 from satura.ir.values.nodes import Band
 from satura.schedule.gpu.kernels import schedule_kernel
-from satura.schedule.gpu.lower import is_stage
+from satura.schedule.gpu.lower import IN_ROWS, is_stage
 from satura.schedule.gpu.pipelines import descriptors_are_safe, reads_its_factors, with_pipelines
 from satura.schedule.gpu.thread_layouts import candidate_layouts
 from satura.schedule.order import pin_key, priority
@@ -116,7 +116,7 @@ def _place(buffer: Buffer, prior: _Placement | None, block: Block, layout: Threa
     # Several warps need the same right factor, so each would compute it again.
     repeated = factor and layout.matrix and layout.matrix.columns in buffer.axes
     agrees = len(ways) == 1 and (not prior or prior.registers == by_axis)
-    keeps = covered and agrees and not is_stage(buffer) and not repeated
+    keeps = covered and agrees and not is_stage(buffer) and buffer.role != IN_ROWS and not repeated
     alloc = prior.shared if prior else None
     if alloc is None and layout.matrix and factor:
         outer, depth = next(axes for x, *axes in layout.matrix.operands(block) if x is buffer)

@@ -3,23 +3,26 @@ that stay within a group, and a grid of tasks to what schedule/lower.py does for
 """
 
 from dataclasses import replace
+from itertools import chain
 from math import prod
 
 from satura.ir.dag import rewrite
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import LEAST_REUSE
 from satura.ir.tiles.nests import SHARES, Buffer, Level, Nest, extent, tile_sizes, tiled_axes
-from satura.ir.tiles.program import Block, Body, For, Kernel, all_blocks
+from satura.ir.tiles.program import Block, Body, For, Kernel, all_blocks, blocks
 from satura.ir.tiles.terms import CarryLoop, Compute, FoldLoop, Loop, MergeLoop, StreamLoop, Term, Tile
 from satura.ir.values.lookups import distinct_axes
 from satura.ir.values.nodes import Load, Lookup, PartialFold, Value, is_contraction, volume, walk
 from satura.schedule.lower import lower
 
+IN_ROWS = "rows"  # the role of a buffer from which results are stored
 _LARGEST_STAGE = 8192  # elements in a stage that is added here, and not by the search
 _GROUP_WORK = 4096  # positions for each group, in a kernel that has no loops of its own
 
 
-def lower_for_gpu(term: Term) -> tuple[Kernel, ...]:
+def lower_for_gpu(term: Term, in_rows: bool = False) -> tuple[Kernel, ...]:
+    """`in_rows` is as in `LaunchConfig`."""
     stores = dict(term.stores)
     for buffer, tile in term.stores.items():
         if isinstance(tile, CarryLoop):
@@ -28,7 +31,22 @@ def lower_for_gpu(term: Term) -> tuple[Kernel, ...]:
         else:
             stores[buffer] = _localise(tile, buffer.nest, buffer.value, stores)
     roots = tuple((root, _localise(tile, (), root, stores)) for root, tile in term.roots)
-    return tuple(map(_on_grid, _with_shares_inlined(lower(Term(roots, stores, term.rules), many_threads=True))))
+    kernels = tuple(map(_on_grid, _with_shares_inlined(lower(Term(roots, stores, term.rules), many_threads=True))))
+    return tuple(map(_stored_in_rows, kernels)) if in_rows else kernels
+
+
+def _stored_in_rows(kernel: Kernel) -> Kernel:
+    """A product's results lie scattered over the threads. A block of its own can store them with another layout."""
+    body = kernel.body
+    if any(is_contraction(fold) for block in blocks(body) for fold in block.folds):
+        for x in (x for x in kernel.inside if isinstance(x, Block) and x.nest and not x.scanned):
+            is_global = isinstance(x.target, Load) or (isinstance(x.target, Buffer) and not x.target.is_local)
+            if is_global and len(x.axes) > 1 and x.expression.axes == set(x.axes):
+                rows = Buffer(x.nest, x.expression, IN_ROWS)
+                body = _replaced(
+                    body, x, Block(x.nest, rows, x.axes, x.expression), Block(x.nest, x.target, x.axes, rows)
+                )
+    return Kernel(body, kernel.once)
 
 
 def _with_shares_inlined(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
@@ -52,10 +70,12 @@ def _is_pointwise(block: Block, axes: frozenset[Var]) -> bool:
     return covers and not block.folds and not isinstance(block.target, Lookup)
 
 
-def _replaced(body: Body, old: Block, new: Block) -> Body:
-    return tuple(
-        replace(x, body=_replaced(x.body, old, new)) if isinstance(x, For) else new if x is old else x for x in body
+def _replaced(body: Body, old: Block, *new: Block) -> Body:
+    each = (
+        [replace(x, body=_replaced(x.body, old, *new))] if isinstance(x, For) else new if x is old else [x]
+        for x in body
     )
+    return tuple(chain.from_iterable(each))
 
 
 def _localise(tile: Tile, nest: Nest, value: Value, stores: dict[Buffer, Tile]) -> Tile:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 from random import Random
 
-from satura.egraph.choices import NEAR, Choices, Tiles, tile
+from satura.egraph.choices import Choices, Tiles, tile
 from satura.egraph.forms import Form
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.instructions import INSTRUCTIONS, WARPGROUP
@@ -73,10 +73,7 @@ class GpuMoves(Moves):
             # If each row of a streamed fold stays within one warp, its maximum needs no barrier.
             threads = max(self._threads_for(loops[self._tiled_by(choices)]), WARPGROUP * config.warpgroups)
             config = replace(config, threads=threads, across=2 if self.streamed else config.across)
-        # A product's results lie scattered over the threads, and can pass through shared memory to be stored in rows.
-        results = [root.x for root in self.form.roots if isinstance(root, Write) and root.x in self.movable]
-        staged = dict.fromkeys(results, NEAR) if self.contractions and self.random.random() < 0.4 else {}
-        return replace(choices, loops=loops, places={**staged, **choices.places}, lanes=lanes, config=config)
+        return replace(choices, loops=loops, lanes=lanes, config=config)
 
     def _tiled_by(self, choices: Choices) -> Value | None:
         """The owner of the loops that tile the first contraction."""
@@ -101,7 +98,14 @@ class GpuMoves(Moves):
             return self._rescale(choices)
         if self.random.random() < 0.25:
             assert choices.config
-            names = ("threads", "threads", "across", "stages", *("warpgroups", "stages") * self.has_warpgroups)
+            names = (
+                "threads",
+                "threads",
+                "across",
+                "stages",
+                "in_rows",
+                *("warpgroups", "stages") * self.has_warpgroups,
+            )
             name = self.random.choice(names if self.contractions else names[:1])
             choices = replace(choices, config=replace(choices.config, **{name: getattr(self._launch_config(), name)}))
             if self.random.random() < 0.6:
@@ -128,10 +132,11 @@ class GpuMoves(Moves):
             return LaunchConfig(threads)
         across = random.choice((2, 2, 2, 3, 4) if self.streamed else (2, 3, 3, 4, 4, 5))
         stages = random.choice((1, 2, 3, 3, 4)) if gpu.copies_async else 1
+        in_rows = random.random() < 0.5
         if self.has_warpgroups and random.random() < 0.6:
             across, stages = random.choice((2, 2, 2, 3)), random.choice((2, 3, 4, 4, 5, 6))
-            return LaunchConfig(random.choice((1, 2)) * WARPGROUP, across, stages, warpgroups=True)
-        return LaunchConfig(threads, across, stages)
+            return LaunchConfig(random.choice((1, 2)) * WARPGROUP, across, stages, warpgroups=True, in_rows=in_rows)
+        return LaunchConfig(threads, across, stages, in_rows=in_rows)
 
     def _size(self, length: int) -> int:
         return self.random.choice([size for size in self.sizes if length // 512 <= size < length] or [1])

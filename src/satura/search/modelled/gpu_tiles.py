@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
 
-from satura.egraph.choices import NEAR, Choices, Tiles, default_places, tile
+from satura.egraph.choices import Choices, Tiles, default_places, tile
 from satura.ir.dag import postorder
 from satura.ir.index import Var
 from satura.ir.tiles.gpu.instructions import INSTRUCTIONS
@@ -66,7 +66,6 @@ class Outline:
     config: LaunchConfig = field(default_factory=LaunchConfig)
     usual: Sizes = Sizes()  # noqa: RUF009
     own: tuple[tuple[Owner, Sizes], ...] = ()
-    staged: bool = False  # whether results pass through shared memory, to be stored in rows
 
     def sizes(self, owner: Owner) -> Sizes:
         return dict(self.own).get(owner, self.usual)
@@ -135,7 +134,9 @@ class GpuTiles:
             best = self._best(
                 replace(best, config=replace(best.config, stages=x)) for x in (best.config.stages, 2, 3, 4, 6)
             )
-        return self._best([best, replace(best, staged=bool(self._largest))])
+        return self._best(
+            [best, replace(best, config=replace(best.config, in_rows=bool(self._largest) and not best.config.in_rows))]
+        )
 
     def _shaped(self, outline: Outline, count: int) -> Iterator[Outline]:
         gpu = self._moves.gpu
@@ -147,12 +148,15 @@ class GpuTiles:
         for shape in self._shapes(owner, outline, count):
             stages = (4 if shape.warpgroups and not self._moves.streamed else 3) if gpu.copies_async else 1
             config = LaunchConfig(min(shape.threads, gpu.group_threads), shape.across, stages, True, shape.warpgroups)
+            config = replace(config, in_rows=shape in _BY_WARPGROUPS + _BY_WARPS)
             room = gpu.group_shared // (stages * (shape.rows + shape.columns + 16) * itemsize)
             depth = max(8, min(128 // itemsize, 1 << max(room, 1).bit_length() - 1))
             sizes = Sizes(shape.rows, shape.columns, 0 if shape in _ALONG_FOLDS else depth)
             yield replace(outline, config=config, usual=sizes)
         # Large tiles that are too few for the device may win once the depth is split.
-        shares = min(self._moves.device.cores * _LARGE // volume(self._largest.axes), volume(self._largest.band) // _SHORT_FOLD)
+        shares = min(
+            self._moves.device.cores * _LARGE // volume(self._largest.axes), volume(self._largest.band) // _SHORT_FOLD
+        )
         if shares > 1 and not self._moves.streamed and outline.sizes(owner).shares == 1:
             for each in self._shaped(outline.resized(owner, shares=min(shares, _MOST_SHARES)), 2):
                 rough = replace(each, own=())
@@ -291,9 +295,6 @@ class GpuTiles:
                     loops[owner] = self._plain_grid(
                         owner, replace(outline, cuts=(*outline.cuts, fold)).resized(owner, work=1024, turned=False)
                     )
-        if outline.staged:
-            results = [root.x for root in moves.form.roots if isinstance(root, Write) and root.x in moves.movable]
-            places = dict.fromkeys(results, NEAR) | places
         return Choices(moves.form, loops, places, self._lanes(outline.lanes), config=outline.config)
 
 

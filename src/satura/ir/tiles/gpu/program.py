@@ -26,6 +26,7 @@ class LaunchConfig:
     stages: int = 1  # the depth of the software pipeline: how many copies an asynchronously filled stage has
     matrix: bool = True  # whether to use matrix instructions where they fit
     warpgroups: bool = False  # whether those may be a warpgroup's
+    in_rows: bool = False  # whether a product's results pass through shared memory, to be stored in rows
 
 
 class SharedArray(NamedTuple):
