@@ -17,6 +17,7 @@ from satura.frontends.tensor.tensor import node_of
 from satura.ir.dtypes import DType
 from satura.ir.graph.nodes import Binary, walk
 from satura.ir.graph.reference import evaluate
+from satura.ir.tiles.program import blocks
 from satura.options import Options
 from satura.partition.regions import partition
 from satura.rewrites.precision import widened_late, without_float64
@@ -267,3 +268,17 @@ def test_a_random_program_matches_the_reference(seed, device):
     else:
         found = searched(graph, inputs, device) if seed % 5 == 0 else drawn(graph, inputs, device, random)
         assert_matches_reference(graph, inputs, found)
+
+
+def test_a_copy_that_two_kernels_share_is_in_the_background_only_if_both_wait_for_it():
+    graph, inputs = example("gated layer", np.float16)
+    device, random, programs = describe("cuda:emulated"), Random("gated layer 4"), []
+
+    def pick(space):
+        programs.append(random_gpu_program(space, random, device))
+        return programs[-1]
+
+    assert_matches_reference(graph, inputs, run(widened_late(graph), inputs, pick, device))
+    every = [x for kernel in programs[0].kernels for x in blocks(kernel.body)]
+    assert programs[0].ahead
+    assert len(set(every)) < len(every), "this seed no longer draws such a program"

@@ -66,8 +66,10 @@ def binary_of(search, candidate):
 def test_the_model_counts_transactions_as_the_emulator_does(name, target, dtype, others):
     search = search_for(target, dtype, *ACCESSES[name])
     pick, inputs = search.run(), [np.ones(x.shape, dtype) for x in search.region.inputs]
-    rest = [x for x in search.ranked() if x.seconds < np.inf]
-    for candidate in (pick, *Random(name).sample(rest, min(others, len(rest)))):
+    rest = [
+        x for x in search.ranked() if x.seconds < np.inf and not x.program.bulk
+    ]  # It counts only threads' accesses.
+    for candidate in (rest[0] if pick.program.bulk else pick, *Random(name).sample(rest, min(others, len(rest)))):
         queue, program = EmulatedQueue(), candidate.program
         queue.transactions = {}
         plan = link_alone(search.region, binary_of(search, candidate), target)

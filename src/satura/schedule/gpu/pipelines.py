@@ -22,12 +22,16 @@ def with_pipelines(program: GpuProgram, gpu: Gpu) -> GpuProgram:
     if program.config.stages < 2 or not gpu.copies_async:
         return program
     ahead, bulk, lagging = set[Block](), set[Block](), set[Block]()
-    for kernel in program.kernels:
-        for copy, stage in _streamed_copies(kernel):
-            if bulk_copy(copy, program.shared[stage]) and _tensor_count(kernel) <= _MOST_TENSORS:
-                bulk.add(copy)
-            if copy in bulk or async_copy_access(copy, program.tilings[copy], program.shared[stage]):
-                ahead.add(copy)
+    streamed = [dict(_streamed_copies(kernel)) for kernel in program.kernels]
+    for copy, stage in {x: y for own in streamed for x, y in own.items()}.items():
+        # Two kernels can hold the same block, and it is printed alike in both. So both have to wait for it.
+        holders = [(x, own) for x, own in zip(program.kernels, streamed, strict=True) if copy in blocks(x.body)]
+        if any(copy not in own for _, own in holders):
+            continue
+        if bulk_copy(copy, program.shared[stage]) and all(_tensor_count(x) <= _MOST_TENSORS for x, _ in holders):
+            bulk.add(copy)
+        if copy in bulk or async_copy_access(copy, program.tilings[copy], program.shared[stage]):
+            ahead.add(copy)
     loops = [x for kernel in program.kernels for x in statements(kernel.inside) if isinstance(x, For)]
     lags = [x for x in loops if not ahead.isdisjoint(x.body) and program.config.stages > 2]
     lags = [x for x in lags if all(y in ahead or _can_lag(y, program) for y in x.body)]

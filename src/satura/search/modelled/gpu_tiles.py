@@ -265,7 +265,8 @@ class GpuTiles:
             return tuple((band, tuple(min(x.size, side) if x in dense else 1 for x in band)) for band in tiled)
         positions, loops = max(1, sizes.work // volume(whole)), []
         for band in sorted(tiled, key=lambda band: (dense.isdisjoint(band), -tiled.index(band))):
-            loops.append(tile(band, positions))
+            own_sizes = zip(band, tile(band, positions)[1], strict=True)  # Threads divide a power of two evenly.
+            loops.append((band, tuple(n if n == axis.size else 1 << n.bit_length() - 1 for axis, n in own_sizes)))
             positions = max(1, positions // volume(band))
         return tuple(sorted(loops, key=lambda loop: own.index(loop[0])))
 
