@@ -78,7 +78,7 @@ LOOPS |= dict.fromkeys(["apply0", "apply1", "apply2", "apply3"], "layer")
 LOOPS |= {"scan": "scanned", "update": "scattered", "carry": "weighted", "stream": "weighted"}
 LOOPS |= {"stream-leader": "logsumexp", "split": "weighted", "split-scan": "scanned", "recur": "recurrent"}
 CALLS = {"call": "layer"}  # These apply only where a predefined op fits.
-STAGES = ["window", "halo"]  # and these where a region has stages, which test_stages.py tests
+STAGES = ["window", "halo", "roll"]  # and these where a region has stages, which test_stages.py tests
 
 
 def example(name, random):

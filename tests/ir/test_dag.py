@@ -68,4 +68,4 @@ def test_a_buffer_must_be_filled_first_and_stay_in_its_loops():
     with pytest.raises(ScheduleError, match="read before it is filled"):
         tiles.verify([replace(kernel, body=kernel.body[::-1])])
     with pytest.raises(ScheduleError, match="outside the loops"):
-        tiles.verify([copy_through(Buffer((Level((ROW,), (2,), False),), load(0, ROW), ""))])
+        tiles.verify([copy_through(Buffer((Level((ROW,), (2,), False, False),), load(0, ROW), ""))])

@@ -22,7 +22,7 @@ from satura.ir.graph.reference import evaluate
 from satura.ir.graph.specialise import specialised, symbols
 from satura.ir.sizes import guarding, hint, symbol
 from satura.ir.tiles.program import nbytes
-from satura.ir.values.halos import Follower, stages_of
+from satura.ir.values.halos import Follower, rollable, stages_of
 from satura.partition.naming import name_axes
 from satura.partition.regions import partition
 from satura.partition.stages import chain_of, chains_ending, with_chains
@@ -94,13 +94,20 @@ def staged_example(random, symbolic):
     raise AssertionError("no example had a stage")
 
 
+def rolling_term(space, random):
+    """A term with a rolling loop, if a few hundred draws find one."""
+    drawn = (random_term(space, random) for _ in range(300 * bool(rollable(space.roots))))
+    return next((x for x in drawn if "roll" in x[1].rules), None) or random_term(space, random)
+
+
+@pytest.mark.parametrize("draw", [random_term, rolling_term])
 @pytest.mark.parametrize("symbolic", [False, True])
-@pytest.mark.parametrize("seed", seeds(6, 200))
-def test_random_programs_with_stages_match_the_reference(seed, symbolic):
-    random, steps = Random(seed), []
+@pytest.mark.parametrize("seed", seeds(4, 200))
+def test_random_programs_with_stages_match_the_reference(seed, symbolic, draw):
+    random, steps = Random(seed + 1000 * (draw is rolling_term)), []
     graph, regions, outputs, weights, hints = staged_example(random, symbolic)
     for region in regions:
-        program = random_program(*random_term(SearchSpace(name_axes(region.body), LIMITS), random), random)
+        program = random_program(*draw(SearchSpace(name_axes(region.body), LIMITS), random), random)
         source = generate_source(program, len(region.inputs + region.outputs), host())
         steps.append((region, build_binary(source, host())))
     plan = replace(link(graph.inputs, outputs, steps, "cpu"), symbols=symbols(graph))
@@ -191,13 +198,23 @@ def test_stages_are_taken_where_they_pay_and_need_their_rule(function, large, sm
     assert kernels_in_a_call(function, *large) > 1
 
 
-def test_the_stages_of_a_long_chain_take_turns_in_the_scratch():
-    def blurs(x):
-        for _ in range(6):
-            x = x[:-2, 2:] + x[1:-1, 1:-1] + x[2:, :-2]
-        return x
+def blurs(x):
+    for _ in range(6):
+        x = x[:-2, 2:] + x[1:-1, 1:-1] + x[2:, :-2]
+    return x
 
+
+def blurring_program(*without):
     [region], _ = whole_chain(trace(blurs, np.zeros((1500, 1500), np.float32))[0])
-    program = ModelledSearch(region.body, LAPTOP).run(0).program
+    return ModelledSearch(region.body, LAPTOP, limits=Limits(without=frozenset(without))).run(0).program
+
+
+def test_a_chain_of_stencils_keeps_only_the_rows_that_its_windows_read():
+    assert [x.ring for x in blurring_program().layouts.values()] == [3] * 5
+
+
+def test_with_no_rolling_the_stages_of_a_long_chain_take_turns_in_the_scratch():
+    program = blurring_program("roll")
+    assert not any(x.ring for x in program.layouts.values())
     held = sum(nbytes(program, x) for x in program.layouts if x.is_local)
     assert generate_source(program, 2, LAPTOP).source.scratch < 0.5 * held

@@ -22,6 +22,7 @@ from satura.ir.graph.specialise import symbols
 from satura.ir.tiles.gpu.program import LaunchConfig
 from satura.ir.tiles.program import blocks
 from satura.ir.values.bands import bands
+from satura.ir.values.halos import rollable
 from satura.ir.values.nodes import PartialFold, Running, walk
 from satura.partition.naming import name_axes
 from satura.partition.regions import partition
@@ -65,7 +66,9 @@ def random_choices(form, random):
     chosen |= {x: loops(1) for x in form.classes if isinstance(x, PartialFold)}
     places = {x: random.choice([INLINE, NEAR, 0, 1, 2, 3]) for x in values if random.random() < 0.35}
     axes = [axis for band in groups for axis in band]
-    return Choices(form, chosen | {None: loops(3)}, places, {band: random.choice(axes) for band in groups})
+    choices = Choices(form, chosen | {None: loops(3)}, places, {band: random.choice(axes) for band in groups})
+    rolls = [(axis, random.choice([1, 1, 2, 3, 5])) for axis in sorted(rollable(form.roots), key=repr)]
+    return replace(choices, roll=random.choice([None, *rolls])) if rolls else choices
 
 
 def random_term(space, random, forms=None):

@@ -58,7 +58,7 @@ class Span:
 
 def span_of(axis: Var, spans: Mapping[Var, Span]) -> Span:
     """The current tile of an axis, given those of the axes that loops have cut."""
-    if isinstance(axis, Follower) and axis.leader in spans:
+    if isinstance(axis, Follower) and axis.leader in spans and axis not in spans:
         return spans[axis.leader].followed(axis)
     return spans.get(axis) or Span.whole(axis)
 

@@ -16,6 +16,7 @@ from satura.ir.values.lookups import index_arithmetic, inlined_offsets
 from satura.ir.values.nodes import Band, Load, Value, expands_weights, is_contraction, volume, walk
 
 Tiles = tuple[Band, tuple[int, ...]]  # a loop to open, with a tile size for each axis of its band
+Roll = tuple[Var, int]  # the axis and the step of a rolling loop
 # A value's place is the loop depth of its buffer, where 0 is outside all loops, or else one of these two.
 INLINE = -1  # It is recomputed in the registers of each user.
 NEAR = 99  # Its buffer is just outside the innermost loops that it does not depend on.
@@ -34,6 +35,7 @@ class Choices:
     pins: Pins = field(default_factory=dict)
     config: LaunchConfig | None = None  # on a GPU
     streams: bool = False  # whether a CPU stores large results past its caches
+    roll: Roll | None = None  # inside the loops of the roots
 
 
 def tile(band: Band, positions: int) -> Tiles:

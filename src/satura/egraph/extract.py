@@ -11,7 +11,7 @@ from satura.egraph.space import RULES, Alternatives, SearchSpace
 from satura.ir.functions import ORDERINGS
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
-from satura.ir.tiles.nests import SHARE, Buffer, Level, Nest, Window, extent, shared_depth
+from satura.ir.tiles.nests import SHARE, Buffer, Level, Nest, Window, extent, rolled_axes, shared_depth
 from satura.ir.tiles.terms import CarryLoop, Compute, FoldLoop, Loop, MergeLoop, StreamLoop, Term, Tile
 from satura.ir.values import nodes as ir
 from satura.ir.values.exponentials import cheaper_exponentials
@@ -110,9 +110,19 @@ class _Extraction:
                 inner = self.enter(at, ways, "FoldLoop", band, sizes)
                 body = self.make(inner, partial_fold(value), rest, outermost and not at.nest)
                 return FoldLoop(inner.nest[-1], value.fn, body)
+        if isinstance(value, ir.Write) and (level := self.rolling_level(at, value)):
+            return Loop(level, self.make(replace(at, nest=(*at.nest, level)), value, ()))
         if isinstance(member := value.whole if isinstance(value, ir.Share) else value, ir.Rebased | ir.Final):
             return self.stream(at, ways, member)
         return Compute(self.compute(at, value, _Registers(value, not isinstance(value, ir.Update))))
+
+    def rolling_level(self, at: _At, root: Value) -> Level | None:
+        """It takes a tile in steps, so to the e-graph it is a part of the loop that has made that tile."""
+        if not self.choices.roll:
+            return None
+        axis, step = self.choices.roll
+        is_open = axis in root.axes and any(axis in level.band for level in at.nest)
+        return Level((axis,), (step,), False, True) if is_open and step < extent(at.nest, axis) else None
 
     def split_of(self, member: ir.Rebased | ir.Final) -> tuple[Tiles, ...]:
         """The loops around the stream of a state that is split, that over its shares first. Its members all get the
@@ -141,17 +151,16 @@ class _Extraction:
         for axis in reversed(range(len(band))) if kind != "Loop" else ():
             while _turns(lengths, tiles) > _MAX_FOLD_TURNS and tiles[axis] < lengths[axis]:
                 tiles[axis] = min(2 * tiles[axis], lengths[axis])
-        level = Level(band, tuple(tiles), kind in ("StreamLoop", "FinalLoop"))
+        if rolled_axes(at.nest, band):
+            raise DeadEndError
+        level = Level(band, tuple(tiles), kind in ("StreamLoop", "FinalLoop"), False)
         return _At(self.take(ways, kind, band), (*at.nest, level), at.grid)
 
     def compute(self, at: _At, value: Value, registers: _Registers) -> Value:
         """The node of `(Make nest value)` that opens no loop."""
         ways = self.ways("Make", at, value)
         if isinstance(value, ir.At):
-            kind = "Under" if ("Under", None) in ways and self.places[value.x] != 0 else "Through"
-            self.take(ways, kind)
-            around, place = at if kind == "Under" else _At(self.space.top, ()), self.places[value.x]
-            return Window(self.hold(around, value.x, NEAR if place == INLINE else place), value.over, value.index)
+            return self.window(at, ways, value)
         self.take(ways, next((kind for kind, band in ways if band is None), ""))
         if isinstance(value, ir.Predefined):
             return ir.Predefined(
@@ -173,6 +182,16 @@ class _Extraction:
         if isinstance(value, ir.Prefix) and ("Resume", None) in ways:
             return ir.apply(value.fn, self.carry_into(at, value), op.with_operands(operands))
         return op.with_operands(operands)
+
+    def window(self, at: _At, ways: Alternatives, read: ir.At) -> Window:
+        place = self.places[read.x]
+        is_whole = ("Under", None) not in ways or place == 0
+        buffer = self.hold(_At(self.space.top, ()) if is_whole else at, read.x, NEAR if place == INLINE else place)
+        rolls = bool(rolled_axes(buffer.nest, buffer.axes))
+        if rolls and not buffer.nest[-1].rolling:  # A loop further in would write over the halo.
+            raise DeadEndError
+        self.take(ways, "Through" if is_whole else "Behind" if rolls else "Under")
+        return Window(buffer, read.over, read.index)
 
     def carry_into(self, at: _At, scan: ir.Prefix) -> Buffer:
         """What a split scan has folded before the current share. The shares' totals are made in loops like its own."""
@@ -243,8 +262,10 @@ class _Extraction:
             idle = place == NEAR and len(at.nest) > at.grid and leaders(value.axes).isdisjoint(at.nest[-1].band)
             if not idle and len(at.nest) <= depth and self.can_make(at, value):
                 break
-            at = _At(self.take(ways, "Slice"), at.nest[:-1], at.grid)
+            at = _At(at.id if at.nest[-1].rolling else self.take(ways, "Slice"), at.nest[:-1], at.grid)
         self.take(ways, "Store")
+        if len(rolled_axes(at.nest, value.axes)) > 1:  # What is new in such a tile is no box.
+            raise DeadEndError
         buffer = Buffer(at.nest, value, "")
         if buffer not in self.stores:
             self.claim(value, at.nest, value)
@@ -269,7 +290,7 @@ def _filling(root: ir.Fill) -> Tile:
     band = tuple(sorted(root.axes, key=lambda axis: axis.name))
     if at_most(prod(axis.length for axis in band), _FILL_TILE):
         return Compute(root)
-    return Loop(Level(*tile(band, _FILL_TILE), False), Compute(root))
+    return Loop(Level(*tile(band, _FILL_TILE), False, False), Compute(root))
 
 
 def _turns(lengths: list[int], tiles: list[int]) -> int:

@@ -17,7 +17,7 @@ RULES = {
     "Apply0": "apply0", "Apply1": "apply1", "Apply2": "apply2", "Apply3": "apply3",
     "Fold": "fold", "Scan": "scan", "Recur": "recur", "Resume": "split-scan", "Carry": "carry", "Call": "call",
     "Loop": "tile", "FoldLoop": "tile-fold", "StreamLoop": "stream", "FinalLoop": "stream-leader",
-    "MergeLoop": "split", "Through": "window", "Under": "halo",
+    "MergeLoop": "split", "Through": "window", "Under": "halo", "Behind": "roll",
 }  # fmt: skip
 
 # The nodes of one class: from a node's kind, and the band of any loop that it opens, to the nest that it leads to.
@@ -75,8 +75,8 @@ class SearchSpace:
             case ir.Reduction(fn) | ir.PartialFold(fn):
                 fits = kind == "Fold" and rest[0] == fn and self._egraph.bands[rest[1]] == value.band
             case ir.At(_, _, x):
-                held = self._class("Held", nest if kind == "Under" else self.top, x, form)
-                return kind in ("Under", "Through") and _same(rest[1:], [held])
+                held = self._class("Held", self.top if kind == "Through" else nest, x, form)
+                return kind in ("Under", "Behind", "Through") and _same(rest[1:], [held])
             case ir.Predefined(site):
                 return kind == "Call" and getattr(self._egraph.labels[rest[0]], "site", None) is site
             case ir.Prefix() if kind == "Resume":

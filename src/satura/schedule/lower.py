@@ -213,7 +213,7 @@ class _Lowering:
         steps = self.steps(inner, [_Job(self.stores[x], x, x.value) for x in carried], done)
         steps += self.steps(inner, inside, done)
         statements = tuple(statement for step in steps for statement in step.body)
-        independent = all(isinstance(job.tile, Loop) for job in group)
+        independent = not inner[-1].rolling and all(isinstance(job.tile, Loop) for job in group)
         only_folds = all((job.fn and not job.running) or not isinstance(job.tile, Loop) for job in group)
         tests = skip_conditions(tuple(job.value for job in group), inner[-1].band) if only_folds else ()
         return [*before, For(inner, statements, independent, tests), *after]

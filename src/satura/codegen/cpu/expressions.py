@@ -16,7 +16,8 @@ from satura.ir.dag import postorder
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import at_most
-from satura.ir.tiles.nests import SHARE, Buffer, Window
+from satura.ir.tiles.interiors import Interior, interior_of
+from satura.ir.tiles.nests import SHARE, Buffer, Window, rolled_axes
 from satura.ir.tiles.program import CpuProgram, MemoryRef, RegisterTile, fills_a_square
 from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
 
@@ -72,9 +73,36 @@ class Scope:
 
     def interleave(self, root: Value, points: Sequence[Point]) -> None:
         """Compute `root` one op at a time, each at all of `points` before the next."""
-        for value in postorder([root], lambda x: x.operands if isinstance(x, Apply) else ()):
+
+        def operands(value: Value) -> Sequence[Value]:
+            interior = interior_of(value)
+            return [interior.value] if interior else value.operands if isinstance(value, Apply) else ()
+
+        for value in postorder([root], operands):
+            if interior := interior_of(value):
+                self._select_at_edges(value, interior, points)
             for point in points:
                 self.value(value, point)
+
+    def _select_at_edges(self, select: Value, interior: Interior, points: Sequence[Point]) -> None:
+        own = dict.fromkeys(self._within(select, point) for point in points)
+        names = {
+            x: self.out.let(select.dtype, self.value(interior.value, x)) for x in own if (select, x) not in self.known
+        }
+        if not names:
+            return
+        with self.out.braces(f"if (RARELY({' || '.join(f'{self._least(x)} < 0' for x in interior.bounds)}))"):
+            edge = replace(self, known=self.known.new_child())
+            for point, name in names.items():
+                self.out.line(f"{name} = {edge.value(select, point)};")
+        for point, name in names.items():
+            self.define(select, point, name)
+
+    def _least(self, index: Index) -> str:
+        """The least value of an affine index in this register tile."""
+        sides = (self.tiling.rows, self.height), (self.tiling.lanes, self.width)
+        row, lane = (length - 1 if axis and (index.stride(axis) or 0) < 0 else 0 for axis, length in sides)
+        return c_index(self.locate(index, (row, lane, 1))[0])
 
     def active(self, point: Point) -> str | None:
         """The mask of the lanes in use, unless all are."""
@@ -117,15 +145,19 @@ class Scope:
         match memory:
             case Buffer(nest):
                 address, length = self.program.address(memory)
+                if self.program.layouts[memory].ring:
+                    axes = self.program.layouts[memory].order
+                    return self.access(Window(memory, axes, tuple(axis.index for axis in axes)), point)
                 address, lane = self.locate(address, point, len(nest))
                 if memory.role == SHARE:
                     address += iteration_number(nest[0], self.spans) * length
                 return Access(self.pointer(memory), memory.stored, address, lane, used=self._used(point))
             case Window(buffer, over, index):
-                places = {}
+                places, rolled = {}, rolled_axes(buffer.nest, over)
                 for axis, at in zip(over, index, strict=True):
                     held = span_of(axis, self.spans)  # The loops around the buffer have moved its corner.
-                    places[axis] = self.locate(at, point)[0] - held.start() + held.start(len(buffer.nest))
+                    place = self.locate(at, point)[0] - held.start() + held.start(len(buffer.nest) - (axis in rolled))
+                    places[axis] = place % self.program.layouts[buffer].ring if axis in rolled else place
                 address, lane = self.program.address(buffer)[0].substitute(places), self.locate(const(0), point)[1]
                 return Access(self.pointer(buffer), buffer.stored, address, lane, used=self._used(point))
             case Load(slot, address, size, stored):

@@ -10,6 +10,7 @@ from satura.codegen.cpu.fetches import Cursor, open_cursor
 from satura.codegen.cpu.matrices import SHAPE
 from satura.codegen.cpu.predefined import Ops
 from satura.codegen.cpu.prelude import prelude
+from satura.codegen.cpu.rolling import open_rolling_loop
 from satura.codegen.footprints import footprint
 from satura.codegen.loops import Span, counters, max_in_tile, span_of
 from satura.codegen.source import SIZES, Footprint, Function, Source
@@ -19,7 +20,7 @@ from satura.ir.functions import ORDERINGS
 from satura.ir.index import Index, Var
 from satura.ir.sizes import at_most, symbols_in
 from satura.ir.tiles.extents import symbols_used
-from satura.ir.tiles.nests import Buffer
+from satura.ir.tiles.nests import Buffer, rolled_axes
 from satura.ir.tiles.printing import Names, describe_block
 from satura.ir.tiles.program import (
     Block,
@@ -64,6 +65,7 @@ class _KernelPrinter:
         self.offsets: dict[Buffer, int] = {}
         self.types: dict[Buffer | int, DType] = {}
         self.cursors: dict[Block, list[Cursor]] = {}  # those that the loops around each block have opened
+        self.started: dict[Var, str] = {}  # for each axis that a loop rolls, the test whether its tiles have begun
 
     def pointer(self, memory: Buffer | int, dtype: DType | None = None) -> str:
         """An argument of bytes may be read as words too."""
@@ -165,11 +167,12 @@ class _KernelPrinter:
                 self.loop(x, dict(spans))
                 continue
             self.out.line(f"// {describe_block(x, self.names)}")
+            started = " && ".join(self.started[axis] for axis in rolled_axes(x.nest, x.axes))
             own = {axis: span_of(axis, spans) for axis in (*x.axes, *x.fold_axes)} | spans
-            if isinstance(x.expression, Predefined):
-                self.predefined(x, x.expression, own)
-                continue
-            with self.out.braces():
+            with self.out.braces(started and f"if ({started})"):
+                if isinstance(x.expression, Predefined):
+                    self.predefined(x, x.expression, own)
+                    continue
                 scope = Scope(self.out, self.program, self.pointer, self.program.tilings[x], own)
                 emit_block(scope, x, self.program.inner_loops[body, x], self.cursors.get(x, ()))
 
@@ -181,15 +184,21 @@ class _KernelPrinter:
 
     def loop(self, loop: For, spans: dict[Var, Span]) -> None:
         with ExitStack() as braces:
-            for axis, size, counter in counters(loop.nest):
-                span = spans.get(axis) or Span.whole(axis)
-                spans[axis] = self.open_loop(braces, span, len(loop.nest) - 1, size, counter)
+            own = counters(loop.nest)
+            if loop.level.rolling:
+                rolled = open_rolling_loop(self.out, braces, loop, spans)
+                spans, self.started, last = spans | rolled.spans, rolled.started, [rolled.counter]
+            else:
+                last = [counter for *_, counter in own[-1:]]
+                for axis, size, counter in own:
+                    span = spans.get(axis) or Span.whole(axis)
+                    spans[axis] = self.open_loop(braces, span, len(loop.nest) - 1, size, counter)
             if loop.needed:
                 tests = " && ".join(f"{max_in_tile(index, spans, c_index)} >= 0" for index in loop.needed)
                 braces.enter_context(self.out.braces(f"if ({tests})"))
             outer = self.cursors
             if loop in self.program.fetches:
-                self.fetch(loop, spans, {counter: counter.index + 1 for *_, counter in counters(loop.nest)[-1:]})
+                self.fetch(loop, spans, {counter: counter.index + 1 for counter in last})
             self.body(loop.body, spans)
             self.cursors = outer
 

@@ -2,7 +2,7 @@
 `schedule/cpu/register_tiles.py` ranks the possible tiles by it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from functools import partial
 from math import gcd, prod
 from typing import NamedTuple
@@ -13,13 +13,14 @@ from satura.ir.functions import DOTS
 from satura.ir.index import Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import Slide
+from satura.ir.tiles.interiors import interior_of
 from satura.ir.tiles.nests import Window, lengths_in, tiled_axes, tiles_along, trip_count
 from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import ROWS_ACROSS, Block, MemoryRef, RegisterTile, fills_a_square
 from satura.ir.tiles.sliding import slide_of
 from satura.ir.values.halos import leaders
 from satura.ir.values.lookups import index_arithmetic, is_scalar_step
-from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume
+from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume, walk
 from satura.targets.device import PAGE, Device
 from satura.targets.dots import Instruction
 
@@ -35,6 +36,7 @@ _STRADDLE = 1.5  # further loads for a vector that lies in two lines
 _LANE_LOADS = 1.25  # for each lane of a gather
 _SHUFFLES = 6  # instructions for each row of a transposed square. Only one port runs them.
 _SCALAR_OP = 0.5  # vector instructions. What all lanes of an offset share is computed in other units.
+_AT_EDGES = 0.2  # of its instructions are left to a select that tiles in the interior skip
 _ENTRY_CYCLES = 6  # to enter a block
 _MATRIX_CYCLES = 100  # from the last product of matrices until their rows can be read
 _SHAPE_CYCLES = 600  # to give the matrix registers another shape, and then the first one again
@@ -154,7 +156,7 @@ def _slots(value: Value, device: Device) -> float:
 def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: InnerAxes, device: Device) -> BlockProfile:
     offsets = set(filter(is_scalar_step, index_arithmetic(block.memories)))
 
-    def work(values: list[Value]) -> _Work:
+    def work(values: list[Value], rare: Set[Value] = frozenset()) -> _Work:
         ops, loads = [0.0] * 4, [0.0] * 4
         for value in values:
             axes = value.axes.union(value.band) if isinstance(value, PartialFold | Prefix) else value.axes
@@ -162,7 +164,8 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
             # A scan along the lanes takes a round of two folds, an exchange and a select for each bit of a lane.
             rounds = device.lanes.bit_length() - 1 if isinstance(value, Prefix) and lanes in value.band else 0
             is_scalar = value in offsets and lanes not in axes
-            ops[kind] += _SCALAR_OP if is_scalar else _slots(value, device) * (1 + 4 * rounds)
+            slots = _SCALAR_OP if is_scalar else _slots(value, device) * (1 + 4 * rounds)
+            ops[kind] += slots * (_AT_EDGES if value in rare else 1)
             if not isinstance(value, MemoryRef):
                 continue
             if (stride := _stride(value, lanes, known)) in (0, 1):
@@ -196,7 +199,7 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
         each = [(length // taps, _Work(*map(partial(_slid, slide), step, work(list(slide.reads)))))]
     return BlockProfile(
         tuple(each),
-        work(epilogue),
+        work(epilogue, {y for x in epilogue if interior_of(x) for y in (x, *walk(x.operands[:1]))}),
         len(block.folds) * wide,
         spare,
         held,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from satura.cost.common import miss_rate
 from satura.ir.index import Index, Var
 from satura.ir.sizes import hint
-from satura.ir.tiles.nests import Buffer, Nest, Window, extent, shared_depth
+from satura.ir.tiles.nests import Buffer, Nest, Window, extent, shared_depth, trip_count
 from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import (
     Block,
@@ -83,7 +83,8 @@ def traffic(
         held.append(
             {
                 block.nest[:depth]: _largest(
-                    {x: own[step].size} for x, own in zip(places, walk.footprints, strict=True)
+                    {x: max(own[step].size, _ring_bytes(x, program, depth))}
+                    for x, own in zip(places, walk.footprints, strict=True)
                 )
                 for step, depth in enumerate([*walk.depths, 0])
                 if depth >= 0
@@ -115,6 +116,10 @@ def traffic(
             else:
                 between = touched_in(block.nest[: shared_depth(walks[earlier][0].nest, block.nest)], earlier, at)
                 moved = [amount * miss_rate(between, size) for amount, size in zip(moved, caches, strict=True)]
+            if isinstance(place, Buffer) and isinstance(memory, Window) and (ring := _ring_bytes(place, program, 0)):
+                # Its older lines have waited for a whole iteration.
+                older = (ring * trip_count(place.nest) * miss_rate(totals[place.nest], size) for size in caches)
+                moved = list(map(max, moved, older))
             run = next((x for x in footprints if x.size >= _STREAM), footprints[-1]).run
             flows.append(Flow(memory, moved, run, next((x.page for x in footprints if x.page < inf), inf)))
         yield block, flows
@@ -123,6 +128,12 @@ def traffic(
 def local_bytes(kernel: Kernel, program: CpuProgram) -> int:
     """Of all the buffers of one task."""
     return sum(hint(nbytes(program, x)) for x in kernel.written if isinstance(x, Buffer) and x.is_local)
+
+
+def _ring_bytes(place: Place, program: CpuProgram, depth: int) -> int:
+    """All of a ring is in use in each iteration of its own loop, and of those around it."""
+    is_ring = isinstance(place, Buffer) and program.layouts[place].ring and depth <= len(place.nest)
+    return hint(nbytes(program, place)) if is_ring and isinstance(place, Buffer) else 0
 
 
 def _is_dealt_out(tensor: Load, kernel: Kernel) -> bool:

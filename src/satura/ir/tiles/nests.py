@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 from math import prod
 from typing import ClassVar
@@ -9,7 +10,7 @@ from typing import ClassVar
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, vars_in
 from satura.ir.interned import Interned
-from satura.ir.values.halos import Follower
+from satura.ir.values.halos import Follower, leader_of, overlap
 from satura.ir.values.nodes import Band, Load, Value
 
 
@@ -19,6 +20,7 @@ class Level(Interned):
     band: Band
     sizes: tuple[int, ...]
     carried: bool  # Each iteration hands the state of a fold on to the next.
+    rolling: bool  # It has one axis, and each iteration hands the halos of its stages on to the next.
 
 
 Nest = tuple[Level, ...]
@@ -69,6 +71,16 @@ class Window(Value):
     positions: ClassVar[dict[Var, Index]]
 
 
+def rolled_axes(nest: Nest, axes: Iterable[Var]) -> list[Var]:
+    """Those of `axes` whose tiles a rolling loop of the nest moves."""
+    return [axis for level in nest if level.rolling for axis in axes if leader_of(axis) is level.band[0]]
+
+
+def _reach(nest: Nest, axis: Follower, length: int) -> int:
+    """The length of a follower's tile, if its leader's has this one. In a rolling loop, that of its new part."""
+    return axis.reach(length) - (overlap(axis) if rolled_axes(nest, [axis]) else 0)
+
+
 @lru_cache(maxsize=1 << 12)
 def tile_lengths(size: int, cuts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
     """The lengths that result from tiling `size` by each of `cuts`, with how often each occurs. Longest first."""
@@ -94,27 +106,33 @@ def cuts(nest: Nest, axis: Var) -> tuple[int, ...]:
 @lru_cache(maxsize=1 << 14)
 def extent(nest: Nest, axis: Var) -> int:
     """The length of the longest tile of `axis`. For a symbolic axis that no loop cuts, a typical one."""
-    return axis.reach(extent(nest, axis.leader)) if isinstance(axis, Follower) else min((axis.size, *cuts(nest, axis)))
+    if isinstance(axis, Follower):
+        return _reach(nest, axis, extent(nest, axis.leader))
+    return min((axis.size, *cuts(nest, axis)))
 
 
 def lengths_in(nest: Nest, axis: Var) -> tuple[tuple[int, int], ...]:
     """The lengths of an axis's tiles, with how often each occurs. Those of a follower overlap."""
     if isinstance(axis, Follower):
-        return tuple((axis.reach(length), count) for length, count in lengths_in(nest, axis.leader))
+        lengths = tuple((_reach(nest, axis, length), count) for length, count in lengths_in(nest, axis.leader))
+        if not rolled_axes(nest, [axis]):
+            return lengths
+        runs = tiles_along(tuple(level for level in nest if not level.rolling), axis.leader)
+        return *lengths, *((n, count * runs) for n, count in tile_lengths(overlap(axis), cuts(nest, axis)[-1:]))
     return tile_lengths(axis.size, cuts(nest, axis))
 
 
 def longest(nest: Nest, axis: Var) -> int:
     """The length of the longest tile of `axis`. It is symbolic if the axis is and no loop cuts it."""
     if isinstance(axis, Follower):
-        return axis.reach(longest(nest, axis.leader))
+        return _reach(nest, axis, longest(nest, axis.leader))
     return min(cuts(nest, axis), default=axis.length) if axis.is_symbolic else extent(nest, axis)
 
 
 def loop_bound(nest: Nest, axis: Var) -> int:
     """The longest tile of `axis`, or the axis's own length if that provably fits in one tile, and so gets no loop."""
     if isinstance(axis, Follower):
-        return axis.reach(loop_bound(nest, axis.leader))
+        return _reach(nest, axis, loop_bound(nest, axis.leader))
     sizes = cuts(nest, axis)
     fits = sizes and sizes[0] == min(sizes) and (axis.length - 1) // sizes[0] == 0
     return axis.length if fits else longest(nest, axis)

@@ -58,7 +58,7 @@ def _head(loop: For, parallel: bool) -> str:
     level = loop.level
     lengths = [(axis, extent(loop.nest[:-1], axis), size) for axis, size in zip(level.band, level.sizes, strict=True)]
     ranges = ", ".join(f"{axis} < {length} by {size}" for axis, length, size in lengths)
-    word = "parallel" if parallel else "stream" if level.carried else "for"
+    word = "parallel" if parallel else "stream" if level.carried else "roll" if level.rolling else "for"
     skips = " and ".join(f"{index} >= 0" for index in loop.needed)
     return f"{word} {ranges}{f', where some {skips}' if skips else ''}:"
 
@@ -73,6 +73,8 @@ def _registers(block: Block, program: CpuProgram) -> str:
     rows = f"{tiling.height} {tiling.rows} x " if tiling.rows else ""
     panel = program.layouts[block.target].panel if isinstance(block.target, Buffer) else 0
     note = f", in panels of {panel}" if panel else ", past the caches" * (block in program.streamed)
+    if isinstance(block.target, Buffer) and (ring := program.layouts[block.target].ring):
+        note += f", in a ring of {ring}"
     return f"{rows}{tiling.vectors * program.lanes} {tiling.lanes}{note}" + ", in matrix registers" * bool(
         tiling.matrix
     )

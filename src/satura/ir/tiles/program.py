@@ -14,7 +14,19 @@ from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
 from satura.ir.sizes import Symbolic
 from satura.ir.tiles.inner_loops import Fetches, InnerLoops, Prefetch
-from satura.ir.tiles.nests import EARLIER, SHARE, SHARES, Buffer, Level, Nest, Window, longest, loop_bound, tile_count
+from satura.ir.tiles.nests import (
+    EARLIER,
+    SHARE,
+    SHARES,
+    Buffer,
+    Level,
+    Nest,
+    Window,
+    longest,
+    loop_bound,
+    rolled_axes,
+    tile_count,
+)
 from satura.ir.values.nodes import Band, Load, Lookup, PartialFold, Predefined, Prefix, Value, is_contraction, walk
 
 MemoryRef = Buffer | Load | Lookup | Window
@@ -154,6 +166,7 @@ class Layout:
     order: tuple[Var, ...]
     panel: int = 0
     strip_depth: int = 0
+    ring: int = 0  # Along the axis of a rolling loop, a position is taken modulo this.
 
 
 @dataclass(frozen=True)
@@ -229,7 +242,8 @@ def buffer_address(buffer: Buffer, layout: Layout, lanes: int) -> tuple[Index, i
     if not layout.order:
         return const(0), 1
     index = [axis.index for axis in layout.order]
-    shape = [longest(buffer.nest, axis) for axis in layout.order]
+    rolled = rolled_axes(buffer.nest, layout.order) if layout.ring else ()
+    shape = [layout.ring if axis in rolled else longest(buffer.nest, axis) for axis in layout.order]
     if layout.panel:
         where = len(index) - 1 - layout.strip_depth
         index.insert(where, index[-1] // layout.panel)

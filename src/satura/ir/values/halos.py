@@ -9,6 +9,7 @@ from satura.ir.sizes import symbols_in
 from satura.ir.values.nodes import At, Value, walk
 
 _SHORTEST_ROW = 24  # A tile is not cut below this along an axis that is contiguous in memory.
+_ROW_UNIT = 16  # Long tiles along such an axis are a multiple of this, so that they start on a cache line.
 
 
 class Follower(Var):
@@ -25,6 +26,11 @@ class Follower(Var):
 
 def leader_of(axis: Var) -> Var:
     return axis.leader if isinstance(axis, Follower) else axis
+
+
+def overlap(axis: Var) -> int:
+    """The positions that each tile of an axis shares with the one before it."""
+    return max(axis.reach(0), 0) if isinstance(axis, Follower) else 0
 
 
 def leaders(axes: Iterable[Var]) -> frozenset[Var]:
@@ -80,27 +86,37 @@ def tiled_volume(axes: Iterable[Var], sizes: Mapping[Var, int]) -> float:
 
 
 def fitting_sizes(
-    work: Mapping[Value, float], held: Sequence[Value], order: Sequence[Var], rows: Set[Var], room: int, tasks: int
+    work: Mapping[Value, float],
+    held: Sequence[Value],
+    order: Sequence[Var],
+    rows: Set[Var],
+    room: int,
+    tasks: int,
+    steps: dict[Var, int],
 ) -> dict[Var, int]:
     """Tile sizes for the axes `order`, of which `rows` are contiguous in some tensor, so that the tiles of `held` fit
-    `room` bytes and there are `tasks` tiles. Each step halves the axis that adds the least to the `work` of each
-    value's element."""
+    `room` bytes and there are `tasks` tiles. Along a rolled axis, only one of its `steps` has to fit. Each round halves
+    the axis that adds the least to the `work` of each value's element."""
     sizes = {axis: axis.size for axis in order}
 
-    def nbytes(sizes: Mapping[Var, int]) -> int:
-        return sum(tile_volume(x.axes, sizes) * x.dtype.itemsize for x in held)
+    def halved(axis: Var) -> dict[Var, int]:
+        unit = _ROW_UNIT if axis in rows and sizes[axis] >= 8 * _ROW_UNIT else 1
+        return sizes | {axis: -(-sizes[axis] // (2 * unit)) * unit}
 
     def repeated(sizes: Mapping[Var, int]) -> float:
         return sum(each * tiled_volume(x.axes, sizes) for x, each in work.items())
 
-    while nbytes(sizes) > room or prod(-(-axis.size // size) for axis, size in sizes.items()) < tasks:
+    while True:
         cuttable = [x for x in order if sizes[x] >= (2 * _SHORTEST_ROW if x in rows and len(order) > 1 else 2)]
-        if not cuttable:
-            break
+        is_large = sum(tile_volume(x.axes, sizes | steps) * x.dtype.itemsize for x in held) > room
+        if is_large and (shrinking := [x for x in cuttable if x not in steps]):
+            cuttable = shrinking
+        elif not cuttable or prod(-(-axis.size // size) for axis, size in sizes.items()) >= tasks:
+            return sizes
         # A cut along a contiguous axis also shortens the runs that memory is read in, so it must be clearly better.
-        axis = min(
-            cuttable,
-            key=lambda x: repeated(sizes | {x: -(-sizes[x] // 2)}) * (1 + (x in rows) * 32 / sizes[x]),
-        )
-        sizes[axis] = -(-sizes[axis] // 2)
-    return sizes
+        sizes = halved(min(cuttable, key=lambda x: repeated(halved(x)) * (1 + (x in rows) * 32 / sizes[x])))
+
+
+def rollable(roots: Iterable[Value]) -> set[Var]:
+    """The axes along which the tiles of some stage overlap."""
+    return {leader_of(axis) for stage in stages_of(roots) for axis in stage.axes if overlap(axis)}

@@ -3,12 +3,14 @@
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from satura.cost.cpu.predefined import predefined_cycles
 from satura.ir.index import Var
 from satura.ir.sizes import at_most
 from satura.ir.tiles.nests import Buffer, Window, cuts, extent
 from satura.ir.tiles.program import Block, CpuProgram, Kernel, Layout, RegisterTile, all_blocks
+from satura.ir.tiles.rolling import ring_lengths
 from satura.ir.tiles.terms import Pins
 from satura.ir.values.nodes import Band, Predefined
 from satura.schedule.cpu import matrices
@@ -53,6 +55,7 @@ def arrange(
     for block in every:
         if isinstance(block.target, Buffer) and block.target not in layouts:
             layouts[block.target] = Layout(block.axes)
+    layouts |= {x: replace(layouts[x], ring=length) for x, length in ring_lengths(every).items()}
     prefetches = {block: row_streams(block, tiling) for block, tiling in chosen.items()}
     return CpuProgram(kernels, chosen, layouts, device.lanes, prefetches), cycles
 

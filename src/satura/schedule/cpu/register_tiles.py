@@ -6,7 +6,7 @@ from functools import lru_cache
 from satura.cost.cpu import register_tiles as cost
 from satura.ir.index import Var
 from satura.ir.sizes import hint
-from satura.ir.tiles.nests import Buffer, extent
+from satura.ir.tiles.nests import Buffer, extent, rolled_axes
 from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
 from satura.ir.tiles.sliding import slide_of
 from satura.ir.values.lookups import distinct_axes
@@ -51,6 +51,7 @@ def _lane_axes(block: Block) -> list[Var | None]:
     shared = [axis for axis in block.fold_axes if all(axis in fold.band for fold in block.folds)]
     # Products of a recurrence's factors could overflow where its results do not, so it takes one step at a time.
     in_order = [axis for fold in block.folds if isinstance(fold, LinearPrefix) for axis in fold.band]
+    in_order += rolled_axes(block.nest, block.axes)  # A vector could wrap around a ring.
     axes = [axis for axis in dict.fromkeys((*reversed(block.axes), *shared)) if axis not in in_order]
     return [axis for axis in axes if extent(block.nest, axis) > 1] or [None]
 

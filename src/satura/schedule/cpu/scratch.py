@@ -25,12 +25,13 @@ def with_shared_scratch(program: CpuProgram) -> CpuProgram:
 
 
 def _lifetimes(kernel: Kernel, program: CpuProgram) -> dict[Buffer, tuple[int, int]]:
-    """The first and the last block in the text between which a buffer holds something. A state is left out, since it
-    lasts from one iteration of its own loop to the next."""
+    """The first and the last block in the text between which a buffer holds something. States and rings are left out,
+    since they last from one iteration of their own loop to the next."""
     large = {
         x
         for x in kernel.written
         if isinstance(x, Buffer) and x.is_local and not (x.role or isinstance(x.value, Running))
+        if not program.layouts[x].ring
         if not symbols_in(size := nbytes(program, x)) and size >= _LARGE_BYTES
     }
     found: dict[Buffer, tuple[int, int]] = {}

@@ -37,7 +37,8 @@ def with_fetches(program: CpuProgram, cycles: Mapping[Block, float], device: Dev
         loops = list(_loops_around(host, kernel.body))
         for block, streams in sibling_streams(loops[-1].body, program).items() if loops else ():
             fetched[block] = {x.memory: 1.0 for x in streams}
-        if (host.contracted or program.tilings[host].rows) and not isinstance(host.expression, Predefined):
+        is_busy = host.contracted or program.tilings[host].rows or any(x.level.rolling for x in loops)
+        if is_busy and not isinstance(host.expression, Predefined):
             for loop, own in _fetches(kernel, host, loops, fetched, program, device):
                 fetches[loop] = host, own
                 later = 1 - 1 / _turns(loop, kernel, device)

@@ -115,7 +115,7 @@ def _on_grid(kernel: Kernel) -> Kernel:
     match kernel.body:
         case (Block() as block,) if axes := independent_axes(block):
             positions = max(1, _GROUP_WORK // volume({*block.fold_axes, *block.axes}.difference(axes)))
-            nest = (Level(axes, tile_sizes(axes, positions), False),)
+            nest = (Level(axes, tile_sizes(axes, positions), False, False),)
             return Kernel((For(nest, (Block(nest, block.target, block.axes, block.expression),), True),), kernel.once)
     return kernel
 

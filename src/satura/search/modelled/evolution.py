@@ -65,7 +65,13 @@ class Candidate:
     def family(self) -> object:
         """Programs that differ in this are far apart: moves seldom lead from a good one to the other."""
         kernels = sum(not kernel.once for kernel in self.program.kernels)
-        return self.choices.form, frozenset(self.choices.lanes.items()), kernels, self.choices.streams
+        return (
+            self.choices.form,
+            frozenset(self.choices.lanes.items()),
+            kernels,
+            self.choices.streams,
+            "roll" in self.rules,
+        )
 
 
 def _multiplies_singles(value: Value) -> bool:

@@ -12,6 +12,7 @@ from satura.ir.index import Var
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.program import CpuProgram
 from satura.ir.values.bands import bands
+from satura.ir.values.halos import rollable
 from satura.ir.values.lookups import parallel_axes
 from satura.ir.values.nodes import (
     At,
@@ -33,6 +34,7 @@ from satura.schedule.order import pin_key
 from satura.targets.device import Device
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 16384, 65536)
+_ROLL_STEPS = (1, 1, 2, 3, 4, 6)
 _FOLD_SIZES = (64, 128, 256, 384)
 _STREAM_SIZES = (256, 1024, 2048, 4096)  # with no product in the loop
 
@@ -55,6 +57,7 @@ class Moves:
         self.contractions = [x for x in self.values if isinstance(x, Reduction | Rebased) and is_contraction(x)]
         self.movable = [x for x in from_memory(form) if not isinstance(x, At | Running | Write | Update)]
         self.root_axes = frozenset[Var]().union(*map(parallel_axes, form.roots))
+        self.rollable = [] if device.gpu else sorted(rollable(form.roots), key=lambda axis: axis.name)
         self.scanned = {x.band for x in self.values if isinstance(x, Prefix)}
 
     def plainest(self) -> Choices:
@@ -84,13 +87,14 @@ class Moves:
                     loops[value] += (self._fold_loop(value.band),)
             if isinstance(value, Reduction) and volume(value.band) > volume(value.axes) and random.random() < 0.15:
                 places[value], loops[value] = 0, (tile(value.band, self._size(volume(value.band))),)
-        return Choices(self.form, loops, places, lanes)
+        choices = Choices(self.form, loops, places, lanes)
+        return self._change_roll(choices) if self.rollable else choices
 
     def neighbour(self, choices: Choices, program: CpuProgram | GpuProgram, pins: bool = False) -> Choices:
         """One or more random moves. With `pins`, more of them override the cost model's choice of register tile."""
         moves: list[Callable[[Choices], Choices]] = [self._remove_loop, self._reorder_loops, self._redraw_outer_loops]
         moves += [self._resize_tile] * 4 + [self._add_loop, self._move_value] * 2
-        moves += [self._change_lanes] * bool(self.contractions)
+        moves += [self._change_lanes] * bool(self.contractions) + [self._change_roll] * bool(self.rollable)
         moves += [lambda choices: self._pin(choices, program)] * (4 if pins else 1)
         choices = self.random.choice(moves)(choices)
         return self.neighbour(choices, program, pins) if self.random.random() < 0.3 else choices
@@ -221,6 +225,11 @@ class Moves:
         lanes = {**choices.lanes, fold.band: self.random.choice(self.lane_axes(fold))}
         places = {x: at for x, at in choices.places.items() if not isinstance(x, Load)}
         return replace(choices, lanes=lanes, places=places)
+
+    def _change_roll(self, choices: Choices) -> Choices:
+        axis = choices.roll[0] if choices.roll and self.random.random() < 0.7 else self.random.choice(self.rollable)
+        step = self.random.choice((0, *_ROLL_STEPS))
+        return replace(choices, roll=(axis, step) if step else None)
 
     def _pin(self, choices: Choices, program: CpuProgram | GpuProgram) -> Choices:
         """Another register tile for a block, most often for one that folds."""

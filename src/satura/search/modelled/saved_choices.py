@@ -24,6 +24,7 @@ class SavedChoices(Struct, frozen=True, rename={"config": "crew"}):
     pins: dict[int, tuple[str | None, int]]
     config: LaunchConfig | None
     streams: bool = False
+    roll: tuple[str, int] | None = None
 
 
 def _values(form: Form) -> list[Value]:
@@ -42,6 +43,7 @@ def save_choices(choices: Choices) -> SavedChoices:
         {number[x]: (axis.name if axis else None, skip) for x, (axis, skip) in choices.pins.items() if x in number},
         choices.config,
         choices.streams,
+        choices.roll and (choices.roll[0].name, choices.roll[1]),
     )
 
 
@@ -62,6 +64,7 @@ def restore_choices(saved: SavedChoices, forms: Iterable[Form], roots: tuple[Val
             {values[at]: (axes[axis] if axis else None, skip) for at, (axis, skip) in saved.pins.items()},
             saved.config,
             saved.streams,
+            saved.roll and (axes[saved.roll[0]], saved.roll[1]),
         )
     except LookupError:  # The version that saved them named the axes differently.
         return None
