@@ -8,7 +8,7 @@ from satura.codegen.cpu.expressions import INNERMOST, Point, Scope
 from satura.codegen.cpu.fetches import Cursor, advance
 from satura.codegen.cpu.matrices import emit_rows
 from satura.codegen.loops import Span
-from satura.codegen.writer import c_number, c_size
+from satura.codegen.writer import c_index, c_number, c_size
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS, identity
 from satura.ir.graph.nodes import constant
@@ -272,9 +272,19 @@ def _panel_pointers(scope: Scope, prefetch: PanelPrefetch) -> list[str]:
     """Declare a pointer for each panel that the current register tile spans."""
     panel = scope.program.layouts[prefetch.buffer].panel
     pointers = [scope.out.name("ahead") for _ in range(0, scope.width, panel)]
-    for number, pointer in enumerate(pointers, len(pointers) if prefetch.next_tile else 0):
-        start, distance = scope.access(prefetch.buffer, (0, number * panel, 1)), prefetch.distances[len(pointers)]
-        scope.out.line(f"uintptr_t {pointer} = (uintptr_t)&{start.pointer}[{start.at(0)}] + {distance};")
+
+    def address(within: Scope, number: int, distance: int) -> str:
+        start = within.access(prefetch.buffer, (0, number * panel, 1))
+        return f"(uintptr_t)&{start.pointer}[{start.at(0)}] + {distance}"
+
+    for number, pointer in enumerate(pointers):
+        ahead = address(scope, number + len(pointers) * prefetch.next_tile, prefetch.distances[len(pointers)])
+        if prefetch.onward:
+            span = scope.spans[prefetch.axis]
+            first = scope.inside(prefetch.axis, span.shifted(INNERMOST, -span.start(INNERMOST)), scope.width)
+            is_last = f"{c_index(span.start(INNERMOST))} + {scope.width} >= {span.length}"
+            ahead = f"{is_last} ? {address(first, number, prefetch.onward)} : {ahead}"
+        scope.out.line(f"uintptr_t {pointer} = {ahead};")
     return pointers
 
 

@@ -25,6 +25,7 @@ class PanelPrefetch(NamedTuple):
     axis: Var  # Each iteration of the block's loop over this axis sets the pointer anew.
     next_tile: bool  # It starts from the next register tile along the lanes, instead of the current one.
     distances: dict[int, int]  # The bytes that are added to that start, by the number of panels in the tile.
+    onward: int  # If not 0, what follows the block's last register tile lies so many bytes past its first.
 
 
 class TileFetch(NamedTuple):

@@ -147,8 +147,15 @@ def panels(block: Block, program: CpuProgram) -> list[PanelPrefetch]:
                 distances = dict.fromkeys(counts, 0 if next_tile else size)
             else:  # Panels that are read once are plain streams, which divide the lookahead between them.
                 stride, next_tile, distances = row, False, {count: _AHEAD_BYTES // count for count in counts}
-            found.append(PanelPrefetch(x, band, stride, axis, next_tile, distances))
+            onward = size if next_tile and _folds_on(block, x, band) else 0
+            found.append(PanelPrefetch(x, band, stride, axis, next_tile, distances, onward))
     return found
+
+
+def _folds_on(block: Block, buffer: Buffer, band: Band) -> bool:
+    """Whether the innermost loop around a block that moves through a buffer is one along the fold."""
+    moving = (level.band for level in reversed(block.nest) if not buffer.axes.isdisjoint(level.band))
+    return next(moving, None) == band
 
 
 def _is_resident(buffer: Buffer, block: Block, program: CpuProgram) -> bool:
