@@ -29,7 +29,7 @@ from satura.ir.values.nodes import (
 from satura.schedule.masks import skip_conditions
 from satura.schedule.states import law_of
 
-_MOST_SHARES = 256  # A fold of more iterations is not split among cores.
+MOST_SHARES = 256  # A fold of more iterations is not split among cores.
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,7 +237,7 @@ def _splits(group: Sequence[_Job]) -> bool:
     if isinstance(group[0].tile, MergeLoop | CarryLoop):
         return True
     folds = all(isinstance(job.tile, FoldLoop) for job in group)
-    return folds and not _is_once(group[0]) and trip_count((_level(group[0].tile),)) <= _MOST_SHARES
+    return folds and not _is_once(group[0]) and trip_count((_level(group[0].tile),)) <= MOST_SHARES
 
 
 def _is_once(job: _Job) -> bool:

@@ -24,7 +24,9 @@ Fold = PartialFold | Prefix
 
 
 def emit_block(scope: Scope, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor]) -> None:
-    _BlockPrinter(block, inner_loops, cursors).loops(scope, scope.tiling.order)
+    _BlockPrinter(block, inner_loops, cursors, {x: _next_tile(scope, x) for x in inner_loops.paces}).loops(
+        scope, scope.tiling.order
+    )
 
 
 def _loop(scope: Scope, axis: Var, body: PrintBody, unroll: int = 1) -> None:
@@ -72,8 +74,10 @@ def _any_remainder(scope: Scope, axis: Var, span: Span, body: PrintBody) -> None
 
 
 class _BlockPrinter:
-    def __init__(self, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor]) -> None:
-        self.block, self.inner_loops, self.cursors = block, inner_loops, cursors
+    def __init__(
+        self, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor], ahead: dict[Prefetch, str]
+    ) -> None:
+        self.block, self.inner_loops, self.cursors, self.ahead = block, inner_loops, cursors, ahead
         self.pointers: dict[int, list[str]] = {}  # The variables of each panel prefetch, by its place in the list.
 
     def loops(self, scope: Scope, axes: Sequence[Var]) -> None:
@@ -209,7 +213,15 @@ class _BlockPrinter:
                 for at in range(0, steps * prefetch.stride, CACHE_LINE):
                     scope.out.line(f"PREFETCH((char *){pointer}, {at});")
                 scope.out.line(f"{pointer} += {steps * prefetch.stride};")
-        _prefetch(scope, scope.program.row_prefetches[self.block][band])
+        for each in scope.program.row_prefetches[self.block][band]:
+            if not each.whole:
+                _prefetch(scope, [each])
+                continue
+            pace = steps * self.inner_loops.paces[each]
+            streams = max(-(-pace // CACHE_LINE), 2 if pace > CACHE_LINE // 2 else 1)
+            for stream in range(streams):
+                scope.out.line(f"PREFETCH((char *){self.ahead[each]}, {stream * each.whole // streams});")
+            scope.out.line(f"{self.ahead[each]} += {-(-pace // streams)};")
 
     def accumulate(self, scope: Scope, loops: FoldLoops, fold: Fold, point: Point, total: str) -> None:
         suffix = fold.dtype.value
@@ -288,8 +300,16 @@ def _panel_pointers(scope: Scope, prefetch: PanelPrefetch) -> list[str]:
     return pointers
 
 
+def _next_tile(scope: Scope, prefetch: Prefetch) -> str:
+    """Declare a pointer to the start of what is prefetched."""
+    start, name = scope.access(prefetch.memory, (0, 0, 1)), scope.out.name("ahead")
+    offset = f"({start.at(0)} + {c_size(prefetch.distance)}) * sizeof *{start.pointer}"
+    scope.out.line(f"uintptr_t {name} = (uintptr_t){start.pointer} + {offset};")
+    return name
+
+
 def _prefetch(scope: Scope, prefetches: Sequence[Prefetch]) -> None:
-    for memory, distance in prefetches:
+    for memory, distance, _ in prefetches:
         for row in range(scope.height if scope.tiling.rows in memory.axes else 1):
             width = scope.width if scope.tiling.lanes in memory.axes else 1
             for first in range(0, width, CACHE_LINE // base_of(memory).stored.itemsize):

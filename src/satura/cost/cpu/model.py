@@ -17,6 +17,7 @@ from satura.targets.device import CACHE_LINE, PAGE, Device, Rates
 _STAGE_ROOM = 3
 _EXPOSED_IF_SPARSE, _EXPOSED_IF_STREAMED = 0.7, 0.5
 _ENOUGH_STREAMS, _LONE_STREAM = 4, 0.6  # One stream takes about 45% longer than four, and two 15%.
+_IN_BURSTS = 1.5  # times as long, if a block asks for the rows of a matrix only in some of its passes over them
 
 
 def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, weights: int) -> list[float]:
@@ -76,7 +77,7 @@ def _overlapped(
 ) -> float:
     """The cycles of a block, whose arithmetic hides part of its data movement and of what it fetches `ahead`."""
     movement, exposed = ahead, ahead * rates.exposed_if_prefetched[2]
-    streamed = {storage(x.memory) for each in program.row_prefetches[block].values() for x in each}
+    streamed = {storage(x.memory): x for each in program.row_prefetches[block].values() for x in each}
     for memory, moved, run, page in flows:
         if memory is block.target and block in program.streamed:
             cycles = volume(memory.axes) * memory.dtype.itemsize * (rates.per_byte[0] + rates.per_byte[2])
@@ -88,7 +89,7 @@ def _overlapped(
         shares = rates.exposed_if_prefetched if prefetched else rates.exposed
         if isinstance(memory, Load) and _is_sparse(block, memory, program):
             shares = (_EXPOSED_IF_SPARSE, *shares[1:])
-        if is_streamed and isinstance(memory, Load):
+        if is_streamed and isinstance(memory, Load) and not streamed[memory.slot].whole:
             moved = [moved[0], *(x * _slowdown(block, memory, program) for x in moved[1:])]  # noqa: PLW2901
         for level, amount in enumerate(moved):
             cycles = amount * rates.per_byte[level] * (rates.write_back if memory is block.target else 1)
@@ -113,11 +114,15 @@ def _slowdown(block: Block, matrix: Load, program: CpuProgram) -> float:
     def apart(axis: Var | None) -> int:
         return abs(hint(matrix.address.stride(axis) or 0)) * itemsize if axis else 0
 
-    if not band or not tiling.lanes or tiling.lanes in band:
+    if not band or not tiling.lanes:
         return 1
-    if apart(band[-1]) > 2 * CACHE_LINE or not matrix.axes.issuperset(x for x in block.axes if x.size > 1):
+    is_reused = not matrix.axes.issuperset(x for x in block.axes if x.size > 1)
+    least = _IN_BURSTS if is_reused else 1
+    if tiling.lanes in band:
+        return least
+    if apart(band[-1]) > 2 * CACHE_LINE or is_reused:
         # Lines arrive in pairs, so a tile that takes one line of each row pays for two.
-        return 2 if extent(block.nest, tiling.lanes) * itemsize <= CACHE_LINE < apart(band[-1]) else 1
+        return 2 if extent(block.nest, tiling.lanes) * itemsize <= CACHE_LINE < apart(band[-1]) else least
     # The hardware prefetches only so far ahead in each stream, so it takes several to keep the memory busy.
     streams = tiling.height if apart(tiling.rows) >= PAGE else 1
     return 1 + _LONE_STREAM * max(1 / streams - 1 / _ENOUGH_STREAMS, 0)

@@ -14,6 +14,9 @@ class Prefetch(NamedTuple):
 
     memory: Buffer | Load
     distance: int
+    # If not 0, the bytes of a block's tile, which has no gaps. Its steps then go evenly through the tile that lies
+    # `distance` further on, whichever part of their own they are at.
+    whole: int = 0
 
 
 class PanelPrefetch(NamedTuple):
@@ -72,4 +75,5 @@ class InnerLoops(NamedTuple):
     prefetches: list[Prefetch]  # These are issued at the start of each register tile.
     panel_prefetches: list[PanelPrefetch]
     interleaved: int  # Each op is computed for this many vectors before the next op is.
+    paces: dict[Prefetch, int]  # for each prefetch of a whole tile, the bytes that a step takes of it
     unrolled: tuple[Var, ...] = ()  # the block's own axes whose loops are written out in full

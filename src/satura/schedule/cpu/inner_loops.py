@@ -38,7 +38,12 @@ def with_inner_loops(program: CpuProgram, device: Device) -> CpuProgram:
             prefetches += prefetch.later_factors(body, block, program)
             unrolled = tuple(x for x in block.axes if not block.folds and _takes_fields(block.values, x))
             decided[body, block] = InnerLoops(
-                folds, prefetches, prefetch.panels(block, program), _INTERLEAVED, unrolled
+                folds,
+                prefetches,
+                prefetch.panels(block, program),
+                _INTERLEAVED,
+                prefetch.paces(block, program),
+                unrolled,
             )
     return replace(program, inner_loops=decided)
 

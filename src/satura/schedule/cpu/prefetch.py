@@ -9,10 +9,11 @@ from satura.cost.arithmetic import instructions
 from satura.ir.index import Var, const
 from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import PanelPrefetch, Prefetch
-from satura.ir.tiles.nests import Buffer, loop_bound, tiled_axes, tiles_along
+from satura.ir.tiles.nests import Buffer, Nest, extent, loop_bound, tiled_axes, tiles_along
 from satura.ir.tiles.program import Block, Body, CpuProgram, RegisterTile, is_prefetched, nbytes
 from satura.ir.values.halos import leaders
 from satura.ir.values.nodes import Band, Load, volume, walk
+from satura.schedule.cpu.boxes import box_of
 from satura.targets.device import CACHE_LINE
 
 _L2_BYTES = 1 << 20  # A smaller tensor may well be in L2.
@@ -64,11 +65,13 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
         for x in values:
             if isinstance(x, Buffer) and x.nest and x.axes > {along, tiling.lanes}:
                 found[band] += _next_sources(x, block, along, tiling.lanes)
-            if not isinstance(x, Load) or x.address.stride(tiling.lanes) != 1:
+            if not isinstance(x, Load) or (reuse := volume({*block.axes, *band} - x.axes)) > _LITTLE_REUSE:
                 continue
-            if volume({*block.axes, *band} - x.axes) > _LITTLE_REUSE:
+            if reuse > 1 and (whole := _next_tile(x, block)):
+                found[band].append(whole)
+            elif x.address.stride(tiling.lanes) != 1:
                 continue
-            if (step := x.address.stride(along)) is None:
+            elif (step := x.address.stride(along)) is None:
                 found[band] += _fields(x, along, tiling.lanes)
             elif step and hint(x.size) * x.stored.itemsize > _SMALL_BYTES:
                 # The panels of a register tile are streams of their own, which divide the lookahead between them.
@@ -76,6 +79,33 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
                 rows = max(_AHEAD_BYTES // streams // (abs(hint(step)) * x.stored.itemsize), _LEAST_ROWS)
                 found[band].append(Prefetch(x, step * (max(rows, tiling.height) if along is tiling.rows else rows)))
     return found
+
+
+def _next_tile(matrix: Load, block: Block) -> Prefetch | None:
+    """A block that makes several passes over its tile would ask for all later rows in the first, and then for none."""
+    if not block.contracted or hint(matrix.size) * matrix.stored.itemsize < _L2_BYTES:
+        return None
+    box, moves = box_of(matrix.address, matrix.stored.itemsize, block.nest), counted_axes(block.nest)
+    if not box or box[1] or box[0] > _PANEL_BYTES // 2 or not moves or moves[-1][0] not in matrix.axes:
+        return None
+    axis, size = moves[-1]
+    return Prefetch(matrix, size * (matrix.address.stride(axis) or 0) * max(_AHEAD_BYTES // box[0], 1), box[0])
+
+
+def counted_axes(nest: Nest) -> list[tuple[Var, int]]:
+    """The axes that a nest cuts, each with the size of its tiles, outermost first."""
+    loops = ((depth, *each) for depth, x in enumerate(nest) for each in zip(x.band, x.sizes, strict=True))
+    return [(axis, size) for depth, axis, size in loops if size < extent(nest[:depth], axis)]
+
+
+def paces(block: Block, program: CpuProgram) -> dict[Prefetch, int]:
+    tiles = prod(hint(program.inner_trips(block, axis)) for axis in program.tilings[block].order)
+    return {
+        x: -(-x.whole // (tiles * prod(hint(program.inner_trips(block, axis)) for axis in band)))
+        for band, own in program.row_prefetches[block].items()
+        for x in own
+        if x.whole
+    }
 
 
 def _fields(words: Load, along: Var, lanes: Var, distance: int | None = None) -> list[Prefetch]:

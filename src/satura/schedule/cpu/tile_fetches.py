@@ -8,16 +8,15 @@ from math import gcd, prod
 
 from satura.cost.cpu.model import wait_for_line
 from satura.ir.index import Index, Var
-from satura.ir.sizes import hint, symbols_in
+from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import Fetches, TileFetch
-from satura.ir.tiles.nests import Buffer, Nest, extent, longest, trip_count
+from satura.ir.tiles.nests import Buffer, Nest, extent, trip_count
 from satura.ir.tiles.program import Block, Body, CpuProgram, For, Kernel, MemoryRef, blocks, storage
 from satura.ir.values.halos import leaders
 from satura.ir.values.nodes import Load, Predefined
+from satura.schedule.cpu.boxes import Box, box_of
 from satura.schedule.cpu.prefetch import sibling_streams
 from satura.targets.device import CACHE_LINE, Device
-
-Box = tuple[int, tuple[tuple[int, int], ...]]  # the bytes of a run, and the counts and distances of runs
 
 _SMALL_BYTES = 32 << 10  # A smaller tensor takes no time to wait for.
 _SHARE_OF_L2 = 1 / 3  # for all that is fetched in one iteration
@@ -123,24 +122,9 @@ def _new_box(address: Index, itemsize: int, nest: Nest, kept: int) -> Box | None
     for depth, level in enumerate(nest):
         for axis in (x for x, size in zip(level.band, level.sizes, strict=True) if size < extent(nest[:depth], x)):
             moves = axis in leaders(address.vars)
-            if not moves and (not (again := _box(address, itemsize, nest[: depth + 1])) or _nbytes(again) <= kept):
+            if not moves and (not (again := box_of(address, itemsize, nest[: depth + 1])) or _nbytes(again) <= kept):
                 return None
-    return _box(address, itemsize, nest) if moves else None
-
-
-def _box(address: Index, itemsize: int, nest: Nest) -> Box | None:
-    """Dims that adjoin or overlap, as a window's do, become one."""
-    found = [(address.stride(axis) or 0, longest(nest, axis)) for axis in address.vars]
-    if any(symbols_in(step, length) or step <= 0 for step, length in found):
-        return None
-    dims = [(itemsize, 1)]
-    for step, length in sorted((step * itemsize, length) for step, length in found if length > 1):
-        apart, count = dims[-1]
-        if step % apart == 0 and step <= max(apart * count, CACHE_LINE * (len(dims) == 1)):
-            dims[-1] = apart, count + step // apart * (length - 1)
-        else:
-            dims.append((step, length))
-    return dims[0][1] * itemsize, tuple((count, step) for step, count in dims[1:])
+    return box_of(address, itemsize, nest) if moves else None
 
 
 def _nbytes(box: Box) -> int:

@@ -26,6 +26,7 @@ from satura.ir.values.nodes import (
     volume,
     walk,
 )
+from satura.schedule.lower import MOST_SHARES
 from satura.search.modelled.moves import Moves, has_few_results
 from satura.targets.device import CACHE_LINE
 
@@ -77,12 +78,18 @@ class ComputedTiles:
             elif isinstance(value, Prefix) and outline.shares and has_few_results(value):
                 loops[None] = (tile(value.band, self._share(value.band, CACHE_LINE)), *loops[None])
             elif isinstance(value, Reduction) and outline.folds and volume(value.band) > 2 * _FOLD_TILE:
-                if value in moves.contractions and volume(value.axes) > volume(value.band):
+                if value in moves.contractions and _is_tiled(value):
                     loops[value] = (*loops.get(value, ()), tile(value.band, _FOLD_TILE))
                 elif volume(value.band) > volume(value.axes):  # It has too few results to share, so the fold is.
                     places[value] = 0
-                    loops[value] = (tile(value.band, -(-volume(value.band) // (2 * self._device.cores))),)
+                    loops[value] = (tile(value.band, self._fold_share(value, outline.grain)),)
         return Choices(moves.form, loops, places, lanes)
+
+    def _fold_share(self, fold: Reduction, is_fine: int) -> int:
+        """The positions in each share of a split fold. A fine one is short enough to be prefetched as a whole."""
+        row = max(volume(x.axes.difference(fold.band)) * x.dtype.itemsize for x in fold.x.operands or [fold.x])
+        fine = max(self._device.caches[1] // 8 // row, -(-volume(fold.band) // MOST_SHARES))
+        return min(self._share(fold.band, 1), fine) if is_fine else self._share(fold.band, 1)
 
     def _share(self, band: Band, unit: int) -> int:
         """The positions in each share of a split fold, which are a multiple of `unit`."""
@@ -150,7 +157,8 @@ class ComputedTiles:
         own = own[outline.band :] + own[: outline.band]
         # A contraction's tiles should stay in L2, and others in L1, with room for what is computed from them.
         room = device.caches[1] // 4 if vectors else device.caches[0] // 6
-        sizes: dict[Var, int] = {}
+        cut = (x.band for x in folds if outline.folds and x in moves.contractions and _is_tiled(x))
+        sizes = {axis: size for band in cut for axis, size in zip(*tile(band, _FOLD_TILE), strict=True)}
         loops, tasks = list[Tiles](), 1
         for band in own:
             varying = (x for x in tensors if band[0] in x.axes and not x.fixed)
@@ -199,6 +207,11 @@ class ComputedTiles:
             return tile(band, max(size, inner) if inner <= 2 * size else size)
         near = range(size, size + size // 2 + 1, max(1, size // (16 * unit)) * unit)
         return tile(band, min(near, key=lambda n: _busiest(length, n, 1, self._device.cores)))
+
+
+def _is_tiled(fold: Reduction | Rebased) -> bool:
+    """Whether a contraction is long enough for short tiles, and has enough results for the cores to share."""
+    return isinstance(fold, Reduction) and volume(fold.axes) > volume(fold.band) > 2 * _FOLD_TILE
 
 
 def _busiest(length: int, size: int, repeats: int, cores: int) -> int:

@@ -267,6 +267,7 @@ class ModelledSearch:
             return outline
 
         best = settled(first, Outline(), ("apart", "lanes", "band", "grain", "folds"))
+        best = min(best, best._replace(grain=1 - best.grain, folds=1), key=partial(seconds, first))
         for choices in crossed_choices(min(own, key=lambda moves: least_work(moves.form.roots))):
             self.evaluate(choices)
         for tiles in others:
