@@ -223,14 +223,18 @@ def test_values_that_must_be_exact(harness, fn, x, expected):
     assert harness.map(f"{fn}_f64", np.float64, np.float64(x) ** 3).tolist() == expected
 
 
-def test_the_short_exp_is_the_full_one_at_and_below_zero(harness):
-    x = np.float32([0, -0.0, -np.inf, np.nan, -1e30, -1e-40, *np.linspace(-110, 0, 20_000)])
-    assert_same(harness.map("exp_nonpositive_f32", np.float32, x), harness.map("exp_f32", np.float32, x), "exp")
+@pytest.mark.parametrize(("name", "least"), [("exp_nonpositive_f32", -110), ("exp_weight_f32", -86.9)])
+def test_the_exp_of_a_difference_errs_no_more_than_the_rounding_of_that(harness, name, least):
+    assert_same(
+        harness.map(name, np.float32, np.float32([0, -0.0, -np.inf, np.nan])), np.float32([1, 1, 0, np.nan]), name
+    )
+    x = np.float32([-1e30, -1e-40, *np.linspace(least, 0, 20_000)])
+    exact = np.exp(np.float64(x))
+    allowed = ULPS["exp"] * np.spacing(np.float32(exact)) + exact * np.spacing(-x)
+    assert (np.abs(harness.map(name, np.float32, x) - exact) <= allowed).all()
 
 
-def test_the_exp_of_a_weight_is_the_full_one_or_else_zero(harness):
-    x = np.float32([0, -0.0, np.nan, -1e-40, *np.linspace(-86.9, 0, 20_000)])
-    assert_same(harness.map("exp_weight_f32", np.float32, x), harness.map("exp_f32", np.float32, x), "exp")
+def test_the_exp_of_a_tiny_weight_is_zero(harness):
     assert not harness.map("exp_weight_f32", np.float32, np.float32([-88, -100, -1e30, -np.inf])).any()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from satura.codegen.cpu.expressions import INNERMOST, Point, Scope
+from satura.codegen.cpu.expressions import INNERMOST, Point, Scope, is_side_by_side
 from satura.codegen.cpu.fetches import Cursor, advance
 from satura.codegen.cpu.matrices import emit_rows
 from satura.codegen.loops import Span
@@ -180,6 +180,8 @@ class _BlockPrinter:
         def descend(inner: Scope, rest: Sequence[Var]) -> None:
             if len(rest) == bool(slide := loops.slide):
                 self.prefetch_in_step(inner, loops.band, slide.axis.size if slide else 1)
+                for value in () if slide else filter(is_side_by_side, self.block.phases.steps[loops.band]):
+                    inner.interleave(value, inner.points())
                 for step, point in _slid(inner, slide) if slide else ((inner, x) for x in inner.points()):
                     for fold in folds:
                         self.accumulate(step, loops, fold, point, sums[fold, point[0], point[1]])

@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from typing import TypeGuard
 
 from satura.codegen.cpu import access, offsets
 from satura.codegen.cpu.access import Access
@@ -24,6 +25,13 @@ from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Looku
 # Where in its register tile a vector lies: the row, the first lane, and how many lanes are in use.
 Point = tuple[int, int, int]
 INNERMOST = 99  # The depth of the loops inside a block, which is past every nest.
+_MOST_SIDE_BY_SIDE = 4
+
+
+def is_side_by_side(value: Value) -> TypeGuard[Apply]:
+    """Whether vector_math.h computes it for several vectors at once."""
+    names = ("exp", "exp_nonpositive", "exp_weight", "tanh", "erf")
+    return isinstance(value, Apply) and value.fn in names and value.dtype is DType.float32
 
 
 @dataclass(frozen=True)
@@ -81,14 +89,25 @@ class Scope:
         for value in postorder([root], operands):
             if interior := interior_of(value):
                 self._select_at_edges(value, interior, points)
+            elif is_side_by_side(value):
+                self._side_by_side(value, points)
             for point in points:
                 self.value(value, point)
 
+    def _missing(self, value: Value, points: Sequence[Point]) -> list[Point]:
+        return [x for x in dict.fromkeys(self._within(value, y) for y in points) if (value, x) not in self.known]
+
+    def _side_by_side(self, value: Apply, points: Sequence[Point]) -> None:
+        own = self._missing(value, points) if self.tiling.lanes in value.axes else []
+        for some in (own[first : first + _MOST_SIDE_BY_SIDE] for first in range(0, len(own), _MOST_SIDE_BY_SIDE)):
+            vectors, name = ", ".join(self.value(value.operands[0], x) for x in some), self.out.name("each")
+            self.out.line(f"vf32 {name}[] = {{{vectors}}};")
+            self.out.line(f"{value.fn}_each_f32({name}, {len(some)});")
+            for at, point in enumerate(some):
+                self.define(value, point, f"{name}[{at}]")
+
     def _select_at_edges(self, select: Value, interior: Interior, points: Sequence[Point]) -> None:
-        own = dict.fromkeys(self._within(select, point) for point in points)
-        names = {
-            x: self.out.let(select.dtype, self.value(interior.value, x)) for x in own if (select, x) not in self.known
-        }
+        names = {x: self.out.let(select.dtype, self.value(interior.value, x)) for x in self._missing(select, points)}
         if not names:
             return
         with self.out.braces(f"if (RARELY({' || '.join(f'{self._least(x)} < 0' for x in interior.bounds)}))"):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
+from satura.cost.arithmetic import instructions
 from satura.ir.functions import DOTS
 from satura.ir.index import Var
 from satura.ir.sizes import at_most, hint
@@ -20,6 +21,7 @@ from satura.targets.device import Device
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is blocked, to bound its rounding error.
 _CHAIN = 512  # steps in each block of such a sum
 _INTERLEAVED = 4  # vectors, whose independent dependency chains the processor can overlap
+_LONG_CHAIN = 40  # instructions
 _WINDOW = 9  # steps. Innermost axes of a fold that have no more, as a 3 x 3 window does, are fully unrolled.
 _UNROLL, _MOST_FIELDS = 4, 32
 _SMALL_STEP = 6  # values for each fold. A larger step hides the loop's overhead without unrolling.
@@ -41,11 +43,16 @@ def with_inner_loops(program: CpuProgram, device: Device) -> CpuProgram:
                 folds,
                 prefetches,
                 prefetch.panels(block, program),
-                _INTERLEAVED,
+                _interleaved(block),
                 prefetch.paces(block, program),
                 unrolled,
             )
     return replace(program, inner_loops=decided)
+
+
+def _interleaved(block: Block) -> int:
+    """A longer chain needs more others to overlap with. Those wait on the stack, which costs little beside it."""
+    return _INTERLEAVED * (2 if sum(map(instructions, block.phases.epilogue)) > _LONG_CHAIN else 1)
 
 
 def _fold_loops(block: Block, band: Band, program: CpuProgram, device: Device) -> FoldLoops:

@@ -65,11 +65,12 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
         for x in values:
             if isinstance(x, Buffer) and x.nest and x.axes > {along, tiling.lanes}:
                 found[band] += _next_sources(x, block, along, tiling.lanes)
-            if not isinstance(x, Load) or (reuse := volume({*block.axes, *band} - x.axes)) > _LITTLE_REUSE:
+            if not isinstance(x, Load):
                 continue
+            reuse = volume({*block.axes, *band} - x.axes)
             if reuse > 1 and (whole := _next_tile(x, block)):
                 found[band].append(whole)
-            elif x.address.stride(tiling.lanes) != 1:
+            elif reuse > _LITTLE_REUSE or x.address.stride(tiling.lanes) != 1:
                 continue
             elif (step := x.address.stride(along)) is None:
                 found[band] += _fields(x, along, tiling.lanes)

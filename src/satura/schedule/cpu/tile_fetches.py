@@ -67,6 +67,8 @@ def _fetches(
 ) -> Iterator[tuple[For, Fetches]]:
     """Each tensor is fetched in the innermost loop that moves its tile."""
     taken = {storage(x.memory) for each in program.row_prefetches[host].values() for x in each}
+    streams = (each for block in blocks(kernel.body) for each in program.row_prefetches[block].values())
+    taken |= {storage(x.memory) for each in streams for x in each if x.whole}
     taken |= {storage(x) for block in blocks(kernel.body) for x in fetched.get(block, ())}
     taken |= {storage(block.target) for block in blocks(kernel.body) if block in program.streamed}
     registers = prod(hint(program.inner_trips(host, axis)) for axis in program.tilings[host].order)
