@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
+from satura.ir.sizes import at_most
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,10 @@ def load(out: Writer, access: Access, lanes: int) -> str:
         return out.let(access.dtype.widened, fast)
     name, bound = out.let(access.dtype.widened, "{0}"), c_size(access.bound or 0)
     if stride is not None:
-        ends = dict.fromkeys(access.at(lane) for lane in (0, access.lane.hi))
-        out.line(f"if ({' && '.join(f'(uint64_t)({end}) < {bound}' for end in ends)}) {name} = {fast};")
+        tests = dict.fromkeys(f"(uint64_t)({access.at(lane)}) < {bound}" for lane in (0, access.lane.hi))
+        if stride == 1 and at_most(access.lane.size, access.bound):
+            tests = {f"(uint64_t)({access.at(0)}) < {c_size(access.bound - access.lane.hi)}": None}
+        out.line(f"if (!RARELY(!({' && '.join(tests)}))) {name} = {fast};")
     if stride != 0:
         with out.braces("" if stride is None else "else"):
             out.line(f"{suffix}_t each[LANES] = {{0}};")

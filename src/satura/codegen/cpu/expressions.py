@@ -43,6 +43,7 @@ class Scope:
     pointer: Callable[..., str]
     tiling: RegisterTile
     spans: Mapping[Var, Span]
+    shifted: Mapping[Value, tuple[Value, int]]  # the reads that are another one so many rows further on
     height: int = 1  # of the register tile
     width: int = 1  # in elements
     used: str = ""  # a variable that says how much of that width is in use, on a symbolic axis
@@ -75,9 +76,10 @@ class Scope:
 
     def value(self, value: Value, point: Point) -> str:
         point = self._within(value, point)
-        if (value, point) not in self.known:
-            self.known[value, point] = self._emit(value, point)
-        return self.known[value, point]
+        first, rows = self.shifted.get(value, (value, 0))
+        if (key := (first, (point[0] + rows, *point[1:]))) not in self.known:
+            self.known[key] = self._emit(value, point)
+        return self.known[key]
 
     def interleave(self, root: Value, points: Sequence[Point]) -> None:
         """Compute `root` one op at a time, each at all of `points` before the next."""

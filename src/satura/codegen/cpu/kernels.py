@@ -18,6 +18,7 @@ from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.functions import ORDERINGS
 from satura.ir.index import Index, Var
+from satura.ir.interned import Interned
 from satura.ir.sizes import at_most, symbols_in
 from satura.ir.tiles.extents import symbols_used
 from satura.ir.tiles.nests import Buffer, rolled_axes
@@ -33,6 +34,7 @@ from satura.ir.tiles.program import (
     copied_slots,
     nbytes,
 )
+from satura.ir.tiles.sliding import shifted_reads
 from satura.ir.values.nodes import Load, Predefined
 
 _ALIGNMENT = 64
@@ -64,7 +66,7 @@ class _KernelPrinter:
         self.scratch = 0
         self.offsets: dict[Buffer, int] = {}
         self.types: dict[Buffer | int, DType] = {}
-        self.cursors: dict[Block, list[Cursor]] = {}  # those that the loops around each block have opened
+        self.cursors: dict[Interned, list[Cursor]] = {}  # those that the loops around each block have opened
         self.started: dict[Var, str] = {}  # for each axis that a loop rolls, the test whether its tiles have begun
 
     def pointer(self, memory: Buffer | int, dtype: DType | None = None) -> str:
@@ -109,14 +111,14 @@ class _KernelPrinter:
         return {digit: x.index for digit, x in later.items()}
 
     def fetch(self, loop: For, spans: dict[Var, Span], later: Mapping[Var, Index]) -> None:
-        host, fetches = self.program.fetches[loop]
+        fetches = self.program.fetches[loop]
         for each in fetches.tiles:
             if isinstance(x := each.memory, Load):
                 pointer, address = self.pointer(x.slot, x.stored), x.address
             else:
                 pointer, address = self.pointer(x), self.program.address(x)[0]
             cursor = open_cursor(self.out, each, pointer, address, spans, later)._replace(period=fetches.period)
-            self.cursors = self.cursors | {host: [*self.cursors.get(host, ()), cursor]}
+            self.cursors = self.cursors | {host: [*self.cursors.get(host, ()), cursor] for host in fetches.hosts}
 
     def footprints(self, kernel: Kernel, slots: dict[Buffer, int], args: tuple[int, ...]) -> tuple[Footprint, ...]:
         found = []
@@ -173,7 +175,8 @@ class _KernelPrinter:
                 if isinstance(x.expression, Predefined):
                     self.predefined(x, x.expression, own)
                     continue
-                scope = Scope(self.out, self.program, self.pointer, self.program.tilings[x], own)
+                tiling = self.program.tilings[x]
+                scope = Scope(self.out, self.program, self.pointer, tiling, own, shifted_reads(x, tiling.rows))
                 emit_block(scope, x, self.program.inner_loops[body, x], self.cursors.get(x, ()))
 
     def open_loop(self, braces: ExitStack, span: Span, depth: int, size: int, counter: Var) -> Span:

@@ -17,7 +17,7 @@ from satura.ir.tiles.interiors import interior_of
 from satura.ir.tiles.nests import Window, lengths_in, tiled_axes, tiles_along, trip_count
 from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import ROWS_ACROSS, Block, MemoryRef, RegisterTile, fills_a_square
-from satura.ir.tiles.sliding import slide_of
+from satura.ir.tiles.sliding import shifted_reads, slide_of
 from satura.ir.values.halos import leaders
 from satura.ir.values.lookups import index_arithmetic, is_scalar_step
 from satura.ir.values.nodes import Apply, Load, Lookup, PartialFold, Prefix, Value, volume, walk
@@ -197,9 +197,13 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
         [(length, step)], taps = each, slide.axis.size
         spare, held = spare + 1 + taps * step.loads[0], taps * held
         each = [(length // taps, _Work(*map(partial(_slid, slide), step, work(list(slide.reads)))))]
+    last = work(epilogue, {y for x in epilogue if interior_of(x) for y in (x, *walk(x.operands[:1]))})
+    transposes = not block.folds and any(can_transpose(x, lanes, rows, known) for x in block.memories[:-1])
+    if shifted := [] if transposes else list(shifted_reads(block, rows)):  # Only the last row loads those.
+        last = _Work(*(_once(x, y) for x, y in zip(last, work(shifted), strict=True)))
     return BlockProfile(
         tuple(each),
-        work(epilogue, {y for x in epilogue if interior_of(x) for y in (x, *walk(x.operands[:1]))}),
+        last,
         len(block.folds) * wide,
         spare,
         held,
@@ -208,7 +212,7 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
         _lengths(block, lanes),
         prod(tiles_along(block.nest, axis) for axis in block.fold_axes if axis is not lanes),
         lanes in block.fold_axes,
-        rows is not None and not block.folds,
+        transposes,
         min(_rows_in_l1(block, rows), device.registers),
     )
 
@@ -217,6 +221,11 @@ def _slid(slide: Slide, step: Counts, reads: Counts) -> Counts:
     """All steps along a window at once. Each row adds only as many reads as its pace."""
     shared = (slide.axis.size - slide.pace) * reads[3]
     return tuple(slide.axis.size * x + change for x, change in zip(step, (0, shared, 0, -shared), strict=True))
+
+
+def _once(counts: Counts, reads: Counts) -> Counts:
+    """With `reads` made in one row of a register tile, and not in each."""
+    return tuple(x + change for x, change in zip(counts, (*reads[2:], -reads[2], -reads[3]), strict=True))
 
 
 def _register_tiles(lengths: TileLengths, step: int, unit: int) -> list[tuple[int, int]]:

@@ -5,6 +5,7 @@
 from typing import NamedTuple
 
 from satura.ir.index import Var
+from satura.ir.interned import Interned
 from satura.ir.tiles.nests import Buffer
 from satura.ir.values.nodes import Band, Load, Value
 
@@ -42,8 +43,9 @@ class TileFetch(NamedTuple):
 
 
 class Fetches(NamedTuple):
-    """All that a product prefetches in one loop."""
+    """All that is prefetched in one loop."""
 
+    hosts: tuple[Interned, ...]  # the blocks that do it
     tiles: list[TileFetch]
     # Pieces are fetched after each so many positions of a folded axis, or else at the start of each register tile.
     period: tuple[Var, int] | None

@@ -1,10 +1,13 @@
 """Finds windows that slide along the rows of a register tile, as a depthwise convolution's or a pool's do. One load
-then serves several rows, each in another step of its fold. The cost model prices that, and the printer does it."""
+then serves several rows, each in another step of its fold. A stencil, which has no fold, is the same with its steps
+written out. The cost model prices that, and the printer does it."""
 
-from satura.ir.index import Var
+from functools import lru_cache
+
+from satura.ir.index import Index, Var, const
 from satura.ir.tiles.inner_loops import Slide
 from satura.ir.tiles.nests import Window, extent
-from satura.ir.tiles.program import Block
+from satura.ir.tiles.program import Block, storage
 from satura.ir.values.nodes import Load, Value, volume
 
 _MOST_TAPS, _MOST_STEPS = 9, 100
@@ -25,7 +28,33 @@ def slide_of(block: Block, lanes: Var | None, rows: Var | None) -> Slide | None:
 
 
 def _slides(read: Value, rows: Var, axis: Var, pace: int) -> bool:
-    indices = read.index if isinstance(read, Window) else [read.address] if isinstance(read, Load) else []
-    return bool(indices) and all(
+    return bool(indices := _indices(read)) and all(
         (step := x.stride(axis)) is not None and x.stride(rows) == pace * step for x in indices
     )
+
+
+def _indices(read: Value) -> tuple[Index, ...]:
+    return read.index if isinstance(read, Window) else (read.address,) if isinstance(read, Load) else ()
+
+
+@lru_cache(maxsize=1 << 12)
+def shifted_reads(block: Block, rows: Var | None) -> dict[Value, tuple[Value, int]]:
+    """The reads of a stencil that are another one so many rows further on, which comes first among those like it."""
+    found: dict[Value, tuple[Value, int]] = {}
+    if rows is None or block.folds:
+        return found
+    reads = [x for x in block.memories[:-1] if rows in x.axes and _indices(x) and storage(x) != storage(block.target)]
+    for read in reads:
+        earlier = ((x, by) for by in range(_MOST_TAPS, 0, -1) for x in reads if _is_shifted(read, x, rows, by))
+        if first := next(earlier, None):
+            found[read] = first
+    return found
+
+
+def _is_shifted(read: Value, other: Value, rows: Var, by: int) -> bool:
+    if not (isinstance(read, Load | Window) and isinstance(other, Load | Window)) or storage(read) != storage(other):
+        return False
+    if read.dtype is not other.dtype or any(isinstance(x, Load) and x.may_stray for x in (read, other)):
+        return False
+    pairs = zip(_indices(read), _indices(other), strict=True)
+    return all((step := y.stride(rows)) is not None and x is y + const(by * step) for x, y in pairs)

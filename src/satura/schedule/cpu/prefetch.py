@@ -37,7 +37,7 @@ def sibling_streams(body: Body, program: CpuProgram) -> dict[Block, list[Prefetc
         return {}
     level = busiest.nest[-1]
     cut = [(axis, size) for axis, size in zip(level.band, level.sizes, strict=True) if size < axis.size]
-    if not cut:
+    if not cut or leaders(busiest.axes) != set(busiest.axes):  # The tiles of stages are fetched as boxes.
         return {}
     axis, size = cut[-1]
     found: dict[Load, int] = {}

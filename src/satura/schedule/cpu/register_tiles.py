@@ -8,7 +8,7 @@ from satura.ir.index import Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, extent, rolled_axes
 from satura.ir.tiles.program import Block, MemoryRef, RegisterTile
-from satura.ir.tiles.sliding import slide_of
+from satura.ir.tiles.sliding import shifted_reads, slide_of
 from satura.ir.values.lookups import distinct_axes
 from satura.ir.values.nodes import LinearPrefix, Load, Lookup
 from satura.schedule.cpu.matrices import matrix_tiles
@@ -61,7 +61,7 @@ def _stepped_reads(block: Block) -> list[MemoryRef]:
 
 
 def _row_axes(block: Block, lanes: Var | None, known: cost.InnerAxes) -> list[Var | None]:
-    """The axes worth unrolling: those that share a fold's loads, or that let a strided load be transposed."""
+    """The axes worth unrolling: those that share loads, or that let a strided load be transposed."""
     if isinstance(block.target, Lookup):
         return [None]
     axes = [x for x in block.axes if x is not lanes and extent(block.nest, x) > 1 and x not in block.scanned]
@@ -73,7 +73,8 @@ def _row_axes(block: Block, lanes: Var | None, known: cost.InnerAxes) -> list[Va
     for x in reads:
         if lanes and isinstance(x, Load) and x.may_stray and (stride := x.address.stride(lanes)) not in (0, 1):
             axes = [y for y in axes if stride and not lanes.is_symbolic and cost.can_transpose(x, lanes, y, known)]
-    return [None, *(axis for axis in axes if any(cost.can_transpose(x, lanes, axis, known) for x in reads))]
+    across = [axis for axis in axes if any(cost.can_transpose(x, lanes, axis, known) for x in reads)]
+    return [None, *(across or (axis for axis in axes if shifted_reads(block, axis)))]
 
 
 def _sizes(profile: cost.BlockProfile, device: Device) -> Iterator[tuple[int, int]]:
@@ -86,6 +87,7 @@ def _sizes(profile: cost.BlockProfile, device: Device) -> Iterator[tuple[int, in
         # Short expressions are unrolled to hide the loop, and long ones to overlap their dependency chains.
         most = min(widest, 4 if sum(profile.epilogue.instructions) < _LONGEST_UNROLLED else 1)
         yield from {(1, min(most, vectors)) for vectors in (4, 2, 1)}
+        yield from {(min(longest, height), min(most, 2)) for height in (2, 4) if most > 1}
         return
     for vectors in (1, 2, 3, 4, 6, 8):
         free = device.registers - profile.spare - profile.held * vectors
@@ -107,6 +109,8 @@ def _order(block: Block, lanes: Var | None, rows: Var | None) -> tuple[Var, ...]
     """Order a block's loops so that all rows reuse one panel of a fold's vector operand. Else lanes go innermost."""
     axes = [axis for axis in block.axes if axis not in block.scanned]
     vector_reads = [x for x in _stepped_reads(block) if lanes in x.axes and lanes in block.axes]
+    if shifted_reads(block, rows):
+        return tuple(sorted(axes, key=lambda axis: (axis is lanes, axis is rows)))
     if not block.folds and rows:
         return tuple(sorted(axes, key=lambda axis: (axis is rows, axis is lanes)))
     reusing = {axis for axis in axes if any(axis not in x.axes for x in vector_reads)}

@@ -10,7 +10,7 @@ from satura.cost.cpu.model import wait_for_line
 from satura.ir.index import Index, Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import Fetches, TileFetch
-from satura.ir.tiles.nests import Buffer, Nest, extent, trip_count
+from satura.ir.tiles.nests import Buffer, Nest, Window, extent, trip_count
 from satura.ir.tiles.program import Block, Body, CpuProgram, For, Kernel, MemoryRef, blocks, storage
 from satura.ir.values.halos import leaders
 from satura.ir.values.nodes import Load, Predefined
@@ -29,17 +29,17 @@ _HASTE = 1.25  # The last piece is asked for well before the product ends.
 
 
 def with_fetches(program: CpuProgram, cycles: Mapping[Block, float], device: Device) -> CpuProgram:
-    fetches: dict[For, tuple[Block, Fetches]] = {}
+    fetches: dict[For, Fetches] = {}
     fetched: dict[Block, dict[MemoryRef, float]] = {}
     for kernel in (x for x in program.kernels if not x.once):
         host = max(blocks(kernel.body), key=cycles.__getitem__)
         loops = list(_loops_around(host, kernel.body))
         for block, streams in sibling_streams(loops[-1].body, program).items() if loops else ():
             fetched[block] = {x.memory: 1.0 for x in streams}
-        is_busy = host.contracted or program.tilings[host].rows or any(x.level.rolling for x in loops)
+        is_busy = host.contracted or program.tilings[host].rows or any(isinstance(x, Window) for x in host.memories)
         if is_busy and not isinstance(host.expression, Predefined):
             for loop, own in _fetches(kernel, host, loops, fetched, program, device):
-                fetches[loop] = host, own
+                fetches[loop] = own
                 later = 1 - 1 / _turns(loop, kernel, device)
                 fetched.setdefault(host, {}).update((x.memory, later if x.is_next else 1.0) for x in own.tiles)
     return replace(program, fetches=fetches, fetched=fetched)
@@ -71,7 +71,10 @@ def _fetches(
     taken |= {storage(x.memory) for each in streams for x in each if x.whole}
     taken |= {storage(x) for block in blocks(kernel.body) for x in fetched.get(block, ())}
     taken |= {storage(block.target) for block in blocks(kernel.body) if block in program.streamed}
-    registers = prod(hint(program.inner_trips(host, axis)) for axis in program.tilings[host].order)
+    # One stencil is over too soon for the memory to keep up, so all that share its loop take part.
+    is_stencil = not host.folds and any(isinstance(x, Window) for x in host.memories)
+    hosts = tuple(x for x in blocks(kernel.body) if x is host or (is_stencil and x.nest == host.nest))
+    registers = sum(prod(hint(program.inner_trips(x, axis)) for axis in program.tilings[x].order) for x in hosts)
     for loop in reversed(loops[max(len(kernel.parallel) - 1, 0) :]):
         inside, room, found = blocks(loop.body), _SHARE_OF_L2 * device.caches[1], []
         tiles = registers * trip_count(host.nest) / trip_count(loop.nest)
@@ -82,14 +85,14 @@ def _fetches(
                 if not (box := _far_box(memory, loop.nest, program, device)):
                     continue
                 taken.add(storage(memory))
-                is_next = at <= inside.index(host)
+                is_next = at <= inside.index(hosts[-1])
                 if _crowding(box) <= room and (not is_next or _turns(loop, kernel, device) > 1):
                     room -= _crowding(box)
                     found.append((memory, box, is_next))
         if found:
             lines = sum(_nbytes(box) for _, box, _ in found) / CACHE_LINE
-            period, turns = _period(host, program) if lines > _BURST * tiles else (None, 1)
-            yield loop, Fetches([_paced(*each, tiles * turns) for each in found], period)
+            period, turns = _period(host, program) if lines > _BURST * tiles and not is_stencil else (None, 1)
+            yield loop, Fetches(hosts, [_paced(*each, tiles * turns) for each in found], period)
 
 
 def _period(host: Block, program: CpuProgram) -> tuple[tuple[Var, int] | None, int]:
@@ -144,7 +147,7 @@ def _paced(memory: Load | Buffer, box: Box, is_next: bool, tiles: float) -> Tile
     is_aligned = all(x % CACHE_LINE == 0 for x in (run, *(step for _, step in outer)))
     lines = -(-run // CACHE_LINE) + (not is_aligned)
     wanted = _HASTE * lines * prod(count for count, _ in outer) / tiles
-    pieces = -(-lines // max(1, min(_LINES, int(wanted))))
+    pieces = max(int(lines / max(wanted, 1)), -(-lines // _LINES))
     each = -(-lines // pieces)
     offsets = tuple(min(line * CACHE_LINE, run - 1) for line in range(each))
     steps = tuple(x for x in ((pieces, each * CACHE_LINE), *outer) if x[0] > 1)

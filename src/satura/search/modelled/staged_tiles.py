@@ -12,7 +12,7 @@ from satura.search.modelled.moves import Moves
 from satura.targets.device import Device
 
 # The shares of L2 that the stages of one tile may take, each with the step of a rolling loop or with none.
-_ROOMS = ((0.5, 0), (1.0, 0), (0.12, 1), (0.5, 1), (0.3, 2))
+_ROOMS = ((0.5, 0), (1.0, 0), (0.12, 1), (0.5, 1), (0.3, 2), (0.5, 4))
 _TASKS = 4  # for each core
 
 
