@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from satura.codegen.cpu.edges import emit_edges
 from satura.codegen.cpu.expressions import INNERMOST, Point, Scope, is_side_by_side
 from satura.codegen.cpu.fetches import Cursor, advance
 from satura.codegen.cpu.matrices import emit_rows
@@ -15,8 +16,9 @@ from satura.ir.graph.nodes import constant
 from satura.ir.index import Var, const
 from satura.ir.sizes import at_most
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, PanelPrefetch, Prefetch, Slide
+from satura.ir.tiles.interiors import interior_of
 from satura.ir.tiles.program import ROWS_ACROSS, Block, base_of
-from satura.ir.values.nodes import Apply, Band, LinearPrefix, PartialFold, Prefix
+from satura.ir.values.nodes import Apply, Band, LinearPrefix, PartialFold, Prefix, Value
 from satura.targets.device import CACHE_LINE
 
 PrintBody = Callable[[Scope], None]
@@ -24,9 +26,16 @@ Fold = PartialFold | Prefix
 
 
 def emit_block(scope: Scope, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor]) -> None:
-    _BlockPrinter(block, inner_loops, cursors, {x: _next_tile(scope, x) for x in inner_loops.paces}).loops(
-        scope, scope.tiling.order
-    )
+    ahead = {x: _next_tile(scope, x) for x in inner_loops.paces}
+    interior = interior_of(block)
+    result = interior.value if interior else block.expression
+    _BlockPrinter(block, inner_loops, cursors, ahead, result).loops(scope, scope.tiling.order)
+    if interior:
+        emit_edges(scope, block, interior, _emit_plainly)
+
+
+def _emit_plainly(scope: Scope, block: Block) -> None:
+    _BlockPrinter(block, InnerLoops([], [], [], 1, {}), (), {}, block.expression).loops(scope, scope.tiling.order)
 
 
 def _loop(scope: Scope, axis: Var, body: PrintBody, unroll: int = 1) -> None:
@@ -75,9 +84,15 @@ def _any_remainder(scope: Scope, axis: Var, span: Span, body: PrintBody) -> None
 
 class _BlockPrinter:
     def __init__(
-        self, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor], ahead: dict[Prefetch, str]
+        self,
+        block: Block,
+        inner_loops: InnerLoops,
+        cursors: Sequence[Cursor],
+        ahead: dict[Prefetch, str],
+        result: Value,
     ) -> None:
         self.block, self.inner_loops, self.cursors, self.ahead = block, inner_loops, cursors, ahead
+        self.result = result  # what is stored
         self.pointers: dict[int, list[str]] = {}  # The variables of each panel prefetch, by its place in the list.
 
     def loops(self, scope: Scope, axes: Sequence[Var]) -> None:
@@ -129,13 +144,13 @@ class _BlockPrinter:
         is_streamed = block in scope.program.streamed
         if scope.stores_across(block.target):
             for rows in _columns(points):
-                scope.interleave(block.expression, rows)
-                scope.store_across(block.target, rows[0], [scope.value(block.expression, x) for x in rows])
+                scope.interleave(self.result, rows)
+                scope.store_across(block.target, rows[0], [scope.value(self.result, x) for x in rows])
             return
         for first in range(0, len(points), group):
-            scope.interleave(block.expression, points[first : first + group])
+            scope.interleave(self.result, points[first : first + group])
             for point in points[first : first + group]:
-                scope.store(block.target, point, scope.value(block.expression, point), is_streamed)
+                scope.store(block.target, point, scope.value(self.result, point), is_streamed)
 
     def scan(self, scope: Scope, loops: FoldLoops) -> None:
         """Print a scan's loop. If the lanes lie along it, each vector is scanned apart and then joins the carry."""

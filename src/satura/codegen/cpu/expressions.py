@@ -17,7 +17,6 @@ from satura.ir.dag import postorder
 from satura.ir.dtypes import DType
 from satura.ir.index import Index, Var, const
 from satura.ir.sizes import at_most
-from satura.ir.tiles.interiors import Interior, interior_of
 from satura.ir.tiles.nests import SHARE, Buffer, Window, rolled_axes
 from satura.ir.tiles.program import CpuProgram, MemoryRef, RegisterTile, fills_a_square
 from satura.ir.values.nodes import CASTS, Apply, IndexTest, Literal, Load, Lookup, Position, Value
@@ -83,47 +82,21 @@ class Scope:
 
     def interleave(self, root: Value, points: Sequence[Point]) -> None:
         """Compute `root` one op at a time, each at all of `points` before the next."""
-
-        def operands(value: Value) -> Sequence[Value]:
-            interior = interior_of(value)
-            return [interior.value] if interior else value.operands if isinstance(value, Apply) else ()
-
-        for value in postorder([root], operands):
-            if interior := interior_of(value):
-                self._select_at_edges(value, interior, points)
-            elif is_side_by_side(value):
+        for value in postorder([root], lambda x: x.operands if isinstance(x, Apply) else ()):
+            if is_side_by_side(value):
                 self._side_by_side(value, points)
             for point in points:
                 self.value(value, point)
 
-    def _missing(self, value: Value, points: Sequence[Point]) -> list[Point]:
-        return [x for x in dict.fromkeys(self._within(value, y) for y in points) if (value, x) not in self.known]
-
     def _side_by_side(self, value: Apply, points: Sequence[Point]) -> None:
-        own = self._missing(value, points) if self.tiling.lanes in value.axes else []
+        own = list(dict.fromkeys(self._within(value, x) for x in points if self.tiling.lanes in value.axes))
+        own = [x for x in own if (value, x) not in self.known]
         for some in (own[first : first + _MOST_SIDE_BY_SIDE] for first in range(0, len(own), _MOST_SIDE_BY_SIDE)):
             vectors, name = ", ".join(self.value(value.operands[0], x) for x in some), self.out.name("each")
             self.out.line(f"vf32 {name}[] = {{{vectors}}};")
             self.out.line(f"{value.fn}_each_f32({name}, {len(some)});")
             for at, point in enumerate(some):
                 self.define(value, point, f"{name}[{at}]")
-
-    def _select_at_edges(self, select: Value, interior: Interior, points: Sequence[Point]) -> None:
-        names = {x: self.out.let(select.dtype, self.value(interior.value, x)) for x in self._missing(select, points)}
-        if not names:
-            return
-        with self.out.braces(f"if (RARELY({' || '.join(f'{self._least(x)} < 0' for x in interior.bounds)}))"):
-            edge = replace(self, known=self.known.new_child())
-            for point, name in names.items():
-                self.out.line(f"{name} = {edge.value(select, point)};")
-        for point, name in names.items():
-            self.define(select, point, name)
-
-    def _least(self, index: Index) -> str:
-        """The least value of an affine index in this register tile."""
-        sides = (self.tiling.rows, self.height), (self.tiling.lanes, self.width)
-        row, lane = (length - 1 if axis and (index.stride(axis) or 0) < 0 else 0 for axis, length in sides)
-        return c_index(self.locate(index, (row, lane, 1))[0])
 
     def active(self, point: Point) -> str | None:
         """The mask of the lanes in use, unless all are."""

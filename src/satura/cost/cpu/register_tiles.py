@@ -36,7 +36,7 @@ _STRADDLE = 1.5  # further loads for a vector that lies in two lines
 _LANE_LOADS = 1.25  # for each lane of a gather
 _SHUFFLES = 6  # instructions for each row of a transposed square. Only one port runs them.
 _SCALAR_OP = 0.5  # vector instructions. What all lanes of an offset share is computed in other units.
-_AT_EDGES = 0.2  # of its instructions are left to a select that tiles in the interior skip
+_AT_EDGES = 0.2  # of its instructions are left to a select that is made only on the edges
 _ENTRY_CYCLES = 6  # to enter a block
 _MATRIX_CYCLES = 100  # from the last product of matrices until their rows can be read
 _SHAPE_CYCLES = 600  # to give the matrix registers another shape, and then the first one again
@@ -197,7 +197,7 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
         [(length, step)], taps = each, slide.axis.size
         spare, held = spare + 1 + taps * step.loads[0], taps * held
         each = [(length // taps, _Work(*map(partial(_slid, slide), step, work(list(slide.reads)))))]
-    last = work(epilogue, {y for x in epilogue if interior_of(x) for y in (x, *walk(x.operands[:1]))})
+    last = work(epilogue, {block.expression, *walk(block.expression.operands[:1])} if interior_of(block) else set())
     transposes = not block.folds and any(can_transpose(x, lanes, rows, known) for x in block.memories[:-1])
     if shifted := [] if transposes else list(shifted_reads(block, rows)):  # Only the last row loads those.
         last = _Work(*(_once(x, y) for x, y in zip(last, work(shifted), strict=True)))

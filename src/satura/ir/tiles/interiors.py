@@ -1,29 +1,32 @@
-"""Finds the selects that change only the edges of a tensor, as a padding or a causal mask does. A register tile in the
-interior skips them. The cost model prices that, and the printer does it."""
+"""Finds the blocks whose last select changes only the edges of a tensor, as a padding or a causal mask does. They are
+computed without it, and the edges are filled afterwards. The cost model prices that, and the printer does it."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from satura.ir.index import Index
 from satura.ir.sizes import symbols_in
-from satura.ir.values.nodes import Apply, IndexTest, Literal, Value
+from satura.ir.tiles.program import Block
+from satura.ir.values.nodes import Apply, IndexTest, Literal, Lookup, Value
 
 
 class Interior(NamedTuple):
     value: Value  # what the select gives there
     bounds: tuple[Index, ...]  # none of which is negative there
+    fill: Literal  # what it gives elsewhere
 
 
 @lru_cache(maxsize=1 << 12)
-def interior_of(value: Value) -> Interior | None:
-    match value:
-        case Apply("select", (condition, kept, Literal())):
+def interior_of(block: Block) -> Interior | None:
+    match block.expression:
+        case Apply("select", (condition, kept, Literal() as fill)):
             bounds = _bounds(condition, True)
-        case Apply("select", (condition, Literal(), kept)):
+        case Apply("select", (condition, Literal() as fill, kept)):
             bounds = _bounds(condition, False)
         case _:
             return None
-    return Interior(kept, bounds) if bounds and not isinstance(kept, Literal) else None
+    is_plain = not (block.scanned or isinstance(block.target, Lookup) or isinstance(kept, Literal))
+    return Interior(kept, bounds, fill) if bounds and is_plain else None
 
 
 def _bounds(condition: Value, holds: bool) -> tuple[Index, ...] | None:
