@@ -114,3 +114,35 @@ def test_the_rows_of_a_depthwise_convolution_share_their_loads(lanes, registers,
 
     _, source = chosen(depthwise, x, np.einsum("nhwcij,cij->nhwc", windows, w[:, 0]), lanes, registers)
     assert source.count("load_f32(&arg0") < 0.6 * source.count("= fma_")
+
+
+def test_the_rows_of_a_stencil_share_their_loads(lanes, registers):
+    def stencil(x):
+        return x[:-4, :-1] + x[1:-3, :-1] - x[2:-2, :-1] + x[3:-1, :-1] * x[4:, 1:] + x[4:, :-1]
+
+    x = normal(45, 77)
+    program, source = chosen(stencil, x, stencil(x.astype(float)), lanes, registers)
+    assert max(tile.height for tile in program.tilings.values()) > 1
+    assert len(re.findall(r"= load_", source)) < 5 * len(re.findall(r"store_\w+\(", source))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(70, 150), (3, 5)])
+def test_a_mask_is_applied_only_where_it_changes_a_tile(lanes, registers, rows, columns):
+    def masked(x):
+        distance = Tensor.arange(rows)[:, None] - Tensor.arange(columns)
+        return ((distance < -2) | (distance >= 1)).where(-7, x @ Tensor(w))
+
+    x, w = normal(rows, 9), normal(9, columns)
+    distance = np.arange(rows)[:, None] - np.arange(columns)
+    _, source = chosen(
+        masked, x, np.where((distance < -2) | (distance >= 1), -7, x.astype(float) @ w), lanes, registers
+    )
+    assert "select_f32" not in source.partition("int64_t edge")[0]
+    assert "int64_t edge" in source
+
+
+def test_a_matrix_that_few_rows_share_is_prefetched_a_tile_ahead(lanes, registers):
+    x, w = normal(20_000, 64), normal(5, 20_000)
+    program, source = chosen(lambda x: Tensor(w) @ x, x, w @ x.astype(float), lanes, registers)
+    assert any(x.whole for bands in program.row_prefetches.values() for own in bands.values() for x in own)
+    assert re.search(r"PREFETCH\(\(char \*\)ahead\d+, 0\)", source)

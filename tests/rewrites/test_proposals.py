@@ -215,6 +215,18 @@ def test_the_clock_overrules_the_model(monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_change_of_layout_that_led_to_a_lossy_form_is_not_named_as_one():
+    a, w, b = (normal(256, 256, n, n) / (16 * n) for n in (1, 3, 1))
+
+    def layers(x):
+        return x.conv(Tensor(a)).relu().conv(Tensor(w), padding=1).relu().conv(Tensor(b))
+
+    text = satura.compile(layers, normal(1, 256, 14, 14), budget=0, tolerance=1e-5).explain()
+    assert "rewritten by fold-innermost, " in text
+    assert "fold-innermost" not in text.split("lossy forms:")[1].splitlines()[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("tolerance", "taken"), [(1e-5, True), (1e-8, False)])
 def test_winograd_needs_a_tolerance_that_covers_its_error(tolerance, taken):
     w, x = normal(64, 64, 3, 3), normal(1, 64, 32, 32)

@@ -20,6 +20,7 @@ from satura.ir.values.nodes import RunningMax, apply, literal, walk
 from satura.partition.naming import name_axes
 from satura.partition.regions import partition
 from satura.plan.linking import link_alone
+from satura.runtime.cpu import executable
 from satura.runtime.emulator.queue import EmulatedQueue
 from satura.runtime.gpu.devices import describe
 from satura.schedule import states
@@ -233,3 +234,14 @@ def test_a_gpu_candidate_cannot_pass_on_what_another_left_in_memory(monkeypatch)
     idle = replace(right, calls=tuple(structs.replace(call, tasks=call.tasks - 1) for call in right.calls))
     assert harness.check("right", right)
     assert not harness.check("idle", idle)
+
+
+def test_the_copies_of_cold_weights_take_turns_in_one_output():
+    weight = np.ones((64, 64), np.float32)
+    [body] = bodies(lambda x: x @ Tensor(weight), floats(8, 64))
+    plan, x = plan_of(body), floats(8, 64)
+    first = executable.bind(plan, {1: weight}, 1)
+    second = executable.bind(plan, {1: 2 * weight}, 1, twin=first)
+    found = [(y.ctypes.data, float(y[0, 0])) for y in first.run([x.ctypes.data])]
+    found += [(y.ctypes.data, float(y[0, 0])) for y in second.run([x.ctypes.data])]
+    assert found == [(found[0][0], 64), (found[0][0], 128)]

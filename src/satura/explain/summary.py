@@ -163,7 +163,7 @@ def summarise(
     reports = tuple(outcomes[body].report for body in numbers)
     sources = tuple(outcomes[body].binary.source.text for body in numbers)
     lossy = sorted({rule for x in reports for rule in x.algebra} & lossy_rules()) if error is not None else []
-    lossy += dict.fromkeys(rule for x in rewrites if x.lossy for rule in x.rules)
+    lossy += dict.fromkeys(rule for x in rewrites for rule in x.lossy_rules)
     kernels = sum(not call.once for call in plan.calls)
     seconds = None
     if timeline:

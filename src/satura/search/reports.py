@@ -94,6 +94,7 @@ class RewriteReport:
     lossy: bool
     predicted: tuple[float, float]
     measured: tuple[float, float] | None
+    lossy_rules: tuple[str, ...] = ()  # The others only led to these.
 
     @property
     def wins(self) -> bool:

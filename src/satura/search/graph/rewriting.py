@@ -212,7 +212,6 @@ class Rewriter:
         seconds, label = comparing.remembered(comparing.key_of(*sides), self._regions)
         if not seconds:
             self._regions.memo.put_seconds(label, seconds := list(map(self._regions.sketch, sides)))
-        is_lossy = not self._lossy.isdisjoint(led)
-        return RewriteReport(
-            rules, max(len(places), 1), is_lossy, (seconds[0], seconds[1]), self._measured.get(led[-1])
-        )
+        lossy = tuple(rule for each in led if each in self._lossy for rule in each)
+        predicted, measured = (seconds[0], seconds[1]), self._measured.get(led[-1])
+        return RewriteReport(rules, max(len(places), 1), bool(lossy), predicted, measured, lossy)

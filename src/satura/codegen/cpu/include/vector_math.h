@@ -28,11 +28,12 @@
         if (n > 1) IN_ORDER(v[i]);       \
     }
 
-INLINE void horner(vf32 *sum, const vf32 *x, int n, const float *coefficients, int count, float scale) {
+INLINE void horner_each(vf32 *sum, const vf32 *x, int n, const float *coefficients, int count, float scale) {
     STEP(sum, fma_f32(splat_f32(scale * coefficients[count - 1]), x[i], splat_f32(scale * coefficients[count - 2])))
-    UNROLL for (int at = count - 3; at >= 0; at--) STEP(sum, fma_f32(sum[i], x[i], splat_f32(scale * coefficients[at])))
+    UNROLL for (int at = count - 3; at >= 0; at--)
+        STEP(sum, fma_f32(sum[i], x[i], splat_f32(scale * coefficients[at])))
 }
-#define POLYNOMIAL(sum, table, x, scale) horner(sum, x, n, table, sizeof table / sizeof(float), scale)
+#define POLYNOMIALS(sum, table, x, scale) horner_each(sum, x, n, table, sizeof table / sizeof(float), scale)
 
 // x + k * factor
 INLINE vf32 add_multiple(vf32 x, vf32 k, float factor) { return fma_f32(k, splat_f32(factor), x); }
@@ -48,7 +49,7 @@ INLINE void exp_of_rest(vf32 *x, vf32 *rounded, int n, float bias, float scale, 
     STEP(sum, rounded[i] - (ROUNDER + bias))
     STEP(x, add_multiple(x[i], sum[i], is_difference ? -LN_2 : -TABLE_LN2[0]))
     if (!is_difference) STEP(x, add_multiple(x[i], sum[i], -TABLE_LN2[1]))
-    POLYNOMIAL(sum, TABLE_EXP, x, scale);
+    POLYNOMIALS(sum, TABLE_EXP, x, scale);
     STEP(x, fma_f32(sum[i], x[i], splat_f32(scale)))
 }
 
@@ -116,7 +117,7 @@ INLINE void tanh_each_f32(vf32 *x, int n) {
     STEP(rounded, add_multiple(splat_f32(ROUNDER + 127), r[i], 2 * LOG2_E))
     // One part of log(2) is enough: the error grows with x more slowly than tanh flattens.
     STEP(r, add_multiple(r[i], rounded[i] - (ROUNDER + 127), -0.5f / LOG2_E))
-    POLYNOMIAL(h, TABLE_TANH, r, 1);
+    POLYNOMIALS(h, TABLE_TANH, r, 1);
     STEP(h, fma_f32(h[i], r[i] * r[i], r[i]))
     STEP(h, fma_f32(h[i], as_exponent(rounded[i]), add_multiple(splat_f32(-0.5f), as_exponent(rounded[i]), 0.5f)))
     STEP(x, with_sign_of(x[i], h[i] / (h[i] + 1)))
@@ -128,7 +129,7 @@ ALONE(tanh)
 INLINE void erf_each_f32(vf32 *x, int n) {
     vf32 size[SIDE_BY_SIDE], y[SIDE_BY_SIDE];
     STEP(size, at_most_f32(abs_f32(x[i]), splat_f32(4)))
-    POLYNOMIAL(y, TABLE_ERF, size, 1);
+    POLYNOMIALS(y, TABLE_ERF, size, 1);
     STEP(y, y[i] * y[i])
     STEP(y, fma_f32(y[i], y[i], splat_f32(0.75f)))
     STEP(y, size[i] * y[i])
@@ -137,5 +138,19 @@ INLINE void erf_each_f32(vf32 *x, int n) {
 }
 ALONE(erf)
 
+// The C of a predefined op comes next. It may use these names for itself, and it may call the functions below.
+#undef LN_2
+#undef SIDE_BY_SIDE
 #undef ALONE
+#undef IN_ORDER
 #undef STEP
+#undef POLYNOMIALS
+
+INLINE vf32 horner(vf32 x, const float *coefficients, int count, float scale) {
+    vf32 sum = splat_f32(scale * coefficients[0]);
+    if (count > 1) horner_each(&sum, &x, 1, coefficients, count, scale);
+    return sum;
+}
+#define SCALED_POLYNOMIAL(scale, table, x) horner(x, table, sizeof table / sizeof(float), scale)
+#define POLYNOMIAL(table, x) SCALED_POLYNOMIAL(1, table, x)
+INLINE vf32 subtract_ln2s(vf32 x, vf32 k) { return add_multiple(add_multiple(x, k, -TABLE_LN2[0]), k, -TABLE_LN2[1]); }
