@@ -141,14 +141,14 @@ class _BlockPrinter:
 
     def store(self, scope: Scope) -> None:
         block, points, group = self.block, scope.points(), self.inner_loops.interleaved
-        is_streamed = block in scope.program.streamed
+        is_streamed, by_steps = block in scope.program.streamed, not block.contracted  # Its sums fill the registers.
         if scope.stores_across(block.target):
             for rows in _columns(points):
-                scope.interleave(self.result, rows)
+                scope.interleave(self.result, rows, by_steps)
                 scope.store_across(block.target, rows[0], [scope.value(self.result, x) for x in rows])
             return
         for first in range(0, len(points), group):
-            scope.interleave(self.result, points[first : first + group])
+            scope.interleave(self.result, points[first : first + group], by_steps)
             for point in points[first : first + group]:
                 scope.store(block.target, point, scope.value(self.result, point), is_streamed)
 

@@ -80,10 +80,10 @@ class Scope:
             self.known[key] = self._emit(value, point)
         return self.known[key]
 
-    def interleave(self, root: Value, points: Sequence[Point]) -> None:
-        """Compute `root` one op at a time, each at all of `points` before the next."""
+    def interleave(self, root: Value, points: Sequence[Point], by_steps: bool = True) -> None:
+        """Compute `root` one op at a time, each at all of `points` before the next, or `by_steps` of a long one."""
         for value in postorder([root], lambda x: x.operands if isinstance(x, Apply) else ()):
-            if is_side_by_side(value):
+            if by_steps and is_side_by_side(value):
                 self._side_by_side(value, points)
             for point in points:
                 self.value(value, point)

@@ -21,7 +21,7 @@ _SMALL_BYTES = 64 << 10  # A smaller matrix is not worth prefetching.
 _AHEAD_BYTES, _AHEAD_STEPS = 4096, 24
 _PANEL_BYTES = 256 << 10  # More than this, prefetched a whole panel early, would be evicted from L2 before its use.
 _LEAST_ROWS = 4
-_LITTLE_REUSE, _MANY_PASSES = 8, 48
+_LITTLE_REUSE, _MUCH_REUSE, _MANY_PASSES = 8, 192, 48
 _BUSY = 10  # instructions per vector. A block with fewer has no time to hide a prefetch in.
 
 
@@ -86,14 +86,16 @@ def _next_tile(matrix: Load, block: Block) -> Prefetch | None:
     """A block that makes several passes over its tile would ask for all later rows in the first, and then for none."""
     if not block.contracted or hint(matrix.size) * matrix.stored.itemsize < _L2_BYTES:
         return None
-    box, moves = box_of(matrix.address, matrix.stored.itemsize, block.nest), counted_axes(block.nest)
+    if prod(extent(block.nest, x) for x in block.axes if x not in matrix.axes) > _MUCH_REUSE:
+        return None  # The wait for its lines is then less than a prefetch in each step.
+    box, moves = box_of(matrix.address, matrix.stored.itemsize, block.nest), _cut_axes(block.nest)
     if not box or box[1] or box[0] > _PANEL_BYTES // 2 or not moves or moves[-1][0] not in matrix.axes:
         return None
     axis, size = moves[-1]
     return Prefetch(matrix, size * (matrix.address.stride(axis) or 0) * max(_AHEAD_BYTES // box[0], 1), box[0])
 
 
-def counted_axes(nest: Nest) -> list[tuple[Var, int]]:
+def _cut_axes(nest: Nest) -> list[tuple[Var, int]]:
     """The axes that a nest cuts, each with the size of its tiles, outermost first."""
     loops = ((depth, *each) for depth, x in enumerate(nest) for each in zip(x.band, x.sizes, strict=True))
     return [(axis, size) for depth, axis, size in loops if size < extent(nest[:depth], axis)]
