@@ -91,7 +91,7 @@ def test_a_transpose_takes_squares_at_ragged_and_padded_borders(lanes, registers
 def test_a_product_fetches_the_next_tile_of_a_large_input(lanes, registers):
     x, w = normal(30_000, 40), normal(40, 48)
     program, source = chosen(lambda x: x @ Tensor(w), x, x.astype(float) @ w, lanes, registers)
-    assert any(tile.is_next for fetches in program.fetches.values() for tile in fetches.tiles)
+    assert any(tile.is_next for _, fetches in program.fetches.values() for tile in fetches.tiles)
     assert "PREFETCH(line" in source
 
 

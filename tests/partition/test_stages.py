@@ -1,6 +1,7 @@
 """Chains of regions that compute their stages tile by tile: they are right, and are taken where they pay."""
 
 from dataclasses import replace
+from functools import reduce
 from random import Random
 
 import numpy as np
@@ -116,6 +117,41 @@ def test_random_programs_with_stages_match_the_reference(seed, symbolic, draw):
         concrete = specialised(graph, sizes)
         x = np.random.default_rng(seed).standard_normal(concrete.inputs[0].shape, np.float32)
         assert_matches_reference(concrete, [x, *weights], executable.run([x.ctypes.data], sizes))
+
+
+def random_stencil(x, random):
+    """With a padding before it, and a slanted mask after it, now and then."""
+    if random.random() < 0.6:
+        x = x.pad([(random.randint(0, 2), random.randint(0, 2)), (random.randint(0, 9), 1)], random.choice([0, 1.5]))
+    (height, width), down, across = x.shape, random.randint(1, 3), random.randint(0, 2)
+    stride = random.choice([1, 1, 1, 2]) if height > 20 else 1
+    shifts = [(random.randint(0, down), random.randint(0, across)) for _ in range(random.randint(2, 6))]
+    y, *others = (x[i : height - down + i : stride, j : width - across + j] for i, j in shifts)
+    for other in others:
+        y = random.choice([y + other * 0.3, y - other, y - other, (y * other).tanh(), y + other.flip(0)])
+    rows, columns = map(Tensor.arange, y.shape)
+    distance, limit = (
+        rows[:, None] * random.choice([1, 2, -1]) + columns * random.choice([1, -1, 3]),
+        random.randint(0, 30),
+    )
+    return random.choice(
+        [y, y, y, (distance < limit).where(y, 2.0), ((distance < -3) | (distance >= limit)).where(-1.0, y)]
+    )
+
+
+@pytest.mark.parametrize("seed", seeds(4, 120))
+def test_random_chains_of_stencils_match_the_reference(seed):
+    random, steps = Random(seed), []
+    x = np.random.default_rng(seed).standard_normal((random.randint(14, 40), random.randint(14, 90)), np.float32)
+    graph, inputs = trace(lambda x: reduce(random_stencil, [random] * random.randint(1, 4), x), x)
+    regions, outputs = whole_chain(graph)
+    for region in regions:
+        draw = random.choice([rolling_term, rolling_term, random_term])
+        program = random_program(*draw(SearchSpace(name_axes(region.body), LIMITS), random), random)
+        source = generate_source(program, len(region.inputs + region.outputs), host())
+        steps.append((region, build_binary(source, host())))
+    found = bind(link(graph.inputs, outputs, steps, "cpu"), {}, threads=2).run([x.ctypes.data])
+    assert_matches_reference(graph, inputs, found)
 
 
 def test_halos_add_up_along_a_chain():

@@ -8,34 +8,33 @@ from satura.codegen.cpu.edges import emit_edges
 from satura.codegen.cpu.expressions import INNERMOST, Point, Scope, is_side_by_side
 from satura.codegen.cpu.fetches import Cursor, advance
 from satura.codegen.cpu.matrices import emit_rows
+from satura.codegen.cpu.prefetches import Prefetcher
 from satura.codegen.loops import Span
-from satura.codegen.writer import c_index, c_number, c_size
+from satura.codegen.writer import c_number
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS, identity
 from satura.ir.graph.nodes import constant
 from satura.ir.index import Var, const
 from satura.ir.sizes import at_most
-from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, PanelPrefetch, Prefetch, Slide
+from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, Slide
 from satura.ir.tiles.interiors import interior_of
-from satura.ir.tiles.program import ROWS_ACROSS, Block, base_of
-from satura.ir.values.nodes import Apply, Band, LinearPrefix, PartialFold, Prefix, Value
-from satura.targets.device import CACHE_LINE
+from satura.ir.tiles.program import ROWS_ACROSS, Block
+from satura.ir.values.nodes import Apply, LinearPrefix, PartialFold, Prefix, Value
 
 PrintBody = Callable[[Scope], None]
 Fold = PartialFold | Prefix
 
 
 def emit_block(scope: Scope, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor]) -> None:
-    ahead = {x: _next_tile(scope, x) for x in inner_loops.paces}
     interior = interior_of(block)
     result = interior.value if interior else block.expression
-    _BlockPrinter(block, inner_loops, cursors, ahead, result).loops(scope, scope.tiling.order)
+    _BlockPrinter(scope, block, inner_loops, cursors, result).loops(scope, scope.tiling.order)
     if interior:
         emit_edges(scope, block, interior, _emit_plainly)
 
 
 def _emit_plainly(scope: Scope, block: Block) -> None:
-    _BlockPrinter(block, InnerLoops([], [], [], 1, {}), (), {}, block.expression).loops(scope, scope.tiling.order)
+    _BlockPrinter(scope, block, InnerLoops([], [], [], 1, {}), (), block.expression).loops(scope, scope.tiling.order)
 
 
 def _loop(scope: Scope, axis: Var, body: PrintBody, unroll: int = 1) -> None:
@@ -84,16 +83,11 @@ def _any_remainder(scope: Scope, axis: Var, span: Span, body: PrintBody) -> None
 
 class _BlockPrinter:
     def __init__(
-        self,
-        block: Block,
-        inner_loops: InnerLoops,
-        cursors: Sequence[Cursor],
-        ahead: dict[Prefetch, str],
-        result: Value,
+        self, scope: Scope, block: Block, inner_loops: InnerLoops, cursors: Sequence[Cursor], result: Value
     ) -> None:
-        self.block, self.inner_loops, self.cursors, self.ahead = block, inner_loops, cursors, ahead
+        self.block, self.inner_loops, self.cursors = block, inner_loops, cursors
         self.result = result  # what is stored
-        self.pointers: dict[int, list[str]] = {}  # The variables of each panel prefetch, by its place in the list.
+        self.prefetcher = Prefetcher(scope, block, inner_loops)
 
     def loops(self, scope: Scope, axes: Sequence[Var]) -> None:
         if not axes:
@@ -101,14 +95,12 @@ class _BlockPrinter:
             return
         if (matrix := scope.tiling.matrix) and axes[0] is scope.tiling.rows:
             [loops] = self.inner_loops.folds
-            step = partial(self.prefetch_in_step, band=loops.band, steps=matrix[1])
+            step = partial(self.prefetcher.step, band=loops.band, steps=matrix[1])
             emit_rows(scope, self.block, self.fetch, step, self.store)
             return
 
         def body(inner: Scope) -> None:
-            for number, prefetch in enumerate(self.inner_loops.panel_prefetches):
-                if prefetch.axis is axes[0]:
-                    self.pointers[number] = _panel_pointers(inner, prefetch)
+            self.prefetcher.enter(inner, axes[0])
             self.loops(inner, axes[1:])
 
         _loop(scope, axes[0], body, axes[0].size if axes[0] in self.inner_loops.unrolled else 1)
@@ -131,7 +123,7 @@ class _BlockPrinter:
     def tile(self, scope: Scope) -> None:
         block = self.block
         self.fetch(scope)
-        _prefetch(scope, self.inner_loops.prefetches)
+        self.prefetcher.tile(scope)
         if block.scanned:
             self.scan(scope, *self.inner_loops.folds)
             return
@@ -160,7 +152,7 @@ class _BlockPrinter:
         carries = {(row, first): out.let(scan.dtype, start, "carry") for row, first, _ in scope.points()}
 
         def step(inner: Scope) -> None:
-            self.prefetch_in_step(inner, loops.band)
+            self.prefetcher.step(inner, loops.band)
             for point in inner.points():
                 carry, x = carries[point[0], 0 if along else point[1]], inner.value(scan.x, point)
                 if isinstance(scan, LinearPrefix):
@@ -194,7 +186,7 @@ class _BlockPrinter:
 
         def descend(inner: Scope, rest: Sequence[Var]) -> None:
             if len(rest) == bool(slide := loops.slide):
-                self.prefetch_in_step(inner, loops.band, slide.axis.size if slide else 1)
+                self.prefetcher.step(inner, loops.band, slide.axis.size if slide else 1)
                 for value in () if slide else filter(is_side_by_side, self.block.phases.steps[loops.band]):
                     inner.interleave(value, inner.points())
                 for step, point in _slid(inner, slide) if slide else ((inner, x) for x in inner.points()):
@@ -223,22 +215,6 @@ class _BlockPrinter:
                     names = [*names[2:], out.let(fold.dtype, _combine(fold, *names[:2]))]
                 result = f"fold_{fold.fn}_{fold.dtype.value}({names[0]})"
                 scope.define(fold, point, out.let(fold.dtype, result) if horizontal else names[0])
-
-    def prefetch_in_step(self, scope: Scope, band: Band, steps: int = 1) -> None:
-        for number, prefetch in enumerate(self.inner_loops.panel_prefetches):
-            for pointer in self.pointers[number] if prefetch.band == band else ():
-                for at in range(0, steps * prefetch.stride, CACHE_LINE):
-                    scope.out.line(f"PREFETCH((char *){pointer}, {at});")
-                scope.out.line(f"{pointer} += {steps * prefetch.stride};")
-        for each in scope.program.row_prefetches[self.block][band]:
-            if not each.whole:
-                _prefetch(scope, [each])
-                continue
-            pace = steps * self.inner_loops.paces[each]
-            streams = max(-(-pace // CACHE_LINE), 2 if pace > CACHE_LINE // 2 else 1)
-            for stream in range(streams):
-                scope.out.line(f"PREFETCH((char *){self.ahead[each]}, {stream * each.whole // streams});")
-            scope.out.line(f"{self.ahead[each]} += {-(-pace // streams)};")
 
     def accumulate(self, scope: Scope, loops: FoldLoops, fold: Fold, point: Point, total: str) -> None:
         suffix = fold.dtype.value
@@ -295,43 +271,6 @@ def _exchanged(x: str, dtype: DType, distance: int) -> str:
     if dtype is DType.int64:
         return f"exchange_64({x}, {distance})"
     return f"(v{dtype.value})exchange_32((vi32){x}, {distance})"
-
-
-def _panel_pointers(scope: Scope, prefetch: PanelPrefetch) -> list[str]:
-    """Declare a pointer for each panel that the current register tile spans."""
-    panel = scope.program.layouts[prefetch.buffer].panel
-    pointers = [scope.out.name("ahead") for _ in range(0, scope.width, panel)]
-
-    def address(within: Scope, number: int, distance: int) -> str:
-        start = within.access(prefetch.buffer, (0, number * panel, 1))
-        return f"(uintptr_t)&{start.pointer}[{start.at(0)}] + {distance}"
-
-    for number, pointer in enumerate(pointers):
-        ahead = address(scope, number + len(pointers) * prefetch.next_tile, prefetch.distances[len(pointers)])
-        if prefetch.onward:
-            span = scope.spans[prefetch.axis]
-            first = scope.inside(prefetch.axis, span.shifted(INNERMOST, -span.start(INNERMOST)), scope.width)
-            is_last = f"{c_index(span.start(INNERMOST))} + {scope.width} >= {span.length}"
-            ahead = f"{is_last} ? {address(first, number, prefetch.onward)} : {ahead}"
-        scope.out.line(f"uintptr_t {pointer} = {ahead};")
-    return pointers
-
-
-def _next_tile(scope: Scope, prefetch: Prefetch) -> str:
-    """Declare a pointer to the start of what is prefetched."""
-    start, name = scope.access(prefetch.memory, (0, 0, 1)), scope.out.name("ahead")
-    offset = f"({start.at(0)} + {c_size(prefetch.distance)}) * sizeof *{start.pointer}"
-    scope.out.line(f"uintptr_t {name} = (uintptr_t){start.pointer} + {offset};")
-    return name
-
-
-def _prefetch(scope: Scope, prefetches: Sequence[Prefetch]) -> None:
-    for memory, distance, _ in prefetches:
-        for row in range(scope.height if scope.tiling.rows in memory.axes else 1):
-            width = scope.width if scope.tiling.lanes in memory.axes else 1
-            for first in range(0, width, CACHE_LINE // base_of(memory).stored.itemsize):
-                start = scope.access(memory, (row, first, 1))
-                scope.out.line(f"PREFETCH({start.pointer}, {start.at(0)} + {c_size(distance)});")
 
 
 def _identity(fold: Fold) -> str:

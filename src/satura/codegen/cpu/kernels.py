@@ -18,7 +18,6 @@ from satura.codegen.writer import Writer, c_index, c_size
 from satura.ir.dtypes import DType
 from satura.ir.functions import ORDERINGS
 from satura.ir.index import Index, Var
-from satura.ir.interned import Interned
 from satura.ir.sizes import at_most, symbols_in
 from satura.ir.tiles.extents import symbols_used
 from satura.ir.tiles.nests import Buffer, rolled_axes
@@ -66,7 +65,7 @@ class _KernelPrinter:
         self.scratch = 0
         self.offsets: dict[Buffer, int] = {}
         self.types: dict[Buffer | int, DType] = {}
-        self.cursors: dict[Interned, list[Cursor]] = {}  # those that the loops around each block have opened
+        self.cursors: dict[Block, list[Cursor]] = {}  # those that the loops around each block have opened
         self.started: dict[Var, str] = {}  # for each axis that a loop rolls, the test whether its tiles have begun
 
     def pointer(self, memory: Buffer | int, dtype: DType | None = None) -> str:
@@ -111,14 +110,14 @@ class _KernelPrinter:
         return {digit: x.index for digit, x in later.items()}
 
     def fetch(self, loop: For, spans: dict[Var, Span], later: Mapping[Var, Index]) -> None:
-        fetches = self.program.fetches[loop]
+        hosts, fetches = self.program.fetches[loop]
         for each in fetches.tiles:
             if isinstance(x := each.memory, Load):
                 pointer, address = self.pointer(x.slot, x.stored), x.address
             else:
                 pointer, address = self.pointer(x), self.program.address(x)[0]
             cursor = open_cursor(self.out, each, pointer, address, spans, later)._replace(period=fetches.period)
-            self.cursors = self.cursors | {host: [*self.cursors.get(host, ()), cursor] for host in fetches.hosts}
+            self.cursors = self.cursors | {host: [*self.cursors.get(host, ()), cursor] for host in hosts}
 
     def footprints(self, kernel: Kernel, slots: dict[Buffer, int], args: tuple[int, ...]) -> tuple[Footprint, ...]:
         found = []

@@ -5,7 +5,6 @@
 from typing import NamedTuple
 
 from satura.ir.index import Var
-from satura.ir.interned import Interned
 from satura.ir.tiles.nests import Buffer
 from satura.ir.values.nodes import Band, Load, Value
 
@@ -45,7 +44,6 @@ class TileFetch(NamedTuple):
 class Fetches(NamedTuple):
     """All that is prefetched in one loop."""
 
-    hosts: tuple[Interned, ...]  # the blocks that do it
     tiles: list[TileFetch]
     # Pieces are fetched after each so many positions of a folded axis, or else at the start of each register tile.
     period: tuple[Var, int] | None
@@ -77,5 +75,5 @@ class InnerLoops(NamedTuple):
     prefetches: list[Prefetch]  # These are issued at the start of each register tile.
     panel_prefetches: list[PanelPrefetch]
     interleaved: int  # Each op is computed for this many vectors before the next op is.
-    paces: dict[Prefetch, int]  # for each prefetch of a whole tile, the bytes that a step takes of it
+    paces: dict[Prefetch, tuple[int, int]]  # for each of a whole tile: its streams, and their bytes in each step
     unrolled: tuple[Var, ...] = ()  # the block's own axes whose loops are written out in full

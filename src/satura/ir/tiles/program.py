@@ -182,7 +182,8 @@ class CpuProgram:
     inner_loops: dict[tuple[Body, Block], InnerLoops] = field(default_factory=dict)
     streamed: frozenset[Block] = frozenset()  # These store past the caches.
     scratch_owners: dict[Buffer, Buffer] = field(default_factory=dict)  # Each uses the memory of an earlier buffer.
-    fetches: dict[For, Fetches] = field(default_factory=dict)
+    # For some loops, the blocks inside them that prefetch, and what.
+    fetches: dict[For, tuple[tuple[Block, ...], Fetches]] = field(default_factory=dict)
     # The share of each tensor that a block prefetches for its kernel.
     fetched: dict[Block, dict[MemoryRef, float]] = field(default_factory=dict)
 

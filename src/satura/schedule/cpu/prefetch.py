@@ -101,14 +101,15 @@ def _cut_axes(nest: Nest) -> list[tuple[Var, int]]:
     return [(axis, size) for depth, axis, size in loops if size < extent(nest[:depth], axis)]
 
 
-def paces(block: Block, program: CpuProgram) -> dict[Prefetch, int]:
-    tiles = prod(hint(program.inner_trips(block, axis)) for axis in program.tilings[block].order)
-    return {
-        x: -(-x.whole // (tiles * prod(hint(program.inner_trips(block, axis)) for axis in band)))
-        for band, own in program.row_prefetches[block].items()
-        for x in own
-        if x.whole
-    }
+def paces(block: Block, program: CpuProgram) -> dict[Prefetch, tuple[int, int]]:
+    """A step asks for at most a line of each stream. Two streams draw more from memory than one."""
+    tiles, found = prod(hint(program.inner_trips(block, axis)) for axis in program.tilings[block].order), {}
+    for band, own in program.row_prefetches[block].items():
+        for x in (x for x in own if x.whole):
+            pace = -(-x.whole // (tiles * prod(hint(program.inner_trips(block, axis)) for axis in band)))
+            streams = max(-(-pace // CACHE_LINE), 2 if pace > CACHE_LINE // 2 else 1)
+            found[x] = streams, -(-pace // streams)
+    return found
 
 
 def _fields(words: Load, along: Var, lanes: Var, distance: int | None = None) -> list[Prefetch]:

@@ -1,4 +1,4 @@
-"""Pipelines a kernel's memory behind its arithmetic: the busiest product prefetches the tiles that will be read or
+"""Pipelines a kernel's memory behind its arithmetic: its busiest block prefetches the tiles that will be read or
 written next. Without that, a block that packs or stores short rows waits for one line after another."""
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +29,7 @@ _HASTE = 1.25  # The last piece is asked for well before the product ends.
 
 
 def with_fetches(program: CpuProgram, cycles: Mapping[Block, float], device: Device) -> CpuProgram:
-    fetches: dict[For, Fetches] = {}
+    fetches: dict[For, tuple[tuple[Block, ...], Fetches]] = {}
     fetched: dict[Block, dict[MemoryRef, float]] = {}
     for kernel in (x for x in program.kernels if not x.once):
         host = max(blocks(kernel.body), key=cycles.__getitem__)
@@ -39,10 +39,16 @@ def with_fetches(program: CpuProgram, cycles: Mapping[Block, float], device: Dev
         is_busy = host.contracted or program.tilings[host].rows or any(isinstance(x, Window) for x in host.memories)
         if is_busy and not isinstance(host.expression, Predefined):
             for loop, own in _fetches(kernel, host, loops, fetched, program, device):
-                fetches[loop] = own
+                fetches[loop] = _hosts(kernel, host), own
                 later = 1 - 1 / _turns(loop, kernel, device)
                 fetched.setdefault(host, {}).update((x.memory, later if x.is_next else 1.0) for x in own.tiles)
     return replace(program, fetches=fetches, fetched=fetched)
+
+
+def _hosts(kernel: Kernel, busiest: Block) -> tuple[Block, ...]:
+    """One stencil is over too soon for the memory to keep up, so all that share its loop take part."""
+    is_stencil = not busiest.folds and any(isinstance(x, Window) for x in busiest.memories)
+    return tuple(x for x in blocks(kernel.body) if x is busiest or (is_stencil and x.nest == busiest.nest))
 
 
 def _loops_around(block: Block, body: Body) -> Iterator[For]:
@@ -71,9 +77,7 @@ def _fetches(
     taken |= {storage(x.memory) for each in streams for x in each if x.whole}
     taken |= {storage(x) for block in blocks(kernel.body) for x in fetched.get(block, ())}
     taken |= {storage(block.target) for block in blocks(kernel.body) if block in program.streamed}
-    # One stencil is over too soon for the memory to keep up, so all that share its loop take part.
-    is_stencil = not host.folds and any(isinstance(x, Window) for x in host.memories)
-    hosts = tuple(x for x in blocks(kernel.body) if x is host or (is_stencil and x.nest == host.nest))
+    hosts = _hosts(kernel, host)
     registers = sum(prod(hint(program.inner_trips(x, axis)) for axis in program.tilings[x].order) for x in hosts)
     for loop in reversed(loops[max(len(kernel.parallel) - 1, 0) :]):
         inside, room, found = blocks(loop.body), _SHARE_OF_L2 * device.caches[1], []
@@ -91,8 +95,8 @@ def _fetches(
                     found.append((memory, box, is_next))
         if found:
             lines = sum(_nbytes(box) for _, box, _ in found) / CACHE_LINE
-            period, turns = _period(host, program) if lines > _BURST * tiles and not is_stencil else (None, 1)
-            yield loop, Fetches(hosts, [_paced(*each, tiles * turns) for each in found], period)
+            period, turns = _period(host, program) if lines > _BURST * tiles and host.folds else (None, 1)
+            yield loop, Fetches([_paced(*each, tiles * turns) for each in found], period)
 
 
 def _period(host: Block, program: CpuProgram) -> tuple[tuple[Var, int] | None, int]:
