@@ -85,12 +85,20 @@ def _chains(graph: PartitionedGraph, regions: RegionSearch) -> list[list[Chain]]
             break
         own = priced[body] = [chain for _, chain in cover if chain.joined.body == body]
         old, new = comparing.predicted(graph, graph.regrouped(partial(with_chains, chains=own)), regions)
-        gain = (LEAST_GAIN * old - new) / len(own)
+        if (gain := (LEAST_GAIN * old - new) / len(own)) > 0:
+            gain += _hand_overs(own[0], graph.device)
         options = [[(gain if x.joined.body == body else rough, x) for rough, x in each] for each in options]
     best: dict[Graph, list[Chain]] = {}
     for _, chain in _cover(graph, [[x for x in each if x[1].joined.body in priced] for each in options]):
         best.setdefault(chain.joined.body, []).append(chain)
     return [*best.values(), *(own for body, own in priced.items() if body not in best and regions.budget.seconds)]
+
+
+def _hand_overs(chain: Chain, device: Device) -> float:
+    """What else a chain spares. A region is priced alone, with its tensors in L3, but on their way to the next one
+    they change cores and share that cache with all the weights. That costs about as much again as storing them."""
+    spared = (x for region in chain.members[:-1] for x in region.outputs)
+    return sum(_stored_seconds(hint(x.size) * x.dtype.itemsize, device) for x in spared)
 
 
 def _has_stages(body: Graph) -> bool:
