@@ -137,11 +137,10 @@ class Scope:
 
     def access(self, memory: MemoryRef, point: Point) -> Access:
         match memory:
+            case Buffer() if (layout := self.program.layouts[memory]).ring:
+                return self.access(Window(memory, layout.order, tuple(axis.index for axis in layout.order)), point)
             case Buffer(nest):
                 address, length = self.program.address(memory)
-                if self.program.layouts[memory].ring:
-                    axes = self.program.layouts[memory].order
-                    return self.access(Window(memory, axes, tuple(axis.index for axis in axes)), point)
                 address, lane = self.locate(address, point, len(nest))
                 if memory.role == SHARE:
                     address += iteration_number(nest[0], self.spans) * length

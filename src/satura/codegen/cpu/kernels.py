@@ -186,11 +186,11 @@ class _KernelPrinter:
 
     def loop(self, loop: For, spans: dict[Var, Span]) -> None:
         with ExitStack() as braces:
-            own = counters(loop.nest)
             if loop.level.rolling:
                 rolled = open_rolling_loop(self.out, braces, loop, spans)
                 spans, self.started, last = spans | rolled.spans, rolled.started, [rolled.counter]
             else:
+                own = counters(loop.nest)
                 last = [counter for *_, counter in own[-1:]]
                 for axis, size, counter in own:
                     span = spans.get(axis) or Span.whole(axis)

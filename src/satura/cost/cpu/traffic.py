@@ -132,8 +132,9 @@ def local_bytes(kernel: Kernel, program: CpuProgram) -> int:
 
 def _ring_bytes(place: Place, program: CpuProgram, depth: int) -> int:
     """All of a ring is in use in each iteration of its own loop, and of those around it."""
-    is_ring = isinstance(place, Buffer) and program.layouts[place].ring and depth <= len(place.nest)
-    return hint(nbytes(program, place)) if is_ring and isinstance(place, Buffer) else 0
+    if isinstance(place, Buffer) and program.layouts[place].ring and depth <= len(place.nest):
+        return hint(nbytes(program, place))
+    return 0
 
 
 def _is_dealt_out(tensor: Load, kernel: Kernel) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from satura.ir.index import Index, Var, const, flatten
 from satura.ir.interned import Interned
-from satura.ir.sizes import Symbolic
+from satura.ir.sizes import Symbolic, hint
 from satura.ir.tiles.inner_loops import Fetches, InnerLoops, Prefetch
 from satura.ir.tiles.nests import (
     EARLIER,
@@ -193,6 +193,10 @@ class CpuProgram:
     def inner_trips(self, block: Block, axis: Var) -> int:
         """The most iterations that a block's own loop over an axis can have."""
         return (loop_bound(block.nest, axis) - 1) // self.tilings[block].step(axis, self.lanes) + 1
+
+    def inner_steps(self, block: Block, axes: Iterable[Var]) -> int:
+        """The same for its loops over several axes together, at the symbols' hints."""
+        return prod(hint(self.inner_trips(block, axis)) for axis in axes)
 
 
 def fills_a_square(height: int, count: int, lanes: int) -> bool:

@@ -9,11 +9,11 @@ from satura.cost.arithmetic import instructions
 from satura.ir.index import Var, const
 from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import PanelPrefetch, Prefetch
-from satura.ir.tiles.nests import Buffer, Nest, extent, loop_bound, tiled_axes, tiles_along
+from satura.ir.tiles.nests import Buffer, extent, loop_bound, tiled_axes, tiles_along
 from satura.ir.tiles.program import Block, Body, CpuProgram, RegisterTile, is_prefetched, nbytes
 from satura.ir.values.halos import leaders
 from satura.ir.values.nodes import Band, Load, volume, walk
-from satura.schedule.cpu.boxes import box_of
+from satura.schedule.cpu.boxes import box_of, cut_axes
 from satura.targets.device import CACHE_LINE
 
 _L2_BYTES = 1 << 20  # A smaller tensor may well be in L2.
@@ -88,25 +88,19 @@ def _next_tile(matrix: Load, block: Block) -> Prefetch | None:
         return None
     if prod(extent(block.nest, x) for x in block.axes if x not in matrix.axes) > _MUCH_REUSE:
         return None  # The wait for its lines is then less than a prefetch in each step.
-    box, moves = box_of(matrix.address, matrix.stored.itemsize, block.nest), _cut_axes(block.nest)
-    if not box or box[1] or box[0] > _PANEL_BYTES // 2 or not moves or moves[-1][0] not in matrix.axes:
+    box, moves = box_of(matrix.address, matrix.stored.itemsize, block.nest), cut_axes(block.nest)
+    if not box or box[1] or box[0] > _PANEL_BYTES // 2 or not moves or moves[-1][1] not in matrix.axes:
         return None
-    axis, size = moves[-1]
+    _, axis, size = moves[-1]
     return Prefetch(matrix, size * (matrix.address.stride(axis) or 0) * max(_AHEAD_BYTES // box[0], 1), box[0])
-
-
-def _cut_axes(nest: Nest) -> list[tuple[Var, int]]:
-    """The axes that a nest cuts, each with the size of its tiles, outermost first."""
-    loops = ((depth, *each) for depth, x in enumerate(nest) for each in zip(x.band, x.sizes, strict=True))
-    return [(axis, size) for depth, axis, size in loops if size < extent(nest[:depth], axis)]
 
 
 def paces(block: Block, program: CpuProgram) -> dict[Prefetch, tuple[int, int]]:
     """A step asks for at most a line of each stream. Two streams draw more from memory than one."""
-    tiles, found = prod(hint(program.inner_trips(block, axis)) for axis in program.tilings[block].order), {}
+    tiles, found = program.inner_steps(block, program.tilings[block].order), {}
     for band, own in program.row_prefetches[block].items():
         for x in (x for x in own if x.whole):
-            pace = -(-x.whole // (tiles * prod(hint(program.inner_trips(block, axis)) for axis in band)))
+            pace = -(-x.whole // (tiles * program.inner_steps(block, band)))
             streams = max(-(-pace // CACHE_LINE), 2 if pace > CACHE_LINE // 2 else 1)
             found[x] = streams, -(-pace // streams)
     return found
@@ -165,7 +159,7 @@ def panels(block: Block, program: CpuProgram) -> list[PanelPrefetch]:
     operands = dict.fromkeys((fold.band, x) for fold in block.folds for x in walk([fold.x]) if isinstance(x, Buffer))
     for at in range(tiling.order.index(tiling.lanes), len(tiling.order)):
         axis, inside = tiling.order[at], tiling.order[at + 1 :]
-        reuse = prod(hint(program.inner_trips(block, x)) for x in inside)
+        reuse = program.inner_steps(block, inside)
         for band, x in operands:
             # The loop over `axis` must be the innermost that moves on to another panel.
             if not (is_prefetched(x, program) and x.axes.issuperset([axis, *band]) and x.axes.isdisjoint(inside)):

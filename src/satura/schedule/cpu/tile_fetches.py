@@ -14,7 +14,7 @@ from satura.ir.tiles.nests import Buffer, Nest, Window, extent, trip_count
 from satura.ir.tiles.program import Block, Body, CpuProgram, For, Kernel, MemoryRef, blocks, storage
 from satura.ir.values.halos import leaders
 from satura.ir.values.nodes import Load, Predefined
-from satura.schedule.cpu.boxes import Box, box_of
+from satura.schedule.cpu.boxes import Box, box_of, cut_axes
 from satura.schedule.cpu.prefetch import sibling_streams
 from satura.targets.device import CACHE_LINE, Device
 
@@ -78,7 +78,7 @@ def _fetches(
     taken |= {storage(x) for block in blocks(kernel.body) for x in fetched.get(block, ())}
     taken |= {storage(block.target) for block in blocks(kernel.body) if block in program.streamed}
     hosts = _hosts(kernel, host)
-    registers = sum(prod(hint(program.inner_trips(x, axis)) for axis in program.tilings[x].order) for x in hosts)
+    registers = sum(program.inner_steps(x, program.tilings[x].order) for x in hosts)
     for loop in reversed(loops[max(len(kernel.parallel) - 1, 0) :]):
         inside, room, found = blocks(loop.body), _SHARE_OF_L2 * device.caches[1], []
         tiles = registers * trip_count(host.nest) / trip_count(loop.nest)
@@ -128,11 +128,10 @@ def _far_box(memory: Load | Buffer, nest: Nest, program: CpuProgram, device: Dev
 @lru_cache(maxsize=1 << 12)
 def _new_box(address: Index, itemsize: int, nest: Nest, kept: int) -> Box | None:
     moves = None
-    for depth, level in enumerate(nest):
-        for axis in (x for x, size in zip(level.band, level.sizes, strict=True) if size < extent(nest[:depth], x)):
-            moves = axis in leaders(address.vars)
-            if not moves and (not (again := box_of(address, itemsize, nest[: depth + 1])) or _nbytes(again) <= kept):
-                return None
+    for depth, axis, _ in cut_axes(nest):
+        moves = axis in leaders(address.vars)
+        if not moves and (not (again := box_of(address, itemsize, nest[: depth + 1])) or _nbytes(again) <= kept):
+            return None
     return box_of(address, itemsize, nest) if moves else None
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 from satura.cost.arithmetic import least_work
 from satura.cost.common import miss_rate
-from satura.ir.graph.nodes import Graph, is_materialised, walk
+from satura.ir.graph.nodes import Graph, Node, is_materialised, walk
 from satura.ir.sizes import hint
 from satura.partition.joining import joinable, joined
 from satura.partition.naming import name_axes
@@ -97,8 +97,7 @@ def _chains(graph: PartitionedGraph, regions: RegionSearch) -> list[list[Chain]]
 def _hand_overs(chain: Chain, device: Device) -> float:
     """What else a chain spares. A region is priced alone, with its tensors in L3, but on their way to the next one
     they change cores and share that cache with all the weights. That costs about as much again as storing them."""
-    spared = (x for region in chain.members[:-1] for x in region.outputs)
-    return sum(_stored_seconds(hint(x.size) * x.dtype.itemsize, device) for x in spared)
+    return sum(_stored_seconds(x, device) for region in chain.members[:-1] for x in region.outputs)
 
 
 def _has_stages(body: Graph) -> bool:
@@ -123,7 +122,7 @@ def _promising(graph: PartitionedGraph, at: int, regions: RegionSearch) -> Itera
     """Chains that end in one region, with the seconds that the tensors in between cost, less those that halos add."""
     device, traffic, saved, seconds = graph.device, 0.0, 0.0, 0.0
     for members in islice(chains_ending(graph.regions, at, graph.needed), _LONGEST_CHAIN):
-        stored = sum(_stored_seconds(hint(x.size) * x.dtype.itemsize, device) for x in members[0].outputs)
+        stored = sum(_stored_seconds(x, device) for x in members[0].outputs)
         seconds += regions.sketch({graph.problem(members[0].body): 1})
         if len(members) > 1:
             # The copy of a padding goes too, once the region that makes its source has joined.
@@ -147,8 +146,9 @@ def _work(body: Graph, device: Device | None) -> float:
     return staged_work(name_axes(body), device) if device else least_work(name_axes(body))
 
 
-def _stored_seconds(nbytes: int, device: Device) -> float:
+def _stored_seconds(tensor: Node, device: Device) -> float:
     """What it takes to write a tensor and to read it again, beyond the time that it would take within L2."""
+    nbytes = hint(tensor.size) * tensor.dtype.itemsize
     _, from_l3, from_memory = device.rates.per_byte
     per_byte = from_l3 * miss_rate(4 * nbytes, device.cores * device.caches[1])
     per_byte += from_memory * miss_rate(3 * nbytes, device.caches[2])
