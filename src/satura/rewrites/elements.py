@@ -1,4 +1,4 @@
-"""Follows one element of a tensor back through views and pointwise ops, for the rules that move gathers."""
+"""Follows one element of a tensor back through views and pointwise ops, for the rules that match elements."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from satura.ir.dag import postorder
 from satura.ir.graph.nodes import (
     Binary,
     Cast,
+    Constant,
     Gather,
     Iota,
     Node,
     Select,
     Unary,
+    View,
     is_materialised,
     is_plain_view,
     substituted,
 )
 from satura.ir.index import Index, Var
+from satura.ir.sizes import at_most
 from satura.rewrites.products import view_along
 
 Element = tuple[Node, tuple[Index, ...]]  # a tensor, and a position in it
@@ -37,6 +40,31 @@ def _operands(element: Element) -> list[Element]:
     node, at = element
     inner = substituted(node.index, node.shape, at) if is_plain_view(node) else at
     return [(x, inner) for x in node.operands]
+
+
+def settled(element: Element) -> Element:
+    """The element that it is a copy of, as far as the bounds of its position decide each padding and each join."""
+    node, at = element
+    match node:
+        case Constant(data, _, dtype):
+            return Constant(data, (), dtype), ()
+        case View(x, shape, index, valid, fill):
+            tests = substituted(valid, shape, at)
+            if fill and any(at_most(test.hi, -1) for test in tests):
+                return fill, ()
+            if all(at_most(0, test.lo) for test in tests):
+                return settled((x, substituted(index, shape, at)))
+        case Select(Binary("lt", Iota(_, dim), Constant() as edge), first, second):
+            if (is_first := at_most(at[dim].hi, edge.value - 1)) or at_most(edge.value, at[dim].lo):
+                return settled((first if is_first else second, at))
+        case Binary("add", View() as x, View() as y) if x.valid and y.valid:
+            one, other = settled((x, at)), settled((y, at))
+            return one if is_zero(other) else other if is_zero(one) else element
+    return element
+
+
+def is_zero(element: Element) -> bool:
+    return isinstance(node := element[0], Constant) and not any(node.data)
 
 
 class Expression:

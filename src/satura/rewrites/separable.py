@@ -1,4 +1,4 @@
-"""The rule `gather-late`, which turns a separable filter, as in resizing, into one pass for each dim."""
+"""The rules `split-window` and `gather-late`, which turn a separable filter into one pass for each dim."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from satura.ir.graph.nodes import (
     Gather,
     Iota,
     Node,
+    Reduce,
     Select,
     Unary,
     dims,
@@ -21,7 +22,8 @@ from satura.ir.graph.nodes import (
 )
 from satura.ir.index import const, vars_in
 from satura.ir.sizes import hint
-from satura.rewrites.proposal import GATHER_WORK, MatchContext, Proposal
+from satura.rewrites.products import view_along
+from satura.rewrites.proposal import GATHER_WORK, MatchContext, Proposal, materialised
 
 
 class _Picked(NamedTuple):
@@ -30,6 +32,29 @@ class _Picked(NamedTuple):
     every: Node
     dim: int
     picks: Node
+
+
+def split_window(context: MatchContext) -> Iterator[Proposal]:
+    """A pool folds its windows along their first dim, once for all that overlap along the others."""
+    for node in context.order:
+        if not (isinstance(node, Reduce) and is_plain_view(window := node.x)) or node in context.fixed:
+            continue
+        axes = dims(window.shape)
+        taps = [axes[dim] for dim in node.dims if window.shape[dim] != 1]
+        own = [dim for dim, at in enumerate(window.index) if not at.vars.isdisjoint(taps[:1])]
+        if len(taps) < 2 or len(own) != 1 or len((slid := window.index[own[0]]).vars.difference(taps)) != 1:
+            continue
+        [dim], [row], tap = own, slid.vars.difference(taps), taps[0]
+        if len(slid.vars) > 2 or sum(row in at.vars for at in window.index) > 1:
+            continue
+        *here, step = views.positions(shape := (*views.resized(window.x.shape, dim, row.length), tap.length))
+        here[dim] = slid.substitute({row: here[dim], tap: step})
+        lines = materialised(Reduce(node.fn, views.view(window.x, shape, here), (len(here),)))
+        rest, folded = [x for x in axes if x is not tap], {axes[at] for at in node.dims}
+        terms = view_along(lines, rest, [row.index if at is slid else at for at in window.index])
+        total = Reduce(node.fn, terms, tuple(at for at, x in enumerate(rest) if x in folded))
+        if hint(lines.size) * hint(tap.length) + hint(terms.size) < hint(window.size):
+            yield Proposal(("split-window",), {node: total}, window.shape, hint(window.size))
 
 
 def gather_late(context: MatchContext) -> Iterator[Proposal]:

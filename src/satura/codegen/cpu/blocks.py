@@ -19,7 +19,7 @@ from satura.ir.sizes import at_most
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, Slide
 from satura.ir.tiles.interiors import interior_of
 from satura.ir.tiles.program import ROWS_ACROSS, Block
-from satura.ir.values.nodes import Apply, LinearPrefix, PartialFold, Prefix, Value
+from satura.ir.values.nodes import Apply, LinearPrefix, PartialFold, Prefix, Value, walk
 
 PrintBody = Callable[[Scope], None]
 Fold = PartialFold | Prefix
@@ -153,6 +153,8 @@ class _BlockPrinter:
 
         def step(inner: Scope) -> None:
             self.prefetcher.step(inner, loops.band)
+            for value in filter(is_side_by_side, walk(scan.operands)):
+                inner.interleave(value, inner.points())
             for point in inner.points():
                 carry, x = carries[point[0], 0 if along else point[1]], inner.value(scan.x, point)
                 if isinstance(scan, LinearPrefix):
