@@ -74,6 +74,8 @@ def resized(x):
 CASES = {
     "private-copies": (binned, [(2, 5), (2, 96)]),
     "private-copies with a short last run": (binned, [(2, 5), (2, 101)]),
+    "split-window": (lambda x: x.max_pool(5, 1, 2), [(2, 3, 9, 11)]),
+    "split-window with strides": (lambda x: x.avg_pool((7, 6), (2, 1), (3, 0)), [(1, 2, 12, 19)]),
     "gather-late": (resized, [(2, 6, 9)]),
     "gather-rows": (lambda x, at: x[:, (at.abs() * 3).astype(np.int64).clamp(0, 6)], [(17, 7), (30,)]),
     "merge-products": (projections, [(2, 5, 24)]),

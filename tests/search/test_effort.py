@@ -58,6 +58,12 @@ def counts(monkeypatch):
     return found
 
 
+@pytest.fixture
+def full_room(monkeypatch):
+    """As if a product were far from the peak."""
+    monkeypatch.setattr(regions, "room_for_gain", lambda *_: 1)
+
+
 def set_clock(monkeypatch, clock):
     for module in (budget, regions, job, evolution):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=clock))
@@ -138,6 +144,7 @@ def test_a_budget_that_has_run_out_adds_nothing_now_or_later(monkeypatch, counts
     assert not counts
 
 
+@pytest.mark.usefixtures("full_room")
 def test_the_modelled_search_ends_at_half_of_the_budget(monkeypatch, counts):
     set_clock(monkeypatch, lambda: counts["evaluate"] / 30)
     monkeypatch.setattr(regions, "can_be_timed", lambda _: False)
@@ -154,12 +161,22 @@ def test_a_budget_goes_on_from_the_plan_that_had_none(monkeypatch):
     assert reports(graph) == [after]
 
 
+@pytest.mark.usefixtures("full_room")
 def test_timing_ends_early_where_little_is_at_stake(monkeypatch, counts):
     set_clock(monkeypatch, lambda: 2.0 * counts["run"])
     reports(products((144, 144, 144)), 10)
     assert counts.pop("run") == 1
     reports(products((700, 700, 700)), 10)
     assert counts["run"] == 3
+
+
+def test_a_graph_near_the_peak_uses_little_of_its_budget(monkeypatch, counts):
+    monkeypatch.setattr(tuner, "_IDLE_CANDIDATES", 1000)
+    set_clock(monkeypatch, lambda: 1.0 * counts["run"])
+    reports(products((768, 768, 768)), 10)
+    assert 1 <= counts.pop("run") <= 3
+    reports(products((4000, 4000, 2)), 10)
+    assert counts["run"] > 3
 
 
 @pytest.mark.parametrize("rows", [500, symbol(0, 500, 2, 4096)])

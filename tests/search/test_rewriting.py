@@ -15,7 +15,7 @@ from satura.compiler.predefined import calls_in
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
 from satura.options import Options
-from satura.rewrites import layouts, linear, windows, winograd
+from satura.rewrites import layouts, linear, separable, windows, winograd
 from satura.search.graph import alternatives, rewriting
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
@@ -69,11 +69,16 @@ def adapter(rows):
     return lambda x, w, a, b: x @ w.T + x @ a.T @ b.T, *(normal(*x) for x in shapes)
 
 
+def pool(size):
+    return lambda x: x.avg_pool(size, 1), normal(2, 5, 300, 400)
+
+
 # For each rule: a program where it pays, and one where it applies and does not pay.
 PICKS = {
     "merge-products": (linear.merge_products, lambda: projections(700, 4, 6), lambda: projections(700, 384, 2)),
     "multiply-first": (windows.multiply_first, lambda: convolution(96, 3, 2), lambda: convolution(24, 44, 1)),
     "dense-band": (windows.dense_band, lambda: band(40, 3, 48), lambda: band(1, 1, 400)),
+    "split-window": (separable.split_window, lambda: pool(9), lambda: pool((2, 3))),
     "add-weights": (linear.add_products, lambda: adapter(3000), lambda: adapter(12)),
 }
 

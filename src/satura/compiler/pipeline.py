@@ -76,6 +76,8 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
         parts = PartitionedGraph(graph, device, calls_in, tf32_weights=options.tf32_weights)
         progress.phase("making first plans", "regions", len(parts.problems()))
         region_search.sketch(parts.problem_uses())
+        if not options.tolerance:  # Lossy forms have another peak.
+            region_search.limit_budget(parts.problem_uses())
     progress.phase("trying rewrites", "regions searched")
     end_to_end = EndToEndTimer(examples, region_search.budget, device, region_search.memo)
     rewriter = rewriting.Rewriter(parts, region_search, end_to_end)
@@ -103,7 +105,7 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
     fused = replace(fused, megakernel=True)
     if timeline:
         rivals = [(parts, plan), (parts, fused)]
-        measured = end_to_end.seconds(plan_key(plan), (lambda: rivals) if reserved else None)
+        measured = end_to_end.seconds(plan_key(plan), (lambda: rivals) if reserved and timeline.is_open else None)
         timeline = replace(timeline, measured=measured)
     plan = replace(fused if timeline and timeline.wins else plan, tenants=())
     if device.gpu and not plan.megakernel:

@@ -77,7 +77,8 @@ def runners_up(search: ModelledSearch) -> list[Candidate]:
 
 def draft_behind(outcome: Outcome) -> Draft:
     report, choices = outcome.report, (outcome.saved_choices, *outcome.runners_up)
-    return Draft(dict(report.axes), choices, report.predicted, outcome.effort, report.ranked)
+    operations = sum(kernel.operations for kernel in report.kernels if not kernel.once)
+    return Draft(dict(report.axes), choices, report.predicted, outcome.effort, report.ranked, operations)
 
 
 def resumed(problem: Problem, outcome: Outcome) -> ModelledSearch:

@@ -84,6 +84,11 @@ class Timeline:
     def wins(self) -> bool:
         return _wins(self.predicted, self.measured, _MEGAKERNEL_GAIN)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the two are far enough apart for a race to tell."""
+        return abs(self.predicted[1] / self.predicted[0] - 1) > _NOISE / 2
+
 
 @dataclass(frozen=True)
 class RewriteReport:

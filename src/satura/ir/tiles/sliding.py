@@ -4,7 +4,8 @@ written out. The cost model prices that, and the printer does it."""
 
 from functools import lru_cache
 
-from satura.ir.index import Index, Var, const
+from satura.ir.index import Index, Var
+from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import Slide
 from satura.ir.tiles.nests import Window, extent
 from satura.ir.tiles.program import Block, storage
@@ -45,16 +46,21 @@ def shifted_reads(block: Block, rows: Var | None) -> dict[Value, tuple[Value, in
         return found
     reads = [x for x in block.memories[:-1] if rows in x.axes and _indices(x) and storage(x) != storage(block.target)]
     for read in reads:
-        earlier = ((x, by) for by in range(_MOST_TAPS, 0, -1) for x in reads if _is_shifted(read, x, rows, by))
-        if first := next(earlier, None):
+        shifts = ((x, by) for x in reads if 0 < (by := _shift(read, x, rows)) <= _MOST_TAPS)
+        if first := max(shifts, key=lambda shift: shift[1], default=None):
             found[read] = first
     return found
 
 
-def _is_shifted(read: Value, other: Value, rows: Var, by: int) -> bool:
+def _shift(read: Value, other: Value, rows: Var) -> int:
+    """How many rows further on a read is than another, or else 0."""
     if not (isinstance(read, Load | Window) and isinstance(other, Load | Window)) or storage(read) != storage(other):
-        return False
+        return 0
     if read.dtype is not other.dtype or any(isinstance(x, Load) and x.may_stray for x in (read, other)):
-        return False
-    pairs = zip(_indices(read), _indices(other), strict=True)
-    return all((step := y.stride(rows)) is not None and x is y + const(by * step) for x, y in pairs)
+        return 0
+    pairs = list(zip(_indices(read), _indices(other), strict=True))
+    if any(x.terms != y.terms or y.stride(rows) is None for x, y in pairs):
+        return 0
+    moves = [(x.offset - y.offset, y.stride(rows) or 0) for x, y in pairs]
+    by = next((hint(apart) // hint(step) for apart, step in moves if step), 0)
+    return by if all(apart == by * step for apart, step in moves) else 0

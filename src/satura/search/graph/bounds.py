@@ -11,11 +11,14 @@ from satura.ir.values.nodes import Apply, walk
 from satura.partition.naming import name_axes
 from satura.partition.prices import moving
 from satura.rewrites.proposal import MatchContext, Proposal
+from satura.search.modelled.draft import Draft
 from satura.targets.device import Device
 
 _BEST_EFFICIENCY = 0.9  # The model predicts hardly any kernel at a larger share of the peak.
 _GPU_LANES = 128  # multiply-adds of one core in a cycle
 _LAUNCH_SECONDS = 2e-6
+_FULL_ROOM = 0.25  # the share of a region's time that is to be gained, at which it gets all of its effort
+_LEAST_ROOM = 1 / 3  # The model may be wrong.
 
 
 @lru_cache(maxsize=4096)
@@ -47,6 +50,14 @@ def added_work(proposals: Sequence[Proposal], context: MatchContext) -> float:
 def least_seconds(work: float, device: Device) -> float:
     lanes = _GPU_LANES if device.gpu else 2 * device.lanes
     return work / (lanes * device.cores * device.gigahertz * 1e9 * _BEST_EFFICIENCY)
+
+
+def room_for_gain(draft: Draft, device: Device) -> float:
+    """From 1, down to a third for a region near a CPU's peak of arithmetic, where no other program could gain much.
+    Matrix instructions go beyond that peak, so it says nothing of them."""
+    above = 1 - least_seconds(draft.operations / 2, device) / draft.seconds if draft.seconds else 1
+    is_bounded = not device.gpu and above > _BEST_EFFICIENCY - 1
+    return min(max(above / _FULL_ROOM, _LEAST_ROOM), 1) if is_bounded else 1
 
 
 def copying_seconds(tensor: Node, device: Device) -> float:

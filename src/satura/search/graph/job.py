@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
+from satura.cost.common import operation_count
 from satura.cost.gpu.model import predict
 from satura.errors import UnsupportedError
 from satura.ir.tiles.gpu.program import GpuProgram
@@ -74,7 +75,9 @@ def _run(job: Job) -> Result:
     choices = [
         save_choices(x.choices) for at, x in enumerate(kept) if all(x.program is not y.program for y in kept[:at])
     ]
-    draft = Draft(axis_sizes(problem), tuple(choices), best.seconds, effort, search.ranked_before + len(search.seen))
+    ranked = search.ranked_before + len(search.seen)
+    operations = sum(operation_count(kernel) for kernel in best.program.kernels if not kernel.once)
+    draft = Draft(axis_sizes(problem), tuple(choices), best.seconds, effort, ranked, operations)
     if not job.finish:
         return Result(draft, None)
     if problem.device.gpu:

@@ -14,6 +14,7 @@ from satura.ir.graph.nodes import Graph
 from satura.search.backends import build_binary, can_be_timed
 from satura.search.cache.keys import structure_key
 from satura.search.cache.memo import Memo
+from satura.search.graph.bounds import room_for_gain
 from satura.search.graph.budget import Budget
 from satura.search.graph.drafts import Drafts
 from satura.search.graph.job import Job
@@ -68,6 +69,16 @@ class RegionSearch:
         self._asked.update(new)
         return sum(count * draft.seconds for x, count in uses.items() if (draft := self._drafts.get(x)))
 
+    def stake(self, uses: Uses) -> float:
+        """The part of those seconds that is worth a budget. With less room, a gain is both smaller and less likely."""
+        drafts = ((count, self._drafts.get(x)) for x, count in uses.items())
+        return sum(n * x.seconds * room_for_gain(x, self.device) ** 2 for n, x in drafts if x)
+
+    def limit_budget(self, uses: Uses) -> None:
+        """Keep only as much of the budget as these sketched regions have of their time at stake."""
+        if 0 < (call := self.sketch(uses)) < inf:
+            self.budget.seconds *= self.stake(uses) / call
+
     def improve(self, uses: Uses, call: float, paid: bool) -> None:
         """Give sketched problems the effort that their shares of a call of these seconds earn. Nothing is built."""
         paid = paid and time.monotonic() < self.budget.deadline(is_pricing=True)
@@ -106,6 +117,7 @@ class RegionSearch:
         due, drafts = {}, {x: draft for x in uses if (draft := self._drafts.get(x)) and not self._was_timed(x)}
         for problem, draft in sorted(drafts.items(), key=lambda item: -uses[item[0]] * item[1].seconds):
             share = uses[problem] * draft.seconds / call if 0 < call < inf else uses[problem]
+            share *= room_for_gain(draft, self.device)
             effort = self.budget.effort(share, paid)
             if effort and not draft.covers(effort):
                 due[problem] = effort, self.budget.effort(share, paid=False)
@@ -151,15 +163,14 @@ class RegionSearch:
         return self.programs(graph.problems())
 
     def measure(self, uses: Uses, cluster: str | None, kept_back: float = 0) -> None:
-        """Spend what is left of the budget on the regions, in proportion to the time that each is predicted to take.
+        """Spend what is left of the budget on the regions, in proportion to the time at stake in each.
 
         `kept_back` seconds of it are for the caller.
         """
         costs = {x: uses[x] * outcome.report.predicted for x, outcome in self.outcomes.items() if x in uses}
-        budget, call = self.budget.seconds, sum(costs.values())
-        shares = {
-            x: budget * cost / call for x, cost in costs.items() if cost >= max(_WORTH_TIMING, _LEAST_SHARE * call)
-        }
+        budget, least = self.budget.seconds, max(_WORTH_TIMING, _LEAST_SHARE * sum(costs.values()))
+        whole = self.stake({x: uses[x] for x in costs})
+        shares = {x: budget * self.stake({x: uses[x]}) / whole for x, cost in costs.items() if cost >= least}
         unsettled = (x for x in shares if not self.outcomes[x].settled)
         queue = [x for x in unsettled if shares[x] > _WORTH_RESUMING * self.outcomes[x].granted]
         if not queue or not can_be_timed(self.device):

@@ -18,6 +18,7 @@ class Draft(Struct, frozen=True):
     seconds: float  # predicted for the winner
     effort: float  # the share of a full search that it has been granted
     ranked: int  # candidates that the cost model priced
+    operations: float = 0.0  # that the winner makes in a call
 
     def covers(self, effort: float) -> bool:
         """Whether it is too near that effort for a further search to be worth starting."""
