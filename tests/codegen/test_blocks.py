@@ -95,6 +95,25 @@ def test_a_product_fetches_the_next_tile_of_a_large_input(lanes, registers):
     assert "PREFETCH(line" in source
 
 
+def test_an_exp_reaches_down_to_zero_unless_it_is_only_added_to_one(lanes, registers):
+    x = 30 * normal(40, 64)
+    e = np.exp(-np.abs(x), dtype=float)
+    assert "exp_beside_one" in chosen(lambda x: x.abs().sigmoid(), x, 1 / (e + 1), lanes, registers)[1]
+    shared = chosen(lambda x: (y := (-x.abs()).exp()) / (y + 1), x, e / (e + 1), lanes, registers)
+    assert "exp_beside_one" not in shared[1]
+
+
+def test_a_product_skips_the_register_tiles_that_its_mask_replaces(lanes, registers):
+    x, w = normal(150, 40), normal(40, 200)
+    lower = np.arange(150)[:, None] >= np.arange(200) + 3
+
+    def function(x):
+        return (Tensor.arange(150)[:, None] >= Tensor.arange(200) + 3).where(x @ Tensor(w), 7.0)
+
+    _, source = chosen(function, x, np.where(lower, x.astype(float) @ w, 7), lanes, registers)
+    assert re.search(r">= 0\) \{\s+vf32 sum", source)
+
+
 def test_subnormal_weights_are_flushed_only_where_they_are_summed(lanes, registers):
     x, w = normal(40, 64), normal(64, 32)
     x[:, ::2] -= 92

@@ -234,6 +234,12 @@ def test_the_exp_of_a_difference_errs_no_more_than_the_rounding_of_that(harness,
     assert (np.abs(harness.map(name, np.float32, x) - exact) <= allowed).all()
 
 
+def test_the_exp_of_a_sigmoid_gives_the_same_bits_beside_one(harness):
+    x = np.float32([*values(DType.float32), *np.linspace(-110, 110, 40_000), *np.linspace(88, 89.5, 2000)])
+    short, full = (harness.map(name, np.float32, x) + 1 for name in ("exp_beside_one_f32", "exp_f32"))
+    assert_same(short, full, "exp_beside_one")
+
+
 def test_the_exp_of_a_tiny_weight_is_zero(harness):
     assert not harness.map("exp_weight_f32", np.float32, np.float32([-88, -100, -1e30, -np.inf])).any()
 

@@ -136,9 +136,10 @@ def test_a_transposed_convolution_multiplies_each_input_once():
         return Tensor(convolution.conv_transpose(node_of(x), node_of(weight(8, 6, 4, 4)), None, along, (0, 0)))
 
     graph, inputs = trace(function, normal(3, 8, 2, 2))
-    [proposal] = (x for x in proposals(graph) if x.rules == ("multiply-first",))
+    whole, masked = (x for x in proposals(graph) if x.rules == ("multiply-first",))
     wanted = functional.conv_transpose2d(*map(torch.from_numpy, inputs), stride=2, padding=1)
-    assert_close(proposal, compiled_results(rewritten(graph, proposal.replacements), inputs), [wanted.numpy()])
+    for proposal in (whole, masked):
+        assert_close(proposal, compiled_results(rewritten(graph, proposal.replacements), inputs), [wanted.numpy()])
 
 
 def random_layers(random):

@@ -63,7 +63,7 @@ def _register_functions(dtype):
     if dtype.is_float:
         calls[f"fma_{t}"] = calls[f"fma_in_place_{t}"] = (dtype,) * 4
     if dtype is DType.float32:
-        calls["exp_nonpositive_f32"] = calls["exp_weight_f32"] = (dtype, dtype)
+        calls["exp_nonpositive_f32"] = calls["exp_weight_f32"] = calls["exp_beside_one_f32"] = (dtype, dtype)
     if dtype is DType.int32:
         calls |= {f"add_{name}_i32": (dtype,) * 4 for name, (member, _) in DOTS.items() if member.is_integer}
     for name, (result, *operands) in calls.items():

@@ -34,7 +34,7 @@ _INSTRUCTIONS = {
 }
 _INSTRUCTIONS |= {"below": 6, "nonzero": 6}  # the checks of indices and of divisors
 _INSTRUCTIONS |= {"exp": 17, "exp_nonpositive": 13, "exp_weight": 12, "expm1": 22, "log": 22, "log1p": 26}
-_INSTRUCTIONS |= {"tanh": 20, "erf": 22, "sin": 26, "cos": 26}
+_INSTRUCTIONS |= {"exp_beside_one": 14, "tanh": 20, "erf": 22, "sin": 26, "cos": 26}
 _INSTRUCTIONS |= {"tan": 30, "asin": 28, "acos": 32, "atan": 26, "atan2": 36, "sinh": 32, "cosh": 26}
 _INSTRUCTIONS |= {"asinh": 54, "acosh": 48, "atanh": 40, "erfc": 62, "pow": 100}
 _INSTRUCTIONS |= {"truncdiv": 28, "fmod": 28, "mod": 34, "floordiv": 44}

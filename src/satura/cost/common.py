@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from satura.ir.index import Index
+from satura.ir.index import Index, Var, vars_in
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, Nest, extent, trip_count
 from satura.ir.tiles.program import Block, For, Kernel, Statement, base_of, blocks
@@ -59,14 +59,17 @@ def unmasked_blocks(body: Iterable[Statement], share: float) -> Iterable[tuple[B
             yield statement, share
 
 
-@lru_cache(maxsize=1 << 10)
 def _unmasked_share(nest: Nest, needed: tuple[Index, ...]) -> float:
-    """The share of tiles in which all of `needed` can hold, estimated from a fixed sample of positions."""
-    generator = np.random.default_rng(0)
-    axes = sorted({axis for index in needed for axis in index.vars}, key=lambda axis: axis.name)
-    corners = {x: generator.integers(x.size, size=1024) // extent(nest, x) * extent(nest, x) for x in axes}
+    return share_needed(needed, tuple((x, extent(nest, x)) for x in sorted(vars_in(needed), key=lambda x: x.name)))
+
+
+@lru_cache(maxsize=1 << 10)
+def share_needed(needed: tuple[Index, ...], tile: tuple[tuple[Var, int], ...]) -> float:
+    """The share of tiles of these sizes in which all of `needed` can hold, from a fixed sample of positions."""
+    generator, sizes = np.random.default_rng(0), dict(tile)
+    corners = {x: generator.integers(x.size, size=1024) // size * size for x, size in tile}
     kept = np.ones(1024, bool)
     for index in needed:
-        top = {x: corners[x] + (extent(nest, x) - 1) * (hint(index.stride(x) or 0) > 0) for x in index.vars}
+        top = {x: corners[x] + (sizes[x] - 1) * (hint(index.stride(x) or 0) > 0) for x in index.vars}
         kept &= sum((hint(index.stride(x) or 0) * top[x] for x in top), hint(index.offset)) >= 0
     return max(float(kept.mean()), 0.01)

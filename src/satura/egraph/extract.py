@@ -69,7 +69,7 @@ class _Extraction:
     def __init__(self, space: SearchSpace, choices: Choices, max_depths: dict[Value, int]) -> None:
         self.space, self.choices, self.max_depths = space, choices, max_depths
         self.places = all_places(choices)
-        self.exponentials = cheaper_exponentials(choices.form.roots, may_flush=choices.config is None)
+        self.exponentials = cheaper_exponentials(choices.form.roots, on_cpu=choices.config is None)
         self.stores: dict[Buffer, Tile] = {}
         self.sites: dict[Value, tuple[Nest, Value]] = {}
         self.contiguous: dict[Buffer, tuple[Var, ...]] = {}  # the innermost axis that a predefined op needs

@@ -1,16 +1,22 @@
 """The rules `multiply-first` and `dense-band`, which propose a dense product in place of one over windows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from itertools import product
 from math import gcd
 
+import numpy as np
+
+from satura.composite import pointwise as pw
 from satura.composite import views
-from satura.ir.graph.nodes import Binary, Node, Reduce, View, substituted
+from satura.ir.graph.nodes import Binary, Iota, Node, Reduce, View, dims, substituted
 from satura.ir.index import Index, Var, const, vars_in
 from satura.ir.sizes import symbols_in
 from satura.rewrites.products import Factor, Product, lengths, products, view_along
 from satura.rewrites.proposal import MatchContext, Proposal, materialised
 
 _BLOCKS = (16, 8)  # rows of a band that become one dense product
+_MOSTLY_READ = 0.85  # A mask that keeps more is not worth another search.
 
 
 def multiply_first(context: MatchContext) -> Iterator[Proposal]:
@@ -34,6 +40,7 @@ def multiply_first(context: MatchContext) -> Iterator[Proposal]:
             [at for at in range(len(f.index)) if at not in {p[n] for p in shared.values()}]
             for n, f in enumerate((x, w))
         )
+        w_dims.sort(key=lambda at: w.index[at].vars.isdisjoint(taps))  # Both sums then have vectors along the channels.
         shape = [*(x.source.shape[at] for at in x_dims), *(w.source.shape[at] for at in w_dims)]
         full = [*shape, *lengths(list(shared))]
         here = views.positions(full)
@@ -43,9 +50,31 @@ def multiply_first(context: MatchContext) -> Iterator[Proposal]:
             at |= {pair[side]: here[len(shape) + n] for n, pair in enumerate(shared.values())}
             sides.append(views.view(factor.source, full, [at[dim] for dim in sorted(at)]))
         read = [*(x.index[at] for at in x_dims), *(w.index[at] for at in w_dims)]
-        terms = view_along(_dense_product(sides, len(shape)), [*found.results, *taps], read, valid)
-        total = Reduce("add", terms, tuple(range(len(found.results), len(terms.shape))))
-        yield Proposal(("multiply-first",), {found.node: total}, (x.source.shape, found.node.x.shape), found.work)
+        dense = _dense_product(sides, len(shape))
+        for z in dict.fromkeys([dense, _only_where_read(dense, read, len(x_dims), taps)]):
+            terms = view_along(z, [*found.results, *taps], read, valid)
+            total = Reduce("add", terms, tuple(range(len(found.results), len(terms.shape))))
+            kind = x.source.shape, found.node.x.shape, z is dense
+            yield Proposal(("multiply-first",), {found.node: total}, kind, found.work)
+
+
+def _only_where_read(z: Node, read: Sequence[Index], x_rank: int, taps: Sequence[Var]) -> Node:
+    """`z` under a mask, if that spares much. A position in `x` and one in `w` together name a result, which may lie
+    outside the tensor. The bounds of any sum of the positions that are `read` hold wherever `z` is read."""
+    mask, here, share = [], views.positions(z.shape), 1.0
+    for p, q in product(range(x_rank), range(x_rank, len(read))):
+        steps = [at.stride(tap) for tap in taps if tap in read[p].vars & read[q].vars for at in (read[p], read[q])]
+        if len(steps) == 2 and steps[0] and steps[1]:
+            wanted, own = (at[p] * steps[1] - at[q] * steps[0] for at in (read, here))
+            where = own.evaluate(
+                {dims(z.shape)[p]: np.arange(z.shape[p])[:, None], dims(z.shape)[q]: np.arange(z.shape[q])}
+            )
+            share *= np.mean((wanted.lo <= where) & (where <= wanted.hi))
+            number = pw.sub(pw.mul(Iota(z.shape, p), steps[1]), pw.mul(Iota(z.shape, q), steps[0]))
+            mask += [pw.le(wanted.lo, number), pw.le(number, wanted.hi)]
+    if share > _MOSTLY_READ:
+        return z
+    return materialised(pw.where(reduce(partial(pw.binary, "and"), mask), z.operands[0], 0))
 
 
 def _own_dim(factor: Factor, axis: Var) -> int | None:

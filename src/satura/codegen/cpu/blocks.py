@@ -1,6 +1,7 @@
 """Prints one block as C, for `kernels.py`: the loops over register tiles, the folds inside them, and the stores."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -9,8 +10,8 @@ from satura.codegen.cpu.expressions import INNERMOST, Point, Scope, is_side_by_s
 from satura.codegen.cpu.fetches import Cursor, advance
 from satura.codegen.cpu.matrices import emit_rows
 from satura.codegen.cpu.prefetches import Prefetcher
-from satura.codegen.loops import Span
-from satura.codegen.writer import c_number
+from satura.codegen.loops import Span, max_in_tile
+from satura.codegen.writer import c_index, c_number
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS, identity
 from satura.ir.graph.nodes import constant
@@ -127,9 +128,12 @@ class _BlockPrinter:
         if block.scanned:
             self.scan(scope, *self.inner_loops.folds)
             return
-        for loops in self.inner_loops.folds:
-            self.fold(scope, loops)
-        self.store(scope)
+        spans = {**scope.spans, **{axis: _register_span(scope, axis) for axis in block.axes}}
+        tests = " && ".join(f"{max_in_tile(x, spans, c_index)} >= 0" for x in self.inner_loops.needed)
+        with scope.out.braces(f"if ({tests})") if tests else nullcontext():
+            for loops in self.inner_loops.folds:
+                self.fold(scope, loops)
+            self.store(scope)
 
     def store(self, scope: Scope) -> None:
         block, points, group = self.block, scope.points(), self.inner_loops.interleaved
@@ -231,6 +235,11 @@ class _BlockPrinter:
         if scope.tiling.lanes in loops.band and (mask := scope.active(point)):
             new = f"select_{suffix}({mask}, {new}, {total})"
         scope.out.line(f"{total} = {new};")
+
+
+def _register_span(scope: Scope, axis: Var) -> Span:
+    length = scope.width if axis is scope.tiling.lanes else scope.height if axis is scope.tiling.rows else 1
+    return replace(scope.spans[axis], length=str(length))
 
 
 def _slid(scope: Scope, slide: Slide) -> Iterator[tuple[Scope, Point]]:

@@ -29,7 +29,7 @@ _MOST_SIDE_BY_SIDE = 4
 
 def is_side_by_side(value: Value) -> TypeGuard[Apply]:
     """Whether vector_math.h computes it for several vectors at once."""
-    names = ("exp", "exp_nonpositive", "exp_weight", "tanh", "erf")
+    names = ("exp", "exp_nonpositive", "exp_weight", "exp_beside_one", "tanh", "erf")
     return isinstance(value, Apply) and value.fn in names and value.dtype is DType.float32
 
 

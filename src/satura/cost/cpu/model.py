@@ -5,6 +5,7 @@
 from math import inf, prod
 
 from satura.cost.common import SETUP_WEIGHT, miss_rate, takes_too_much_memory, unmasked_blocks
+from satura.cost.cpu.register_tiles import computed_share
 from satura.cost.cpu.traffic import Flow, local_bytes, traffic
 from satura.ir.index import Var
 from satura.ir.sizes import hint
@@ -33,7 +34,10 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
     cold = (miss_rate(ordinary, device.caches[2]), miss_rate(max(ordinary, weights), device.caches[2]))
     seconds = []
     for kernel in program.kernels:
-        shares = dict(unmasked_blocks(kernel.body, 1.0))
+        shares = {
+            block: min(share, computed_share(block, program.tilings[block], program.lanes))
+            for block, share in unmasked_blocks(kernel.body, 1.0)
+        }
         flows = list(traffic(kernel, program, device, cold))
         ahead = _take_fetched(flows, program, device.rates)
         total = sum(

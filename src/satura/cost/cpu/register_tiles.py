@@ -8,13 +8,14 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from satura.cost.arithmetic import instructions
+from satura.cost.common import share_needed
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS
-from satura.ir.index import Var
+from satura.ir.index import Var, vars_in
 from satura.ir.sizes import hint
 from satura.ir.tiles.inner_loops import Slide
 from satura.ir.tiles.interiors import interior_of
-from satura.ir.tiles.nests import Window, lengths_in, tiled_axes, tiles_along, trip_count
+from satura.ir.tiles.nests import Window, extent, lengths_in, tiled_axes, tiles_along, trip_count
 from satura.ir.tiles.offsets import is_regular
 from satura.ir.tiles.program import ROWS_ACROSS, Block, MemoryRef, RegisterTile, fills_a_square
 from satura.ir.tiles.sliding import shifted_reads, slide_of
@@ -37,6 +38,7 @@ _LANE_LOADS = 1.25  # for each lane of a gather
 _SHUFFLES = 6  # instructions for each row of a transposed square. Only one port runs them.
 _SCALAR_OP = 0.5  # vector instructions. What all lanes of an offset share is computed in other units.
 _AT_EDGES = 0.2  # of its instructions are left to a select that is made only on the edges
+_MOSTLY_NEEDED = 0.9
 _ENTRY_CYCLES = 6  # to enter a block
 _MATRIX_CYCLES = 100  # from the last product of matrices until their rows can be read
 _SHAPE_CYCLES = 600  # to give the matrix registers another shape, and then the first one again
@@ -123,6 +125,15 @@ def block_cycles(block: Block, lanes: Var | None, rows: Var | None, planes: Iter
     untiled = prod(sum(length * count for length, count in lengths_in(block.nest, axis)) for axis in others)
     repeats, entries = untiled * recomputations(block), _ENTRY_CYCLES * trip_count(block.nest)
     return [cycles * repeats + entries for cycles in planes]
+
+
+def computed_share(block: Block, tiling: RegisterTile, lanes: int) -> float:
+    """The share of a product's register tiles that its own mask does not skip. To skip few is not worth the tests."""
+    if tiling.matrix or not block.contracted or not (interior := interior_of(block)):
+        return 1.0
+    axes = sorted(vars_in(interior.bounds), key=repr)
+    share = share_needed(interior.bounds, tuple((x, min(tiling.step(x, lanes), extent(block.nest, x))) for x in axes))
+    return share if share < _MOSTLY_NEEDED else 1.0
 
 
 def _lengths(block: Block, axis: Var | None) -> TileLengths:

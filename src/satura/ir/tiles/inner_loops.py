@@ -4,7 +4,7 @@
 
 from typing import NamedTuple
 
-from satura.ir.index import Var
+from satura.ir.index import Index, Var
 from satura.ir.tiles.nests import Buffer
 from satura.ir.values.nodes import Band, Load, Value
 
@@ -77,3 +77,4 @@ class InnerLoops(NamedTuple):
     interleaved: int  # Each op is computed for this many vectors before the next op is.
     paces: dict[Prefetch, tuple[int, int]]  # for each of a whole tile: its streams, and their bytes in each step
     unrolled: tuple[Var, ...] = ()  # the block's own axes whose loops are written out in full
+    needed: tuple[Index, ...] = ()  # A register tile is skipped if one of these is negative all over it.

@@ -118,7 +118,7 @@ class Apply(Value):
 
     `below(x, n)` is `x` if it is in `0..n-1`, and `nonzero(x)` is `x` if it is not zero. Otherwise
     they raise, and give a harmless number until the kernel ends. `exp_nonpositive` is `exp`, and so is `exp_weight`,
-    except that it may give zero for a subnormal number.
+    except that it may give zero for a subnormal number. `exp_beside_one` is `exp` once 1 has been added to it.
     """
 
     fn: str

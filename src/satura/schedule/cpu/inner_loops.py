@@ -7,10 +7,12 @@ from dataclasses import replace
 from math import prod
 
 from satura.cost.arithmetic import instructions
+from satura.cost.cpu.register_tiles import computed_share
 from satura.ir.functions import DOTS
-from satura.ir.index import Var
+from satura.ir.index import Index, Var
 from satura.ir.sizes import at_most, hint
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops
+from satura.ir.tiles.interiors import interior_of
 from satura.ir.tiles.nests import cuts, loop_bound, tile_lengths
 from satura.ir.tiles.program import Block, CpuProgram, For, statements
 from satura.ir.tiles.sliding import slide_of
@@ -46,8 +48,14 @@ def with_inner_loops(program: CpuProgram, device: Device) -> CpuProgram:
                 _interleaved(block),
                 prefetch.paces(block, program),
                 unrolled,
+                _needed(block, program),
             )
     return replace(program, inner_loops=decided)
+
+
+def _needed(block: Block, program: CpuProgram) -> tuple[Index, ...]:
+    interior = interior_of(block)
+    return interior.bounds if interior and computed_share(block, program.tilings[block], program.lanes) < 1 else ()
 
 
 def _interleaved(block: Block) -> int:

@@ -24,7 +24,7 @@ _WAY_BYTES = 64 << 10  # of L2
 _LINES = 8  # in a piece, at most
 _BURST = 10  # lines. More at once would fill the buffers for misses, and hold up the product's own loads.
 _ISSUE_CYCLES = 2.5  # for each line, with its address
-_PERIOD = 64  # steps of a fold
+_PERIODS = (64, 32, 16)  # steps of a fold
 _HASTE = 1.25  # The last piece is asked for well before the product ends.
 
 
@@ -95,19 +95,22 @@ def _fetches(
                     found.append((memory, box, is_next))
         if found:
             lines = sum(_nbytes(box) for _, box, _ in found) / CACHE_LINE
-            period, turns = _period(host, program) if lines > _BURST * tiles and host.folds else (None, 1)
+            bursts = lines / (_BURST * tiles)
+            period, turns = _period(host, program, bursts) if bursts > 1 and host.folds else (None, 1)
             yield loop, Fetches([_paced(*each, tiles * turns) for each in found], period)
 
 
-def _period(host: Block, program: CpuProgram) -> tuple[tuple[Var, int] | None, int]:
-    """Where a long fold pauses to fetch, and how often it does."""
+def _period(host: Block, program: CpuProgram, bursts: float) -> tuple[tuple[Var, int] | None, int]:
+    """Where a fold pauses to fetch, and how often it does, if a register tile has lines for so many bursts."""
     tiling, inner = program.tilings[host], 1
     axes = tiling.fold_order(host.contracted or ())
+    steps = prod(extent(host.nest, x) for x in axes)
+    period = next((x for x in _PERIODS if x * bursts <= _HASTE * steps), _PERIODS[-1])
     if tiling.matrix or tiling.lanes in axes or any(x.is_symbolic for x in axes):
         return None, 1
     for at in reversed(range(len(axes))):
-        if inner * (length := extent(host.nest, axes[at])) >= 2 * _PERIOD:
-            size = -(-_PERIOD // inner)
+        if inner * (length := extent(host.nest, axes[at])) >= 2 * period:
+            size = -(-period // inner)
             return (axes[at], size), -(-length // size) * prod(extent(host.nest, x) for x in axes[:at])
         inner *= length
     return None, 1

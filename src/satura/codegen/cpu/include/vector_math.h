@@ -110,6 +110,19 @@ INLINE void exp_weight_each_f32(vf32 *x, int n) {
 }
 ALONE(exp_weight)
 
+// Added to 1, it gives the same bits as exp. It need not reach down far, so 2^k comes in one factor, and a constant 2.
+INLINE void exp_beside_one_each_f32(vf32 *x, int n) {
+#if ON_AVX512
+    exp_each_f32(x, n);
+#else
+    vf32 rounded[SIDE_BY_SIDE];
+    STEP(x, at_least_f32(at_most_f32(x[i], splat_f32(89)), splat_f32(-20)))
+    exp_of_rest(x, rounded, n, 126, 2, 0);
+    STEP(x, x[i] * as_exponent(rounded[i]))
+#endif
+}
+ALONE(exp_beside_one)
+
 // tanh(x) = h / (h + 1), where h = expm1(2 x) / 2. For x >= 0 nothing cancels.
 INLINE void tanh_each_f32(vf32 *x, int n) {
     vf32 r[SIDE_BY_SIDE], rounded[SIDE_BY_SIDE], h[SIDE_BY_SIDE];
