@@ -18,9 +18,10 @@ from satura.ir.graph import nodes
 from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, is_materialised, walk
 from satura.ir.index import vars_in
 from satura.ir.sizes import hint
+from satura.ir.values import nodes as values
 from satura.partition.frames import as_one_view, frame_of, inside_of
 from satura.partition.naming import RepeatedWorkError, name_axes
-from satura.partition.regions import Region
+from satura.partition.regions import MAX_CONTRACTIONS, Region
 
 
 class Chain(NamedTuple):
@@ -69,6 +70,35 @@ def _is_harmless(body: Graph) -> bool:
 
 def chain_of(members: tuple[Region, ...]) -> Chain | None:
     """None if it would neither have a stage nor spare the copy of a padding."""
+    whole, inputs, done = _joined(members)
+    is_framed = frame_of(whole) and only_pads(members[-1])
+    made = [x for region in members[:-1] for x in region.outputs]
+    body = _staged(whole, frozenset(done[x] for x in made if not (is_framed and x in members[-1].inputs)))
+    return Chain(members, replace(members[-1], body=body, inputs=inputs)) if body else None
+
+
+def streamed(members: tuple[Region, ...]) -> Chain | None:
+    """A softmax and the product that folds it, as one region with no stage. A single pass can then make both."""
+    if len(members) != 2 or not any(x.fn == "max" for x in _folds(members[0].body)):
+        return None
+    whole, inputs, _ = _joined(members)
+    try:
+        folds = _folds(whole)
+    except RepeatedWorkError:
+        return None
+    products = list(filter(values.is_contraction, folds))
+    streams = 0 < len(products) <= MAX_CONTRACTIONS and any(
+        x.fn == "max" and x.band == products[-1].band for x in folds
+    )
+    return Chain(members, replace(members[-1], body=whole, inputs=inputs)) if streams else None
+
+
+def _folds(body: Graph) -> list[values.Reduction]:
+    return [x for x in values.walk(name_axes(body)) if isinstance(x, values.Reduction)]
+
+
+def _joined(members: tuple[Region, ...]) -> tuple[Graph, tuple[Node, ...], dict[Node, Node]]:
+    """One body for them all, the tensors that it reads, and its node for each tensor that a member reads or makes."""
     made = [x for region in members[:-1] for x in region.outputs]
     read = {x: own for region in members for x, own in zip(region.inputs, region.body.inputs, strict=True)}
     outside = {x: own for x, own in read.items() if x not in made}
@@ -77,11 +107,8 @@ def chain_of(members: tuple[Region, ...]) -> Chain | None:
     for region in members:
         given: dict[Node, Node] = {own: done[x] for x, own in zip(region.inputs, region.body.inputs, strict=True)}
         done |= zip(region.outputs, rewrite(region.body.outputs, _unmarked, given), strict=True)
-    outputs = members[-1].outputs
-    whole = Graph(tuple(inputs.values()), tuple(as_one_view(done[x]) for x in outputs))
-    is_framed = frame_of(whole) and only_pads(members[-1])
-    body = _staged(whole, frozenset(done[x] for x in made if not (is_framed and x in members[-1].inputs)))
-    return Chain(members, replace(members[-1], body=body, inputs=tuple(inputs))) if body else None
+    outputs = tuple(as_one_view(done[x]) for x in members[-1].outputs)
+    return Graph(tuple(inputs.values()), outputs), tuple(inputs), done
 
 
 def only_pads(region: Region) -> bool:

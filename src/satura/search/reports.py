@@ -82,7 +82,7 @@ class Timeline:
 
     @property
     def wins(self) -> bool:
-        return _wins(self.predicted, self.measured, _MEGAKERNEL_GAIN)
+        return is_faster(self.predicted, self.measured, _MEGAKERNEL_GAIN)
 
     @property
     def is_open(self) -> bool:
@@ -103,7 +103,7 @@ class RewriteReport:
 
     @property
     def wins(self) -> bool:
-        return _wins(self.predicted, self.measured, LEAST_GAIN)
+        return is_faster(self.predicted, self.measured, LEAST_GAIN)
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class PrecisionReport:
     among: int  # It is an even share of what so many products were measured to bring together.
 
 
-def _wins(predicted: tuple[float, float], measured: tuple[float, float] | None, gain: float) -> bool:
+def is_faster(predicted: tuple[float, float], measured: tuple[float, float] | None, gain: float) -> bool:
     """Whether the second is the faster. A measurement overrules the model only if it stands out from the noise."""
     if measured and is_clear(measured):
         return measured[1] < measured[0]

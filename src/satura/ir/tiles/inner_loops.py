@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from satura.ir.index import Index, Var
 from satura.ir.tiles.nests import Buffer
-from satura.ir.values.nodes import Band, Load, Value
+from satura.ir.values.nodes import Band, Load, Lookup, Value
 
 
 class Prefetch(NamedTuple):
     """Prefetch what lies `distance` elements past each cache line of `memory` in the current register tile."""
 
-    memory: Buffer | Load
+    memory: Buffer | Load | Lookup
     distance: int
     # If not 0, the bytes of a block's tile, which has no gaps. Its steps then go evenly through the tile that lies
     # `distance` further on, whichever part of their own they are at.

@@ -12,7 +12,7 @@ from satura.ir.tiles.inner_loops import PanelPrefetch, Prefetch
 from satura.ir.tiles.nests import Buffer, extent, loop_bound, tiled_axes, tiles_along
 from satura.ir.tiles.program import Block, Body, CpuProgram, RegisterTile, is_prefetched, nbytes
 from satura.ir.values.halos import leaders
-from satura.ir.values.nodes import Band, Load, volume, walk
+from satura.ir.values.nodes import Band, Load, Lookup, volume, walk
 from satura.schedule.cpu.boxes import box_of, cut_axes
 from satura.targets.device import CACHE_LINE
 
@@ -65,6 +65,8 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
         for x in values:
             if isinstance(x, Buffer) and x.nest and x.axes > {along, tiling.lanes}:
                 found[band] += _next_sources(x, block, along, tiling.lanes)
+            if isinstance(x, Lookup):
+                found[band] += _next_panel(x, block, tiling.lanes)
             if not isinstance(x, Load):
                 continue
             reuse = volume({*block.axes, *band} - x.axes)
@@ -80,6 +82,15 @@ def row_streams(block: Block, tiling: RegisterTile) -> dict[Band, list[Prefetch]
                 rows = max(_AHEAD_BYTES // streams // (abs(hint(step)) * x.stored.itemsize), _LEAST_ROWS)
                 found[band].append(Prefetch(x, step * (max(rows, tiling.height) if along is tiling.rows else rows)))
     return found
+
+
+def _next_panel(picked: Lookup, block: Block, lanes: Var) -> list[Prefetch]:
+    """Which matrix data picks next is not known, but the next panel of this one will be needed."""
+    address = picked.base.address
+    steps = [address.stride(x) or 0 for x in block.axes if x is not lanes and x in address.vars]
+    is_panel = block.contracted and address.stride(lanes) == 1 and lanes not in picked.offset.axes and steps
+    is_large = hint(picked.base.size) * picked.base.stored.itemsize >= _L2_BYTES
+    return [Prefetch(picked, min(steps, key=hint))] if is_panel and is_large else []
 
 
 def _next_tile(matrix: Load, block: Block) -> Prefetch | None:

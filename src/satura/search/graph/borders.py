@@ -9,21 +9,23 @@ from satura.cost.arithmetic import least_work
 from satura.cost.common import miss_rate
 from satura.ir.graph.nodes import Graph, Node, is_materialised, walk
 from satura.ir.sizes import hint
+from satura.partition.frames import frame_of
 from satura.partition.joining import joinable, joined
 from satura.partition.naming import name_axes
-from satura.partition.stages import Chain, chain_of, chains_ending, only_pads, with_chains
+from satura.partition.stages import Chain, chain_of, chains_ending, only_pads, streamed, with_chains
 from satura.search.graph import comparing
 from satura.search.graph.alternatives import LEAST_WORK
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
 from satura.search.modelled.staged_tiles import staged_work
-from satura.search.reports import LEAST_GAIN, RewriteReport
+from satura.search.reports import LEAST_GAIN, RewriteReport, is_faster
 from satura.targets.device import Device
 
 # These only bound the time of the search.
 _LONGEST_CHAIN, _LEAST_TRIES, _TRIES_PER_SECOND = 12, 6, 0.5
-_LEAST_GAIN, _LEAST_SHARE = 0.06, 0.004  # of the time of a chain's own regions, and of that of a call
+_LEAST_GAIN, _LEAST_SHARE = 0.025, 0.004  # of the time of a chain's own regions, and of that of a call
+_STREAMING_GAIN = 0.1  # of the time of a softmax and its products, about
 _PASSES = 2.5  # over a stored tensor: its lines are fetched, written back, and read
 
 Option = tuple[float, Chain]  # with the seconds that it gains
@@ -47,16 +49,35 @@ def improve(
         members = {x.outputs for chain in chains for x in chain.members}
         kept = {chain: x for chain, x in taken.items() if members.isdisjoint(y.outputs for y in chain.members)}
         proposed, body = apart.regrouped(partial(with_chains, chains=[*kept, *chains])), chains[0].joined.body
-        rule = "halo" if _has_stages(body) else "pad-in-place"
-        if (report := _weighed(rule, body, current, proposed, regions, timer)).wins:
+        spared = sum(_hand_overs(x, apart.device) for x in (*kept, *chains)) - sum(
+            _hand_overs(x, apart.device) for x in taken
+        )
+        report = _weighed(_rule(body), body, current, proposed, regions, timer, spared)
+        if is_faster(report.predicted, report.measured, _margin(body)):
             current, taken = proposed, kept | dict.fromkeys(chains, report)
     return current, [*joins, *{x.joined.body: report for x, report in taken.items()}.values()]
 
 
+def _rule(body: Graph) -> str:
+    return "halo" if _has_stages(body) else "pad-in-place" if frame_of(body) else "one-pass"
+
+
+def _margin(body: Graph) -> float:
+    """A region that only writes elsewhere is the same to the model, which needs no allowance for its errors."""
+    return 1 if _rule(body) == "pad-in-place" else LEAST_GAIN
+
+
 def _weighed(
-    rule: str, body: Graph, old: PartitionedGraph, new: PartitionedGraph, regions: RegionSearch, timer: EndToEndTimer
+    rule: str,
+    body: Graph,
+    old: PartitionedGraph,
+    new: PartitionedGraph,
+    regions: RegionSearch,
+    timer: EndToEndTimer,
+    spared: float = 0,
 ) -> RewriteReport:
-    predicted = comparing.predicted(old, new, regions)
+    before, after = comparing.predicted(old, new, regions)
+    predicted = before + spared, after
     measured = timer.seconds(key := comparing.key_of(old.problem_uses(), new.problem_uses()), None)
     if not measured and comparing.is_worth_timing(predicted, old, regions, timer):
         measured = comparing.timed(key, (old, new), regions, timer)
@@ -81,12 +102,12 @@ def _chains(graph: PartitionedGraph, regions: RegionSearch) -> list[list[Chain]]
         cover, hopes = _cover(graph, options), defaultdict[Graph, float](float)
         for gain, chain in (x for x in cover if x[1].joined.body not in priced):
             hopes[chain.joined.body] += gain
-        if not hopes or hopes[body := max(hopes, key=hopes.__getitem__)] < _LEAST_SHARE * call:
+        if not (due := [x for x, hope in hopes.items() if hope >= _LEAST_SHARE * call or _margin(x) == 1]):
             break
+        body = max(due, key=hopes.__getitem__)
         own = priced[body] = [chain for _, chain in cover if chain.joined.body == body]
         old, new = comparing.predicted(graph, graph.regrouped(partial(with_chains, chains=own)), regions)
-        if (gain := (LEAST_GAIN * old - new) / len(own)) > 0:
-            gain += _hand_overs(own[0], graph.device)
+        gain = _margin(body) * (old / len(own) + _hand_overs(own[0], graph.device)) - new / len(own)
         options = [[(gain if x.joined.body == body else rough, x) for rough, x in each] for each in options]
     best: dict[Graph, list[Chain]] = {}
     for _, chain in _cover(graph, [[x for x in each if x[1].joined.body in priced] for each in options]):
@@ -132,10 +153,14 @@ def _promising(graph: PartitionedGraph, at: int, regions: RegionSearch) -> Itera
         # A region on its own saves no tensor, but may stop computing one again for each position that reads it.
         # To spare a copy takes only two.
         at_stake = {1: stored, 2: saved}.get(len(members), traffic)
-        if at_stake > _LEAST_GAIN * seconds and (chain := chain_of(members)):
+        if chain := streamed(members):
+            yield _STREAMING_GAIN * seconds, chain
+            continue
+        least = 0 if len(members) == 2 and only_pads(members[1]) else _LEAST_GAIN * seconds
+        if at_stake > least and (chain := chain_of(members)):
             added = _work(chain.joined.body, device) - sum(_work(x.body, None) for x in members)
             gain = saved - added / (2 * device.lanes * device.cores * device.gigahertz * 1e9)
-            if gain > _LEAST_GAIN * seconds:
+            if gain > least:
                 yield gain, chain
             elif gain < 0 and len(members) > 2:
                 return
