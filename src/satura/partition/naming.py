@@ -33,7 +33,7 @@ from satura.ir.values.nodes import (
     literal,
     walk,
 )
-from satura.partition.frames import fills, frame_of, inside_of
+from satura.partition.frames import fills, frame_of, interior
 from satura.partition.pieces import FEW_PARTS, in_pieces, is_better, obstacles, part_counts, seams, side_taken, spans
 from satura.partition.ranges import narrowed
 from satura.partition.unify import AxisUnifier
@@ -157,8 +157,8 @@ class _Naming:
     def _starts(self, output: Node) -> Iterator[Place]:
         """The positions that an output's roots write."""
         if frame := self.frame:
-            own = [axis.index for axis in self._fresh_axes(frame.x.shape)]
-            yield nodes.substituted(inside_of(frame), frame.x.shape, own)
+            starts, lengths = zip(*interior(frame), strict=True)
+            yield tuple(axis.index + start for axis, start in zip(self._fresh_axes(lengths), starts, strict=True))
             return
         dim, stretches = spans(output) if self.by_parts else (0, [])
         for start, end in stretches:

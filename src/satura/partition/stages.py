@@ -19,7 +19,7 @@ from satura.ir.graph.nodes import Cast, Graph, Input, Node, View, behind_views, 
 from satura.ir.index import vars_in
 from satura.ir.sizes import hint
 from satura.ir.values import nodes as values
-from satura.partition.frames import as_one_view, frame_of, inside_of
+from satura.partition.frames import as_one_view, frame_of, inside_of, interior
 from satura.partition.naming import RepeatedWorkError, name_axes
 from satura.partition.regions import MAX_CONTRACTIONS, Region
 
@@ -114,7 +114,7 @@ def _joined(members: tuple[Region, ...]) -> tuple[Graph, tuple[Node, ...], dict[
 def only_pads(region: Region) -> bool:
     """Whether it is a copy of one tensor with padding around it."""
     [output, *others] = map(as_one_view, rewrite(region.body.outputs, _unmarked))
-    return not others and isinstance(output, View) and isinstance(output.x, Input) and bool(inside_of(output))
+    return not others and isinstance(output, View) and isinstance(output.x, Input) and bool(interior(output))
 
 
 def _unmarked(_: Node, new: Node) -> Node:

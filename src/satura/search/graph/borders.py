@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import islice
+from math import inf
 
 from satura.cost.arithmetic import least_work
 from satura.cost.common import miss_rate
@@ -59,12 +60,17 @@ def improve(
 
 
 def _rule(body: Graph) -> str:
-    return "halo" if _has_stages(body) else "pad-in-place" if frame_of(body) else "one-pass"
+    return "halo" if _has_stages(body) else "pad-in-place" if _is_frame(body) else "one-pass"
+
+
+@lru_cache(maxsize=1024)
+def _is_frame(body: Graph) -> bool:
+    return bool(frame_of(body)) and not _has_stages(body)
 
 
 def _margin(body: Graph) -> float:
     """A region that only writes elsewhere is the same to the model, which needs no allowance for its errors."""
-    return 1 if _rule(body) == "pad-in-place" else LEAST_GAIN
+    return 1 if _is_frame(body) else LEAST_GAIN
 
 
 def _weighed(
@@ -95,16 +101,17 @@ def _chains(graph: PartitionedGraph, regions: RegionSearch) -> list[list[Chain]]
     priced: dict[Graph, list[Chain]] = {}
     tries = _LEAST_TRIES + _TRIES_PER_SECOND * regions.budget.seconds
     while True:
-        if sum(map(_has_stages, priced)) >= tries:  # The others cost no more search than the regions that they replace.
-            options = [
-                [x for x in own if x[1].joined.body in priced or not _has_stages(x[1].joined.body)] for own in options
-            ]
         cover, hopes = _cover(graph, options), defaultdict[Graph, float](float)
         for gain, chain in (x for x in cover if x[1].joined.body not in priced):
             hopes[chain.joined.body] += gain
-        if not (due := [x for x, hope in hopes.items() if hope >= _LEAST_SHARE * call or _margin(x) == 1]):
+        if not hopes:
             break
-        body = max(due, key=hopes.__getitem__)
+        # A padding in place costs no more search than the regions that it replaces.
+        least = _LEAST_SHARE * call if sum(not _is_frame(x) for x in priced) < tries else inf
+        body = max(hopes, key=lambda x: (not _is_frame(x), hopes[x]))
+        if not _is_frame(body) and hopes[body] < least:
+            options = [[x for x in own if _is_frame(y := x[1].joined.body) or y not in hopes] for own in options]
+            continue
         own = priced[body] = [chain for _, chain in cover if chain.joined.body == body]
         old, new = comparing.predicted(graph, graph.regrouped(partial(with_chains, chains=own)), regions)
         gain = _margin(body) * (old / len(own) + _hand_overs(own[0], graph.device)) - new / len(own)

@@ -49,6 +49,7 @@ def _lanes(moves: Moves, fold: Reduction | Rebased, order: Sequence[Var], along:
     axes = moves.lane_axes(fold)
     sliding = [x for x in axes if order and leader_of(x) is order[-1]]
     across = [x for x in axes if leader_of(x) not in order and x not in fold.band]
+    across.sort(key=lambda x: x.size < moves.device.lanes)
     return (sliding + across + axes if along else across + sliding + axes)[0]
 
 
