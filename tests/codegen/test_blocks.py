@@ -9,6 +9,9 @@ from extraction import run, trace
 from numpy.lib.stride_tricks import sliding_window_view
 
 from satura import Tensor
+from satura.composite import indexing
+from satura.cost.cpu.traffic import shared_out
+from satura.frontends.tensor.tensor import node_of
 from satura.ir.tiles.program import blocks, is_prefetched
 from satura.partition.regions import partition
 from satura.search.backends import generate_source
@@ -112,6 +115,28 @@ def test_a_product_skips_the_register_tiles_that_its_mask_replaces(lanes, regist
 
     _, source = chosen(function, x, np.where(lower, x.astype(float) @ w, 7), lanes, registers)
     assert re.search(r">= 0\) \{\s+vf32 sum", source)
+
+
+@pytest.mark.parametrize(("dim", "parts"), [(0, 3), (1, 2), (1, 4)])
+def test_a_tile_within_one_part_of_a_concatenation_reads_only_that(dim, parts, lanes, registers):
+    x = normal(parts, 37, 83)
+
+    def function(x):
+        joined = Tensor(indexing.concatenate([node_of(x[at] * (at + 1.0)) for at in range(parts)], dim))
+        return joined.softmax(-1)
+
+    exact = np.exp(np.concatenate([x[at] * (at + 1.0) for at in range(parts)], dim), dtype=float)
+    _, source = chosen(function, x, exact / exact.sum(-1, keepdims=True), lanes, registers)
+    assert len(re.findall(r"else if \(.* < 0\) \{", source)) >= parts - 1
+
+
+def test_no_two_cores_write_to_the_same_lines(lanes, registers):
+    """The phases of a transposed convolution have weights of their own, but their results take turns in memory."""
+    x, w = normal(900, 96), normal(64, 4, 96)
+    expected = np.einsum("jl,ikl->ijk", x.astype(float), w)
+    program, _ = chosen(lambda x: (x[None, :, None] * Tensor(w)[:, None]).sum(-1), x, expected, lanes, registers)
+    axis, _ = shared_out(program.kernels[-1])
+    assert axis.size > 4
 
 
 def test_subnormal_weights_are_flushed_only_where_they_are_summed(lanes, registers):

@@ -73,11 +73,11 @@ def test_a_padding_that_also_crops_is_no_frame():
     assert not (region and frame_of(region.body))
 
 
-@pytest.mark.parametrize(("channels", "in_place"), [(16, True), (2048, False)])
-def test_a_copy_is_spared_where_that_shows_beside_the_product(channels, in_place, monkeypatch):
+@pytest.mark.parametrize("shape", [(40, 40, 16), (1600, 16), (40, 40, 512)])
+def test_a_padded_product_is_not_copied_even_if_it_is_reshaped_or_takes_far_longer(shape, monkeypatch):
     monkeypatch.setattr(pipeline, "describe", lambda _: replace(described("cpu"), lanes=8))
-    x = NUMBERS.standard_normal((40, 40, channels), np.float32)
-    graph, inputs = trace(lambda x: (x @ weight(channels, 128)).pad([(1, 1), (1, 1), (0, 0)]), x)
+    x = NUMBERS.standard_normal(shape, np.float32)
+    graph, inputs = trace(lambda x: (x @ weight(shape[-1], 128)).reshape(40, 40, -1).pad([(1, 1), (1, 1), (0, 0)]), x)
     compiled = pipeline.compile_graph(graph, Options(budget=0))
-    assert ("pad-in-place" in compiled.explain()) == in_place
+    assert "pad-in-place" in compiled.explain()
     assert_matches_reference(graph, inputs, compiled.bind({1: inputs[1]}).run([x.ctypes.data]))

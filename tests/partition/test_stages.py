@@ -26,7 +26,7 @@ from satura.ir.tiles.program import nbytes
 from satura.ir.values.halos import Follower, rollable, stages_of
 from satura.partition.naming import name_axes
 from satura.partition.regions import partition
-from satura.partition.stages import chain_of, chains_ending, with_chains
+from satura.partition.stages import chain_of, chains_ending, streamed, with_chains
 from satura.plan.linking import link
 from satura.rewrites.proposal import MatchContext, rewritten
 from satura.rewrites.winograd import winograd
@@ -217,7 +217,7 @@ def kernels_in_a_call(function, *shape):
     parts, taken = borders.improve(PartitionedGraph(graph, LAPTOP, calls_in), search, timer)
     chosen = search.stable_programs(parts)
     search.close()
-    assert {report.rules for report in taken} <= {("halo",), ("pad-in-place",)}
+    assert {report.rules for report in taken} <= {("halo",), ("pad-in-place",), ("one-pass",)}
     kernels = [kernel for region in parts.regions for kernel in chosen[region.body].report.kernels]
     return sum(kernel.operations > 0 and not kernel.once for kernel in kernels)
 
@@ -232,6 +232,19 @@ def test_stages_are_taken_where_they_pay_and_need_their_rule(function, large, sm
     monkeypatch.setenv("SATURA_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr(outcome, "Limits", lambda lossy: replace(Limits(), without=frozenset({"halo"})))
     assert kernels_in_a_call(function, *large) > 1
+
+
+def test_a_softmax_between_two_products_of_few_rows_is_offered_as_one_region():
+    shapes = (4, 32), (3000, 32), (3000, 32)
+    graph, inputs = trace(lambda q, k, v: (q @ k.T).softmax(-1) @ v, *(NUMBERS.random(x, np.float32) for x in shapes))
+    regions, outputs = partition(graph)
+    assert len(regions) == 2
+    joined = streamed(tuple(regions)).joined
+    assert not stages_of(name_axes(joined.body))
+    program = ModelledSearch(joined.body, host()).run(0).program
+    plan = link(graph.inputs, outputs, [(joined, build_binary(generate_source(program, 4, host()), host()))], "cpu")
+    assert_matches_reference(graph, inputs, bind(plan, {}, threads=2).run([x.ctypes.data for x in inputs]))
+    assert not streamed(tuple(partition(trace(lambda q, k, v: (q @ k.T).relu() @ v, *inputs)[0])[0]))
 
 
 def blurs(x):

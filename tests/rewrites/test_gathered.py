@@ -8,7 +8,7 @@ from satura.compiler.pipeline import compile_graph
 from satura.composite import indexing, linalg, reductions, selection, views
 from satura.composite import pointwise as pw
 from satura.ir.dtypes import DType
-from satura.ir.graph.nodes import Graph, Input, walk
+from satura.ir.graph.nodes import Graph, Input, Iota, walk
 from satura.ir.graph.reference import evaluate
 from satura.ir.graph.specialise import shape_at, specialised
 from satura.ir.graph.verify import verify
@@ -65,6 +65,10 @@ def some_columns(x, index, w):
     return [indexing.gather(y := linalg.matmul(x, w), indexing.advanced(y.shape, [None, index]))]
 
 
+def picked_logarithms(x, index):
+    return [indexing.gather(reductions.log_softmax(x, 1), (Iota(index.shape, 0), index))]
+
+
 HALF, BYTE = DType.bfloat16, DType.int8
 CASES = {
     "two experts for each token": (routed("td,tehd->teh"), varying(19, 8), choices(19, 2), frozen(EXPERTS, 48, 8)),
@@ -86,6 +90,7 @@ CASES = {
     "top matches": (top_matches, varying(ROWS, 8), frozen(3001, 8), frozen(3001)),
     "nearest": (nearest, varying(3, 8), varying(2048, 8)),
     "some columns": (some_columns, varying(4, 8), choices(3), frozen(8, 90)),
+    "cross-entropy": (picked_logarithms, varying(ROWS, 90), choices(ROWS)),
 }
 
 

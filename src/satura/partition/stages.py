@@ -138,7 +138,7 @@ def _staged(body: Graph, borders: frozenset[Node]) -> Graph | None:
         for x in node.operands if node is not frame else ():
             seen[x].add(node if isinstance(node, View) else x)
     stages = {behind_views(x) for x in borders}
-    stages |= {behind_views(x) for x, own in seen.items() if len(own) > 1 or any(map(_is_window, own))}
+    stages |= {behind_views(x) for x, own in seen.items() if len(own) > 1 or any(map(_is_window, own - {x}))}
     # Under a padding, a window may reach outside an input. A copy of its tile has the bounds checked only once.
     below = walk(x.x for x in order if isinstance(x, View) and x.valid and x is not frame)
     straying = {x.x for x in below if isinstance(x, View) and not x.valid and _is_window(x)}

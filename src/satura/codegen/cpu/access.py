@@ -77,7 +77,9 @@ def load(out: Writer, access: Access, lanes: int) -> str:
             tests = {f"(uint64_t)({access.at(0)}) < {c_size(access.bound - access.lane.hi)}": None}
         out.line(f"if (!RARELY(!({' && '.join(tests)}))) {name} = {fast};")
     if stride != 0:
-        with out.braces("" if stride is None else "else"):
+        # A vector that lies wholly outside is common beside a concatenation's parts, and stays zero.
+        overlaps = f" if ((uint64_t)({access.at(access.lane.hi)}) < {c_size(access.bound + access.lane.hi)})"
+        with out.braces("" if stride is None else "else" + overlaps * (stride == 1)):
             out.line(f"{suffix}_t each[LANES] = {{0}};")
             with out.braces(f"for (int64_t lane = 0; lane < {count}; lane++)"):
                 out.line(f"int64_t at = {access.at_each_lane};")

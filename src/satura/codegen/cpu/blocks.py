@@ -15,7 +15,7 @@ from satura.codegen.writer import c_index, c_number
 from satura.ir.dtypes import DType
 from satura.ir.functions import DOTS, identity
 from satura.ir.graph.nodes import constant
-from satura.ir.index import Var, const
+from satura.ir.index import Index, Var, const
 from satura.ir.sizes import at_most
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops, Slide
 from satura.ir.tiles.interiors import interior_of
@@ -128,25 +128,34 @@ class _BlockPrinter:
         if block.scanned:
             self.scan(scope, *self.inner_loops.folds)
             return
-        spans = {**scope.spans, **{axis: _register_span(scope, axis) for axis in block.axes}}
-        tests = " && ".join(f"{max_in_tile(x, spans, c_index)} >= 0" for x in self.inner_loops.needed)
+        tests = " && ".join(f"{_highest(scope, x)} >= 0" for x in self.inner_loops.needed)
         with scope.out.braces(f"if ({tests})") if tests else nullcontext():
             for loops in self.inner_loops.folds:
                 self.fold(scope, loops)
             self.store(scope)
 
     def store(self, scope: Scope) -> None:
+        cases, tiling = self.inner_loops.cases, scope.tiling
+        for at, (bounds, value) in enumerate(cases):
+            tests = " && ".join(f"{_highest(scope, -1 - x)} < 0" for x in bounds)
+            with scope.out.braces(f"{'else ' * bool(at)}if ({tests})"):
+                self.store_value(replace(scope, known=scope.known.new_child()), value)
+        if not cases or any(x.vars & {tiling.lanes, tiling.rows} for case in cases for x in case.bounds):
+            with scope.out.braces("else") if cases else nullcontext():
+                self.store_value(scope, self.result)
+
+    def store_value(self, scope: Scope, value: Value) -> None:
         block, points, group = self.block, scope.points(), self.inner_loops.interleaved
         is_streamed, by_steps = block in scope.program.streamed, not block.contracted  # Its sums fill the registers.
         if scope.stores_across(block.target):
             for rows in _columns(points):
-                scope.interleave(self.result, rows, by_steps)
-                scope.store_across(block.target, rows[0], [scope.value(self.result, x) for x in rows])
+                scope.interleave(value, rows, by_steps)
+                scope.store_across(block.target, rows[0], [scope.value(value, x) for x in rows])
             return
         for first in range(0, len(points), group):
-            scope.interleave(self.result, points[first : first + group], by_steps)
+            scope.interleave(value, points[first : first + group], by_steps)
             for point in points[first : first + group]:
-                scope.store(block.target, point, scope.value(self.result, point), is_streamed)
+                scope.store(block.target, point, scope.value(value, point), is_streamed)
 
     def scan(self, scope: Scope, loops: FoldLoops) -> None:
         """Print a scan's loop. If the lanes lie along it, each vector is scanned apart and then joins the carry."""
@@ -237,9 +246,10 @@ class _BlockPrinter:
         scope.out.line(f"{total} = {new};")
 
 
-def _register_span(scope: Scope, axis: Var) -> Span:
-    length = scope.width if axis is scope.tiling.lanes else scope.height if axis is scope.tiling.rows else 1
-    return replace(scope.spans[axis], length=str(length))
+def _highest(scope: Scope, index: Index) -> str:
+    """The largest value of an affine index in the current register tile."""
+    lengths = {scope.tiling.lanes: scope.width, scope.tiling.rows: scope.height}
+    return max_in_tile(index, {x: replace(scope.spans[x], length=str(lengths.get(x, 1))) for x in index.vars}, c_index)
 
 
 def _slid(scope: Scope, slide: Slide) -> Iterator[tuple[Scope, Point]]:

@@ -6,7 +6,7 @@ from math import inf, prod
 
 from satura.cost.common import SETUP_WEIGHT, miss_rate, takes_too_much_memory, unmasked_blocks
 from satura.cost.cpu.register_tiles import computed_share
-from satura.cost.cpu.traffic import Flow, local_bytes, traffic
+from satura.cost.cpu.traffic import Flow, local_bytes, shared_out, traffic
 from satura.ir.index import Var
 from satura.ir.sizes import hint
 from satura.ir.tiles.nests import Buffer, Window, extent, tiled_axes, trip_count
@@ -18,6 +18,7 @@ from satura.targets.device import CACHE_LINE, PAGE, Device, Rates
 _STAGE_ROOM = 3
 _EXPOSED_IF_SPARSE, _EXPOSED_IF_STREAMED = 0.7, 0.5
 _ENOUGH_STREAMS, _LONE_STREAM = 4, 0.6  # One stream takes about 45% longer than four, and two 15%.
+_CONTESTED_CYCLES = 100  # to take a line from another core
 _IN_BURSTS = 1.5  # times as long, if a block asks for the rows of a matrix only in some of its passes over them
 
 
@@ -35,7 +36,7 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
     seconds = []
     for kernel in program.kernels:
         shares = {
-            block: min(share, computed_share(block, program.tilings[block], program.lanes))
+            block: min(share, computed_share(block, program.tilings[block], program.lanes) if block.folds else 1)
             for block, share in unmasked_blocks(kernel.body, 1.0)
         }
         flows = list(traffic(kernel, program, device, cold))
@@ -44,6 +45,7 @@ def predict(program: CpuProgram, cycles: dict[Block, float], device: Device, wei
             shares[block] * _overlapped(block, cycles[block], own, ahead.get(block, 0), program, device.rates)
             for block, own in flows
         )
+        total += _contested_lines(kernel, device) * _CONTESTED_CYCLES
         if any(block.folds and any(isinstance(x, Window) for x in block.memories) for block in shares):
             held = local_bytes(kernel, program)
             total *= 1 + device.rates.crowded * miss_rate(held, _STAGE_ROOM * device.caches[1])
@@ -130,6 +132,19 @@ def _slowdown(block: Block, matrix: Load, program: CpuProgram) -> float:
     # The hardware prefetches only so far ahead in each stream, so it takes several to keep the memory busy.
     streams = tiling.height if apart(tiling.rows) >= PAGE else 1
     return 1 + _LONE_STREAM * max(1 / streams - 1 / _ENOUGH_STREAMS, 0)
+
+
+def _contested_lines(kernel: Kernel, device: Device) -> float:
+    """How often a task writes to a line that another core is writing too, as the cores' shares of a tensor interleave
+    more finely than its lines."""
+    if device.cores < 2 or not (first := shared_out(kernel)):
+        return 0
+    axis, size, total = *first, 0.0
+    for target in (x.target for x in blocks(kernel.body) if isinstance(x.target, Load)):
+        step = abs(hint(target.address.stride(axis) or 0)) * target.stored.itemsize
+        if 0 < step * axis.size < device.cores * CACHE_LINE:
+            total += volume(target.axes) / size
+    return total
 
 
 def _elapsed(kernel: Kernel, cycles: float, device: Device) -> float:

@@ -26,6 +26,7 @@ from satura.targets.device import PAGE, Device
 from satura.targets.dots import Instruction
 
 _LATENCY = 4.1  # cycles from one step of an accumulator to the next
+_LONG_LATENCY = 1.3  # cycles for each instruction of a function such as exp, unless others run beside it
 _TILE_CYCLES = 10  # to enter and leave the loops of a fold
 _HORIZONTAL_CYCLES = 3
 _GATHER_CYCLES = 1.2  # for an element that is loaded on its own
@@ -71,7 +72,7 @@ class BlockProfile(NamedTuple):
     accumulators: int
     spare: float  # registers that a step needs beside accumulators and vector operands
     held: float  # those operands, for each vector of the tile's width
-    taps: int  # how often a step adds to each accumulator
+    chain: float  # the least cycles of a step, however few vectors it has
     rows: TileLengths
     lanes: TileLengths
     fold_tiles: int  # How often each result is finished, because loops around the block cut its folds.
@@ -128,8 +129,8 @@ def block_cycles(block: Block, lanes: Var | None, rows: Var | None, planes: Iter
 
 
 def computed_share(block: Block, tiling: RegisterTile, lanes: int) -> float:
-    """The share of a product's register tiles that its own mask does not skip. To skip few is not worth the tests."""
-    if tiling.matrix or not block.contracted or not (interior := interior_of(block)):
+    """The share of a block's register tiles that its own mask does not skip. To skip few is not worth the tests."""
+    if tiling.matrix or not (interior := interior_of(block)):
         return 1.0
     axes = sorted(vars_in(interior.bounds), key=repr)
     share = share_needed(interior.bounds, tuple((x, min(tiling.step(x, lanes), extent(block.nest, x))) for x in axes))
@@ -218,7 +219,7 @@ def block_profile(block: Block, lanes: Var | None, rows: Var | None, known: Inne
         len(block.folds) * wide,
         spare,
         held,
-        taps,
+        max(_LATENCY * taps, _LONG_LATENCY * max((instructions(x) for own in steps.values() for x in own), default=0)),
         _lengths(block, rows),
         _lengths(block, lanes),
         prod(tiles_along(block.nest, axis) for axis in block.fold_axes if axis is not lanes),
@@ -252,8 +253,9 @@ def plane_cycles(profile: BlockProfile, height: int, vectors: int, device: Devic
     for rows, row_tiles in _register_tiles(profile.rows, height, 1):
         for width, lane_tiles in _register_tiles(profile.lanes, vectors * device.lanes, device.lanes):
             evicted = _EVICTED_CYCLES * max(0, rows - profile.kept_rows)
-            chain = _LATENCY * profile.taps
-            cycles = sum(n * max(x.cycles(rows, width, device.lanes) + evicted, chain) for n, x in profile.steps)
+            cycles = sum(
+                n * max(x.cycles(rows, width, device.lanes) + evicted, profile.chain) for n, x in profile.steps
+            )
             if not profile.horizontal:
                 epilogue = profile.epilogue.cycles(rows, width) + (_TILE_CYCLES if profile.steps else 1)
                 cycles += profile.fold_tiles * epilogue

@@ -137,13 +137,16 @@ def _ring_bytes(place: Place, program: CpuProgram, depth: int) -> int:
     return 0
 
 
+def shared_out(kernel: Kernel) -> tuple[Var, int] | None:
+    """The axis along which the cores share a kernel's tasks, and the size of its tiles."""
+    cut = (pair for loop in kernel.parallel for pair in zip(loop.level.band, loop.level.sizes, strict=True))
+    return next(((axis, size) for axis, size in cut if size < axis.size), None)
+
+
 def _is_dealt_out(tensor: Load, kernel: Kernel) -> bool:
     """Whether the cores share a tensor by its outermost dim. The neighbours of a kernel are taken to do so, and since
     that is favoured they do: each core then finds in its own cache what it needs."""
-    levels = (loop.level for loop in kernel.parallel)
-    first = next(
-        (x for level in levels for x, size in zip(level.band, level.sizes, strict=True) if size < x.size), None
-    )
+    first, _ = shared_out(kernel) or (None, 0)
     own = (x for x in tensor.address.vars if leader_of(x) is first)
     return any(2 * abs(hint(tensor.address.stride(x) or 0)) * x.size > hint(tensor.size) for x in own)
 

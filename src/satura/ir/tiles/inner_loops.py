@@ -5,6 +5,7 @@
 from typing import NamedTuple
 
 from satura.ir.index import Index, Var
+from satura.ir.tiles.cases import Case
 from satura.ir.tiles.nests import Buffer
 from satura.ir.values.nodes import Band, Load, Lookup, Value
 
@@ -78,3 +79,4 @@ class InnerLoops(NamedTuple):
     paces: dict[Prefetch, tuple[int, int]]  # for each of a whole tile: its streams, and their bytes in each step
     unrolled: tuple[Var, ...] = ()  # the block's own axes whose loops are written out in full
     needed: tuple[Index, ...] = ()  # A register tile is skipped if one of these is negative all over it.
+    cases: tuple[Case, ...] = ()  # A register tile that lies within one stores its value.

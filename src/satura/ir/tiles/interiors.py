@@ -18,15 +18,18 @@ class Interior(NamedTuple):
 
 @lru_cache(maxsize=1 << 12)
 def interior_of(block: Block) -> Interior | None:
-    match block.expression:
+    return None if block.scanned or isinstance(block.target, Lookup) else masked(block.expression)
+
+
+def masked(value: Value) -> Interior | None:
+    match value:
         case Apply("select", (condition, kept, Literal() as fill)):
             bounds = _bounds(condition, True)
         case Apply("select", (condition, Literal() as fill, kept)):
             bounds = _bounds(condition, False)
         case _:
             return None
-    is_plain = not (block.scanned or isinstance(block.target, Lookup) or isinstance(kept, Literal))
-    return Interior(kept, bounds, fill) if bounds and is_plain else None
+    return Interior(kept, bounds, fill) if bounds and not isinstance(kept, Literal) else None
 
 
 def _bounds(condition: Value, holds: bool) -> tuple[Index, ...] | None:

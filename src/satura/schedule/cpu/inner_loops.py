@@ -11,12 +11,13 @@ from satura.cost.cpu.register_tiles import computed_share
 from satura.ir.functions import DOTS
 from satura.ir.index import Index, Var
 from satura.ir.sizes import at_most, hint
+from satura.ir.tiles.cases import Case, cases_of
 from satura.ir.tiles.inner_loops import FoldLoops, InnerLoops
 from satura.ir.tiles.interiors import interior_of
 from satura.ir.tiles.nests import cuts, loop_bound, tile_lengths
 from satura.ir.tiles.program import Block, CpuProgram, For, statements
 from satura.ir.tiles.sliding import slide_of
-from satura.ir.values.nodes import Apply, Band, PartialFold, Position, Value, walk
+from satura.ir.values.nodes import Apply, Band, Lookup, PartialFold, Position, Value, walk
 from satura.schedule.cpu import prefetch
 from satura.targets.device import Device
 
@@ -49,6 +50,7 @@ def with_inner_loops(program: CpuProgram, device: Device) -> CpuProgram:
                 prefetch.paces(block, program),
                 unrolled,
                 _needed(block, program),
+                _cases(block),
             )
     return replace(program, inner_loops=decided)
 
@@ -56,6 +58,12 @@ def with_inner_loops(program: CpuProgram, device: Device) -> CpuProgram:
 def _needed(block: Block, program: CpuProgram) -> tuple[Index, ...]:
     interior = interior_of(block)
     return interior.bounds if interior and computed_share(block, program.tilings[block], program.lanes) < 1 else ()
+
+
+def _cases(block: Block) -> tuple[Case, ...]:
+    if block.folds or isinstance(block.target, Lookup):
+        return ()
+    return cases_of(interior.value if (interior := interior_of(block)) else block.expression)
 
 
 def _interleaved(block: Block) -> int:

@@ -40,7 +40,7 @@ def tilings(
                 sizes, cost.block_cycles(block, lanes, rows, sizes.values()), strict=True
             ):
                 found.append((cycles, RegisterTile(lanes, vectors, rows if height > 1 else None, height, order)))
-    return sorted(found, key=lambda pair: pair[0] * cost.computed_share(block, pair[1], device.lanes))
+    return sorted(found, key=lambda x: x[0] * (cost.computed_share(block, x[1], device.lanes) if block.folds else 1))
 
 
 def _lane_axes(block: Block) -> list[Var | None]:

@@ -10,7 +10,7 @@ from satura.ir.values.nodes import Load, Predefined
 from satura.targets.device import CACHE_LINE, Device
 
 _SHARE_OF_L3 = 1 / 4  # A smaller result may well be there when it is read.
-_LINES = 4  # in a row, so that most lines are written whole
+_LINES, _RAGGED_LINES = 4, 16  # in a row, so that most lines are written whole: if it starts with a line, and if not
 
 
 def is_worth_streaming(target: Load, device: Device) -> bool:
@@ -24,7 +24,9 @@ def with_streaming_stores(program: CpuProgram, device: Device) -> CpuProgram:
         target, lanes = block.target, program.tilings[block].lanes
         if not isinstance(target, Load) or lanes is None or isinstance(block.expression, Predefined):
             return False
-        is_dense = target.address.stride(lanes) == 1 and 4 * extent(block.nest, lanes) >= _LINES * CACHE_LINE
+        steps = (extent(block.nest, lanes), *(n for axis, n in target.address.terms if axis is not lanes))
+        lines = _RAGGED_LINES if any(4 * hint(x) % CACHE_LINE for x in steps) else _LINES
+        is_dense = target.address.stride(lanes) == 1 and 4 * extent(block.nest, lanes) >= lines * CACHE_LINE
         # The rows of a register tile take turns, so each has to end with a line.
         tiling = program.tilings[block]
         is_dense &= tiling.height == 1 or 4 * tiling.vectors * program.lanes % CACHE_LINE == 0

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from satura.cost.arithmetic import least_work, scalar_work
+from satura.cost.common import share_needed
 from satura.ir.dag import postorder
-from satura.ir.graph.nodes import Binary, Graph, Node, Reduce, View, behind_views, is_materialised
+from satura.ir.graph.nodes import Binary, Graph, Node, Reduce, Select, View, behind_views, is_materialised
+from satura.ir.index import vars_in
 from satura.ir.sizes import hint
-from satura.ir.values.nodes import Apply, walk
+from satura.ir.tiles.interiors import masked
+from satura.ir.values.nodes import Apply, is_contraction, walk
 from satura.partition.naming import name_axes
 from satura.partition.prices import moving
 from satura.rewrites.proposal import MatchContext, Proposal
@@ -28,6 +31,9 @@ def rough_work(body: Graph, device: Device) -> float:
     for value in walk(roots):
         if isinstance(value, Apply) and (row := device.instruction(value.fn, on_matrices=True)) and not value.fixed:
             saved += scalar_work(value) * (1 - row.slots / (row.rows * row.lanes))
+        if isinstance(value, Apply) and (interior := masked(value)) and is_contraction(interior.value):
+            tile = tuple((axis, 1) for axis in sorted(vars_in(interior.bounds), key=repr))
+            saved += scalar_work(interior.value.operands[0]) * (1 - share_needed(interior.bounds, tile))
     return least_work(roots) - saved + sum(2 * moving(_nbytes(x)) for x in body.outputs)
 
 
@@ -36,12 +42,13 @@ def added_work(proposals: Sequence[Proposal], context: MatchContext) -> float:
     roots = [node for x in proposals for node in x.replacements.values()]
     new = [x for x in postorder(roots, lambda x: () if x in context.nodes else x.operands) if x not in context.nodes]
     fixed, work = set(context.fixed), 0.0
+    skipped = {x.x for x in new if isinstance(x, Select)}  # Much of a product under a mask may be.
     for node in new:
         if fixed.issuperset(node.operands):
             fixed.add(node)
         elif is_materialised(node) and behind_views(node.operands[0]) not in context.nodes:
             work += 2 * moving(_nbytes(node))
-        elif isinstance(node, Reduce) and isinstance(node.x, Binary) and node.x.fn == "mul":
+        elif isinstance(node, Reduce) and isinstance(node.x, Binary) and node.x.fn == "mul" and node not in skipped:
             # The rules of a region may split a sum of more factors into cheaper ones.
             work += hint(node.x.size) * all(isinstance(x, View) for x in node.x.operands)
     return work

@@ -54,10 +54,12 @@ def _lanes(moves: Moves, fold: Reduction | Rebased, order: Sequence[Var], along:
 
 
 def _followed(roots: Sequence[Value]) -> list[Var]:
-    """The axes of the results that every stage follows, outermost first. A loop over another would repeat a stage."""
+    """The axes of the results that every stage follows, outermost first. A loop over another would repeat a stage, and
+    one along a fold would repeat that."""
     stages = [leaders(x for x in stage.axes if isinstance(x, Follower)) for stage in stages_of(roots)]
     address = next(x for x in roots if isinstance(x, Write)).target.address
     shared = frozenset.intersection(*filter(None, stages), address.vars) if any(stages) else frozenset()
+    shared -= {axis for x in walk(roots) if isinstance(x, Reduction | Rebased) for axis in x.band}
     return sorted(shared, key=lambda axis: (-hint(address.stride(axis) or 0), axis.name))
 
 
