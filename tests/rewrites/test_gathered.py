@@ -66,7 +66,7 @@ def some_columns(x, index, w):
 
 
 def picked_logarithms(x, index):
-    return [indexing.gather(reductions.log_softmax(x, 1), (Iota(index.shape, 0), index))]
+    return [indexing.gather(reductions.log_softmax(x, (1,)), (Iota(index.shape, 0), index))]
 
 
 HALF, BYTE = DType.bfloat16, DType.int8

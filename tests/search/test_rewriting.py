@@ -16,7 +16,7 @@ from satura.ir.graph.reference import evaluate
 from satura.ir.graph.verify import verify
 from satura.options import Options
 from satura.rewrites import layouts, linear, separable, windows, winograd
-from satura.search.graph import alternatives, rewriting
+from satura.search.graph import alternatives, borders, rewriting
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
 from satura.targets.device import described
@@ -120,6 +120,27 @@ def test_each_tensor_gets_a_layout_of_its_own(monkeypatch):
     start = alternatives.Alternatives(PartitionedGraph(trace(function, *inputs)[0], DEVICE, calls_in))
     [offered] = start.grow(start.first, [layouts.fold_innermost])
     assert 0 < picked(function, *inputs)["fold-innermost"] < sum(any(x.order for x in y.writes) for y in offered.new)
+
+
+def test_winograd_is_priced_as_the_chain_that_it_becomes(monkeypatch):
+    """With few channels on a large image, its transforms would take longer in memory than the plain convolution."""
+    w = weight(40, 40, 3, 3)
+    graph, _ = trace(lambda x: x.conv(Tensor(w), padding=1), np.zeros((1, 40, 400, 288), np.float32))
+
+    def taken():
+        regions = RegionSearch(DEVICE, 0)
+        timer = rewriting.EndToEndTimer(None, regions.budget, DEVICE, regions.memo)
+        rewriter = rewriting.Rewriter(PartitionedGraph(graph, DEVICE, calls_in), regions, timer)
+        parts, _ = borders.improve(rewriter.improve([only_4x4]), regions, timer)
+        regions.close()
+        return [x.rules for x in rewriter.reports()], sum(not x.fixed for x in parts.regions)
+
+    def only_4x4(context):
+        return (x for x in winograd.winograd(context) if x.rules == ("winograd-4x4",))
+
+    assert taken() == ([("winograd-4x4",)], 1)
+    monkeypatch.setattr(rewriting, "fusion_of", lambda *_: None)
+    assert not taken()[0]
 
 
 def run(compiled, graph, inputs):

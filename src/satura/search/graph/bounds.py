@@ -47,7 +47,7 @@ def added_work(proposals: Sequence[Proposal], context: MatchContext) -> float:
         if fixed.issuperset(node.operands):
             fixed.add(node)
         elif is_materialised(node) and behind_views(node.operands[0]) not in context.nodes:
-            work += 2 * moving(_nbytes(node))
+            work += 0 if context.tolerance else 2 * moving(_nbytes(node))  # A lossy form may pay as a chain.
         elif isinstance(node, Reduce) and isinstance(node.x, Binary) and node.x.fn == "mul" and node not in skipped:
             # The rules of a region may split a sum of more factors into cheaper ones.
             work += hint(node.x.size) * all(isinstance(x, View) for x in node.x.operands)

@@ -27,6 +27,7 @@ from satura.search.graph import bounds, comparing
 from satura.search.graph.alternatives import Alternative, Alternatives, Program
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.error_budget import ErrorBudget
+from satura.search.graph.fusing import fusion_of
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch, Uses
 from satura.search.graph.spending import Prices, Spending
@@ -67,6 +68,7 @@ class Rewriter:
         self._viable = dict.fromkeys(self._current.steps)  # the steps that have been searched, and may be chosen
         self._programs: dict[frozenset[Step], Program] = {}
         self._measured: dict[tuple[str, ...], comparing.Pair] = {}
+        self._discounts: dict[Step, float] = {}  # the share of a step's price that is left of it in a chain
         self._lossy: set[tuple[str, ...]] = set()
         self.precisions: list[PrecisionReport] = []
 
@@ -117,7 +119,12 @@ class Rewriter:
             self._regions.memo.put_seconds(label, seconds)
         each = dict(zip(every, seconds, strict=True))
         self._viable = dict.fromkeys(x for x in steps if each[self._problem(x)] < inf)
-        return {x: each[self._problem(x)] * self._alternatives.turns[x] for x in self._viable}
+        prices = {x: each[self._problem(x)] * self._alternatives.turns[x] for x in self._viable}
+        for fusion in filter(None, (fusion_of(swap, self._regions.device) for x in offered for swap in x.swaps)):
+            if (apart := sum(prices.get(x, inf) for x in fusion.steps)) < inf:
+                share = self._regions.sketch({self._current.parts.problem(fusion.body): 1}) / apart
+                self._discounts |= dict.fromkeys(fusion.steps, min(share, 1))
+        return {x: price * self._discounts.get(x, 1) for x, price in prices.items()}
 
     def _searched(self, offered: Sequence[Alternative]) -> list[Alternative]:
         """Those that the bounds leave a chance, and that fit the device. Close rivals are searched further."""
@@ -146,6 +153,9 @@ class Rewriter:
         )
         if self._regions.device.gpu:  # Matrix instructions do more than the bound allows for.
             return after < _MORE_WORK * before
+        if fusion := fusion_of(swap, self._regions.device):
+            spared = sum(bounds.rough_work(x.region.body, self._regions.device) for x in fusion.steps)
+            after += min(bounds.rough_work(fusion.body, self._regions.device) - spared, 0)
         return after < before or bounds.least_seconds(after, self._regions.device) < self._regions.sketch(old)
 
     def _cover(self, prices: Prices, copies: float = 1) -> list[Step]:
