@@ -22,6 +22,7 @@ from satura.ir.graph.nodes import Graph, Reduce, behind_views, walk
 from satura.partition.stages import chain_of, chains_ending, with_chains
 from satura.runtime.memory import aligned_copy
 from satura.search.graph.alternatives import Alternatives
+from satura.search.graph.hand_overs import hand_overs
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
 from satura.search.graph.rewriting import STABLE
@@ -94,7 +95,7 @@ def measure(name, count, regions):
         bound, call = parts.bind_examples(arrays, parts.plan(outcomes))
         timers.append(partial(median_time, partial(call, bound), 0.02, 3))
         kernels = [x for body, n in parts.uses.items() for x in outcomes[body].report.kernels * n if not x.once]
-        predictions.append((sum(x.predicted for x in kernels), sum(x.far_bytes for x in kernels)))
+        predictions.append((sum(x.predicted for x in kernels) + hand_overs(parts), sum(x.far_bytes for x in kernels)))
     return time_in_turns(timers, 7), predictions
 
 

@@ -122,7 +122,7 @@ def test_each_tensor_gets_a_layout_of_its_own(monkeypatch):
     assert 0 < picked(function, *inputs)["fold-innermost"] < sum(any(x.order for x in y.writes) for y in offered.new)
 
 
-def test_winograd_is_priced_as_the_chain_that_it_becomes(monkeypatch):
+def test_winograd_is_priced_as_the_chain_that_it_becomes(monkeypatch, tmp_path):
     """With few channels on a large image, its transforms would take longer in memory than the plain convolution."""
     w = weight(40, 40, 3, 3)
     graph, _ = trace(lambda x: x.conv(Tensor(w), padding=1), np.zeros((1, 40, 400, 288), np.float32))
@@ -139,6 +139,7 @@ def test_winograd_is_priced_as_the_chain_that_it_becomes(monkeypatch):
         return (x for x in winograd.winograd(context) if x.rules == ("winograd-4x4",))
 
     assert taken() == ([("winograd-4x4",)], 1)
+    monkeypatch.setenv("SATURA_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr(rewriting, "fusion_of", lambda *_: None)
     assert not taken()[0]
 

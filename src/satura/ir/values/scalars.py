@@ -53,6 +53,8 @@ def select(condition: Value, x: Value, y: Value) -> Value:
 
 def unary(fn: str, x: Value) -> Value:
     match fn, x:
+        case "not", _ if x in (TRUE, FALSE):
+            return FALSE if x is TRUE else TRUE
         case "not", IndexTest(index):
             return IndexTest(-1 - index)
         case "neg", Position(index):

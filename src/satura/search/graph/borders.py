@@ -1,35 +1,18 @@
 """Prices the borders between a graph's regions for `compiler.pipeline`, and drops those that do not pay."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
-from itertools import islice
-from math import inf
+from functools import partial
 
-from satura.cost.arithmetic import least_work
-from satura.cost.common import miss_rate
-from satura.ir.graph.nodes import Graph, Node, is_materialised, walk
+from satura.ir.graph.nodes import Graph, walk
 from satura.ir.sizes import hint
-from satura.partition.frames import frame_of
 from satura.partition.joining import joinable, joined
-from satura.partition.naming import name_axes
-from satura.partition.stages import Chain, chain_of, chains_ending, only_pads, streamed, with_chains
+from satura.partition.stages import Chain, with_chains
 from satura.search.graph import comparing
 from satura.search.graph.alternatives import LEAST_WORK
+from satura.search.graph.chains import margin, predicted, rule_of, worth_weighing
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.partitioned import PartitionedGraph
 from satura.search.graph.regions import RegionSearch
-from satura.search.modelled.staged_tiles import staged_work
-from satura.search.reports import LEAST_GAIN, RewriteReport, is_faster
-from satura.targets.device import Device
-
-# These only bound the time of the search.
-_LONGEST_CHAIN, _LEAST_TRIES, _TRIES_PER_SECOND = 12, 6, 0.5
-_LEAST_GAIN, _LEAST_SHARE = 0.025, 0.004  # of the time of a chain's own regions, and of that of a call
-_STREAMING_GAIN = 0.1  # of the time of a softmax and its products, about
-_PASSES = 2.5  # over a stored tensor: its lines are fetched, written back, and read
-
-Option = tuple[float, Chain]  # with the seconds that it gains
+from satura.search.reports import RewriteReport, is_faster
 
 
 def improve(
@@ -43,145 +26,25 @@ def improve(
     for body in joinable(current.regions, current.device.cores):
         if max(hint(x.size) for x in walk(body.outputs)) >= LEAST_WORK:
             proposed = current.regrouped(partial(joined, bodies={body}))
-            if (report := _weighed("one-pass", body, current, proposed, regions, timer)).wins:
+            if report := _weighed(body, current, proposed, regions, timer):
                 current, joins = proposed, [*joins, report]
     apart, taken = current, dict[Chain, RewriteReport]()
-    for chains in _chains(apart, regions):
+    for chains in worth_weighing(apart, regions):
         members = {x.outputs for chain in chains for x in chain.members}
         kept = {chain: x for chain, x in taken.items() if members.isdisjoint(y.outputs for y in chain.members)}
         proposed, body = apart.regrouped(partial(with_chains, chains=[*kept, *chains])), chains[0].joined.body
-        spared = sum(_hand_overs(x, apart.device) for x in (*kept, *chains)) - sum(
-            _hand_overs(x, apart.device) for x in taken
-        )
-        report = _weighed(_rule(body), body, current, proposed, regions, timer, spared)
-        if is_faster(report.predicted, report.measured, _margin(body)):
+        if report := _weighed(body, current, proposed, regions, timer):
             current, taken = proposed, kept | dict.fromkeys(chains, report)
     return current, [*joins, *{x.joined.body: report for x, report in taken.items()}.values()]
 
 
-def _rule(body: Graph) -> str:
-    return "halo" if _has_stages(body) else "pad-in-place" if _is_frame(body) else "one-pass"
-
-
-@lru_cache(maxsize=1024)
-def _is_frame(body: Graph) -> bool:
-    return bool(frame_of(body)) and not _has_stages(body)
-
-
-def _margin(body: Graph) -> float:
-    """A region that only writes elsewhere is the same to the model, which needs no allowance for its errors."""
-    return 1 if _is_frame(body) else LEAST_GAIN
-
-
 def _weighed(
-    rule: str,
-    body: Graph,
-    old: PartitionedGraph,
-    new: PartitionedGraph,
-    regions: RegionSearch,
-    timer: EndToEndTimer,
-    spared: float = 0,
-) -> RewriteReport:
-    before, after = comparing.predicted(old, new, regions)
-    predicted = before + spared, after
+    body: Graph, old: PartitionedGraph, new: PartitionedGraph, regions: RegionSearch, timer: EndToEndTimer
+) -> RewriteReport | None:
+    """None unless the new graph, which has regions of this body, is the faster."""
+    seconds = predicted(old, new, regions)
     measured = timer.seconds(key := comparing.key_of(old.problem_uses(), new.problem_uses()), None)
-    if not measured and comparing.is_worth_timing(predicted, old, regions, timer):
+    if not measured and comparing.is_worth_timing(seconds, old, regions, timer):
         measured = comparing.timed(key, (old, new), regions, timer)
-    return RewriteReport((rule,), new.uses[body], False, predicted, measured)
-
-
-def _chains(graph: PartitionedGraph, regions: RegionSearch) -> list[list[Chain]]:
-    """The chains of the best cover, and then the others that were priced, which the clock may prefer. Equal chains, as
-    of repeated layers, come together.
-
-    Rough gains are optimistic. So those of the best cover give way to the model's, until it has only such.
-    """
-    call = regions.sketch(graph.problem_uses())
-    options = [list(_promising(graph, at, regions)) for at in range(len(graph.regions))]
-    priced: dict[Graph, list[Chain]] = {}
-    tries = _LEAST_TRIES + _TRIES_PER_SECOND * regions.budget.seconds
-    while True:
-        cover, hopes = _cover(graph, options), defaultdict[Graph, float](float)
-        for gain, chain in (x for x in cover if x[1].joined.body not in priced):
-            hopes[chain.joined.body] += gain
-        if not hopes:
-            break
-        # A padding in place costs no more search than the regions that it replaces.
-        least = _LEAST_SHARE * call if sum(not _is_frame(x) for x in priced) < tries else inf
-        body = max(hopes, key=lambda x: (not _is_frame(x), hopes[x]))
-        if not _is_frame(body) and hopes[body] < least:
-            options = [[x for x in own if _is_frame(y := x[1].joined.body) or y not in hopes] for own in options]
-            continue
-        own = priced[body] = [chain for _, chain in cover if chain.joined.body == body]
-        old, new = comparing.predicted(graph, graph.regrouped(partial(with_chains, chains=own)), regions)
-        gain = _margin(body) * (old / len(own) + _hand_overs(own[0], graph.device)) - new / len(own)
-        options = [[(gain if x.joined.body == body else rough, x) for rough, x in each] for each in options]
-    best: dict[Graph, list[Chain]] = {}
-    for _, chain in _cover(graph, [[x for x in each if x[1].joined.body in priced] for each in options]):
-        best.setdefault(chain.joined.body, []).append(chain)
-    return [*best.values(), *(own for body, own in priced.items() if body not in best and regions.budget.seconds)]
-
-
-def _hand_overs(chain: Chain, device: Device) -> float:
-    """What else a chain spares. A region is priced alone, with its tensors in L3, but on their way to the next one
-    they change cores and share that cache with all the weights. That costs about as much again as storing them."""
-    return sum(_stored_seconds(x, device) for region in chain.members[:-1] for x in region.outputs)
-
-
-def _has_stages(body: Graph) -> bool:
-    return any(map(is_materialised, walk(body.outputs)))
-
-
-def _cover(graph: PartitionedGraph, options: Sequence[Sequence[Option]]) -> list[Option]:
-    """The chains that gain the most together, from those that end in each region."""
-    ends = {region.outputs: at for at, region in enumerate(graph.regions)}
-    # For the regions up to each one: the most that chains among them gain, and those chains.
-    best: list[tuple[float, list[Option]]] = [(0.0, [])]
-    for own in options:
-        found = [best[-1]]
-        for gain, chain in own:
-            before, chosen = best[ends[chain.members[0].outputs]]
-            found.append((before + gain, [*chosen, (gain, chain)]))
-        best.append(max(found, key=lambda each: each[0]))
-    return best[-1][1]
-
-
-def _promising(graph: PartitionedGraph, at: int, regions: RegionSearch) -> Iterator[Option]:
-    """Chains that end in one region, with the seconds that the tensors in between cost, less those that halos add."""
-    device, traffic, saved, seconds = graph.device, 0.0, 0.0, 0.0
-    for members in islice(chains_ending(graph.regions, at, graph.needed), _LONGEST_CHAIN):
-        stored = sum(_stored_seconds(x, device) for x in members[0].outputs)
-        seconds += regions.sketch({graph.problem(members[0].body): 1})
-        if len(members) > 1:
-            # The copy of a padding goes too, once the region that makes its source has joined.
-            paddings = (x for x in members[1:] if x.inputs == members[0].outputs and only_pads(x))
-            traffic += stored
-            saved += max(stored, regions.sketch({graph.problem(x.body): 1 for x in paddings}))
-        # A region on its own saves no tensor, but may stop computing one again for each position that reads it.
-        # To spare a copy takes only two.
-        at_stake = {1: stored, 2: saved}.get(len(members), traffic)
-        if chain := streamed(members):
-            yield _STREAMING_GAIN * seconds, chain
-            continue
-        least = 0 if len(members) == 2 and only_pads(members[1]) else _LEAST_GAIN * seconds
-        if at_stake > least and (chain := chain_of(members)):
-            added = _work(chain.joined.body, device) - sum(_work(x.body, None) for x in members)
-            gain = saved - added / (2 * device.lanes * device.cores * device.gigahertz * 1e9)
-            if gain > least:
-                yield gain, chain
-            elif gain < 0 and len(members) > 2:
-                return
-
-
-@lru_cache(maxsize=1024)
-def _work(body: Graph, device: Device | None) -> float:
-    return staged_work(name_axes(body), device) if device else least_work(name_axes(body))
-
-
-def _stored_seconds(tensor: Node, device: Device) -> float:
-    """What it takes to write a tensor and to read it again, beyond the time that it would take within L2."""
-    nbytes = hint(tensor.size) * tensor.dtype.itemsize
-    _, from_l3, from_memory = device.rates.per_byte
-    per_byte = from_l3 * miss_rate(4 * nbytes, device.cores * device.caches[1])
-    per_byte += from_memory * miss_rate(3 * nbytes, device.caches[2])
-    return _PASSES * nbytes * per_byte / (device.cores * device.gigahertz * 1e9)
+    wins = is_faster(seconds, measured, margin(body))
+    return RewriteReport((rule_of(body),), new.uses[body], False, seconds, measured) if wins else None
