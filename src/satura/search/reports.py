@@ -101,10 +101,6 @@ class RewriteReport:
     measured: tuple[float, float] | None
     lossy_rules: tuple[str, ...] = ()  # The others only led to these.
 
-    @property
-    def wins(self) -> bool:
-        return is_faster(self.predicted, self.measured, LEAST_GAIN)
-
 
 @dataclass(frozen=True)
 class PrecisionReport:

@@ -24,7 +24,8 @@ _CALLS = 2500
 
 class Budget:
     def __init__(self, seconds: float, device: Device, stake: float = 1.0) -> None:
-        self.seconds, self._device, self._stake = seconds, device, stake
+        self.asked = self.seconds = seconds  # Only `seconds` shrinks where little is at stake.
+        self._device, self._stake = device, stake
         self._start = time.monotonic()
 
     def effort(self, share: float, paid: bool) -> float:

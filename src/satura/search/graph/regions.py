@@ -168,9 +168,10 @@ class RegionSearch:
         `kept_back` seconds of it are for the caller.
         """
         costs = {x: uses[x] * outcome.report.predicted for x, outcome in self.outcomes.items() if x in uses}
-        budget, least = self.budget.seconds, max(_WORTH_TIMING, _LEAST_SHARE * sum(costs.values()))
+        least = max(_WORTH_TIMING, _LEAST_SHARE * sum(costs.values()))
         whole = self.stake({x: uses[x] for x in costs})
-        shares = {x: budget * self.stake({x: uses[x]}) / whole for x, cost in costs.items() if cost >= least}
+        # Of the budget as it was asked for: the stake falls as programs improve, which would hide that it has grown.
+        shares = {x: self.budget.asked * self.stake({x: uses[x]}) / whole for x in costs if costs[x] >= least}
         unsettled = (x for x in shares if not self.outcomes[x].settled)
         queue = [x for x in unsettled if shares[x] > _WORTH_RESUMING * self.outcomes[x].granted]
         if not queue or not can_be_timed(self.device):
@@ -184,7 +185,7 @@ class RegionSearch:
                     left = end - time.monotonic()
                     share = left * shares[problem] / sum(shares[x] for x in queue[at:])
                     share = max(_LEAST_SECONDS, min(share, self.budget.worth(costs[problem])))
-                    if left < min(_LEAST_SECONDS, budget / 4) or self._tune(problem, checker, share, end):
+                    if left < min(_LEAST_SECONDS, self.budget.seconds / 4) or self._tune(problem, checker, share, end):
                         self._keep(problem, structs.replace(self.outcomes[problem], granted=shares[problem]))
             except KeyboardInterrupt:
                 warnings.warn("the search was interrupted, and keeps the best that it has found", stacklevel=1)
