@@ -190,3 +190,26 @@ def test_a_matrix_that_few_rows_share_is_prefetched_a_tile_ahead(lanes, register
     program, source = chosen(lambda x: Tensor(w) @ x, x, w @ x.astype(float), lanes, registers)
     assert any(x.whole for bands in program.row_prefetches.values() for own in bands.values() for x in own)
     assert re.search(r"PREFETCH\(\(char \*\)ahead\d+, 0\)", source)
+
+
+def test_the_taps_of_a_filter_share_one_prefetch_for_each_line(lanes, registers):
+    def taps(x):
+        return sum(x[:, at : at - 12] * (at + 2) for at in range(12))
+
+    x = normal(24, 30_000)
+    _, source = chosen(taps, x, taps(x.astype(float)), lanes, registers)
+    assert 0 < source.count("PREFETCH(arg0") <= len(re.findall(r"(?:store|stream)_\w+\(", source))
+
+
+def test_only_a_narrow_expression_is_interleaved_with_its_neighbours(lanes, registers):
+    def wide(x):
+        return sum((x + n) * (x - 2 * n) * (x + 3 * n) for n in (1, 2, 3, 4))
+
+    def narrow(x):
+        return (((((x * 2 + 3) * x + 4) * x + 5) * x + 6) * x + 7) * x
+
+    x = normal(4096)
+    for function, is_interleaved in ((wide, False), (narrow, True)):
+        _, source = chosen(function, x, function(x.astype(float)), lanes, registers)
+        assert source.count("store_f32(") > 1
+        assert (source.partition("store_f32(")[0].count("= load_f32(") > 1) == is_interleaved

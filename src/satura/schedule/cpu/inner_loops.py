@@ -24,7 +24,8 @@ from satura.targets.device import Device
 _LONGEST_CHAIN = 4096  # steps of one accumulator. A longer sum is blocked, to bound its rounding error.
 _CHAIN = 512  # steps in each block of such a sum
 _INTERLEAVED = 4  # vectors, whose independent dependency chains the processor can overlap
-_LONG_CHAIN = 40  # instructions
+_LONG_CHAIN, _SHORT_STEP = 40, 10  # instructions
+_WIDE = 2  # instructions for each one on the longest path
 _WINDOW = 9  # steps. Innermost axes of a fold that have no more, as a 3 x 3 window does, are fully unrolled.
 _UNROLL, _MOST_FIELDS = 4, 32
 _SMALL_STEP = 6  # values for each fold. A larger step hides the loop's overhead without unrolling.
@@ -67,8 +68,17 @@ def _cases(block: Block) -> tuple[Case, ...]:
 
 
 def _interleaved(block: Block) -> int:
-    """A longer chain needs more others to overlap with. Those wait on the stack, which costs little beside it."""
-    return _INTERLEAVED * (2 if sum(map(instructions, block.phases.epilogue)) > _LONG_CHAIN else 1)
+    """A longer chain needs more others to overlap with. Those wait on the stack, which costs little beside it.
+
+    A wide expression of short steps, as a stencil's is, has its own chains, and more would only outgrow the registers.
+    """
+    steps = {x: instructions(x) for x in block.phases.epilogue}
+    total, depths = sum(steps.values()), dict[Value, float]()
+    for value, own in steps.items():
+        depths[value] = own + max((depths.get(x, 0) for x in value.operands), default=0)
+    if not block.folds and max(steps.values()) <= _SHORT_STEP and total >= _WIDE * max(depths.values()) > 0:
+        return 1
+    return _INTERLEAVED * (2 if total > _LONG_CHAIN else 1)
 
 
 def _fold_loops(block: Block, band: Band, program: CpuProgram, device: Device) -> FoldLoops:

@@ -47,8 +47,16 @@ def sibling_streams(body: Body, program: CpuProgram) -> dict[Block, list[Prefetc
                 continue
             large = isinstance(x, Load) and hint(x.size) * x.stored.itemsize >= _L2_BYTES
             if large and isinstance(x, Load) and x.axes == set(busiest.axes) and x.address.stride(lanes) == 1:
+                if any(_shares_lines(x, other) for other in found):
+                    continue
                 found.setdefault(x, size * (x.address.stride(axis) or 0) if number <= own.index(busiest) else 0)
     return {busiest: [Prefetch(x, distance) for x, distance in found.items() if distance or x is not busiest.target]}
+
+
+def _shares_lines(a: Load, b: Load) -> bool:
+    """Whether two reads lie within a line of each other, as a stencil's do along a row."""
+    apart = a.address - b.address
+    return a.slot == b.slot and not apart.terms and abs(hint(apart.offset)) * a.stored.itemsize < CACHE_LINE
 
 
 @lru_cache(maxsize=1 << 12)
