@@ -213,7 +213,7 @@ def three_products(x):
 def kernels_in_a_call(function, *shape):
     graph, _ = trace(function, np.zeros(shape, np.float32))
     search = RegionSearch(LAPTOP, 0)
-    timer = EndToEndTimer(None, search.budget, LAPTOP, search.memo)
+    timer = EndToEndTimer("", None, search.budget, LAPTOP, search.memo)
     parts, taken = borders.improve(PartitionedGraph(graph, LAPTOP, calls_in), search, timer)
     chosen = search.stable_programs(parts)
     search.close()

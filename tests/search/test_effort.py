@@ -244,6 +244,19 @@ def test_a_rewrite_is_not_raced_if_its_builds_would_outlast_the_budget(monkeypat
     assert len(reports(graph, 20, lambda: arrays)) < counts["build_binary"]
 
 
+def test_a_later_start_races_nothing_unless_its_budget_is_larger(monkeypatch, counts):
+    search_and_reject_rewrites(monkeypatch)
+    monkeypatch.setattr(comparing, "_CUTOFF", 100)
+    # No race leaves a time in the memo, as if the first start had run out of budget.
+    monkeypatch.setattr(end_to_end.EndToEndTimer, "seconds", lambda _, key, rivals: counts.update(races=bool(rivals)))
+    graph, arrays = two_products()
+    raced = []
+    for seconds in (20, 20, 25, 40):
+        reports(graph, seconds, lambda: arrays)
+        raced.append(counts.pop("races") > 0)
+    assert raced == [True, False, False, True]
+
+
 @pytest.mark.parametrize("loss", ["DROP TABLE drafts", "UPDATE drafts SET draft = x'00'"])
 def test_lost_or_damaged_drafts_are_made_again_from_the_winners(loss, counts):
     graph = products((300, 200, 400))

@@ -37,7 +37,9 @@ def weight(*shape, dtype=np.float32):
 def picked(function, *inputs):
     """The places that each rule has changed."""
     parts, regions = PartitionedGraph(trace(function, *inputs)[0], DEVICE, calls_in), RegionSearch(DEVICE, 0)
-    rewriter = rewriting.Rewriter(parts, regions, rewriting.EndToEndTimer(None, regions.budget, DEVICE, regions.memo))
+    rewriter = rewriting.Rewriter(
+        parts, regions, rewriting.EndToEndTimer("", None, regions.budget, DEVICE, regions.memo)
+    )
     try:
         rewriter.improve(rewriting.STABLE)
         return {rule: report.places for report in rewriter.reports() for rule in report.rules}
@@ -129,7 +131,7 @@ def test_winograd_is_priced_as_the_chain_that_it_becomes(monkeypatch, tmp_path):
 
     def taken():
         regions = RegionSearch(DEVICE, 0)
-        timer = rewriting.EndToEndTimer(None, regions.budget, DEVICE, regions.memo)
+        timer = rewriting.EndToEndTimer("", None, regions.budget, DEVICE, regions.memo)
         rewriter = rewriting.Rewriter(PartitionedGraph(graph, DEVICE, calls_in), regions, timer)
         parts, _ = borders.improve(rewriter.improve([only_4x4]), regions, timer)
         regions.close()

@@ -22,7 +22,7 @@ from satura.runtime.forks import compiling
 from satura.runtime.gpu.devices import describe
 from satura.search.cache.keys import plan_key
 from satura.search.garbage import without_full_collection
-from satura.search.graph import borders, gpu_launch_mode, launch_mode, rewriting
+from satura.search.graph import borders, comparing, gpu_launch_mode, launch_mode, rewriting
 from satura.search.graph.end_to_end import EndToEndTimer
 from satura.search.graph.error_budget import ErrorBudget
 from satura.search.graph.partitioned import Examples, PartitionedGraph
@@ -79,7 +79,8 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
         if not options.tolerance:  # Lossy forms have another peak.
             region_search.limit_budget(parts.problem_uses())
     progress.phase("trying rewrites", "regions searched")
-    end_to_end = EndToEndTimer(examples, region_search.budget, device, region_search.memo)
+    key = comparing.key_of(parts.problem_uses())
+    end_to_end = EndToEndTimer(key, examples, region_search.budget, device, region_search.memo)
     rewriter = rewriting.Rewriter(parts, region_search, end_to_end)
     parts = rewriter.improve(rewriting.STABLE)
     error_budget = None
@@ -107,6 +108,7 @@ def _compile(graph: Graph, options: Options, examples: Examples | None, region_s
         rivals = [(parts, plan), (parts, fused)]
         measured = end_to_end.seconds(plan_key(plan), (lambda: rivals) if reserved and timeline.is_open else None)
         timeline = replace(timeline, measured=measured)
+    end_to_end.finish()
     plan = replace(fused if timeline and timeline.wins else plan, tenants=())
     if device.gpu and not plan.megakernel:
         timeline = None  # Each kernel has a launch of its own, so there is no timeline to show.

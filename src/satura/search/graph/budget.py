@@ -20,6 +20,7 @@ _SEARCHES_PER_SECOND = 1.2  # more of them, for each second of the budget
 _PRICING_SHARE, _MODELLED_SHARE = 0.2, 0.5
 # A region is worth timing for as long as this many calls keep the cores busy with it, for each second of the budget.
 _CALLS = 2500
+WORTH_RESUMING = 1.5  # A region or a graph is timed further if it is given this many times what it has had.
 
 
 class Budget:

@@ -10,7 +10,7 @@ from satura.runtime.binding import AnyExecutable
 from satura.runtime.gpu.executable import GpuExecutable
 from satura.search.backends import can_be_timed
 from satura.search.cache.memo import Memo
-from satura.search.graph.budget import Budget
+from satura.search.graph.budget import WORTH_RESUMING, Budget
 from satura.search.graph.partitioned import Examples, PartitionedGraph
 from satura.search.measured.load import undisturbed
 from satura.search.measured.timing import median_time, time_in_turns
@@ -25,11 +25,19 @@ _PACKING_RATE = 2e9  # bytes of weights that are bound in a second, about
 
 
 class EndToEndTimer:
-    """It spends at most a share of the budget, over all comparisons."""
+    """It spends at most a share of the budget, over all comparisons of a graph, and over all of its compilations."""
 
-    def __init__(self, examples: Examples | None, budget: Budget, device: Device, memo: Memo) -> None:
-        self._examples, self._budget, self._memo = examples, budget, memo
-        self._left = _BUDGET_SHARE * budget.seconds if examples and can_be_timed(device) else 0.0
+    def __init__(self, key: str, examples: Examples | None, budget: Budget, device: Device, memo: Memo) -> None:
+        """`key` stands for the graph."""
+        self._examples, self._budget, self._memo, self._label = examples, budget, memo, f"granted {key}"
+        [had] = memo.seconds(self._label) or [0.0]
+        self._is_due = bool(examples) and can_be_timed(device) and budget.asked > WORTH_RESUMING * had
+        self._left = _BUDGET_SHARE * budget.seconds * self._is_due
+
+    def finish(self) -> None:
+        """Otherwise each later start would wait for the comparisons that this one had no time for."""
+        if self._is_due:
+            self._memo.put_seconds(self._label, [self._budget.asked])
 
     def price(self, call: float, weights: int, builds: int = 0) -> float:
         """About how many seconds it takes to time two plans, or 0 if too little of the budget is left.

@@ -15,7 +15,7 @@ from satura.search.backends import build_binary, can_be_timed
 from satura.search.cache.keys import structure_key
 from satura.search.cache.memo import Memo
 from satura.search.graph.bounds import room_for_gain
-from satura.search.graph.budget import Budget
+from satura.search.graph.budget import WORTH_RESUMING, Budget
 from satura.search.graph.drafts import Drafts
 from satura.search.graph.job import Job
 from satura.search.graph.partitioned import PartitionedGraph
@@ -32,7 +32,6 @@ from satura.targets.host import host
 _LEAST_SECONDS = 0.5  # A region's share of the budget has to pay for its inputs and one batch.
 _WORTH_TIMING = 1e-5  # seconds in a call
 _LEAST_SHARE = 0.01  # of a call, for a region to be timed
-_WORTH_RESUMING = 1.5  # A region is searched further if its share is this many times what it has had.
 _GRACE_SECONDS = 1.0
 _UNCONFIRMED = (
     "no program for one region passed its check against the reference on random inputs, so the cost model's is kept; "
@@ -173,7 +172,7 @@ class RegionSearch:
         # Of the budget as it was asked for: the stake falls as programs improve, which would hide that it has grown.
         shares = {x: self.budget.asked * self.stake({x: uses[x]}) / whole for x in costs if costs[x] >= least}
         unsettled = (x for x in shares if not self.outcomes[x].settled)
-        queue = [x for x in unsettled if shares[x] > _WORTH_RESUMING * self.outcomes[x].granted]
+        queue = [x for x in unsettled if shares[x] > WORTH_RESUMING * self.outcomes[x].granted]
         if not queue or not can_be_timed(self.device):
             return
         queue.sort(key=lambda x: -shares[x])
