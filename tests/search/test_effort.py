@@ -219,6 +219,7 @@ def two_products():
 
 def search_and_reject_rewrites(monkeypatch):
     monkeypatch.setattr(rewriting, "LEAST_GAIN", 1e-3)
+    monkeypatch.setattr(rewriting.Rewriter, "_is_hopeful", lambda *_: True)
     monkeypatch.setattr(rewriting.Rewriter, "_may_pay", lambda *_: True)
 
 
