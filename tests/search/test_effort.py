@@ -170,13 +170,19 @@ def test_timing_ends_early_where_little_is_at_stake(monkeypatch, counts):
     assert counts["run"] == 3
 
 
-def test_a_graph_near_the_peak_uses_little_of_its_budget(monkeypatch, counts):
+@pytest.mark.parametrize(
+    ("sizes", "uses_most"),
+    [
+        ([(768, 768, 720 + 48 * n) for n in range(5)], False),
+        ([(4000, 4000 + 48 * n, 2) for n in range(5)], True),
+        ([(768, 768, 768)], True),
+    ],
+)
+def test_only_many_regions_near_the_peak_use_little_of_their_budget(sizes, uses_most, monkeypatch, counts):
     monkeypatch.setattr(tuner, "_IDLE_CANDIDATES", 1000)
     set_clock(monkeypatch, lambda: 1.0 * counts["run"])
-    reports(products((768, 768, 768)), 10)
-    assert 1 <= counts.pop("run") <= 3
-    reports(products((4000, 4000, 2)), 10)
-    assert counts["run"] > 3
+    reports(products(*sizes), 10)
+    assert counts["run"] > 5 if uses_most else 1 <= counts["run"] <= 3
 
 
 @pytest.mark.parametrize("rows", [500, symbol(0, 500, 2, 4096)])

@@ -74,9 +74,13 @@ class RegionSearch:
         return sum(n * x.seconds * room_for_gain(x, self.device) ** 2 for n, x in drafts if x)
 
     def limit_budget(self, uses: Uses) -> None:
-        """Keep only as much of the budget as these sketched regions have of their time at stake."""
+        """Keep only as much of the budget as these sketched regions have of their time at stake, unless they are few.
+
+        Near the peak, timing still finds a tenth in how a product packs, but only with seconds for the one region.
+        """
         if 0 < (call := self.sketch(uses)) < inf:
-            self.budget.seconds *= self.stake(uses) / call
+            focus = sum((self.sketch({x: n}) / call) ** 2 for x, n in uses.items())
+            self.budget.seconds *= max(self.stake(uses) / call, focus)
 
     def improve(self, uses: Uses, call: float, paid: bool) -> None:
         """Give sketched problems the effort that their shares of a call of these seconds earn. Nothing is built."""
