@@ -1,5 +1,6 @@
 """Prints tile programs as text, for `explain()` and for the comments in generated source."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from satura.ir.index import Var
@@ -7,7 +8,7 @@ from satura.ir.tiles.gpu.layouts import WARP_BITS
 from satura.ir.tiles.gpu.program import GpuProgram
 from satura.ir.tiles.nests import Buffer, Window, extent
 from satura.ir.tiles.program import Block, CpuProgram, For, Kernel, Statement, all_blocks, base_of, storage
-from satura.ir.values.nodes import Load, Predefined, Running, Value
+from satura.ir.values.nodes import Load, Predefined, Running, Value, walk
 from satura.ir.values.printing import show
 
 
@@ -36,7 +37,11 @@ def _axes(axes: Iterable[Var]) -> str:
 
 
 def describe_block(block: Block, names: Names) -> str:
-    return f"{show(block.target, names)} = {show(block.expression, names)}"
+    """Reads that their axes do not tell apart, as a stencil's, are printed with their addresses."""
+    reads = {x: names(x) for x in walk([block.expression]) if isinstance(x, Load)}
+    counts = Counter(reads.values())
+    text = show(block.expression, lambda x: None if counts[reads.get(x)] > 1 else names(x))
+    return f"{show(block.target, names)} = {text}"
 
 
 def describe_kernel(kernel: Kernel, program: CpuProgram | GpuProgram, names: Names) -> Iterator[str]:
