@@ -196,9 +196,10 @@ SLOW = pytest.mark.slow
     [
         (None, range(8)),
         ("cpu", range(8, 9)),
+        ("cuda:emulated", range(30, 31)),  # Its largest product is of weights alone.
         pytest.param(None, range(100, 250), marks=SLOW),
         pytest.param("cpu", range(10, 30), marks=SLOW),
-        pytest.param("cuda:emulated", range(30, 36), marks=SLOW),
+        pytest.param("cuda:emulated", range(31, 36), marks=SLOW),
     ],
 )
 def test_any_cover_gives_the_same_results(device, seeds, monkeypatch):

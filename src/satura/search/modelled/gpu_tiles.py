@@ -78,7 +78,8 @@ class GpuTiles:
     def __init__(self, moves: GpuMoves, price: Price) -> None:
         self._moves, self._price, self._prices = moves, price, dict[Outline, float]()
         self._all_products = list(filter(_reuses, moves.contractions))
-        self._largest = max(self._all_products, key=lambda fold: volume(fold.x.axes), default=None)
+        in_a_call = (x for x in self._all_products if not x.fixed)  # The others run once, when weights are bound.
+        self._largest = max(in_a_call, key=lambda fold: volume(fold.x.axes), default=None)
         factors = (x for fold in self._all_products for x in fold.x.operands)
         self._packed = [x for x in factors if isinstance(x, Load) and x.frozen and x.axes and _is_scattered(x)]
         usual = self._largest and moves.usual_lanes(self._largest)
